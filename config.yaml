@@ -1,0 +1,83 @@
+# hsgate's settings. Every value shown is the default, so any line can be left out.
+# SIGHUP reloads all of them but listen, hindsight_base_url and identity_headers.
+
+# HOST:PORT, or a Twisted endpoint string such as unix:/run/hsgate.sock.
+listen: 127.0.0.1:8889
+
+# http or https. It may have a path prefix.
+hindsight_base_url: http://127.0.0.1:8888
+
+# The IANA zone that the windows are in. Left out, it is the machine's.
+# timezone: Europe/Berlin
+
+# How long Hindsight may stay silent on a request that is passed through. A slow reflect takes 1,800 s.
+proxy_timeout_seconds: 1830
+
+# When the queue drains. The end is excluded, and 24:00 is allowed. Windows may overlap or wrap
+# midnight; one that wraps belongs to the day on which it starts. [] means only on flush.
+windows:
+  - start: "01:00"
+    end: "07:00"
+  # - {start: "22:00", end: "10:00", days: [fri, sat]}
+
+drain:
+  spacing_seconds: 1                # Rest between two operations.
+  submit_timeout_seconds: 30        # For the submit, and for each poll.
+  op_poll_interval_seconds: 1
+  op_deadline_seconds: 3600         # Past this, move on and come back to the operation next window.
+  follow_on_deadline_seconds: 1800  # The longest wait for the consolidation and refreshes that follow one.
+  poll_interval_seconds: 5          # How often a waiting drain looks again, and asks the probes.
+  retry_backoff_seconds: 60         # A failed write's first wait, which doubles; the longest wait in an outage.
+  max_attempts: 5                   # Then the write is set aside. Outages spend none.
+  max_append_tokens: 10000          # Keep this at or under Hindsight's HINDSIGHT_API_RETAIN_BATCH_TOKENS.
+
+  # Consolidate each bank once, when its queue is done, and not after every retain. It takes two lines:
+  #   here:          consolidate: true
+  #   on Hindsight:  HINDSIGHT_API_ENABLE_AUTO_CONSOLIDATION=false
+  consolidate: false
+
+  # An operation starts only after this long with no busy probe, recall or reflect.
+  quiet_seconds: 30
+
+  # Drain outside the windows too, once the probes have shown an idle GPU for this long...
+  # idle_seconds: 900
+  # ...but leave a document that was written to less than this long ago.
+  settle_seconds: 300
+
+  # A document this old goes regardless of windows and busy signals.
+  # max_age_seconds: 86400
+
+# Series on Prometheus text pages that say when the GPU is in use.
+busy: []
+#  - url: http://127.0.0.1:8000/metrics
+#    metric: vllm:num_requests_running
+#    above: 0
+#    labels: {model_name: my-model}
+
+# Writes that make their document due at once. Every condition in a rule must hold.
+urgent: []
+#  - bank: "alerts-*"
+#  - tag: urgent
+#  - synchronous: true
+
+# Answer a poll of a queued write with `completed`, for clients that block until they get it.
+report_queued_as_completed: false
+
+# Headers that, beside Authorization, tell callers apart. Name those in Hindsight's
+# HINDSIGHT_API_EXTENSION_PASSTHROUGH_HEADERS.
+identity_headers: []
+
+limits:
+  retain_body_bytes: 64MiB      # 413 past it.
+  retain_items: 10000           # 413
+  passthrough_body_bytes: 1GiB  # 413
+  json_depth: 64                # 422
+  queue_bytes: 4GiB             # 503 with Retry-After.
+
+admin:
+  # Where flush, pause, resume and the bare counts need no token.
+  trusted_networks: [127.0.0.0/8, "::1"]
+
+monitoring:
+  bank_labels: false   # Per-bank gauges. They show bank ids to whoever can read /metrics.
+  log_requests: false  # A line for each request, with its route's template.

@@ -1,0 +1,133 @@
+"""Which bank a name stands for, whether it exists, and who is changing it right now."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from math import inf
+from weakref import WeakValueDictionary
+
+from twisted.internet.defer import DeferredLock
+from twisted.internet.interfaces import IReactorTime
+
+from hsgate.core.callers import Caller
+from hsgate.core.outcome import Status
+from hsgate.store import own
+from hsgate.store.queue import Queue
+from hsgate.upstream.client import Reply, Unavailable
+from hsgate.upstream.hindsight import Hindsight, KeyRefused, path_of
+
+_TIMEOUT_SECONDS = 2  # A client is waiting for its acknowledgement.
+_REST_AFTER_SILENCE = 10  # Seconds for which retains then go on without asking.
+_REST_AFTER_FAILURE = 0.5
+_MOST_REMEMBERED = 50_000
+
+
+class BankRefused(Exception):
+    """Hindsight would refuse a retain from this caller to this bank, with this reply."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply.status)
+        self.reply = reply
+
+
+class Banks:
+    def __init__(self, hindsight: Hindsight, queue: Queue, clock: IReactorTime) -> None:
+        self._hindsight = hindsight
+        self._queue = queue
+        self._clock = clock
+        self._ids: dict[tuple[str, str], str] = {}
+        self._locks: WeakValueDictionary[object, DeferredLock] = WeakValueDictionary()
+        self._rest_until = -inf
+
+    @asynccontextmanager
+    async def lock(self, key: object) -> AsyncIterator[None]:
+        """Held, with the bank as its key, by whatever needs the queue and Hindsight to agree for a moment."""
+        lock = self._locks.setdefault(key, DeferredLock())
+        await lock.acquire()
+        try:
+            yield
+        finally:
+            if lock.waiting:  # Handing over at once would grow the stack with the length of the line.
+                self._clock.callLater(0, lock.release)
+            else:
+                lock.release()
+
+    def known(self, caller: Caller, name: str) -> str | None:
+        return self._ids.get((caller.id, name))
+
+    def forget(self, bank: str) -> None:
+        self._ids = {key: found for key, found in self._ids.items() if bank not in (key[1], found)}
+
+    async def admit(self, caller: Caller, name: str) -> str:
+        """The bank's own id, once it exists. If Hindsight does not answer, the name will do."""
+        key = (caller.id, name)
+        if key in self._ids and key not in self._locks:
+            return self._ids[key]
+        async with self.lock(key):  # Retains that wait here go on in the order in which they came.
+            if key not in self._ids and not self._resting:
+                await self._create(caller, name)
+            return self._ids.get(key, name)
+
+    async def resolve(self, caller: Caller, name: str) -> str:
+        """The bank's own id, without creating it."""
+        if bank := self.known(caller, name):
+            return bank
+        reply = await self._hindsight.call("GET", path_of(name, "aliases"), caller.headers)
+        return await self._learn(caller, name, reply) if reply.ok else name
+
+    async def has_operation(self, caller: Caller, bank: str, operation: str) -> bool:
+        if self._resting:
+            return False
+        try:
+            report = await self._hindsight.operation(caller, bank, operation, _TIMEOUT_SECONDS)
+        except Unavailable as failure:
+            self._rest(failure.timed_out)
+            return False
+        except KeyRefused:
+            return False
+        return report.status is not Status.MISSING
+
+    async def catch_up(self) -> None:
+        """Create the banks of writes that were accepted while Hindsight was away, so that recall finds them."""
+        for caller_id, name in [(who, name) for who, names in self._queue.occupied.items() for name in names]:
+            if (caller_id, name) not in self._ids:
+                async with self.lock(name):
+                    caller = await self._queue.read(own.credentials, name, caller_id)
+                    if caller:
+                        await self.admit_queued(caller, name)
+
+    async def admit_queued(self, caller: Caller, name: str) -> str:
+        """As `admit`, for writes that it is too late to refuse. The drain will set them aside."""
+        self._rest_until = -inf
+        try:
+            return await self.admit(caller, name)
+        except BankRefused:
+            return name
+
+    @property
+    def _resting(self) -> bool:
+        return 0 < self._rest_until - self._clock.seconds() <= _REST_AFTER_SILENCE + 1
+
+    def _rest(self, timed_out: bool) -> None:
+        self._rest_until = self._clock.seconds() + (_REST_AFTER_SILENCE if timed_out else _REST_AFTER_FAILURE)
+
+    async def _create(self, caller: Caller, name: str) -> None:
+        try:
+            reply = await self._hindsight.create_bank(caller, name, _TIMEOUT_SECONDS)
+        except Unavailable as failure:
+            self._rest(failure.timed_out)
+            return
+        if reply.status in (400, 401):
+            raise BankRefused(reply)
+        if reply.ok or reply.status == 403:  # A key may be allowed to retain, yet not to manage the bank.
+            await self._learn(caller, name, reply)
+        else:
+            self._rest(timed_out=False)
+
+    async def _learn(self, caller: Caller, name: str, reply: Reply) -> str:
+        bank = str(reply.json().get("bank_id", name))
+        if bank != name and name in self._queue.occupied.get(caller.id, ()):
+            await self._queue.write(own.rename_bank, name, bank, caller.id)
+        if len(self._ids) >= _MOST_REMEMBERED:
+            self._ids.clear()
+        self._ids[caller.id, name] = self._ids[caller.id, bank] = bank
+        return bank

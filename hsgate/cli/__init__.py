@@ -1,0 +1,1 @@
+"""`hsgate COMMAND`: a client of the admin API."""

@@ -1,0 +1,265 @@
+"""The commands."""
+
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from hsgate import config
+from hsgate.cli import render
+from hsgate.cli.api import Api
+from hsgate.core.writes import Json, Scope
+from hsgate.store import copies
+from hsgate.store.database import StoreError
+from hsgate.store.folder import Folder
+
+F = TypeVar("F", bound=Callable[..., None])
+_WRITES_LEFT = 4
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+class BadConfig(click.ClickException):
+    exit_code = 2
+
+
+def _load_settings(context: click.Context, _: object, path: str | None) -> None:
+    try:
+        context.obj = config.load(config.config_path(path, os.environ), os.environ)
+    except config.ConfigError as error:
+        raise BadConfig(str(error)) from None
+
+
+def _seconds(_: object, __: object, text: str | None) -> float | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"([0-9]*\.?[0-9]+) ?([smhd]?)", text)):
+        raise click.BadParameter("write a time such as 90s, 30m, 2h or 1d")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def _all_of(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+configured = click.option(
+    "--config", metavar="FILE", expose_value=False, callback=_load_settings, help="The gate's config."
+)
+reporting = _all_of(configured, click.option("--json", "as_json", is_flag=True, help="Print JSON."))
+scoped = _all_of(click.argument("bank", required=False), click.argument("document", required=False))
+one_write = click.option("--write", type=int, help="One write, by its number.")
+paged = _all_of(
+    click.option("--limit", default=50, show_default=True, help="Rows on a page."),
+    click.option("--after", default=0, help="Where the last page ended."),
+)
+
+
+@click.group()
+@click.version_option(package_name="hsgate")
+def main() -> None:
+    """See what hsgate has queued, and act on it.
+
+    Finds the gate through its data folder, $HINDSIGHT_GATE_DATA. Exits with 1 on an error, 2 on bad
+    usage or config, 3 if the gate does not answer, and 4 if writes were left undone.
+    """
+
+
+@main.command()
+@reporting
+def status(as_json: bool) -> None:
+    """Show what is waiting, why, and until when."""
+    report = _api().get("status")
+    _print(report, as_json, render.status(report))
+
+
+@main.command("list")
+@click.argument("bank", required=False)
+@click.option("--set-aside", is_flag=True, help="List the writes that were set aside.")
+@paged
+@reporting
+def list_(bank: str | None, set_aside: bool, limit: int, after: int, as_json: bool) -> None:
+    """List queued documents, oldest first."""
+    page = _api().get("writes" if set_aside else "documents", bank=bank, set_aside=set_aside, limit=limit, after=after)
+    _print_page(page, as_json, render.writes if set_aside else render.documents)
+
+
+@main.command()
+@click.argument("bank")
+@click.argument("document")
+@click.option("--content", is_flag=True, help="Show what each write holds.")
+@paged
+@reporting
+def show(bank: str, document: str, content: bool, limit: int, after: int, as_json: bool) -> None:
+    """Show a document's writes, with their attempts and errors."""
+    page = _api().get("writes", bank=bank, document=document, content=content, limit=limit, after=after)
+    if not page["items"] and not after:
+        raise click.ClickException("Nothing is queued for that document.")
+    _print_page(page, as_json, render.writes)
+
+
+@main.command()
+@scoped
+@click.option("--wait", is_flag=True, help="Show progress until the flush ends.")
+@reporting
+def flush(bank: str | None, document: str | None, wait: bool, as_json: bool) -> None:
+    """Drain now, ignoring windows, pause and busy signals."""
+    api = _api()
+
+    def tally() -> Json:
+        return api.get("tally", bank=bank, document=document)
+
+    before = now = tally()
+    answer = api.post("flush", bank=bank, document=document)
+    if not wait:
+        _print(answer, as_json, ["Flushing."])
+        return
+    with click.progressbar(
+        length=before["writes"], label="Flushing", show_pos=True, file=sys.stderr, hidden=as_json
+    ) as bar:
+        while (now := tally())["flushing"]:
+            bar.update(max(before["writes"] - now["writes"] - bar.pos, 0))
+            time.sleep(0.25)
+        bar.update(max(before["writes"] - now["writes"] - bar.pos, 0))
+    left = now["writes"] + max(now["set_aside"] - before["set_aside"], 0)
+    _print(now, as_json, [f"{render.count(left, 'write')} did not go; see `hsgate status`." if left else "Flushed."])
+    sys.exit(_WRITES_LEFT if left else 0)
+
+
+@main.command()
+@click.argument("duration", required=False, callback=_seconds)
+@reporting
+def pause(duration: float | None, as_json: bool) -> None:
+    """Start nothing more, until resumed or for a DURATION such as 2h."""
+    answer = _api().post("pause", seconds=duration)
+    _print(answer, as_json, [f"Paused until {render.moment(answer['until'])}." if duration else "Paused."])
+
+
+@main.command()
+@reporting
+def resume(as_json: bool) -> None:
+    """End a pause."""
+    _print(_api().post("resume"), as_json, ["Resumed."])
+
+
+@main.command()
+@scoped
+@one_write
+@click.option("--new-key", is_flag=True, help="Ask for a key to send them with, or read it from standard input.")
+@reporting
+def retry(bank: str | None, document: str | None, write: int | None, new_key: bool, as_json: bool) -> None:
+    """Put set-aside writes back in the queue."""
+    key = None
+    if new_key:  # Never an argument, where other users and the shell's history would see it.
+        key = click.prompt("New key", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.readline().strip()
+    done = _api().post("retry", bank=bank, document=document, write=write, key=key)
+    _print_done(done, as_json, "Queued again", "they would overwrite newer content. Export or drop them")
+
+
+@main.command()
+@scoped
+@one_write
+@click.option("--waiting", is_flag=True, help="Also drop writes that are not set aside.")
+@click.option("--all", "everything", is_flag=True, help="In every bank.")
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@reporting
+def drop(
+    bank: str | None, document: str | None, write: int | None, waiting: bool, everything: bool, yes: bool, as_json: bool
+) -> None:
+    """Delete set-aside writes for good."""
+    if bank is None and write is None and not everything:
+        raise click.UsageError("Name a BANK or a --write, or say --all.")
+    api = _api()
+    waiting = waiting or write is not None
+    if not yes:
+        tally = api.get("tally", bank=bank, document=document)
+        what = f"write {write}" if write else render.count(tally["set_aside"] + waiting * tally["writes"], "write")
+        click.confirm(f"The gate holds the only copy. Drop {what}?", abort=True, err=True)
+    done = api.post("drop", bank=bank, document=document, write=write, waiting=waiting, all=everything)
+    _print_done(done, as_json, "Dropped", "Hindsight may be working on them")
+
+
+@main.command()
+@reporting
+@click.pass_obj
+def check(settings: config.Settings, as_json: bool) -> None:
+    """Validate the config, and see whether Hindsight and the probes answer."""
+    from hsgate.cli.check import describe, examine  # Twisted is slow to import, and only this command needs it.
+
+    report = examine(settings)
+    _print(report, as_json, describe(report))
+
+
+@main.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@reporting
+def backup(file: Path, as_json: bool) -> None:
+    """Copy the queue to a new FILE. The copy holds content and keys."""
+    with _file_errors():
+        writes = copies.backup(_folder().queue, file, time.time())
+    _print({"file": str(file), "writes": writes}, as_json, [f"Copied {render.count(writes, 'write')}."])
+
+
+@main.command()
+@scoped
+@configured
+def export(bank: str | None, document: str | None) -> None:
+    """Print writes as JSON Lines, without keys: post each `body` to its `path`."""
+    with _file_errors():
+        for line in copies.export(_folder().queue, Scope(bank, document)):
+            click.echo(json.dumps(line))
+
+
+@main.command()
+@configured
+def page() -> None:
+    """Print the address of the operator's page, token included, and open it on a desktop."""
+    api = _api()
+    api.get("status")
+    url = f"{api.address}/admin/#token={api.token}"
+    click.echo(url)
+    if sys.stdout.isatty():
+        click.launch(url)
+
+
+def _folder() -> Folder:
+    return Folder(config.data_folder(os.environ))
+
+
+def _api() -> Api:
+    return Api(_folder())
+
+
+@contextmanager
+def _file_errors() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except (OSError, StoreError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _print(answer: Json, as_json: bool, lines: Iterable[str]) -> None:
+    click.echo(json.dumps(answer, indent=2) if as_json else "\n".join(lines))
+
+
+def _print_page(page: Json, as_json: bool, table: Callable[[list[Json]], Iterable[str]]) -> None:
+    more = [f"For more, add --after {page['next']}"] if page["next"] else []
+    _print(page, as_json, [*table(page["items"]), *more] if page["items"] else ["Nothing."])
+
+
+def _print_done(done: Json, as_json: bool, verb: str, why_left: str) -> None:
+    left = [f"Left {render.count(done['left'], 'write')}: {why_left}."] if done["left"] else []
+    _print(done, as_json, [f"{verb}: {render.count(done['changed'], 'write')}.", *left])
+    sys.exit(_WRITES_LEFT if left else 0)

@@ -1,0 +1,147 @@
+"""Which of a document's writes can travel as one request, and what that request is.
+
+The rule for both is the same: the request must leave the text, byte for byte, that the writes
+would have left one by one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, tzinfo
+from itertools import takewhile
+
+from hsgate.core.schema import parse_timestamp
+from hsgate.core.text import appended, digest, turns_of
+from hsgate.core.writes import Fingerprint, Json, Mode, Shape, Stored, Write
+
+# Fields in which the writes of one run may differ. Any other difference, in an unknown field too, ends the run.
+_MERGEABLE = {"content", "timestamp", "tags", "metadata", "entities", "update_mode", "resolve_entities"}
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    body: Json = field(repr=False)
+    fingerprint: Fingerprint
+
+
+def first_run(writes: Sequence[Write], stored: Stored | None, zone: tzinfo) -> list[Write]:
+    """The longest run of first writes that one request can reproduce, before any limit on tokens."""
+    head = writes[0]
+    if head.landed:
+        return list(takewhile(lambda write: write.landed == head.landed, writes))
+    if not _is_plain(head):
+        return [head]
+    kin = _kin(head, zone)
+    run = [head, *takewhile(lambda w: w.mode is Mode.APPEND and _is_plain(w) and _kin(w, zone) == kin, writes[1:])]
+    if head.mode is Mode.APPEND and stored and stored.text and turns_of(stored.text) is not None:
+        # Turns that join a stored conversation cannot share a request with text that would end it.
+        return list(takewhile(lambda write: turns_of(write.texts[0]) is not None, run)) or run
+    return run
+
+
+def is_plain_append(run: Sequence[Write]) -> bool:
+    """Whether the run goes out as one text append, which Hindsight's limit on tokens applies to."""
+    return run[0].mode is Mode.APPEND and _is_plain(run[0])
+
+
+def joined(texts: Sequence[str], as_lines: bool) -> str:
+    return "\n".join(texts) if as_lines else appended(None, texts)
+
+
+def joins_as_lines(stored: Stored | None) -> bool:
+    """Once a document is plain text, even conversations are added to it line by line, as they were sent."""
+    return bool(stored and stored.text and turns_of(stored.text) is None)
+
+
+def compose(run: Sequence[Write], stored: Stored | None, *, oversized: bool = False) -> Submission:
+    head = run[0]
+    before = stored.text if stored else None
+    if head.landed and before:
+        return _replace(run, stored, _without_second_copy(before, run, head.landed))
+    if not isinstance(head.items[0]["content"], str) or head.shape is not Shape.SINGLE:
+        return Submission(head.body, _fingerprint(head.mode, before, head.applied_to(before)))
+
+    texts = [write.texts[0] for write in run]
+    if head.mode is Mode.REPLACE:
+        return _replace(run, stored, appended(None, texts))
+    after = appended(before, texts)
+    text = joined(texts, joins_as_lines(stored))
+    if (oversized or appended(before, [text]) != after) and (stored is None or before is not None):
+        # Hindsight mishandles an append of over its token limit: old releases lose the earlier text,
+        # and new ones store it twice after a failure. A replace with the whole text does neither.
+        return Submission(_body(run, stored, after, Mode.REPLACE), _fingerprint(Mode.APPEND, before, after))
+    return Submission(_body(run, stored, text, Mode.APPEND), _fingerprint(Mode.APPEND, before, after, text))
+
+
+def has_moved_on(write: Write, stored: Stored | None) -> bool:
+    """Whether the document changed while the write was out of the live queue."""
+    changed = stored is not None and write.absent_since is not None and stored.updated_at > write.absent_since
+    return changed or write.overtaken is not None
+
+
+def objection(write: Write, stored: Stored | None) -> str | None:
+    """Why a write that comes back from being set aside, or from a backup, must not be sent."""
+    if not has_moved_on(write, stored) or write.landed:
+        return None
+    if write.restored:
+        return "The document changed after the backup was made, so this write may already be in it."
+    if write.mode is Mode.REPLACE or write.overtaken is Mode.REPLACE:
+        return "The document has newer content than this write."
+    return None
+
+
+def _is_plain(write: Write) -> bool:
+    return write.shape is Shape.SINGLE and not write.landed and isinstance(write.items[0]["content"], str)
+
+
+def _kin(write: Write, zone: tzinfo) -> object:
+    """What the writes of one run have in common."""
+    (item,) = write.items
+    moment = parse_timestamp(item["timestamp"])
+    if isinstance(moment, datetime):
+        moment = moment.astimezone(zone) if moment.tzinfo else moment
+    return (
+        write.caller,
+        write.overtaken,
+        write.restored,
+        moment.date() if isinstance(moment, datetime) else moment,
+        item.get("resolve_entities", True),
+        {key: value for key, value in item.items() if key not in _MERGEABLE and value is not None},
+        {key: value for key, value in write.body.items() if key != "items" and value is not None},
+    )
+
+
+def _replace(run: Sequence[Write], stored: Stored | None, text: str) -> Submission:
+    return Submission(_body(run, stored, text, Mode.REPLACE), _fingerprint(Mode.REPLACE, None, text))
+
+
+def _body(run: Sequence[Write], stored: Stored | None, text: str, mode: Mode) -> Json:
+    newest = run[-1]
+    # Content of nothing but control characters is taken and stored blank, while blank content is refused.
+    item = newest.items[0] | {"content": "\x01" + text if not text or text.isspace() else text}
+    if mode != (item.get("update_mode") or Mode.REPLACE):
+        item["update_mode"] = mode.value
+    entities = {(e["text"], e.get("type")): e for write in run for e in write.items[0].get("entities") or ()}
+    if entities:
+        item["entities"] = list(entities.values())
+    if stored and has_moved_on(newest, stored):
+        item |= {"tags": stored.tags, "metadata": stored.metadata}
+        return newest.body | {"items": [item], "document_tags": None}
+    return newest.body | {"items": [item]}
+
+
+def _fingerprint(mode: Mode, before: str | None, after: str, added: str | None = None) -> Fingerprint:
+    return Fingerprint(
+        after=digest(after),
+        length=len(after),
+        before=digest(before or "") if mode is Mode.APPEND else None,
+        twice=digest(appended(after, [added])) if added else None,
+    )
+
+
+def _without_second_copy(text: str, run: Sequence[Write], landed: Fingerprint) -> str:
+    """Hindsight runs an append again if it is stopped between storing it and marking it done."""
+    if digest(text) != landed.twice:
+        return text
+    own = appended(None, [write.texts[0] for write in run])
+    guesses = (text[: landed.length], text[: landed.length - 1] + "]", own)
+    return next((guess for guess in guesses if digest(guess) == landed.after), text)

@@ -1,0 +1,166 @@
+"""The drain's state machine.
+
+The drain does one thing at a time. Each state names that thing, the shell does it when `due`
+comes and reports an event, and `advance` gives the next state.
+
+    Choosing --Go--> Starting --Running--> Watching --Ended--> Following --Clear--> Choosing
+                                              `--past the deadline--> Parking --> Choosing
+
+Nothing here needs to survive a crash. The queue records any operation that Hindsight may have,
+and Choosing takes that up again before anything else.
+"""
+
+from dataclasses import dataclass, field, replace
+from math import inf
+
+from hsgate.core.callers import Caller
+from hsgate.core.pace import Pace
+from hsgate.core.policy import Go, Wait, Why, Work
+
+OVERDUE_BEFORE_REST = 3
+_GLANCE_SECONDS = 60  # All the time given to an operation that was overdue before, or that may not be running at all.
+_LONGEST_RETRY_AFTER = 3600
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    work: Work
+    why: Why
+    started: float
+    undisturbed: bool = True
+    """Watched from start to end with no outage, so its duration is worth learning from."""
+
+
+# Events, beside the policy's Go and Wait.
+
+
+@dataclass(frozen=True, slots=True)
+class Running:
+    overdue_before: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Unsure:
+    """It is not known to be running, but may yet land."""
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    """The model did some work, and whatever Hindsight has started `since` (by its own clock) follows from it."""
+
+    caller: Caller
+    since: float
+    succeeded: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Clear:
+    """There is nothing, or nothing more, to wait for."""
+
+
+@dataclass(frozen=True, slots=True)
+class Outage:
+    retry_after: float | None = None
+
+
+Event = Go | Wait | Running | Unsure | Ended | Clear | Outage
+
+
+# States.
+
+
+@dataclass(frozen=True, slots=True)
+class Choosing:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Starting:
+    job: Job
+
+
+@dataclass(frozen=True, slots=True)
+class Watching:
+    job: Job
+
+
+@dataclass(frozen=True, slots=True)
+class Parking:
+    job: Job
+    until: float
+    overdue: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Following:
+    job: Job
+    ended: Ended
+    deadline: float
+
+
+State = Choosing | Starting | Watching | Parking | Following
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    state: State = field(default_factory=Choosing)
+    due: float = -inf
+    outages: int = 0
+    outage_until: float = -inf
+    overdue: int = 0
+    rest_until: float = -inf
+    last_started: float = -inf
+    last_ended: float = -inf
+
+
+def advance(machine: Machine, event: Event, now: float, pace: Pace, next_opening: float | None) -> Machine:
+    def to(state: State, wait: float = 0) -> Machine:
+        return replace(machine, state=state, due=now + wait)
+
+    state = machine.state
+    if isinstance(event, Outage):
+        wait = max(pace.outage_wait(machine.outages + 1), min(event.retry_after or 0, _LONGEST_RETRY_AFTER))
+        machine = replace(machine, outages=machine.outages + 1, outage_until=now + wait)
+        if isinstance(state, Watching) and now >= state.job.started + pace.op_deadline_seconds:
+            return to(Parking(state.job, now + 2 * wait, overdue=False))
+        if isinstance(state, Watching) or (isinstance(state, Following) and now < state.deadline):
+            return to(replace(state, job=replace(state.job, undisturbed=False)), wait)
+        return to(Choosing(), wait)
+
+    match state, event:
+        case Choosing(), Wait(until=until):
+            return to(state, min(pace.poll_interval_seconds, inf if until is None else until - now))
+        case Choosing(), Go(work, Why.RESUMED):
+            return to(Watching(Job(work, Why.RESUMED, now, undisturbed=False)))
+        case Choosing(), Go(work, why):
+            return to(Starting(Job(work, why, now, undisturbed=not work.submitted)))
+
+        case Starting(job), Running() | Unsure():
+            machine = replace(machine, last_started=machine.last_started if job.work.submitted else now)
+            return to(Watching(job), pace.op_poll_interval_seconds)
+
+        case Watching(job), Unsure() if now >= job.started + _GLANCE_SECONDS:
+            return to(Parking(job, now + _GLANCE_SECONDS, overdue=False))
+        case Watching(job), Running(overdue_before) if now >= job.started + min(
+            pace.op_deadline_seconds, _GLANCE_SECONDS if overdue_before else inf
+        ):
+            soon = now + pace.op_deadline_seconds
+            overdue = machine.overdue + (not overdue_before)
+            if overdue >= OVERDUE_BEFORE_REST:
+                machine, overdue = replace(machine, rest_until=next_opening or soon), 0
+            machine = replace(machine, overdue=overdue)
+            return to(Parking(job, soon if job.work.urgent else next_opening or soon, overdue=True))
+        case Watching(), Running() | Unsure():
+            return to(state, pace.op_poll_interval_seconds)
+
+        case Starting(job) | Watching(job), Ended() as ended:
+            machine = replace(machine, outages=0, overdue=0, last_started=max(machine.last_started, job.started))
+            return to(Following(job, ended, now + pace.follow_on_deadline_seconds))
+        case Following(deadline=deadline), Running() if now < deadline:
+            return to(state, pace.op_poll_interval_seconds)
+        case Following() | Parking(), Running() | Clear():
+            machine = replace(machine, last_ended=now)
+            return to(Choosing())
+        case Starting() | Watching(), Clear():
+            return to(Choosing())
+    raise AssertionError(f"{type(event).__name__} cannot happen while {type(state).__name__}")

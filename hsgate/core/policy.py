@@ -1,0 +1,201 @@
+"""May this work go now, and if not, why and until when. Status shows the same answer that the drain acts on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from math import inf, isfinite
+
+from hsgate.core.forecast import Forecast
+from hsgate.core.pace import Pace
+from hsgate.core.quiet import FREE_GPU, Gpu, Traffic
+from hsgate.core.windows import DAY, Schedule, Span
+from hsgate.core.writes import Scope
+
+TURNS_PER_ROUND = 4
+"""How many operations a bank gets before every other bank has had its share."""
+_USABLE_SHARE = 0.9  # Of a window. Longer work fits only if nothing at all delays it, which is no better than never.
+_LONGEST_WAIT_FOR_A_FIT = 8 * DAY
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """A document's next operation or, with no document, the consolidation owed to a bank."""
+
+    bank: str
+    document: str | None
+    size: int = 0
+    order: int = 0
+    first_at: float = 0
+    last_at: float = 0
+    not_before: float = -inf
+    urgent: bool = False
+    submitted: bool = False
+    """Hindsight may have it already, so taking it up is only a matter of looking."""
+    bank_has_documents: bool = False
+
+
+class Why(StrEnum):
+    FLUSH = "flush"
+    URGENT = "urgent"
+    MAX_AGE = "max_age"
+    WINDOW = "window"
+    IDLE = "idle"
+    RESUMED = "resumed"
+
+
+class Reason(StrEnum):
+    EMPTY = "empty"
+    PAUSED = "paused"
+    OUTAGE = "outage"
+    RETRY = "retry"
+    RESTING = "resting"
+    OUTSIDE_WINDOW = "outside_window"
+    DOES_NOT_FIT = "does_not_fit"
+    BUSY = "busy"
+    RECALL = "recall"
+    SPACING = "spacing"
+
+
+@dataclass(frozen=True, slots=True)
+class Go:
+    work: Work
+    why: Why
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    reason: Reason
+    until: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Situation:
+    now: float
+    schedule: Schedule
+    pace: Pace
+    paused_until: float = -inf
+    flushes: Sequence[Scope] = ()
+    outage_until: float = -inf
+    rest_until: float = -inf
+    last_ended: float = -inf
+    last_started: float = -inf
+    traffic: Traffic = field(default_factory=Traffic)
+    gpu: Gpu = FREE_GPU
+    retains: Forecast = field(default_factory=Forecast)
+    consolidations: Forecast = field(default_factory=Forecast)
+    owed: Sequence[Work] = ()
+    turns: Mapping[str, int] = field(default_factory=dict)
+
+    def flushing(self, work: Work) -> bool:
+        return any(scope.covers(work.bank, work.document) for scope in self.flushes)
+
+
+def choose(documents: Sequence[Work], situation: Situation) -> Go | Wait:
+    """The next thing to do or, if nothing may go, the wait that ends first."""
+    answers = [decide(work, situation) for work in (*documents, *situation.owed)]
+    if going := [answer for answer in answers if isinstance(answer, Go)]:
+        return min(going, key=lambda go: _rank(go, situation))
+    waits = [answer for answer in answers if isinstance(answer, Wait)]
+    return min(waits, key=lambda wait: inf if wait.until is None else wait.until, default=Wait(Reason.EMPTY))
+
+
+def decide(work: Work, situation: Situation) -> Go | Wait:
+    now, pace = situation.now, situation.pace
+    flushing = situation.flushing(work)
+    if now < situation.paused_until and not flushing:
+        return Wait(Reason.PAUSED, situation.paused_until if isfinite(situation.paused_until) else None)
+
+    why: Why | Wait
+    if work.urgent:
+        why = Why.URGENT
+    elif flushing:
+        why = Why.FLUSH
+    elif pace.max_age_seconds and now >= work.first_at + pace.max_age_seconds:
+        why = Why.MAX_AGE
+    else:
+        why = _off_peak(work, situation)
+    if isinstance(why, Wait):
+        aged_at = work.first_at + pace.max_age_seconds if pace.max_age_seconds else None
+        return Wait(why.reason, aged_at) if aged_at and aged_at < (why.until or inf) else why
+
+    for reason, until in (
+        (Reason.OUTAGE, situation.outage_until),
+        (Reason.RETRY, work.not_before),
+        (Reason.RESTING, situation.rest_until if why is Why.MAX_AGE else -inf),
+        (Reason.SPACING, -inf if work.urgent else min(situation.last_ended, now) + pace.spacing_seconds),
+    ):
+        if now < until:
+            return Wait(reason, until)
+    return Go(work, why)
+
+
+def after_turn(turns: Mapping[str, int], bank: str) -> dict[str, int]:
+    """A bank goes beyond its share only when no other can go, and that starts a new round."""
+    taken = turns.get(bank, 0)
+    return {bank: 1} if taken >= TURNS_PER_ROUND else {**turns, bank: taken + 1}
+
+
+def _off_peak(work: Work, situation: Situation) -> Why | Wait:
+    now, pace, gpu = situation.now, situation.pace, situation.gpu
+    window, opening = situation.schedule.current(now), situation.schedule.next_opening(now)
+    if now < situation.rest_until:
+        return Wait(Reason.RESTING, situation.rest_until)
+
+    if window and _fits(work, window, situation):
+        why = Why.WINDOW
+    elif (
+        pace.idle_seconds
+        and now >= gpu.idle_since + pace.idle_seconds
+        and (work.document is None or now >= work.last_at + pace.settle_seconds)
+    ):
+        why = Why.IDLE
+    else:
+        return Wait(Reason.DOES_NOT_FIT if window else Reason.OUTSIDE_WINDOW, opening)
+
+    if now < (until := gpu.not_busy_since + pace.quiet_seconds):
+        return Wait(Reason.BUSY, until if isfinite(until) else None)
+    if now < (until := situation.traffic.holds_until(now, pace.quiet_seconds)):
+        return Wait(Reason.RECALL, until)
+    return why
+
+
+def _fits(work: Work, window: Span, situation: Situation) -> bool:
+    if work.submitted or _opens_the_window(work, window, situation):
+        return True
+    needed = _seconds_for(work, situation)
+    if work.document is not None and situation.pace.consolidate:
+        # Leave time for the consolidations owed, this document's included.
+        owed = {debt.bank: debt.size for debt in situation.owed}
+        owed[work.bank] = owed.get(work.bank, 0) + work.size
+        needed += sum(_seconds_for(Work(bank, None, size), situation) for bank, size in owed.items())
+    return situation.now + needed <= window.end
+
+
+def _opens_the_window(work: Work, window: Span, situation: Situation) -> bool:
+    """Work that would never be seen to fit goes first, where it overruns least."""
+    now = situation.now
+    if situation.last_started >= window.start or now > (window.start + window.end) / 2:
+        return False
+    needed = _seconds_for(work, situation)
+    if work.document is not None and situation.pace.consolidate:
+        needed += _seconds_for(Work(work.bank, None, work.size), situation)
+    return needed > _USABLE_SHARE * situation.schedule.longest(now) or now - work.first_at > _LONGEST_WAIT_FOR_A_FIT
+
+
+def _seconds_for(work: Work, situation: Situation) -> float:
+    consolidation = work.document is None and situation.consolidations.weight
+    return (situation.consolidations if consolidation else situation.retains).at_most(work.size)
+
+
+def _rank(go: Go, situation: Situation) -> tuple[int, bool, int]:
+    work = go.work
+    window = situation.schedule.current(situation.now)
+    if go.why is Why.URGENT:
+        place = 0
+    elif go.why is Why.WINDOW and window and _opens_the_window(work, window, situation):
+        place = 1
+    elif work.document is not None:
+        place = 3
+    else:  # A consolidation waits for its bank's documents, unless it is left over from an earlier window.
+        place = 2 if not work.bank_has_documents or (window and work.last_at < window.start) else 4
+    return place, situation.turns.get(work.bank, 0) >= TURNS_PER_ROUND, work.order

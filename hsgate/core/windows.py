@@ -1,0 +1,89 @@
+"""When the drain may run.
+
+A window is open whenever the clock on the wall reads a time inside it. That one rule settles
+daylight saving: an hour that is skipped is never open, and an hour that repeats is open twice.
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta, tzinfo
+from functools import lru_cache
+from itertools import pairwise
+from math import inf
+
+DAY = 86400
+MINUTES_PER_DAY = 1440
+EVERY_DAY = frozenset(range(7))
+_DAYS_AHEAD = 15  # A weekly window may fall in an hour that the clocks skip.
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """Minutes after midnight, end excluded. One that wraps belongs to the day on which it starts; Monday is 0."""
+
+    start: int
+    end: int
+    days: frozenset[int] = EVERY_DAY
+
+    def holds(self, wall: datetime) -> bool:
+        minute, day = wall.hour * 60 + wall.minute, wall.weekday()
+        if self.start < self.end:
+            return day in self.days and self.start <= minute < self.end
+        return (day in self.days and minute >= self.start) or ((day - 1) % 7 in self.days and minute < self.end)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A stretch of real time in which some window is open. It is endless if the windows never close."""
+
+    start: float
+    end: float
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    windows: tuple[Window, ...]
+    zone: tzinfo
+
+    def upcoming(self, now: float) -> list[Span]:
+        """The open span, if any, and those of the next two weeks."""
+        return [span for span in _spans_around(self, int(now // DAY)) if span.end > now]
+
+    def current(self, now: float) -> Span | None:
+        return next((span for span in self.upcoming(now)[:1] if span.start <= now), None)
+
+    def next_opening(self, now: float) -> float | None:
+        return next((span.start for span in self.upcoming(now) if span.start > now), None)
+
+    def longest(self, now: float) -> float:
+        return max((span.end - span.start for span in self.upcoming(now)), default=0)
+
+
+@lru_cache(maxsize=8)
+def _spans_around(schedule: Schedule, day: int) -> tuple[Span, ...]:
+    zone = schedule.zone
+    minutes = {0, *(edge % MINUTES_PER_DAY for window in schedule.windows for edge in (window.start, window.end))}
+    edges: set[float] = set()
+    for number in range(day - 8, day + _DAYS_AHEAD + 1):
+        today = date(1970, 1, 1) + timedelta(days=number)
+        edges.update(
+            datetime.combine(today, time(*divmod(minute, 60), fold=fold), zone).timestamp()
+            for minute in minutes
+            for fold in (0, 1)
+        )
+        edges.add(_clock_change(number * DAY, zone))
+
+    ordered = sorted(edges)
+    spans: list[Span] = []
+    for start, end in pairwise(ordered):
+        wall = datetime.fromtimestamp(start, zone)
+        if any(window.holds(wall) for window in schedule.windows):
+            spans.append(Span(spans.pop().start if spans and spans[-1].end == start else start, end))
+    return (Span(-inf, inf),) if spans == [Span(ordered[0], ordered[-1])] else tuple(spans)
+
+
+def _clock_change(start: int, zone: tzinfo) -> int:
+    """The instant within a day of `start` at which the clocks change, or that day's end."""
+    offset = datetime.fromtimestamp(start, zone).utcoffset()
+    seconds = range(start, start + DAY)
+    return start + bisect_left(seconds, True, key=lambda at: datetime.fromtimestamp(at, zone).utcoffset() != offset)

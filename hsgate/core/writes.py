@@ -1,0 +1,142 @@
+"""The things that the queue holds."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from hsgate.core.callers import Caller
+from hsgate.core.text import appended, as_conversation, text_of
+
+Json = dict[str, Any]
+
+
+class Shape(StrEnum):
+    SINGLE = "single"
+    """One item. Only these merge."""
+    SHARED = "shared"
+    """Several items with one id, which Hindsight takes only in a synchronous request."""
+    LOOSE = "loose"
+    """Several items with no id. Hindsight names their document, so the queue's name for it is provisional."""
+
+
+class Mode(StrEnum):
+    REPLACE = "replace"
+    APPEND = "append"
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """Everything, one bank, or one document."""
+
+    bank: str | None = None
+    document: str | None = None
+
+    def covers(self, bank: str, document: str | None) -> bool:
+        return self.bank in (None, bank) and (document is None or self.document in (None, document))
+
+
+@dataclass(frozen=True, slots=True)
+class NewWrite:
+    """One document's share of a retain, ready to be stored. `body` is itself a retain request."""
+
+    receipt: str
+    document: str
+    shape: Shape
+    mode: Mode
+    tags: list[str]
+    body: bytes = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """Digests that tell from a document's text what an operation did to it."""
+
+    after: str
+    length: int
+    before: str | None = None
+    """Set when the operation adds to the stored text, and so must not be applied twice."""
+    twice: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    seq: int
+    bank: str
+    document: str
+    caller: Caller
+    shape: Shape
+    mode: Mode
+    body: Json = field(repr=False)
+    accepted_at: float
+    traceparent: str | None = None
+    attempts: int = 0
+    operation: str | None = None
+    landed: Fingerprint | None = None
+    """Its text is in the document, but the operation that put it there did not end well."""
+    overtaken: Mode | None = None
+    """A later write was delivered while this one was set aside."""
+    absent_since: float | None = None
+    """When it left the live queue, to be set aside or backed up. The document may have moved on since."""
+    restored: bool = False
+
+    @property
+    def items(self) -> list[Json]:
+        items: list[Json] = self.body["items"]
+        return items
+
+    @property
+    def texts(self) -> list[str]:
+        return [text_of(item["content"]) for item in self.items]
+
+    def applied_to(self, stored: str | None) -> str:
+        texts = self.texts
+        if self.mode is Mode.REPLACE:
+            return "\n".join(texts)
+        if len(texts) == 1:
+            return appended(stored, texts)
+        parts = [stored, *texts] if stored else texts
+        return as_conversation(parts) or "\n".join(parts)
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """One request to Hindsight. Its id and its writes are committed before it is sent, and never change."""
+
+    id: str
+    bank: str
+    document: str
+    caller: Caller
+    shape: Shape
+    fingerprint: Fingerprint
+    opened_at: float
+    acknowledged: bool = False
+    overdue: bool = False
+    unsure_since: float | None = None
+    revoked: bool = False
+    """The caller deleted the document meanwhile, so whatever lands must be deleted again."""
+    patch: Json | None = None
+    """The caller patched the document meanwhile, so whatever lands must be patched again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A document as Hindsight holds it. `text` is None where the bank keeps no text."""
+
+    text: str | None = field(repr=False)
+    tags: list[str]
+    metadata: dict[str, str] | None = field(repr=False)
+    updated_at: float
+
+
+def tags_of(body: Json) -> list[str]:
+    """The tags that a write leaves on its document."""
+    groups = [body.get("document_tags"), *(item.get("tags") for item in body["items"])]
+    return list(dict.fromkeys(tag for group in groups for tag in group or ()))
+
+
+def patched(body: Json, patch: Json) -> Json:
+    """A write's body with a later PATCH of its document applied."""
+    changed = body | {"items": [item | patch for item in body["items"]]}
+    if "tags" in patch:
+        changed.pop("document_tags", None)
+    return changed

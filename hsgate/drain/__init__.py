@@ -1,0 +1,1 @@
+"""Carries out what the state machine in `core.machine` decides."""

@@ -1,0 +1,174 @@
+"""Takes a document's next run of writes to Hindsight."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from pydantic_core import to_json
+from twisted.internet.interfaces import IReactorTime
+
+from hsgate import logs
+from hsgate.banks import Banks
+from hsgate.config import Settings
+from hsgate.core import coalesce
+from hsgate.core.machine import Clear, Event, Running
+from hsgate.core.outcome import Report, Status
+from hsgate.core.policy import Work
+from hsgate.core.writes import Mode, Operation, Shape, Stored, Write
+from hsgate.drain.settler import Settler, Unsent
+from hsgate.metrics import Metrics
+from hsgate.store import operations, rows
+from hsgate.store.queue import Queue
+from hsgate.upstream.client import Unavailable
+from hsgate.upstream.hindsight import Hindsight, KeyRefused, error_of
+from hsgate.upstream.tokens import Fit
+
+_BYTES_PER_TOKEN_AT_MOST = 128  # The longest token in either vocabulary.
+
+
+@dataclass(frozen=True, slots=True)
+class _Parcel:
+    operation: Operation
+    body: bytes
+    traceparent: str | None
+    first_try: bool
+
+
+@dataclass(frozen=True)
+class Courier:
+    queue: Queue
+    hindsight: Hindsight
+    banks: Banks
+    settler: Settler
+    fit: Fit
+    new_id: Callable[[], str]
+    settings: Callable[[], Settings]
+    clock: IReactorTime
+    metrics: Metrics
+
+    async def start(self, work: Work, allowed: Callable[[], bool]) -> Event:
+        """`allowed` is asked at the last moment, since a window can close while the request is being made up."""
+        assert work.document is not None
+        looked = await self.settler.look(work.bank, work.document)
+        if not isinstance(looked, Unsent | Clear):
+            return looked
+
+        async with self.banks.lock(work.bank):
+            parcel = await self._pack(work.bank, work.document)
+            if parcel is None:
+                return Clear()
+            operation = parcel.operation
+            if not allowed():
+                await self._take_back(parcel)
+                return Clear()
+            if operation.shape is not Shape.SHARED:
+                report = await self._send(parcel, None)
+        if operation.shape is Shape.SHARED:  # It takes as long as the model does, so the bank is not held for it.
+            report = await self._send(parcel, self.settings().drain.op_deadline_seconds)
+
+        if report is None:
+            return Clear()
+        if report.status is Status.RUNNING:
+            return Running()
+        settled = await self.settler.look(work.bank, work.document, report)
+        return Clear() if isinstance(settled, Unsent) else settled
+
+    async def check(self, work: Work) -> Event:
+        assert work.document is not None
+        looked = await self.settler.look(work.bank, work.document)
+        if not isinstance(looked, Unsent):
+            return looked
+        # Sending it is a new start, which the policy must allow. Other documents get their turn first.
+        await self.put_off(work, self.clock.seconds(), overdue=False)
+        return Clear()
+
+    async def put_off(self, work: Work, until: float, *, overdue: bool) -> None:
+        assert work.document is not None
+        await self.queue.write(operations.put_off, work.bank, work.document, until, overdue=overdue)
+
+    async def _pack(self, bank: str, document: str) -> _Parcel | None:
+        """Make up the request, and commit its operation."""
+        unsent = await self.queue.read(rows.open_operation, bank, document)
+        if unsent:
+            writes = await self.queue.read(operations.writes_of, unsent)
+        else:
+            limit = self.settings().drain.max_append_tokens
+            writes = await self.queue.read(operations.first_writes, bank, document, limit)
+        if not writes or (unsent and unsent.revoked):
+            return None
+        head = writes[0]
+        if await self.banks.admit_queued(head.caller, bank) != bank:
+            return None  # It was an alias, and the writes have just been moved.
+
+        stored = None
+        if head.mode is Mode.APPEND or head.absent_since is not None:
+            try:
+                stored = await self.hindsight.document(head.caller, bank, document)
+            except KeyRefused as refusal:
+                await self.settler.key_refused(bank, document, head.caller, refusal)
+                return None
+        if objection := coalesce.objection(head, stored):
+            if unsent:
+                await self.queue.write(operations.withdraw, unsent)
+            await self.queue.write(operations.hold_back, head, objection, self.clock.seconds())
+            logs.warn("set_aside", bank=bank, document=document, writes=1, cause="newer_content")
+            return None
+
+        run = writes if unsent else coalesce.first_run(writes, stored, self.settings().schedule.zone)
+        fitting = await self._fitting(run, stored)
+        if not unsent:
+            run = run[: max(fitting, 1)]
+        submission = coalesce.compose(run, stored, oversized=fitting < len(run))
+
+        if unsent:
+            operation = replace(unsent, fingerprint=submission.fingerprint)
+        else:
+            now = self.clock.seconds()
+            operation = Operation(
+                self.new_id(), bank, document, run[-1].caller, head.shape, submission.fingerprint, now
+            )
+        if not await self.queue.write(operations.begin, operation, run, moved_on=coalesce.has_moved_on(head, stored)):
+            return None
+        how = {"async": False} if head.shape is Shape.SHARED else {"async": True, "operation_id": operation.id}
+        return _Parcel(operation, to_json(submission.body | how), run[-1].traceparent, first_try=not unsent)
+
+    async def _fitting(self, run: Sequence[Write], stored: Stored | None) -> int:
+        """How many of the run's writes stay within the limit on an append's tokens."""
+        if not coalesce.is_plain_append(run):
+            return len(run)
+        limit = self.settings().drain.max_append_tokens
+        texts, as_lines = [write.texts[0] for write in run], coalesce.joins_as_lines(stored)
+        if len(coalesce.joined(texts, as_lines).encode()) <= limit:  # No token is shorter than a byte.
+            return len(run)
+        return 0 if len(texts[0]) > limit * _BYTES_PER_TOKEN_AT_MOST else await self.fit(texts, as_lines, limit)
+
+    async def _send(self, parcel: _Parcel, timeout: float | None) -> Report | None:
+        operation = parcel.operation
+        synchronous = operation.shape is Shape.SHARED
+        try:
+            reply = await self.hindsight.submit(
+                operation.caller, operation.bank, parcel.body, parcel.traceparent, timeout
+            )
+        except KeyRefused as refusal:
+            await self._take_back(parcel)
+            await self.settler.key_refused(operation.bank, operation.document, operation.caller, refusal)
+            return None
+        except Unavailable as failure:
+            if synchronous and failure.reply and failure.reply.status == 500:  # This is how extraction fails.
+                return Report(Status.FAILED, error_of(failure.reply))
+            if failure.never_sent:
+                await self._take_back(parcel)
+            raise
+        if not reply.ok:
+            return Report(Status.REFUSED, error_of(reply))
+        self.metrics.submitted.inc()
+        self.metrics.submitted_bytes.inc(len(parcel.body))
+        await self.queue.write(operations.acknowledge, operation, len(parcel.body))
+        return Report(Status.DONE if synchronous else Status.RUNNING)
+
+    async def _take_back(self, parcel: _Parcel) -> None:
+        """For a request that was not sent. An earlier try at the same operation may still be on its way."""
+        operation = parcel.operation
+        if parcel.first_try:
+            await self.queue.write(operations.withdraw_unsent, operation, self.clock.seconds())
+        else:
+            await self.queue.write(operations.put_off, operation.bank, operation.document, self.clock.seconds())

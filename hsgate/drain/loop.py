@@ -1,0 +1,223 @@
+"""The LoopingCall that drives the state machine."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import inf
+from typing import Protocol
+
+from twisted.internet.defer import CancelledError, Deferred
+from twisted.internet.interfaces import IDelayedCall, IReactorTime
+from twisted.internet.task import LoopingCall
+
+from hsgate import logs
+from hsgate.config import Settings
+from hsgate.core.machine import (
+    Choosing,
+    Clear,
+    Event,
+    Following,
+    Job,
+    Machine,
+    Outage,
+    Parking,
+    Running,
+    Starting,
+    Watching,
+    advance,
+)
+from hsgate.core.overlay import iso
+from hsgate.core.policy import Reason, Wait, Why, Work
+from hsgate.drain.planner import Planner, kind_of
+from hsgate.metrics import Metrics
+from hsgate.store.queue import StoreUnavailable
+from hsgate.upstream.client import Unavailable
+from hsgate.upstream.hindsight import Hindsight, KeyRefused
+
+_LONGEST_TICK = 5
+
+
+class Worker(Protocol):
+    async def start(self, work: Work, allowed: Callable[[], bool]) -> Event: ...
+    async def check(self, work: Work) -> Event: ...
+    async def put_off(self, work: Work, until: float, *, overdue: bool) -> None: ...
+
+
+class Drain:
+    """Each tick starts the step that is due, if none is under way. A timer makes a tick when one falls due sooner."""
+
+    def __init__(
+        self,
+        planner: Planner,
+        courier: Worker,
+        consolidator: Worker,
+        hindsight: Hindsight,
+        settings: Callable[[], Settings],
+        clock: IReactorTime,
+        metrics: Metrics,
+    ) -> None:
+        self._planner = planner
+        self._workers = {"retain": courier, "consolidation": consolidator}
+        self._hindsight = hindsight
+        self._settings = settings
+        self._clock = clock
+        self._metrics = metrics
+        self._loop = LoopingCall(self._tick)
+        self._loop.clock = clock
+        self._timer: IDelayedCall | None = None
+        self._step: Deferred[None] | None = None
+        self._woken = False
+        self._waiting: Reason | None = None
+        self._listeners: list[Deferred[None]] = []
+        self.machine = Machine()
+        self.last_tick = clock.seconds()
+
+    @property
+    def running(self) -> bool:
+        return bool(self._loop.running)
+
+    @property
+    def job(self) -> Job | None:
+        return None if isinstance(self.machine.state, Choosing) else self.machine.state.job
+
+    def start(self) -> None:
+        self._loop.start(min(self._settings().drain.poll_interval_seconds, _LONGEST_TICK))
+
+    def stop(self) -> None:
+        """Any step can be cut short: what it must not lose, it committed first."""
+        if self.running:
+            self._loop.stop()
+        self._set_timer(None)
+        if self._step:
+            self._step.cancel()
+        self._tell_listeners()
+
+    def wake(self, *, forgive: bool = False) -> None:
+        """Something has changed, so choose again. To `forgive` also ends the backoff after an outage."""
+        if forgive:
+            self.machine = replace(self.machine, outages=0, outage_until=-inf)
+        self._woken = True
+        if self.running and not self._step and isinstance(self.machine.state, Choosing):
+            self._set_timer(0)
+
+    def write_arrived(self, *, urgent: bool) -> None:
+        if urgent or self._waiting in (Reason.EMPTY, Reason.RETRY, None):
+            self.wake()
+
+    def changed(self) -> Deferred[None]:
+        """Fires after the next step or tick."""
+        self._listeners.append(listener := Deferred[None]())
+        return listener
+
+    def _tick(self) -> None:
+        now = self._clock.seconds()
+        if now < self.last_tick:  # The clock was set back, and would stretch every wait by as much.
+            self.machine = replace(self.machine, due=now, outage_until=-inf)
+        self.last_tick = now
+        self._tell_listeners()
+        woken = self._woken and isinstance(self.machine.state, Choosing)
+        if self._step is None and (woken or now >= self.machine.due):
+            self._woken = False
+            self._step = step = Deferred.fromCoroutine(self._take_step())
+            step.addBoth(self._step_ended)
+
+    def _step_ended(self, _: object) -> None:
+        self._step = None
+        if self.running:
+            woken = self._woken and isinstance(self.machine.state, Choosing)
+            self._set_timer(0 if woken else max(self.machine.due - self._clock.seconds(), 0))
+            self._tell_listeners()
+
+    def _set_timer(self, seconds: float | None) -> None:
+        def fire() -> None:
+            self.machine = replace(self.machine, due=-inf)
+            self._tick()
+
+        if self._timer and self._timer.active():
+            self._timer.cancel()
+        self._timer = None if seconds is None else self._clock.callLater(seconds, fire)
+
+    def _tell_listeners(self) -> None:
+        listeners, self._listeners = self._listeners, []
+        for listener in listeners:
+            listener.callback(None)
+
+    async def _take_step(self) -> None:
+        state = self.machine.state
+        try:
+            event = await self._guarded_act()
+            now, settings = self._clock.seconds(), self._settings()
+            self.machine = advance(self.machine, event, now, settings.drain, settings.schedule.next_opening(now))
+            self._note_wait(event)
+            if isinstance(state, Following | Parking) and isinstance(self.machine.state, Choosing):
+                await self._account_for(state, event, now)
+        except Exception as error:  # Nothing may stop the drain for good.
+            if not isinstance(error, CancelledError | StoreUnavailable):
+                logs.crash("drain_error", error)
+            wait = self._settings().drain.poll_interval_seconds
+            self.machine = replace(self.machine, state=Choosing(), due=self._clock.seconds() + wait)
+
+    async def _guarded_act(self) -> Event:
+        try:
+            return await self._act()
+        except (CancelledError, StoreUnavailable):
+            raise
+        except Unavailable as failure:
+            if not self.running:
+                raise CancelledError from None
+            if not self.machine.outages:
+                logs.warn("outage", cause=failure.cause)
+            outage = Outage(failure.retry_after)
+            suspect = failure.reply is not None and failure.reply.status not in (429, 502, 503, 504)
+        except Exception as error:
+            logs.crash("drain_error", error)
+            outage, suspect = Outage(), True
+        # A fault that this document alone may bring on must not keep it at the head of the line.
+        if suspect and (job := self.job) and isinstance(self.machine.state, Starting):
+            wait = 2 * self._settings().drain.outage_wait(self.machine.outages + 1)
+            await self._worker(job).put_off(job.work, self._clock.seconds() + wait, overdue=False)
+        return outage
+
+    async def _act(self) -> Event:
+        match self.machine.state:
+            case Choosing():
+                return await self._planner.next(self.machine)
+            case Starting(job):
+                return await self._worker(job).start(job.work, lambda: self._planner.still_allows(job))
+            case Watching(job):
+                return await self._worker(job).check(job.work)
+            case Parking(job, until, overdue):
+                await self._worker(job).put_off(job.work, until, overdue=overdue)
+                return Clear()
+            case Following(job, ended):
+                try:
+                    running = await self._hindsight.follow_on_running(ended.caller, job.work.bank, ended.since)
+                except KeyRefused:  # A key may be allowed to retain, yet not to list operations.
+                    running = False
+                return Running() if running else Clear()
+
+    def _worker(self, job: Job) -> Worker:
+        return self._workers[kind_of(job.work)]
+
+    def _note_wait(self, event: Event) -> None:
+        if isinstance(event, Wait) and event.reason is not Reason.SPACING and event.reason is not self._waiting:
+            self._waiting = event.reason
+            logs.info("waiting", reason=event.reason, until=event.until and iso(round(event.until)))
+        elif self._waiting and (job := self.job):
+            self._waiting = None
+            logs.info("draining", why=job.why)
+
+    async def _account_for(self, state: Following | Parking, event: Event, now: float) -> None:
+        job = state.job
+        seconds = max(now - job.started, 0)
+        self._metrics.draining.inc(seconds)
+        window = self._settings().schedule.current(job.started)
+        if job.why is Why.WINDOW and window:
+            self._metrics.overrun.inc(max(now - window.end, 0))
+        if isinstance(state, Parking):
+            if state.overdue:
+                self._metrics.timed_out.inc(not job.work.submitted or job.why is Why.RESUMED)
+                logs.warn("overdue", bank=job.work.bank, document=job.work.document)
+            return
+        self._metrics.operation_seconds.labels(kind_of(job.work)).observe(seconds)
+        if state.ended.succeeded and job.undisturbed and isinstance(event, Clear):
+            await self._planner.learn(job.work, seconds)

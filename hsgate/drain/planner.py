@@ -1,0 +1,129 @@
+"""Gathers what the policy needs to know, and remembers what the drain has learnt."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Literal
+
+from twisted.internet.interfaces import IReactorTime
+
+from hsgate import logs
+from hsgate.config import Settings
+from hsgate.core import policy
+from hsgate.core.forecast import Forecast
+from hsgate.core.machine import Job, Machine
+from hsgate.core.policy import Go, Reason, Situation, Wait, Why, Work
+from hsgate.core.quiet import FREE_GPU, Gpu, Traffic
+from hsgate.drain.controls import Controls
+from hsgate.store import backlog, rows
+from hsgate.store.queue import Queue
+from hsgate.upstream import probes
+from hsgate.upstream.client import Client
+
+_OUTAGES_THAT_END_A_FLUSH = 6  # Or it would start again by itself, in the middle of some later day.
+Kind = Literal["retain", "consolidation"]
+
+
+def kind_of(work: Work) -> Kind:
+    return "consolidation" if work.document is None else "retain"
+
+
+class Planner:
+    def __init__(
+        self, queue: Queue, controls: Controls, client: Client, settings: Callable[[], Settings], clock: IReactorTime
+    ) -> None:
+        self._queue = queue
+        self._controls = controls
+        self._client = client
+        self._settings = settings
+        self._clock = clock
+        self._traffic = Traffic()
+        self._gpu = Gpu()
+        self._turns: dict[str, int] = {}
+        self.forecasts: dict[Kind, Forecast] = {"retain": Forecast(), "consolidation": Forecast()}
+        self.readings: list[probes.Reading] = []
+
+    async def load(self) -> None:
+        for kind in self.forecasts:
+            self.forecasts[kind] = Forecast(**await self._queue.read(rows.fact, f"{kind}_forecast", {}))
+
+    def recall_began(self) -> None:
+        self._traffic = self._traffic.began(self._clock.seconds(), self._settings().drain.quiet_seconds)
+
+    def recall_ended(self) -> None:
+        self._traffic = self._traffic.ended(self._clock.seconds())
+
+    async def next(self, machine: Machine) -> Go | Wait:
+        """What to do now. The probes are asked only when they alone stand between some work and its start."""
+        flushes = list(self._controls.flushes)
+        now = self._clock.seconds()
+        found = await self._queue.read(backlog.candidates, now, flushes, self._turns)
+        if found.unwatched:
+            return Go(found.unwatched, Why.RESUMED)
+
+        ready = [work for work in (*found.documents, *found.owed) if work.not_before <= now]
+        hopeless = machine.outages >= _OUTAGES_THAT_END_A_FLUSH
+        await self._controls.end_flushes(
+            [scope for scope in flushes if hopeless or not any(scope.covers(w.bank, w.document) for w in ready)]
+        )
+
+        answer = policy.choose(found.documents, replace(self.situation(machine), owed=found.owed, gpu=FREE_GPU))
+        if isinstance(answer, Go) and answer.why in (Why.WINDOW, Why.IDLE) and self._settings().busy:
+            await self._sample()
+            answer = policy.choose(found.documents, replace(self.situation(machine), owed=found.owed))
+        elif isinstance(answer, Wait) and answer.reason not in (Reason.SPACING, Reason.RECALL):
+            self._gpu = Gpu()  # Nobody is watching the GPU, so what was seen of it goes stale.
+        if isinstance(answer, Go):
+            self._turns = policy.after_turn(self._turns, answer.work.bank)
+        return answer
+
+    async def explain(self, machine: Machine) -> Go | Wait:
+        """The same answer as `next`, without acting on anything."""
+        found = await self._queue.read(backlog.candidates, self._clock.seconds(), self._controls.flushes, self._turns)
+        return policy.choose(found.documents, replace(self.situation(machine), owed=found.owed))
+
+    def situation(self, machine: Machine) -> Situation:
+        settings = self._settings()
+        return Situation(
+            now=self._clock.seconds(),
+            schedule=settings.schedule,
+            pace=settings.drain,
+            paused_until=self._controls.paused_until,
+            flushes=self._controls.flushes,
+            outage_until=machine.outage_until,
+            rest_until=machine.rest_until,
+            last_ended=machine.last_ended,
+            last_started=machine.last_started,
+            traffic=self._traffic,
+            gpu=self._gpu if settings.busy else FREE_GPU,
+            retains=self.forecasts["retain"],
+            consolidations=self.forecasts["consolidation"],
+            turns=self._turns,
+        )
+
+    def still_allows(self, job: Job) -> bool:
+        if job.why is Why.FLUSH:
+            return any(scope.covers(job.work.bank, job.work.document) for scope in self._controls.flushes)
+        in_window = self._settings().schedule.current(self._clock.seconds()) is not None
+        held = self._controls.paused and not any(
+            s.covers(job.work.bank, job.work.document) for s in self._controls.flushes
+        )
+        return not held and (in_window or job.why is not Why.WINDOW)
+
+    async def learn(self, work: Work, seconds: float) -> None:
+        kind = kind_of(work)
+        self.forecasts[kind] = self.forecasts[kind].learn(work.size, seconds)
+        await self._queue.write(rows.set_fact, f"{kind}_forecast", asdict(self.forecasts[kind]))
+
+    async def _sample(self) -> None:
+        before = {reading.probe.model_dump_json(): reading.error for reading in self.readings}
+        self.readings = await probes.read_all(self._client, self._settings().busy)
+        for reading in self.readings:
+            if reading.error != before.get(reading.probe.model_dump_json()):
+                logs.warn(
+                    "probe_failed" if reading.error else "probe_back", metric=reading.probe.metric, cause=reading.error
+                )
+        self._gpu = self._gpu.sampled(
+            self._clock.seconds(),
+            busy=any(reading.busy for reading in self.readings),
+            failed=any(reading.error for reading in self.readings),
+        )

@@ -1,0 +1,53 @@
+"""The data folder, and the small files that live beside the queue."""
+
+import os
+import secrets
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from hsgate.store.database import StoreError
+
+_RESERVE_BYTES = 8 << 20
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.queue = path / "queue.db"
+        self.token = path / "admin.token"
+        self.address = path / "address"
+        self._reserve = path / "reserve"
+        self._lock = FileLock(path / "queue.lock", mode=0o600)
+
+    def claim(self) -> None:
+        """Make the folder private and this process its only gate. The claim ends with the process."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.path.chmod(0o700)
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise StoreError(f"Another gate is using {self.queue}. Stop it, or change HINDSIGHT_GATE_DATA.") from None
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def admin_token(self) -> str:
+        self.token.touch(mode=0o600)
+        if not self.token.read_text().strip():
+            self.token.write_text(secrets.token_urlsafe(32) + "\n")
+        return self.token.read_text().strip()
+
+    def hold_reserve(self) -> bool:
+        """Keep some disk back. The drain has to write before it can delete, and spends this when the disk is full."""
+        try:
+            self._reserve.touch(mode=0o600)
+            if self._reserve.stat().st_size < _RESERVE_BYTES:
+                self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros would compress to nothing.
+        except OSError:
+            self.spend_reserve()
+            return False
+        return True
+
+    def spend_reserve(self) -> None:
+        self._reserve.unlink(missing_ok=True)

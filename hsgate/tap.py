@@ -1,0 +1,88 @@
+"""`twistd hsgate`: the real world that the gate is built in."""
+
+import os
+import sqlite3
+import sys
+import uuid
+from contextlib import suppress
+from typing import Any, ClassVar
+from urllib.parse import urlsplit
+
+from twisted.internet.defer import DeferredLock
+from twisted.internet.endpoints import HostnameEndpoint, wrapClientTLS
+from twisted.internet.error import ReactorNotRunning
+from twisted.internet.ssl import optionsForClientTLS
+from twisted.internet.threads import deferToThread
+from twisted.python import usage
+from twisted.web.client import Agent, ProxyAgent
+
+from hsgate import config
+from hsgate.gate import Gate, World
+from hsgate.service import GateService
+from hsgate.store import database
+from hsgate.store.folder import Folder
+from hsgate.store.queue import open_pool
+from hsgate.systemd import Notifier
+from hsgate.tracing import tracer_for
+from hsgate.upstream import tokens
+from hsgate.upstream.client import CONNECT_SECONDS, connection_pool
+
+
+class Options(usage.Options):
+    optParameters: ClassVar = [["config", "c", None, "The YAML file. [default: $HINDSIGHT_GATE_CONFIG, or none]"]]
+
+    def postOptions(self) -> None:
+        # The queue has a lock of its own. In the foreground, a pid file only makes read-only folders
+        # fail and a container's PID 1 refuse to restart.
+        if self.parent is not None and self.parent.get("nodaemon") and self.parent.get("pidfile") == "twistd.pid":
+            self.parent["pidfile"] = ""
+
+
+def makeService(options: Options) -> GateService:
+    from twisted.internet import reactor as installed  # Only now has twistd chosen it.
+
+    reactor: Any = installed
+    path, folder = config.config_path(options["config"], os.environ), Folder(config.data_folder(os.environ))
+    try:
+        settings = config.load(path, os.environ)
+        folder.claim()
+        database.prepare(folder.queue, database.migrations())
+        token = folder.admin_token()
+    except (config.ConfigError, database.StoreError) as error:
+        sys.exit(f"hsgate: {error}")
+    except (OSError, sqlite3.Error) as error:
+        sys.exit(f"hsgate: cannot use {folder.path} ({error}); set HINDSIGHT_GATE_DATA to a folder that it can write")
+
+    def fail(message: str) -> None:
+        """twistd gives a running service no way to exit with an error."""
+        print(f"hsgate: {message}", file=sys.__stderr__, flush=True)
+        reactor.addSystemEventTrigger("after", "shutdown", os._exit, 1)
+        with suppress(ReactorNotRunning):
+            reactor.stop()
+
+    connections = connection_pool(reactor)
+    one_at_a_time = DeferredLock()  # Parsing a large body takes several times its size in memory.
+    world = World(
+        clock=reactor,
+        new_id=lambda: str(uuid.uuid4()),
+        pool=open_pool(folder.queue),
+        reserve=folder,
+        agent=Agent(reactor, connectTimeout=CONNECT_SECONDS, pool=connections),
+        # ProxyAgent is the one agent that sends a request's target byte for byte.
+        relay_agent=ProxyAgent(_endpoint(settings.hindsight_base_url, reactor), reactor, connections),
+        fit=tokens.fit,
+        offload=lambda parse: one_at_a_time.run(deferToThread, parse),
+        tracer=tracer_for(os.environ),
+        token=token,
+        on_damage=lambda: fail(database.damaged(folder.queue)),
+    )
+    gate = Gate(settings, world)
+    return GateService(gate, folder, lambda: config.load(path, os.environ), Notifier(os.environ), fail, reactor)
+
+
+def _endpoint(base_url: str, reactor: Any) -> Any:
+    url = urlsplit(base_url)
+    assert url.hostname is not None
+    secure = url.scheme == "https"
+    plain = HostnameEndpoint(reactor, url.hostname, url.port or (443 if secure else 80), CONNECT_SECONDS)
+    return wrapClientTLS(optionsForClientTLS(url.hostname), plain) if secure else plain

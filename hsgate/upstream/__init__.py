@@ -1,0 +1,1 @@
+"""Everything that the gate asks of other programs."""

@@ -1,0 +1,142 @@
+"""`GET .../documents` with the caller's queued documents in their places."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from math import inf
+
+from hsgate.banks import Banks
+from hsgate.core.callers import Caller
+from hsgate.core.overlay import Filter, document_after, epoch
+from hsgate.core.writes import Json
+from hsgate.store import own
+from hsgate.store.queue import Queue
+from hsgate.upstream.client import Reply
+from hsgate.upstream.hindsight import Release
+from hsgate.version import Version
+from hsgate.web.exchange import json_reply, query_of
+from hsgate.web.inquiry import Inquiry
+from hsgate.web.site import GateRequest
+
+_ROWS_PER_PAGE = 2000
+_ROWS_PER_READ = 50  # Listing this many rows costs Hindsight about as much as reading one document.
+
+Query = list[tuple[str, str]]
+
+
+class _Unlistable(Exception):
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+
+
+@dataclass(frozen=True)
+class Listing:
+    queue: Queue
+    banks: Banks
+    inquiry: Inquiry
+    version: Version
+
+    async def documents(self, request: GateRequest, caller: Caller) -> Reply | None:
+        bank = await self.inquiry.occupied_bank(request, caller)
+        if bank is None:
+            return None
+        query = query_of(request)
+        async with self.banks.lock(bank):
+            reply = await self.inquiry.ask(request, "documents", query=query)  # Hindsight checks the query too.
+            if reply.absent:  # The bank is not there yet.
+                await self.banks.admit_queued(caller, bank)
+                reply = await self.inquiry.ask(request, "documents", query=query)
+            if not reply.ok:
+                return reply
+            merge = _Merge(self.queue, self.inquiry, request, caller, bank, _filter(query, self.version.release))
+            try:
+                return json_reply(await merge.page(query, reply.json()))
+            except _Unlistable as failure:
+                return failure.reply
+
+
+@dataclass(frozen=True)
+class _Merge:
+    queue: Queue
+    inquiry: Inquiry
+    request: GateRequest
+    caller: Caller
+    bank: str
+    filter: Filter
+
+    async def page(self, query: Query, own_answer: Json) -> Json:
+        offset, limit = own_answer["offset"], own_answer["limit"]
+        queued = await self.queue.read(own.listing, self.bank, self.caller.id)
+        names = [entry.document for entry in queued if entry.tags is not None and self.filter.admits_tags(entry.tags)]
+        if not self.filter.needs_only_tags:
+            names = [name for name in names if (view := await self._view(name)) and self.filter.admits(view)]
+        stored, total = await self._stored(query, own_answer, {entry.document for entry in queued})
+
+        # A queued document is newer than any stored one, but by creation it keeps the place that it has.
+        merged: list[str | Json] = [*names, *stored]
+        if self.filter.time_field == "created_at":
+            created = {row["id"]: epoch(row["created_at"]) async for rows in self._pages([]) for row in rows}
+            merged.sort(key=lambda entry: -created.get(entry if isinstance(entry, str) else entry["id"], inf))
+        items = []
+        for entry in merged[offset : offset + limit]:
+            if not isinstance(entry, str):
+                items.append(entry)
+            elif view := await self._view(entry):
+                items.append(self.filter.row(view))
+        return own_answer | {"items": items, "total": total + len(names)}
+
+    async def _stored(self, query: Query, own_answer: Json, queued: set[str]) -> tuple[list[Json], int]:
+        """The first of Hindsight's matches that are not queued, enough for the page, and the number of all of them."""
+        total, wanted = own_answer["total"], own_answer["offset"] + own_answer["limit"]
+        if total <= len(own_answer["items"]):
+            rows = [row for row in own_answer["items"] if row["id"] not in queued]
+            return rows, len(rows)
+        rows, seen, unseen = [], 0, set(queued)
+        async for page in self._pages(query, min(wanted + len(queued), _ROWS_PER_PAGE)):
+            rows += [row for row in page if row["id"] not in queued][: wanted - len(rows)]
+            unseen -= {row["id"] for row in page}
+            seen += len(page)
+            if len(rows) >= wanted and len(unseen) * _ROWS_PER_READ < total - seen:
+                # For the total, it is quicker to ask after the remaining few than to list the rest.
+                for name in list(unseen):
+                    if (document := await self._read(name)) and self.filter.admits(document):
+                        unseen.remove(name)
+                break
+        return rows, total - (len(queued) - len(unseen))
+
+    async def _pages(self, query: Query, first: int = _ROWS_PER_PAGE) -> AsyncIterator[list[Json]]:
+        conditions = [pair for pair in query if pair[0] not in ("limit", "offset")]
+        offset, limit = 0, first
+        while True:
+            paging = [("limit", str(limit)), ("offset", str(offset))]
+            reply = await self.inquiry.ask(self.request, "documents", query=conditions + paging)
+            if not reply.ok:
+                raise _Unlistable(reply)
+            page = reply.json()
+            yield page["items"]
+            offset, limit = offset + len(page["items"]), _ROWS_PER_PAGE
+            if not page["items"] or offset >= page["total"]:
+                return
+
+    async def _read(self, name: str) -> Json | None:
+        reply = await self.inquiry.ask(self.request, "documents", name)
+        if not (reply.ok or reply.absent):
+            raise _Unlistable(reply)
+        return reply.json() if reply.ok else None
+
+    async def _view(self, name: str) -> Json | None:
+        stored = await self._read(name)
+        return document_after(stored, *await self.queue.read(own.document, self.bank, name, self.caller.id))
+
+
+def _filter(query: Query, release: Release) -> Filter:
+    given = {key: value for key, value in query if release.lists_by_time or key in ("q", "tags_match")}
+    start, end = (epoch(given[key]) if given.get(key) else None for key in ("start_date", "end_date"))
+    return Filter(
+        tags=frozenset(value for key, value in query if key == "tags"),
+        tags_match=given.get("tags_match", "any_strict"),
+        search=given.get("q", ""),
+        searches_text=release.searches_text,
+        time_field=given.get("time_field", "updated_at" if release.lists_by_update else "created_at"),
+        start=start,
+        end=end,
+    )

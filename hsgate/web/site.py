@@ -1,0 +1,147 @@
+"""The HTTP server: limits on bodies, and a count of the requests in progress."""
+
+import json
+from collections.abc import Callable
+from io import BytesIO
+from tempfile import SpooledTemporaryFile
+from typing import Any
+
+from twisted.internet.defer import Deferred, succeed
+from twisted.internet.interfaces import IReactorTime
+from twisted.python.failure import Failure
+from twisted.web import http, server
+from twisted.web.resource import Resource
+
+from hsgate import logs
+from hsgate.config import Limits
+from hsgate.web.routes import Route, Target, classify
+
+_KEPT_IN_MEMORY = 1 << 20
+_LARGEST_ADMIN_BODY = 64 << 10
+_IDLE_SECONDS = 300
+_LINGER_SECONDS = 5
+
+
+class GateRequest(server.Request):
+    defaultContentType = None
+    site: "GateSite"
+    channel: Any
+    content: Any
+    transport: Any
+    target: Target
+    endless = False
+    """An event stream, which would never end by itself."""
+    _room = 0
+    _refused = False
+
+    def gotLength(self, length: int | None) -> None:
+        self.site = self.channel.site
+        # Twisted names the request only once its body is in, which is too late to refuse the body.
+        self.target = classify(self.channel._command, self.channel._path)
+        self._room = self.site.largest_body(self.target)
+        self.site.in_progress.add(self)
+        small = length is not None and length <= _KEPT_IN_MEMORY
+        self.content = BytesIO() if small else SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115
+        if length is not None and length > self._room:
+            self._refuse_size()
+
+    def handleContentChunk(self, data: bytes) -> None:
+        if self._refused:
+            return
+        self._room -= len(data)
+        if self._room < 0:
+            self._refuse_size()
+            return
+        try:
+            self.content.write(data)
+            self.content.flush()
+        except OSError:
+            self._refuse(503, "hsgate has no disk space to hold this request's body.", b"Retry-After: 60\r\n")
+
+    def requestReceived(self, command: bytes, path: bytes, version: bytes) -> None:
+        if self._refused:
+            self.channel.loseConnection()
+        else:
+            super().requestReceived(command, path, version)
+
+    def process(self) -> None:
+        """Twisted's own would walk a tree of resources, and add headers that Hindsight did not send."""
+        try:
+            self.site.handle(self)
+        except Exception as error:
+            logs.crash("request_error", error)
+            self.transport.abortConnection()
+
+    def finish(self) -> None:
+        if self.site.closing:
+            self.channel.persistent = False
+        super().finish()
+        self.site.ended(self)
+
+    def connectionLost(self, reason: Failure) -> None:
+        super().connectionLost(reason)
+        if self.content is not None:
+            self.site.ended(self)
+
+    @property
+    def gone(self) -> bool:
+        return bool(self._disconnected)
+
+    def _refuse_size(self) -> None:
+        self._refuse(413, f"The body is larger than hsgate's limit of {self.site.largest_body(self.target)} bytes.")
+
+    def _refuse(self, status: int, detail: str, extra: bytes = b"") -> None:
+        """Answer at once, then read on for a moment: closing on a client in mid-send would hide the answer."""
+        self._refused = True
+        self.requestHeaders.removeHeader(b"expect")
+        body = json.dumps({"detail": detail}).encode()
+        self.transport.write(
+            b"HTTP/1.1 %d %b\r\nContent-Type: application/json\r\nContent-Length: %d\r\nConnection: close\r\n%b\r\n%b"
+            % (status, http.RESPONSES[status], len(body), extra, body)
+        )
+        linger = self.site.clock.callLater(_LINGER_SECONDS, self.transport.abortConnection)
+        self.notifyFinish().addBoth(lambda _: linger.cancel() if linger.active() else None)
+        self.site.ended(self)
+
+
+class GateSite(server.Site):
+    noisy = False
+
+    def __init__(
+        self, handle: Callable[[GateRequest], None], limits: Callable[[], Limits], clock: IReactorTime
+    ) -> None:
+        # Left to parse forms itself, Twisted takes many times an upload's size in memory.
+        super().__init__(Resource(), GateRequest, timeout=_IDLE_SECONDS, reactor=clock, parsePOSTFormSubmission=False)
+        self.handle = handle
+        self.clock = clock
+        self.in_progress: set[GateRequest] = set()
+        self.closing: Deferred[None] | None = None
+        self._limits = limits
+
+    def largest_body(self, target: Target) -> int:
+        if target.route is Route.GATE:
+            return _LARGEST_ADMIN_BODY
+        limits = self._limits()
+        held_in_memory = target.route in (Route.RETAIN, Route.PATCH_DOCUMENT)
+        return limits.retain_body_bytes if held_in_memory else limits.passthrough_body_bytes
+
+    def ended(self, request: GateRequest) -> None:
+        self.in_progress.discard(request)
+        if self.closing and not self.in_progress and not self.closing.called:
+            self.closing.callback(None)
+
+    def finish_requests(self) -> Deferred[None]:
+        """Fires when no request is in progress."""
+        self.closing = Deferred() if self.in_progress else succeed(None)
+        for request in [request for request in self.in_progress if request.endless]:
+            request.transport.abortConnection()
+        return self.closing
+
+    def acceptableProtocols(self) -> list[bytes]:
+        return [b"http/1.1"]
+
+    def startFactory(self) -> None:
+        """There is no access log, and so no timer to keep its date."""
+
+    def log(self, request: Any) -> None:
+        pass
