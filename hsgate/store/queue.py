@@ -103,7 +103,7 @@ class Queue:
         def check(db: sqlite3.Connection) -> bool:
             if self._refusing:  # Find out whether the disk has mended.
                 with suppress(sqlite3.OperationalError):
-                    _atomically(db, lambda: db.execute("INSERT OR REPLACE INTO facts VALUES ('probe', random())"))
+                    _atomically(db, lambda: _rehearse(db))
                     self._refusing = False
             return not self._refusing and self._room(db) >= _ROOM_FOR_A_RETAIN
 
@@ -204,6 +204,11 @@ def _atomically(db: sqlite3.Connection, work: Callable[[], T]) -> T:
         db.rollback()
         raise
     return result
+
+
+def _rehearse(db: sqlite3.Connection) -> None:
+    db.execute("INSERT INTO bodies VALUES (0, zeroblob(?))", (_ROOM_FOR_A_RETAIN,))
+    db.execute("DELETE FROM bodies WHERE seq = 0")
 
 
 def _occupied(db: sqlite3.Connection) -> dict[str, set[str]]:

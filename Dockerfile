@@ -1,0 +1,24 @@
+FROM python:3.13-slim
+
+COPY pyproject.toml README.md LICENSE /src/
+COPY hsgate /src/hsgate
+COPY twisted /src/twisted
+COPY config.yaml /app/config.yaml
+RUN pip install --no-cache-dir /src \
+    && rm -r /src \
+    && twistd --help >/dev/null \
+    && sed -i 's|^listen: .*|listen: 0.0.0.0:8889|; s|^hindsight_base_url: .*|hindsight_base_url: http://hindsight:8888|' /app/config.yaml \
+    && useradd --system --uid 10001 --no-create-home hsgate \
+    && install -d -o hsgate -m 700 /data
+
+# The address is set here too, so that a mounted config.yaml cannot leave the gate on the container's loopback.
+ENV HINDSIGHT_GATE_DATA=/data \
+    HINDSIGHT_GATE_CONFIG=/app/config.yaml \
+    HINDSIGHT_GATE_LISTEN=0.0.0.0:8889
+USER 10001
+WORKDIR /app
+VOLUME /data
+EXPOSE 8889
+HEALTHCHECK --interval=30s --timeout=5s \
+    CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8889); c.request('GET', '/healthz'); exit(c.getresponse().status != 200)"]
+CMD ["twistd", "-n", "--pidfile=", "hsgate"]

@@ -1,0 +1,164 @@
+"""What the gate relies on in Hindsight. The fake and both real releases must pass all of it.
+
+The quick and end-to-end suites import these tests, and give them `server` and `locked_server`.
+"""
+
+import uuid
+
+import pytest
+
+from hsgate.core.outcome import Status, read_status
+from hsgate.core.text import appended, digest
+from tests.support.bank import Bank, prose
+from tests.support.processes import wait_for
+from tests.support.rig import OLDEST
+
+
+@pytest.fixture
+def bank(server):
+    server.control(delay=0, fail_on=None)
+    yield Bank(server.http)
+    server.control(delay=0, fail_on=None)
+
+
+@pytest.mark.parametrize(
+    ("texts", "stored"),
+    [
+        (["one", "two"], "one\ntwo"),
+        (['[{"a":"é"}]'], '[{"a":"é"}]'),
+        (['[{"a":"é"}]', '[{"b":2}]'], '[{"a": "é"}, {"b": 2}]'),
+        (["[]", '[{"b":2}]'], '[{"b": 2}]'),
+        (["text", '[{"a":1}]', '[{"b":2}]'], 'text\n[{"a":1}]\n[{"b":2}]'),
+        (['[[{"a":1}]]', '[[{"b":2}]]'], '[[{"a":1}]]\n[[{"b":2}]]'),
+        (['[{"a":1},', '{"b":2}]', '[{"c":3}]'], '[{"a": 1}, {"b": 2}, {"c": 3}]'),
+    ],
+)
+def test_how_appends_join(bank, texts, stored):
+    for text in texts:
+        assert bank.outcome(bank.append("d", text)) == "completed"
+    document = bank.document("GET", "d").json()
+    assert document["original_text"] == stored == appended(None, texts)
+    assert document["content_hash"] == digest(stored)
+
+
+def test_control_characters_are_dropped(bank):
+    bank.outcome(bank.submit("d", "a\x01b\x7f\tc"))
+    assert bank.text("d") == "ab\tc"
+
+
+def test_the_newest_tags_and_metadata_win_even_when_there_are_none(bank):
+    bank.outcome(bank.append("d", "one", tags=["a"], metadata={"k": "v"}))
+    bank.outcome(bank.append("d", "two"))
+    document = bank.document("GET", "d").json()
+    assert (document["tags"], document["document_metadata"]) == ([], None)
+
+
+def test_an_id_is_taken_once_whatever_the_body(bank, server):
+    chosen = str(uuid.uuid4())
+    for text in ("once", "again"):
+        item = {"content": text, "document_id": "d", "update_mode": "append"}
+        assert bank.retain(item, operation_id=chosen).json()["operation_id"] == chosen
+        bank.outcome(chosen)
+    assert bank.text("d") == "once"
+    assert Bank(server.http).retain({"content": "x"}, operation_id=chosen).status_code == 409
+
+
+def test_an_unknown_operation_is_200_not_found(bank):
+    assert read_status(bank.operation(uuid.uuid4())).status is Status.MISSING
+    assert bank.call("DELETE", f"/operations/{uuid.uuid4()}").status_code == 404
+
+
+def test_a_failed_append_stores_nothing_and_its_id_is_spent(bank, server):
+    bank.outcome(bank.append("d", "one"))
+    server.control(fail_on="POISON")
+    failed = bank.append("d", "POISON")
+    bank.outcome(failed)
+    assert read_status(bank.operation(failed)).status is Status.FAILED
+    server.control(fail_on=None)
+    bank.retain({"content": "POISON", "document_id": "d", "update_mode": "append"}, operation_id=failed)
+    assert (bank.outcome(failed), bank.text("d")) == ("failed", "one")
+
+
+def test_a_failed_oversized_append_changes_the_text_all_the_same(bank, server):
+    bank.outcome(bank.append("d", "one"))
+    server.control(fail_on="POISON")
+    assert bank.outcome(bank.append("d", prose(53_000) + " POISON")) == "failed"
+    assert len(bank.text("d")) > 50_000
+
+
+def test_a_cancelled_operation_runs_on(bank, server):
+    server.control(delay=0.5)
+    operation = bank.append("d", "once")
+    wait_for(lambda: bank.operation(operation)["child_operations"][0]["status"] == "processing")
+    assert bank.call("DELETE", f"/operations/{operation}").status_code == 200
+    assert bank.operation(operation)["status"] == "cancelled"
+    assert read_status(bank.operation(operation)).status is Status.RUNNING
+    wait_for(lambda: read_status(bank.operation(operation)).status is Status.DONE)
+    assert bank.text("d") == "once"
+
+
+def test_an_operation_outlives_its_bank_unseen(bank, server):
+    server.control(delay=1, reset=True)
+    operation = bank.submit("d", "late")
+    wait_for(lambda: server.version == "fake" or server.calls("extraction"))
+    bank.call("DELETE").raise_for_status()
+    assert bank.operation(operation)["status"] == "not_found"
+    assert wait_for(lambda: bank.text("d")) == "late"
+
+
+def test_items_with_no_id_become_one_document_that_the_child_names(bank):
+    operation = bank.retain({"content": "one"}, {"content": "two"}).json()["operation_id"]
+    bank.outcome(operation)
+    (child,) = read_status(bank.operation(operation)).children
+    (name,) = bank.operation(child)["result_metadata"]["document_ids"]
+    assert bank.text(name) == "one\ntwo"
+
+
+def test_items_share_an_id_only_in_a_synchronous_request(bank, server):
+    items = [{"content": text, "document_id": "d", "tags": [text]} for text in ("one", "two")]
+    assert bank.retain(*items).status_code == 400
+    assert bank.retain(*items, **{"async": False}).status_code == (400 if server.version == OLDEST else 200)
+    assert bank.text("d") == (None if server.version == OLDEST else "one\ntwo")
+
+
+def test_documents_are_read_patched_listed_and_deleted_by_any_id(bank):
+    name = "Vault/My nöte: 1.md"
+    assert bank.call("PUT", json={}).json()["bank_id"] == bank.name
+    assert {bank.document(method, name, json={"tags": []}).status_code for method in ("GET", "PATCH", "DELETE")} == {
+        404
+    }
+    bank.outcome(bank.submit(name, "text"))
+    bank.outcome(bank.submit("newer", "text"))
+    assert bank.document("PATCH", name, json={}).status_code == 422
+    bank.document("PATCH", "newer", json={"tags": ["t"]}).raise_for_status()
+    assert [row["id"] for row in bank.call("GET", "/documents").json()["items"]] == ["newer", name]
+    assert bank.call("GET", "/documents?tags=t").json()["total"] == 1
+    bank.document("DELETE", name).raise_for_status()
+    bank.call("DELETE", "/memories?type=world").raise_for_status()
+    assert (bank.text(name), bank.text("newer")) == (None, "text")
+    bank.call("DELETE", "/memories").raise_for_status()
+    assert bank.text("newer") is None
+
+
+@pytest.mark.parametrize("automatic", [True, False])
+def test_consolidation_follows_a_retain_unless_the_bank_says_not(bank, automatic):
+    bank.consolidates_by_itself(automatic)
+    assert bank.call("GET", "/config").json()["config"]["enable_auto_consolidation"] is automatic
+    bank.outcome(bank.submit("d", "text"))
+    assert any(operation["task_type"] == "consolidation" for operation in bank.operations()) is automatic
+    assert bank.outcome(bank.call("POST", "/consolidate", json={}).json()["operation_id"]) == "completed"
+
+
+def test_a_dry_run_shows_whether_the_model_works(bank, server):
+    bank.call("PUT", json={})
+    assert "facts" in bank.call("POST", "/memories/dry-run-extract", json={"content": "a b"}).json()
+    server.control(fail_on=" ")
+    assert bank.call("POST", "/memories/dry-run-extract", json={"content": "a b"}).status_code == 500
+
+
+def test_a_key_is_bare_or_bearer_and_version_needs_none(locked_server):
+    def status(key):
+        return Bank(locked_server.http, "b", key).call("PUT", json={}).status_code
+
+    assert [status(key) for key in ("right-key", "Bearer right-key", "wrong", None)] == [200, 200, 401, 401]
+    assert "api_version" in locked_server.http.get("/version").json()

@@ -1,0 +1,58 @@
+import shutil
+import time
+
+import pytest
+
+from tests.support.bank import Bank
+from tests.support.processes import QUICK, GateProcess, wait_for
+from tests.support.rig import NEWEST, OLDEST, WITH_KEY, Rig
+
+
+@pytest.fixture(scope="session")
+def newest():
+    with Rig(NEWEST) as rig:
+        yield rig
+
+
+@pytest.fixture(scope="session")
+def oldest():
+    with Rig(OLDEST) as rig:
+        yield rig
+
+
+@pytest.fixture(scope="session", params=[NEWEST, OLDEST])
+def locked_server(request):
+    with Rig(request.param, WITH_KEY) as rig:
+        yield rig
+
+
+@pytest.fixture
+def server(request):
+    """The newest Hindsight, unless the test is marked with `both_releases`."""
+    rig = request.getfixturevalue(getattr(request, "param", "newest"))
+    wait_for(
+        lambda: all(call["end"] and call["end"] < time.time() - 0.3 for call in rig.calls())
+    )  # Earlier tests' work.
+    rig.control(delay=0, fail_on=None, fail_status=400, reset=True)
+    yield rig
+    rig.control(delay=0, fail_on=None)
+
+
+both_releases = pytest.mark.parametrize("server", ["newest", "oldest"], indirect=True)
+
+
+@pytest.fixture
+def gate(server, tmp_path):
+    with GateProcess(tmp_path, server.url, drain=QUICK | {"retry_backoff_seconds": 0.1, "max_attempts": 3}) as gate:
+        yield gate
+    assert "Traceback" not in gate.log
+    assert "_error " not in gate.log
+
+
+@pytest.fixture
+def bank(gate):
+    return Bank(gate.http)
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")

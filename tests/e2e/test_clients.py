@@ -1,0 +1,137 @@
+"""The official clients, and what other clients rely on."""
+
+import asyncio
+import json
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from hindsight_client import Hindsight
+from mcp import Client
+
+from tests.e2e.conftest import both_releases, program
+from tests.support.bank import Bank
+from tests.support.processes import QUICK, wait_for
+
+
+def in_a_thread(work):
+    """These clients bring an event loop of their own."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
+
+
+@both_releases
+def test_the_python_sdk_retains_by_day_and_recalls_once_the_window_has_opened(server, gate, bank):
+    def use():
+        with Hindsight(base_url=gate.url) as sdk:
+            reply = sdk.retain(bank.name, "Alice keeps bees on the roof")
+            batch = sdk.retain_batch(bank.name, [{"content": "Bob rows"}, {"content": "Carol sings"}])
+            assert (reply.success, reply.var_async, batch.items_count) == (True, False, 2)
+            assert sdk.recall(bank.name, "bees").results == []
+            assert server.calls("extraction") == []
+
+            gate.configure(windows=[{"start": "00:00", "end": "24:00"}])
+            gate.reload()
+            wait_for(lambda: gate.metric("queue_depth") == 0)
+            assert any("bees" in result.text for result in sdk.recall(bank.name, "bees").results)
+
+    in_a_thread(use)
+
+
+def test_the_python_sdks_strict_models_take_the_gates_own_answers(gate, bank):
+    operation = bank.submit("Vault/My note.md", "text", tags=["t"])
+
+    async def use():
+        sdk = Hindsight(base_url=gate.url)
+        assert (await sdk.operations.get_operation_status(bank.name, operation)).status == "pending"
+        assert (await sdk.documents.get_document(bank.name, "Vault/My note.md")).original_text == "text"
+        assert (await sdk.documents.list_documents(bank.name, tags=["t"])).total == 1
+        assert (await sdk.banks.get_agent_stats(bank.name)).pending_operations == 1
+        assert (await sdk.documents.delete_document(bank.name, "Vault/My note.md")).success
+        assert (await sdk.operations.get_operation_status(bank.name, operation)).status == "cancelled"
+        assert (await sdk.operations.cancel_operation(bank.name, bank.submit("d", "text"))).success
+        await sdk.aclose()
+
+    in_a_thread(lambda: asyncio.run(use()))
+    assert gate.metric("queue_depth") == 0
+
+
+def test_the_typescript_sdk(server, gate, bank, tmp_path):
+    node, npm = program("node"), program("npm")
+    subprocess.run([npm, "install", "--silent", "--prefix", tmp_path, "@vectorize-io/hindsight-client@0.9"], check=True)
+    script = shutil.copy(Path(__file__).with_name("sdk.mjs"), tmp_path)
+
+    def run(step):
+        return json.loads(
+            subprocess.run([node, script, gate.url, bank.name, step], stdout=subprocess.PIPE, check=True).stdout
+        )
+
+    assert run("retain") == {"items": 2, "text": "Alice keeps bees\nBob rows boats", "recalled": 0}
+    assert server.calls("extraction") == []
+    gate.flush()
+    assert run("recall")["recalled"] == 2
+    tags = {"bees" in fact["text"]: fact["tags"] for fact in bank.facts("shared")}
+    assert tags == {True: ["alice"], False: ["bob"]}
+
+
+def test_an_mcp_client_passes_through_and_is_counted(gate, bank):
+    async def use():
+        async with Client(f"{gate.url}/mcp/{bank.name}/") as mcp:
+            assert {"retain", "recall"} <= {tool.name for tool in (await mcp.list_tools()).tools}
+            await mcp.call_tool("retain", {"content": "Alice keeps bees"})
+            bank.settle()
+            return str(await mcp.call_tool("recall", {"query": "bees"}))
+
+    assert "Alice keeps bees" in in_a_thread(lambda: asyncio.run(use()))
+    assert gate.metric('unpaced_requests_total{kind="mcp"}') >= 3
+
+
+def test_a_file_upload_passes_through(gate, bank):
+    upload = {"files": ("note.txt", b"Alice keeps bees", "text/plain")}
+    reply = bank.call("POST", "/files/retain", files=upload, data={"request": "{}"})
+    assert bank.outcome(reply.raise_for_status().json()["operation_ids"][0]) == "completed"
+    bank.settle()
+
+
+def test_a_poll_goes_from_pending_to_the_real_outcome(gate, bank):
+    operations = [bank.submit("d", "superseded"), bank.submit("d", "one"), bank.append("d", "two")]
+    assert all(
+        bank.operation(each)["status"] == "pending" and bank.operation(each)["next_retry_at"] for each in operations
+    )
+    gate.flush()
+    assert {bank.operation(each)["status"] for each in operations} == {"completed"}
+
+
+def test_an_alias_and_its_bank_are_one_queue(gate, bank):
+    bank.append("d", "one")
+    bank.call("POST", "/aliases", json={"alias": f"{bank.name}-alias"}).raise_for_status()
+    alias = Bank(gate.http, f"{bank.name}-alias")
+    assert alias.text("d") == "one"
+    alias.append("d", "two")
+    gate.flush()
+    assert (bank.text("d"), gate.metric("submitted_total")) == ("one\ntwo", 1)
+
+
+def test_a_synchronous_urgent_retain_can_be_recalled_at_once(gate, bank):
+    gate.configure(urgent=[{"synchronous": True}])
+    gate.reload()
+    assert bank.retain({"content": "Alice keeps bees"}, **{"async": False}).headers["x-hindsight-gate"] == "applied"
+    assert bank.call("POST", "/memories/recall", json={"query": "bees"}).json()["results"]
+
+
+@both_releases
+@pytest.mark.parametrize("consolidate", [False, True])
+def test_the_model_has_one_job_at_a_time(server, gate, bank, consolidate):
+    bank.consolidates_by_itself(not consolidate)
+    gate.configure(drain=QUICK | {"consolidate": consolidate})
+    gate.reload()
+    server.control(delay=0.2, reset=True)
+    for number in range(4):
+        bank.submit(f"d{number}", f"note {number}")
+    gate.flush()
+    assert all(call["end"] <= later["start"] for call, later in pairwise(server.calls()))
+    consolidations = [op["status"] for op in bank.operations() if op["task_type"] == "consolidation"]
+    assert consolidations == ["completed"] * (1 if consolidate else 4)

@@ -1,0 +1,120 @@
+"""Real Hindsight, given the same traffic directly, is the oracle."""
+
+import json
+import os
+import random
+from urllib.parse import quote
+
+import pytest
+
+from tests.e2e.conftest import both_releases
+from tests.support.bank import Bank
+from tests.support.bodies import ACCEPTED, REFUSED
+from tests.support.rig import OLDEST
+
+NAMES = ["chat", "Vault/My nöte.md", "json", "a:b?c", "x%2Fy"]
+TAGS = ["red", "green", "blue"]
+
+
+def random_item(chance, name, number):
+    turns = [{"role": "user", "content": f"turn {number} é"}]
+    usual = [json.dumps(turns, separators=(",", ":"))] * 6 if name == "json" else [f"turn {number}"] * 4
+    item = {
+        "content": chance.choice([*usual, f" spaced {number} 你好\n", "[]", json.dumps([turns]), json.dumps(turns)]),
+        "document_id": name,
+        "update_mode": chance.choice(["append"] * 4 + ["replace", None]),
+        "tags": chance.sample(TAGS, chance.randrange(3)),
+    }
+    rare = {"metadata": {"n": str(number)}, "context": "a context", "timestamp": "2024-01-15T10:30:00Z"}
+    return item | {key: value for key, value in rare.items() if chance.random() < 0.25}
+
+
+def random_request(chance, number, version):
+    name, path = (name := chance.choice(NAMES)), f"/documents/{quote(name)}"
+    kind = chance.choices(["retain", "batch", "read", "list", "patch", "delete", "clear"], [40, 8, 14, 18, 6, 5, 1])[0]
+    if kind in ("retain", "batch"):
+        names = [name] if kind == "retain" else chance.sample(NAMES, 2)
+        items = [random_item(chance, name, number) for name in names]
+        if kind == "batch" and version != OLDEST and chance.random() < 0.5:
+            items[1] |= {"document_id": names[0], "update_mode": items[0]["update_mode"]}
+        return "POST", "/memories", {"json": {"items": items, "document_tags": chance.choice([None] * 5 + [["all"]])}}
+    query = {
+        "tags": chance.sample(TAGS, chance.randrange(1, 3)),
+        "tags_match": chance.choice(["any", "all", "any_strict", "all_strict"]),
+        "limit": chance.randrange(4),
+        "offset": chance.randrange(3),
+        "q": chance.choice(["CHAT", "turn 1", "n"]),
+        "time_field": "created_at",
+        "start_date": chance.choice(["2020-01-01", "2999-01-01T00:00:00Z"]),
+    }
+    return {
+        "read": ("GET", path, {}),
+        "list": (
+            "GET",
+            "/documents",
+            {"params": {key: value for key, value in query.items() if chance.random() < 0.3}},
+        ),
+        "patch": ("PATCH", path, {"json": {"tags": chance.sample(TAGS, chance.randrange(3))}}),
+        "delete": ("DELETE", path, {}),
+        "clear": ("DELETE", "/memories", {}),
+    }[kind]
+
+
+def essence(document):
+    keys = ("id", "original_text", "content_hash", "text_length", "document_metadata")
+    return {key: document.get(key) for key in keys} | {"tags": sorted(document.get("tags", []))}
+
+
+def shown(reply, paged):
+    """The order of a listing follows the time of delivery, so which rows are on a page is not compared."""
+    body = reply.json()
+    if "items" not in body:
+        return reply.status_code, essence(body)
+    return body["total"], len(body["items"]), paged or sorted(map(essence, body["items"]), key=str)
+
+
+@both_releases
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HSGATE_DIFFERENTIAL_SEEDS", 3))))
+def test_random_traffic_is_shown_and_stored_alike(server, gate, bank, seed):
+    chance, direct = random.Random(seed), Bank(server.http)
+    for each in (direct, bank):
+        each.consolidates_by_itself(False)
+    for number in range(120):
+        method, path, options = request = random_request(chance, number, server.version)
+        paged = {"limit", "offset"} & set(options.get("params", ()))
+        expected = shown(direct.call(method, path, **options), paged)
+        assert shown(bank.call(method, path, **options), paged) == expected, (number, request)
+        if chance.random() < 0.08:
+            gate.admin("flush")  # The traffic goes on while it drains.
+        elif chance.random() < 0.2:
+            gate.admin("pause")
+    gate.drain()
+    assert gate.metric("queue_dead") == 0
+    for name in NAMES:
+        assert shown(bank.on(server).document("GET", name), False) == shown(direct.document("GET", name), False)
+
+
+def test_the_door_answers_as_hindsight_does(server, gate, bank):
+    def answer(bank, body):
+        content = body if isinstance(body, bytes) else json.dumps(body).encode()
+        reply = bank.call("POST", "/memories", content=content, headers={"Content-Type": "application/json"})
+        value = reply.json()
+        detail = value.get("detail")
+        where = (detail[0]["type"], detail[0]["loc"][:4]) if isinstance(detail, list) else type(detail)
+        return reply.status_code, where, set(value), value.get("items_count"), value.get("async")
+
+    direct = Bank(server.http)
+    for body, status in [*REFUSED, *((body, 200) for body in ACCEPTED)]:
+        expected = answer(direct, body)
+        assert (expected[0], answer(bank, body)) == (status, expected), body
+    gate.drain()
+    direct.settle()
+    assert gate.metric("queue_dead") == 0
+    assert bank.call("GET", "/documents").json()["total"] == direct.call("GET", "/documents").json()["total"]
+
+    for path in ("/v1/other/banks/b", "/v1/default/banks/a%2Fb", "/v1/default/banks/_reserved"):
+        statuses = {
+            each.http.post(f"{path}/memories", json={"items": [{"content": "x"}], "async": True}).status_code
+            for each in (server, gate)
+        }
+        assert statuses in ({400}, {404}), path

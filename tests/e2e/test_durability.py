@@ -1,0 +1,209 @@
+"""Nothing lost and nothing twice, against real Hindsight."""
+
+import itertools
+import os
+import random
+import signal
+import threading
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from tests.e2e.conftest import both_releases
+from tests.support.bank import Bank, prose
+from tests.support.processes import QUICK, GateProcess, wait_for
+from tests.support.servers import serving
+
+ALWAYS = [{"start": "00:00", "end": "24:00"}]
+
+
+def running_retain(bank):
+    def find():
+        operations = bank.operations()
+        started = any(op["task_type"] == "retain" and op["status"] == "processing" for op in operations)
+        return started and next(op["id"] for op in operations if op["task_type"] == "batch_retain")
+
+    return wait_for(find)
+
+
+def test_kills_and_a_restart_of_hindsight_leave_every_turn_once_and_in_order(server, gate, bank):
+    kills, chance, done = int(os.environ.get("HSGATE_KILLS", 10)), random.Random(0), threading.Event()
+    gate.configure(windows=ALWAYS)
+    server.control(delay=0.05)
+
+    def chat(name):
+        turns = []
+        for number in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
+            item = {"content": f"{name} turn {number}", "document_id": name, "update_mode": "append"}
+            chosen = str(uuid.uuid4())
+            wait_for(lambda item=item, chosen=chosen: bank.retain(item, operation_id=chosen).is_success, 120)
+            turns.append(item["content"])
+            time.sleep(0.1)
+        return "\n".join(turns)
+
+    with ThreadPoolExecutor() as threads:
+        chats = {name: threads.submit(chat, name) for name in ("a", "b", "c")}
+        try:
+            for kill in range(kills):
+                gate.stop(signal.SIGKILL)
+                gate.start()
+                time.sleep(chance.uniform(0.05, 1))
+                if kill == kills // 2:
+                    server.stop(signal.SIGKILL)
+                    server.start()
+        finally:
+            done.set()
+    gate.drain(300)
+    assert {name: bank.on(server).text(name) for name in chats} == {name: chat.result() for name, chat in chats.items()}
+    print(f"{kills} kills, {sum(chat.result().count('turn') for chat in chats.values())} turns")
+
+
+@both_releases
+def test_a_lost_reply_leaves_one_copy(server, tmp_path):
+    lost = []
+
+    def lossy(request):
+        reply = server.http.request(
+            request.command, request.path, content=request.body(), headers={"Content-Type": "application/json"}
+        )
+        if request.path.endswith("/memories") and not lost:
+            lost.append(reply)
+            request.close_connection = True
+        else:
+            request.reply(reply.status_code, reply.content)
+
+    with serving(lossy) as url, GateProcess(tmp_path, url) as gate:
+        bank = Bank(gate.http)
+        bank.append("d", "once")
+        gate.drain()
+    assert (len(lost), bank.on(server).text("d")) == (1, "once")
+
+
+@both_releases
+@pytest.mark.parametrize("upset", ["overdue", "cancelled", "killed"])
+def test_doubt_leaves_one_copy(server, gate, bank, upset):
+    direct = bank.on(server)
+    if upset == "overdue":
+        gate.configure(drain=QUICK | {"op_deadline_seconds": 0.3})
+        gate.reload()
+    server.control(delay=1.5)
+    bank.append("d", "once")
+    gate.admin("flush")
+    operation = running_retain(direct)
+    if upset == "cancelled":
+        direct.call("DELETE", f"/operations/{operation}").raise_for_status()
+    elif upset == "killed":
+        gate.stop(signal.SIGKILL)
+        gate.start()
+    gate.drain()
+    direct.settle()
+    assert (direct.text("d"), len(server.calls("extraction"))) == ("once", 1)
+    assert gate.metric("drain_timeout_total") == (upset == "overdue")
+
+
+@both_releases
+def test_a_53_kb_append_that_fails_halfway_ends_as_one_copy_with_all_its_facts(server, gate, bank):
+    earlier, text = prose(5000, 1), f"{prose(46_000, 2)}\nHALFWAY\n{prose(7000, 3)}"
+    bank.append("d", earlier)
+    gate.flush()
+    server.control(fail_on="HALFWAY")
+    gate.configure(drain=QUICK)
+    gate.reload()
+    bank.append("d", text)
+    gate.flush()
+    assert gate.metric("drain_failed_total") >= 1
+    assert bank.text("d") == f"{earlier}\n{text}"
+    server.control(fail_on=None)
+    gate.drain()
+    direct = bank.on(server)
+    direct.outcome(direct.submit("in one go", f"{earlier}\n{text}"))
+    assert direct.text("d") == f"{earlier}\n{text}"
+    assert len(direct.facts("d")) == len(direct.facts("in one go"))
+
+
+@both_releases
+def test_a_long_chat_in_a_dense_script_is_cut_at_the_token_limit(server, gate, bank):
+    chance = random.Random(0)
+    turns = ["".join(chr(chance.randrange(0x4E00, 0x9000)) for _ in range(200)) for _ in range(40)]
+    bank.append("d", "earlier")
+    gate.flush()
+    for turn in turns:
+        bank.append("d", turn)
+    gate.flush()
+    direct = bank.on(server)
+    retains = [direct.operation(op["id"]) for op in direct.operations() if op["task_type"] == "batch_retain"]
+    assert max(op["result_metadata"]["total_tokens"] for op in retains) <= 10_000
+    assert (direct.text("d"), len(retains)) == ("\n".join(["earlier", *turns]), 3)
+
+
+@both_releases
+def test_only_the_poison_is_set_aside(server, gate, bank):
+    server.control(fail_on="POISON")
+    for text in ("one", "POISON", "three"):
+        bank.append("d", text)
+    gate.drain()
+    (write,) = gate.admin("writes", set_aside=True, content=True)["items"]
+    assert (bank.on(server).text("d"), write["content"]["items"][0]["content"]) == ("one\nthree", "POISON")
+
+
+@both_releases
+def test_a_failed_batch_with_no_ids_leaves_no_second_copy(server, gate, bank):
+    gate.configure(drain=QUICK)
+    gate.reload()
+    server.control(fail_on="POISON")
+    bank.retain({"content": prose(20_000, 1)}, {"content": prose(20_000, 2) + " POISON"}).raise_for_status()
+    gate.flush()
+    server.control(fail_on=None)
+    gate.drain()
+    assert bank.on(server).call("GET", "/documents").json()["total"] == 2
+
+
+@both_releases
+def test_a_model_that_is_down_spends_no_attempts(server, gate, bank):
+    server.control(fail_on=" ", fail_status=503)
+    gate.configure(windows=ALWAYS)
+    gate.reload()
+    bank.append("d", "once")
+    wait_for(lambda: gate.metric("drain_failed_total") >= 6)
+    assert gate.admin("writes")["items"][0]["attempts"] == 0
+    server.control(fail_on=None)
+    wait_for(lambda: gate.metric("queue_depth") == 0)
+    assert bank.on(server).text("d") == "once"
+
+
+@both_releases
+@pytest.mark.parametrize("path", ["/documents/d", "/memories", ""])
+def test_a_delete_during_the_operation_is_not_undone(server, gate, bank, path):
+    server.control(delay=1)
+    bank.append("d", "unwanted")
+    gate.admin("flush")
+    wait_for(lambda: server.calls("extraction"))
+    bank.call("DELETE", path).raise_for_status()
+    gate.drain()
+    assert bank.on(server).text("d") is None
+
+
+def test_keys(locked_server, tmp_path):
+    with GateProcess(tmp_path, locked_server.url) as gate:
+        bank = Bank(gate.http, key="Bearer right-key")
+        stranger = Bank(gate.http, bank.name, "wrong")
+        assert stranger.retain({"content": "text"}).status_code == 401
+        bank.append("d", "one")
+        Bank(gate.http, bank.name, "right-key").append("d", "two")
+        assert [stranger.document(method, "d").status_code for method in ("GET", "DELETE")] == [401, 401]
+
+        locked_server.stop()
+        stranger.append("e", "sent in an outage")
+        assert gate.http.get("/version").json()["api_version"] == locked_server.version
+        with pytest.raises(httpx.HTTPStatusError, match="502"):
+            bank.document("DELETE", "d").raise_for_status()
+        locked_server.start()
+        gate.drain()
+        assert (bank.text("d"), gate.metric("submitted_total"), gate.metric("queue_dead")) == ("one\ntwo", 1, 1)
+        gate.admin("retry", key="right-key")
+        gate.drain()
+        assert bank.text("e") == "sent in an outage"
+    assert b"right-key" not in b"".join(path.read_bytes() for path in gate.data.iterdir()) + gate.log.encode()

@@ -1,0 +1,132 @@
+"""Starting, reloading and stopping."""
+
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from tests.support.bank import Bank
+from tests.support.processes import wait_for
+from tests.support.servers import serving
+
+
+def test_one_line_says_where_and_when_and_no_file_is_left_in_the_folder(new_gate):
+    gate = new_gate(windows=[{"start": "03:00", "end": "03:01", "days": ["sun"]}], timezone="Asia/Tokyo").start()
+    (line,) = [line for line in gate.log.splitlines() if "event=started" in line]
+    assert f"listen={gate.url} queue={gate.data}/queue.db next_window=" in line
+    assert line.endswith(("T03:00:00+09:00", "=now"))
+    assert {path.name for path in gate.folder.iterdir()} == {"config.yaml", "data", "log"}
+
+
+def test_what_stops_a_start_is_said_in_one_line(new_gate):
+    running = new_gate().start()
+    damaged = new_gate()
+    damaged.data.mkdir()
+    (damaged.data / "queue.db").write_bytes(b"junk" * 1000)
+    for gate, message in (
+        (new_gate(env={"HINDSIGHT_GATE_DATA": str(running.data)}), "Another gate is using"),
+        (new_gate(listen=f"127.0.0.1:{running.port}"), "listen: cannot listen on"),
+        (new_gate(listen="tcp:nonsense"), "listen: cannot listen on"),
+        (new_gate(windos=[]), "did you mean windows?"),
+        (damaged, "is damaged"),
+    ):
+        (line,) = gate.refuses_to_start().splitlines()
+        assert message in line
+
+
+def test_an_acknowledged_write_survives_kill_9(new_gate, rig):
+    gate = new_gate().start()
+    bank = Bank(gate.http)
+    bank.append("d", "once")
+    gate.stop(signal.SIGKILL)
+    gate.start().flush()
+    assert bank.on(rig).text("d") == "once"
+
+
+def test_sighup_reloads_and_a_bad_file_changes_nothing(new_gate):
+    gate = new_gate().start()
+    Bank(gate.http).submit("d", "text")
+    gate.configure(windows=[{"start": "00:00", "end": "24:00"}], listen="127.0.0.1:1")
+    assert "needs_restart=listen" in gate.reload()
+    wait_for(lambda: gate.metric("queue_depth") == 0)
+    gate.configure(windows=[{"start": "late"}])
+    assert "event=reload_refused" in gate.reload()
+    assert gate.metric("in_window") == 1
+
+
+def test_sigterm_finishes_the_requests_in_progress(new_gate):
+    arrived = threading.Event()
+
+    def answer(request):
+        if request.path == "/slow":
+            arrived.set()
+            time.sleep(1)
+        request.reply(200, b"x" * 5_000_000)
+
+    with serving(answer) as url, ThreadPoolExecutor() as threads:
+        gate = new_gate(url).start()
+        reply = threads.submit(gate.http.get, "/slow")
+        arrived.wait(5)
+        gate.stop()
+        assert (len(reply.result().content), gate.process.returncode) == (5_000_000, -signal.SIGTERM)
+        assert "Traceback" not in gate.log
+
+
+def test_systemd_hears_of_readiness_health_and_stopping(new_gate, tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("n") / "notify")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(path)
+        systemd.settimeout(10)
+        gate = new_gate(env={"NOTIFY_SOCKET": path, "WATCHDOG_USEC": "3000000"}).start()
+        assert [systemd.recv(99) for _ in range(3)] == [b"READY=1", b"WATCHDOG=1", b"WATCHDOG=1"]
+        gate.stop()
+        assert b"STOPPING=1" in iter(lambda: systemd.recv(99), None)
+
+
+def test_with_an_activated_socket_a_client_waits_through_a_restart(new_gate):
+    gate = new_gate(listen="systemd:domain=INET:name=http", env={"LISTEN_FDS": "1", "LISTEN_FDNAMES": "http"})
+    with socket.create_server(("127.0.0.1", gate.port)) as held, ThreadPoolExecutor() as threads:
+        gate.command = ["bash", "-c", f'LISTEN_PID=$$ exec "$@" 3<&{held.fileno()}', "-", *gate.command]
+        gate.start(pass_fds=[held.fileno()]).stop()
+        reply = threads.submit(httpx.get, f"{gate.url}/healthz", timeout=30, trust_env=False)
+        gate.start(pass_fds=[held.fileno()])
+        assert (reply.result().status_code, gate.cli("status").returncode) == (200, 0)
+
+
+def test_the_command_line_finds_a_gate_on_a_unix_socket(new_gate):
+    gate = new_gate(listen="unix:gate.sock")
+    gate.spawn()
+    assert wait_for(lambda: gate.cli("status").stdout).startswith("State")
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if os.geteuid() or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", disk]).returncode:
+        pytest.skip("needs to mount a small disk")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_really_full_disk(small_disk, new_gate, rig):
+    gate = new_gate(env={"HINDSIGHT_GATE_DATA": str(small_disk)})
+    gate.data = small_disk
+    bank = Bank(gate.start().http)
+    bank.submit("large", "x" * 12_000_000)
+    time.sleep(2.5)
+    with pytest.raises(OSError, match="No space"), (small_disk / "someone else's").open("wb", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+    statuses = [bank.retain({"content": "x" * 500_000, "document_id": f"d{n}"}).status_code for n in range(30)]
+    assert (statuses[-1], gate.http.get("/readyz").status_code) == (503, 503)
+    assert bank.call("POST", "/memories/recall", json={"query": "q"}).status_code == 200
+    gate.drain()
+    assert set(rig.hindsight.banks[bank.name]) == {"large"} | {f"d{n}" for n in range(30) if statuses[n] == 200}
+    wait_for(lambda: bank.retain({"content": "room again"}).is_success, 15)

@@ -1,0 +1,130 @@
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hsgate import config
+from hsgate.config import ConfigError, Settings
+from tests.support.processes import ROOT
+
+EXAMPLE = (ROOT / "config.yaml").read_text()
+
+
+def parse(text, **environ):
+    return config.parse(text if isinstance(text, bytes) else text.encode(), environ)
+
+
+def test_the_example_shows_the_defaults():
+    assert parse(EXAMPLE) == parse("") == Settings()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_means_the_same(encoding):
+    text = EXAMPLE.replace("quiet_seconds: 30", "quiet_seconds: 0.5")
+    assert parse(text.replace("\n", "\r\n").encode(encoding)) == parse(text) != Settings()
+
+
+@pytest.mark.parametrize(
+    ("written", "minutes"), [("22:00", 1320), ('"22:00"', 1320), ("01:00", 60), ("7:00", 420), ("24:00", 1440)]
+)
+def test_times_are_times_quoted_or_not(written, minutes):
+    assert parse(f"windows:\n- start: 00:30\n  end: {written}").windows[0].end == minutes
+
+
+@pytest.mark.parametrize(
+    ("written", "endpoint"),
+    [
+        ("0.0.0.0:80", "tcp:80:interface=0.0.0.0"),
+        ("9000", "tcp:9000:interface=127.0.0.1"),
+        ("'[::1]:80'", r"tcp6:80:interface=\:\:1"),
+        ("tcp:8889", "tcp:8889"),
+        ("systemd:domain=INET:name=http", "systemd:domain=INET:name=http"),
+    ],
+)
+def test_listen(written, endpoint):
+    assert parse(f"listen: {written}").listen == endpoint
+
+
+def test_the_environment_overrides_the_file():
+    settings = parse("timezone: UTC", HINDSIGHT_GATE_TZ="Asia/Tokyo", HINDSIGHT_GATE_UPSTREAM="https://h/api/")
+    assert (settings.timezone, settings.hindsight_base_url) == ("Asia/Tokyo", "https://h/api")
+    with pytest.raises(ConfigError, match=r"^HINDSIGHT_GATE_LISTEN: listen: write HOST:PORT"):
+        parse("", HINDSIGHT_GATE_LISTEN="nowhere")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("windos: []", "windos: unknown key; did you mean windows?"),
+        ("drain: {spacing_second: 1}", "drain.spacing_second: unknown key; did you mean spacing_seconds?"),
+        ("windows: [{strat: 1:00, end: 2:00}]", "windows[0].strat: unknown key; did you mean start?"),
+        ("windows: [{start: 25:00, end: 2:00}]", "windows[0].start: write a time"),
+        ("windows: [{start: 1320, end: 2:00}]", "windows[0].start: write a time"),
+        ("windows: [{start: 2:00, end: 2:00}]", "for the whole day write 00:00 and 24:00"),
+        ("windows: [{start: 1:00, end: 2:00, days: [funday]}]", "mon, tue"),
+        ("windows: [01:00-07:00]", "windows[0]: write `key: value` pairs here, out of start, end, days"),
+        ("windows:", "write [] to drain only on flush"),
+        ("timezone: europe/berlin", "timezone: write an IANA time zone such as Europe/Berlin"),
+        ("hindsight_base_url: localhost:8888", "hindsight_base_url: write a URL"),
+        ("hindsight_base_url: http://u:secret@h", "leave the user name and password out"),
+        ("drain: {spacing_seconds: -1}", "drain.spacing_seconds: must be greater than or equal to 0"),
+        ("drain: {op_deadline_seconds: nan}", "drain.op_deadline_seconds: must be a finite number"),
+        ("drain: {idle_seconds: 60}", "add a probe under busy"),
+        ("urgent: [{}]", "urgent[0]: give the rule"),
+        ("listen: 1\nlisten: 2", "line 2: listen is set twice"),
+        ("drain:\n\tspacing_seconds: 1", "indent with spaces"),
+        ("listen:80", "a space after the colon"),
+        (b"# caf\xe9", "save it as UTF-8"),
+        ("a: " + "[" * 100_000, "not readable as YAML"),
+        ("#" * 300_000, "larger than"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_mistake_gives_one_line_with_the_key_and_the_mend(text, message):
+    with pytest.raises(ConfigError) as caught:
+        parse(text)
+    assert message in str(caught.value)
+    assert str(caught.value).isprintable()
+    assert "secret" not in str(caught.value)
+
+
+FULL = """
+listen: 127.0.0.1:8889
+hindsight_base_url: https://host/api
+timezone: Europe/Berlin
+windows:
+  - {start: 22:00, end: "06:00", days: [mon, sat]}
+drain:
+  spacing_seconds: 0.5
+  idle_seconds: 60
+busy:
+  - url: http://gpu/metrics
+    metric: load
+    labels: {gpu: "0"}
+urgent: [{bank: "a*"}]
+identity_headers: [X-User]
+limits: {queue_bytes: 1GiB}
+admin: {trusted_networks: [10.0.0.0/8]}
+"""
+JUNK = (
+    st.sampled_from([*"[]{}:,-#&*!|>'\"%@\t\n ", "null", "<<", "&a ", "*a", "? ", "1e999", "\\U99999999"]) | st.text()
+)
+
+
+def test_every_section_can_be_set():
+    settings = parse(FULL)
+    assert (settings.windows[0].days, settings.busy[0].labels, settings.limits.queue_bytes) == (
+        {0, 5},
+        {"gpu": "0"},
+        1 << 30,
+    )
+
+
+@given(st.lists(st.tuples(st.integers(0, len(FULL)), st.integers(0, 12), JUNK), min_size=1, max_size=3))
+def test_no_file_gives_a_traceback(edits):
+    text = FULL
+    for at, length, junk in edits:
+        text = text[: at % len(text)] + junk + text[at % len(text) + length :]
+    with suppress(ConfigError):
+        assert parse(text).schedule.longest(1.8e9) >= 0

@@ -1,0 +1,163 @@
+"""Order, windows, the operator's switches, and restarts."""
+
+import pytest
+from twisted.internet.defer import Deferred
+
+from hsgate.core.machine import Choosing, Following, Starting, Watching
+from hsgate.core.outcome import Status, read_status
+from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness
+
+
+def test_nothing_goes_until_the_window_and_then_oldest_first_one_at_a_time(h):
+    h.hindsight.delay = 10
+    for name in "abca":
+        h.replace(name, f"text of {name}")
+    h.run(HOUR)
+    h.skip_to(NIGHT - 60)
+    h.run(59)
+    assert h.sent == []
+    assert h.admin("status")["until"] == NIGHT
+    h.run(HOUR)
+    assert [(at - NIGHT, body["items"][0]["document_id"]) for at, _, body in h.hindsight.retains] == [
+        (0, "a"),
+        (11, "b"),
+        (22, "c"),
+    ]
+    assert all(body["async"] and body["operation_id"] for _, _, body in h.hindsight.retains)
+    assert (h.metric("queue_depth"), h.metric("drained_total"), h.metric("last_drain_timestamp_seconds")) == (
+        0,
+        3,
+        NIGHT + 32,
+    )
+
+
+def test_depth_is_documents_waiting_plus_operations_in_flight(h):
+    h.hindsight.delay = 100
+    h.append("a", "one")
+    h.append("b", "one")
+    h.admin("flush")
+    h.run(5)
+    assert [h.metric(f"queue_{name}") for name in ("depth", "pending", "inflight")] == [2, 1, 1]
+    h.append("a", "two")
+    assert [h.metric(f"queue_{name}") for name in ("depth", "pending", "inflight")] == [3, 2, 1]
+
+
+def test_pause_survives_a_restart_and_flush_ignores_it():
+    h = Harness(windows=ALWAYS)
+    h.admin("pause")
+    h.replace("d", "text")
+    h.restart()
+    h.run(600)
+    assert (h.sent, h.metric("paused")) == ([], 1)
+    h.flush()
+    assert (h.text("d"), h.metric("paused")) == ("text", 1)
+
+
+def test_pause_ends_a_flush_and_may_end_by_itself():
+    h = Harness(windows=[])
+    h.hindsight.delay = 10
+    for name in "abc":
+        h.replace(name, "text")
+    h.admin("flush")
+    h.run(5)
+    h.admin("pause", seconds=60)
+    h.run(600)
+    assert (len(h.sent), h.metric("queue_depth"), h.metric("paused")) == (1, 2, 0)
+
+
+def test_a_flush_may_be_of_one_bank_or_one_document(h):
+    for bank, name in ("bx", "by", "cz"):
+        h.replace(name, "text", bank=bank)
+    h.flush(bank="b", document="y")
+    h.flush(bank="c")
+    assert [item["document_id"] for item in h.sent] == ["y", "z"]
+
+
+def test_a_restart_resumes_polling_even_outside_the_window(h):
+    h.hindsight.delay = 100
+    h.append("d", "once")
+    h.admin("flush")
+    h.run(5)
+    h.admin("pause")
+    h.restart()
+    h.run(200)
+    assert (len(h.sent), h.text("d"), h.metric("queue_depth")) == (1, "once", 0)
+
+
+def test_an_overdue_operation_holds_only_its_document_until_the_next_window():
+    h = Harness(drain={"op_poll_interval_seconds": 60})
+    h.hindsight.delay = 2 * HOUR
+    h.append("slow", "once")
+    h.append("other", "text")
+    h.skip_to(NIGHT)
+    h.run(60)
+    h.hindsight.delay = 0
+    h.append("slow", "later")
+    h.run(3 * HOUR)
+    assert (h.text("slow"), h.text("other"), h.metric("drain_timeout_total")) == ("once", "text", 1)
+    h.skip_to(NIGHT + 24 * HOUR)
+    h.run(600)
+    assert (h.text("slow"), h.metric("drain_timeout_total")) == ("once\nlater", 1)
+
+
+def test_three_overdue_in_a_row_rest_the_drain():
+    h = Harness(drain={"op_deadline_seconds": 100, "op_poll_interval_seconds": 10})
+    h.hindsight.delay = HOUR
+    for name in "abcd":
+        h.append(name, "once")
+    h.skip_to(NIGHT)
+    h.run(HOUR)
+    status = h.admin("status")
+    assert (len(h.sent), status["reason"], status["until"]) == (3, "resting", NIGHT + 24 * HOUR)
+
+
+@pytest.mark.parametrize("state", [Choosing, Starting, Watching, Following])
+def test_it_stops_in_any_state_and_leaves_no_timer(h, state):
+    h.hindsight.delay = h.hindsight.consolidation_delay = 5
+    h.append("d", "once")
+    h.on_next("POST", "/memories", lambda deliver: state is Starting and deliver() and Deferred())
+    h.admin("flush")
+    h.run(0.5)
+    assert h.run(60, until=lambda: isinstance(h.gate.drain.machine.state, state))
+    h.gate.stop()
+    assert h.clock.getDelayedCalls() == []
+    h.restart()
+    h.flush()
+    assert h.text("d") == "once"
+
+
+@pytest.mark.parametrize(
+    ("said", "children", "status"),
+    [
+        ("pending", ["processing"], Status.RUNNING),
+        ("something new", [], Status.RUNNING),
+        ("completed", ["completed"], Status.DONE),
+        ("failed", ["failed"], Status.FAILED),
+        ("failed", ["failed", "pending"], Status.RUNNING),
+        ("cancelled", ["processing"], Status.RUNNING),
+        ("cancelled", ["completed"], Status.DONE),
+        ("cancelled", ["cancelled"], Status.STOPPING),
+        ("cancelled", [], Status.STOPPING),
+        ("not_found", [], Status.MISSING),
+    ],
+)
+def test_the_status_contract(said, children, status):
+    assert read_status({"status": said, "child_operations": [{"status": child} for child in children]}).status is status
+
+
+def test_the_newest_traceparent_goes_with_the_operation(h):
+    traces = [f"00-{digit * 32}-{digit * 16}-01" for digit in "12"]
+    for trace in traces:
+        h.append("d", "text", headers={"traceparent": trace})
+    h.flush()
+    assert [headers["traceparent"] for method, _, headers in h.wire.requests if method == "POST"] == traces[1:]
+
+
+def test_the_log_has_a_line_per_operation_and_no_content_or_key(h, log):
+    h.hindsight.fail_on = "SECRET"
+    h.replace("id\nevent=forged", "fine", key="SECRET-KEY")
+    h.replace("bad", "SECRET text", key="SECRET-KEY")
+    h.flush()
+    assert len([line for line in log if line.startswith("event=operation ")]) == 2
+    assert not [line for line in log if "SECRET" in line or "\n" in line or "event=request" in line]
+    assert b"SECRET" not in h.ask("GET", "/metrics").body

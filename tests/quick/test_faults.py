@@ -1,0 +1,313 @@
+"""Doubt, replays, failures and keys."""
+
+import uuid
+from itertools import pairwise
+
+import pytest
+from twisted.internet.defer import fail
+from twisted.internet.error import ConnectionLost
+
+from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness, answer_with, lose_reply
+
+SLOW = {"op_poll_interval_seconds": 10, "poll_interval_seconds": 60}
+
+
+@pytest.fixture
+def h():
+    return Harness(windows=ALWAYS, drain=SLOW)
+
+
+def submitted(h, delay):
+    """Append `once`, and return its operation while Hindsight runs it."""
+    h.hindsight.delay = delay
+    h.append("d", "once")
+    h.run(1)
+    h.hindsight.delay = 0
+    return h.hindsight.ops[h.hindsight.retains[-1][2]["operation_id"]]
+
+
+@pytest.mark.parametrize(
+    "fault", [lose_reply, lambda _: fail(ConnectionLost()), answer_with(500, {}), answer_with(404, b"no backend")]
+)
+def test_a_submit_in_doubt_is_applied_once(h, fault):
+    h.on_next("POST", "/memories", fault)
+    h.append("d", "once")
+    h.run(600)
+    assert (h.text("d"), len(h.sent), h.metric("queue_depth")) == ("once", 1, 0)
+
+
+@pytest.mark.parametrize("steps", range(24))
+def test_a_kill_at_any_step_leaves_one_copy(steps):
+    h = Harness(windows=[])
+    h.append("d", "once")
+    h.admin("flush")
+    countdown = iter(range(steps, -1000, -1))
+    h.disk.before = h.disk.after = lambda: next(countdown) or setattr(h.life, "dead", True)
+    h.run(30)
+    h.restart()
+    while h.life.dead:
+        h.restart()
+    h.disk.before = h.disk.after = lambda: None
+    h.flush()
+    assert (h.text("d"), len(h.sent), h.metric("queue_depth")) == ("once", 1, 0)
+
+
+@pytest.mark.parametrize("upset", ["cancelled", "forgotten"])
+def test_an_operation_that_runs_on_unseen_is_not_sent_again(h, upset):
+    setattr(submitted(h, 1800), upset, True)
+    h.run(2 * HOUR)
+    assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)
+
+
+def test_a_vanished_operation_that_never_lands_is_sent_again_after_the_deadline(h):
+    submitted(h, 1e9).forgotten = True
+    h.run(HOUR - 60)
+    assert len(h.sent) == 1
+    h.run(600)
+    assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)
+
+
+def test_a_failed_append_whose_text_landed_is_completed_by_a_replace():
+    h = Harness(windows=ALWAYS, drain=SLOW | {"max_append_tokens": 100_000})
+    h.append("d", "one")
+    h.run(60)
+    h.hindsight.fail_on = "halfway"
+    h.append("d", big := "halfway " * 7000)
+    h.run(30)
+    assert h.document("GET", "d").json()["original_text"] == f"one\n{big}"
+    h.hindsight.fail_on = None
+    h.run(600)
+    assert (h.text("d"), h.sent[-1]["update_mode"], h.metric("queue_depth")) == (f"one\n{big}", "replace", 0)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "stored"), [("a", "b", "a\nb"), ('[{"a":1}]', '[{"b":2}]', '[{"a": 1}, {"b": 2}]')]
+)
+def test_an_append_that_hindsight_itself_ran_twice_is_mended(h, first, second, stored):
+    h.hindsight.runs_twice = True
+    for text, expected in ((first, first), (second, stored)):
+        h.append("d", text)
+        h.run(60)
+        assert h.text("d") == expected
+
+
+def test_a_failure_beside_someone_elses_write_is_left_to_the_operator(h):
+    submitted(h, 5)
+    h.hindsight.banks["b"]["d"] = {"original_text": "theirs"}
+    h.hindsight.fail_on = "once"
+    h.run(600)
+    assert "Nothing shows whether" in h.set_aside()[0]["error"]
+    assert len(h.sent) == 1
+
+
+def test_a_replay_adds_nothing_at_any_time():
+    h = Harness()
+    chosen = {"operation_id": str(uuid.uuid4())}
+    for then in (lambda: h.append("d", "two"), h.flush, h.restart, h.flush):
+        assert h.append("d", "one", envelope=chosen).json()["operation_id"] == chosen["operation_id"]
+        then()
+    assert h.text("d") == "one\ntwo"
+    assert h.append("d", "one", bank="other", envelope=chosen).status == 409
+
+
+def test_a_replay_of_what_went_to_hindsight_before_the_swap_adds_nothing(h):
+    body = {"items": [{"content": "once", "document_id": "d", "update_mode": "append"}], "async": True}
+    h.hindsight.start("b", "batch_retain", 0, body, chosen := str(uuid.uuid4()))
+    assert h.bank("POST", "/memories", body | {"operation_id": chosen}).status == 200
+    h.run(60)
+    assert h.text("d") == "once"
+
+
+def test_a_synchronous_retain_that_reuses_an_id_for_new_content_is_kept(h):
+    envelope = {"operation_id": str(uuid.uuid4()), "async": False}
+    for text in ("one", "two", "two"):
+        h.append("d", text, envelope=envelope)
+    h.run(60)
+    assert h.text("d") == "one\ntwo"
+
+
+def test_receipts_last_a_week(h):
+    accepted = h.append("d", "one")
+    h.run(60)
+    h.skip_to(h.now + 6.9 * 24 * HOUR)
+    assert h.poll(accepted)["status"] == "completed"
+    h.skip_to(h.now + 5 * HOUR)
+    assert h.poll(accepted)["status"] == "not_found"
+
+
+@pytest.mark.parametrize("status", [400, 500])
+def test_a_bad_write_is_narrowed_out_of_its_run(h, status):
+    h.hindsight.fail_on, h.hindsight.fail_status = "POISON", status
+    h.admin("pause")
+    accepted = [h.append("d", text) for text in ("one", "POISON", "three")]
+    h.append("other", "goes on")
+    h.admin("resume")
+    h.run(55)
+    assert h.text("other") == "goes on"
+    h.run(HOUR)
+    (write,) = h.set_aside()
+    assert (h.text("d"), write["content"]["items"][0]["content"], write["attempts"]) == ("one\nthree", "POISON", 5)
+    assert (h.metric("queue_dead"), h.metric("queue_depth")) == (1, 0)
+    assert [h.poll(answer)["status"] for answer in accepted] == ["completed", "failed", "completed"]
+    tries = [at for at, _, body in h.hindsight.retains if body["items"][0]["content"] == "POISON"]
+    assert [round(later - at, -1) for at, later in pairwise(tries)] == [70, 130, 250, 490]
+
+
+@pytest.mark.parametrize("documents", [1, 5])
+@pytest.mark.parametrize("outage", ["unreachable", "model", "model, and no dry run"])
+def test_a_nights_outage_sets_nothing_aside(outage, documents):
+    h = Harness(drain=SLOW)
+    for number in range(documents):
+        h.append(f"d{number}", "once")
+    h.wire.down, h.hindsight.can_dry_run = outage == "unreachable", outage == "model"
+    h.hindsight.fail_on, h.hindsight.fail_status = " ", 503
+    h.skip_to(NIGHT)
+    h.run(6 * HOUR)
+    assert {write["attempts"] for write in h.admin("writes")["items"]} == {0}
+    h.wire.down, h.hindsight.fail_on = False, None
+    h.flush()
+    assert [h.text(f"d{number}") for number in range(documents)] == ["once"] * documents
+
+
+def test_retry_after_is_honoured(h):
+    h.on_next("POST", "/memories", answer_with(429, {}, {"retry-after": ["900"]}))
+    h.append("d", "once")
+    began = h.now
+    h.run(HOUR)
+    assert 900 <= h.hindsight.retains[0][0] - began < 960
+
+
+def test_a_document_that_hindsight_chokes_on_does_not_block_the_rest(h):
+    h.wire.meddle = lambda method, target, _: target.endswith("/cursed") and answer_with(500, {})()
+    h.append("cursed", "text")
+    h.append("d", "text")
+    h.run(60)
+    assert h.text("d") == "text"
+
+
+def test_a_flush_tries_what_is_backing_off_and_ends_when_only_that_is_left():
+    h = Harness()
+    h.hindsight.fail_on = "POISON"
+    h.replace("d", "POISON")
+    for attempts in (1, 2):
+        h.flush()
+        assert h.admin("writes")["items"][0]["attempts"] == attempts
+    h.wire.down = True
+    h.flush()
+    assert h.metric("queue_depth") == 1
+
+
+def test_extraction_errors_are_reported(h, log):
+    h.hindsight.extraction_errors = 2
+    accepted = h.replace("d", "text")
+    h.run(60)
+    assert h.poll(accepted)["result_metadata"]["extraction_errors_count"] == h.metric("extraction_errors_total") == 2
+    assert any("extraction_errors=2" in line for line in log)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "retried", "stored"),
+    [
+        ("replace", "replace", 0, "new"),
+        ("replace", "append", 0, "new"),
+        ("append", "replace", 0, "new"),
+        ("append", "append", 1, "new\nPOISON"),
+    ],
+)
+def test_a_retry_never_overwrites_newer_content(old, new, retried, stored):
+    h = Harness(drain={"max_attempts": 1})
+    h.hindsight.fail_on = "POISON"
+    h.replace("d", "POISON", update_mode=old, tags=["old"])
+    h.flush()
+    h.hindsight.fail_on = None
+    h.replace("d", "new", update_mode=new, tags=["new"])
+    h.flush()
+    assert h.admin("retry") == {"changed": retried, "left": 1 - retried}
+    h.flush()
+    assert (h.text("d"), h.hindsight.banks["b"]["d"]["tags"]) == (stored, ["new"])
+
+
+def test_nor_content_that_went_around_the_gate():
+    h = Harness(drain={"max_attempts": 1})
+    h.hindsight.fail_on = "POISON"
+    h.replace("d", "POISON")
+    h.flush()
+    h.hindsight.fail_on = None
+    h.hindsight.start("b", "batch_retain", 5, {"items": [{"content": "theirs", "document_id": "d"}]})
+    h.run(10)
+    h.admin("retry")
+    h.flush()
+    assert (h.text("d"), h.set_aside()[0]["error"]) == ("theirs", "The document has newer content than this write.")
+
+
+def test_each_write_goes_with_its_own_credentials():
+    h = Harness(keys={"k", "j"}, identity_headers=["X-User"])
+    h.append("d", "one", key="Bearer k")
+    h.append("d", "two", key="k")
+    h.append("d", "three", key="k", headers={"X-User": "ann", "X-Other": "no"})
+    h.append("d", "four", key="j")
+    h.flush()
+    sent = [headers for method, _, headers in h.wire.requests if method == "POST"]
+    assert [(s["authorization"], s.get("x-user"), s.get("x-other")) for s in sent] == [
+        ("k", None, None),
+        ("k", "ann", None),
+        ("j", None, None),
+    ]
+
+
+def test_the_first_write_makes_the_bank_and_a_wrong_key_queues_nothing():
+    h = Harness(keys={"k"})
+    assert (h.append("d", "text", key="wrong").status, h.metric("queue_depth")) == (401, 0)
+    for _ in range(3):
+        h.append("d", "text", key="k")
+    assert "b" in h.hindsight.banks
+    assert [method for method, _, _ in h.wire.requests].count("PUT") == 2
+
+
+def test_a_refused_key_sets_aside_its_own_writes_for_a_retry_with_a_new_one():
+    h = Harness(keys={"old", "other"})
+    h.append("d", "one", key="old")
+    h.append("d", "two", key="old")
+    h.append("e", "theirs", key="other")
+    h.hindsight.keys = {"new", "other"}
+    h.flush()
+    assert (h.text("e"), h.metric("queue_dead"), h.append("d", "three", key="old").status) == ("theirs", 2, 401)
+    h.admin("retry", key="new")
+    h.flush()
+    assert (h.text("d"), h.metric("queue_dead")) == ("one\ntwo", 0)
+
+
+def test_a_key_that_is_revoked_in_mid_operation_does_not_make_a_second_copy():
+    h = Harness(keys={"old"}, windows=ALWAYS)
+    h.hindsight.delay = 20
+    h.append("d", "once", key="old")
+    h.run(5)
+    h.hindsight.keys = {"new"}
+    h.run(60)
+    assert h.admin("retry", key="new")["changed"] == 1
+    h.run(60)
+    assert (h.text("d"), len(h.sent), h.metric("queue_writes")) == ("once", 1, 0)
+
+
+def test_writes_taken_under_an_alias_during_an_outage_join_their_bank_in_order():
+    h = Harness()
+    h.hindsight.aliases["nick"] = "b"
+    h.wire.down = True
+    for text, bank in (("one", "b"), ("two", "nick"), ("three", "b")):
+        h.append("d", text, bank=bank)
+    h.wire.down = False
+    h.run(31)
+    assert h.append("d", "four", bank="nick").json()["bank_id"] == "b"
+    h.flush()
+    assert [item["content"] for item in h.sent] == ["one\ntwo\nthree\nfour"]
+
+
+def test_on_a_full_disk_nothing_is_acknowledged_and_the_drain_goes_on():
+    h = Harness()
+    h.replace("d", "x" * 20_000)
+    h.disk.fill()
+    assert [h.replace("e", "x" * 20_000).status, h.ask("GET", "/readyz").status] == [503, 503]
+    assert h.bank("POST", "/memories/recall", {"query": "q"}).status == 200
+    h.flush()
+    h.disk.mend()
+    assert (len(h.text("d")), h.text("e"), h.ask("GET", "/readyz").status) == (20_000, None, 200)

@@ -1,0 +1,230 @@
+"""For its own writes, a caller sees the bank as if the queue had drained."""
+
+import pytest
+
+from tests.support.harness import HOUR, NIGHT, Harness
+
+
+def shown(h, name, **kwargs):
+    return h.document("GET", name, **kwargs).json().get("original_text")
+
+
+def listed(h, query=""):
+    page = h.bank("GET", f"/documents?{query}").json()
+    return [row["id"] for row in page["items"]], page["total"]
+
+
+def start(h, delay=100):
+    h.hindsight.delay = delay
+    h.admin("flush")
+    h.run(2)
+
+
+def test_read_add_replace_keeps_every_turn(h):
+    for turn in ("one", "two", "three"):
+        h.replace("d", f"{shown(h, 'd') or ''}{turn} ")
+    h.flush()
+    assert h.text("d") == "one two three "
+
+
+def test_a_read_is_right_before_during_and_after_an_operation():
+    h = Harness(drain={"op_poll_interval_seconds": 50})
+    h.append("d", "one")
+    start(h, delay=10)
+    h.append("d", "two", tags=["t"])
+    for _ in range(12):
+        document = h.document("GET", "d").json()
+        assert (document["original_text"], document["tags"]) == ("one\ntwo", ["t"])
+        h.run(10)
+    assert h.metric("queue_depth") == 0
+
+
+@pytest.mark.parametrize("in_flight", [False, True])
+@pytest.mark.parametrize("path", ["/documents/Vault/My%20note.md", "/documents/Vault%2FMy%20note.md", "/memories", ""])
+def test_what_is_deleted_never_comes_back(h, path, in_flight):
+    accepted = h.append("Vault/My note.md", "old")
+    if in_flight:
+        start(h)
+    assert h.bank("DELETE", path).status == 200
+    assert (shown(h, "Vault/My note.md"), h.poll(accepted)["status"]) == (None, "cancelled")
+    h.append("Vault/My note.md", "new")
+    assert shown(h, "Vault/My note.md") == "new"
+    h.run(200)
+    h.flush()
+    assert (h.text("Vault/My note.md"), h.metric("queue_depth")) == ("new", 0)
+
+
+def test_a_batch_with_no_ids_that_is_cleared_in_flight_is_deleted_when_it_lands(h):
+    h.bank("POST", "/memories", {"items": [{"content": "one"}, {"content": "two"}]})
+    start(h)
+    h.bank("DELETE", "/memories")
+    h.run(200)
+    assert (h.hindsight.banks["b"], h.metric("queue_depth")) == ({}, 0)
+
+
+def test_clearing_a_bank_takes_set_aside_writes_but_clearing_a_type_takes_nothing():
+    h = Harness(drain={"max_attempts": 1})
+    h.hindsight.fail_on = "POISON"
+    h.replace("bad", "POISON")
+    h.flush()
+    h.replace("d", "text")
+    h.bank("DELETE", "/memories?type=world")
+    assert (h.metric("queue_dead"), h.metric("queue_depth")) == (1, 1)
+    h.bank("DELETE", "/memories")
+    assert (h.metric("queue_dead"), h.metric("queue_depth")) == (0, 0)
+
+
+def test_a_delete_by_alias_reaches_the_queue(h):
+    h.hindsight.aliases["nick"] = "b"
+    h.replace("d", "text")
+    assert (h.document("DELETE", "d", bank="nick").status, h.metric("queue_depth")) == (200, 0)
+
+
+def test_the_bank_is_made_again_after_it_was_deleted(h):
+    h.replace("d", "text")
+    h.bank("DELETE")
+    h.replace("d", "text")
+    assert h.bank("POST", "/memories/recall", {"query": "q"}).status == 200
+
+
+@pytest.mark.parametrize("in_flight", [False, True])
+def test_a_patch_is_not_undone(h, in_flight):
+    h.replace("d", "text", tags=["old"], envelope={"document_tags": ["older"]})
+    if in_flight:
+        start(h)
+    assert h.document("PATCH", "d", {}).status == 422
+    assert h.document("PATCH", "d", {"tags": ["new"]}).json() == {"success": True}
+    assert listed(h, "tags=new") == (["d"], 1)
+    h.flush()
+    assert h.hindsight.banks["b"]["d"]["tags"] == ["new"]
+
+
+def test_a_poll_follows_the_write_that_carried_it(h):
+    accepted = [h.append("d", "one"), h.replace("d", "two"), h.replace("d", "three"), h.append("d", "four")]
+    assert {(p["status"], p["next_retry_at"]) for p in map(h.poll, accepted)} == {
+        ("pending", "2026-06-02T01:00:00+00:00")
+    }
+    assert h.bank("GET", "/stats").json()["pending_operations"] == 2
+    h.flush()
+    assert {h.poll(answer)["status"] for answer in accepted} == {"completed"}
+
+
+def test_an_option_reports_a_queued_write_as_completed():
+    h = Harness(report_queued_as_completed=True)
+    assert h.poll(h.replace("d", "text"))["status"] == "completed"
+
+
+def test_a_cancel_removes_the_write_or_says_that_it_cannot(h):
+    def cancel(accepted):
+        return h.bank("DELETE", f"/operations/{accepted.json()['operation_id']}").status
+
+    one, two, _ = (h.append("d", text) for text in ("one", "two", "three"))
+    superseded, superseding = h.replace("e", "old"), h.replace("e", "new")
+    assert [cancel(two), cancel(two), cancel(superseded), cancel(superseding)] == [200, 409, 409, 409]
+    start(h)
+    assert cancel(one) == 409
+    h.flush()
+    assert (h.text("d"), h.poll(two)["status"]) == ("one\nthree", "cancelled")
+
+
+def test_a_listing_has_filters_paging_and_total_right(h):
+    for number in range(300):
+        h.hindsight.start(
+            "b", "batch_retain", 0, {"items": [{"content": "old", "document_id": f"s{number}", "tags": ["t"]}]}
+        )
+    h.append("s0", "needle", tags=["t"])
+    h.replace("s299", "retagged", tags=["u"])
+    h.replace("new", "needle", tags=["t"])
+    assert listed(h, "limit=4") == (["new", "s299", "s0", "s298"], 301)
+    assert listed(h, "tags=t&limit=2&offset=1") == (["s0", "s298"], 300)
+    assert listed(h, "tags=t&offset=298") == (["s2", "s1"], 300)
+    assert listed(h, "tags=u") == (["s299"], 1)
+    assert listed(h, "q=NEEDLE") == (["new", "s0"], 2)
+    assert listed(h, "limit=0") == ([], 301)
+
+
+def test_a_caller_sees_and_removes_only_its_own_and_only_if_hindsight_agrees():
+    h = Harness(keys={"mine", "theirs"})
+    accepted = h.replace("d", "private", key="mine")
+    assert (shown(h, "d", key="theirs"), h.poll(accepted, key="theirs")["status"]) == (None, "not_found")
+    assert h.bank("GET", "/documents", key="theirs").json()["total"] == 0
+    h.bank("DELETE", "/memories", key="theirs")
+    h.hindsight.keys = set()
+    assert {h.document(method, "d", key="mine").status for method in ("GET", "DELETE")} == {401}
+    h.wire.down = True
+    assert {h.document(method, "d", key="mine").status for method in ("GET", "DELETE")} == {502}
+    assert h.metric("queue_depth") == 1
+
+
+def test_with_nothing_queued_the_database_is_not_read(h):
+    h.replace("d", "text")
+    h.flush()
+    h.replace("d", "text", bank="elsewhere")
+    uses = h.disk.uses
+    for method, rest in (("GET", "/documents/d"), ("GET", "/documents"), ("GET", "/stats"), ("DELETE", "/documents/d")):
+        assert h.bank(method, rest).status == 200
+    assert h.ask("GET", "/healthz").status == 200
+    assert h.disk.uses == uses
+
+
+def test_version_outlives_hindsight_and_a_restart(h):
+    good = h.ask("GET", "/version").json()
+    h.wire.down = True
+    h.restart()
+    assert h.ask("GET", "/version").json() == good
+
+
+def test_a_replace_after_a_failed_read_is_refused(h):
+    h.wire.down = True
+    assert h.document("GET", "d").status == 502
+    assert [h.replace("d", "x").status, h.append("d", "x").status, h.replace("d", "x", key="other").status] == [
+        503,
+        200,
+        200,
+    ]
+    h.wire.down = False
+    h.document("GET", "d")
+    assert h.replace("d", "x").status == 200
+
+
+def test_a_batch_that_shares_an_id_stays_whole_and_synchronous(h):
+    items = [{"content": text, "document_id": "d", "tags": [text]} for text in ("one", "two")]
+    h.bank("POST", "/memories", {"items": items})
+    h.flush()
+    ((_, _, body),) = h.hindsight.retains
+    assert (body["async"], [item["tags"] for item in body["items"]]) == (False, [["one"], ["two"]])
+
+
+@pytest.mark.parametrize(
+    ("rule", "write"),
+    [
+        ({"bank": "b*"}, {}),
+        ({"tag": "now"}, {"tags": ["now"]}),
+        ({"synchronous": True}, {"envelope": {"async": False}}),
+    ],
+)
+def test_an_urgent_write_takes_its_document_at_once_and_in_order(rule, write):
+    h = Harness(urgent=[rule])
+    h.replace("other", "waits", bank="elsewhere")
+    h.append("d", "one")
+    h.append("d", "two", **write)
+    h.run(5)
+    assert (h.text("d"), h.metric("queue_depth")) == ("one\ntwo", 1)
+
+
+def test_a_synchronous_urgent_retain_is_answered_when_applied_or_else_as_queued():
+    h = Harness(urgent=[{"synchronous": True}])
+
+    def outcome(text):
+        return h.append("d", text, envelope={"async": False}).headers["x-hindsight-gate"]
+
+    h.hindsight.delay = 30
+    assert (outcome("one"), h.text("d")) == ("applied", "one")
+    h.wire.down = True
+    assert outcome("two") == "queued"
+    h.wire.down = False
+    h.admin("pause")
+    assert outcome("three") == "queued"
+    h.skip_to(NIGHT + HOUR)
+    h.run(60)
+    assert h.text("d") == "one"

@@ -1,0 +1,49 @@
+import os
+
+import pytest
+
+from hsgate.core.outcome import Effect
+from hsgate.store import operations
+from tests.support.simulation import simulate
+
+SEEDS = int(os.environ.get("HSGATE_SEEDS", 10))
+
+
+def test_the_promise_holds_under_faults():
+    for seed in range(SEEDS):
+        simulate(seed)
+
+
+def forget_an_operation_whose_submit_failed(patch):
+    patch.setattr("hsgate.upstream.client.ConnectError", Exception)
+
+
+def never_look_at_the_document(patch):
+    patch.setattr("hsgate.core.outcome.effect_on", lambda *_: Effect.ABSENT)
+
+
+def take_a_failure_for_a_delivery(patch):
+    def fail(db, operation, error, now, pace, blamed):
+        return operations.deliver(db, operation, now, 0, consolidate=False)
+
+    patch.setattr(operations, "fail", fail)
+
+
+def ignore_the_windows(patch):
+    patch.setattr("hsgate.core.windows.Schedule.current", lambda self, now: self.upcoming(now)[0])
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        forget_an_operation_whose_submit_failed,
+        never_look_at_the_document,
+        take_a_failure_for_a_delivery,
+        ignore_the_windows,
+    ],
+)
+def test_it_catches_a_planted_bug(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=r"^seed \d+: "):
+        for seed in range(100):
+            simulate(seed)

@@ -1,0 +1,144 @@
+import sqlite3
+import stat
+from contextlib import closing
+
+import pytest
+from twisted.internet.defer import Deferred
+
+from hsgate.core.writes import Scope
+from hsgate.store import copies, database
+from hsgate.store.database import StoreError
+from hsgate.store.folder import Folder
+from tests.support.harness import Harness
+
+
+@pytest.fixture
+def path(tmp_path):
+    database.prepare(tmp_path / "queue.db", database.migrations())
+    return tmp_path / "queue.db"
+
+
+def on_disk(path, **settings):
+    return Harness(sqlite3.connect(path, isolation_level=None), **settings)
+
+
+def test_commits_are_durable(path):
+    db = on_disk(path).disk.db
+    assert [db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("journal_mode", "synchronous")] == ["wal", 2]
+
+
+def test_retains_that_arrive_during_a_commit_share_the_next_and_are_answered_after_it(h):
+    h.replace("d", "known bank")
+    commits, run = [], h.disk.runWithConnection
+    h.disk.runWithConnection = lambda work: commits.append(Deferred().addCallback(lambda _: run(work))) or commits[-1]
+    answers = [
+        h.begin("POST", "/v1/default/banks/b/memories", {"items": [{"content": f"{n}\ud800"}]}) for n in range(9)
+    ]
+    assert not any(answer.ready() for answer in answers)
+    commits[0].callback(None)
+    assert [answer.ready() for answer in answers] == [True] + [False] * 8
+    commits[1].callback(None)
+    assert ([answer().status for answer in answers], len(commits)) == ([200] * 9, 2)
+
+
+def test_delivered_content_and_keys_leave_the_files_and_the_file_shrinks(path):
+    h = on_disk(path)
+    empty = path.stat().st_size
+    h.replace("big", "SECRET-TEXT " * 100_000, key="SECRET-KEY")
+    h.replace("big", "SECRET-TEXT " * 90_000, key="SECRET-KEY")
+    h.append("small", "SECRET-TEXT", key="SECRET-KEY")
+    assert any(b"SECRET" in file.read_bytes() for file in path.parent.iterdir())
+    h.flush()
+    h.run(3)
+    assert not any(b"SECRET" in file.read_bytes() for file in path.parent.iterdir())
+    assert path.stat().st_size == empty
+
+
+def test_migrations_run_in_order_keep_the_data_and_are_all_or_nothing(path):
+    h = on_disk(path)
+    h.replace("d", "kept")
+    h.disk.db.close()
+    add_column = "ALTER TABLE writes ADD COLUMN novel"
+    with pytest.raises(sqlite3.OperationalError):
+        database.prepare(path, [*database.migrations(), f"{add_column}; SELECT nonsense"])
+    database.prepare(path, [*database.migrations(), add_column])
+    h = on_disk(path)
+    h.flush()
+    assert h.text("d") == "kept"
+
+
+def newer(path):
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA user_version = 99")
+
+
+def foreign(path):
+    path.unlink()
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("CREATE TABLE theirs (x)")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (newer, "from a newer release"),
+        (foreign, "not an hsgate queue"),
+        (lambda path: path.write_bytes(b"not a database" * 100), "is damaged"),
+        (lambda path: path.write_bytes(path.read_bytes()[:10_000]), "is damaged"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-8192] + b"\xff" * 8192), "is damaged"),
+    ],
+)
+def test_a_file_that_cannot_be_used_is_left_as_it_is(path, spoil, message):
+    spoil(path)
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match=message):
+        database.prepare(path, database.migrations())
+    assert path.read_bytes() == before
+
+
+def test_damage_that_shows_later_stops_the_gate(path):
+    h = on_disk(path)
+    h.replace("d", "text")
+    h.run(3)
+    content = path.read_bytes()
+    with path.open("r+b") as file:
+        file.write(content[:4096] + b"\xff" * (len(content) - 4096))
+    h.disk.db.execute("PRAGMA shrink_memory")
+    assert (h.replace("e", "text").status, h.damaged) == (503, True)
+
+
+def test_the_folder_is_private(tmp_path):
+    folder = Folder(tmp_path / "data")
+    folder.claim()
+    database.prepare(folder.queue, database.migrations())
+    assert folder.admin_token() == folder.admin_token()
+    assert {stat.S_IMODE(file.stat().st_mode) & 0o77 for file in (folder.path, *folder.path.iterdir())} == {0}
+
+
+def test_a_restored_backup_delivers_what_is_owed_and_nothing_twice(path, tmp_path):
+    h = on_disk(path)
+    h.append("delivered", "once")
+    h.append("owed", "one")
+    h.append("owed", "two", context="its own operation")
+    assert copies.backup(path, tmp_path / "copy.db", h.now) == 3
+    h.run(5)
+    h.flush(bank="b", document="delivered")
+
+    database.prepare(tmp_path / "copy.db", database.migrations())
+    h.disk.db = sqlite3.connect(tmp_path / "copy.db", isolation_level=None)
+    database.configure(h.disk.db)
+    h.restart()
+    h.flush()
+    assert (h.text("delivered"), h.text("owed")) == ("once", "one\ntwo")
+    assert [write["document"] for write in h.set_aside()] == ["delivered"]
+
+
+def test_an_export_has_no_keys_and_can_be_posted(path):
+    h = on_disk(path)
+    h.append("a/b", "one", bank="my%20bank", key="SECRET")
+    h.append("a/b", "two", bank="my%20bank", key="SECRET")
+    lines = list(copies.export(path, Scope()))
+    other = Harness()
+    assert [other.ask("POST", line["path"], line["body"]).status for line in lines] == [200, 200]
+    other.flush()
+    assert ("SECRET" in str(lines), other.text("a/b", "my bank")) == (False, "one\ntwo")

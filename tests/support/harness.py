@@ -1,0 +1,298 @@
+"""The real gate, with real SQL, on a fake clock and a fake wire to a fake Hindsight."""
+
+import json
+import random
+import sqlite3
+import uuid
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+from twisted.internet.address import IPv4Address
+from twisted.internet.defer import Deferred, execute, fail, succeed
+from twisted.internet.error import ConnectionLost, ConnectionRefusedError
+from twisted.internet.task import Clock
+from twisted.internet.testing import StringTransport
+from twisted.python.failure import Failure
+from twisted.web.client import ResponseDone
+from twisted.web.http_headers import Headers
+
+from hsgate.config import Settings
+from hsgate.core.coalesce import joined
+from hsgate.gate import Gate, World
+from hsgate.store import database
+from hsgate.tracing import Tracer
+from tests.support.fake_hindsight import FakeHindsight
+
+NOON = datetime(2026, 6, 1, 12, tzinfo=UTC).timestamp()  # A Monday.
+HOUR = 3600
+NIGHT = NOON + 13 * HOUR  # The default window opens.
+TOKEN = "the-admin-token"
+ALWAYS = [{"start": "00:00", "end": "24:00"}]
+
+
+@dataclass
+class Answer:
+    status: int
+    headers: dict
+    body: bytes
+
+    def json(self):
+        return json.loads(self.body)
+
+
+class Response:
+    version, phrase, request, previousResponse = (b"HTTP", 1, 1), b"", None, None
+
+    def __init__(self, code, value, headers=None):
+        self.code, self._body = code, value if isinstance(value, bytes) else json.dumps(value).encode()
+        self.length = len(self._body)
+        self.headers = Headers({"content-type": ["application/json"], **(headers or {})})
+
+    def deliverBody(self, protocol):
+        protocol.makeConnection(StringTransport())
+        protocol.dataReceived(self._body)
+        protocol.connectionLost(Failure(ResponseDone()))
+
+
+class Wire:
+    """An agent. `meddle(method, target, deliver)` may return a Deferred to stand in for a request's reply."""
+
+    def __init__(self, hindsight):
+        self.hindsight = hindsight
+        self.down = False
+        self.meddle = None
+        self.requests = []
+        self.pages = {}
+
+    def request(self, method, uri, headers=None, bodyProducer=None):
+        sent = StringTransport()
+        if bodyProducer and hasattr(bodyProducer, "_inputFile"):
+            sent.write(bodyProducer._inputFile.read())
+        elif bodyProducer:
+            bodyProducer.startProducing(sent)
+        method, target = method.decode(), uri.decode().removeprefix("http://hindsight")
+        named = {name.decode().lower(): values[0].decode("latin-1") for name, values in headers.getAllRawHeaders()}
+        self.requests.append((method, target, named))
+        if target in self.pages:
+            return succeed(Response(200, self.pages[target].encode()))
+        if self.down or target.startswith("http"):
+            return fail(ConnectionRefusedError())
+
+        def deliver():
+            return Response(*self.hindsight.handle(method, target, named, sent.value()))
+
+        return (self.meddle and self.meddle(method, target, deliver)) or succeed(deliver())
+
+
+class Disk:
+    """A pool with no thread, and the reserve. `before` and `after` see each use of the connection."""
+
+    def __init__(self, db):
+        self.db = db
+        self.uses = 0
+        self.full = False
+        self.before = self.after = lambda: None
+
+    def runWithConnection(self, func):
+        self.uses += 1
+        self.before()
+        result = execute(func, self.db)
+        self.after()
+        return result
+
+    def fill(self):
+        self.full = True
+        self.db.execute("PRAGMA incremental_vacuum").fetchall()
+        self.db.execute("PRAGMA max_page_count = 1")
+
+    def hold_reserve(self):
+        return not self.full
+
+    def spend_reserve(self):
+        pages = self.db.execute("PRAGMA page_count").fetchone()[0]
+        self.db.execute(f"PRAGMA max_page_count = {pages + 16 if self.full else 2**30}")
+
+    def mend(self):
+        self.full = False
+        self.spend_reserve()
+
+
+class Life:
+    """One run of the process. Once it is dead, nothing that it asked for ever comes back."""
+
+    def __init__(self, harness):
+        self.harness, self.dead = harness, False
+
+    def seconds(self):
+        return self.harness.clock.seconds() + self.harness.skew
+
+    def callLater(self, delay, function, *args):
+        return self.harness.clock.callLater(delay, lambda: self.dead or function(*args))
+
+    def request(self, *args, **kwargs):
+        return self._unless_dead(lambda: self.harness.wire.request(*args, **kwargs))
+
+    def runWithConnection(self, func):
+        return self._unless_dead(lambda: self.harness.disk.runWithConnection(lambda db: self.dead or func(db)))
+
+    def _unless_dead(self, ask):
+        result = Deferred()
+        if not self.dead:
+            ask().addBoth(lambda outcome: None if self.dead or result.called else result.callback(outcome))
+        return result
+
+
+def count_by_length(texts, as_lines, limit):
+    return succeed(sum(len(joined(texts[:n], as_lines)) <= 4 * limit for n in range(1, len(texts) + 1)))
+
+
+def memory_database():
+    db = sqlite3.connect(":memory:", isolation_level=None)
+    db.executescript("PRAGMA auto_vacuum = INCREMENTAL;" + "".join(database.migrations()))
+    return db
+
+
+class Harness:
+    def __init__(self, db=None, keys=None, seed=0, **settings):
+        self.clock, self.skew = Clock(), 0
+        self.clock.advance(NOON)
+        self.hindsight = FakeHindsight(self.clock.seconds, keys)
+        self.wire = Wire(self.hindsight)
+        self.disk = Disk(db or memory_database())
+        database.configure(self.disk.db)
+        self.settings = Settings.model_validate(
+            {"hindsight_base_url": "http://hindsight", "timezone": "UTC"} | settings
+        )
+        self.damaged = False
+        self._random = random.Random(seed)
+        self.life = None
+        self.restart()
+
+    def restart(self):
+        """As after `kill -9`: only what was committed is left."""
+        if self.life:
+            self.life.dead = True
+        self.life = life = Life(self)
+        world = World(
+            clock=life,
+            new_id=lambda: str(uuid.UUID(int=self._random.getrandbits(128), version=4)),
+            pool=life,
+            reserve=self.disk,
+            agent=life,
+            relay_agent=life,
+            fit=count_by_length,
+            offload=execute,
+            tracer=Tracer(),
+            token=TOKEN,
+            on_damage=lambda: setattr(self, "damaged", True),
+        )
+        self.gate = gate = Gate(self.settings, world)
+        Deferred.fromCoroutine(gate.load()).addCallback(lambda _: gate.start())
+
+    @property
+    def now(self):
+        return self.clock.seconds()
+
+    def run(self, seconds=0, until=lambda: False):
+        end = self.now + seconds
+        while not until():
+            due = min((call.getTime() for call in self.clock.getDelayedCalls()), default=end + 1)
+            self.clock.advance(max(min(due, end) - self.now, 0))
+            if due > end:
+                return False
+        return True
+
+    def skip_to(self, moment):
+        """Pass idle hours in one step, as a machine that was asleep would."""
+        self.clock.advance(moment - self.now)
+
+    def begin(self, method, path, body=None, headers=None, peer="127.0.0.1"):
+        """Send a request. The function returned gives its answer, or None while there is none."""
+        data = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
+        fields = {"Host": "localhost:8889", "Content-Type": "application/json", "Content-Length": len(data)}
+        head = "".join(f"{name}: {value}\r\n" for name, value in (fields | (headers or {})).items())
+        transport, life = StringTransport(peerAddress=IPv4Address("TCP", peer, 1)), self.life
+        channel = self.gate.site.buildProtocol(None)
+        channel.makeConnection(transport)
+        channel.dataReceived(f"{method} {path} HTTP/1.1\r\n{head}\r\n".encode("latin-1") + data)
+
+        def answer():
+            if not transport.value():
+                return None
+            channel.connectionLost(Failure(ConnectionLost()))
+            head, _, content = transport.value().partition(b"\r\n\r\n")
+            first, *lines = head.decode().split("\r\n")
+            return Answer(int(first.split()[1]), {n.lower(): v for n, v in (x.split(": ", 1) for x in lines)}, content)
+
+        answer.ready = lambda: bool(transport.value()) or life.dead
+        return answer
+
+    def ask(self, *args, **kwargs):
+        answer = self.begin(*args, **kwargs)
+        self.run(2 * HOUR, until=answer.ready)
+        return answer()
+
+    def bank(self, method, rest="", body=None, bank="b", key=None, headers=None):
+        headers = ({"Authorization": key} if key else {}) | (headers or {})
+        return self.ask(method, f"/v1/default/banks/{bank}{rest}", body, headers)
+
+    def document(self, method, name, body=None, **kwargs):
+        return self.bank(method, f"/documents/{quote(name)}", body, **kwargs)
+
+    def replace(self, document, text, bank="b", key=None, headers=None, envelope=None, **item):
+        body = {"items": [{"content": text, "document_id": document, **item}], "async": True} | (envelope or {})
+        return self.bank("POST", "/memories", body, bank, key, headers)
+
+    def append(self, document, text, **kwargs):
+        return self.replace(document, text, update_mode="append", **kwargs)
+
+    def poll(self, accepted, **kwargs):
+        return self.bank("GET", f"/operations/{accepted.json()['operation_id']}", **kwargs).json()
+
+    def admin(self, verb, **body):
+        method = "POST" if verb.partition("?")[0] in ("flush", "pause", "resume", "retry", "drop") else "GET"
+        return self.ask(method, f"/admin/{verb}", body, {"Authorization": f"Bearer {TOKEN}"}).json()
+
+    def flush(self, **scope):
+        self.admin("flush", **scope)
+        assert self.run(48 * HOUR, until=lambda: not self.fact("flushes")), "the flush never ended"
+
+    def fact(self, name):
+        row = self.disk.db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
+        return row and json.loads(row[0])
+
+    def metric(self, name):
+        page = self.ask("GET", "/metrics").body.decode()
+        return next(float(line.split()[-1]) for line in page.splitlines() if line.startswith(f"hindsight_gate_{name} "))
+
+    def set_aside(self):
+        return self.admin("writes?set_aside=true&content=true")["items"]
+
+    def text(self, document, bank="b"):
+        return self.hindsight.text(bank, document)
+
+    @property
+    def sent(self):
+        """The first item of each retain that reached Hindsight."""
+        return [body["items"][0] for _, _, body in self.hindsight.retains]
+
+    def on_next(self, method, ending, then):
+        """Meddle once with the next request of that method whose path ends so."""
+
+        def meddle(its_method, target, deliver):
+            if its_method != method or not target.partition("?")[0].endswith(ending):
+                return None
+            self.wire.meddle = None
+            return then(deliver)
+
+        self.wire.meddle = meddle
+
+
+def lose_reply(deliver):
+    deliver()
+    return fail(ConnectionLost())
+
+
+def answer_with(*response):
+    return lambda *_: succeed(Response(*response))
