@@ -4,6 +4,7 @@ evaluation_interval: 1m
 
 tests:
   - name: only an open, unpaused window with nothing draining is a stall
+    interval: 1m
     input_series:
       - {series: 'hindsight_gate_queue_depth{instance="stalled"}', values: 5x300}
       - {series: 'hindsight_gate_in_window{instance="stalled"}', values: 1x300}
@@ -27,6 +28,7 @@ tests:
               summary: A window has been open for two hours and nothing is draining. `hsgate status` says why.
 
   - name: a loop that stops ticking
+    interval: 1m
     input_series:
       - {series: hindsight_gate_last_tick_timestamp_seconds, values: 0+60x20 1200x20}
     alert_rule_test:
@@ -52,6 +54,7 @@ tests:
               summary: The windows no longer empty the queue. Make them longer, or flush.
 
   - name: set-aside writes and a nearly full queue
+    interval: 1m
     input_series:
       - {series: hindsight_gate_queue_dead, values: 0x10 1x10}
       - {series: hindsight_gate_queue_bytes, values: 79x10 81x10}

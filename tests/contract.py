@@ -140,6 +140,14 @@ def test_documents_are_read_patched_listed_and_deleted_by_any_id(bank):
     assert bank.text("newer") is None
 
 
+def test_an_id_that_ends_like_a_route_is_found_only_by_searching(bank):
+    bank.outcome(bank.submit("my/chunks", "text"))
+    assert bank.text("my/chunks") is None
+    assert bank.call("GET", "/documents", params={"q": "my/chunks"}).json()["items"][0]["content_hash"] == digest(
+        "text"
+    )
+
+
 @pytest.mark.parametrize("automatic", [True, False])
 def test_consolidation_follows_a_retain_unless_the_bank_says_not(bank, automatic):
     bank.consolidates_by_itself(automatic)

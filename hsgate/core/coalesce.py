@@ -32,6 +32,9 @@ def first_run(writes: Sequence[Write], stored: Stored | None, zone: tzinfo) -> l
         return [head]
     kin = _kin(head, zone)
     run = [head, *takewhile(lambda w: w.mode is Mode.APPEND and _is_plain(w) and _kin(w, zone) == kin, writes[1:])]
+    if head.mode is Mode.APPEND and stored and stored.text is None:
+        # Only plain text joins the same way whatever is stored.
+        return list(takewhile(lambda write: not write.texts[0].rstrip().endswith("]"), run)) or [head]
     if head.mode is Mode.APPEND and stored and stored.text and turns_of(stored.text) is not None:
         # Turns that join a stored conversation cannot share a request with text that would end it.
         return list(takewhile(lambda write: turns_of(write.texts[0]) is not None, run)) or run
@@ -58,7 +61,7 @@ def compose(run: Sequence[Write], stored: Stored | None, *, oversized: bool = Fa
     if head.landed and before:
         return _replace(run, stored, _without_second_copy(before, run, head.landed))
     if not isinstance(head.items[0]["content"], str) or head.shape is not Shape.SINGLE:
-        return Submission(head.body, _fingerprint(head.mode, before, head.applied_to(before)))
+        return Submission(head.body, _fingerprint(head.mode, stored, head.applied_to(before)))
 
     texts = [write.texts[0] for write in run]
     if head.mode is Mode.REPLACE:
@@ -68,8 +71,8 @@ def compose(run: Sequence[Write], stored: Stored | None, *, oversized: bool = Fa
     if (oversized or appended(before, [text]) != after) and (stored is None or before is not None):
         # Hindsight mishandles an append of over its token limit: old releases lose the earlier text,
         # and new ones store it twice after a failure. A replace with the whole text does neither.
-        return Submission(_body(run, stored, after, Mode.REPLACE), _fingerprint(Mode.APPEND, before, after))
-    return Submission(_body(run, stored, text, Mode.APPEND), _fingerprint(Mode.APPEND, before, after, text))
+        return Submission(_body(run, stored, after, Mode.REPLACE), _fingerprint(Mode.APPEND, stored, after))
+    return Submission(_body(run, stored, text, Mode.APPEND), _fingerprint(Mode.APPEND, stored, after, text))
 
 
 def has_moved_on(write: Write, stored: Stored | None) -> bool:
@@ -129,11 +132,11 @@ def _body(run: Sequence[Write], stored: Stored | None, text: str, mode: Mode) ->
     return newest.body | {"items": [item]}
 
 
-def _fingerprint(mode: Mode, before: str | None, after: str, added: str | None = None) -> Fingerprint:
+def _fingerprint(mode: Mode, stored: Stored | None, after: str, added: str | None = None) -> Fingerprint:
     return Fingerprint(
         after=digest(after),
         length=len(after),
-        before=digest(before or "") if mode is Mode.APPEND else None,
+        before=(stored.digest if stored else digest("")) if mode is Mode.APPEND else None,
         twice=digest(appended(after, [added])) if added else None,
     )
 

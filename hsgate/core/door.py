@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Any
 
 from pydantic import ValidationError
@@ -20,7 +21,9 @@ from hsgate.core.text import clean
 from hsgate.core.writes import Json, Mode, NewWrite, Shape, tags_of
 
 _JSON_TYPE = re.compile(r"\s*application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
-_ERRORS_SHOWN = 100
+_JSON_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
+MOST_JSON_TOKENS = 1_000_000
+_LONGEST_ID = 4096  # It has to fit in a URL. PostgreSQL stops indexing ids sooner than this.
 _METADATA_DEPTH = 4
 
 
@@ -40,6 +43,7 @@ class Rules:
 
     max_depth: int
     max_items: int
+    max_bytes: int
     shared_ids: bool = True
     content_blocks: bool = True
 
@@ -79,7 +83,7 @@ def admit(body: bytes, content_type: str, rules: Rules, now: float, new_id: Call
         raise Refusal(400, "operation_id requires all retain items to resolve to a single strategy")
 
     writes: list[NewWrite] = []
-    receipt = request.operation_id or new_id()
+    receipt, room = request.operation_id or new_id(), 2 * rules.max_bytes
     for items in by_strategy.values():
         for document, shape, own in _by_document(items, new_id):
             if shape is Shape.SHARED and (request.asynchronous or not rules.shared_ids):
@@ -87,6 +91,8 @@ def admit(body: bytes, content_type: str, rules: Rules, now: float, new_id: Call
             mode = next((Mode(item["update_mode"]) for item in own if item.get("update_mode")), Mode.REPLACE)
             part = envelope | {"items": own}
             writes.append(NewWrite(receipt, document, shape, mode, tags_of(part), to_json(part)))
+            if (room := room - len(writes[-1].body)) < 0:
+                raise Refusal(413, "The fields beside `items` are too large to be kept with each document. Split it.")
         if request.asynchronous and len(by_strategy) > 1:
             receipt = new_id()
 
@@ -106,16 +112,18 @@ def _by_document(items: list[Json], new_id: Callable[[], str]) -> list[tuple[str
 
 
 def _decode(body: bytes, content_type: str, rules: Rules) -> Json:
+    if not body:
+        raise _invalid("missing", "Field required")
+    if _has_too_many_values(body):
+        raise Refusal(413, f"A retain may hold {MOST_JSON_TOKENS} JSON strings, commas and brackets. Split it.")
     try:
-        raw = (json.loads(body) if _JSON_TYPE.match(content_type) else body) if body else None
+        raw = json.loads(body) if _JSON_TYPE.match(content_type) else None
     except json.JSONDecodeError as error:
         raise _invalid("json_invalid", f"JSON decode error: {error.msg}", error.pos) from None
     except RecursionError:
         raise _too_deep(rules) from None
     except ValueError:
         raise Refusal(400, "There was an error parsing the body") from None
-    if raw is None:
-        raise _invalid("missing", "Field required")
     if not isinstance(raw, dict):
         raise _invalid("model_attributes_type", "Input should be a JSON object, sent as application/json")
     if isinstance(raw.get("items"), list) and len(raw["items"]) > rules.max_items:
@@ -123,13 +131,22 @@ def _decode(body: bytes, content_type: str, rules: Rules) -> Json:
     return raw
 
 
+def _has_too_many_values(body: bytes) -> bool:
+    """Parsed, tiny values take forty times their size in memory."""
+    if len(body) <= MOST_JSON_TOKENS or sum(map(body.count, (b",", b"[", b"{"))) <= MOST_JSON_TOKENS // 2:
+        return False
+    return next(islice(_JSON_TOKEN.finditer(body), MOST_JSON_TOKENS, None), None) is not None
+
+
 def _validate(raw: Json, rules: Rules) -> RetainRequest:
     try:
         request = RetainRequest.model_validate(raw)
     except ValidationError as error:
-        problems = error.errors(include_url=False, include_context=False, include_input=False)[:_ERRORS_SHOWN]
+        problems = error.errors(include_url=False, include_context=False, include_input=False)
         raise Refusal(422, [{**problem, "loc": ["body", *problem["loc"]]} for problem in problems]) from None
     for index, item in enumerate(request.items):
+        if len(item.document_id or "") > _LONGEST_ID:
+            raise _invalid("string_too_long", f"An id may have {_LONGEST_ID} characters", "items", index, "document_id")
         if isinstance(item.content, str):
             continue
         if not rules.content_blocks:

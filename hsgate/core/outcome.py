@@ -68,9 +68,9 @@ class Effect(Enum):
     UNCLEAR = auto()
 
 
-def effect_on(text: str | None, fingerprint: Fingerprint) -> Effect:
+def effect_on(text: str | None, fingerprint: Fingerprint, known_digest: str | None = None) -> Effect:
     text = text or ""
-    now = digest(text)
+    now = known_digest or digest(text)
     if now == fingerprint.after:
         return Effect.LANDED
     if fingerprint.before in (None, now):
@@ -108,7 +108,9 @@ def judge(operation: Operation, status: Status, stored: Stored | None, now: floa
     """The verdict on an operation that is not running."""
     adds = operation.fingerprint.before is not None
     synchronous = operation.shape is Shape.SHARED
-    effect = effect_on(stored.text if stored else None, operation.fingerprint)
+    text, known_digest = (stored.text, stored.digest) if stored else ("", None)
+    effect = effect_on(text, operation.fingerprint, known_digest)
+    repair = Verdict.UNKNOWABLE if text is None else Verdict.REPAIR
     # Hindsight drops synchronous work with its connection, and a replace does no harm twice.
     patience = pace.submit_timeout_seconds if synchronous and not adds else pace.op_deadline_seconds
     waited = 0 if operation.unsure_since is None else now - operation.unsure_since
@@ -119,11 +121,11 @@ def judge(operation: Operation, status: Status, stored: Stored | None, now: floa
     if status is Status.REFUSED:
         return Verdict.FAILED
     if status is Status.DONE:
-        return Verdict.REPAIR if effect is Effect.DOUBLED else Verdict.DELIVERED
+        return repair if effect is Effect.DOUBLED else Verdict.DELIVERED
     if adds and effect in (Effect.LANDED, Effect.DOUBLED):
         if synchronous:  # A repair is one item, and would give every fact the same tags.
             return Verdict.UNKNOWABLE if status is Status.FAILED else Verdict.DELIVERED
-        return Verdict.REPAIR
+        return repair
     if status is Status.MISSING and not (operation.acknowledged or synchronous):
         return Verdict.UNSENT
     if may_yet_land and effect is not Effect.LANDED:

@@ -4,9 +4,14 @@ import base64
 import json
 import uuid
 from datetime import MAXYEAR, MINYEAR, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+
+
+T = TypeVar("T")
+# Each error takes far more memory than the value that caused it, so a list reports only its first.
+Many = Annotated[list[T], Field(fail_fast=True)]
 
 
 def parse_timestamp(value: object) -> datetime | Literal["unset"] | None:
@@ -67,7 +72,7 @@ class AttachmentBlock(BaseModel):
     filename: str | None = None
 
 
-Content = str | list[Annotated[TextBlock | AttachmentBlock, Field(discriminator="type")]]
+Content = str | Many[Annotated[TextBlock | AttachmentBlock, Field(discriminator="type")]]
 
 
 def _not_blank(content: Content) -> Content:
@@ -86,18 +91,18 @@ class Item(BaseModel):
     content: Annotated[Content, AfterValidator(_not_blank)]
     timestamp: Annotated[Any, BeforeValidator(parse_timestamp)] = None
     context: str | None = None
-    metadata: dict[str, str] | None = None
+    metadata: Annotated[dict[str, str], Field(fail_fast=True)] | None = None
     document_id: str | None = None
-    entities: list[Entity] | None = None
+    entities: Many[Entity] | None = None
     resolve_entities: bool = True
-    tags: Annotated[list[str] | None, BeforeValidator(_listed)] = None
-    observation_scopes: Literal["per_tag", "combined", "all_combinations", "shared"] | list[list[str]] | None = None
+    tags: Annotated[Many[str] | None, BeforeValidator(_listed)] = None
+    observation_scopes: Literal["per_tag", "combined", "all_combinations", "shared"] | Many[Many[str]] | None = None
     strategy: str | None = None
     update_mode: Literal["replace", "append"] | None = None
 
 
 class RetainRequest(BaseModel):
-    items: list[Item]
+    items: Many[Item]
     asynchronous: bool = Field(default=False, alias="async")
-    document_tags: list[str] | None = None
+    document_tags: Many[str] | None = None
     operation_id: Annotated[str, AfterValidator(_canonical_uuid)] | None = None

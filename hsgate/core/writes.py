@@ -120,9 +120,10 @@ class Operation:
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """A document as Hindsight holds it. `text` is None where the bank keeps no text."""
+    """A document as Hindsight holds it. `text` is None where the bank keeps none, or the id cannot be read by."""
 
     text: str | None = field(repr=False)
+    digest: str
     tags: list[str]
     metadata: dict[str, str] | None = field(repr=False)
     updated_at: float

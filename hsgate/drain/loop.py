@@ -148,6 +148,8 @@ class Drain:
             now, settings = self._clock.seconds(), self._settings()
             self.machine = advance(self.machine, event, now, settings.drain, settings.schedule.next_opening(now))
             self._note_wait(event)
+            if isinstance(event, Outage):
+                await self._planner.note_outages(self.machine.outages)
             if isinstance(state, Following | Parking) and isinstance(self.machine.state, Choosing):
                 await self._account_for(state, event, now)
         except Exception as error:  # Nothing may stop the drain for good.

@@ -61,10 +61,8 @@ class Planner:
             return Go(found.unwatched, Why.RESUMED)
 
         ready = [work for work in (*found.documents, *found.owed) if work.not_before <= now]
-        hopeless = machine.outages >= _OUTAGES_THAT_END_A_FLUSH
-        await self._controls.end_flushes(
-            [scope for scope in flushes if hopeless or not any(scope.covers(w.bank, w.document) for w in ready)]
-        )
+        done = [scope for scope in flushes if not any(scope.covers(work.bank, work.document) for work in ready)]
+        await self._controls.end_flushes(done)
 
         answer = policy.choose(found.documents, replace(self.situation(machine), owed=found.owed, gpu=FREE_GPU))
         if isinstance(answer, Go) and answer.why in (Why.WINDOW, Why.IDLE) and self._settings().busy:
@@ -75,6 +73,10 @@ class Planner:
         if isinstance(answer, Go):
             self._turns = policy.after_turn(self._turns, answer.work.bank)
         return answer
+
+    async def note_outages(self, count: int) -> None:
+        if count >= _OUTAGES_THAT_END_A_FLUSH:
+            await self._controls.end_flushes(self._controls.flushes)
 
     async def explain(self, machine: Machine) -> Go | Wait:
         """The same answer as `next`, without acting on anything."""
@@ -101,13 +103,11 @@ class Planner:
         )
 
     def still_allows(self, job: Job) -> bool:
-        if job.why is Why.FLUSH:
-            return any(scope.covers(job.work.bank, job.work.document) for scope in self._controls.flushes)
-        in_window = self._settings().schedule.current(self._clock.seconds()) is not None
-        held = self._controls.paused and not any(
-            s.covers(job.work.bank, job.work.document) for s in self._controls.flushes
-        )
-        return not held and (in_window or job.why is not Why.WINDOW)
+        if any(scope.covers(job.work.bank, job.work.document) for scope in self._controls.flushes):
+            return True
+        if job.why is Why.FLUSH or self._controls.paused:
+            return False
+        return job.why is not Why.WINDOW or self._settings().schedule.current(self._clock.seconds()) is not None
 
     async def learn(self, work: Work, seconds: float) -> None:
         kind = kind_of(work)

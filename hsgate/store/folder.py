@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import stat
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -23,14 +24,12 @@ class Folder:
     def claim(self) -> None:
         """Make the folder private and this process its only gate. The claim ends with the process."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.path.chmod(0o700)
+        if not self._is_shared():  # Either way, each file is private.
+            self.path.chmod(0o700)
         try:
             self._lock.acquire(blocking=False)
         except Timeout:
             raise StoreError(f"Another gate is using {self.queue}. Stop it, or change HINDSIGHT_GATE_DATA.") from None
-
-    def release(self) -> None:
-        self._lock.release()
 
     def admin_token(self) -> str:
         self.token.touch(mode=0o600)
@@ -51,3 +50,9 @@ class Folder:
 
     def spend_reserve(self) -> None:
         self._reserve.unlink(missing_ok=True)
+
+    def _is_shared(self) -> bool:
+        """Closing a folder such as /tmp or /var/lib to everyone else would break the machine."""
+        status = self.path.stat()
+        has_folders = any(entry.is_dir() and entry.name != "lost+found" for entry in self.path.iterdir())
+        return has_folders or bool(status.st_mode & stat.S_ISVTX) or status.st_uid != os.geteuid()

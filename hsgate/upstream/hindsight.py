@@ -11,7 +11,7 @@ from twisted.internet.interfaces import IReactorTime
 from hsgate.core.callers import Caller
 from hsgate.core.outcome import Report, Status, read_status
 from hsgate.core.overlay import epoch
-from hsgate.core.text import clean
+from hsgate.core.text import clean, digest
 from hsgate.core.writes import Json, Stored
 from hsgate.upstream.client import Client, Reply, Unavailable
 
@@ -52,6 +52,20 @@ class Release:
 def path_of(bank: str, *rest: str, query: Sequence[tuple[str, str]] = ()) -> str:
     path = "/".join(quote(part, safe="") for part in (bank, *rest))
     return f"/v1/default/banks/{path}" + (f"?{urlencode(query, quote_via=quote)}" if query else "")
+
+
+def lookup_of(document: str) -> tuple[tuple[str, ...], list[tuple[str, str]]]:
+    """Where to read a document. Some ids make its path another route's, and then only a search finds it."""
+    if document.endswith(("/chunks", "/history")) or "\n" in document or document in (".", ".."):
+        return ("documents",), [("q", document), ("limit", "1000")]
+    return ("documents", document), []
+
+
+def document_in(found: Json | None, document: str) -> Json | None:
+    """The document in the answer to `lookup_of`. A search does not give its text."""
+    if found is None or "items" not in found:
+        return found
+    return next((row | {"original_text": None} for row in found["items"] if row["id"] == document), None)
 
 
 def error_of(reply: Reply) -> str:
@@ -98,11 +112,14 @@ class Hindsight:
         return names
 
     async def document(self, caller: Caller, bank: str, document: str) -> Stored | None:
-        found = await self._get(caller, path_of(bank, "documents", document))
+        rest, query = lookup_of(document)
+        found = document_in(await self._get(caller, path_of(bank, *rest, query=query)), document)
         if found is None:
             return None
+        text = found.get("original_text")
+        known = (found.get("content_hash") or "unknown") if text is None else digest(text)
         updated_at = epoch(found["updated_at"]) if found.get("updated_at") else 0
-        return Stored(found.get("original_text"), found.get("tags") or [], found.get("document_metadata"), updated_at)
+        return Stored(text, known, found.get("tags") or [], found.get("document_metadata"), updated_at)
 
     async def delete_document(self, caller: Caller, bank: str, document: str) -> None:
         reply = await self.call("DELETE", path_of(bank, "documents", document), caller.headers)

@@ -11,7 +11,7 @@ from hsgate.core.writes import Json
 from hsgate.store import own
 from hsgate.store.queue import Queue
 from hsgate.upstream.client import Reply
-from hsgate.upstream.hindsight import Release
+from hsgate.upstream.hindsight import Release, document_in, lookup_of
 from hsgate.version import Version
 from hsgate.web.exchange import json_reply, query_of
 from hsgate.web.inquiry import Inquiry
@@ -118,10 +118,11 @@ class _Merge:
                 return
 
     async def _read(self, name: str) -> Json | None:
-        reply = await self.inquiry.ask(self.request, "documents", name)
+        rest, query = lookup_of(name)
+        reply = await self.inquiry.ask(self.request, *rest, query=query)
         if not (reply.ok or reply.absent):
             raise _Unlistable(reply)
-        return reply.json() if reply.ok else None
+        return document_in(reply.json() if reply.ok else None, name)
 
     async def _view(self, name: str) -> Json | None:
         stored = await self._read(name)

@@ -100,7 +100,9 @@ class Retains:
 
     async def _parse(self, request: GateRequest, now: float) -> Retain:
         limits, release = self.settings().limits, self.version.release
-        rules = Rules(limits.json_depth, limits.retain_items, release.shared_ids, release.content_blocks)
+        rules = Rules(
+            limits.json_depth, limits.retain_items, limits.retain_body_bytes, release.shared_ids, release.content_blocks
+        )
         body, content_type = request.content.read(), header(request, b"content-type")
         if len(body) <= _PARSED_IN_PLACE_UP_TO:
             return door.admit(body, content_type, rules, now, self.new_id)

@@ -27,16 +27,20 @@ def in_a_thread(work):
 def test_the_python_sdk_retains_by_day_and_recalls_once_the_window_has_opened(server, gate, bank):
     def use():
         with Hindsight(base_url=gate.url) as sdk:
+
+            def recall():
+                return sdk.recall(bank.name, "bees", prefer_observations=False)  # 0.8.6 refuses the SDK's null.
+
             reply = sdk.retain(bank.name, "Alice keeps bees on the roof")
             batch = sdk.retain_batch(bank.name, [{"content": "Bob rows"}, {"content": "Carol sings"}])
             assert (reply.success, reply.var_async, batch.items_count) == (True, False, 2)
-            assert sdk.recall(bank.name, "bees").results == []
+            assert recall().results == []
             assert server.calls("extraction") == []
 
             gate.configure(windows=[{"start": "00:00", "end": "24:00"}])
             gate.reload()
             wait_for(lambda: gate.metric("queue_depth") == 0)
-            assert any("bees" in result.text for result in sdk.recall(bank.name, "bees").results)
+            assert any("bees" in result.text for result in recall().results)
 
     in_a_thread(use)
 
@@ -90,6 +94,7 @@ def test_an_mcp_client_passes_through_and_is_counted(gate, bank):
 
 
 def test_a_file_upload_passes_through(gate, bank):
+    bank.call("PUT", json={})
     upload = {"files": ("note.txt", b"Alice keeps bees", "text/plain")}
     reply = bank.call("POST", "/files/retain", files=upload, data={"request": "{}"})
     assert bank.outcome(reply.raise_for_status().json()["operation_ids"][0]) == "completed"

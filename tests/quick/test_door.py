@@ -81,6 +81,15 @@ def test_each_limit_refuses():
     assert answers[-1].headers["retry-after"] == "60"
 
 
+def test_a_small_body_cannot_swell_in_memory_or_on_disk():
+    h = Harness(limits={"retain_body_bytes": "4MB"})
+    assert h.replace("d", "text", tiny=[[]] * 600_000).status == 413
+    assert h.replace("d", "[{," * 600_000).status == 200
+    items = [{"content": "a", "document_id": str(number)} for number in range(100)]
+    assert h.bank("POST", "/memories", {"items": items, "document_tags": ["t" * 100_000]}).status == 413
+    assert h.replace("d" * 5000, "text").status == 422
+
+
 TEXT = st.text(st.characters() | st.sampled_from("\x00\ud800\x1c "), max_size=5)
 ANY = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | TEXT,
@@ -110,7 +119,9 @@ REQUEST = st.fixed_dictionaries(
 @given(REQUEST.map(lambda request: json.dumps(request).encode()) | st.binary())
 def test_whatever_is_admitted_can_be_shown_and_sent(body):
     with suppress(door.Refusal):
-        for new in door.admit(body, "application/json", door.Rules(64, 100), 0, lambda: str(uuid.uuid4())).writes:
+        for new in door.admit(
+            body, "application/json", door.Rules(64, 100, 1 << 20), 0, lambda: str(uuid.uuid4())
+        ).writes:
             write = Write(1, "b", new.document, Caller.of([]), new.shape, new.mode, json.loads(new.body), 0)
             shown = overlay.document_after(None, [write], None)
             sent = coalesce.compose(coalesce.first_run([write], None, UTC), None)

@@ -100,6 +100,24 @@ def test_a_failure_beside_someone_elses_write_is_left_to_the_operator(h):
     assert len(h.sent) == 1
 
 
+def test_a_document_that_cannot_be_read_by_its_id_is_never_taken_for_empty(h):
+    h.append("my/chunks", "earlier")
+    h.run(60)
+    h.admin("pause")
+    for text in (texts := ['[{"a":1}]', '[{"b":2}]', "x" * 53_000]):
+        h.append("my/chunks", text)
+    h.flush()
+    assert h.text("my/chunks") == "\n".join(["earlier", *texts])
+
+    h.hindsight.delay = 5
+    h.append("my/chunks", "once")
+    h.admin("resume")
+    h.run(3)
+    h.hindsight.ops[h.hindsight.retains[-1][2]["operation_id"]].forgotten = True
+    h.run(2 * HOUR)
+    assert (h.text("my/chunks").count("once"), h.metric("queue_dead")) == (1, 1)
+
+
 def test_a_replay_adds_nothing_at_any_time():
     h = Harness()
     chosen = {"operation_id": str(uuid.uuid4())}

@@ -115,6 +115,12 @@ def test_the_folder_is_private(tmp_path):
     assert {stat.S_IMODE(file.stat().st_mode) & 0o77 for file in (folder.path, *folder.path.iterdir())} == {0}
 
 
+def test_a_folder_that_others_use_is_not_closed_to_them(tmp_path):
+    tmp_path.chmod(0o1777)
+    Folder(tmp_path).claim()
+    assert stat.S_IMODE(tmp_path.stat().st_mode) == 0o1777
+
+
 def test_a_restored_backup_delivers_what_is_owed_and_nothing_twice(path, tmp_path):
     h = on_disk(path)
     h.append("delivered", "once")

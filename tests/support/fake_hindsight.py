@@ -214,7 +214,7 @@ class FakeHindsight:
         changes = json.loads(body) if method == "PATCH" else None
         if changes == {}:
             raise Refused(422, "At least one field must be provided")
-        if name not in documents:
+        if name not in documents or (method == "GET" and name.endswith("/chunks")):
             raise Refused(404, "Document not found")
         if method == "GET":
             return documents[name]

@@ -1,0 +1,1 @@
+"""Benchmarks. Each compares its contestants within one run, on loopback."""

@@ -1,0 +1,98 @@
+"""The contestants, and how results are taken and printed."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from http.client import HTTPConnection
+from pathlib import Path
+
+from hsgate.core.pace import Pace
+from tests.support.processes import GateProcess, client, free_port, wait_for
+
+HERE = Path(__file__).parent
+
+
+def need(program):
+    return shutil.which(program) or shutil.which(program, path="/usr/sbin") or sys.exit(f"install {program} first")
+
+
+@contextmanager
+def scratch():
+    with tempfile.TemporaryDirectory(prefix="hsgate-bench-") as folder:
+        yield Path(folder)
+
+
+def window(starts_in, minutes):
+    start = (datetime.now(UTC) + timedelta(seconds=starts_in)).replace(second=0, microsecond=0)
+    end = start + timedelta(minutes=minutes)
+    return {"start": f"{start:%H:%M}", "end": f"{end:%H:%M}"}, start.timestamp(), end.timestamp()
+
+
+def hsgate(folder, upstream, env=None, **settings):
+    """With the default settings, but for a window that is sure to be closed."""
+    return GateProcess(folder, upstream, env, **{"drain": {}, "windows": [window(12 * 3600, 360)[0]]} | settings)
+
+
+def baseline(folder, upstream, env=None, **settings):
+    pace = Pace().model_dump(exclude_none=True)
+    gate = hsgate(folder, upstream, env, **settings | {"drain": pace})
+    gate.command = [sys.executable, HERE / "baseline.py", "config.yaml"]
+    return gate
+
+
+@contextmanager
+def nginx(folder, location):
+    """One worker, with no access log. Gives its URL."""
+    port = free_port()
+    temporary = "".join(f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    upstream, _, rules = location.rpartition("---")
+    (folder / f"{port}.conf").write_text(f"""
+        daemon off; master_process off; pid {port}.pid; events {{}}
+        http {{ access_log off; keepalive_requests 1000000; client_max_body_size 0; {temporary} {upstream}
+                server {{ listen 127.0.0.1:{port}; default_type application/json; {rules} }} }}""")
+    server = subprocess.Popen([need("nginx"), "-p", folder, "-c", f"{port}.conf", "-e", "stderr"])
+    try:
+        wait_for(lambda: client().get(f"http://127.0.0.1:{port}/"))
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def instant_hindsight(folder):
+    """Answers anything at once with 4 KB, in which every operation is completed."""
+    answer = json.dumps({"status": "completed", "padding": "x" * 4000})
+    return nginx(folder, f"location / {{ return 200 '{answer}'; }}")
+
+
+class Stopwatch:
+    """Times requests on one connection, with a client that adds little time of its own."""
+
+    def __init__(self, server, **headers):
+        self._connection = HTTPConnection(server.url.removeprefix("http://"), timeout=120)
+        self._headers = {"Content-Type": "application/json"} | headers
+
+    def __call__(self, path, body=None):
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        began = time.perf_counter()
+        self._connection.request("POST" if data else "GET", path, data, self._headers)
+        reply = self._connection.getresponse()
+        content = reply.read()
+        seconds = time.perf_counter() - began
+        assert reply.status == 200, (reply.status, content)
+        return seconds
+
+
+def percentile(values, share):
+    return sorted(values)[min(int(len(values) * share), len(values) - 1)]
+
+
+def table(title, heads, rows):
+    print(f"\n{title}\n")
+    for row in (heads, ["---"] * len(heads), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

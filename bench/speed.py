@@ -1,0 +1,89 @@
+"""Throughput against the baseline and nginx, and latency against real Hindsight."""
+
+import re
+import subprocess
+import time
+from statistics import median
+
+from bench.common import HERE, Stopwatch, baseline, hsgate, instant_hindsight, need, nginx, scratch, table
+from bench.day import day, final_documents
+from tests.support.bank import Bank
+from tests.support.rig import Rig
+
+ROUNDS, SECONDS = 5, 3
+BANK = "/v1/default/banks/bench"
+
+
+def wrk(url, connections, *options):
+    command = [need("wrk"), "-t1", f"-c{connections}", f"-d{SECONDS}s", "--timeout=10s", *options, url]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "Non-2xx" not in output and "Socket errors" not in output, output
+    time.sleep(0.2)  # Requests that wrk left behind are not the next contestant's to pay for.
+    return float(re.search(r"Requests/sec:\s+(\S+)", output)[1])
+
+
+def race(name, urls, path, connections, *options):
+    rounds = [{who: wrk(url + path, connections, *options) for who, url in urls.items()} for _ in range(ROUNDS)]
+    rates = {who: median(each[who] for each in rounds) for who in urls}
+    shown = [f"{rates[who]:,.0f}" if who in rates else "" for who in ("baseline", "hsgate", "nginx")]
+    return name, *shown, f"{rates['hsgate'] / rates['baseline']:.1f}"
+
+
+def throughput(folder):
+    subprocess.run([need("cc"), "-shared", "-fPIC", "-o", folder / "slow.so", HERE / "slow_sync.c"], check=True)
+    slow = {"LD_PRELOAD": str(folder / "slow.so")}
+    with instant_hindsight(folder) as upstream:
+        proxy = f"""upstream hindsight {{ server {upstream.removeprefix("http://")}; keepalive 64; }} ---
+            location / {{ proxy_pass http://hindsight; proxy_http_version 1.1; proxy_set_header Connection ""; }}"""
+        with (
+            hsgate(folder / "ours", upstream, slow) as ours,
+            baseline(folder / "theirs", upstream, slow) as theirs,
+            nginx(folder, proxy) as limit,
+        ):
+            gates = {"baseline": theirs.url, "hsgate": ours.url}
+            rows = [
+                race("Passthrough, 4 KB reply, 1 connection", gates | {"nginx": limit}, f"{BANK}/tags", 1),
+                race("The same, 32 connections", gates | {"nginx": limit}, f"{BANK}/tags", 32),
+                race(
+                    "Durable retain of 2 KB, 32 connections, 2 ms fsync",
+                    gates,
+                    f"{BANK}/memories",
+                    32,
+                    "-s",
+                    HERE / "retain.lua",
+                ),
+            ]
+    table("Requests a second", ["Work", "Baseline", "hsgate", "nginx", "hsgate ÷ baseline"], rows)
+
+
+def latency(folder):
+    with Rig() as rig, hsgate(folder / "latency", rig.url) as gate:
+        bank = Bank(rig.http, "bench")
+        for _, item in final_documents(day()):
+            bank.retain(item).raise_for_status()
+        bank.settle()
+        direct, through = Stopwatch(rig), Stopwatch(gate)
+
+        def compare(name, pairs):
+            first, second = (median(times) for times in zip(*pairs, strict=True))
+            return name, f"{first * 1e3:.2f}", f"{second * 1e3:.2f}", f"{second / first:.3f}"
+
+        def recall(timed):
+            return timed(f"{BANK}/memories/recall", {"query": "when is the budget review"})
+
+        def retain(timed):
+            seconds = timed(f"{BANK}/memories", {"items": [{"content": "lorem ipsum " * 170}], "async": True})
+            bank.settle()  # So that neither is timed while Hindsight extracts.
+            return seconds
+
+        rows = [
+            compare("Recall", [(recall(direct), recall(through)) for _ in range(600)][100:]),
+            compare("Acknowledgement of a 2 KB retain", [(retain(direct), retain(through)) for _ in range(100)][10:]),
+        ]
+    table("On real Hindsight, 1 connection, p50", ["Request", "Direct, ms", "Through hsgate, ms", "Ratio"], rows)
+
+
+def main():
+    with scratch() as folder:
+        throughput(folder)
+        latency(folder)
