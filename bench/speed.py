@@ -15,15 +15,17 @@ BANK = "/v1/default/banks/bench"
 
 
 def wrk(url, connections, *options):
-    command = [need("wrk"), "-t1", f"-c{connections}", f"-d{SECONDS}s", "--timeout=10s", *options, url]
+    """Requests a second, and the median seconds for one."""
+    command = [need("wrk"), "-t1", f"-c{connections}", f"-d{SECONDS}s", "--timeout=10s", "--latency", *options, url]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "Non-2xx" not in output and "Socket errors" not in output, output
     time.sleep(0.2)  # Requests that wrk left behind are not the next contestant's to pay for.
-    return float(re.search(r"Requests/sec:\s+(\S+)", output)[1])
+    p50, unit = re.search(r"50%\s+([\d.]+)(\w+)", output).groups()
+    return float(re.search(r"Requests/sec:\s+(\S+)", output)[1]), float(p50) * {"us": 1e-6, "ms": 1e-3, "s": 1}[unit]
 
 
 def race(name, urls, path, connections, *options):
-    rounds = [{who: wrk(url + path, connections, *options) for who, url in urls.items()} for _ in range(ROUNDS)]
+    rounds = [{who: wrk(url + path, connections, *options)[0] for who, url in urls.items()} for _ in range(ROUNDS)]
     rates = {who: median(each[who] for each in rounds) for who in urls}
     shown = [f"{rates[who]:,.0f}" if who in rates else "" for who in ("baseline", "hsgate", "nginx")]
     return name, *shown, f"{rates['hsgate'] / rates['baseline']:.1f}"
@@ -62,23 +64,27 @@ def latency(folder):
         for _, item in final_documents(day()):
             bank.retain(item).raise_for_status()
         bank.settle()
-        direct, through = Stopwatch(rig), Stopwatch(gate)
+        watches = {server: Stopwatch(server) for server in (rig, gate)}
 
-        def compare(name, pairs):
-            first, second = (median(times) for times in zip(*pairs, strict=True))
-            return name, f"{first * 1e3:.2f}", f"{second * 1e3:.2f}", f"{second / first:.3f}"
+        def compare(name, rounds, measure):
+            times = {rig: [], gate: []}
+            for number in range(rounds):
+                for server in (rig, gate) if number % 2 else (gate, rig):
+                    times[server].append(measure(server))
+                    bank.settle(600)  # Neither is timed while Hindsight works off the other's turn.
+            direct, through = median(times[rig]), median(times[gate])
+            return name, f"{direct * 1e3:.2f}", f"{through * 1e3:.2f}", f"{through / direct:.3f}"
 
-        def recall(timed):
-            return timed(f"{BANK}/memories/recall", {"query": "when is the budget review"})
+        def back_to_back(path, script):
+            return lambda server: wrk(server.url + BANK + path, 1, "-s", HERE / script)[1]
 
-        def retain(timed):
-            seconds = timed(f"{BANK}/memories", {"items": [{"content": "lorem ipsum " * 170}], "async": True})
-            bank.settle()  # So that neither is timed while Hindsight extracts.
-            return seconds
+        def alone(server):
+            return watches[server](f"{BANK}/memories", {"items": [{"content": "lorem ipsum " * 170}], "async": True})
 
         rows = [
-            compare("Recall", [(recall(direct), recall(through)) for _ in range(600)][100:]),
-            compare("Acknowledgement of a 2 KB retain", [(retain(direct), retain(through)) for _ in range(100)][10:]),
+            compare("Recall", 4 * ROUNDS, back_to_back("/memories/recall", "recall.lua")),
+            compare("Acknowledgement of a 2 KB retain, after a rest", 100, alone),
+            compare("The same, back to back", ROUNDS, back_to_back("/memories", "retain.lua")),
         ]
     table("On real Hindsight, 1 connection, p50", ["Request", "Direct, ms", "Through hsgate, ms", "Ratio"], rows)
 
