@@ -12,9 +12,9 @@ from pathlib import Path
 from statistics import median
 
 from bench.common import Stopwatch, hsgate, instant_hindsight, percentile, scratch, table
-from hsgate.config import Settings
 from hsgate.core import door, policy
 from hsgate.core.callers import Caller
+from hsgate.settings import Settings
 from hsgate.store import backlog, database, intake
 from tests.support.bank import Bank
 from tests.support.processes import QUICK, resident_mb, wait_for

@@ -99,9 +99,11 @@ class Banks:
         """As `admit`, for writes that it is too late to refuse. The drain will set them aside."""
         self._rest_until = -inf
         try:
-            return await self.admit(caller, name)
+            bank = await self.admit(caller, name)
         except BankRefused:
             return name
+        await self._refile(caller, name, bank)  # A write may have been on its way to disk when the id was learnt.
+        return bank
 
     @property
     def _resting(self) -> bool:
@@ -125,9 +127,12 @@ class Banks:
 
     async def _learn(self, caller: Caller, name: str, reply: Reply) -> str:
         bank = str(reply.json().get("bank_id", name))
-        if bank != name and name in self._queue.occupied.get(caller.id, ()):
-            await self._queue.write(own.rename_bank, name, bank, caller.id)
+        await self._refile(caller, name, bank)
         if len(self._ids) >= _MOST_REMEMBERED:
             self._ids.clear()
         self._ids[caller.id, name] = self._ids[caller.id, bank] = bank
         return bank
+
+    async def _refile(self, caller: Caller, name: str, bank: str) -> None:
+        if bank != name and name in self._queue.occupied.get(caller.id, ()):
+            await self._queue.write(own.rename_bank, name, bank, caller.id)

@@ -8,7 +8,7 @@ from twisted.web.iweb import IAgent
 
 from hsgate.banks import Banks
 from hsgate.chores import Chores
-from hsgate.config import Settings
+from hsgate.drain.accounts import Accounts
 from hsgate.drain.consolidator import Consolidator
 from hsgate.drain.controls import Controls
 from hsgate.drain.courier import Courier
@@ -16,6 +16,7 @@ from hsgate.drain.loop import Drain
 from hsgate.drain.planner import Planner
 from hsgate.drain.settler import Settler
 from hsgate.metrics import Metrics
+from hsgate.settings import Settings
 from hsgate.store.queue import Pool, Queue, Reserve
 from hsgate.tracing import Tracer
 from hsgate.upstream.client import Client
@@ -36,6 +37,7 @@ from hsgate.web.root import Handler, Root
 from hsgate.web.routes import Route
 from hsgate.web.site import GateSite
 from hsgate.web.status import Status
+from hsgate.web.urgency import Urgency
 
 
 @dataclass(frozen=True)
@@ -76,25 +78,16 @@ class Gate:
         settler = Settler(queue, hindsight, banks, settings, clock, metrics, tracer)
         courier = Courier(queue, hindsight, banks, settler, world.fit, world.new_id, settings, clock, metrics)
         consolidator = Consolidator(queue, hindsight, settings, clock, metrics)
-        self.drain = drain = Drain(planner, courier, consolidator, hindsight, settings, clock, metrics)
+        accounts = Accounts(metrics, settings)
+        self.drain = drain = Drain(planner, courier, consolidator, hindsight, settings, clock, accounts)
 
         failed_reads, inquiry = FailedReads(clock), Inquiry(queue, banks, hindsight, settings)
+        urgency = Urgency(queue, drain, settings, clock)
         self._retains = Retains(
-            queue,
-            banks,
-            version,
-            failed_reads,
-            drain,
-            planner,
-            world.offload,
-            world.new_id,
-            settings,
-            clock,
-            metrics,
-            tracer,
+            queue, banks, version, failed_reads, urgency, world.offload, world.new_id, settings, clock, metrics, tracer
         )
         reads, changes = Reads(queue, banks, inquiry, version), Changes(queue, banks, inquiry, clock)
-        polls = Polls(queue, inquiry, drain, planner, settings, clock)
+        polls = Polls(queue, inquiry, drain, settings, clock)
         handlers: dict[Route, Handler] = {
             Route.RETAIN: self._retains.accept,
             Route.VERSION: reads.hindsight_version,

@@ -14,9 +14,10 @@ from twisted.internet.endpoints import serverFromString
 from twisted.internet.task import LoopingCall, deferLater
 
 from hsgate import logs
-from hsgate.config import NEEDS_RESTART, ConfigError, Settings
-from hsgate.core.overlay import iso
+from hsgate.config import ConfigError
+from hsgate.core.times import iso
 from hsgate.gate import Gate
+from hsgate.settings import NEEDS_RESTART, Settings
 from hsgate.store.folder import Folder
 from hsgate.store.queue import StoreUnavailable
 from hsgate.systemd import Notifier

@@ -1,7 +1,9 @@
 """Finding the running gate, and calling it."""
 
 import json
+import re
 import socket
+from collections.abc import Callable
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlencode, urlsplit
@@ -30,18 +32,21 @@ class _UnixConnection(HTTPConnection):
 
 
 class Api:
-    """The gate leaves its address and its token in the data folder."""
+    """The gate leaves its token and its address in the data folder.
 
-    def __init__(self, folder: Folder) -> None:
+    The config says only where a gate would listen, and may be half edited, so it is the last resort.
+    """
+
+    def __init__(self, folder: Folder, configured_endpoint: Callable[[], str]) -> None:
         try:
-            self.address = (
-                folder.address.read_text().strip().replace("//0.0.0.0:", "//127.0.0.1:").replace("[::]", "[::1]")
-            )
             self.token = folder.token.read_text().strip()
+            address = folder.address.read_text().strip() if folder.address.exists() else ""
         except PermissionError:
             raise click.ClickException(f"{folder.path} is private. Run this as the gate's user.") from None
         except OSError:
             raise NotRunning(f"No gate has run in {folder.path}. Start one, or set HINDSIGHT_GATE_DATA.") from None
+        address = address or re.sub(r"tcp:(\d+):interface=(.*)", r"http://\2:\1", configured_endpoint())
+        self.address = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("[::]", "[::1]")
 
     def get(self, name: str, **arguments: Any) -> Json:
         return self._call("GET", f"/admin/{name}?{urlencode(_given(arguments))}", None)

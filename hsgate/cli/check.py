@@ -9,9 +9,9 @@ from twisted.internet.defer import Deferred
 from twisted.web.client import Agent
 
 from hsgate.cli.render import plain
-from hsgate.config import Settings
-from hsgate.core.overlay import iso
+from hsgate.core.times import iso
 from hsgate.core.writes import Json
+from hsgate.settings import Settings
 from hsgate.upstream import probes
 from hsgate.upstream.client import Client, Unavailable
 

@@ -16,6 +16,7 @@ from hsgate import config
 from hsgate.cli import render
 from hsgate.cli.api import Api
 from hsgate.core.writes import Json, Scope
+from hsgate.settings import Settings
 from hsgate.store import copies
 from hsgate.store.database import StoreError
 from hsgate.store.folder import Folder
@@ -29,11 +30,8 @@ class BadConfig(click.ClickException):
     exit_code = 2
 
 
-def _load_settings(context: click.Context, _: object, path: str | None) -> None:
-    try:
-        context.obj = config.load(config.config_path(path, os.environ), os.environ)
-    except config.ConfigError as error:
-        raise BadConfig(str(error)) from None
+def _remember_config(context: click.Context, _: object, path: str | None) -> None:
+    context.obj = config.config_path(path, os.environ)
 
 
 def _seconds(_: object, __: object, text: str | None) -> float | None:
@@ -54,7 +52,7 @@ def _all_of(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 configured = click.option(
-    "--config", metavar="FILE", expose_value=False, callback=_load_settings, help="The gate's config."
+    "--config", metavar="FILE", expose_value=False, callback=_remember_config, help="The gate's config."
 )
 reporting = _all_of(configured, click.option("--json", "as_json", is_flag=True, help="Print JSON."))
 scoped = _all_of(click.argument("bank", required=False), click.argument("document", required=False))
@@ -191,12 +189,11 @@ def drop(
 
 @main.command()
 @reporting
-@click.pass_obj
-def check(settings: config.Settings, as_json: bool) -> None:
+def check(as_json: bool) -> None:
     """Validate the config, and see whether Hindsight and the probes answer."""
     from hsgate.cli.check import describe, examine  # Twisted is slow to import, and only this command needs it.
 
-    report = examine(settings)
+    report = examine(_settings())
     _print(report, as_json, describe(report))
 
 
@@ -214,7 +211,7 @@ def backup(file: Path, as_json: bool) -> None:
 @scoped
 @configured
 def export(bank: str | None, document: str | None) -> None:
-    """Print writes as JSON Lines, without keys: post each `body` to its `path`."""
+    """Print writes as JSON Lines, without keys: each line is a retain to post to its `path`."""
     with _file_errors():
         for line in copies.export(_folder().queue, Scope(bank, document)):
             click.echo(json.dumps(line))
@@ -236,8 +233,15 @@ def _folder() -> Folder:
     return Folder(config.data_folder(os.environ))
 
 
+def _settings() -> Settings:
+    try:
+        return config.load(click.get_current_context().obj, os.environ)
+    except config.ConfigError as error:
+        raise BadConfig(str(error)) from None
+
+
 def _api() -> Api:
-    return Api(_folder())
+    return Api(_folder(), lambda: _settings().listen)
 
 
 @contextmanager

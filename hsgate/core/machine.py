@@ -89,6 +89,7 @@ class Parking:
     job: Job
     until: float
     overdue: bool
+    again: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,7 +150,8 @@ def advance(machine: Machine, event: Event, now: float, pace: Pace, next_opening
             if overdue >= OVERDUE_BEFORE_REST:
                 machine, overdue = replace(machine, rest_until=next_opening or soon), 0
             machine = replace(machine, overdue=overdue)
-            return to(Parking(job, soon if job.work.urgent else next_opening or soon, overdue=True))
+            until = soon if job.work.urgent else next_opening or soon
+            return to(Parking(job, until, overdue=True, again=overdue_before))
         case Watching(), Running() | Unsure():
             return to(state, pace.op_poll_interval_seconds)
 

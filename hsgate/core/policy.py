@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf, isfinite
+from typing import Literal
 
 from hsgate.core.forecast import Forecast
 from hsgate.core.pace import Pace
@@ -15,6 +16,8 @@ TURNS_PER_ROUND = 4
 """How many operations a bank gets before every other bank has had its share."""
 _USABLE_SHARE = 0.9  # Of a window. Longer work fits only if nothing at all delays it, which is no better than never.
 _LONGEST_WAIT_FOR_A_FIT = 8 * DAY
+
+Kind = Literal["retain", "consolidation"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,10 @@ class Work:
     submitted: bool = False
     """Hindsight may have it already, so taking it up is only a matter of looking."""
     bank_has_documents: bool = False
+
+    @property
+    def kind(self) -> Kind:
+        return "consolidation" if self.document is None else "retain"
 
 
 class Why(StrEnum):

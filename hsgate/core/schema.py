@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
-
 T = TypeVar("T")
 # Each error takes far more memory than the value that caused it, so a list reports only its first.
 Many = Annotated[list[T], Field(fail_fast=True)]

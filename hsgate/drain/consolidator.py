@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from twisted.internet.interfaces import IReactorTime
 
 from hsgate import logs
-from hsgate.config import Settings
 from hsgate.core.machine import Clear, Ended, Event, Running
 from hsgate.core.outcome import Status
-from hsgate.core.overlay import epoch
 from hsgate.core.policy import Work
+from hsgate.core.times import epoch
 from hsgate.metrics import Metrics
+from hsgate.settings import Settings
 from hsgate.store import debts
 from hsgate.store.debts import Debt
 from hsgate.store.queue import Queue

@@ -8,7 +8,6 @@ from twisted.internet.interfaces import IReactorTime
 
 from hsgate import logs
 from hsgate.banks import Banks
-from hsgate.config import Settings
 from hsgate.core import coalesce
 from hsgate.core.machine import Clear, Event, Running
 from hsgate.core.outcome import Report, Status
@@ -16,6 +15,7 @@ from hsgate.core.policy import Work
 from hsgate.core.writes import Mode, Operation, Shape, Stored, Write
 from hsgate.drain.settler import Settler, Unsent
 from hsgate.metrics import Metrics
+from hsgate.settings import Settings
 from hsgate.store import operations, rows
 from hsgate.store.queue import Queue
 from hsgate.upstream.client import Unavailable
@@ -155,7 +155,8 @@ class Courier:
         except Unavailable as failure:
             if synchronous and failure.reply and failure.reply.status == 500:  # This is how extraction fails.
                 return Report(Status.FAILED, error_of(failure.reply))
-            if failure.never_sent:
+            shed = failure.reply and failure.reply.status in (429, 503) and "detail" in failure.reply.json()
+            if failure.never_sent or (synchronous and shed):  # With an id, even that is settled by asking.
                 await self._take_back(parcel)
             raise
         if not reply.ok:

@@ -10,7 +10,6 @@ from twisted.internet.interfaces import IDelayedCall, IReactorTime
 from twisted.internet.task import LoopingCall
 
 from hsgate import logs
-from hsgate.config import Settings
 from hsgate.core.machine import (
     Choosing,
     Clear,
@@ -25,10 +24,10 @@ from hsgate.core.machine import (
     Watching,
     advance,
 )
-from hsgate.core.overlay import iso
-from hsgate.core.policy import Reason, Wait, Why, Work
-from hsgate.drain.planner import Planner, kind_of
-from hsgate.metrics import Metrics
+from hsgate.core.policy import Go, Reason, Wait, Work, decide
+from hsgate.drain.accounts import Accounts
+from hsgate.drain.planner import Planner
+from hsgate.settings import Settings
 from hsgate.store.queue import StoreUnavailable
 from hsgate.upstream.client import Unavailable
 from hsgate.upstream.hindsight import Hindsight, KeyRefused
@@ -53,20 +52,19 @@ class Drain:
         hindsight: Hindsight,
         settings: Callable[[], Settings],
         clock: IReactorTime,
-        metrics: Metrics,
+        accounts: Accounts,
     ) -> None:
         self._planner = planner
         self._workers = {"retain": courier, "consolidation": consolidator}
         self._hindsight = hindsight
         self._settings = settings
         self._clock = clock
-        self._metrics = metrics
+        self._accounts = accounts
         self._loop = LoopingCall(self._tick)
         self._loop.clock = clock
         self._timer: IDelayedCall | None = None
         self._step: Deferred[None] | None = None
         self._woken = False
-        self._waiting: Reason | None = None
         self._listeners: list[Deferred[None]] = []
         self.machine = Machine()
         self.last_tick = clock.seconds()
@@ -100,8 +98,11 @@ class Drain:
             self._set_timer(0)
 
     def write_arrived(self, *, urgent: bool) -> None:
-        if urgent or self._waiting in (Reason.EMPTY, Reason.RETRY, None):
+        if urgent or self._accounts.waiting in (Reason.EMPTY, Reason.RETRY, None):
             self.wake()
+
+    def prospects(self, work: Work) -> Go | Wait:
+        return decide(work, self._planner.situation(self.machine))
 
     def changed(self) -> Deferred[None]:
         """Fires after the next step or tick."""
@@ -147,11 +148,13 @@ class Drain:
             event = await self._guarded_act()
             now, settings = self._clock.seconds(), self._settings()
             self.machine = advance(self.machine, event, now, settings.drain, settings.schedule.next_opening(now))
-            self._note_wait(event)
+            self._accounts.note(event, self.job)
             if isinstance(event, Outage):
                 await self._planner.note_outages(self.machine.outages)
             if isinstance(state, Following | Parking) and isinstance(self.machine.state, Choosing):
-                await self._account_for(state, event, now)
+                self._accounts.close(state, now)
+                if isinstance(state, Following) and isinstance(event, Clear) and state.ended.succeeded:
+                    await self._planner.learn(state.job, now)
         except Exception as error:  # Nothing may stop the drain for good.
             if not isinstance(error, CancelledError | StoreUnavailable):
                 logs.crash("drain_error", error)
@@ -198,28 +201,4 @@ class Drain:
                 return Running() if running else Clear()
 
     def _worker(self, job: Job) -> Worker:
-        return self._workers[kind_of(job.work)]
-
-    def _note_wait(self, event: Event) -> None:
-        if isinstance(event, Wait) and event.reason is not Reason.SPACING and event.reason is not self._waiting:
-            self._waiting = event.reason
-            logs.info("waiting", reason=event.reason, until=event.until and iso(round(event.until)))
-        elif self._waiting and (job := self.job):
-            self._waiting = None
-            logs.info("draining", why=job.why)
-
-    async def _account_for(self, state: Following | Parking, event: Event, now: float) -> None:
-        job = state.job
-        seconds = max(now - job.started, 0)
-        self._metrics.draining.inc(seconds)
-        window = self._settings().schedule.current(job.started)
-        if job.why is Why.WINDOW and window:
-            self._metrics.overrun.inc(max(now - window.end, 0))
-        if isinstance(state, Parking):
-            if state.overdue:
-                self._metrics.timed_out.inc(not job.work.submitted or job.why is Why.RESUMED)
-                logs.warn("overdue", bank=job.work.bank, document=job.work.document)
-            return
-        self._metrics.operation_seconds.labels(kind_of(job.work)).observe(seconds)
-        if state.ended.succeeded and job.undisturbed and isinstance(event, Clear):
-            await self._planner.learn(job.work, seconds)
+        return self._workers[job.work.kind]

@@ -2,29 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import Literal
 
 from twisted.internet.interfaces import IReactorTime
 
 from hsgate import logs
-from hsgate.config import Settings
 from hsgate.core import policy
 from hsgate.core.forecast import Forecast
 from hsgate.core.machine import Job, Machine
-from hsgate.core.policy import Go, Reason, Situation, Wait, Why, Work
+from hsgate.core.policy import Go, Kind, Reason, Situation, Wait, Why
 from hsgate.core.quiet import FREE_GPU, Gpu, Traffic
 from hsgate.drain.controls import Controls
+from hsgate.settings import Settings
 from hsgate.store import backlog, rows
 from hsgate.store.queue import Queue
 from hsgate.upstream import probes
 from hsgate.upstream.client import Client
 
 _OUTAGES_THAT_END_A_FLUSH = 6  # Or it would start again by itself, in the middle of some later day.
-Kind = Literal["retain", "consolidation"]
-
-
-def kind_of(work: Work) -> Kind:
-    return "consolidation" if work.document is None else "retain"
 
 
 class Planner:
@@ -57,8 +51,8 @@ class Planner:
         flushes = list(self._controls.flushes)
         now = self._clock.seconds()
         found = await self._queue.read(backlog.candidates, now, flushes, self._turns)
-        if found.unwatched:
-            return Go(found.unwatched, Why.RESUMED)
+        if found.in_flight:
+            return Go(found.in_flight, Why.RESUMED)
 
         ready = [work for work in (*found.documents, *found.owed) if work.not_before <= now]
         done = [scope for scope in flushes if not any(scope.covers(work.bank, work.document) for work in ready)]
@@ -109,9 +103,11 @@ class Planner:
             return False
         return job.why is not Why.WINDOW or self._settings().schedule.current(self._clock.seconds()) is not None
 
-    async def learn(self, work: Work, seconds: float) -> None:
-        kind = kind_of(work)
-        self.forecasts[kind] = self.forecasts[kind].learn(work.size, seconds)
+    async def learn(self, job: Job, ended: float) -> None:
+        if not job.undisturbed or ended < job.started:
+            return
+        kind = job.work.kind
+        self.forecasts[kind] = self.forecasts[kind].learn(job.work.size, ended - job.started)
         await self._queue.write(rows.set_fact, f"{kind}_forecast", asdict(self.forecasts[kind]))
 
     async def _sample(self) -> None:

@@ -7,14 +7,14 @@ from twisted.internet.interfaces import IReactorTime
 
 from hsgate import logs
 from hsgate.banks import Banks
-from hsgate.config import Settings
 from hsgate.core.callers import Caller
 from hsgate.core.machine import Clear, Ended, Event, Running, Unsure
 from hsgate.core.outcome import Report, Status, Verdict, is_outage, judge, needs_document
-from hsgate.core.overlay import epoch
 from hsgate.core.text import clean
+from hsgate.core.times import epoch
 from hsgate.core.writes import Operation, Shape
 from hsgate.metrics import Metrics
+from hsgate.settings import Settings
 from hsgate.store import operations, rows
 from hsgate.store.queue import Queue
 from hsgate.tracing import Tracer

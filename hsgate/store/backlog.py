@@ -18,8 +18,8 @@ _READY = "coalesce(not_before, 0) <= ?"
 
 @dataclass(frozen=True, slots=True)
 class Candidates:
-    unwatched: Work | None
-    """An operation that Hindsight may be running, and that was not set down on purpose."""
+    in_flight: Work | None
+    """An operation to go back to before anything else: Hindsight may be running it."""
     documents: list[Work]
     owed: list[Work]
 
@@ -39,11 +39,18 @@ def candidates(db: Connection, now: float, flushes: Sequence[Scope], turns: Mapp
     for condition, parameters in map(rows.within, flushes):
         found += _documents(db, f"{condition} AND {_READY} ORDER BY place LIMIT 1", *parameters, now)
 
-    watched = db.execute("SELECT bank, document FROM operations WHERE watched").fetchone()
+    watched = db.execute(
+        # Taking a deleted document out again costs the model nothing, and does not wait for a window.
+        f"""SELECT bank, document FROM operations o CROSS JOIN documents USING (bank, document)
+            WHERE watched
+               OR (revoked AND {_READY} AND EXISTS (SELECT 1 FROM writes WHERE operation = o.id AND NOT dead))
+            ORDER BY watched DESC""",
+        (now,),
+    ).fetchone()
     consolidating = db.execute("SELECT bank, NULL FROM debts WHERE operation IS NOT NULL").fetchone()
-    unwatched = watched or consolidating
+    taken_up = watched or consolidating
     return Candidates(
-        Work(unwatched[0], unwatched[1], submitted=True) if unwatched else None, found, _owed(db, set(banks))
+        Work(taken_up[0], taken_up[1], submitted=True) if taken_up else None, found, _owed(db, set(banks))
     )
 
 

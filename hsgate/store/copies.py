@@ -30,7 +30,7 @@ def backup(queue: Path, target: Path, now: float) -> int:
 
 
 def export(queue: Path, scope: Scope) -> Iterator[Json]:
-    """Each write, oldest first, as a `body` to post to `path`."""
+    """Each write, oldest first, as a retain to post to its `path`. Hindsight ignores the fields added here."""
     condition, parameters = rows.within(scope)
     with database.read_only(queue) as db:
         db.execute("BEGIN")
@@ -39,9 +39,8 @@ def export(queue: Path, scope: Scope) -> Iterator[Json]:
             if row["operation"] in revoked:
                 continue
             sent = row["operation"] or row["landed"]
-            yield {
+            yield rows.load_write(db, row).body | {
                 "write": row["seq"],
                 "state": "submitted" if sent else "set_aside" if row["dead"] else "waiting",
                 "path": f"/v1/default/banks/{quote(row['bank'], safe='')}/memories",
-                "body": rows.load_write(db, row).body,
             }

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import stat
 from pathlib import Path
 
@@ -26,6 +27,8 @@ class Folder:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not self._is_shared():  # Either way, each file is private.
             self.path.chmod(0o700)
+        if shutil.disk_usage(self.path).free < _RESERVE_BYTES // 8:  # Even opening the queue takes room.
+            self.spend_reserve()
         try:
             self._lock.acquire(blocking=False)
         except Timeout:

@@ -91,8 +91,11 @@ def patch(db: Connection, bank: str, name: str, caller: str, changes: Json, up_t
 
 
 def credentials(db: Connection, bank: str, caller: str) -> Caller | None:
+    """Those of a write that is still to reach the bank."""
     row = db.execute(
-        "SELECT caller, headers FROM writes WHERE bank = ? AND caller = ? AND dead = 0 LIMIT 1", (bank, caller)
+        f"""SELECT caller, headers FROM writes
+            WHERE bank = ? AND caller = ? AND dead = 0 AND NOT {_REVOKED} LIMIT 1""",
+        (bank, caller),
     ).fetchone()
     return rows.caller_of(row) if row else None
 

@@ -10,8 +10,8 @@ from twisted.internet.interfaces import IReactorTime
 
 from hsgate.core.callers import Caller
 from hsgate.core.outcome import Report, Status, read_status
-from hsgate.core.overlay import epoch
 from hsgate.core.text import clean, digest
+from hsgate.core.times import epoch
 from hsgate.core.writes import Json, Stored
 from hsgate.upstream.client import Client, Reply, Unavailable
 

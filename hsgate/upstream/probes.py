@@ -7,7 +7,7 @@ from math import isfinite
 from prometheus_client.parser import text_string_to_metric_families
 from twisted.internet.defer import Deferred, gatherResults
 
-from hsgate.config import Probe
+from hsgate.settings import Probe
 from hsgate.upstream.client import Client, Unavailable
 
 _TIMEOUT_SECONDS = 5

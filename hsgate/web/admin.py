@@ -9,12 +9,12 @@ from pydantic_core import from_json
 from twisted.internet.interfaces import IReactorTime
 
 from hsgate import logs
-from hsgate.config import Settings
 from hsgate.core.door import Refusal
 from hsgate.core.pace import PositiveSeconds, Section
 from hsgate.core.writes import Json, Scope
 from hsgate.drain.controls import Controls
 from hsgate.drain.loop import Drain
+from hsgate.settings import Settings
 from hsgate.store import remedies, reports
 from hsgate.store.queue import Queue
 from hsgate.store.remedies import Selection

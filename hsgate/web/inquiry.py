@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hsgate.banks import Banks
-from hsgate.config import Settings
 from hsgate.core.callers import Caller
+from hsgate.settings import Settings
 from hsgate.store.queue import Queue
 from hsgate.upstream.client import Reply
 from hsgate.upstream.hindsight import Hindsight, path_of

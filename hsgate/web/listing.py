@@ -6,7 +6,9 @@ from math import inf
 
 from hsgate.banks import Banks
 from hsgate.core.callers import Caller
-from hsgate.core.overlay import Filter, document_after, epoch
+from hsgate.core.filters import Filter
+from hsgate.core.overlay import document_after
+from hsgate.core.times import epoch
 from hsgate.core.writes import Json
 from hsgate.store import own
 from hsgate.store.queue import Queue
@@ -42,7 +44,8 @@ class Listing:
         query = query_of(request)
         async with self.banks.lock(bank):
             reply = await self.inquiry.ask(request, "documents", query=query)  # Hindsight checks the query too.
-            if reply.absent:  # The bank is not there yet.
+            if reply.absent and await self.queue.read(own.credentials, bank, caller.id) is not None:
+                # The writes were accepted while Hindsight was away, and their bank is yet to be made.
                 await self.banks.admit_queued(caller, bank)
                 reply = await self.inquiry.ask(request, "documents", query=query)
             if not reply.ok:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 from twisted.internet.interfaces import IReactorTime
 
-from hsgate.config import Settings
 from hsgate.core.callers import Caller
-from hsgate.core.overlay import iso
-from hsgate.core.policy import Wait, Work, decide
+from hsgate.core.policy import Wait, Work
+from hsgate.core.times import iso
 from hsgate.drain.loop import Drain
-from hsgate.drain.planner import Planner
+from hsgate.settings import Settings
 from hsgate.store import backlog, receipts
 from hsgate.store.queue import Queue
 from hsgate.store.receipts import Receipt
@@ -29,7 +28,6 @@ class Polls:
     queue: Queue
     inquiry: Inquiry
     drain: Drain
-    planner: Planner
     settings: Callable[[], Settings]
     clock: IReactorTime
 
@@ -88,5 +86,5 @@ class Polls:
     async def _due(self, bank: str, receipt: Receipt) -> float:
         now = self.clock.seconds()
         work = await self.queue.read(backlog.work_of, bank, receipt.document) if receipt.document else None
-        answer = decide(work or Work(bank, "", first_at=now, last_at=now), self.planner.situation(self.drain.machine))
+        answer = self.drain.prospects(work or Work(bank, "", first_at=now, last_at=now))
         return (answer.until or now + _ASK_AGAIN_SECONDS) if isinstance(answer, Wait) else now

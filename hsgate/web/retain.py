@@ -6,17 +6,14 @@ from dataclasses import dataclass
 from twisted.internet.interfaces import IReactorTime
 
 from hsgate.banks import BankRefused, Banks
-from hsgate.config import Settings
 from hsgate.core import door
 from hsgate.core.callers import Caller
 from hsgate.core.door import Refusal, Retain, Rules
-from hsgate.core.policy import Go, decide
 from hsgate.core.windows import DAY
 from hsgate.core.writes import Json, Mode
-from hsgate.drain.loop import Drain
-from hsgate.drain.planner import Planner
 from hsgate.metrics import Metrics
-from hsgate.store import backlog, receipts, rows
+from hsgate.settings import Settings
+from hsgate.store import rows
 from hsgate.store.intake import Arrival, Fate
 from hsgate.store.queue import Queue
 from hsgate.tracing import Tracer
@@ -25,6 +22,7 @@ from hsgate.version import Version
 from hsgate.web.blind import WARY_SECONDS, FailedReads
 from hsgate.web.exchange import header, json_reply, traceparent_of
 from hsgate.web.site import GateRequest
+from hsgate.web.urgency import Urgency
 
 Offload = Callable[[Callable[[], Retain]], Awaitable[Retain]]
 
@@ -38,8 +36,7 @@ class Retains:
     banks: Banks
     version: Version
     failed_reads: FailedReads
-    drain: Drain
-    planner: Planner
+    urgency: Urgency
     offload: Offload
     new_id: Callable[[], str]
     settings: Callable[[], Settings]
@@ -55,8 +52,7 @@ class Retains:
             await self.queue.write(rows.set_fact, "first_started", self._first_started)
 
     async def accept(self, request: GateRequest, caller: Caller) -> Reply:
-        now, name, settings = self.clock.seconds(), request.target.bank, self.settings()
-        traceparent = traceparent_of(request)
+        now, name, traceparent = self.clock.seconds(), request.target.bank, traceparent_of(request)
         retain = await self._parse(request, now)
         if not retain.writes:
             return _acknowledge(retain, name, 0, "empty")
@@ -73,13 +69,7 @@ class Retains:
         if await self._sent_directly(retain, caller, bank):
             return _acknowledge(retain, bank, retain.items_count, "replay")
 
-        urgent = frozenset(
-            write.document
-            for rule in settings.urgent
-            for write in retain.writes
-            if rule.matches(bank, write.tags, not retain.asynchronous)
-        )
-        arrival = Arrival(retain, bank, caller, now, traceparent, urgent)
+        arrival = Arrival(retain, bank, caller, now, traceparent, self.urgency.documents_in(retain, bank))
         accepted = await self.queue.accept(arrival)
         match accepted.fate:
             case Fate.NO_ROOM:
@@ -94,8 +84,7 @@ class Retains:
         if accepted.superseded:
             self.metrics.coalesced.inc(accepted.superseded)
         self.tracer.record("hsgate.accept", traceparent, now, self.clock.seconds(), bank=bank, items=retain.items_count)
-        self.drain.write_arrived(urgent=bool(urgent))
-        applied = bool(urgent) and not retain.asynchronous and await self._applied(arrival)
+        applied = await self.urgency.hand_over(arrival)
         return _acknowledge(retain, bank, retain.items_count, "applied" if applied else "queued")
 
     async def _parse(self, request: GateRequest, now: float) -> Retain:
@@ -113,26 +102,6 @@ class Retains:
         if not (retain.chosen_id and retain.asynchronous and self.clock.seconds() < self._first_started + DAY):
             return False
         return await self.banks.has_operation(caller, bank, retain.chosen_id)
-
-    async def _applied(self, arrival: Arrival) -> bool:
-        """Wait for as long as the write is on its way. Anything else is answered as queued, since it is."""
-        give_up = arrival.at + self.settings().proxy_timeout_seconds
-        for document in arrival.urgent:
-            while self.drain.running and self.clock.seconds() < give_up:
-                changed = self.drain.changed()
-                work = await self.queue.read(backlog.work_of, arrival.bank, document)
-                if not (
-                    work and work.urgent and isinstance(decide(work, self.planner.situation(self.drain.machine)), Go)
-                ):
-                    break
-                if await self._status(arrival) != "pending":
-                    break
-                await changed
-        return await self._status(arrival) == "completed"
-
-    async def _status(self, arrival: Arrival) -> str | None:
-        receipt = await self.queue.read(receipts.find, arrival.retain.receipts[0], arrival.bank, arrival.caller.id)
-        return receipt.status if receipt else None
 
 
 def _acknowledge(retain: Retain, bank: str, items_count: int, outcome: str) -> Reply:

@@ -11,11 +11,11 @@ from twisted.web.resource import IResource
 
 from hsgate import logs
 from hsgate.banks import Banks
-from hsgate.config import Settings
 from hsgate.core.callers import Caller
 from hsgate.core.door import Refusal
 from hsgate.drain.planner import Planner
 from hsgate.metrics import Metrics
+from hsgate.settings import Settings
 from hsgate.store.queue import StoreUnavailable
 from hsgate.upstream.client import Reply, Unavailable
 from hsgate.web.blind import FailedReads

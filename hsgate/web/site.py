@@ -13,7 +13,7 @@ from twisted.web import http, server
 from twisted.web.resource import Resource
 
 from hsgate import logs
-from hsgate.config import Limits
+from hsgate.settings import Limits
 from hsgate.web.routes import Route, Target, classify
 
 _KEPT_IN_MEMORY = 1 << 20

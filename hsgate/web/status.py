@@ -6,15 +6,15 @@ from math import isfinite
 
 from twisted.internet.interfaces import IReactorTime
 
-from hsgate.config import Settings
 from hsgate.core.machine import Following
-from hsgate.core.policy import Reason, Wait, decide
+from hsgate.core.policy import Reason, Wait
 from hsgate.core.windows import DAY
 from hsgate.core.writes import Json
 from hsgate.drain.controls import Controls
 from hsgate.drain.loop import Drain
-from hsgate.drain.planner import Planner, kind_of
+from hsgate.drain.planner import Planner
 from hsgate.metrics import Snapshot
+from hsgate.settings import Settings
 from hsgate.store import backlog, reports, rows
 from hsgate.store.queue import Queue
 from hsgate.version import Version
@@ -95,8 +95,7 @@ class Status:
         works = await self.queue.read(
             lambda db: [backlog.work_of(db, row["bank"], row["document"]) for row in documents]
         )
-        situation = self.planner.situation(self.drain.machine)
-        answers = [decide(work, situation) if work else None for work in works]
+        answers = [self.drain.prospects(work) if work else None for work in works]
         return [
             row
             | (
@@ -152,7 +151,7 @@ class Status:
             return None
         following = isinstance(self.drain.machine.state, Following)
         return {
-            "kind": "follow_on" if following else kind_of(job.work),
+            "kind": "follow_on" if following else job.work.kind,
             "bank": job.work.bank,
             "document": job.work.document,
             "why": job.why,

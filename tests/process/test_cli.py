@@ -45,6 +45,13 @@ def test_an_operators_five_minutes(gate, rig):
     assert gate.cli("page").stdout == f"{gate.url}/admin/#token={gate.token}\n"
 
 
+def test_it_finds_the_gate_despite_a_bad_config_or_a_missing_address(gate):
+    (gate.folder / "bad.yaml").write_text("windos: []")
+    assert gate.cli("status", "--config", "bad.yaml").returncode == 0
+    (gate.data / "address").unlink()
+    assert gate.cli("status", "--config", "config.yaml").returncode == 0
+
+
 def test_drop_asks_first(gate):
     Bank(gate.http, "b").submit("d", "text")
     assert gate.cli("drop").returncode == 2

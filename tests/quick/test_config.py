@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hsgate import config
-from hsgate.config import ConfigError, Settings
+from hsgate.config import ConfigError
+from hsgate.settings import Settings
 from tests.support.processes import ROOT
 
 EXAMPLE = (ROOT / "config.yaml").read_text()

@@ -118,6 +118,18 @@ def test_a_document_that_cannot_be_read_by_its_id_is_never_taken_for_empty(h):
     assert (h.text("my/chunks").count("once"), h.metric("queue_dead")) == (1, 1)
 
 
+@pytest.mark.parametrize("mode", ["append", "replace"])
+@pytest.mark.parametrize(
+    "fault", [lose_reply, lambda _: fail(ConnectionLost()), answer_with(503, {"detail": "busy"}), answer_with(500, {})]
+)
+def test_a_synchronous_batch_in_doubt_is_applied_once(h, mode, fault):
+    h.on_next("POST", "/memories", fault)
+    items = [{"content": text, "document_id": "d", "update_mode": mode} for text in ("one", "two")]
+    h.bank("POST", "/memories", {"items": items})
+    h.run(1.2 * HOUR)
+    assert (h.text("d"), h.metric("queue_depth"), h.metric("queue_dead")) == ("one\ntwo", 0, 0)
+
+
 def test_a_replay_adds_nothing_at_any_time():
     h = Harness()
     chosen = {"operation_id": str(uuid.uuid4())}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hsgate.config import Probe
+from hsgate.settings import Probe
 from hsgate.upstream.probes import reading_from
 from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness
 

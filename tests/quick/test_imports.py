@@ -5,7 +5,7 @@ import ast
 from tests.support.processes import ROOT
 
 LAYERS = [
-    *("core", "config", "logs", "store", "upstream", "metrics", "tracing", "banks", "version", "chores"),
+    *("core", "settings", "config", "logs", "store", "upstream", "metrics", "tracing", "banks", "version", "chores"),
     *("drain", "web", "gate", "systemd", "service", "tap", "cli"),
 ]
 IMPURE = {"twisted", "treq", "klein", "sqlite3", "time", "os", "pathlib", "random", "socket"}

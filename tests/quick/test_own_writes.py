@@ -80,6 +80,23 @@ def test_a_delete_by_alias_reaches_the_queue(h):
     assert (h.document("DELETE", "d", bank="nick").status, h.metric("queue_depth")) == (200, 0)
 
 
+def test_a_bank_deleted_in_mid_operation_is_not_made_again_by_the_gate(h):
+    h.replace("d", "text")
+    start(h)
+    h.bank("DELETE")
+    h.run(60)
+    assert h.bank("GET", "/documents").status == 404
+
+
+def test_what_lands_after_its_bank_was_deleted_goes_again_without_waiting_for_a_window(h):
+    h.replace("d", "text")
+    start(h, delay=600)
+    h.bank("DELETE")
+    h.admin("pause")
+    h.run(700)
+    assert (h.text("d"), h.metric("queue_depth")) == (None, 0)
+
+
 def test_the_bank_is_made_again_after_it_was_deleted(h):
     h.replace("d", "text")
     h.bank("DELETE")

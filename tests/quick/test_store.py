@@ -145,6 +145,6 @@ def test_an_export_has_no_keys_and_can_be_posted(path):
     h.append("a/b", "two", bank="my%20bank", key="SECRET")
     lines = list(copies.export(path, Scope()))
     other = Harness()
-    assert [other.ask("POST", line["path"], line["body"]).status for line in lines] == [200, 200]
+    assert [other.ask("POST", line["path"], line).status for line in lines] == [200, 200]
     other.flush()
     assert ("SECRET" in str(lines), other.text("a/b", "my bank")) == (False, "one\ntwo")

@@ -17,9 +17,9 @@ from twisted.python.failure import Failure
 from twisted.web.client import ResponseDone
 from twisted.web.http_headers import Headers
 
-from hsgate.config import Settings
 from hsgate.core.coalesce import joined
 from hsgate.gate import Gate, World
+from hsgate.settings import Settings
 from hsgate.store import database
 from hsgate.tracing import Tracer
 from tests.support.fake_hindsight import FakeHindsight
