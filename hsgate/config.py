@@ -64,6 +64,10 @@ def parse(content: bytes, environ: Mapping[str, str], source: str = "config") ->
 class _Loader(yaml.BaseLoader):
     """Reads every scalar as text, so that `22:00` is a time and not YAML's base-60 number 1320."""
 
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self.buffer: str = self.buffer.replace("\N{NO-BREAK SPACE}", " ")  # As pasted from a web page.
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = super().construct_mapping(node, deep)
         seen = set()

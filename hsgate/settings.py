@@ -83,6 +83,12 @@ def _header_name(name: str) -> str:
     return name.lower()
 
 
+def _metric_name(name: str) -> str:
+    if not re.fullmatch(r"[a-zA-Z_:][a-zA-Z0-9_:]*", name):
+        raise ValueError("write the series' name alone, such as vllm:num_requests_running; its labels go under labels")
+    return name
+
+
 Minutes = Annotated[int, BeforeValidator(_minutes)]
 Size = Annotated[ByteSize, Field(gt=0)]
 
@@ -104,7 +110,7 @@ _NIGHT = WindowSetting.model_validate({"start": "01:00", "end": "07:00"})
 
 class Probe(Section):
     url: Annotated[str, AfterValidator(_http_url)]
-    metric: str = Field(pattern=r"^[a-zA-Z_:][a-zA-Z0-9_:]*$")
+    metric: Annotated[str, AfterValidator(_metric_name)]
     above: float = 0
     labels: dict[str, str] = Field(default_factory=dict)
 

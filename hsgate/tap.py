@@ -1,6 +1,8 @@
 """`twistd hsgate`: the real world that the gate is built in."""
 
+import ctypes
 import os
+import platform
 import sqlite3
 import sys
 import uuid
@@ -26,6 +28,8 @@ from hsgate.systemd import Notifier
 from hsgate.tracing import tracer_for
 from hsgate.upstream import tokens
 from hsgate.upstream.client import CONNECT_SECONDS, connection_pool
+
+_M_MMAP_THRESHOLD = -3
 
 
 class Options(usage.Options):
@@ -60,6 +64,7 @@ def makeService(options: Options) -> GateService:
         with suppress(ReactorNotRunning):
             reactor.stop()
 
+    _give_large_blocks_back()
     connections = connection_pool(reactor)
     one_at_a_time = DeferredLock()  # Parsing a large body takes several times its size in memory.
     world = World(
@@ -78,6 +83,12 @@ def makeService(options: Options) -> GateService:
     )
     gate = Gate(settings, world)
     return GateService(gate, folder, lambda: config.load(path, os.environ), Notifier(os.environ), fail, reactor)
+
+
+def _give_large_blocks_back() -> None:
+    """Once it has seen a large body, glibc keeps blocks of that size for good, in every thread."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def _endpoint(base_url: str, reactor: Any) -> Any:

@@ -3,5 +3,5 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.contract")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=80)
-settings.register_profile("fuzz", deadline=None, database=None, max_examples=20_000)
+settings.register_profile("fuzz", deadline=None, database=None, max_examples=100_000)
 settings.load_profile("seeded")

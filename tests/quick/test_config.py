@@ -26,6 +26,10 @@ def test_a_file_saved_on_windows_means_the_same(encoding):
     assert parse(text.replace("\n", "\r\n").encode(encoding)) == parse(text) != Settings()
 
 
+def test_no_break_spaces_from_a_web_page_are_spaces():
+    assert parse(FULL.replace(" ", "\xa0")) == parse(FULL)
+
+
 @pytest.mark.parametrize(
     ("written", "minutes"), [("22:00", 1320), ('"22:00"', 1320), ("01:00", 60), ("7:00", 420), ("24:00", 1440)]
 )
