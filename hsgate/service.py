@@ -69,6 +69,7 @@ class GateService(Service):
 
         address = _url_of(self._port.getHost(), secure=settings.listen.startswith(("ssl:", "tls:")))
         with suppress(OSError):  # A full disk must not stop the drain that would empty it.
+            self._folder.address.touch(mode=0o600)
             self._folder.address.write_text(address + "\n")
         now = self._reactor.seconds()
         opening = settings.schedule.next_opening(now)

@@ -8,15 +8,11 @@ import sys
 import uuid
 from contextlib import suppress
 from typing import Any, ClassVar
-from urllib.parse import urlsplit
 
 from twisted.internet.defer import DeferredLock
-from twisted.internet.endpoints import HostnameEndpoint, wrapClientTLS
 from twisted.internet.error import ReactorNotRunning
-from twisted.internet.ssl import optionsForClientTLS
 from twisted.internet.threads import deferToThread
 from twisted.python import usage
-from twisted.web.client import Agent, ProxyAgent
 
 from hsgate import config
 from hsgate.gate import Gate, World
@@ -27,7 +23,7 @@ from hsgate.store.queue import open_pool
 from hsgate.systemd import Notifier
 from hsgate.tracing import tracer_for
 from hsgate.upstream import tokens
-from hsgate.upstream.client import CONNECT_SECONDS, connection_pool
+from hsgate.upstream.connections import Connections
 
 _M_MMAP_THRESHOLD = -3
 
@@ -65,16 +61,15 @@ def makeService(options: Options) -> GateService:
             reactor.stop()
 
     _give_large_blocks_back()
-    connections = connection_pool(reactor)
+    connections = Connections(reactor)
     one_at_a_time = DeferredLock()  # Parsing a large body takes several times its size in memory.
     world = World(
         clock=reactor,
         new_id=lambda: str(uuid.uuid4()),
         pool=open_pool(folder.queue),
         reserve=folder,
-        agent=Agent(reactor, connectTimeout=CONNECT_SECONDS, pool=connections),
-        # ProxyAgent is the one agent that sends a request's target byte for byte.
-        relay_agent=ProxyAgent(_endpoint(settings.hindsight_base_url, reactor), reactor, connections),
+        agent=connections.agent(),
+        relay_agent=connections.verbatim_agent(settings.hindsight_base_url),
         fit=tokens.fit,
         offload=lambda parse: one_at_a_time.run(deferToThread, parse),
         tracer=tracer_for(os.environ),
@@ -89,11 +84,3 @@ def _give_large_blocks_back() -> None:
     """Once it has seen a large body, glibc keeps blocks of that size for good, in every thread."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
-
-
-def _endpoint(base_url: str, reactor: Any) -> Any:
-    url = urlsplit(base_url)
-    assert url.hostname is not None
-    secure = url.scheme == "https"
-    plain = HostnameEndpoint(reactor, url.hostname, url.port or (443 if secure else 80), CONNECT_SECONDS)
-    return wrapClientTLS(optionsForClientTLS(url.hostname), plain) if secure else plain

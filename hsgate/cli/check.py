@@ -6,7 +6,6 @@ from math import isfinite
 from typing import Any
 
 from twisted.internet.defer import Deferred
-from twisted.web.client import Agent
 
 from hsgate.cli.render import plain
 from hsgate.core.times import iso
@@ -14,6 +13,7 @@ from hsgate.core.writes import Json
 from hsgate.settings import Settings
 from hsgate.upstream import probes
 from hsgate.upstream.client import Client, Unavailable
+from hsgate.upstream.connections import Connections
 
 _TIMEOUT_SECONDS = 5
 _WINDOWS_SHOWN = 5
@@ -35,7 +35,7 @@ def examine(settings: Settings) -> Json:
             for span in schedule.upcoming(time.time())[:_WINDOWS_SHOWN]
         ],
     }
-    asking = _ask(settings, Client(Agent(reactor), reactor))
+    asking = _ask(settings, Client(Connections(reactor).agent(), reactor))
     reactor.callWhenRunning(
         lambda: Deferred.fromCoroutine(asking).addCallback(report.update).addBoth(lambda _: reactor.stop())
     )

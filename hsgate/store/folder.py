@@ -1,12 +1,11 @@
 """The data folder, and the small files that live beside the queue."""
 
+import fcntl
 import os
 import secrets
 import shutil
 import stat
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from hsgate.store.database import StoreError
 
@@ -20,18 +19,17 @@ class Folder:
         self.token = path / "admin.token"
         self.address = path / "address"
         self._reserve = path / "reserve"
-        self._lock = FileLock(path / "queue.lock", mode=0o600)
 
     def claim(self) -> None:
-        """Make the folder private and this process its only gate. The claim ends with the process."""
+        """Make the folder private, and this process its only gate for as long as it lives, as a daemon too."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not self._is_shared():  # Either way, each file is private.
             self.path.chmod(0o700)
         if shutil.disk_usage(self.path).free < _RESERVE_BYTES // 8:  # Even opening the queue takes room.
             self.spend_reserve()
         try:
-            self._lock.acquire(blocking=False)
-        except Timeout:
+            fcntl.flock(os.open(self.path / "queue.lock", os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
             raise StoreError(f"Another gate is using {self.queue}. Stop it, or change HINDSIGHT_GATE_DATA.") from None
 
     def admin_token(self) -> str:

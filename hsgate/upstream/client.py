@@ -9,20 +9,9 @@ import treq
 from twisted.internet.defer import Deferred
 from twisted.internet.error import ConnectError, DNSLookupError
 from twisted.internet.interfaces import IReactorTime
-from twisted.web.client import HTTPConnectionPool
 from twisted.web.http import stringToDatetime
 from twisted.web.http_headers import Headers
 from twisted.web.iweb import IAgent
-
-CONNECT_SECONDS = 10
-
-
-def connection_pool(reactor: Any) -> HTTPConnectionPool:
-    pool = HTTPConnectionPool(reactor)
-    pool.maxPersistentPerHost = 128
-    pool.cachedConnectionTimeout = 2  # uvicorn closes an idle connection at 5 s, and a request sent just then is lost.
-    pool._factory.noisy = False
-    return pool
 
 
 @dataclass(frozen=True, slots=True)

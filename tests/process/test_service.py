@@ -40,6 +40,16 @@ def test_what_stops_a_start_is_said_in_one_line(new_gate):
         assert message in line
 
 
+def test_a_daemon_keeps_its_queue_to_itself(new_gate):
+    daemon = new_gate()
+    subprocess.run([part for part in daemon.command if part != "-n"], cwd=daemon.folder, env=daemon.env, check=True)
+    try:
+        wait_for(lambda: daemon.http.get("/healthz"))
+        assert "Another gate" in new_gate(env={"HINDSIGHT_GATE_DATA": str(daemon.data)}).refuses_to_start()
+    finally:
+        os.kill(int((daemon.folder / "twistd.pid").read_text()), signal.SIGTERM)
+
+
 def test_an_acknowledged_write_survives_kill_9(new_gate, rig):
     gate = new_gate().start()
     bank = Bank(gate.http)

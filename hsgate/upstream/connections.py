@@ -1,0 +1,42 @@
+"""Outgoing connections, in one pool."""
+
+from typing import Any
+
+from twisted.internet.endpoints import HostnameEndpoint, wrapClientTLS
+from twisted.internet.interfaces import IStreamClientEndpoint
+from twisted.internet.ssl import optionsForClientTLS
+from twisted.web.client import URI, Agent, HTTPConnectionPool, ProxyAgent
+from twisted.web.iweb import IAgent, IAgentEndpointFactory
+from zope.interface import implementer
+
+_CONNECT_SECONDS = 10
+_NEXT_ADDRESS_SECONDS = 0.03  # Twisted reports even a refused connection only after this long.
+
+
+@implementer(IAgentEndpointFactory)
+class Connections:
+    def __init__(self, reactor: Any) -> None:
+        self._reactor = reactor
+        self._endpoints: dict[tuple[bytes, bytes, int], IStreamClientEndpoint] = {}
+        self._pool = pool = HTTPConnectionPool(reactor)
+        pool.maxPersistentPerHost = 128
+        pool.cachedConnectionTimeout = 2  # uvicorn closes an idle one at 5 s, and a request sent just then is lost.
+        pool._factory.noisy = False
+
+    def agent(self) -> IAgent:
+        agent: IAgent = Agent.usingEndpointFactory(self._reactor, self, self._pool)
+        return agent
+
+    def verbatim_agent(self, url: str) -> IAgent:
+        """For one server. ProxyAgent is the only agent that sends a request's target byte for byte."""
+        return ProxyAgent(self.endpointForURI(URI.fromBytes(url.encode())), self._reactor, self._pool)
+
+    def endpointForURI(self, uri: URI) -> IStreamClientEndpoint:
+        key = (uri.scheme, uri.host, uri.port)
+        if key not in self._endpoints:
+            host = uri.host.decode()
+            plain = HostnameEndpoint(
+                self._reactor, host, uri.port, _CONNECT_SECONDS, attemptDelay=_NEXT_ADDRESS_SECONDS
+            )
+            self._endpoints[key] = wrapClientTLS(optionsForClientTLS(host), plain) if uri.scheme == b"https" else plain
+        return self._endpoints[key]
