@@ -164,10 +164,8 @@ def main():
         with large:
             full = file_mb(large)
             large.admin("flush")
-            began = time.monotonic()
             wait_for(lambda: time.sleep(5) or not large.admin("tally")["flushing"], 3600)
-            rows.append(("Draining it all into a Hindsight that answers at once", f"{time.monotonic() - began:.0f} s"))
             assert large.metric("queue_writes") == 0
-            rows.append(("The file before and after", f"{full:,.0f} MB, {file_mb(large):,.0f} MB"))
+            rows.append(("The file before and after the drain", f"{full:,.0f} MB, {file_mb(large):,.0f} MB"))
             rows.append(("Peak resident memory while draining", f"{resident_mb(large.process.pid, 'VmHWM'):.0f} MB"))
         table(f"With {LARGE:,} documents queued", ["Measure", "Result"], rows)

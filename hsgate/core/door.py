@@ -140,7 +140,7 @@ def _has_too_many_values(body: bytes) -> bool:
 
 def _validate(raw: Json, rules: Rules) -> RetainRequest:
     try:
-        request = RetainRequest.model_validate(raw)
+        request = RetainRequest.model_validate(raw, from_attributes=True)  # As FastAPI does.
     except ValidationError as error:
         problems = error.errors(include_url=False, include_context=False, include_input=False)
         raise Refusal(422, [{**problem, "loc": ["body", *problem["loc"]]} for problem in problems]) from None

@@ -19,6 +19,7 @@ from hsgate.web.exchange import json_reply, query_of
 from hsgate.web.inquiry import Inquiry
 from hsgate.web.site import GateRequest
 
+_TRIES = 2  # An operation lands once. Anything more is other people's writing, which any listing races with.
 _ROWS_PER_PAGE = 2000
 _ROWS_PER_READ = 50  # Listing this many rows costs Hindsight about as much as reading one document.
 
@@ -89,11 +90,21 @@ class _Merge:
 
     async def _stored(self, query: Query, own_answer: Json, queued: set[str]) -> tuple[list[Json], int]:
         """The first of Hindsight's matches that are not queued, enough for the page, and the number of all of them."""
-        total, wanted = own_answer["total"], own_answer["offset"] + own_answer["limit"]
-        if total <= len(own_answer["items"]):
+        if own_answer["total"] <= len(own_answer["items"]):
             rows = [row for row in own_answer["items"] if row["id"] not in queued]
             return rows, len(rows)
-        rows, seen, unseen = [], 0, set(queued)
+        # It takes several requests, between which the operation in flight may land and shift the rows.
+        after = await self._list(query, 1, 0)
+        for _ in range(_TRIES):
+            before = after
+            found = await self._scan(query, before["total"], own_answer["offset"] + own_answer["limit"], queued)
+            if (after := await self._list(query, 1, 0)) == before:
+                break
+        return found
+
+    async def _scan(self, query: Query, total: int, wanted: int, queued: set[str]) -> tuple[list[Json], int]:
+        rows: list[Json] = []
+        seen, unseen = 0, set(queued)
         async for page in self._pages(query, min(wanted + len(queued), _ROWS_PER_PAGE)):
             rows += [row for row in page if row["id"] not in queued][: wanted - len(rows)]
             unseen -= {row["id"] for row in page}
@@ -107,18 +118,21 @@ class _Merge:
         return rows, total - (len(queued) - len(unseen))
 
     async def _pages(self, query: Query, first: int = _ROWS_PER_PAGE) -> AsyncIterator[list[Json]]:
-        conditions = [pair for pair in query if pair[0] not in ("limit", "offset")]
         offset, limit = 0, first
         while True:
-            paging = [("limit", str(limit)), ("offset", str(offset))]
-            reply = await self.inquiry.ask(self.request, "documents", query=conditions + paging)
-            if not reply.ok:
-                raise _Unlistable(reply)
-            page = reply.json()
+            page = await self._list(query, limit, offset)
             yield page["items"]
             offset, limit = offset + len(page["items"]), _ROWS_PER_PAGE
             if not page["items"] or offset >= page["total"]:
                 return
+
+    async def _list(self, query: Query, limit: int, offset: int) -> Json:
+        paged = {"limit": str(limit), "offset": str(offset)}
+        conditions = [pair for pair in query if pair[0] not in paged]
+        reply = await self.inquiry.ask(self.request, "documents", query=[*conditions, *paged.items()])
+        if not reply.ok:
+            raise _Unlistable(reply)
+        return reply.json()
 
     async def _read(self, name: str) -> Json | None:
         rest, query = lookup_of(name)

@@ -160,6 +160,23 @@ def test_a_listing_has_filters_paging_and_total_right(h):
     assert listed(h, "limit=0") == ([], 301)
 
 
+@pytest.mark.parametrize("requests_before", range(4))
+def test_a_listing_is_right_whenever_the_operation_in_flight_lands(h, requests_before):
+    for name in "abc":
+        h.replace(name, "text")
+    h.flush()
+    h.replace("new", "text")
+    start(h)
+    countdown = iter(range(requests_before, -99, -1))
+
+    def land(*_):
+        if next(countdown) == 0:
+            h.hindsight.ops[h.hindsight.retains[-1][2]["operation_id"]].due = h.now
+
+    h.wire.meddle = land
+    assert listed(h, "limit=2") == (["new", "c"], 4)
+
+
 def test_a_caller_sees_and_removes_only_its_own_and_only_if_hindsight_agrees():
     h = Harness(keys={"mine", "theirs"})
     accepted = h.replace("d", "private", key="mine")
