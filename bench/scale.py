@@ -142,7 +142,9 @@ def main():
             rows = [("The 10,000th append ÷ a first", f"{last_append_over_first(large):.2f}")]
             time.sleep(3)
             rows.append(("CPU while waiting for the window", f"{idle_share(large):.2%} of a core"))
-            rows.append(("Peak resident memory so far", f"{resident_mb(large.process.pid, 'VmHWM'):.0f} MB"))
+            rows.append(
+                ("Peak resident memory for all of the above", f"{resident_mb(large.process.pid, 'VmHWM'):.0f} MB")
+            )
 
         with Rig() as rig:
             large.configure(hindsight_base_url=rig.url)
