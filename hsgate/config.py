@@ -11,6 +11,7 @@ from pydantic import (
     ValidationError,
 )
 
+from hsgate.core.text import printable
 from hsgate.settings import Settings
 
 _OVERRIDES = {
@@ -124,4 +125,4 @@ def _keys_at(location: tuple[int | str, ...]) -> list[str]:
 
 
 def _one_line(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:400])
+    return printable(text[:400])

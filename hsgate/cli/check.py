@@ -7,7 +7,7 @@ from typing import Any
 
 from twisted.internet.defer import Deferred
 
-from hsgate.cli.render import plain
+from hsgate.core.text import printable
 from hsgate.core.times import iso
 from hsgate.core.writes import Json
 from hsgate.settings import Settings
@@ -53,7 +53,7 @@ def describe(report: Json) -> Iterator[str]:
     said = (
         f"does not answer: {hindsight['error']}" if hindsight["error"] else f"answers, version {hindsight['version']}"
     )
-    yield plain(f"Hindsight   {hindsight['url']} {said}")
+    yield printable(f"Hindsight   {hindsight['url']} {said}")
     for probe in report["probes"]:
         yield f"Probe       {probe['metric']} " + (
             f"fails: {probe['error']}" if probe["error"] else f"is {probe['value']:g}"

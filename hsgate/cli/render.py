@@ -4,12 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 
+from hsgate.core.text import printable
 from hsgate.core.writes import Json
-
-
-def plain(value: object) -> str:
-    """Ids and errors come from clients, and must not be able to move the cursor or start a line."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
 
 
 def count(number: int, noun: str) -> str:
@@ -47,7 +43,7 @@ def status(report: Json) -> Iterator[str]:
     if counts["consolidations"]:
         yield f"Owed        {count(counts['consolidations'], 'consolidation')}"
     if running:
-        where = plain("/".join(filter(None, (running["bank"], running["document"]))))
+        where = printable("/".join(filter(None, (running["bank"], running["document"]))))
         yield f"Running     {running['kind'].replace('_', '-')} of {where}, for {duration(now - running['since'])}"
     window = "open now" if report["in_window"] else moment(report["next_window"]) if report["next_window"] else "none"
     yield f"Window      {window}{_fit(report) if counts['documents'] else ''}"
@@ -109,9 +105,9 @@ def writes(items: Sequence[Json]) -> Iterator[str]:
     for line, item in zip(lines, items, strict=True):
         yield line
         if item["error"]:
-            yield f"    {plain(item['error'])}"
+            yield f"    {printable(item['error'])}"
         if "content" in item:
-            yield f"    {plain(json.dumps(item['content'], ensure_ascii=False))}"
+            yield f"    {printable(json.dumps(item['content'], ensure_ascii=False))}"
 
 
 def _fit(report: Json) -> str:
@@ -122,6 +118,6 @@ def _fit(report: Json) -> str:
 
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
-    cells = [heads, *([plain(cell) for cell in row] for row in rows)]
+    cells = [heads, *([printable(cell) for cell in row] for row in rows)]
     widths = [min(max(len(cell) for cell in column), 48) for column in zip(*cells, strict=True)]
     return ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells)

@@ -22,7 +22,7 @@ from hsgate.core.writes import Json, Mode, NewWrite, Shape, tags_of
 
 _JSON_TYPE = re.compile(r"\s*application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
 _JSON_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
-MOST_JSON_TOKENS = 1_000_000
+_MOST_JSON_TOKENS = 1_000_000
 _LONGEST_ID = 4096  # It has to fit in a URL. PostgreSQL stops indexing ids sooner than this.
 _METADATA_DEPTH = 4
 
@@ -115,7 +115,7 @@ def _decode(body: bytes, content_type: str, rules: Rules) -> Json:
     if not body:
         raise _invalid("missing", "Field required")
     if _has_too_many_values(body):
-        raise Refusal(413, f"A retain may hold {MOST_JSON_TOKENS} JSON strings, commas and brackets. Split it.")
+        raise Refusal(413, f"A retain may hold {_MOST_JSON_TOKENS} JSON strings, commas and brackets. Split it.")
     try:
         raw = json.loads(body) if _JSON_TYPE.match(content_type) else None
     except json.JSONDecodeError as error:
@@ -133,9 +133,9 @@ def _decode(body: bytes, content_type: str, rules: Rules) -> Json:
 
 def _has_too_many_values(body: bytes) -> bool:
     """Parsed, tiny values take forty times their size in memory."""
-    if len(body) <= MOST_JSON_TOKENS or sum(map(body.count, (b",", b"[", b"{"))) <= MOST_JSON_TOKENS // 2:
+    if len(body) <= _MOST_JSON_TOKENS or sum(map(body.count, (b",", b"[", b"{"))) <= _MOST_JSON_TOKENS // 2:
         return False
-    return next(islice(_JSON_TOKEN.finditer(body), MOST_JSON_TOKENS, None), None) is not None
+    return next(islice(_JSON_TOKEN.finditer(body), _MOST_JSON_TOKENS, None), None) is not None
 
 
 def _validate(raw: Json, rules: Rules) -> RetainRequest:

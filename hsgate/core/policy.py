@@ -93,8 +93,9 @@ class Situation:
     owed: Sequence[Work] = ()
     turns: Mapping[str, int] = field(default_factory=dict)
 
-    def flushing(self, work: Work) -> bool:
-        return any(scope.covers(work.bank, work.document) for scope in self.flushes)
+
+def is_flushing(work: Work, flushes: Sequence[Scope]) -> bool:
+    return any(scope.covers(work.bank, work.document) for scope in flushes)
 
 
 def choose(documents: Sequence[Work], situation: Situation) -> Go | Wait:
@@ -108,7 +109,7 @@ def choose(documents: Sequence[Work], situation: Situation) -> Go | Wait:
 
 def decide(work: Work, situation: Situation) -> Go | Wait:
     now, pace = situation.now, situation.pace
-    flushing = situation.flushing(work)
+    flushing = is_flushing(work, situation.flushes)
     if now < situation.paused_until and not flushing:
         return Wait(Reason.PAUSED, situation.paused_until if isfinite(situation.paused_until) else None)
 

@@ -1,4 +1,4 @@
-"""What Hindsight does to text: the characters it drops, and how it joins an append."""
+"""Text: the characters that Hindsight drops, those that a terminal must not get, and how an append is joined."""
 
 import base64
 import hashlib
@@ -17,6 +17,11 @@ def clean(text: str) -> str:
     if any(_DROPPED.search(text, start, start + _SLICE) for start in range(0, len(text), _SLICE)):
         return "".join(_DROPPED.sub("", text[start : start + _SLICE]) for start in range(0, len(text), _SLICE))
     return text
+
+
+def printable(value: object) -> str:
+    """For a terminal. Ids, errors and keys come from outside, and must not move the cursor or start a line."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))
 
 
 def digest(text: str) -> str:

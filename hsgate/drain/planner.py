@@ -97,7 +97,7 @@ class Planner:
         )
 
     def still_allows(self, job: Job) -> bool:
-        if any(scope.covers(job.work.bank, job.work.document) for scope in self._controls.flushes):
+        if policy.is_flushing(job.work, self._controls.flushes):
             return True
         if job.why is Why.FLUSH or self._controls.paused:
             return False

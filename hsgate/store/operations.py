@@ -9,7 +9,7 @@ from hsgate.core.pace import Pace
 from hsgate.core.writes import Fingerprint, Mode, Operation, Write
 from hsgate.store import debts, rows
 
-_BYTES_PER_TOKEN_AT_MOST = 64  # Counts each write's envelope too. It only bounds what is read to form a run.
+_BYTES_READ_PER_TOKEN = 64  # Counts each write's envelope too. It only bounds what is read to form a run.
 _LARGEST_FOLDED_REPLACE = 16 << 20
 
 
@@ -26,7 +26,7 @@ def first_writes(db: Connection, bank: str, document: str, max_append_tokens: in
     for row in found:
         if not writes:
             appends = row["mode"] == Mode.APPEND
-            budget = max_append_tokens * _BYTES_PER_TOKEN_AT_MOST if appends else _LARGEST_FOLDED_REPLACE
+            budget = max_append_tokens * _BYTES_READ_PER_TOKEN if appends else _LARGEST_FOLDED_REPLACE
         elif row["operation"] or (row["size"] > budget and not row["landed"]):
             break
         else:

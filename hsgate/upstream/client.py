@@ -37,6 +37,11 @@ class Reply:
         """Hindsight's own 404, as opposed to that of a proxy with nothing behind it."""
         return self.status == 404 and "detail" in self.json()
 
+    @property
+    def allowed(self) -> bool:
+        """Hindsight let the caller ask, whether or not it had the thing."""
+        return self.ok or self.absent
+
     def retry_after(self, now: float) -> float | None:
         (value, *_) = self.headers.getRawHeaders(b"retry-after", [b""])
         try:

@@ -10,7 +10,7 @@ from twisted.internet.interfaces import IReactorTime
 
 from hsgate.core.callers import Caller
 from hsgate.core.outcome import Report, Status, read_status
-from hsgate.core.text import clean, digest
+from hsgate.core.text import digest
 from hsgate.core.times import epoch
 from hsgate.core.writes import Json, Stored
 from hsgate.upstream.client import Client, Reply, Unavailable
@@ -69,7 +69,7 @@ def document_in(found: Json | None, document: str) -> Json | None:
 
 
 def error_of(reply: Reply) -> str:
-    return clean(f"HTTP {reply.status}: {reply.json().get('detail', '')}"[:2000])
+    return f"HTTP {reply.status}: {reply.json().get('detail', '')}"
 
 
 class Hindsight:

@@ -55,7 +55,7 @@ class Changes:
         up_to = await self.queue.read(own.newest_seq)
         async with self.banks.lock(bank):
             reply = await self.inquiry.ask(request, "documents", name, body=body)
-            if not (reply.ok or reply.absent):
+            if not reply.allowed:
                 return reply
             sent = json.loads(body)  # Hindsight has checked it.
             changes = {key: sent[key] for key in ("tags", "observation_scopes") if sent.get(key) is not None}
@@ -67,6 +67,6 @@ class Changes:
         up_to = await self.queue.read(own.newest_seq)  # A write acknowledged after the delete came in outlives it.
         async with self.banks.lock(scope.bank):
             reply = await self.inquiry.ask(request, *rest)
-            if not (reply.ok or reply.absent):
+            if not reply.allowed:
                 return reply, 0
             return reply, await self.queue.write(own.delete, scope, caller, up_to, self.clock.seconds())

@@ -137,7 +137,7 @@ class _Merge:
     async def _read(self, name: str) -> Json | None:
         rest, query = lookup_of(name)
         reply = await self.inquiry.ask(self.request, *rest, query=query)
-        if not (reply.ok or reply.absent):
+        if not reply.allowed:
             raise _Unlistable(reply)
         return document_in(reply.json() if reply.ok else None, name)
 

@@ -31,7 +31,7 @@ class Reads:
             return None
         async with self.banks.lock(bank):
             reply = await self.inquiry.ask(request, "documents", name)
-            if not (reply.ok or reply.absent):
+            if not reply.allowed:
                 return reply
             writes, operation = await self.queue.read(own.document, bank, name, caller.id)
         document = document_after(reply.json() if reply.ok else None, writes, operation)

@@ -14,10 +14,9 @@ import pytest
 
 from tests.e2e.conftest import both_releases
 from tests.support.bank import Bank, prose
+from tests.support.harness import ALWAYS
 from tests.support.processes import QUICK, GateProcess, wait_for
 from tests.support.servers import serving
-
-ALWAYS = [{"start": "00:00", "end": "24:00"}]
 
 
 def running_retain(bank):
