@@ -197,6 +197,8 @@ def test_keys(locked_server, tmp_path):
         locked_server.stop()
         stranger.append("e", "sent in an outage")
         assert gate.http.get("/version").json()["api_version"] == locked_server.version
+        assert bank.document("GET", "d").status_code == 502
+        assert bank.retain({"content": "built on a failed read", "document_id": "d"}).status_code == 503
         with pytest.raises(httpx.HTTPStatusError, match="502"):
             bank.document("DELETE", "d").raise_for_status()
         locked_server.start()
@@ -206,3 +208,31 @@ def test_keys(locked_server, tmp_path):
         gate.drain()
         assert bank.text("e") == "sent in an outage"
     assert b"right-key" not in b"".join(path.read_bytes() for path in gate.data.iterdir()) + gate.log.encode()
+
+
+def test_an_operation_that_vanished_is_settled_by_its_document(server, gate, bank):
+    direct = bank.on(server)
+    server.control(delay=1)
+    bank.append("d", "once")
+    gate.admin("flush")
+    operation = running_retain(direct)
+    gate.stop(signal.SIGKILL)
+    assert direct.outcome(operation) == "completed"
+    direct.call("DELETE", f"/operations/{operation}/delete").raise_for_status()
+    gate.start().drain()
+    assert (direct.text("d"), gate.metric("queue_dead")) == ("once", 0)
+
+
+def test_a_replay_adds_nothing_wherever_the_original_went(server, gate, bank):
+    def send(to, text, chosen):
+        item = {"content": text, "document_id": "d", "update_mode": "append"}
+        assert to.retain(item, operation_id=chosen).json()["operation_id"] == chosen
+
+    direct, before_the_swap, after_it = bank.on(server), str(uuid.uuid4()), str(uuid.uuid4())
+    send(direct, "one", before_the_swap)
+    direct.outcome(before_the_swap)
+    for then in (lambda: bank.append("d", "three"), gate.drain, lambda: gate.stop() or gate.start(), gate.drain):
+        send(bank, "one", before_the_swap)
+        send(bank, "two", after_it)
+        then()
+    assert direct.text("d") == "one\ntwo\nthree"
