@@ -133,8 +133,8 @@ def _decode(body: bytes, content_type: str, rules: Rules) -> Json:
 
 def _has_too_many_values(body: bytes) -> bool:
     """Parsed, tiny values take forty times their size in memory."""
-    if len(body) <= _MOST_JSON_TOKENS or sum(map(body.count, (b",", b"[", b"{"))) <= _MOST_JSON_TOKENS // 2:
-        return False
+    if len(body) <= _MOST_JSON_TOKENS or sum(map(body.count, (b",", b"[", b"{"))) <= _MOST_JSON_TOKENS // 3:
+        return False  # Each of those marks brings at most two strings with it.
     return next(islice(_JSON_TOKEN.finditer(body), _MOST_JSON_TOKENS, None), None) is not None
 
 

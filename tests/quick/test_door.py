@@ -82,8 +82,9 @@ def test_each_limit_refuses():
 
 
 def test_a_small_body_cannot_swell_in_memory_or_on_disk():
-    h = Harness(limits={"retain_body_bytes": "4MB"})
+    h = Harness(limits={"retain_body_bytes": "4.9MB"})
     assert h.replace("d", "text", tiny=[[]] * 600_000).status == 413
+    assert h.replace("d", "text", metadata={f"{n:x}": "" for n in range(340_000)}).status == 413
     assert h.replace("d", "[{," * 600_000).status == 200
     items = [{"content": "a", "document_id": str(number)} for number in range(100)]
     assert h.bank("POST", "/memories", {"items": items, "document_tags": ["t" * 100_000]}).status == 413
