@@ -11,8 +11,8 @@ from datetime import UTC, datetime, timedelta
 from http.client import HTTPConnection
 from pathlib import Path
 
-from hsgate.core.pace import Pace
-from tests.support.processes import GateProcess, client, free_port, wait_for
+from hsgate.core.drain_settings import DrainSettings
+from testkit.processes import GateProcess, client, free_port, wait_for
 
 HERE = Path(__file__).parent
 
@@ -39,8 +39,8 @@ def hsgate(folder, upstream, env=None, **settings):
 
 
 def baseline(folder, upstream, env=None, **settings):
-    pace = Pace().model_dump(exclude_none=True)
-    gate = hsgate(folder, upstream, env, **settings | {"drain": pace})
+    drain = DrainSettings().model_dump(exclude_none=True)
+    gate = hsgate(folder, upstream, env, **settings | {"drain": drain})
     gate.command = [sys.executable, HERE / "baseline.py", "config.yaml"]
     return gate
 

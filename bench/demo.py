@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from bench.common import hsgate, scratch, window
 from bench.day import day
-from tests.support.bank import Bank
-from tests.support.rig import Rig
+from testkit.bank import Bank
+from testkit.rig import Rig
 
 
 def send(gate, traffic):
@@ -18,10 +18,10 @@ def send(gate, traffic):
 def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     print("Starting Hindsight. The first time, this installs it too.", flush=True)
-    pace = {"max_attempts": 1, "spacing_seconds": 0.1, "op_poll_interval_seconds": 0.2}
+    drain = {"max_attempts": 1, "spacing_seconds": 0.1, "op_poll_interval_seconds": 0.2}
     with suppress(KeyboardInterrupt), Rig() as rig, scratch() as folder:
         rig.control(delay=0.2, fail_on="unreadable")
-        with hsgate(folder, rig.url, drain=pace, windows=[window(5 * 3600, 360)[0]]) as gate:
+        with hsgate(folder, rig.url, drain=drain, windows=[window(5 * 3600, 360)[0]]) as gate:
             print("Draining yesterday's traffic, and queueing today's.", flush=True)
             send(gate, [*day(seed=1), ("notes", {"document_id": "Vault/Scan 12.md", "content": "An unreadable scan."})])
             gate.flush()

@@ -7,9 +7,9 @@ from contextlib import nullcontext
 
 from bench.common import HERE, baseline, hsgate, percentile, scratch, table, window
 from bench.day import day, final_documents, sentence
-from tests.support.bank import Bank
-from tests.support.processes import client, wait_for
-from tests.support.rig import Rig
+from testkit.bank import Bank
+from testkit.processes import client, wait_for
+from testkit.rig import Rig
 
 CONSOLIDATING = "hsgate with `drain.consolidate`"
 GATES = {

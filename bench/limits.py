@@ -7,7 +7,7 @@ import socket
 import time
 
 from bench.common import hsgate, instant_hindsight, scratch, table
-from tests.support.processes import resident_mb
+from testkit.processes import resident_mb
 
 MIB = 1 << 20
 RETAIN = "/v1/default/banks/b/memories"

@@ -12,13 +12,13 @@ from pathlib import Path
 from statistics import median
 
 from bench.common import Stopwatch, hsgate, instant_hindsight, percentile, scratch, table
-from hsgate.core import door, policy
+from hsgate.config.settings import Settings
+from hsgate.core import parsing, policy
 from hsgate.core.callers import Caller
-from hsgate.settings import Settings
-from hsgate.store import backlog, database, intake
-from tests.support.bank import Bank
-from tests.support.processes import QUICK, resident_mb, wait_for
-from tests.support.rig import Rig
+from hsgate.store import backlog, file, intake
+from testkit.bank import Bank
+from testkit.processes import QUICK, resident_mb, wait_for
+from testkit.rig import Rig
 
 SMALL, LARGE, BANKS = 1000, 100_000, 10
 RETAIN = "/v1/default/banks/bank-0/memories"
@@ -31,13 +31,13 @@ def retain(document, size, **item):
 def fill(gate, documents):
     """Through the gate's own intake, but without HTTP, which would take minutes."""
     gate.data.mkdir()
-    database.prepare(gate.data / "queue.db", database.migrations())
-    rules = door.Rules(64, 100, 1 << 20)
+    file.prepare(gate.data / "queue.db", file.migrations())
+    rules = parsing.Rules(64, 100, 1 << 20)
     with closing(sqlite3.connect(gate.data / "queue.db")) as db, db:
         db.row_factory = sqlite3.Row
         for number in range(documents):
             body = json.dumps(retain(str(uuid.uuid4()), 10_000)).encode()
-            parsed = door.admit(body, "application/json", rules, time.time(), lambda: str(uuid.uuid4()))
+            parsed = parsing.parse_retain(body, "application/json", rules, time.time(), lambda: str(uuid.uuid4()))
             intake.accept(db, [intake.Arrival(parsed, f"bank-{number % BANKS}", Caller.of([]), time.time())], 1 << 40)
 
 
@@ -50,7 +50,7 @@ def timed(work):
 def choosing(gate):
     settings = Settings(windows=[{"start": "00:00", "end": "24:00"}])
     situation = policy.Situation(time.time(), settings.schedule, settings.drain)
-    with database.read_only(gate.data / "queue.db") as db:
+    with file.read_only(gate.data / "queue.db") as db:
         return min(
             timed(lambda: policy.choose(backlog.candidates(db, time.time(), [], {}).documents, situation))
             for _ in range(3)

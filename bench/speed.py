@@ -7,8 +7,8 @@ from statistics import median
 
 from bench.common import HERE, Stopwatch, baseline, hsgate, instant_hindsight, need, nginx, scratch, table
 from bench.day import day, final_documents
-from tests.support.bank import Bank
-from tests.support.rig import Rig
+from testkit.bank import Bank
+from testkit.rig import Rig
 
 ROUNDS, SECONDS = 5, 3
 BANK = "/v1/default/banks/bench"

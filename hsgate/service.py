@@ -13,14 +13,14 @@ from twisted.internet.defer import Deferred, TimeoutError, maybeDeferred
 from twisted.internet.endpoints import serverFromString
 from twisted.internet.task import LoopingCall, deferLater
 
-from hsgate import logs
-from hsgate.config import ConfigError
+from hsgate.app import Gate
+from hsgate.config.loading import ConfigError
+from hsgate.config.settings import NEEDS_RESTART, Settings
 from hsgate.core.times import iso
-from hsgate.gate import Gate
-from hsgate.settings import NEEDS_RESTART, Settings
+from hsgate.store.database import StoreUnavailable
 from hsgate.store.folder import Folder
-from hsgate.store.queue import StoreUnavailable
 from hsgate.systemd import Notifier
+from hsgate.telemetry import logs
 
 _GRACE_SECONDS = 60
 _STALE_TICK_SECONDS = 30
@@ -90,7 +90,7 @@ class GateService(Service):
             await self._gate.site.finish_requests().addTimeout(_GRACE_SECONDS, self._reactor)
         await deferLater(self._reactor, 0.05)  # The last answers are still in their sockets' buffers.
         with suppress(StoreUnavailable):
-            await self._gate.queue.tidy()
+            await self._gate.database.tidy()
         logs.info("stopped")
 
     def _reload(self) -> None:

@@ -14,16 +14,16 @@ from twisted.internet.error import ReactorNotRunning
 from twisted.internet.threads import deferToThread
 from twisted.python import usage
 
-from hsgate import config
-from hsgate.gate import Gate, World
+from hsgate.app import Gate, World
+from hsgate.config import loading
+from hsgate.hindsight import tokens
+from hsgate.hindsight.connections import Connections
 from hsgate.service import GateService
-from hsgate.store import database
+from hsgate.store import file
+from hsgate.store.database import open_pool
 from hsgate.store.folder import Folder
-from hsgate.store.queue import open_pool
 from hsgate.systemd import Notifier
-from hsgate.tracing import tracer_for
-from hsgate.upstream import tokens
-from hsgate.upstream.connections import Connections
+from hsgate.telemetry.tracing import tracer_for
 
 _M_MMAP_THRESHOLD = -3
 
@@ -42,13 +42,13 @@ def makeService(options: Options) -> GateService:
     from twisted.internet import reactor as installed  # Only now has twistd chosen it.
 
     reactor: Any = installed
-    path, folder = config.config_path(options["config"], os.environ), Folder(config.data_folder(os.environ))
+    path, folder = loading.config_path(options["config"], os.environ), Folder(loading.data_folder(os.environ))
     try:
-        settings = config.load(path, os.environ)
+        settings = loading.load(path, os.environ)
         folder.claim()
-        database.prepare(folder.queue, database.migrations())
+        file.prepare(folder.queue, file.migrations())
         token = folder.admin_token()
-    except (config.ConfigError, database.StoreError) as error:
+    except (loading.ConfigError, file.StoreError) as error:
         sys.exit(f"hsgate: {error}")
     except (OSError, sqlite3.Error) as error:
         sys.exit(f"hsgate: cannot use {folder.path} ({error}); set HINDSIGHT_GATE_DATA to a folder that it can write")
@@ -69,15 +69,15 @@ def makeService(options: Options) -> GateService:
         pool=open_pool(folder.queue),
         reserve=folder,
         agent=connections.agent(),
-        relay_agent=connections.verbatim_agent(settings.hindsight_base_url),
-        fit=tokens.fit,
+        proxy_agent=connections.verbatim_agent(settings.hindsight_base_url),
+        count_within_limit=tokens.count_within_limit,
         offload=lambda parse: one_at_a_time.run(deferToThread, parse),
         tracer=tracer_for(os.environ),
         token=token,
-        on_damage=lambda: fail(database.damaged(folder.queue)),
+        on_damage=lambda: fail(file.damaged(folder.queue)),
     )
     gate = Gate(settings, world)
-    return GateService(gate, folder, lambda: config.load(path, os.environ), Notifier(os.environ), fail, reactor)
+    return GateService(gate, folder, lambda: loading.load(path, os.environ), Notifier(os.environ), fail, reactor)
 
 
 def _give_large_blocks_back() -> None:

@@ -9,9 +9,9 @@ import pytest
 
 from hsgate.core.outcome import Status, read_status
 from hsgate.core.text import appended, digest
-from tests.support.bank import Bank, prose
-from tests.support.processes import wait_for
-from tests.support.rig import OLDEST
+from testkit.bank import Bank, prose
+from testkit.processes import wait_for
+from testkit.rig import OLDEST
 
 
 @pytest.fixture

@@ -7,13 +7,13 @@ from typing import Any
 
 from twisted.internet.defer import Deferred
 
+from hsgate.config.settings import Settings
 from hsgate.core.text import printable
 from hsgate.core.times import iso
 from hsgate.core.writes import Json
-from hsgate.settings import Settings
-from hsgate.upstream import probes
-from hsgate.upstream.client import Client, Unavailable
-from hsgate.upstream.connections import Connections
+from hsgate.drain import signals
+from hsgate.hindsight.connections import Connections
+from hsgate.hindsight.http import HttpClient, Unavailable
 
 _TIMEOUT_SECONDS = 5
 _WINDOWS_SHOWN = 5
@@ -35,7 +35,7 @@ def examine(settings: Settings) -> Json:
             for span in schedule.upcoming(time.time())[:_WINDOWS_SHOWN]
         ],
     }
-    asking = _ask(settings, Client(Connections(reactor).agent(), reactor))
+    asking = _ask(settings, HttpClient(Connections(reactor).agent(), reactor))
     reactor.callWhenRunning(
         lambda: Deferred.fromCoroutine(asking).addCallback(report.update).addBoth(lambda _: reactor.stop())
     )
@@ -60,7 +60,7 @@ def describe(report: Json) -> Iterator[str]:
         )
 
 
-async def _ask(settings: Settings, client: Client) -> Json:
+async def _ask(settings: Settings, client: HttpClient) -> Json:
     try:
         reply = await client.request("GET", f"{settings.hindsight_base_url}/version", _TIMEOUT_SECONDS)
         version = reply.json().get("api_version")
@@ -69,5 +69,5 @@ async def _ask(settings: Settings, client: Client) -> Json:
         version, error = None, failure.cause
     return {
         "hindsight": {"url": settings.hindsight_base_url, "version": version, "error": error},
-        "probes": [reading.summary() for reading in await probes.read_all(client, settings.busy)],
+        "probes": [reading.summary() for reading in await signals.read_all(client, settings.busy)],
     }

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 import click
 
-from hsgate import config
 from hsgate.cli import render
 from hsgate.cli.api import Api
+from hsgate.config import loading
+from hsgate.config.settings import Settings
 from hsgate.core.writes import Json, Scope
-from hsgate.settings import Settings
-from hsgate.store import copies
-from hsgate.store.database import StoreError
+from hsgate.store import backup as backups
+from hsgate.store.file import StoreError
 from hsgate.store.folder import Folder
 
 F = TypeVar("F", bound=Callable[..., None])
@@ -31,7 +31,7 @@ class BadConfig(click.ClickException):
 
 
 def _remember_config(context: click.Context, _: object, path: str | None) -> None:
-    context.obj = config.config_path(path, os.environ)
+    context.obj = loading.config_path(path, os.environ)
 
 
 def _seconds(_: object, __: object, text: str | None) -> float | None:
@@ -203,7 +203,7 @@ def check(as_json: bool) -> None:
 def backup(file: Path, as_json: bool) -> None:
     """Copy the queue to a new FILE. The copy holds content and keys."""
     with _file_errors():
-        writes = copies.backup(_folder().queue, file, time.time())
+        writes = backups.backup(_folder().queue, file, time.time())
     _print({"file": str(file), "writes": writes}, as_json, [f"Copied {render.count(writes, 'write')}."])
 
 
@@ -213,7 +213,7 @@ def backup(file: Path, as_json: bool) -> None:
 def export(bank: str | None, document: str | None) -> None:
     """Print writes as JSON Lines, without keys: each line is a retain to post to its `path`."""
     with _file_errors():
-        for line in copies.export(_folder().queue, Scope(bank, document)):
+        for line in backups.export(_folder().queue, Scope(bank, document)):
             click.echo(json.dumps(line))
 
 
@@ -230,13 +230,13 @@ def page() -> None:
 
 
 def _folder() -> Folder:
-    return Folder(config.data_folder(os.environ))
+    return Folder(loading.data_folder(os.environ))
 
 
 def _settings() -> Settings:
     try:
-        return config.load(click.get_current_context().obj, os.environ)
-    except config.ConfigError as error:
+        return loading.load(click.get_current_context().obj, os.environ)
+    except loading.ConfigError as error:
         raise BadConfig(str(error)) from None
 
 

@@ -11,7 +11,7 @@ from itertools import takewhile
 
 from hsgate.core.schema import parse_timestamp
 from hsgate.core.text import appended, digest, turns_of
-from hsgate.core.writes import Fingerprint, Json, Mode, Shape, Stored, Write
+from hsgate.core.writes import Fingerprint, Json, Mode, RemoteDocument, Shape, Write
 
 # Fields in which the writes of one run may differ. Any other difference, in an unknown field too, ends the run.
 _MERGEABLE = {"content", "timestamp", "tags", "metadata", "entities", "update_mode", "resolve_entities"}
@@ -23,7 +23,7 @@ class Submission:
     fingerprint: Fingerprint
 
 
-def first_run(writes: Sequence[Write], stored: Stored | None, zone: tzinfo) -> list[Write]:
+def first_run(writes: Sequence[Write], stored: RemoteDocument | None, zone: tzinfo) -> list[Write]:
     """The longest run of first writes that one request can reproduce, before any limit on tokens."""
     head = writes[0]
     if head.landed:
@@ -50,12 +50,12 @@ def joined(texts: Sequence[str], as_lines: bool) -> str:
     return "\n".join(texts) if as_lines else appended(None, texts)
 
 
-def joins_as_lines(stored: Stored | None) -> bool:
+def joins_as_lines(stored: RemoteDocument | None) -> bool:
     """Once a document is plain text, even conversations are added to it line by line, as they were sent."""
     return bool(stored and stored.text and turns_of(stored.text) is None)
 
 
-def compose(run: Sequence[Write], stored: Stored | None, *, oversized: bool = False) -> Submission:
+def compose(run: Sequence[Write], stored: RemoteDocument | None, *, oversized: bool = False) -> Submission:
     head = run[0]
     before = stored.text if stored else None
     if head.landed and before:
@@ -75,13 +75,13 @@ def compose(run: Sequence[Write], stored: Stored | None, *, oversized: bool = Fa
     return Submission(_body(run, stored, text, Mode.APPEND), _fingerprint(Mode.APPEND, stored, after, text))
 
 
-def has_moved_on(write: Write, stored: Stored | None) -> bool:
+def has_moved_on(write: Write, stored: RemoteDocument | None) -> bool:
     """Whether the document changed while the write was out of the live queue."""
     changed = stored is not None and write.absent_since is not None and stored.updated_at > write.absent_since
     return changed or write.overtaken is not None
 
 
-def objection(write: Write, stored: Stored | None) -> str | None:
+def objection(write: Write, stored: RemoteDocument | None) -> str | None:
     """Why a write that comes back from being set aside, or from a backup, must not be sent."""
     if not has_moved_on(write, stored) or write.landed:
         return None
@@ -113,11 +113,11 @@ def _kin(write: Write, zone: tzinfo) -> object:
     )
 
 
-def _replace(run: Sequence[Write], stored: Stored | None, text: str) -> Submission:
+def _replace(run: Sequence[Write], stored: RemoteDocument | None, text: str) -> Submission:
     return Submission(_body(run, stored, text, Mode.REPLACE), _fingerprint(Mode.REPLACE, None, text))
 
 
-def _body(run: Sequence[Write], stored: Stored | None, text: str, mode: Mode) -> Json:
+def _body(run: Sequence[Write], stored: RemoteDocument | None, text: str, mode: Mode) -> Json:
     newest = run[-1]
     # Content of nothing but control characters is taken and stored blank, while blank content is refused.
     item = newest.items[0] | {"content": "\x01" + text if not text or text.isspace() else text}
@@ -132,7 +132,7 @@ def _body(run: Sequence[Write], stored: Stored | None, text: str, mode: Mode) ->
     return newest.body | {"items": [item]}
 
 
-def _fingerprint(mode: Mode, stored: Stored | None, after: str, added: str | None = None) -> Fingerprint:
+def _fingerprint(mode: Mode, stored: RemoteDocument | None, after: str, added: str | None = None) -> Fingerprint:
     return Fingerprint(
         after=digest(after),
         length=len(after),

@@ -3,8 +3,8 @@
 The drain does one thing at a time. Each state names that thing, the shell does it when `due`
 comes and reports an event, and `advance` gives the next state.
 
-    Choosing --Go--> Starting --Running--> Watching --Ended--> Following --Clear--> Choosing
-                                              `--past the deadline--> Parking --> Choosing
+    Choosing --Go--> Starting --Running--> Polling --Ended--> AwaitingFollowOn --Idle--> Choosing
+                                              `--past the deadline--> Postponing --> Choosing
 
 Nothing here needs to survive a crash. The queue records any operation that Hindsight may have,
 and Choosing takes that up again before anything else.
@@ -14,18 +14,18 @@ from dataclasses import dataclass, field, replace
 from math import inf
 
 from hsgate.core.callers import Caller
-from hsgate.core.pace import Pace
-from hsgate.core.policy import Go, Wait, Why, Work
+from hsgate.core.drain_settings import DrainSettings
+from hsgate.core.policy import Go, Trigger, Wait, Work
 
-OVERDUE_BEFORE_REST = 3
-_GLANCE_SECONDS = 60  # All the time given to an operation that was overdue before, or that may not be running at all.
+OVERDUE_BEFORE_COOLDOWN = 3
+_RECHECK_SECONDS = 60  # All the time given to an operation that was overdue before, or that may not be running at all.
 _LONGEST_RETRY_AFTER = 3600
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
     work: Work
-    why: Why
+    trigger: Trigger
     started: float
     undisturbed: bool = True
     """Watched from start to end with no outage, so its duration is worth learning from."""
@@ -40,7 +40,7 @@ class Running:
 
 
 @dataclass(frozen=True, slots=True)
-class Unsure:
+class InDoubt:
     """It is not known to be running, but may yet land."""
 
 
@@ -54,7 +54,7 @@ class Ended:
 
 
 @dataclass(frozen=True, slots=True)
-class Clear:
+class Idle:
     """There is nothing, or nothing more, to wait for."""
 
 
@@ -63,7 +63,7 @@ class Outage:
     retry_after: float | None = None
 
 
-Event = Go | Wait | Running | Unsure | Ended | Clear | Outage
+Event = Go | Wait | Running | InDoubt | Ended | Idle | Outage
 
 
 # States.
@@ -80,12 +80,12 @@ class Starting:
 
 
 @dataclass(frozen=True, slots=True)
-class Watching:
+class Polling:
     job: Job
 
 
 @dataclass(frozen=True, slots=True)
-class Parking:
+class Postponing:
     job: Job
     until: float
     overdue: bool
@@ -93,13 +93,13 @@ class Parking:
 
 
 @dataclass(frozen=True, slots=True)
-class Following:
+class AwaitingFollowOn:
     job: Job
     ended: Ended
     deadline: float
 
 
-State = Choosing | Starting | Watching | Parking | Following
+State = Choosing | Starting | Polling | Postponing | AwaitingFollowOn
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,60 +109,60 @@ class Machine:
     outages: int = 0
     outage_until: float = -inf
     overdue: int = 0
-    rest_until: float = -inf
+    cooldown_until: float = -inf
     last_started: float = -inf
     last_ended: float = -inf
 
 
-def advance(machine: Machine, event: Event, now: float, pace: Pace, next_opening: float | None) -> Machine:
+def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, next_opening: float | None) -> Machine:
     def to(state: State, wait: float = 0) -> Machine:
         return replace(machine, state=state, due=now + wait)
 
     state = machine.state
     if isinstance(event, Outage):
-        wait = max(pace.outage_wait(machine.outages + 1), min(event.retry_after or 0, _LONGEST_RETRY_AFTER))
+        wait = max(drain.outage_wait(machine.outages + 1), min(event.retry_after or 0, _LONGEST_RETRY_AFTER))
         machine = replace(machine, outages=machine.outages + 1, outage_until=now + wait)
-        if isinstance(state, Watching) and now >= state.job.started + pace.op_deadline_seconds:
-            return to(Parking(state.job, now + 2 * wait, overdue=False))
-        if isinstance(state, Watching) or (isinstance(state, Following) and now < state.deadline):
+        if isinstance(state, Polling) and now >= state.job.started + drain.op_deadline_seconds:
+            return to(Postponing(state.job, now + 2 * wait, overdue=False))
+        if isinstance(state, Polling) or (isinstance(state, AwaitingFollowOn) and now < state.deadline):
             return to(replace(state, job=replace(state.job, undisturbed=False)), wait)
         return to(Choosing(), wait)
 
     match state, event:
         case Choosing(), Wait(until=until):
-            return to(state, min(pace.poll_interval_seconds, inf if until is None else until - now))
-        case Choosing(), Go(work, Why.RESUMED):
-            return to(Watching(Job(work, Why.RESUMED, now, undisturbed=False)))
-        case Choosing(), Go(work, why):
-            return to(Starting(Job(work, why, now, undisturbed=not work.submitted)))
+            return to(state, min(drain.poll_interval_seconds, inf if until is None else until - now))
+        case Choosing(), Go(work, Trigger.RESUMED):
+            return to(Polling(Job(work, Trigger.RESUMED, now, undisturbed=False)))
+        case Choosing(), Go(work, trigger):
+            return to(Starting(Job(work, trigger, now, undisturbed=not work.submitted)))
 
-        case Starting(job), Running() | Unsure():
+        case Starting(job), Running() | InDoubt():
             machine = replace(machine, last_started=machine.last_started if job.work.submitted else now)
-            return to(Watching(job), pace.op_poll_interval_seconds)
+            return to(Polling(job), drain.op_poll_interval_seconds)
 
-        case Watching(job), Unsure() if now >= job.started + _GLANCE_SECONDS:
-            return to(Parking(job, now + _GLANCE_SECONDS, overdue=False))
-        case Watching(job), Running(overdue_before) if now >= job.started + min(
-            pace.op_deadline_seconds, _GLANCE_SECONDS if overdue_before else inf
+        case Polling(job), InDoubt() if now >= job.started + _RECHECK_SECONDS:
+            return to(Postponing(job, now + _RECHECK_SECONDS, overdue=False))
+        case Polling(job), Running(overdue_before) if now >= job.started + min(
+            drain.op_deadline_seconds, _RECHECK_SECONDS if overdue_before else inf
         ):
-            soon = now + pace.op_deadline_seconds
+            soon = now + drain.op_deadline_seconds
             overdue = machine.overdue + (not overdue_before)
-            if overdue >= OVERDUE_BEFORE_REST:
-                machine, overdue = replace(machine, rest_until=next_opening or soon), 0
+            if overdue >= OVERDUE_BEFORE_COOLDOWN:
+                machine, overdue = replace(machine, cooldown_until=next_opening or soon), 0
             machine = replace(machine, overdue=overdue)
             until = soon if job.work.urgent else next_opening or soon
-            return to(Parking(job, until, overdue=True, again=overdue_before))
-        case Watching(), Running() | Unsure():
-            return to(state, pace.op_poll_interval_seconds)
+            return to(Postponing(job, until, overdue=True, again=overdue_before))
+        case Polling(), Running() | InDoubt():
+            return to(state, drain.op_poll_interval_seconds)
 
-        case Starting(job) | Watching(job), Ended() as ended:
+        case Starting(job) | Polling(job), Ended() as ended:
             machine = replace(machine, outages=0, overdue=0, last_started=max(machine.last_started, job.started))
-            return to(Following(job, ended, now + pace.follow_on_deadline_seconds))
-        case Following(deadline=deadline), Running() if now < deadline:
-            return to(state, pace.op_poll_interval_seconds)
-        case Following() | Parking(), Running() | Clear():
+            return to(AwaitingFollowOn(job, ended, now + drain.follow_on_deadline_seconds))
+        case AwaitingFollowOn(deadline=deadline), Running() if now < deadline:
+            return to(state, drain.op_poll_interval_seconds)
+        case AwaitingFollowOn() | Postponing(), Running() | Idle():
             machine = replace(machine, last_ended=now)
             return to(Choosing())
-        case Starting() | Watching(), Clear():
+        case Starting() | Polling(), Idle():
             return to(Choosing())
     raise AssertionError(f"{type(event).__name__} cannot happen while {type(state).__name__}")

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from hsgate.core.pace import Pace
+from hsgate.core.drain_settings import DrainSettings
 from hsgate.core.text import digest
-from hsgate.core.writes import Fingerprint, Json, Operation, Shape, Stored
+from hsgate.core.writes import Fingerprint, Json, Operation, RemoteDocument, Shape
 
 FAILURES_THAT_MEAN_OUTAGE = 3
 _TRANSIENT = re.compile(r"connect|timeout|timed out|rate.?limit|unavailable|(code:|HTTP) (429|5\d\d)", re.IGNORECASE)
@@ -99,20 +99,22 @@ class Verdict(Enum):
 
 
 def needs_document(operation: Operation, status: Status) -> bool:
-    if operation.shape is Shape.LOOSE or status is Status.REFUSED:
+    if operation.shape is Shape.NO_ID_BATCH or status is Status.REFUSED:
         return False
     return status is not Status.DONE or operation.fingerprint.twice is not None
 
 
-def judge(operation: Operation, status: Status, stored: Stored | None, now: float, pace: Pace) -> Verdict:
+def judge(
+    operation: Operation, status: Status, stored: RemoteDocument | None, now: float, drain: DrainSettings
+) -> Verdict:
     """The verdict on an operation that is not running."""
     adds = operation.fingerprint.before is not None
-    synchronous = operation.shape is Shape.SHARED
+    synchronous = operation.shape is Shape.SAME_ID_BATCH
     text, known_digest = (stored.text, stored.digest) if stored else ("", None)
     effect = effect_on(text, operation.fingerprint, known_digest)
     repair = Verdict.UNKNOWABLE if text is None else Verdict.REPAIR
     # Hindsight drops synchronous work with its connection, and a replace does no harm twice.
-    patience = pace.submit_timeout_seconds if synchronous and not adds else pace.op_deadline_seconds
+    patience = drain.submit_timeout_seconds if synchronous and not adds else drain.op_deadline_seconds
     waited = 0 if operation.unsure_since is None else now - operation.unsure_since
     may_yet_land = status in (Status.STOPPING, Status.MISSING) and waited < patience
 
@@ -130,7 +132,7 @@ def judge(operation: Operation, status: Status, stored: Stored | None, now: floa
         return Verdict.UNSENT
     if may_yet_land and effect is not Effect.LANDED:
         return Verdict.UNSURE
-    if effect is Effect.UNCLEAR or (operation.shape is Shape.LOOSE and status is Status.MISSING):
+    if effect is Effect.UNCLEAR or (operation.shape is Shape.NO_ID_BATCH and status is Status.MISSING):
         return Verdict.UNKNOWABLE
     return Verdict.FAILED
 

@@ -29,7 +29,7 @@ def document_after(stored: Json | None, writes: Sequence[Write], operation: Oper
     newest = writes[-1]
     first_item = newest.items[0]
     labelled = newest.body
-    if newest.mode is Mode.APPEND and newest.shape is Shape.SHARED and as_conversation([text]):
+    if newest.mode is Mode.APPEND and newest.shape is Shape.SAME_ID_BATCH and as_conversation([text]):
         labelled = labelled | {"items": [first_item]}  # Items that join into a conversation become the first.
     params = {key: first_item[key] for key in _RETAIN_PARAMS if first_item.get(key)}
     moment = parse_timestamp(first_item["timestamp"])

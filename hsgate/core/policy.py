@@ -6,9 +6,9 @@ from enum import StrEnum
 from math import inf, isfinite
 from typing import Literal
 
+from hsgate.core.busy import FREE_GPU, Gpu, Traffic
+from hsgate.core.drain_settings import DrainSettings
 from hsgate.core.forecast import Forecast
-from hsgate.core.pace import Pace
-from hsgate.core.quiet import FREE_GPU, Gpu, Traffic
 from hsgate.core.windows import DAY, Schedule, Span
 from hsgate.core.writes import Scope
 
@@ -41,7 +41,7 @@ class Work:
         return "consolidation" if self.document is None else "retain"
 
 
-class Why(StrEnum):
+class Trigger(StrEnum):
     FLUSH = "flush"
     URGENT = "urgent"
     MAX_AGE = "max_age"
@@ -50,12 +50,12 @@ class Why(StrEnum):
     RESUMED = "resumed"
 
 
-class Reason(StrEnum):
+class WaitReason(StrEnum):
     EMPTY = "empty"
     PAUSED = "paused"
     OUTAGE = "outage"
     RETRY = "retry"
-    RESTING = "resting"
+    COOLDOWN = "resting"
     OUTSIDE_WINDOW = "outside_window"
     DOES_NOT_FIT = "does_not_fit"
     BUSY = "busy"
@@ -66,12 +66,12 @@ class Reason(StrEnum):
 @dataclass(frozen=True, slots=True)
 class Go:
     work: Work
-    why: Why
+    trigger: Trigger
 
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    reason: Reason
+    reason: WaitReason
     until: float | None = None
 
 
@@ -79,11 +79,11 @@ class Wait:
 class Situation:
     now: float
     schedule: Schedule
-    pace: Pace
+    drain: DrainSettings
     paused_until: float = -inf
     flushes: Sequence[Scope] = ()
     outage_until: float = -inf
-    rest_until: float = -inf
+    cooldown_until: float = -inf
     last_ended: float = -inf
     last_started: float = -inf
     traffic: Traffic = field(default_factory=Traffic)
@@ -104,37 +104,37 @@ def choose(documents: Sequence[Work], situation: Situation) -> Go | Wait:
     if going := [answer for answer in answers if isinstance(answer, Go)]:
         return min(going, key=lambda go: _rank(go, situation))
     waits = [answer for answer in answers if isinstance(answer, Wait)]
-    return min(waits, key=lambda wait: inf if wait.until is None else wait.until, default=Wait(Reason.EMPTY))
+    return min(waits, key=lambda wait: inf if wait.until is None else wait.until, default=Wait(WaitReason.EMPTY))
 
 
 def decide(work: Work, situation: Situation) -> Go | Wait:
-    now, pace = situation.now, situation.pace
+    now, drain = situation.now, situation.drain
     flushing = is_flushing(work, situation.flushes)
     if now < situation.paused_until and not flushing:
-        return Wait(Reason.PAUSED, situation.paused_until if isfinite(situation.paused_until) else None)
+        return Wait(WaitReason.PAUSED, situation.paused_until if isfinite(situation.paused_until) else None)
 
-    why: Why | Wait
+    trigger: Trigger | Wait
     if work.urgent:
-        why = Why.URGENT
+        trigger = Trigger.URGENT
     elif flushing:
-        why = Why.FLUSH
-    elif pace.max_age_seconds and now >= work.first_at + pace.max_age_seconds:
-        why = Why.MAX_AGE
+        trigger = Trigger.FLUSH
+    elif drain.max_age_seconds and now >= work.first_at + drain.max_age_seconds:
+        trigger = Trigger.MAX_AGE
     else:
-        why = _off_peak(work, situation)
-    if isinstance(why, Wait):
-        aged_at = work.first_at + pace.max_age_seconds if pace.max_age_seconds else None
-        return Wait(why.reason, aged_at) if aged_at and aged_at < (why.until or inf) else why
+        trigger = _off_peak(work, situation)
+    if isinstance(trigger, Wait):
+        aged_at = work.first_at + drain.max_age_seconds if drain.max_age_seconds else None
+        return Wait(trigger.reason, aged_at) if aged_at and aged_at < (trigger.until or inf) else trigger
 
     for reason, until in (
-        (Reason.OUTAGE, situation.outage_until),
-        (Reason.RETRY, work.not_before),
-        (Reason.RESTING, situation.rest_until if why is Why.MAX_AGE else -inf),
-        (Reason.SPACING, -inf if work.urgent else min(situation.last_ended, now) + pace.spacing_seconds),
+        (WaitReason.OUTAGE, situation.outage_until),
+        (WaitReason.RETRY, work.not_before),
+        (WaitReason.COOLDOWN, situation.cooldown_until if trigger is Trigger.MAX_AGE else -inf),
+        (WaitReason.SPACING, -inf if work.urgent else min(situation.last_ended, now) + drain.spacing_seconds),
     ):
         if now < until:
             return Wait(reason, until)
-    return Go(work, why)
+    return Go(work, trigger)
 
 
 def after_turn(turns: Mapping[str, int], bank: str) -> dict[str, int]:
@@ -143,35 +143,35 @@ def after_turn(turns: Mapping[str, int], bank: str) -> dict[str, int]:
     return {bank: 1} if taken >= TURNS_PER_ROUND else {**turns, bank: taken + 1}
 
 
-def _off_peak(work: Work, situation: Situation) -> Why | Wait:
-    now, pace, gpu = situation.now, situation.pace, situation.gpu
+def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
+    now, drain, gpu = situation.now, situation.drain, situation.gpu
     window, opening = situation.schedule.current(now), situation.schedule.next_opening(now)
-    if now < situation.rest_until:
-        return Wait(Reason.RESTING, situation.rest_until)
+    if now < situation.cooldown_until:
+        return Wait(WaitReason.COOLDOWN, situation.cooldown_until)
 
     if window and _fits(work, window, situation):
-        why = Why.WINDOW
+        trigger = Trigger.WINDOW
     elif (
-        pace.idle_seconds
-        and now >= gpu.idle_since + pace.idle_seconds
-        and (work.document is None or now >= work.last_at + pace.settle_seconds)
+        drain.idle_seconds
+        and now >= gpu.idle_since + drain.idle_seconds
+        and (work.document is None or now >= work.last_at + drain.settle_seconds)
     ):
-        why = Why.IDLE
+        trigger = Trigger.IDLE
     else:
-        return Wait(Reason.DOES_NOT_FIT if window else Reason.OUTSIDE_WINDOW, opening)
+        return Wait(WaitReason.DOES_NOT_FIT if window else WaitReason.OUTSIDE_WINDOW, opening)
 
-    if now < (until := gpu.not_busy_since + pace.quiet_seconds):
-        return Wait(Reason.BUSY, until if isfinite(until) else None)
-    if now < (until := situation.traffic.holds_until(now, pace.quiet_seconds)):
-        return Wait(Reason.RECALL, until)
-    return why
+    if now < (until := gpu.not_busy_since + drain.quiet_seconds):
+        return Wait(WaitReason.BUSY, until if isfinite(until) else None)
+    if now < (until := situation.traffic.holds_until(now, drain.quiet_seconds)):
+        return Wait(WaitReason.RECALL, until)
+    return trigger
 
 
 def _fits(work: Work, window: Span, situation: Situation) -> bool:
     if work.submitted or _opens_the_window(work, window, situation):
         return True
     needed = _seconds_for(work, situation)
-    if work.document is not None and situation.pace.consolidate:
+    if work.document is not None and situation.drain.consolidate:
         # Leave time for the consolidations owed, this document's included.
         owed = {debt.bank: debt.size for debt in situation.owed}
         owed[work.bank] = owed.get(work.bank, 0) + work.size
@@ -185,7 +185,7 @@ def _opens_the_window(work: Work, window: Span, situation: Situation) -> bool:
     if situation.last_started >= window.start or now > (window.start + window.end) / 2:
         return False
     needed = _seconds_for(work, situation)
-    if work.document is not None and situation.pace.consolidate:
+    if work.document is not None and situation.drain.consolidate:
         needed += _seconds_for(Work(work.bank, None, work.size), situation)
     return needed > _USABLE_SHARE * situation.schedule.longest(now) or now - work.first_at > _LONGEST_WAIT_FOR_A_FIT
 
@@ -198,9 +198,9 @@ def _seconds_for(work: Work, situation: Situation) -> float:
 def _rank(go: Go, situation: Situation) -> tuple[int, bool, int]:
     work = go.work
     window = situation.schedule.current(situation.now)
-    if go.why is Why.URGENT:
+    if go.trigger is Trigger.URGENT:
         place = 0
-    elif go.why is Why.WINDOW and window and _opens_the_window(work, window, situation):
+    elif go.trigger is Trigger.WINDOW and window and _opens_the_window(work, window, situation):
         place = 1
     elif work.document is not None:
         place = 3

@@ -13,9 +13,9 @@ Json = dict[str, Any]
 class Shape(StrEnum):
     SINGLE = "single"
     """One item. Only these merge."""
-    SHARED = "shared"
+    SAME_ID_BATCH = "shared"
     """Several items with one id, which Hindsight takes only in a synchronous request."""
-    LOOSE = "loose"
+    NO_ID_BATCH = "loose"
     """Several items with no id. Hindsight names their document, so the queue's name for it is provisional."""
 
 
@@ -119,7 +119,7 @@ class Operation:
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class RemoteDocument:
     """A document as Hindsight holds it. `text` is None where the bank keeps none, or the id cannot be read by."""
 
     text: str | None = field(repr=False)

@@ -7,15 +7,15 @@ from sqlite3 import Connection
 
 from twisted.internet.interfaces import IReactorTime
 
-from hsgate import logs
 from hsgate.core.writes import Scope
 from hsgate.store import backlog, rows
-from hsgate.store.queue import Queue
+from hsgate.store.database import Database
+from hsgate.telemetry import logs
 
 
 class Controls:
-    def __init__(self, queue: Queue, clock: IReactorTime) -> None:
-        self._queue = queue
+    def __init__(self, database: Database, clock: IReactorTime) -> None:
+        self._database = database
         self._clock = clock
         self.paused_until = -inf
         self.flushes: list[Scope] = []
@@ -25,8 +25,8 @@ class Controls:
         return self._clock.seconds() < self.paused_until
 
     async def load(self) -> None:
-        self.paused_until = await self._queue.read(rows.fact, "paused_until", -inf)
-        self.flushes = [Scope(*scope) for scope in await self._queue.read(rows.fact, "flushes", [])]
+        self.paused_until = await self._database.read(rows.meta, "paused_until", -inf)
+        self.flushes = [Scope(*scope) for scope in await self._database.read(rows.meta, "flushes", [])]
 
     async def pause(self, seconds: float | None) -> None:
         self.paused_until, self.flushes = inf if seconds is None else self._clock.seconds() + seconds, []
@@ -39,7 +39,7 @@ class Controls:
         logs.info("resumed")
 
     async def flush(self, scope: Scope) -> None:
-        await self._queue.write(backlog.release, scope)
+        await self._database.write(backlog.release, scope)
         # A new object, which the drain has not yet seen and so cannot take for finished.
         self.flushes = [*(other for other in self.flushes if other != scope), Scope(scope.bank, scope.document)]
         await self._save()
@@ -56,7 +56,7 @@ class Controls:
         paused_until, flushes = self.paused_until, [astuple(scope) for scope in self.flushes]
 
         def save(db: Connection) -> None:
-            rows.set_fact(db, "paused_until", paused_until)
-            rows.set_fact(db, "flushes", flushes)
+            rows.set_meta(db, "paused_until", paused_until)
+            rows.set_meta(db, "flushes", flushes)
 
-        await self._queue.write(save)
+        await self._database.write(save)

@@ -9,28 +9,28 @@ from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.interfaces import IDelayedCall, IReactorTime
 from twisted.internet.task import LoopingCall
 
-from hsgate import logs
+from hsgate.config.settings import Settings
 from hsgate.core.machine import (
+    AwaitingFollowOn,
     Choosing,
-    Clear,
     Event,
-    Following,
+    Idle,
     Job,
     Machine,
     Outage,
-    Parking,
+    Polling,
+    Postponing,
     Running,
     Starting,
-    Watching,
     advance,
 )
-from hsgate.core.policy import Go, Reason, Wait, Work, decide
-from hsgate.drain.accounts import Accounts
-from hsgate.drain.planner import Planner
-from hsgate.settings import Settings
-from hsgate.store.queue import StoreUnavailable
-from hsgate.upstream.client import Unavailable
-from hsgate.upstream.hindsight import Hindsight, KeyRefused
+from hsgate.core.policy import Go, Wait, WaitReason, Work, decide
+from hsgate.drain.scheduler import Scheduler
+from hsgate.drain.telemetry import DrainTelemetry
+from hsgate.hindsight.client import Hindsight, KeyRefused
+from hsgate.hindsight.http import Unavailable
+from hsgate.store.database import StoreUnavailable
+from hsgate.telemetry import logs
 
 _LONGEST_TICK = 5
 
@@ -38,7 +38,7 @@ _LONGEST_TICK = 5
 class Worker(Protocol):
     async def start(self, work: Work, allowed: Callable[[], bool]) -> Event: ...
     async def check(self, work: Work) -> Event: ...
-    async def put_off(self, work: Work, until: float, *, overdue: bool) -> None: ...
+    async def postpone(self, work: Work, until: float, *, overdue: bool) -> None: ...
 
 
 class Drain:
@@ -46,16 +46,16 @@ class Drain:
 
     def __init__(
         self,
-        planner: Planner,
-        courier: Worker,
+        scheduler: Scheduler,
+        submitter: Worker,
         consolidator: Worker,
         hindsight: Hindsight,
         settings: Callable[[], Settings],
         clock: IReactorTime,
-        accounts: Accounts,
+        accounts: DrainTelemetry,
     ) -> None:
-        self._planner = planner
-        self._workers = {"retain": courier, "consolidation": consolidator}
+        self._scheduler = scheduler
+        self._workers = {"retain": submitter, "consolidation": consolidator}
         self._hindsight = hindsight
         self._settings = settings
         self._clock = clock
@@ -89,20 +89,20 @@ class Drain:
             self._step.cancel()
         self._tell_listeners()
 
-    def wake(self, *, forgive: bool = False) -> None:
-        """Something has changed, so choose again. To `forgive` also ends the backoff after an outage."""
-        if forgive:
+    def wake(self, *, reset_backoff: bool = False) -> None:
+        """Something has changed, so choose again. To `reset_backoff` also ends the backoff after an outage."""
+        if reset_backoff:
             self.machine = replace(self.machine, outages=0, outage_until=-inf)
         self._woken = True
         if self.running and not self._step and isinstance(self.machine.state, Choosing):
             self._set_timer(0)
 
     def write_arrived(self, *, urgent: bool) -> None:
-        if urgent or self._accounts.waiting in (Reason.EMPTY, Reason.RETRY, None):
+        if urgent or self._accounts.waiting in (WaitReason.EMPTY, WaitReason.RETRY, None):
             self.wake()
 
     def prospects(self, work: Work) -> Go | Wait:
-        return decide(work, self._planner.situation(self.machine))
+        return decide(work, self._scheduler.situation(self.machine))
 
     def changed(self) -> Deferred[None]:
         """Fires after the next step or tick."""
@@ -150,11 +150,11 @@ class Drain:
             self.machine = advance(self.machine, event, now, settings.drain, settings.schedule.next_opening(now))
             self._accounts.note(event, self.job)
             if isinstance(event, Outage):
-                await self._planner.note_outages(self.machine.outages)
-            if isinstance(state, Following | Parking) and isinstance(self.machine.state, Choosing):
+                await self._scheduler.note_outages(self.machine.outages)
+            if isinstance(state, AwaitingFollowOn | Postponing) and isinstance(self.machine.state, Choosing):
                 self._accounts.close(state, now)
-                if isinstance(state, Following) and isinstance(event, Clear) and state.ended.succeeded:
-                    await self._planner.learn(state.job, now)
+                if isinstance(state, AwaitingFollowOn) and isinstance(event, Idle) and state.ended.succeeded:
+                    await self._scheduler.learn(state.job, now)
         except Exception as error:  # Nothing may stop the drain for good.
             if not isinstance(error, CancelledError | StoreUnavailable):
                 logs.crash("drain_error", error)
@@ -179,26 +179,26 @@ class Drain:
         # A fault that this document alone may bring on must not keep it at the head of the line.
         if suspect and (job := self.job) and isinstance(self.machine.state, Starting):
             wait = 2 * self._settings().drain.outage_wait(self.machine.outages + 1)
-            await self._worker(job).put_off(job.work, self._clock.seconds() + wait, overdue=False)
+            await self._worker(job).postpone(job.work, self._clock.seconds() + wait, overdue=False)
         return outage
 
     async def _act(self) -> Event:
         match self.machine.state:
             case Choosing():
-                return await self._planner.next(self.machine)
+                return await self._scheduler.next(self.machine)
             case Starting(job):
-                return await self._worker(job).start(job.work, lambda: self._planner.still_allows(job))
-            case Watching(job):
+                return await self._worker(job).start(job.work, lambda: self._scheduler.still_allows(job))
+            case Polling(job):
                 return await self._worker(job).check(job.work)
-            case Parking(job, until, overdue):
-                await self._worker(job).put_off(job.work, until, overdue=overdue)
-                return Clear()
-            case Following(job, ended):
+            case Postponing(job, until, overdue):
+                await self._worker(job).postpone(job.work, until, overdue=overdue)
+                return Idle()
+            case AwaitingFollowOn(job, ended):
                 try:
                     running = await self._hindsight.follow_on_running(ended.caller, job.work.bank, ended.since)
                 except KeyRefused:  # A key may be allowed to retain, yet not to list operations.
                     running = False
-                return Running() if running else Clear()
+                return Running() if running else Idle()
 
     def _worker(self, job: Job) -> Worker:
         return self._workers[job.work.kind]

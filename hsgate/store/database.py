@@ -1,81 +1,218 @@
-"""Opening the queue's file: checks first, then migrations, then the settings of every connection."""
+"""Runs transactions, one at a time, on the pool's only connection."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from importlib.resources import files
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-_APPLICATION_ID = int.from_bytes(b"hsgt")
-_CHECKED_WHOLE_UP_TO = 8 << 20  # Reading a larger file through would make start-up grow with the backlog.
-_KEPT = "It has not been changed."
+from twisted.enterprise.adbapi import ConnectionPool
+from twisted.internet.defer import Deferred
+from twisted.python.failure import Failure
 
+from hsgate.store import file, intake, reports
+from hsgate.store.intake import Accepted, Arrival, Fate
+from hsgate.telemetry import logs
 
-class StoreError(Exception):
-    """One line that says why the queue cannot be used."""
+P = ParamSpec("P")
+T = TypeVar("T")
+Transaction = Callable[Concatenate[sqlite3.Connection, P], T]
 
-
-def migrations() -> list[str]:
-    """Script number n takes a queue from version n - 1 to n. A released script never changes."""
-    scripts = sorted(files("hsgate.store").joinpath("migrations").iterdir(), key=lambda script: script.name)
-    return [script.read_text() for script in scripts]
-
-
-def prepare(path: Path, scripts: Sequence[str]) -> None:
-    """Create or upgrade the queue. A file that is damaged, foreign or too new is left exactly as it is."""
-    path.touch(mode=0o600) if not path.exists() else path.chmod(0o600)
-    with read_only(path) as db:
-        version = _version(db, path, len(scripts))
-        if path.stat().st_size <= _CHECKED_WHOLE_UP_TO:
-            verify(db)
-    with closing(sqlite3.connect(path, isolation_level=None)) as db:
-        if version == 0:
-            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
-        db.execute("PRAGMA journal_mode = WAL")
-        for number, script in enumerate(scripts[version:], version + 1):
-            stamp = f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {number};"
-            db.executescript(f"BEGIN IMMEDIATE; {script}; {stamp} COMMIT;")
+_PAGES_FREED_AT_ONCE = 512
+_ROOM_FOR_A_RETAIN = 64 << 10
 
 
-def configure(db: sqlite3.Connection) -> None:
-    db.row_factory = sqlite3.Row
-    db.execute("PRAGMA synchronous = FULL")  # With NORMAL, a power cut can take back an acknowledged write.
-    db.execute("PRAGMA secure_delete = ON")
-    db.execute("PRAGMA temp_store = MEMORY")
-    db.execute("PRAGMA busy_timeout = 100")  # Only a backup or an export can be in the way, and only of tidying.
-    db.execute(f"PRAGMA journal_size_limit = {8 << 20}")
+class Pool(Protocol):
+    def runWithConnection(self, func: Callable[..., T]) -> Deferred[T]: ...
 
 
-@contextmanager
-def read_only(path: Path) -> Iterator[sqlite3.Connection]:
+class Reserve(Protocol):
+    def hold_reserve(self) -> bool: ...
+    def spend_reserve(self) -> None: ...
+
+
+class StoreUnavailable(Exception):
+    """The disk is full or failing. Nothing was changed."""
+
+
+def open_pool(path: Path) -> ConnectionPool:
+    # With more than one connection, or with sqlite3's implicit transactions, updates are silently lost.
+    return ConnectionPool(
+        "sqlite3",
+        path,
+        cp_min=1,
+        cp_max=1,
+        cp_openfun=file.configure,
+        isolation_level=None,
+        check_same_thread=False,
+    )
+
+
+class Database:
+    def __init__(
+        self, pool: Pool, reserve: Reserve, max_bytes: Callable[[], int], on_damage: Callable[[], None]
+    ) -> None:
+        self._pool = pool
+        self._reserve = reserve
+        self._max_bytes = max_bytes
+        self._on_damage = on_damage
+        self._group: list[tuple[Arrival, Deferred[Accepted]]] = []
+        self._committing = False
+        self._damaged = False
+        self._reserved = False
+        self._refusing = False
+        self.untidy = True
+        """Something may have been deleted since the last `tidy`."""
+        self.banks_with_writes: dict[str, set[str]] = {}
+        """For each caller, the banks in which it has writes. Requests elsewhere need no look at the database."""
+
+    async def load(self) -> None:
+        self.banks_with_writes = await self._run(_banks_with_writes)
+
+    def read(self, query: Transaction[P, T], *args: P.args, **kwargs: P.kwargs) -> Deferred[T]:
+        return self._run(lambda db: query(db, *args, **kwargs))
+
+    def write(self, change: Transaction[P, T], *args: P.args, **kwargs: P.kwargs) -> Deferred[T]:
+        """Any change but a new write. It may use the disk that was kept in reserve."""
+
+        def attempt(db: sqlite3.Connection) -> tuple[T, dict[str, set[str]]]:
+            return _atomically(db, lambda: change(db, *args, **kwargs)), _banks_with_writes(db)
+
+        def run(db: sqlite3.Connection) -> tuple[T, dict[str, set[str]]]:
+            try:
+                return attempt(db)
+            except sqlite3.OperationalError:
+                self._make_room(db)
+                return attempt(db)
+
+        def done(result: tuple[T, dict[str, set[str]]]) -> T:
+            value, self.banks_with_writes = result
+            self.untidy = True
+            return value
+
+        return self._run(run, done)
+
+    def accept(self, arrival: Arrival) -> Deferred[Accepted]:
+        """Fires once the retain is on disk. Retains that arrive during one commit share the next."""
+        result: Deferred[Accepted] = Deferred()
+        self._group.append((arrival, result))
+        self._commit_group()
+        return result
+
+    def can_accept(self) -> Deferred[bool]:
+        def check(db: sqlite3.Connection) -> bool:
+            if self._refusing:  # Find out whether the disk has mended.
+                with suppress(sqlite3.OperationalError):
+                    _atomically(db, lambda: _rehearse(db))
+                    self._refusing = False
+            return not self._refusing and self._room(db) >= _ROOM_FOR_A_RETAIN
+
+        return self._run(check)
+
+    async def tidy(self) -> None:
+        """Give freed pages back to the disk, and empty the log, which still holds what was deleted."""
+
+        def step(db: sqlite3.Connection) -> tuple[bool, bool]:
+            db.executescript(f"PRAGMA incremental_vacuum({_PAGES_FREED_AT_ONCE})")
+            blocked = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+            return bool(blocked), bool(db.execute("PRAGMA freelist_count").fetchone()[0])
+
+        self.untidy, more = False, True
+        while more and not self.untidy:
+            blocked, more = await self._run(step)
+            self.untidy |= blocked
+
+    def _commit_group(self) -> None:
+        if self._committing or not self._group:
+            return
+        group, self._group, self._committing = self._group, [], True
+        arrivals = [arrival for arrival, _ in group]
+
+        def store(db: sqlite3.Connection) -> list[Accepted]:
+            try:
+                room = self._room(db)
+                results = _atomically(db, lambda: intake.accept(db, arrivals, room))
+            except sqlite3.OperationalError:
+                self._refusing = True
+                raise
+            self._refusing = False
+            return results
+
+        def note(results: list[Accepted]) -> list[Accepted]:
+            for arrival, result in zip(arrivals, results, strict=True):
+                self.untidy |= result.superseded > 0
+                if result.fate is Fate.STORED:
+                    self.banks_with_writes.setdefault(arrival.caller.id, set()).add(arrival.bank)
+            return results
+
+        def answer(results: list[Accepted] | Failure) -> None:
+            self._committing = False
+            self._commit_group()  # The disk works on the next group while this one is answered.
+            for index, (_, waiter) in enumerate(group):
+                waiter.errback(results) if isinstance(results, Failure) else waiter.callback(results[index])
+
+        self._run(store, note).addBoth(answer)
+
+    def _room(self, db: sqlite3.Connection) -> int:
+        if not self._reserved:
+            if not self._reserve.hold_reserve():
+                return 0
+            self._reserved = True
+            db.execute("PRAGMA secure_delete = ON")
+        return self._max_bytes() - reports.used_bytes(db)
+
+    def _make_room(self, db: sqlite3.Connection) -> None:
+        self._reserved = False
+        self._reserve.spend_reserve()
+        # Overwriting a large body would need as much room again in the log. `tidy` cuts those pages off instead.
+        db.execute("PRAGMA secure_delete = FAST")
+        with suppress(sqlite3.OperationalError):
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _run(
+        self, work: Callable[[sqlite3.Connection], Any], then: Callable[[Any], Any] = lambda x: x
+    ) -> Deferred[Any]:
+        def guarded(db: sqlite3.Connection) -> Any:
+            if self._damaged:
+                raise StoreUnavailable
+            try:
+                return work(db)
+            except sqlite3.DatabaseError as error:
+                self._damaged = file.is_damage(error)
+                raise
+
+        def failed(failure: Failure) -> Failure:
+            if not isinstance(failure.value, sqlite3.DatabaseError):
+                return failure
+            logs.crash("queue_error", failure.value)
+            if self._damaged:
+                self._on_damage()
+            return Failure(StoreUnavailable())
+
+        # A Deferred of its own, so that a caller who gives up does not cut `then` off from a commit that goes on.
+        result: Deferred[Any] = Deferred()
+        self._pool.runWithConnection(guarded).addCallbacks(then, failed).addBoth(result.callback)
+        return result
+
+
+def _atomically(db: sqlite3.Connection, work: Callable[[], T]) -> T:
+    db.execute("BEGIN IMMEDIATE")
     try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, isolation_level=None)) as db:
-            db.row_factory = sqlite3.Row
-            yield db
-    except sqlite3.DatabaseError as error:
-        raise StoreError(damaged(path) if is_damage(error) else f"{path} cannot be read: {error}.") from None
+        result = work()
+        db.commit()
+    except BaseException:
+        db.rollback()
+        raise
+    return result
 
 
-def verify(db: sqlite3.Connection) -> None:
-    if db.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
-        error = sqlite3.DatabaseError()
-        error.sqlite_errorcode = sqlite3.SQLITE_CORRUPT
-        raise error
+def _rehearse(db: sqlite3.Connection) -> None:
+    db.execute("INSERT INTO bodies VALUES (0, zeroblob(?))", (_ROOM_FOR_A_RETAIN,))
+    db.execute("DELETE FROM bodies WHERE seq = 0")
 
 
-def is_damage(error: sqlite3.Error) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-
-
-def damaged(path: Path) -> str:
-    return f"{path} is damaged. {_KEPT} Restore a backup, or move it away to start with an empty queue."
-
-
-def _version(db: sqlite3.Connection, path: Path, newest: int) -> int:
-    version: int = db.execute("PRAGMA user_version").fetchone()[0]
-    if version > newest:
-        raise StoreError(f"{path} is from a newer release (format {version}, not {newest}). {_KEPT} Upgrade hsgate.")
-    empty = db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0] == 0
-    if not empty and db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-        raise StoreError(f"{path} is not an hsgate queue. {_KEPT} Set HINDSIGHT_GATE_DATA to another folder.")
-    return version
+def _banks_with_writes(db: sqlite3.Connection) -> dict[str, set[str]]:
+    occupied: dict[str, set[str]] = {}
+    for caller, bank in db.execute("SELECT caller, bank FROM tallies"):
+        occupied.setdefault(caller, set()).add(bank)
+    return occupied

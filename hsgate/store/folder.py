@@ -7,7 +7,7 @@ import shutil
 import stat
 from pathlib import Path
 
-from hsgate.store.database import StoreError
+from hsgate.store.file import StoreError
 
 _RESERVE_BYTES = 8 << 20
 

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from sqlite3 import Connection, Row
 
 from hsgate.core.callers import Caller
-from hsgate.core.door import Retain
+from hsgate.core.parsing import Retain
 from hsgate.core.writes import Mode
 from hsgate.store import rows
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from sqlite3 import Connection, Row
 
-from hsgate.core.pace import Pace
+from hsgate.core.drain_settings import DrainSettings
 from hsgate.core.writes import Fingerprint, Mode, Operation, Write
-from hsgate.store import debts, rows
+from hsgate.store import pending_consolidations, rows
 
 _BYTES_READ_PER_TOKEN = 64  # Counts each write's envelope too. It only bounds what is read to form a run.
 _LARGEST_FOLDED_REPLACE = 16 << 20
@@ -66,11 +66,11 @@ def acknowledge(db: Connection, operation: Operation, size: int) -> None:
     db.execute("UPDATE operations SET acknowledged = 1, watched = 1 WHERE id = ?", (operation.id,))
 
 
-def doubt(db: Connection, operation: Operation, now: float) -> None:
+def mark_in_doubt(db: Connection, operation: Operation, now: float) -> None:
     db.execute("UPDATE operations SET unsure_since = ? WHERE id = ?", (now, operation.id))
 
 
-def put_off(db: Connection, bank: str, document: str, until: float, *, overdue: bool = False) -> None:
+def postpone(db: Connection, bank: str, document: str, until: float, *, overdue: bool = False) -> None:
     """Leave a document, and any operation that it has open, until later."""
     key = (bank, document)
     db.execute("UPDATE documents SET not_before = ? WHERE bank = ? AND document = ?", (until, *key))
@@ -105,9 +105,9 @@ def deliver(db: Connection, operation: Operation, now: float, extraction_errors:
     )
     size = sum(write["size"] for write in writes)
     rows.add_savings(db, writes=len(writes), bytes_accepted=size)
-    rows.set_fact(db, "last_drain", now)
+    rows.set_meta(db, "last_drain", now)
     if consolidate:
-        debts.owe(db, operation.bank, operation.caller, size, now)
+        pending_consolidations.owe(db, operation.bank, operation.caller, size, now)
     rows.end(db, writes, "completed", now, extraction_errors)
     return len(writes)
 
@@ -124,7 +124,7 @@ def owe_repair(db: Connection, operation: Operation) -> None:
     withdraw(db, operation)
 
 
-def fail(db: Connection, operation: Operation, error: str, now: float, pace: Pace, *, blamed: bool) -> int:
+def fail(db: Connection, operation: Operation, error: str, now: float, drain: DrainSettings, *, blamed: bool) -> int:
     """Narrow a failed run, back off, or set it aside. Returns the number of writes set aside."""
     writes = _rows_of(db, operation)
     key = (operation.bank, operation.document)
@@ -136,13 +136,13 @@ def fail(db: Connection, operation: Operation, error: str, now: float, pace: Pac
     withdraw(db, operation)
     if narrows:
         db.execute("UPDATE documents SET max_run = ? WHERE bank = ? AND document = ?", (len(writes) // 2, *key))
-    elif spends and writes[0]["attempts"] + 1 >= pace.max_attempts:
+    elif spends and writes[0]["attempts"] + 1 >= drain.max_attempts:
         return _set_aside(db, writes, error, now)
     else:
         failures = db.execute("SELECT failures + 1 FROM documents WHERE bank = ? AND document = ?", key).fetchone()[0]
         db.execute(
             "UPDATE documents SET failures = ?, not_before = ? WHERE bank = ? AND document = ?",
-            (failures, now + pace.retry_wait(failures), *key),
+            (failures, now + drain.retry_wait(failures), *key),
         )
     return 0
 

@@ -60,7 +60,7 @@ def banks(db: Connection, limit: int = -1) -> list[Json]:
 
 def savings(db: Connection) -> Json:
     """Over the writes that have left the queue: what came in, and what went out in its place."""
-    saved = rows.fact(db, "savings", {})
+    saved = rows.meta(db, "savings", {})
     return {name: saved.get(name, 0) for name in ("writes", "operations", "bytes_accepted", "bytes_submitted")}
 
 

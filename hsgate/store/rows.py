@@ -104,15 +104,15 @@ def refresh(db: Connection, writes: Iterable[Row], *, keep_place: bool = False) 
         db.execute(f"INSERT INTO documents ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", [*row.values()])
 
 
-def fact(db: Connection, name: str, default: Any = None) -> Any:
+def meta(db: Connection, name: str, default: Any = None) -> Any:
     row = db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
     return json.loads(row[0]) if row else default
 
 
-def set_fact(db: Connection, name: str, value: object) -> None:
+def set_meta(db: Connection, name: str, value: object) -> None:
     db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
 
 
 def add_savings(db: Connection, **amounts: int) -> None:
-    savings = fact(db, "savings", {})
-    set_fact(db, "savings", savings | {name: savings.get(name, 0) + amount for name, amount in amounts.items()})
+    savings = meta(db, "savings", {})
+    set_meta(db, "savings", savings | {name: savings.get(name, 0) + amount for name, amount in amounts.items()})

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from twisted.internet.interfaces import IReactorTime
 
-from hsgate.banks import Banks
 from hsgate.core.callers import Caller
 from hsgate.core.text import clean
 from hsgate.core.writes import Scope
-from hsgate.store import own
-from hsgate.store.queue import Queue
-from hsgate.upstream.client import Reply
+from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.http import Reply
+from hsgate.store import caller_view
+from hsgate.store.database import Database
 from hsgate.web.exchange import json_reply, query_of
 from hsgate.web.inquiry import Inquiry
 from hsgate.web.site import GateRequest
@@ -19,7 +19,7 @@ from hsgate.web.site import GateRequest
 
 @dataclass(frozen=True)
 class Changes:
-    queue: Queue
+    database: Database
     banks: Banks
     inquiry: Inquiry
     clock: IReactorTime
@@ -27,7 +27,7 @@ class Changes:
     async def delete_document(self, request: GateRequest, caller: Caller) -> Reply | None:
         name = request.target.name
         bank = await self.inquiry.occupied_bank(request, caller)
-        if bank is None or not await self.queue.read(own.holds, Scope(bank, name), caller.id):
+        if bank is None or not await self.database.read(caller_view.holds, Scope(bank, name), caller.id):
             return None
         reply, removed = await self._delete(request, caller, Scope(bank, name), "documents", name)
         if reply.absent and removed:
@@ -52,7 +52,7 @@ class Changes:
         if bank is None or request.gone:
             return None
         body = request.content.read()
-        up_to = await self.queue.read(own.newest_seq)
+        up_to = await self.database.read(caller_view.newest_seq)
         async with self.banks.lock(bank):
             reply = await self.inquiry.ask(request, "documents", name, body=body)
             if not reply.allowed:
@@ -60,13 +60,15 @@ class Changes:
             sent = json.loads(body)  # Hindsight has checked it.
             changes = {key: sent[key] for key in ("tags", "observation_scopes") if sent.get(key) is not None}
             changes = json.loads(clean(json.dumps(changes, ensure_ascii=False)))
-            queued = await self.queue.write(own.patch, bank, name, caller.id, changes, up_to)
+            queued = await self.database.write(caller_view.patch, bank, name, caller.id, changes, up_to)
         return json_reply({"success": True}) if queued else reply
 
     async def _delete(self, request: GateRequest, caller: Caller, scope: Scope, *rest: str) -> tuple[Reply, int]:
-        up_to = await self.queue.read(own.newest_seq)  # A write acknowledged after the delete came in outlives it.
+        up_to = await self.database.read(
+            caller_view.newest_seq
+        )  # A write acknowledged after the delete came in outlives it.
         async with self.banks.lock(scope.bank):
             reply = await self.inquiry.ask(request, *rest)
             if not reply.allowed:
                 return reply, 0
-            return reply, await self.queue.write(own.delete, scope, caller, up_to, self.clock.seconds())
+            return reply, await self.database.write(caller_view.delete, scope, caller, up_to, self.clock.seconds())

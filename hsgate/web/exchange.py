@@ -8,8 +8,8 @@ from pydantic_core import to_json
 from twisted.web.http_headers import Headers
 
 from hsgate.core.callers import Caller
-from hsgate.core.door import Refusal
-from hsgate.upstream.client import Reply, Unavailable
+from hsgate.core.parsing import Refusal
+from hsgate.hindsight.http import Reply, Unavailable
 from hsgate.web.site import GateRequest
 
 _HOP_BY_HOP = frozenset(

@@ -4,17 +4,17 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from math import inf
 
-from hsgate.banks import Banks
 from hsgate.core.callers import Caller
 from hsgate.core.filters import Filter
 from hsgate.core.overlay import document_after
 from hsgate.core.times import epoch
 from hsgate.core.writes import Json
-from hsgate.store import own
-from hsgate.store.queue import Queue
-from hsgate.upstream.client import Reply
-from hsgate.upstream.hindsight import Release, document_in, lookup_of
-from hsgate.version import Version
+from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.client import Release, document_in, lookup_of
+from hsgate.hindsight.http import Reply
+from hsgate.hindsight.server_info import ServerInfo
+from hsgate.store import caller_view
+from hsgate.store.database import Database
 from hsgate.web.exchange import json_reply, query_of
 from hsgate.web.inquiry import Inquiry
 from hsgate.web.site import GateRequest
@@ -33,10 +33,10 @@ class _Unlistable(Exception):
 
 @dataclass(frozen=True)
 class Listing:
-    queue: Queue
+    database: Database
     banks: Banks
     inquiry: Inquiry
-    version: Version
+    version: ServerInfo
 
     async def documents(self, request: GateRequest, caller: Caller) -> Reply | None:
         bank = await self.inquiry.occupied_bank(request, caller)
@@ -45,13 +45,13 @@ class Listing:
         query = query_of(request)
         async with self.banks.lock(bank):
             reply = await self.inquiry.ask(request, "documents", query=query)  # Hindsight checks the query too.
-            if reply.absent and await self.queue.read(own.credentials, bank, caller.id) is not None:
+            if reply.absent and await self.database.read(caller_view.credentials, bank, caller.id) is not None:
                 # The writes were accepted while Hindsight was away, and their bank is yet to be made.
-                await self.banks.admit_queued(caller, bank)
+                await self.banks.ensure_bank_of_queued(caller, bank)
                 reply = await self.inquiry.ask(request, "documents", query=query)
             if not reply.ok:
                 return reply
-            merge = _Merge(self.queue, self.inquiry, request, caller, bank, _filter(query, self.version.release))
+            merge = _Merge(self.database, self.inquiry, request, caller, bank, _filter(query, self.version.release))
             try:
                 return json_reply(await merge.page(query, reply.json()))
             except _Unlistable as failure:
@@ -60,7 +60,7 @@ class Listing:
 
 @dataclass(frozen=True)
 class _Merge:
-    queue: Queue
+    database: Database
     inquiry: Inquiry
     request: GateRequest
     caller: Caller
@@ -69,7 +69,7 @@ class _Merge:
 
     async def page(self, query: Query, own_answer: Json) -> Json:
         offset, limit = own_answer["offset"], own_answer["limit"]
-        queued = await self.queue.read(own.listing, self.bank, self.caller.id)
+        queued = await self.database.read(caller_view.listing, self.bank, self.caller.id)
         names = [entry.document for entry in queued if entry.tags is not None and self.filter.admits_tags(entry.tags)]
         if not self.filter.needs_only_tags:
             names = [name for name in names if (view := await self._view(name)) and self.filter.admits(view)]
@@ -143,7 +143,7 @@ class _Merge:
 
     async def _view(self, name: str) -> Json | None:
         stored = await self._read(name)
-        return document_after(stored, *await self.queue.read(own.document, self.bank, name, self.caller.id))
+        return document_after(stored, *await self.database.read(caller_view.document, self.bank, name, self.caller.id))
 
 
 def _filter(query: Query, release: Release) -> Filter:

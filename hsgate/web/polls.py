@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 from twisted.internet.interfaces import IReactorTime
 
+from hsgate.config.settings import Settings
 from hsgate.core.callers import Caller
 from hsgate.core.policy import Wait, Work
 from hsgate.core.times import iso
 from hsgate.drain.loop import Drain
-from hsgate.settings import Settings
+from hsgate.hindsight.http import Reply
 from hsgate.store import backlog, receipts
-from hsgate.store.queue import Queue
+from hsgate.store.database import Database
 from hsgate.store.receipts import Receipt
-from hsgate.upstream.client import Reply
 from hsgate.web.exchange import json_reply, query_of
 from hsgate.web.inquiry import Inquiry
 from hsgate.web.site import GateRequest
@@ -25,7 +25,7 @@ _ASK_AGAIN_SECONDS = 60
 
 @dataclass(frozen=True)
 class Polls:
-    queue: Queue
+    database: Database
     inquiry: Inquiry
     drain: Drain
     settings: Callable[[], Settings]
@@ -66,7 +66,7 @@ class Polls:
         if found is None:
             return reply
         receipt_id, bank, receipt = found
-        if await self.queue.write(receipts.cancel, receipt_id, bank, caller.id, self.clock.seconds()):
+        if await self.database.write(receipts.cancel, receipt_id, bank, caller.id, self.clock.seconds()):
             return json_reply(
                 {"success": True, "message": f"Operation {receipt_id} cancelled", "operation_id": receipt_id}
             )
@@ -80,11 +80,11 @@ class Polls:
         except ValueError:
             return None
         bank = await self.inquiry.bank_of(request, caller)
-        receipt = await self.queue.read(receipts.find, receipt_id, bank, caller.id)
+        receipt = await self.database.read(receipts.find, receipt_id, bank, caller.id)
         return (receipt_id, bank, receipt) if receipt else None
 
     async def _due(self, bank: str, receipt: Receipt) -> float:
         now = self.clock.seconds()
-        work = await self.queue.read(backlog.work_of, bank, receipt.document) if receipt.document else None
+        work = await self.database.read(backlog.work_of, bank, receipt.document) if receipt.document else None
         answer = self.drain.prospects(work or Work(bank, "", first_at=now, last_at=now))
         return (answer.until or now + _ASK_AGAIN_SECONDS) if isinstance(answer, Wait) else now

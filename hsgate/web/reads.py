@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from twisted.web.http_headers import Headers
 
-from hsgate.banks import Banks
 from hsgate.core.callers import Caller
 from hsgate.core.overlay import document_after
 from hsgate.core.writes import Scope
-from hsgate.store import own
-from hsgate.store.queue import Queue
-from hsgate.upstream.client import Reply, Unavailable
-from hsgate.version import Version
+from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.http import Reply, Unavailable
+from hsgate.hindsight.server_info import ServerInfo
+from hsgate.store import caller_view
+from hsgate.store.database import Database
 from hsgate.web.exchange import headers_to_ask_with, json_reply, query_of
 from hsgate.web.inquiry import Inquiry
 from hsgate.web.site import GateRequest
@@ -19,21 +19,21 @@ from hsgate.web.site import GateRequest
 
 @dataclass(frozen=True)
 class Reads:
-    queue: Queue
+    database: Database
     banks: Banks
     inquiry: Inquiry
-    version: Version
+    version: ServerInfo
 
     async def document(self, request: GateRequest, caller: Caller) -> Reply | None:
         name = request.target.name
         bank = await self.inquiry.occupied_bank(request, caller)
-        if bank is None or not await self.queue.read(own.holds, Scope(bank, name), caller.id):
+        if bank is None or not await self.database.read(caller_view.holds, Scope(bank, name), caller.id):
             return None
         async with self.banks.lock(bank):
             reply = await self.inquiry.ask(request, "documents", name)
             if not reply.allowed:
                 return reply
-            writes, operation = await self.queue.read(own.document, bank, name, caller.id)
+            writes, operation = await self.database.read(caller_view.document, bank, name, caller.id)
         document = document_after(reply.json() if reply.ok else None, writes, operation)
         return json_reply(document) if document else json_reply({"detail": "Document not found"}, 404)
 
@@ -44,7 +44,7 @@ class Reads:
         reply = await self.inquiry.ask(request, "stats", query=query_of(request))
         if not reply.ok:
             return reply
-        stats, queued = reply.json(), await self.queue.read(own.count, bank, caller.id)
+        stats, queued = reply.json(), await self.database.read(caller_view.count, bank, caller.id)
         stats["pending_operations"] = stats.get("pending_operations", 0) + queued
         if queued and isinstance(by_status := stats.get("operations_by_status"), dict):
             by_status["pending"] = by_status.get("pending", 0) + queued

@@ -5,22 +5,22 @@ from dataclasses import dataclass
 
 from twisted.internet.interfaces import IReactorTime
 
-from hsgate.banks import BankRefused, Banks
-from hsgate.core import door
+from hsgate.config.settings import Settings
+from hsgate.core import parsing
 from hsgate.core.callers import Caller
-from hsgate.core.door import Refusal, Retain, Rules
+from hsgate.core.parsing import Refusal, Retain, Rules
 from hsgate.core.windows import DAY
 from hsgate.core.writes import Json, Mode
-from hsgate.metrics import Metrics
-from hsgate.settings import Settings
+from hsgate.hindsight.banks import BankRefused, Banks
+from hsgate.hindsight.http import Reply
+from hsgate.hindsight.server_info import ServerInfo
 from hsgate.store import rows
+from hsgate.store.database import Database
 from hsgate.store.intake import Arrival, Fate
-from hsgate.store.queue import Queue
-from hsgate.tracing import Tracer
-from hsgate.upstream.client import Reply
-from hsgate.version import Version
-from hsgate.web.blind import WARY_SECONDS, FailedReads
+from hsgate.telemetry.metrics import Metrics
+from hsgate.telemetry.tracing import Tracer
 from hsgate.web.exchange import header, json_reply, traceparent_of
+from hsgate.web.failed_reads import WARY_SECONDS, FailedReads
 from hsgate.web.site import GateRequest
 from hsgate.web.urgency import Urgency
 
@@ -32,9 +32,9 @@ _NO_USAGE = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 
 @dataclass
 class Retains:
-    queue: Queue
+    database: Database
     banks: Banks
-    version: Version
+    version: ServerInfo
     failed_reads: FailedReads
     urgency: Urgency
     offload: Offload
@@ -46,10 +46,10 @@ class Retains:
     _first_started: float = 0
 
     async def load(self) -> None:
-        self._first_started = await self.queue.read(rows.fact, "first_started", 0)
+        self._first_started = await self.database.read(rows.meta, "first_started", 0)
         if not self._first_started:
             self._first_started = self.clock.seconds()
-            await self.queue.write(rows.set_fact, "first_started", self._first_started)
+            await self.database.write(rows.set_meta, "first_started", self._first_started)
 
     async def accept(self, request: GateRequest, caller: Caller) -> Reply:
         now, name, traceparent = self.clock.seconds(), request.target.bank, traceparent_of(request)
@@ -63,14 +63,14 @@ class Retains:
                 503, "Reading this document has just failed. Read it again before replacing it.", WARY_SECONDS
             )
         try:
-            bank = await self.banks.admit(caller, name)
+            bank = await self.banks.ensure_bank(caller, name)
         except BankRefused as refusal:
             return refusal.reply
         if await self._sent_directly(retain, caller, bank):
             return _acknowledge(retain, bank, retain.items_count, "replay")
 
         arrival = Arrival(retain, bank, caller, now, traceparent, self.urgency.documents_in(retain, bank))
-        accepted = await self.queue.accept(arrival)
+        accepted = await self.database.accept(arrival)
         match accepted.fate:
             case Fate.NO_ROOM:
                 raise Refusal(503, "hsgate's queue or its disk is full. Nothing was stored.", 60)
@@ -94,8 +94,8 @@ class Retains:
         )
         body, content_type = request.content.read(), header(request, b"content-type")
         if len(body) <= _PARSED_IN_PLACE_UP_TO:
-            return door.admit(body, content_type, rules, now, self.new_id)
-        return await self.offload(lambda: door.admit(body, content_type, rules, now, self.new_id))
+            return parsing.parse_retain(body, content_type, rules, now, self.new_id)
+        return await self.offload(lambda: parsing.parse_retain(body, content_type, rules, now, self.new_id))
 
     async def _sent_directly(self, retain: Retain, caller: Caller, bank: str) -> bool:
         """Clients replay their ids for hours, so at first a replay's original may have gone straight to Hindsight."""

@@ -12,9 +12,9 @@ from twisted.python.failure import Failure
 from twisted.web import http, server
 from twisted.web.resource import Resource
 
-from hsgate import logs
-from hsgate.settings import Limits
-from hsgate.web.routes import Route, Target, classify
+from hsgate.config.settings import Limits
+from hsgate.hindsight.routes import Route, Target, classify
+from hsgate.telemetry import logs
 
 _KEPT_IN_MEMORY = 1 << 20
 _LARGEST_ADMIN_BODY = 64 << 10

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 from twisted.internet.interfaces import IReactorTime
 
-from hsgate.core.door import Retain
+from hsgate.config.settings import Settings
+from hsgate.core.parsing import Retain
 from hsgate.core.policy import Go
 from hsgate.drain.loop import Drain
-from hsgate.settings import Settings
 from hsgate.store import backlog, receipts
+from hsgate.store.database import Database, StoreUnavailable
 from hsgate.store.intake import Arrival
-from hsgate.store.queue import Queue, StoreUnavailable
 
 
 @dataclass(frozen=True)
 class Urgency:
-    queue: Queue
+    database: Database
     drain: Drain
     settings: Callable[[], Settings]
     clock: IReactorTime
@@ -49,12 +49,12 @@ class Urgency:
         give_up = arrival.at + self.settings().proxy_timeout_seconds
         while self.drain.running and self.clock.seconds() < give_up:
             changed = self.drain.changed()
-            work = await self.queue.read(backlog.work_of, arrival.bank, document)
+            work = await self.database.read(backlog.work_of, arrival.bank, document)
             on_its_way = work and work.urgent and isinstance(self.drain.prospects(work), Go)
             if not on_its_way or await self._status(arrival) != "pending":
                 return
             await changed
 
     async def _status(self, arrival: Arrival) -> str | None:
-        receipt = await self.queue.read(receipts.find, arrival.retain.receipts[0], arrival.bank, arrival.caller.id)
+        receipt = await self.database.read(receipts.find, arrival.retain.receipts[0], arrival.bank, arrival.caller.id)
         return receipt.status if receipt else None

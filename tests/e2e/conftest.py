@@ -3,9 +3,9 @@ import time
 
 import pytest
 
-from tests.support.bank import Bank
-from tests.support.processes import QUICK, GateProcess, wait_for
-from tests.support.rig import NEWEST, OLDEST, WITH_KEY, Rig
+from testkit.bank import Bank
+from testkit.processes import QUICK, GateProcess, wait_for
+from testkit.rig import NEWEST, OLDEST, WITH_KEY, Rig
 
 
 @pytest.fixture(scope="session")

@@ -12,9 +12,9 @@ import pytest
 from hindsight_client import Hindsight
 from mcp import Client
 
+from testkit.bank import Bank
+from testkit.processes import QUICK, wait_for
 from tests.e2e.conftest import both_releases, program
-from tests.support.bank import Bank
-from tests.support.processes import QUICK, wait_for
 
 
 def in_a_thread(work):

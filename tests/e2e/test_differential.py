@@ -7,10 +7,10 @@ from urllib.parse import quote
 
 import pytest
 
+from testkit.bank import Bank
+from testkit.rig import OLDEST
 from tests.e2e.conftest import both_releases
-from tests.support.bank import Bank
 from tests.support.bodies import ACCEPTED, REFUSED
-from tests.support.rig import OLDEST
 
 NAMES = ["chat", "Vault/My nöte.md", "json", "a:b?c", "x%2Fy"]
 TAGS = ["red", "green", "blue"]

@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from testkit.bank import Bank, prose
+from testkit.processes import QUICK, GateProcess, wait_for
 from tests.e2e.conftest import both_releases
-from tests.support.bank import Bank, prose
 from tests.support.harness import ALWAYS
-from tests.support.processes import QUICK, GateProcess, wait_for
 from tests.support.servers import serving
 
 

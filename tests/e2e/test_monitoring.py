@@ -6,10 +6,10 @@ import subprocess
 import yaml
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from testkit.bank import Bank
+from testkit.processes import BIN, ROOT, GateProcess, client, free_port, wait_for
+from testkit.rig import Rig
 from tests.e2e.conftest import program
-from tests.support.bank import Bank
-from tests.support.processes import BIN, ROOT, GateProcess, client, free_port, wait_for
-from tests.support.rig import Rig
 from tests.support.servers import serving
 
 

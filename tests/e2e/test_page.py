@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from testkit.bank import Bank
 from tests.e2e.conftest import program
 from tests.e2e.test_clients import in_a_thread
-from tests.support.bank import Bank
 from tests.support.servers import serving
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"

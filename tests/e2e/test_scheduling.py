@@ -4,14 +4,14 @@ import time
 
 import pytest
 
-from tests.support.bank import Bank
+from testkit.bank import Bank
+from testkit.processes import QUICK, wait_for
 from tests.support.harness import ALWAYS
-from tests.support.processes import QUICK, wait_for
 from tests.support.servers import serving
 
 
-@pytest.mark.parametrize(("windows", "pace"), [(ALWAYS, {"quiet_seconds": 0.3}), ([], {"idle_seconds": 0.3})])
-def test_nothing_goes_until_a_probe_shows_a_free_gpu(server, gate, bank, windows, pace):
+@pytest.mark.parametrize(("windows", "drain"), [(ALWAYS, {"quiet_seconds": 0.3}), ([], {"idle_seconds": 0.3})])
+def test_nothing_goes_until_a_probe_shows_a_free_gpu(server, gate, bank, windows, drain):
     running, asked = [1], []
 
     def page(request):
@@ -20,7 +20,7 @@ def test_nothing_goes_until_a_probe_shows_a_free_gpu(server, gate, bank, windows
 
     with serving(page) as url:
         probe = {"url": url, "metric": "vllm:num_requests_running"}
-        gate.configure(windows=windows, busy=[probe], drain=QUICK | pace | {"settle_seconds": 0})
+        gate.configure(windows=windows, busy=[probe], drain=QUICK | drain | {"settle_seconds": 0})
         gate.reload()
         bank.submit("d", "text")
         wait_for(lambda: len(asked) >= 10)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.processes import GateProcess
+from testkit.processes import GateProcess
 from tests.support.servers import FakeRig
 
 

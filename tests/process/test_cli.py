@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.support.bank import Bank
-from tests.support.processes import QUICK
+from testkit.bank import Bank
+from testkit.processes import QUICK
 
 ODD_ID = "odd\x9b2J\nid"
 

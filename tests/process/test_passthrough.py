@@ -11,7 +11,7 @@ from http.client import HTTPConnection, IncompleteRead
 import pytest
 import trustme
 
-from tests.support.processes import GateProcess, free_port, resident_mb
+from testkit.processes import GateProcess, free_port, resident_mb
 from tests.support.servers import serving
 
 MB = 1 << 20

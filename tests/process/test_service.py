@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.support.bank import Bank
-from tests.support.processes import wait_for
+from testkit.bank import Bank
+from testkit.processes import wait_for
 from tests.support.servers import serving
 
 

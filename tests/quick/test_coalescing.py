@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hsgate.core.text import appended
-from hsgate.upstream import tokens
+from hsgate.hindsight import tokens
 from tests.support.fake_hindsight import join
 from tests.support.harness import Harness
 
@@ -122,5 +122,5 @@ async def test_the_token_limit_holds_in_any_script(script):
         text = one_by_one(None, texts[:count])
         return max(toktok.batch_count([text], encoding)[0] for encoding in ("o200k_base", "cl100k_base"))
 
-    fitting = await tokens.fit(texts, False, 10_000)
+    fitting = await tokens.count_within_limit(texts, False, 10_000)
     assert most_tokens(fitting) <= 10_000 < most_tokens(fitting + 1)

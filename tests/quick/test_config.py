@@ -4,16 +4,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hsgate import config
-from hsgate.config import ConfigError
-from hsgate.settings import Settings
-from tests.support.processes import ROOT
+from hsgate.config import loading
+from hsgate.config.loading import ConfigError
+from hsgate.config.settings import Settings
+from testkit.processes import ROOT
 
 EXAMPLE = (ROOT / "config.yaml").read_text()
 
 
 def parse(text, **environ):
-    return config.parse(text if isinstance(text, bytes) else text.encode(), environ)
+    return loading.parse(text if isinstance(text, bytes) else text.encode(), environ)
 
 
 def test_the_example_shows_the_defaults():
@@ -86,7 +86,7 @@ def test_the_environment_overrides_the_file():
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_mistake_gives_one_line_with_the_key_and_the_mend(text, message):
+def test_a_mistake_gives_one_line_with_the_key_and_the_fix(text, message):
     with pytest.raises(ConfigError) as caught:
         parse(text)
     assert message in str(caught.value)

@@ -3,7 +3,7 @@
 import pytest
 from twisted.internet.defer import Deferred
 
-from hsgate.core.machine import Choosing, Following, Starting, Watching
+from hsgate.core.machine import AwaitingFollowOn, Choosing, Polling, Starting
 from hsgate.core.outcome import Status, read_status
 from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness
 
@@ -111,7 +111,7 @@ def test_three_overdue_in_a_row_rest_the_drain():
     assert (len(h.sent), status["reason"], status["until"]) == (3, "resting", NIGHT + 24 * HOUR)
 
 
-@pytest.mark.parametrize("state", [Choosing, Starting, Watching, Following])
+@pytest.mark.parametrize("state", [Choosing, Starting, Polling, AwaitingFollowOn])
 def test_it_stops_in_any_state_and_leaves_no_timer(h, state):
     h.hindsight.delay = h.hindsight.consolidation_delay = 5
     h.append("d", "once")

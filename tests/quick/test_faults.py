@@ -339,5 +339,5 @@ def test_on_a_full_disk_nothing_is_acknowledged_and_the_drain_goes_on():
     assert [h.replace("e", "x" * 20_000).status, h.ask("GET", "/readyz").status] == [503, 503]
     assert h.bank("POST", "/memories/recall", {"query": "q"}).status == 200
     h.flush()
-    h.disk.mend()
+    h.disk.fix()
     assert (len(h.text("d")), h.text("e"), h.ask("GET", "/readyz").status) == (20_000, None, 200)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hsgate.settings import Probe
-from hsgate.upstream.probes import reading_from
+from hsgate.config.settings import Probe
+from hsgate.drain.signals import reading_from
 from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness
 
 PROBE = {"url": "http://gpu/metrics", "metric": "vllm:num_requests_running", "above": 0}

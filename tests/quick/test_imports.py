@@ -2,11 +2,11 @@
 
 import ast
 
-from tests.support.processes import ROOT
+from testkit.processes import ROOT
 
 LAYERS = [
-    *("core", "settings", "config", "logs", "store", "upstream", "metrics", "tracing", "banks", "version", "chores"),
-    *("drain", "web", "gate", "systemd", "service", "tap", "cli"),
+    *("core", "config", "telemetry", "store", "hindsight", "drain", "memory", "web"),
+    *("maintenance", "app", "systemd", "service", "tap", "cli"),
 ]
 IMPURE = {"twisted", "treq", "klein", "sqlite3", "time", "os", "pathlib", "random", "socket"}
 

@@ -15,7 +15,7 @@ def test_the_promise_holds_under_faults():
 
 
 def forget_an_operation_whose_submit_failed(patch):
-    patch.setattr("hsgate.upstream.client.ConnectError", Exception)
+    patch.setattr("hsgate.hindsight.http.ConnectError", Exception)
 
 
 def never_look_at_the_document(patch):
@@ -23,7 +23,7 @@ def never_look_at_the_document(patch):
 
 
 def take_a_failure_for_a_delivery(patch):
-    def fail(db, operation, error, now, pace, blamed):
+    def fail(db, operation, error, now, drain, blamed):
         return operations.deliver(db, operation, now, 0, consolidate=False)
 
     patch.setattr(operations, "fail", fail)

@@ -6,15 +6,15 @@ import pytest
 from twisted.internet.defer import Deferred
 
 from hsgate.core.writes import Scope
-from hsgate.store import copies, database
-from hsgate.store.database import StoreError
+from hsgate.store import backup, file
+from hsgate.store.file import StoreError
 from hsgate.store.folder import Folder
 from tests.support.harness import Harness
 
 
 @pytest.fixture
 def path(tmp_path):
-    database.prepare(tmp_path / "queue.db", database.migrations())
+    file.prepare(tmp_path / "queue.db", file.migrations())
     return tmp_path / "queue.db"
 
 
@@ -60,8 +60,8 @@ def test_migrations_run_in_order_keep_the_data_and_are_all_or_nothing(path):
     h.disk.db.close()
     add_column = "ALTER TABLE writes ADD COLUMN novel"
     with pytest.raises(sqlite3.OperationalError):
-        database.prepare(path, [*database.migrations(), f"{add_column}; SELECT nonsense"])
-    database.prepare(path, [*database.migrations(), add_column])
+        file.prepare(path, [*file.migrations(), f"{add_column}; SELECT nonsense"])
+    file.prepare(path, [*file.migrations(), add_column])
     h = on_disk(path)
     h.flush()
     assert h.text("d") == "kept"
@@ -92,7 +92,7 @@ def test_a_file_that_cannot_be_used_is_left_as_it_is(path, spoil, message):
     spoil(path)
     before = path.read_bytes()
     with pytest.raises(StoreError, match=message):
-        database.prepare(path, database.migrations())
+        file.prepare(path, file.migrations())
     assert path.read_bytes() == before
 
 
@@ -110,7 +110,7 @@ def test_damage_that_shows_later_stops_the_gate(path):
 def test_the_folder_is_private(tmp_path):
     folder = Folder(tmp_path / "data")
     folder.claim()
-    database.prepare(folder.queue, database.migrations())
+    file.prepare(folder.queue, file.migrations())
     assert folder.admin_token() == folder.admin_token()
     assert {stat.S_IMODE(file.stat().st_mode) & 0o77 for file in (folder.path, *folder.path.iterdir())} == {0}
 
@@ -126,13 +126,13 @@ def test_a_restored_backup_delivers_what_is_owed_and_nothing_twice(path, tmp_pat
     h.append("delivered", "once")
     h.append("owed", "one")
     h.append("owed", "two", context="its own operation")
-    assert copies.backup(path, tmp_path / "copy.db", h.now) == 3
+    assert backup.backup(path, tmp_path / "copy.db", h.now) == 3
     h.run(5)
     h.flush(bank="b", document="delivered")
 
-    database.prepare(tmp_path / "copy.db", database.migrations())
+    file.prepare(tmp_path / "copy.db", file.migrations())
     h.disk.db = sqlite3.connect(tmp_path / "copy.db", isolation_level=None)
-    database.configure(h.disk.db)
+    file.configure(h.disk.db)
     h.restart()
     h.flush()
     assert (h.text("delivered"), h.text("owed")) == ("once", "one\ntwo")
@@ -143,7 +143,7 @@ def test_an_export_has_no_keys_and_can_be_posted(path):
     h = on_disk(path)
     h.append("a/b", "one", bank="my%20bank", key="SECRET")
     h.append("a/b", "two", bank="my%20bank", key="SECRET")
-    lines = list(copies.export(path, Scope()))
+    lines = list(backup.export(path, Scope()))
     other = Harness()
     assert [other.ask("POST", line["path"], line).status for line in lines] == [200, 200]
     other.flush()

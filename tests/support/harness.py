@@ -17,11 +17,11 @@ from twisted.python.failure import Failure
 from twisted.web.client import ResponseDone
 from twisted.web.http_headers import Headers
 
+from hsgate.app import Gate, World
+from hsgate.config.settings import Settings
 from hsgate.core.coalesce import joined
-from hsgate.gate import Gate, World
-from hsgate.settings import Settings
-from hsgate.store import database
-from hsgate.tracing import Tracer
+from hsgate.store import file
+from hsgate.telemetry.tracing import Tracer
 from tests.support.fake_hindsight import FakeHindsight
 
 NOON = datetime(2026, 6, 1, 12, tzinfo=UTC).timestamp()  # A Monday.
@@ -113,7 +113,7 @@ class Disk:
         pages = self.db.execute("PRAGMA page_count").fetchone()[0]
         self.db.execute(f"PRAGMA max_page_count = {pages + 16 if self.full else 2**30}")
 
-    def mend(self):
+    def fix(self):
         self.full = False
         self.spend_reserve()
 
@@ -149,7 +149,7 @@ def count_by_length(texts, as_lines, limit):
 
 def memory_database():
     db = sqlite3.connect(":memory:", isolation_level=None)
-    db.executescript("PRAGMA auto_vacuum = INCREMENTAL;" + "".join(database.migrations()))
+    db.executescript("PRAGMA auto_vacuum = INCREMENTAL;" + "".join(file.migrations()))
     return db
 
 
@@ -160,7 +160,7 @@ class Harness:
         self.hindsight = FakeHindsight(self.clock.seconds, keys)
         self.wire = Wire(self.hindsight)
         self.disk = Disk(db or memory_database())
-        database.configure(self.disk.db)
+        file.configure(self.disk.db)
         self.settings = Settings.model_validate(
             {"hindsight_base_url": "http://hindsight", "timezone": "UTC"} | settings
         )
@@ -180,8 +180,8 @@ class Harness:
             pool=life,
             reserve=self.disk,
             agent=life,
-            relay_agent=life,
-            fit=count_by_length,
+            proxy_agent=life,
+            count_within_limit=count_by_length,
             offload=execute,
             tracer=Tracer(),
             token=TOKEN,
@@ -256,9 +256,9 @@ class Harness:
 
     def flush(self, **scope):
         self.admin("flush", **scope)
-        assert self.run(48 * HOUR, until=lambda: not self.fact("flushes")), "the flush never ended"
+        assert self.run(48 * HOUR, until=lambda: not self.meta("flushes")), "the flush never ended"
 
-    def fact(self, name):
+    def meta(self, name):
         row = self.disk.db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
         return row and json.loads(row[0])
 

@@ -6,8 +6,8 @@ import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from testkit.processes import client
 from tests.support.fake_hindsight import FakeHindsight
-from tests.support.processes import client
 
 
 class Handler(BaseHTTPRequestHandler):

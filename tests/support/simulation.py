@@ -26,7 +26,7 @@ from tests.support.harness import HOUR, Harness, Response
 DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "chat")]
 WINDOWS = [{"start": f"{hour}:00", "end": f"{hour}:30"} for hour in range(24)]
 WORD = re.compile(r"turn-\d+")
-PACE = {
+DRAIN = {
     "op_deadline_seconds": 200,
     "op_poll_interval_seconds": 20,
     "poll_interval_seconds": 120,
@@ -46,7 +46,7 @@ class Step:
 class Simulation:
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.h = h = Harness(seed=seed, windows=WINDOWS, drain=PACE | {"consolidate": seed % 3 == 0})
+        self.h = h = Harness(seed=seed, windows=WINDOWS, drain=DRAIN | {"consolidate": seed % 3 == 0})
         self.history = defaultdict(list)
         self.numbers = itertools.count()
         self.faulty = True
@@ -117,7 +117,7 @@ class Simulation:
         h, hindsight = self.h, self.h.hindsight
         running = [op for op in hindsight.ops.values() if op.body and op.status == "pending"]
         ended = [op for op in hindsight.ops.values() if op.body and op.status != "pending"]
-        match self.random.choice(["down", "model down", "cancel", "vanish", "twice", "mend", "mend"]):
+        match self.random.choice(["down", "model down", "cancel", "vanish", "twice", "fix", "fix"]):
             case "down":
                 h.wire.down = True
             case "model down":
@@ -129,18 +129,18 @@ class Simulation:
             case "twice":
                 hindsight.runs_twice = True
             case _:
-                self.mend_hindsight()
+                self.fix_hindsight()
 
-    def mend_hindsight(self):
+    def fix_hindsight(self):
         self.h.wire.down = self.h.hindsight.runs_twice = False
         self.h.hindsight.fail_on, self.h.hindsight.fail_status = "POISON", 400
 
     def upset_machine(self):
-        match self.random.choice(["full", "mend", "forward", "back"]):
+        match self.random.choice(["full", "fix", "forward", "back"]):
             case "full":
                 self.h.disk.fill()
-            case "mend":
-                self.h.disk.mend()
+            case "fix":
+                self.h.disk.fix()
             case "forward":
                 self.h.skew += self.random.uniform(60, 3 * HOUR)
             case "back":
@@ -238,8 +238,8 @@ class Simulation:
     def heal(self):
         h = self.h
         self.faulty, self.crash_in, self.flushed = False, None, True
-        self.mend_hindsight()
-        h.disk.mend()
+        self.fix_hindsight()
+        h.disk.fix()
         self.revive()
         h.run(30)
         h.skip_to(h.now + 600)

@@ -1,0 +1,128 @@
+"""From the file and the environment to frozen, validated settings."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args
+
+import platformdirs
+import yaml
+from pydantic import (
+    ValidationError,
+)
+
+from hsgate.config.settings import Settings
+from hsgate.core.text import printable
+
+_OVERRIDES = {
+    "hindsight_base_url": "HINDSIGHT_GATE_UPSTREAM",
+    "timezone": "HINDSIGHT_GATE_TZ",
+    "listen": "HINDSIGHT_GATE_LISTEN",
+}
+_LARGEST_FILE = 256 * 1024
+
+
+class ConfigError(Exception):
+    """One line that names the key and the fix."""
+
+
+def config_path(option: str | None, environ: Mapping[str, str]) -> Path | None:
+    chosen = option or environ.get("HINDSIGHT_GATE_CONFIG")
+    return Path(chosen).expanduser().absolute() if chosen else None
+
+
+def data_folder(environ: Mapping[str, str]) -> Path:
+    return Path(environ.get("HINDSIGHT_GATE_DATA") or platformdirs.user_state_dir("hsgate")).expanduser().absolute()
+
+
+def load(path: Path | None, environ: Mapping[str, str]) -> Settings:
+    if path is None:
+        return parse(b"", environ)
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}; give the path of a config file") from None
+    return parse(content, environ, str(path))
+
+
+def parse(content: bytes, environ: Mapping[str, str], source: str = "config") -> Settings:
+    overrides = {key: value for key, name in _OVERRIDES.items() if (value := environ.get(name, "").strip())}
+    try:
+        return Settings.model_validate(_read_yaml(content, source) | overrides)
+    except ValidationError as error:
+        # A misspelt key also shows up as a missing one. The misspelling is the cause.
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    location = problem["loc"]
+    if location and location[0] in overrides:
+        source = _OVERRIDES[str(location[0])]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+    raise ConfigError(
+        _one_line(": ".join(filter(None, (source, key, _fix_for(problem["type"], problem["msg"], location)))))
+    )
+
+
+class _Loader(yaml.BaseLoader):
+    """Reads every scalar as text, so that `22:00` is a time and not YAML's base-60 number 1320."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self.buffer: str = self.buffer.replace("\N{NO-BREAK SPACE}", " ")  # As pasted from a web page.
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = super().construct_mapping(node, deep)
+        seen = set()
+        for key, value in node.value:
+            if key.value in seen:
+                problem = f"{key.value} is set twice; keep one"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+            if isinstance(value, yaml.ScalarNode) and not value.style and value.value in ("", "~", "null"):
+                if key.value == "windows":
+                    problem = "windows has no value; list some, or write [] to drain only on flush"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                del mapping[key.value]
+        return mapping
+
+
+def _read_yaml(content: bytes, source: str) -> dict[str, Any]:
+    if len(content) > _LARGEST_FILE:
+        raise ConfigError(f"{source}: larger than {_LARGEST_FILE // 1024} KiB; give the path of a config file")
+    try:
+        document = yaml.load(content, _Loader) or {}
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}:" if error.problem_mark else ""
+        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        raise ConfigError(_one_line(f"{source}:{line} {error.problem}{hint}")) from None
+    except yaml.YAMLError:
+        raise ConfigError(f"{source}: holds bytes that are not text; save it as UTF-8") from None
+    except (RecursionError, ValueError, OverflowError):
+        raise ConfigError(f"{source}: not readable as YAML; compare it with the example config.yaml") from None
+    if not isinstance(document, dict):
+        raise ConfigError(f"{source}: write one `key: value` on each line, with a space after the colon")
+    return document
+
+
+def _fix_for(kind: str, message: str, location: tuple[int | str, ...]) -> str:
+    if kind == "extra_forbidden":
+        keys = _keys_at(location[:-1])
+        guess = get_close_matches(str(location[-1]).lower(), keys, 1)
+        return f"unknown key; did you mean {guess[0]}?" if guess else f"unknown key; use one of {', '.join(keys)}"
+    if kind in ("tuple_type", "frozen_set_type"):
+        return "write a list, such as [a, b], or one `- entry` on each line"
+    if kind == "model_type":
+        return f"write `key: value` pairs here, out of {', '.join(_keys_at(location))}"
+    if kind == "missing":
+        return "missing; add it"
+    return message.removeprefix("Value error, ").replace("Input should be", "must be")
+
+
+def _keys_at(location: tuple[int | str, ...]) -> list[str]:
+    section: Any = Settings
+    for part in location:
+        section = get_args(section)[0] if isinstance(part, int) else section.model_fields[part].annotation
+    return list(section.model_fields)
+
+
+def _one_line(text: str) -> str:
+    return printable(text[:400])

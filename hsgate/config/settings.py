@@ -1,0 +1,188 @@
+"""Every setting, with its default and its check. `config.yaml` explains each one."""
+
+import re
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import cached_property
+from ipaddress import ip_network
+from typing import Annotated, Self
+from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo, available_timezones
+
+import tzlocal
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    IPvAnyNetwork,
+    model_validator,
+)
+
+from hsgate.core.drain_settings import DrainSettings, PositiveSeconds, Section
+from hsgate.core.windows import EVERY_DAY, MINUTES_PER_DAY, Schedule, Window
+
+NEEDS_RESTART = ("listen", "hindsight_base_url", "identity_headers")
+_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+
+
+def _minutes(value: object) -> int:
+    match = re.fullmatch(r"([0-9]{1,2}):([0-5][0-9])(:00)?", str(value).strip())
+    if not match or (minutes := int(match[1]) * 60 + int(match[2])) > MINUTES_PER_DAY:
+        raise ValueError("write a time from 00:00 to 24:00 as HH:MM")
+    return minutes
+
+
+def _weekday(value: object) -> int:
+    name = str(value).strip().lower()
+    for number, day in enumerate(_WEEKDAYS):
+        if len(name) >= 3 and day.startswith(name):
+            return number
+    raise ValueError("write days as a list of mon, tue, wed, thu, fri, sat, sun")
+
+
+def _http_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"[^!-~]", url):
+        raise ValueError("write a URL such as http://127.0.0.1:8888")
+    if parts.username is not None:
+        raise ValueError("leave the user name and password out of the URL")
+    return url
+
+
+def _base_url(url: str) -> str:
+    if re.search(r"[?#]", _http_url(url)):
+        raise ValueError("leave out the query and the fragment")
+    return url.rstrip("/")
+
+
+def _zone_name(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        guess = get_close_matches(name.title(), available_timezones(), 1, 0.5) or ["Europe/Berlin"]
+        raise ValueError(f"write an IANA time zone such as {guess[0]}") from None
+    return name
+
+
+def _endpoint(listen: str) -> str:
+    """`HOST:PORT` and a bare port become Twisted endpoint strings."""
+    if re.match(r"(tcp6?|ssl|tls|unix|systemd|haproxy):.", listen):
+        return listen
+    match = re.fullmatch(r"(?:(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):)?([0-9]{1,5})", listen, re.ASCII)
+    if not match or int(match[3]) > 65535:
+        raise ValueError("write HOST:PORT, such as 127.0.0.1:8889, or a Twisted endpoint string")
+    if match[1]:
+        return f"tcp6:{match[3]}:interface=" + match[1].replace(":", r"\:")
+    return f"tcp:{match[3]}:interface={'127.0.0.1' if match[2] is None else match[2] or '0.0.0.0'}"
+
+
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+        raise ValueError("write a header's name, such as X-Tenant-Id")
+    return name.lower()
+
+
+def _metric_name(name: str) -> str:
+    if not re.fullmatch(r"[a-zA-Z_:][a-zA-Z0-9_:]*", name):
+        raise ValueError("write the series' name alone, such as vllm:num_requests_running; its labels go under labels")
+    return name
+
+
+Minutes = Annotated[int, BeforeValidator(_minutes)]
+Size = Annotated[ByteSize, Field(gt=0)]
+
+
+class WindowSetting(Section):
+    start: Minutes
+    end: Minutes
+    days: frozenset[Annotated[int, BeforeValidator(_weekday)]] = Field(default=EVERY_DAY, min_length=1)
+
+    @model_validator(mode="after")
+    def _has_a_length(self) -> Self:
+        if self.start == self.end or (self.start, self.end) == (MINUTES_PER_DAY, 0):
+            raise ValueError("start and end are the same; for the whole day write 00:00 and 24:00")
+        return self
+
+
+_NIGHT = WindowSetting.model_validate({"start": "01:00", "end": "07:00"})
+
+
+class Probe(Section):
+    url: Annotated[str, AfterValidator(_http_url)]
+    metric: Annotated[str, AfterValidator(_metric_name)]
+    above: float = 0
+    labels: dict[str, str] = Field(default_factory=dict)
+
+
+class UrgentRule(Section):
+    """Every condition that is given must hold."""
+
+    bank: str | None = None
+    tag: str | None = None
+    synchronous: bool = False
+
+    @model_validator(mode="after")
+    def _has_a_condition(self) -> Self:
+        if not (self.bank or self.tag or self.synchronous):
+            raise ValueError("give the rule a bank, a tag or synchronous: true")
+        return self
+
+    def matches(self, bank: str, tags: list[str], synchronous: bool) -> bool:
+        return (
+            (not self.bank or fnmatchcase(bank, self.bank))
+            and (not self.tag or self.tag in tags)
+            and (synchronous or not self.synchronous)
+        )
+
+
+class Limits(Section):
+    retain_body_bytes: Size = ByteSize(64 << 20)
+    retain_items: int = Field(default=10_000, ge=1)
+    passthrough_body_bytes: Size = ByteSize(1 << 30)
+    json_depth: int = Field(default=64, ge=8, le=200)
+    queue_bytes: Size = ByteSize(4 << 30)
+
+
+class Admin(Section):
+    trusted_networks: tuple[IPvAnyNetwork, ...] = (ip_network("127.0.0.0/8"), ip_network("::1"))
+
+
+class Monitoring(Section):
+    bank_labels: bool = False
+    log_requests: bool = False
+
+
+class Settings(Section):
+    listen: Annotated[str, AfterValidator(_endpoint)] = _endpoint("127.0.0.1:8889")
+    hindsight_base_url: Annotated[str, AfterValidator(_base_url)] = "http://127.0.0.1:8888"
+    timezone: Annotated[str, AfterValidator(_zone_name)] | None = None
+    proxy_timeout_seconds: PositiveSeconds = 1830
+    windows: tuple[WindowSetting, ...] = Field(default=(_NIGHT,), max_length=100)
+    drain: DrainSettings = DrainSettings()
+    busy: tuple[Probe, ...] = ()
+    urgent: tuple[UrgentRule, ...] = ()
+    report_queued_as_completed: bool = False
+    identity_headers: tuple[Annotated[str, AfterValidator(_header_name)], ...] = ()
+    limits: Limits = Limits()
+    admin: Admin = Admin()
+    monitoring: Monitoring = Monitoring()
+
+    @model_validator(mode="after")
+    def _idle_needs_probes(self) -> Self:
+        if self.drain.idle_seconds and not self.busy:
+            raise ValueError("drain.idle_seconds: add a probe under busy, or nothing can show that the GPU is idle")
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_zone(self) -> Self:
+        try:
+            _ = self.schedule
+        except (KeyError, ValueError):
+            raise ValueError("timezone: the machine's own is not clear; set one, such as Europe/Berlin") from None
+        return self
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        zone = ZoneInfo(self.timezone) if self.timezone else tzlocal.get_localzone()
+        return Schedule(tuple(Window(window.start, window.end, window.days) for window in self.windows), zone)

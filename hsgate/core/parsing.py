@@ -1,0 +1,181 @@
+"""Turn a retain's bytes into writes, or refuse it as Hindsight would.
+
+Once a retain is acknowledged the gate holds the only copy, so this is the last moment at which
+its sender can be told that something is wrong.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import to_json
+
+from hsgate.core.schema import AttachmentBlock, RetainRequest
+from hsgate.core.text import clean
+from hsgate.core.writes import Json, Mode, NewWrite, Shape, tags_of
+
+_JSON_TYPE = re.compile(r"\s*application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
+_JSON_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
+_MOST_JSON_TOKENS = 1_000_000
+_LONGEST_ID = 4096  # It has to fit in a URL. PostgreSQL stops indexing ids sooner than this.
+_METADATA_DEPTH = 4
+
+
+class Refusal(Exception):
+    """An answer in Hindsight's error shape."""
+
+    def __init__(self, status: int, detail: object, retry_after: int | None = None) -> None:
+        super().__init__(status)
+        self.status = status
+        self.detail = detail
+        self.retry_after = retry_after
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """The gate's limits, and what the Hindsight behind it can take."""
+
+    max_depth: int
+    max_items: int
+    max_bytes: int
+    shared_ids: bool = True
+    content_blocks: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Retain:
+    writes: list[NewWrite]
+    items_count: int
+    asynchronous: bool
+    chosen_id: str | None
+    """The caller's own operation id, which makes sending the request again harmless."""
+    digest: str | None
+    """Of a synchronous request with such an id. Hindsight ignores the id there, so only an exact copy is a replay."""
+
+    @property
+    def receipts(self) -> list[str]:
+        return list(dict.fromkeys(write.receipt for write in self.writes))
+
+
+def parse_retain(body: bytes, content_type: str, rules: Rules, now: float, new_id: Callable[[], str]) -> Retain:
+    raw = _decode(body, content_type, rules)
+    request = _validate(raw, rules)
+    envelope = _cleaned({key: value for key, value in raw.items() if key not in ("async", "operation_id")}, 1, rules)
+
+    by_strategy: dict[str | None, list[Json]] = {}
+    for item, sent, parsed in zip(envelope["items"], raw["items"], request.items, strict=True):
+        if parsed.timestamp is None:
+            item["timestamp"] = datetime.fromtimestamp(now, UTC).isoformat()
+        elif item["timestamp"] != sent["timestamp"]:  # Any character may part the date from the time.
+            item["timestamp"] = parsed.timestamp.isoformat()
+        if isinstance(item.get("tags"), str):
+            item["tags"] = _cleaned(parsed.tags, 1, rules)
+        if parsed.update_mode == "append" and not item.get("document_id"):
+            raise Refusal(400, "update_mode='append' requires a document_id")
+        by_strategy.setdefault(parsed.strategy, []).append(item)
+    if request.asynchronous and request.operation_id and len(by_strategy) != 1:
+        raise Refusal(400, "operation_id requires all retain items to resolve to a single strategy")
+
+    writes: list[NewWrite] = []
+    receipt, room = request.operation_id or new_id(), 2 * rules.max_bytes
+    for items in by_strategy.values():
+        for document, shape, own in _by_document(items, new_id):
+            if shape is Shape.SAME_ID_BATCH and (request.asynchronous or not rules.shared_ids):
+                raise Refusal(400, f"Batch contains duplicate document_ids: {[document]}. Give each item its own.")
+            mode = next((Mode(item["update_mode"]) for item in own if item.get("update_mode")), Mode.REPLACE)
+            part = envelope | {"items": own}
+            writes.append(NewWrite(receipt, document, shape, mode, tags_of(part), to_json(part)))
+            if (room := room - len(writes[-1].body)) < 0:
+                raise Refusal(413, "The fields beside `items` are too large to be kept with each document. Split it.")
+        if request.asynchronous and len(by_strategy) > 1:
+            receipt = new_id()
+
+    digest = hashlib.sha256(body).hexdigest() if request.operation_id and not request.asynchronous else None
+    return Retain(writes, len(request.items), request.asynchronous, request.operation_id, digest)
+
+
+def _by_document(items: list[Json], new_id: Callable[[], str]) -> list[tuple[str, Shape, list[Json]]]:
+    if len(items) > 1 and not any(item.get("document_id") for item in items):
+        return [(new_id(), Shape.NO_ID_BATCH, items)]
+    documents: dict[str, list[Json]] = {}
+    for item in items:
+        # Hindsight would pick a UUID too. Picking it here lets the write be listed, read and safely sent again.
+        item["document_id"] = item.get("document_id") or new_id()
+        documents.setdefault(item["document_id"], []).append(item)
+    return [(name, Shape.SAME_ID_BATCH if len(own) > 1 else Shape.SINGLE, own) for name, own in documents.items()]
+
+
+def _decode(body: bytes, content_type: str, rules: Rules) -> Json:
+    if not body:
+        raise _invalid("missing", "Field required")
+    if _has_too_many_values(body):
+        raise Refusal(413, f"A retain may hold {_MOST_JSON_TOKENS} JSON strings, commas and brackets. Split it.")
+    try:
+        raw = json.loads(body) if _JSON_TYPE.match(content_type) else None
+    except json.JSONDecodeError as error:
+        raise _invalid("json_invalid", f"JSON decode error: {error.msg}", error.pos) from None
+    except RecursionError:
+        raise _too_deep(rules) from None
+    except ValueError:
+        raise Refusal(400, "There was an error parsing the body") from None
+    if not isinstance(raw, dict):
+        raise _invalid("model_attributes_type", "Input should be a JSON object, sent as application/json")
+    if isinstance(raw.get("items"), list) and len(raw["items"]) > rules.max_items:
+        raise Refusal(413, f"A retain may hold {rules.max_items} items (limits.retain_items). Split it.")
+    return raw
+
+
+def _has_too_many_values(body: bytes) -> bool:
+    """Parsed, tiny values take forty times their size in memory."""
+    if len(body) <= _MOST_JSON_TOKENS or sum(map(body.count, (b",", b"[", b"{"))) <= _MOST_JSON_TOKENS // 3:
+        return False  # Each of those marks brings at most two strings with it.
+    return next(islice(_JSON_TOKEN.finditer(body), _MOST_JSON_TOKENS, None), None) is not None
+
+
+def _validate(raw: Json, rules: Rules) -> RetainRequest:
+    try:
+        request = RetainRequest.model_validate(raw, from_attributes=True)  # As FastAPI does.
+    except ValidationError as error:
+        problems = error.errors(include_url=False, include_context=False, include_input=False)
+        raise Refusal(422, [{**problem, "loc": ["body", *problem["loc"]]} for problem in problems]) from None
+    for index, item in enumerate(request.items):
+        if len(item.document_id or "") > _LONGEST_ID:
+            raise _invalid("string_too_long", f"An id may have {_LONGEST_ID} characters", "items", index, "document_id")
+        if isinstance(item.content, str):
+            continue
+        if not rules.content_blocks:
+            raise _invalid("string_type", "Input should be a valid string", "items", index, "content")
+        if any(isinstance(block, AttachmentBlock) and not block.source.decodes for block in item.content):
+            raise Refusal(400, f"items[{index}].content: an attachment's data is empty or not valid base64")
+    return request
+
+
+def _cleaned(value: Any, depth: int, rules: Rules) -> Any:
+    if isinstance(value, str):
+        return clean(value)
+    if not isinstance(value, list | dict):
+        return value
+    if depth > rules.max_depth:
+        raise _too_deep(rules)
+    if isinstance(value, list):
+        return [_cleaned(element, depth + 1, rules) for element in value]
+    # Only metadata's keys are the user's text. Cleaning a field's name could turn it into a known, unchecked one.
+    return {
+        clean(key): _cleaned(element, depth + 1, rules)
+        for key, element in value.items()
+        if depth == _METADATA_DEPTH or clean(key) == key
+    }
+
+
+def _too_deep(rules: Rules) -> Refusal:
+    return _invalid("too_deep", f"JSON may nest {rules.max_depth} levels deep (limits.json_depth)")
+
+
+def _invalid(kind: str, message: str, *location: str | int) -> Refusal:
+    return Refusal(422, [{"type": kind, "loc": ["body", *location], "msg": message}])

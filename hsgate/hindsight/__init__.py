@@ -1,0 +1,1 @@
+"""Calls to Hindsight, and what the gate remembers about it."""

@@ -1,0 +1,183 @@
+"""Hindsight's routes and reply shapes, in one place."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from urllib.parse import quote, urlencode
+
+from pydantic_core import to_json
+from twisted.internet.interfaces import IReactorTime
+
+from hsgate.core.callers import Caller
+from hsgate.core.outcome import Report, Status, read_status
+from hsgate.core.text import digest
+from hsgate.core.times import epoch
+from hsgate.core.writes import Json, RemoteDocument
+from hsgate.hindsight.http import HttpClient, Reply, Unavailable
+
+_FOLLOW_ON = ("consolidation", "refresh_mental_model")
+_JSON = ("content-type", "application/json")
+
+
+class KeyRefused(Exception):
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply.status)
+        self.reply = reply
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Where Hindsight's releases differ. One that has not said what it is, is taken to be the newest."""
+
+    shared_ids: bool = True
+    content_blocks: bool = True
+    lists_by_update: bool = True
+    lists_by_time: bool = True
+    searches_text: bool = True
+
+    @staticmethod
+    def of(version_reply: Json) -> "Release":
+        number = tuple(map(int, re.findall(r"[0-9]{1,9}", str(version_reply.get("api_version")))[:3]))
+        if not number:
+            return Release()
+        return Release(
+            shared_ids=number >= (0, 9, 1),
+            content_blocks=number >= (0, 10, 0),
+            lists_by_update=number >= (0, 9, 0),
+            lists_by_time=number >= (0, 10, 1),
+            searches_text=number >= (1, 1, 0),
+        )
+
+
+def path_of(bank: str, *rest: str, query: Sequence[tuple[str, str]] = ()) -> str:
+    path = "/".join(quote(part, safe="") for part in (bank, *rest))
+    return f"/v1/default/banks/{path}" + (f"?{urlencode(query, quote_via=quote)}" if query else "")
+
+
+def lookup_of(document: str) -> tuple[tuple[str, ...], list[tuple[str, str]]]:
+    """Where to read a document. Some ids make its path another route's, and then only a search finds it."""
+    if document.endswith(("/chunks", "/history")) or "\n" in document or document in (".", ".."):
+        return ("documents",), [("q", document), ("limit", "1000")]
+    return ("documents", document), []
+
+
+def document_in(found: Json | None, document: str) -> Json | None:
+    """The document in the answer to `lookup_of`. A search does not give its text."""
+    if found is None or "items" not in found:
+        return found
+    return next((row | {"original_text": None} for row in found["items"] if row["id"] == document), None)
+
+
+def error_of(reply: Reply) -> str:
+    return f"HTTP {reply.status}: {reply.json().get('detail', '')}"
+
+
+class Hindsight:
+    def __init__(self, client: HttpClient, base_url: str, clock: IReactorTime, timeout: Callable[[], float]) -> None:
+        self._client = client
+        self._base_url = base_url
+        self._clock = clock
+        self._timeout = timeout
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        headers: Iterable[tuple[str, str]] = (),
+        body: bytes | None = None,
+        timeout: float | None = None,
+    ) -> Reply:
+        """Any request, and any answer to it."""
+        return await self._client.request(method, self._base_url + path, timeout or self._timeout(), headers, body)
+
+    async def create_bank(self, caller: Caller, bank: str, timeout: float) -> Reply:
+        """Leaves an existing bank as it is, and answers with its own id when called by an alias."""
+        return await self.call("PUT", path_of(bank), [*caller.headers, _JSON], b"{}", timeout)
+
+    async def submit(self, caller: Caller, bank: str, body: bytes, trace: str | None, timeout: float | None) -> Reply:
+        """Returns Hindsight's acceptance, or its refusal of this body. A 500 may be either's fault."""
+        headers = [*caller.headers, _JSON, *([("traceparent", trace)] if trace else [])]
+        reply = await self.call("POST", path_of(bank, "memories"), headers, body, timeout)
+        return reply if reply.status in (400, 409, 413, 415, 422) else self._checked(reply)
+
+    async def operation(self, caller: Caller, bank: str, operation: str, timeout: float | None = None) -> Report:
+        found = await self._get(caller, path_of(bank, "operations", operation), timeout)
+        return Report(Status.MISSING) if found is None else read_status(found)
+
+    async def documents_made_by(self, caller: Caller, bank: str, report: Report) -> list[str]:
+        names: list[str] = []
+        for child in report.children:
+            found = await self._get(caller, path_of(bank, "operations", child)) or {}
+            names += (found.get("result_metadata") or {}).get("document_ids") or []
+        return names
+
+    async def document(self, caller: Caller, bank: str, document: str) -> RemoteDocument | None:
+        rest, query = lookup_of(document)
+        found = document_in(await self._get(caller, path_of(bank, *rest, query=query)), document)
+        if found is None:
+            return None
+        text = found.get("original_text")
+        known = (found.get("content_hash") or "unknown") if text is None else digest(text)
+        updated_at = epoch(found["updated_at"]) if found.get("updated_at") else 0
+        return RemoteDocument(text, known, found.get("tags") or [], found.get("document_metadata"), updated_at)
+
+    async def delete_document(self, caller: Caller, bank: str, document: str) -> None:
+        reply = await self.call("DELETE", path_of(bank, "documents", document), caller.headers)
+        if not reply.absent:
+            self._checked(reply)
+
+    async def patch_document(self, caller: Caller, bank: str, document: str, patch: Json) -> None:
+        reply = await self.call("PATCH", path_of(bank, "documents", document), [*caller.headers, _JSON], to_json(patch))
+        if not reply.absent:
+            self._checked(reply)
+
+    async def follow_on_running(self, caller: Caller, bank: str, since: float) -> bool:
+        # One listing, newest first: asking for each status in turn could miss work that hands on to the next.
+        found = await self._get(caller, path_of(bank, "operations", query=[("limit", "100")])) or {}
+        now = self._clock.seconds()
+        return any(
+            operation["task_type"] in _FOLLOW_ON
+            and operation["status"] in ("pending", "processing")
+            and epoch(operation["created_at"]) >= since
+            and not (operation.get("next_retry_at") and epoch(operation["next_retry_at"]) > now)
+            for operation in found.get("operations", ())
+        )
+
+    async def leaves_consolidation_to_others(self, caller: Caller, bank: str) -> bool:
+        config = (await self._get(caller, path_of(bank, "config")) or {}).get("config", {})
+        return config.get("enable_auto_consolidation") is False and config.get("enable_observations") is not False
+
+    async def consolidate(self, caller: Caller, bank: str) -> str:
+        reply = self._checked(await self.call("POST", path_of(bank, "consolidate"), [*caller.headers, _JSON], b"{}"))
+        return str(reply.json()["operation_id"])
+
+    async def models_answer(self, caller: Caller, bank: str, timeout: float) -> bool | None:
+        """Whether embedding and extraction work on a harmless sentence, or None if that cannot be asked."""
+        sentence = "The meeting is on Monday."
+        for route, body in (
+            ("recall", {"query": sentence, "budget": "low"}),
+            ("dry-run-extract", {"content": sentence}),
+        ):
+            path = path_of(bank, "memories", route)
+            try:
+                reply = await self.call("POST", path, [*caller.headers, _JSON], to_json(body), timeout)
+            except Unavailable:
+                return False
+            if reply.status >= 500 or reply.status == 429:
+                return False
+        return True if "facts" in reply.json() else None
+
+    async def _get(self, caller: Caller, path: str, timeout: float | None = None) -> Json | None:
+        reply = await self.call("GET", path, caller.headers, timeout=timeout)
+        if reply.absent:
+            return None
+        if found := self._checked(reply).json():
+            return found
+        raise Unavailable("a reply that is not Hindsight's", reply=reply)
+
+    def _checked(self, reply: Reply) -> Reply:
+        if reply.status in (401, 403):
+            raise KeyRefused(reply)
+        if not reply.ok:
+            raise Unavailable(f"HTTP {reply.status}", reply=reply, retry_after=reply.retry_after(self._clock.seconds()))
+        return reply

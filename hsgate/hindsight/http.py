@@ -1,0 +1,104 @@
+"""HTTP calls whose replies the gate reads."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import treq
+from twisted.internet.defer import Deferred
+from twisted.internet.error import ConnectError, DNSLookupError
+from twisted.internet.interfaces import IReactorTime
+from twisted.web.http import stringToDatetime
+from twisted.web.http_headers import Headers
+from twisted.web.iweb import IAgent
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    status: int
+    body: bytes = field(repr=False)
+    headers: Headers = field(default_factory=Headers, repr=False)
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    def json(self) -> dict[str, Any]:
+        """The body if it is a JSON object. A proxy's error page gives an empty one."""
+        try:
+            value = json.loads(self.body)
+        except ValueError:
+            return {}
+        return value if isinstance(value, dict) else {}
+
+    @property
+    def absent(self) -> bool:
+        """Hindsight's own 404, as opposed to that of a proxy with nothing behind it."""
+        return self.status == 404 and "detail" in self.json()
+
+    @property
+    def allowed(self) -> bool:
+        """Hindsight let the caller ask, whether or not it had the thing."""
+        return self.ok or self.absent
+
+    def retry_after(self, now: float) -> float | None:
+        (value, *_) = self.headers.getRawHeaders(b"retry-after", [b""])
+        try:
+            return float(int(value) if value.isdigit() else stringToDatetime(value) - now)
+        except (ValueError, IndexError, OverflowError):
+            return None
+
+
+class Unavailable(Exception):
+    """No usable answer. The request may have been carried out all the same, unless `never_sent`."""
+
+    def __init__(
+        self,
+        cause: str,
+        *,
+        reply: Reply | None = None,
+        retry_after: float | None = None,
+        never_sent: bool = False,
+        timed_out: bool = False,
+    ) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.reply = reply
+        self.retry_after = retry_after
+        self.never_sent = never_sent
+        self.timed_out = timed_out
+
+
+class HttpClient:
+    def __init__(self, agent: IAgent, clock: IReactorTime) -> None:
+        self._agent = agent
+        self._clock = clock
+
+    async def request(
+        self, method: str, url: str, timeout: float, headers: Iterable[tuple[str, str]] = (), body: bytes | None = None
+    ) -> Reply:
+        """One deadline covers the request and the whole reply; treq's own ends with the headers."""
+        sent = Headers()
+        for name, value in headers:
+            sent.addRawHeader(name, value.encode("latin-1"))
+
+        async def exchange() -> Reply:
+            # treq.request makes a client for each call, so no cookie passes from one caller to the next.
+            response = await treq.request(
+                method, url, headers=sent, data=body, agent=self._agent, allow_redirects=False
+            )
+            return Reply(response.code, await response.content(), response.headers)
+
+        exchanging = Deferred.fromCoroutine(exchange())
+        deadline = self._clock.callLater(timeout, exchanging.cancel)
+        try:
+            return await exchanging
+        except Exception as error:
+            if not deadline.active():
+                raise Unavailable(f"no answer in {timeout:g} s", timed_out=True) from None
+            never_sent = isinstance(error, ConnectError | DNSLookupError)
+            raise Unavailable(type(error).__name__, never_sent=never_sent) from None
+        finally:
+            if deadline.active():
+                deadline.cancel()

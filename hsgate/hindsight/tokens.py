@@ -1,0 +1,27 @@
+"""Counting tokens as Hindsight does, in a process of its own.
+
+The vocabularies take more memory than the rest of the gate together, and are needed only for a
+long append, so they are loaded for that moment and no longer.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+
+from twisted.internet.utils import getProcessOutputAndValue
+
+CountWithinLimit = Callable[[Sequence[str], bool, int], Awaitable[int]]
+
+
+async def count_within_limit(texts: Sequence[str], as_lines: bool, limit: int) -> int:
+    """How many of the first `texts` can be joined into an append of at most `limit` tokens."""
+    output, _, code = await getProcessOutputAndValue(
+        sys.executable,
+        ["-P", "-m", "hsgate.hindsight.count_tokens"],
+        env=os.environ,
+        stdinBytes=json.dumps([texts, as_lines, limit]).encode(),
+    )
+    if code != 0:
+        raise ChildProcessError(code)
+    return int(output)

@@ -1,0 +1,81 @@
+"""Opening the queue's file: checks first, then migrations, then the settings of every connection."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from importlib.resources import files
+from pathlib import Path
+
+_APPLICATION_ID = int.from_bytes(b"hsgt")
+_CHECKED_WHOLE_UP_TO = 8 << 20  # Reading a larger file through would make start-up grow with the backlog.
+_KEPT = "It has not been changed."
+
+
+class StoreError(Exception):
+    """One line that says why the queue cannot be used."""
+
+
+def migrations() -> list[str]:
+    """Script number n takes a queue from version n - 1 to n. A released script never changes."""
+    scripts = sorted(files("hsgate.store").joinpath("migrations").iterdir(), key=lambda script: script.name)
+    return [script.read_text() for script in scripts]
+
+
+def prepare(path: Path, scripts: Sequence[str]) -> None:
+    """Create or upgrade the queue. A file that is damaged, foreign or too new is left exactly as it is."""
+    path.touch(mode=0o600) if not path.exists() else path.chmod(0o600)
+    with read_only(path) as db:
+        version = _version(db, path, len(scripts))
+        if path.stat().st_size <= _CHECKED_WHOLE_UP_TO:
+            verify(db)
+    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        if version == 0:
+            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        db.execute("PRAGMA journal_mode = WAL")
+        for number, script in enumerate(scripts[version:], version + 1):
+            stamp = f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {number};"
+            db.executescript(f"BEGIN IMMEDIATE; {script}; {stamp} COMMIT;")
+
+
+def configure(db: sqlite3.Connection) -> None:
+    db.row_factory = sqlite3.Row
+    db.execute("PRAGMA synchronous = FULL")  # With NORMAL, a power cut can take back an acknowledged write.
+    db.execute("PRAGMA secure_delete = ON")
+    db.execute("PRAGMA temp_store = MEMORY")
+    db.execute("PRAGMA busy_timeout = 100")  # Only a backup or an export can be in the way, and only of tidying.
+    db.execute(f"PRAGMA journal_size_limit = {8 << 20}")
+
+
+@contextmanager
+def read_only(path: Path) -> Iterator[sqlite3.Connection]:
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, isolation_level=None)) as db:
+            db.row_factory = sqlite3.Row
+            yield db
+    except sqlite3.DatabaseError as error:
+        raise StoreError(damaged(path) if is_damage(error) else f"{path} cannot be read: {error}.") from None
+
+
+def verify(db: sqlite3.Connection) -> None:
+    if db.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
+        error = sqlite3.DatabaseError()
+        error.sqlite_errorcode = sqlite3.SQLITE_CORRUPT
+        raise error
+
+
+def is_damage(error: sqlite3.Error) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+def damaged(path: Path) -> str:
+    return f"{path} is damaged. {_KEPT} Restore a backup, or move it away to start with an empty queue."
+
+
+def _version(db: sqlite3.Connection, path: Path, newest: int) -> int:
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > newest:
+        raise StoreError(f"{path} is from a newer release (format {version}, not {newest}). {_KEPT} Upgrade hsgate.")
+    empty = db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0] == 0
+    if not empty and db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+        raise StoreError(f"{path} is not an hsgate queue. {_KEPT} Set HINDSIGHT_GATE_DATA to another folder.")
+    return version

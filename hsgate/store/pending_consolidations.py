@@ -1,0 +1,46 @@
+"""Consolidations that banks are owed. One bank's name may stand for several tenants, so each caller has its own."""
+
+import json
+from dataclasses import dataclass
+from sqlite3 import Connection
+
+from hsgate.core.callers import Caller
+from hsgate.store import rows
+
+
+@dataclass(frozen=True, slots=True)
+class Debt:
+    bank: str
+    caller: Caller
+    operation: str | None
+    failures: int
+
+
+def owe(db: Connection, bank: str, caller: Caller, size: int, now: float) -> None:
+    db.execute(
+        """INSERT INTO debts (bank, caller, headers, size, first_at, last_at) VALUES (?, ?, ?, ?, ?, ?)
+           ON CONFLICT (bank, caller) DO UPDATE SET size = size + excluded.size, last_at = excluded.last_at""",
+        (bank, caller.id, json.dumps(caller.headers), size, now, now),
+    )
+
+
+def next_in(db: Connection, bank: str) -> Debt | None:
+    row = db.execute(
+        "SELECT * FROM debts WHERE bank = ? ORDER BY operation IS NULL, not_before LIMIT 1", (bank,)
+    ).fetchone()
+    return Debt(bank, rows.caller_of(row), row["operation"], row["failures"]) if row else None
+
+
+def begin(db: Connection, debt: Debt, operation: str) -> None:
+    db.execute("UPDATE debts SET operation = ? WHERE bank = ? AND caller = ?", (operation, debt.bank, debt.caller.id))
+
+
+def postpone(db: Connection, debt: Debt, until: float) -> None:
+    db.execute(
+        "UPDATE debts SET operation = NULL, not_before = ?, failures = failures + 1 WHERE bank = ? AND caller = ?",
+        (until, debt.bank, debt.caller.id),
+    )
+
+
+def clear(db: Connection, bank: str, caller: Caller) -> None:
+    db.execute("DELETE FROM debts WHERE bank = ? AND caller = ?", (bank, caller.id))

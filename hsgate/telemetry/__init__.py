@@ -1,0 +1,1 @@
+"""Logs, metrics and traces. Memory content and credentials never reach them."""

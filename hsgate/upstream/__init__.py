@@ -1,1 +1,0 @@
-"""Everything that the gate asks of other programs."""

@@ -1,0 +1,186 @@
+"""The JSON API that the command line and the page are clients of."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Self, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic_core import from_json
+from twisted.internet.interfaces import IReactorTime
+
+from hsgate.config.settings import Settings
+from hsgate.core.drain_settings import PositiveSeconds, Section
+from hsgate.core.parsing import Refusal
+from hsgate.core.writes import Json, Scope
+from hsgate.drain.controls import Controls
+from hsgate.drain.loop import Drain
+from hsgate.hindsight.http import Reply
+from hsgate.store import dead_letters, reports
+from hsgate.store.database import Database
+from hsgate.store.dead_letters import Selection
+from hsgate.telemetry import logs
+from hsgate.web.admin.access import Access, require
+from hsgate.web.admin.endpoints import Endpoint
+from hsgate.web.admin.status import Status
+from hsgate.web.exchange import json_reply, query_of
+from hsgate.web.site import GateRequest
+
+M = TypeVar("M", bound=BaseModel)
+_LARGEST_ROW_ID = 2**63 - 1
+
+
+class Scoped(Section):
+    bank: str | None = None
+    document: str | None = None
+
+    @model_validator(mode="after")
+    def _a_document_is_in_a_bank(self) -> Self:
+        if self.document is not None and self.bank is None:
+            raise ValueError("a document needs its bank")
+        return self
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.bank, self.document)
+
+
+class Page(Scoped):
+    after: int = Field(default=0, ge=0, le=_LARGEST_ROW_ID)
+    limit: int = Field(default=50, ge=1, le=1000)
+    set_aside: bool = False
+    content: bool = False
+
+
+class Chosen(Scoped):
+    write: int | None = Field(default=None, ge=0, le=_LARGEST_ROW_ID)
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.scope, self.write)
+
+
+class Retry(Chosen):
+    key: str | None = Field(default=None, pattern=r"^[ -~]+$", repr=False)
+
+
+class Drop(Chosen):
+    waiting: bool = False
+    """Also drop writes that are not set aside."""
+    all: bool = False
+
+    @model_validator(mode="after")
+    def _says_what(self) -> Self:
+        if self.bank is None and self.write is None and not self.all:
+            raise ValueError("name a bank or a write, or say all")
+        return self
+
+
+class Pause(Section):
+    seconds: PositiveSeconds | None = None
+
+
+@dataclass(frozen=True)
+class Admin:
+    database: Database
+    controls: Controls
+    drain: Drain
+    status: Status
+    token: str
+    settings: Callable[[], Settings]
+    clock: IReactorTime
+
+    def endpoints(self) -> dict[str, Endpoint]:
+        return {
+            "GET /admin/status": self._status,
+            "GET /admin/tally": self._tally,
+            "GET /admin/documents": self._documents,
+            "GET /admin/writes": self._writes,
+            "POST /admin/flush": self._flush,
+            "POST /admin/pause": self._pause,
+            "POST /admin/resume": self._resume,
+            "POST /admin/retry": self._retry,
+            "POST /admin/drop": self._drop,
+        }
+
+    async def _status(self, request: GateRequest) -> Reply:
+        access = self._require(request, Access.TRUSTED)
+        return json_reply(await self.status.report(with_names=access is Access.TOKEN))
+
+    async def _tally(self, request: GateRequest) -> Reply:
+        self._require(request, Access.TOKEN)
+        scope = _arguments(request, Scoped).scope
+        flushing = scope in self.controls.flushes
+        return json_reply(await self.database.read(reports.tally, scope) | {"flushing": flushing})
+
+    async def _documents(self, request: GateRequest) -> Reply:
+        self._require(request, Access.TOKEN)
+        page = _arguments(request, Page)
+        found = await self.database.read(reports.documents, page.scope, page.after, page.limit + 1)
+        return _page(await self.status.waits(found), page.limit)
+
+    async def _writes(self, request: GateRequest) -> Reply:
+        self._require(request, Access.TOKEN)
+        page = _arguments(request, Page)
+        found = await self.database.read(
+            reports.writes, page.scope, page.after, page.limit + 1, only_dead=page.set_aside, content=page.content
+        )
+        return _page(found, page.limit)
+
+    async def _flush(self, request: GateRequest) -> Reply:
+        self._require(request, Access.TRUSTED)
+        scope = _arguments(request, Scoped).scope
+        if scope.bank is not None:
+            self._require(request, Access.TOKEN)
+        await self.controls.flush(scope)
+        self.drain.wake(reset_backoff=True)
+        return json_reply({"flushing": True})
+
+    async def _pause(self, request: GateRequest) -> Reply:
+        self._require(request, Access.TRUSTED)
+        seconds = _arguments(request, Pause).seconds
+        await self.controls.pause(seconds)
+        self.drain.wake()
+        return json_reply({"paused": True, "until": seconds and self.controls.paused_until})
+
+    async def _resume(self, request: GateRequest) -> Reply:
+        self._require(request, Access.TRUSTED)
+        await self.controls.resume()
+        self.drain.wake()
+        return json_reply({"paused": False})
+
+    async def _retry(self, request: GateRequest) -> Reply:
+        self._require(request, Access.TOKEN)
+        retry = _arguments(request, Retry)
+        done = await self.database.write(dead_letters.retry, retry.selection, retry.key)
+        logs.info("retried", writes=done.changed, left=done.left)
+        self.drain.wake()
+        return json_reply(asdict(done))
+
+    async def _drop(self, request: GateRequest) -> Reply:
+        self._require(request, Access.TOKEN)
+        drop = _arguments(request, Drop)
+        done = await self.database.write(
+            dead_letters.drop, drop.selection, self.clock.seconds(), waiting_too=drop.waiting
+        )
+        logs.warn("dropped", writes=done.changed, left=done.left)
+        return json_reply(asdict(done))
+
+    def _require(self, request: GateRequest, needed: Access) -> Access:
+        return require(request, needed, self.token, self.settings().admin.trusted_networks)
+
+
+def _arguments(request: GateRequest, model: type[M]) -> M:
+    """From the query and from a JSON body, whichever is handier."""
+    try:
+        body = from_json(request.content.read() or b"{}")
+        return model.model_validate(dict(query_of(request)) | body)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        detail = ": ".join([*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")])
+        raise Refusal(422, detail) from None
+    except (ValueError, TypeError):
+        raise Refusal(422, "The body must be a JSON object.") from None
+
+
+def _page(found: list[Json], limit: int) -> Reply:
+    return json_reply({"items": found[:limit], "next": found[limit - 1]["cursor"] if len(found) > limit else None})

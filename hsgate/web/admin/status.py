@@ -1,0 +1,179 @@
+"""The gate's state, as the admin API and the metrics show it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import isfinite
+
+from twisted.internet.interfaces import IReactorTime
+
+from hsgate.config.settings import Settings
+from hsgate.core.machine import AwaitingFollowOn
+from hsgate.core.policy import Wait, WaitReason
+from hsgate.core.windows import DAY
+from hsgate.core.writes import Json
+from hsgate.drain.controls import Controls
+from hsgate.drain.loop import Drain
+from hsgate.drain.scheduler import Scheduler
+from hsgate.hindsight.server_info import ServerInfo
+from hsgate.store import backlog, reports, rows
+from hsgate.store.database import Database
+from hsgate.telemetry.metrics import Gauge
+
+_BANKS_SHOWN = 50
+EXPLANATIONS = {
+    WaitReason.EMPTY: "Nothing is waiting.",
+    WaitReason.PAUSED: "The drain is paused.",
+    WaitReason.OUTAGE: "Hindsight or its model is failing, so the drain is backing off.",
+    WaitReason.RETRY: "What is left has failed or is overdue, and will be tried again.",
+    WaitReason.COOLDOWN: "Three operations in a row outlived their deadline, so the drain is resting.",
+    WaitReason.OUTSIDE_WINDOW: "No window is open.",
+    WaitReason.DOES_NOT_FIT: "What is left would not finish before the window closes.",
+    WaitReason.BUSY: "The probes have not yet shown a quiet GPU for long enough.",
+    WaitReason.RECALL: "Someone is using recall or reflect.",
+    WaitReason.SPACING: "The drain is between two operations.",
+}
+
+
+@dataclass(frozen=True)
+class Status:
+    database: Database
+    drain: Drain
+    scheduler: Scheduler
+    controls: Controls
+    version: ServerInfo
+    settings: Callable[[], Settings]
+    clock: IReactorTime
+
+    async def report(self, *, with_names: bool) -> Json:
+        """Without names, it holds nothing that says whose memories are queued."""
+        counts, savings = await self.database.read(lambda db: (reports.counts(db), reports.savings(db)))
+        now, schedule = self.clock.seconds(), self.settings().schedule
+        wait = await self._wait()
+        spans = schedule.upcoming(now)
+        seconds = self._seconds_to_drain(counts)
+        room = spans[0].end - max(spans[0].start, now) if spans else None
+        report: Json = {
+            "now": now,
+            "timezone": str(schedule.zone),
+            "state": "paused" if wait and wait.reason is WaitReason.PAUSED else "waiting" if wait else "draining",
+            "reason": wait and wait.reason,
+            "explanation": EXPLANATIONS[wait.reason] if wait else "An operation is under way.",
+            "until": wait and wait.until,
+            "paused": self.controls.paused,
+            "flushing": bool(self.controls.flushes),
+            "hindsight_reachable": self.version.reachable,
+            "in_window": schedule.current(now) is not None,
+            "next_window": schedule.next_opening(now),
+            "windows": [
+                {"start": max(span.start, now - DAY), "end": min(span.end, now + DAY)}
+                for span in schedule.upcoming(now - DAY / 4)
+                if span.start < now + DAY
+            ],
+            "counts": {
+                "documents": counts.documents,
+                "writes": counts.writes,
+                "inflight": counts.inflight,
+                "set_aside": counts.dead,
+                "consolidations": counts.consolidations,
+                "bytes": counts.size,
+            },
+            "oldest_write_at": counts.oldest_at,
+            "estimated_seconds": seconds,
+            "fits_next_window": None if seconds is None or room is None else seconds <= room,
+            "savings": savings,
+        }
+        if not with_names:
+            return report
+        return report | {
+            "running": self._running(),
+            "banks": await self.database.read(reports.banks, _BANKS_SHOWN),
+            "probes": [reading.summary() for reading in self.scheduler.readings],
+        }
+
+    async def waits(self, documents: list[Json]) -> list[Json]:
+        """Each document of a page with why it is waiting."""
+        works = await self.database.read(
+            lambda db: [backlog.work_of(db, row["bank"], row["document"]) for row in documents]
+        )
+        answers = [self.drain.prospects(work) if work else None for work in works]
+        return [
+            row
+            | (
+                {"reason": answer.reason, "until": answer.until}
+                if isinstance(answer, Wait)
+                else {"reason": None, "until": None}
+            )
+            for row, answer in zip(documents, answers, strict=True)
+        ]
+
+    async def snapshot(self) -> list[Gauge]:
+        settings, now = self.settings(), self.clock.seconds()
+        labelled = settings.monitoring.bank_labels
+        counts, banks, last_drain = await self.database.read(
+            lambda db: (reports.counts(db), reports.banks(db) if labelled else [], rows.meta(db, "last_drain", 0))
+        )
+        wait = await self._wait()
+        schedule, probes = settings.schedule, list(enumerate(self.scheduler.readings))
+        gauges = {
+            "hindsight_gate_queue_depth": ("Documents waiting plus operations out.", counts.pending + counts.inflight),
+            "hindsight_gate_queue_pending": ("Documents with a write waiting.", counts.pending),
+            "hindsight_gate_queue_inflight": ("Operations submitted and not yet settled.", counts.inflight),
+            "hindsight_gate_queue_writes": ("Writes waiting or in flight.", counts.writes),
+            "hindsight_gate_queue_dead": ("Writes set aside.", counts.dead),
+            "hindsight_gate_queue_bytes": ("Bytes in use in the queue's file.", counts.file_size),
+            "hindsight_gate_queue_limit_bytes": ("Size at which retains are refused.", settings.limits.queue_bytes),
+            "hindsight_gate_consolidations_owed": ("Banks with a pending consolidation.", counts.consolidations),
+            "hindsight_gate_oldest_write_timestamp_seconds": ("Arrival of the oldest write, or 0.", counts.oldest_at),
+            "hindsight_gate_next_window_timestamp_seconds": ("Next opening, or 0.", schedule.next_opening(now)),
+            "hindsight_gate_last_drain_timestamp_seconds": ("End of the last completed operation, or 0.", last_drain),
+            "hindsight_gate_last_tick_timestamp_seconds": ("Last tick of the drain.", self.drain.last_tick),
+            "hindsight_gate_paused": ("Whether the drain is paused.", self.controls.paused),
+            "hindsight_gate_in_window": ("Whether a window is open.", schedule.current(now) is not None),
+            "hindsight_gate_upstream_up": ("Whether Hindsight answered when last asked.", self.version.reachable),
+        }
+        waiting = {reason.value: bool(wait and wait.reason is reason) for reason in WaitReason}
+        up = {f"{index}:{reading.probe.metric}": not reading.error for index, reading in probes}
+        busy = {f"{index}:{reading.probe.metric}": reading.busy for index, reading in probes}
+        documents, set_aside, size = ({b["bank"]: b[key] for b in banks} for key in ("documents", "set_aside", "bytes"))
+        return [
+            *(Gauge(name, text, value or 0) for name, (text, value) in gauges.items()),
+            Gauge("hindsight_gate_waiting", "Why the drain is waiting.", waiting, "reason"),
+            Gauge("hindsight_gate_probe_up", "Whether a probe last answered.", up, "probe"),
+            Gauge("hindsight_gate_probe_busy", "Whether a probe last said busy.", busy, "probe"),
+            Gauge("hindsight_gate_bank_documents", "A bank's queued documents.", documents, "bank_id"),
+            Gauge("hindsight_gate_bank_set_aside", "A bank's set-aside writes.", set_aside, "bank_id"),
+            Gauge("hindsight_gate_bank_bytes", "A bank's queued bytes.", size, "bank_id"),
+        ]
+
+    async def _wait(self) -> Wait | None:
+        machine = self.drain.machine
+        if self.drain.job:
+            return (
+                Wait(WaitReason.OUTAGE, machine.outage_until) if machine.outage_until > self.clock.seconds() else None
+            )
+        answer = await self.scheduler.explain(machine)
+        if isinstance(answer, Wait) and answer.reason is WaitReason.EMPTY and self.controls.paused:
+            until = self.controls.paused_until
+            return Wait(WaitReason.PAUSED, until if isfinite(until) else None)
+        return answer if isinstance(answer, Wait) and answer.reason is not WaitReason.SPACING else None
+
+    def _seconds_to_drain(self, counts: reports.Counts) -> float | None:
+        forecast = self.scheduler.forecasts["retain"]
+        if counts.documents and not forecast.weight:
+            return None
+        return (
+            forecast.expected(counts.size, counts.documents) + counts.documents * self.settings().drain.spacing_seconds
+        )
+
+    def _running(self) -> Json | None:
+        job = self.drain.job
+        if job is None:
+            return None
+        following = isinstance(self.drain.machine.state, AwaitingFollowOn)
+        return {
+            "kind": "follow_on" if following else job.work.kind,
+            "bank": job.work.bank,
+            "document": job.work.document,
+            "why": job.trigger,
+            "since": job.started,
+        }

@@ -1,0 +1,63 @@
+"""A client of one bank, on Hindsight or through the gate."""
+
+import random
+import uuid
+from urllib.parse import quote
+
+from testkit.processes import wait_for
+
+
+def prose(size, seed=0):
+    words = random.Random(seed)
+    return "\n".join(" ".join(f"w{words.randrange(1000, 9999)}" for _ in range(12)) + "." for _ in range(size // 73))
+
+
+class Bank:
+    def __init__(self, http, name=None, key=None):
+        self.http, self.name = http, name or f"bank-{uuid.uuid4().hex[:8]}"
+        self.headers = {"Authorization": key} if key else {}
+
+    def on(self, server):
+        return Bank(server.http, self.name, self.headers.get("Authorization"))
+
+    def call(self, method, rest="", **options):
+        options["headers"] = self.headers | options.get("headers", {})
+        return self.http.request(method, f"/v1/default/banks/{self.name}{rest}", **options)
+
+    def retain(self, *items, **envelope):
+        return self.call("POST", "/memories", json={"items": items, "async": True} | envelope)
+
+    def submit(self, document, text, **item):
+        return self.retain({"content": text, "document_id": document, **item}).raise_for_status().json()["operation_id"]
+
+    def append(self, document, text, **item):
+        return self.submit(document, text, update_mode="append", **item)
+
+    def operation(self, operation_id):
+        return self.call("GET", f"/operations/{operation_id}").json()
+
+    def outcome(self, operation_id):
+        wait_for(lambda: self.operation(operation_id)["status"] not in ("pending", "processing"))
+        return self.operation(operation_id)["status"]
+
+    def document(self, method, name, **options):
+        return self.call(method, f"/documents/{quote(name)}", **options)
+
+    def text(self, name):
+        return self.document("GET", name).json().get("original_text")
+
+    def facts(self, name):
+        return self.call("GET", "/memories/list", params={"document_id": name, "limit": 1000}).json()["items"]
+
+    def operations(self):
+        return self.call("GET", "/operations", params={"limit": 100}).json()["operations"]
+
+    def settle(self, seconds=60):
+        def busy(status):
+            return self.call("GET", "/operations", params={"status": status}).json()["operations"]
+
+        wait_for(lambda: not (busy("pending") or busy("processing") or busy("pending")), seconds)
+
+    def consolidates_by_itself(self, does):
+        self.call("PUT", json={}).raise_for_status()
+        self.call("PATCH", "/config", json={"updates": {"enable_auto_consolidation": does}}).raise_for_status()

@@ -1,0 +1,103 @@
+"""A stand-in for the GPU: an OpenAI-compatible server that records what it is asked.
+
+    python -m testkit.model PORT
+
+GET /_calls lists the chat calls. POST /_control changes any key of `CONTROL`, and `reset` empties the list.
+"""
+
+import json
+import re
+import sys
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+DIMENSIONS = 384
+CONTROL = {"delay": 0.0, "seconds_per_char": 0.0, "serial": False, "fail_on": None, "fail_status": 400}
+CALLS = []
+CARD = ThreadPoolExecutor(1)  # First come, first served, one at a time.
+
+
+def embed(text):
+    vector = [0.001] * DIMENSIONS
+    for word in text.lower().split():
+        vector[zlib.crc32(word.encode(errors="replace")) % DIMENSIONS] += 1
+    length = sum(x * x for x in vector) ** 0.5
+    return [x / length for x in vector]
+
+
+def answer(request):
+    """One fact for each extraction, and no observation from a consolidation."""
+    last = str(request["messages"][-1]["content"])
+    if "Existing observations" in last:
+        facts = [{"fact_id": name, "kind": "momentary"} for name in re.findall(r"^\[(F\d+)\]", last, re.MULTILINE)]
+        return "consolidation", {"facts": facts, "creates": [], "updates": [], "deletes": []}
+    if "fact_type" in json.dumps(request):
+        unknown = dict.fromkeys(["when", "where", "who", "why"], "N/A")
+        return "extraction", {"facts": [{**unknown, "what": " ".join(last.split()[-12:]), "fact_type": "world"}]}
+    return "chat", {"ok": True}
+
+
+def think(kind, prompt):
+    call = {"start": time.time(), "end": None, "kind": kind, "prompt_chars": len(prompt)}
+    CALLS.append(call)
+    time.sleep(CONTROL["delay"] + CONTROL["seconds_per_char"] * len(prompt))
+    call["end"] = time.time()
+
+
+def chat(request):
+    kind, content = answer(request)
+    prompt = "".join(str(message["content"]) for message in request["messages"])
+    if CONTROL["serial"]:
+        CARD.submit(think, kind, prompt).result()
+    else:
+        think(kind, prompt)
+    if CONTROL["fail_on"] and CONTROL["fail_on"] in prompt:
+        return {"error": {"message": "the model refused", "type": "error"}}, CONTROL["fail_status"]
+    choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": json.dumps(content)}}
+    usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": 20, "total_tokens": len(prompt) // 4 + 20}
+    named = {"id": "stand-in", "object": "chat.completion", "created": 0, "model": "stand-in"}
+    return named | {"choices": [choice], "usage": usage}, 200
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def reply(self, value, status=200):
+        body = json.dumps(value).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_GET(self):
+        self.reply(CALLS)
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/_control":
+            if request.pop("reset", False):
+                CALLS.clear()
+            CONTROL.update(request)
+            self.reply(CONTROL)
+        elif self.path.endswith("/embeddings"):
+            texts = [request["input"]] if isinstance(request["input"], str) else request["input"]
+            data = [{"object": "embedding", "index": i, "embedding": embed(text)} for i, text in enumerate(texts)]
+            usage = {"prompt_tokens": 1, "total_tokens": 1}
+            self.reply({"object": "list", "model": "stand-in", "data": data, "usage": usage})
+        else:
+            self.reply(*chat(request))
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 256  # Hindsight opens a connection for each chunk, all at once.
+
+    def handle_error(self, *args):
+        """A killed Hindsight hangs up in mid-call."""
+
+
+if __name__ == "__main__":
+    Server(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()

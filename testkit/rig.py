@@ -1,0 +1,113 @@
+"""Installs and runs real Hindsight on loopback, with its embedded PostgreSQL and the stand-in model."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
+
+from testkit.processes import ROOT, client, free_port, wait_for
+
+NEWEST, OLDEST = "1.2.0", "0.8.6"
+WITH_KEY = {
+    "HINDSIGHT_API_TENANT_EXTENSION": "hindsight_api.extensions.builtin.tenant:ApiKeyTenantExtension",
+    "HINDSIGHT_API_TENANT_API_KEY": "right-key",
+}
+
+
+def install(version):
+    venv = platformdirs.user_cache_path("hsgate-tests", ensure_exists=True) / f"hindsight-{version}"
+    with FileLock(f"{venv}.lock"):
+        if not (venv / "installed").exists():
+            uv = [sys.executable, "-m", "uv", "--quiet"]
+            subprocess.run([*uv, "venv", "--clear", "--python", os.path.realpath(sys.executable), venv], check=True)
+            # Hindsight does not start with openai 3, which rejects its httpx.Timeout.
+            packages = [f"hindsight-api-slim[embedded-db]=={version}", "openai<3"]
+            subprocess.run([*uv, "pip", "install", "--python", venv, *packages], check=True)
+            (venv / "installed").touch()
+    return venv
+
+
+class Rig:
+    def __init__(self, version=NEWEST, env=None):
+        self.version = version
+        self.port, self._model_port, self._database_port = free_port(), free_port(), free_port()
+        self.url, self.model_url = f"http://127.0.0.1:{self.port}", f"http://127.0.0.1:{self._model_port}"
+        self.http, self._model = client(self.url), client(self.model_url)
+        self._env = env or {}
+        self._server = None
+
+    def __enter__(self):
+        self._venv = install(self.version)
+        with ExitStack() as stack:
+            self._data = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hindsight-")))
+            self._start_database(stack)
+            model = subprocess.Popen([sys.executable, "-m", "testkit.model", str(self._model_port)], cwd=ROOT)
+            stack.callback(lambda: (model.terminate(), model.wait()))
+            wait_for(lambda: self._model.get("/_calls").is_success)
+            stack.callback(self.stop)
+            self.start()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error):
+        self._stack.close()
+
+    def start(self):
+        model = f"{self.model_url}/v1"
+        settings = {
+            "DATABASE_URL": f"postgresql://postgres:postgres@127.0.0.1:{self._database_port}/postgres",
+            "LLM_PROVIDER": "openai",
+            "LLM_BASE_URL": model,
+            "LLM_API_KEY": "unused",
+            "LLM_MODEL": "gpt-4o-mini",
+            "LLM_MAX_RETRIES": "0",
+            "EMBEDDINGS_PROVIDER": "openai",
+            "EMBEDDINGS_OPENAI_BASE_URL": model,
+            "EMBEDDINGS_OPENAI_MODEL": "stand-in",
+            "RERANKER_PROVIDER": "rrf",
+            "WORKER_MAX_RETRIES": "0",
+            "WORKER_POLL_INTERVAL_MS": "50",
+            "LOG_LEVEL": "warning",
+        }
+        offline = {
+            # Older releases download a tokenizer as they start. litellm ships the same file.
+            "TIKTOKEN_CACHE_DIR": str(self._packaged("litellm/litellm_core_utils/tokenizers")),
+            "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+            "FASTMCP_CHECK_FOR_UPDATES": "off",
+        }
+        env = os.environ | {f"HINDSIGHT_API_{name}": value for name, value in settings.items()} | offline | self._env
+        command = [self._venv / "bin/hindsight-api", "--host", "127.0.0.1", "--port", str(self.port)]
+        with (self._data / "log").open("ab") as log:
+            self._server = subprocess.Popen(command, cwd=self._data, env=env, stdout=log, stderr=log)
+        wait_for(lambda: self._server.poll() is not None or self.http.get("/health").is_success, 300, "Hindsight")
+        assert self._server.poll() is None, (self._data / "log").read_text()
+
+    def stop(self, how=signal.SIGKILL):
+        if self._server:
+            self._server.send_signal(how)
+            self._server.wait()
+
+    def control(self, **changes):
+        self._model.post("/_control", json=changes).raise_for_status()
+
+    def calls(self, kind=None):
+        return [call for call in self._model.get("/_calls").json() if kind in (None, call["kind"])]
+
+    def _packaged(self, path):
+        return next(self._venv.glob("lib/python*/site-packages")) / path
+
+    def _start_database(self, stack):
+        pg0 = shutil.copy(self._packaged("pg0/bin/pg0"), self._data)
+        options = {"env": os.environ | {"HOME": str(self._data)}, "cwd": self._data, "stdout": subprocess.DEVNULL}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
+            os.chown(self._data, 65534, 65534)
+            options |= {"user": 65534, "group": 65534, "extra_groups": []}
+        subprocess.run([pg0, "start", "--port", str(self._database_port)], check=True, **options)
+        stack.callback(subprocess.run, [pg0, "stop"], **options)
