@@ -3,13 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from twisted.application.service import MultiService
 from twisted.internet.interfaces import IReactorTime
 from twisted.web.iweb import IAgent
 
+from hsgate import maintenance
 from hsgate.config.settings import Settings
-from hsgate.drain.consolidator import Consolidator
+from hsgate.core.writes import Kind
 from hsgate.drain.controls import Controls
-from hsgate.drain.loop import Drain
+from hsgate.drain.delivery import Delivery
+from hsgate.drain.kinds.consolidation import ConsolidationKind
+from hsgate.drain.kinds.no_id_batch import NoIdBatchKind
+from hsgate.drain.kinds.retain import RetainKind
+from hsgate.drain.kinds.same_id_batch import SameIdBatchKind
+from hsgate.drain.loop import Drain, Worker
 from hsgate.drain.reconciler import Reconciler
 from hsgate.drain.scheduler import Scheduler
 from hsgate.drain.submitter import Submitter
@@ -20,24 +27,22 @@ from hsgate.hindsight.http import HttpClient
 from hsgate.hindsight.routes import Route
 from hsgate.hindsight.server_info import ServerInfo
 from hsgate.hindsight.tokens import CountWithinLimit
-from hsgate.maintenance import Maintenance
+from hsgate.memory.documents import Documents
+from hsgate.memory.failed_reads import FailedReads
+from hsgate.memory.listing import Listing
+from hsgate.memory.operations import Operations
+from hsgate.memory.retains import Offload, Retains
+from hsgate.memory.urgency import Urgency
 from hsgate.store.database import Database, Pool, Reserve
 from hsgate.telemetry.metrics import Metrics
 from hsgate.telemetry.tracing import Tracer
-from hsgate.web.admin import endpoints, monitoring, page
 from hsgate.web.admin.api import Admin
+from hsgate.web.admin.monitoring import Monitoring
 from hsgate.web.admin.status import Status
-from hsgate.web.changes import Changes
-from hsgate.web.failed_reads import FailedReads
-from hsgate.web.inquiry import Inquiry
-from hsgate.web.listing import Listing
-from hsgate.web.polls import Polls
 from hsgate.web.proxy import Proxy
-from hsgate.web.reads import Reads
-from hsgate.web.retain import Offload, Retains
-from hsgate.web.router import Handler, Router
+from hsgate.web.rest import Rest
+from hsgate.web.router import Router
 from hsgate.web.site import GateSite
-from hsgate.web.urgency import Urgency
 
 
 @dataclass(frozen=True)
@@ -57,78 +62,76 @@ class World:
     on_damage: Callable[[], None]
 
 
-class Gate:
+class Gate(MultiService):
+    """Its child services are the drain and the maintenance tasks."""
+
+    # fmt: off
     def __init__(self, initial: Settings, world: World) -> None:
+        super().__init__()
         self.settings = initial
-        clock = world.clock
+        clock, metrics, tracer, base_url = world.clock, Metrics(), world.tracer, initial.hindsight_base_url
 
         def settings() -> Settings:
             return self.settings
 
-        metrics, tracer, base_url = Metrics(), world.tracer, initial.hindsight_base_url
-        self.database = queue = Database(
-            world.pool, world.reserve, lambda: settings().limits.queue_bytes, world.on_damage
-        )
-        client = HttpClient(world.agent, clock)
-        hindsight = Hindsight(client, base_url, clock, lambda: settings().drain.submit_timeout_seconds)
-        banks = Banks(hindsight, queue, clock)
-        self._version = version = ServerInfo(hindsight, queue)
-        self._maintenance = Maintenance(queue, version, banks, clock)
+        database = Database(world.pool, reserve=world.reserve, on_damage=world.on_damage,
+                            max_bytes=lambda: settings().limits.queue_bytes)
+        http = HttpClient(world.agent, clock)
+        hindsight = Hindsight(http=http, base_url=base_url, clock=clock,
+                              timeout=lambda: settings().drain.submit_timeout_seconds)
+        banks, server = Banks(hindsight, database, clock), ServerInfo(hindsight, database)
 
-        self._controls = controls = Controls(queue, clock)
-        self._scheduler = scheduler = Scheduler(queue, controls, client, settings, clock)
-        reconciler = Reconciler(queue, hindsight, banks, settings, clock, metrics, tracer)
-        submitter = Submitter(
-            queue, hindsight, banks, reconciler, world.count_within_limit, world.new_id, settings, clock, metrics
-        )
-        consolidator = Consolidator(queue, hindsight, settings, clock, metrics)
-        accounts = DrainTelemetry(metrics, settings)
-        self.drain = drain = Drain(scheduler, submitter, consolidator, hindsight, settings, clock, accounts)
-
-        failed_reads, inquiry = FailedReads(clock), Inquiry(queue, banks, hindsight, settings)
-        urgency = Urgency(queue, drain, settings, clock)
-        self._retains = Retains(
-            queue, banks, version, failed_reads, urgency, world.offload, world.new_id, settings, clock, metrics, tracer
-        )
-        reads, changes = Reads(queue, banks, inquiry, version), Changes(queue, banks, inquiry, clock)
-        polls = Polls(queue, inquiry, drain, settings, clock)
-        handlers: dict[Route, Handler] = {
-            Route.RETAIN: self._retains.accept,
-            Route.VERSION: reads.hindsight_version,
-            Route.STATS: reads.stats,
-            Route.GET_DOCUMENT: reads.document,
-            Route.LIST_DOCUMENTS: Listing(queue, banks, inquiry, version).documents,
-            Route.PATCH_DOCUMENT: changes.patch_document,
-            Route.DELETE_DOCUMENT: changes.delete_document,
-            Route.CLEAR_BANK: changes.clear_bank,
-            Route.DELETE_BANK: changes.delete_bank,
-            Route.GET_OPERATION: polls.status,
-            Route.CANCEL_OPERATION: polls.cancel,
+        controls, telemetry = Controls(database, clock), DrainTelemetry(metrics, tracer, clock)
+        scheduler = Scheduler(database=database, controls=controls, http=http, settings=settings, clock=clock)
+        kinds = {
+            Kind.RETAIN: RetainKind(hindsight, settings),
+            Kind.SAME_ID_BATCH: SameIdBatchKind(hindsight, settings),
+            Kind.NO_ID_BATCH: NoIdBatchKind(hindsight, settings),
         }
-        status = Status(queue, drain, scheduler, controls, version, settings, clock)
-        admin = Admin(queue, controls, drain, status, world.token, settings, clock)
-        own = endpoints.resource(
-            monitoring.endpoints(queue, drain, status, metrics, clock) | admin.endpoints() | page.endpoints()
-        )
-        relay = Proxy(world.proxy_agent, base_url, lambda: settings().proxy_timeout_seconds, clock)
-        root = Router(own, handlers, relay, banks, scheduler, failed_reads, settings, clock, metrics)
-        self.site = GateSite(root.handle, lambda: settings().limits, clock)
+        submitter = Submitter(database=database, hindsight=hindsight, banks=banks, settings=settings, clock=clock,
+                              count_within_limit=world.count_within_limit, new_id=world.new_id, metrics=metrics)
+        reconciler = Reconciler(database=database, hindsight=hindsight, banks=banks, settings=settings, clock=clock,
+                                telemetry=telemetry)
+        delivery = Delivery(database=database, banks=banks, kinds=kinds, submitter=submitter, reconciler=reconciler,
+                            clock=clock)
+        workers: dict[Kind, Worker] = dict.fromkeys(kinds, delivery)
+        workers[Kind.CONSOLIDATION] = ConsolidationKind(database=database, hindsight=hindsight, settings=settings,
+                                                        clock=clock, metrics=metrics)
+        drain = Drain(scheduler=scheduler, workers=workers, hindsight=hindsight, settings=settings, clock=clock,
+                      telemetry=telemetry)
+
+        failed_reads = FailedReads(clock)
+        urgency = Urgency(database=database, drain=drain, settings=settings, clock=clock)
+        retains = Retains(database=database, banks=banks, server=server, failed_reads=failed_reads, urgency=urgency,
+                          offload=world.offload, new_id=world.new_id, settings=settings, clock=clock, metrics=metrics,
+                          tracer=tracer)
+        documents = Documents(database=database, banks=banks, clock=clock)
+        listing = Listing(database=database, banks=banks, hindsight=hindsight, server=server)
+        operations = Operations(database=database, banks=banks, drain=drain, settings=settings, clock=clock)
+
+        rest = Rest(retains=retains, documents=documents, listing=listing, operations=operations, banks=banks,
+                    server=server, hindsight=hindsight, settings=settings)
+        status = Status(database=database, drain=drain, scheduler=scheduler, server=server, settings=settings)
+        admin = Admin(database=database, controls=controls, drain=drain, status=status, token=world.token,
+                      settings=settings, clock=clock)
+        monitoring = Monitoring(database=database, drain=drain, status=status, metrics=metrics, clock=clock,
+                                started=clock.seconds())
+        proxy = Proxy(world.proxy_agent, base_url, timeout=lambda: settings().proxy_timeout_seconds, clock=clock)
+        router = Router(own={Route.ADMIN: admin.app.resource(), Route.MONITORING: monitoring.app.resource()},
+                        rest=rest, proxy=proxy, banks=banks, scheduler=scheduler, failed_reads=failed_reads,
+                        settings=settings, clock=clock, metrics=metrics)
+
+        self.site = GateSite(router.handle, lambda: settings().limits, clock)
+        self.database, self.drain, self.scheduler = database, drain, scheduler
+        self._loaders = [database.load, controls.load, scheduler.load, server.load, retains.load]
+        for service in (*maintenance.services(database, server, banks, clock), drain):
+            service.setServiceParent(self)
+    # fmt: on
 
     async def load(self) -> None:
         """Read back what the last run left. It must finish before the site takes a request."""
-        await self.database.load()
-        await self._controls.load()
-        await self._scheduler.load()
-        await self._version.load()
-        await self._retains.load()
-
-    def start(self) -> None:
-        self._maintenance.start()
-        self.drain.start()
-
-    def stop(self) -> None:
-        self._maintenance.stop()
-        self.drain.stop()
+        for load in self._loaders:
+            await load()
 
     def reconfigure(self, settings: Settings) -> None:
         self.settings = settings

@@ -1,63 +1,56 @@
 """What the gate does in the background, apart from draining."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
 
-from twisted.internet.defer import Deferred
+from twisted.application.internet import TimerService
+from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.interfaces import IReactorTime
-from twisted.internet.task import LoopingCall
 
+from hsgate.core.errors import StoreUnavailable
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Unavailable
 from hsgate.hindsight.server_info import ServerInfo
 from hsgate.store import receipts
-from hsgate.store.database import Database, StoreUnavailable
+from hsgate.store.database import Database
 from hsgate.telemetry import logs
 
-_TIDY_SECONDS = 2
-_CHECK_SECONDS = 30
-_EXPIRE_SECONDS = 600
 
+class Periodic(TimerService):
+    """Outlives its task's errors, and cancels the task when it is stopped."""
 
-@dataclass(frozen=True)
-class Maintenance:
-    database: Database
-    version: ServerInfo
-    banks: Banks
-    clock: IReactorTime
-    _loops: list[LoopingCall] = field(default_factory=list)
+    def __init__(self, seconds: float, task: Callable[[], Awaitable[None]], clock: IReactorTime) -> None:
+        super().__init__(seconds, self._begin, task)
+        self.clock = clock
 
-    def start(self) -> None:
-        self._every(_TIDY_SECONDS, self._tidy, now=False)
-        self._every(_CHECK_SECONDS, self._check_hindsight, now=True)
-        self._every(_EXPIRE_SECONDS, self._expire_receipts, now=False)
+    def stopService(self) -> Deferred[None]:
+        stopped: Deferred[None] = super().stopService()
+        self._running.cancel()
+        return stopped
 
-    def stop(self) -> None:
-        while self._loops:
-            self._loops.pop().stop()
-
-    def _every(self, seconds: float, chore: Callable[[], Awaitable[None]], *, now: bool) -> None:
+    def _begin(self, task: Callable[[], Awaitable[None]]) -> Deferred[None]:
         async def guarded() -> None:
             try:
-                with suppress(StoreUnavailable, Unavailable):  # Both are logged where they arise.
-                    await chore()
-            except Exception as error:  # It would stop the loop for good.
-                logs.crash("chore_error", error)
+                await task()
+            except (CancelledError, StoreUnavailable, Unavailable):  # The last two are logged where they arise.
+                pass
+            except Exception as error:
+                logs.crash("maintenance_error", error)
 
-        loop = LoopingCall(lambda: Deferred.fromCoroutine(guarded()))
-        loop.clock = self.clock
-        self._loops.append(loop)
-        loop.start(seconds, now)
+        self._running = Deferred.fromCoroutine(guarded())
+        return self._running
 
-    async def _tidy(self) -> None:
-        if self.database.untidy:
-            await self.database.tidy()
 
-    async def _check_hindsight(self) -> None:
-        if (await self.version.ask()).ok:
-            await self.banks.catch_up()
+def services(database: Database, server: ServerInfo, banks: Banks, clock: IReactorTime) -> list[Periodic]:
+    async def check_hindsight() -> None:
+        if (await server.ask()).ok:
+            await banks.catch_up()
 
-    async def _expire_receipts(self) -> None:
-        while await self.database.write(receipts.expire, self.clock.seconds()):
+    async def expire_receipts() -> None:
+        while await database.write(receipts.expire, clock.seconds()):
             pass
+
+    return [
+        Periodic(2, database.vacuum, clock),
+        Periodic(30, check_hindsight, clock),
+        Periodic(600, expire_receipts, clock),
+    ]

@@ -4,20 +4,22 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from twisted.application.internet import TimerService
 from twisted.application.service import Service
 from twisted.internet.address import IPv6Address, UNIXAddress
 from twisted.internet.defer import Deferred, TimeoutError, maybeDeferred
 from twisted.internet.endpoints import serverFromString
-from twisted.internet.task import LoopingCall, deferLater
+from twisted.internet.task import deferLater
 
 from hsgate.app import Gate
 from hsgate.config.loading import ConfigError
 from hsgate.config.settings import NEEDS_RESTART, Settings
+from hsgate.core.errors import StoreUnavailable
 from hsgate.core.times import iso
-from hsgate.store.database import StoreUnavailable
 from hsgate.store.folder import Folder
 from hsgate.systemd import Notifier
 from hsgate.telemetry import logs
@@ -26,87 +28,83 @@ _GRACE_SECONDS = 60
 _STALE_TICK_SECONDS = 30
 
 
+@dataclass(kw_only=True, eq=False)
 class GateService(Service):
-    def __init__(
-        self,
-        gate: Gate,
-        folder: Folder,
-        read_settings: Callable[[], Settings],
-        notifier: Notifier,
-        fail: Callable[[str], None],
-        reactor: Any,
-    ) -> None:
-        self._gate = gate
-        self._folder = folder
-        self._read_settings = read_settings
-        self._notifier = notifier
-        self._fail = fail
-        self._reactor = reactor
-        self._port: Any = None
-        self._watchdog = LoopingCall(self._reassure)
+    gate: Gate
+    folder: Folder
+    read_settings: Callable[[], Settings]
+    notifier: Notifier
+    fail: Callable[[str], None]
+    reactor: Any
+    _port: Any = None
 
     def startService(self) -> None:
         super().startService()
-        signal.signal(signal.SIGHUP, lambda *_: self._reactor.callFromThread(self._reload))
-        self._reactor.callWhenRunning(lambda: Deferred.fromCoroutine(self._start()))
+        signal.signal(signal.SIGHUP, lambda *_: self.reactor.callFromThread(self._reload))
+        self.reactor.callWhenRunning(lambda: Deferred.fromCoroutine(self._start()))
 
     def stopService(self) -> Deferred[None]:
         super().stopService()
         return Deferred.fromCoroutine(self._stop())
 
     async def _start(self) -> None:
-        settings = self._gate.settings
+        settings = self.gate.settings
         try:
-            await self._gate.load()
-            self._port = await serverFromString(self._reactor, settings.listen).listen(self._gate.site)
+            await self.gate.load()
         except StoreUnavailable:
-            self._fail(f"{self._folder.queue} cannot be used. Check the space on its disk, and its permissions.")
-            return
+            return self.fail(f"{self.folder.queue} cannot be used. Check the space on its disk, and its permissions.")
+        except Exception as error:
+            logs.crash("load_error", error)
+            return self.fail(f"cannot load {self.folder.queue} ({type(error).__name__}); the log says where")
+        try:
+            self._port = await serverFromString(self.reactor, settings.listen).listen(self.gate.site)
         except Exception as error:  # Each kind of endpoint has errors of its own.
-            self._fail(f"listen: cannot listen on {settings.listen} ({error}); free the address or choose another")
-            return
-        self._gate.start()
+            return self.fail(
+                f"listen: cannot listen on {settings.listen} ({error}); free the address or choose another"
+            )
+        self.gate.startService()
 
         address = _url_of(self._port.getHost(), secure=settings.listen.startswith(("ssl:", "tls:")))
         with suppress(OSError):  # A full disk must not stop the drain that would empty it.
-            self._folder.address.touch(mode=0o600)
-            self._folder.address.write_text(address + "\n")
-        now = self._reactor.seconds()
-        opening = settings.schedule.next_opening(now)
-        when = "now" if settings.schedule.current(now) else iso(opening, settings.schedule.zone) if opening else "never"
-        logs.info("started", listen=address, queue=self._folder.queue, next_window=when)
-        self._notifier.send("READY=1")
-        if self._notifier.watchdog_seconds:
-            self._watchdog.start(self._notifier.watchdog_seconds / 3)
+            self.folder.address.touch(mode=0o600)
+            self.folder.address.write_text(address + "\n")
+        now = self.reactor.seconds()
+        opening = (schedule := self.gate.scheduler.schedule).next_opening(now)
+        when = "now" if schedule.current(now) else iso(opening, schedule.zone) if opening else "never"
+        logs.info("started", listen=address, queue=self.folder.queue, next_window=when)
+        self.notifier.send("READY=1")
+        if self.notifier.watchdog_seconds:
+            TimerService(self.notifier.watchdog_seconds / 3, self._feed_watchdog).setServiceParent(self.gate)
+        return None
 
     async def _stop(self) -> None:
         """The pool closes after this, and finishes any commit that it has begun."""
-        self._notifier.send("STOPPING=1")
+        self.notifier.send("STOPPING=1")
         if self._port is None:
             return
         await maybeDeferred(self._port.stopListening)
-        self._gate.stop()
+        await self.gate.stopService()
         with suppress(TimeoutError):
-            await self._gate.site.finish_requests().addTimeout(_GRACE_SECONDS, self._reactor)
-        await deferLater(self._reactor, 0.05)  # The last answers are still in their sockets' buffers.
+            await self.gate.site.finish_requests().addTimeout(_GRACE_SECONDS, self.reactor)
+        await deferLater(self.reactor, 0.05)  # The last answers are still in their sockets' buffers.
         with suppress(StoreUnavailable):
-            await self._gate.database.tidy()
+            await self.gate.database.vacuum()
         logs.info("stopped")
 
     def _reload(self) -> None:
-        old = self._gate.settings
+        old = self.gate.settings
         try:
-            new = self._read_settings()
+            new = self.read_settings()
         except ConfigError as error:
             logs.warn("reload_refused", problem=error, settings="unchanged")
             return
         fixed = {key: getattr(old, key) for key in NEEDS_RESTART if getattr(old, key) != getattr(new, key)}
-        self._gate.reconfigure(new.model_copy(update=fixed))
+        self.gate.reconfigure(new.model_copy(update=fixed))
         logs.info("reloaded", needs_restart=",".join(fixed) or None)
 
-    def _reassure(self) -> None:
-        if self._reactor.seconds() - self._gate.drain.last_tick < _STALE_TICK_SECONDS:
-            self._notifier.send("WATCHDOG=1")
+    def _feed_watchdog(self) -> None:
+        if self.reactor.seconds() - self.gate.drain.last_tick < _STALE_TICK_SECONDS:
+            self.notifier.send("WATCHDOG=1")
 
 
 def _url_of(address: Any, *, secure: bool) -> str:

@@ -1,4 +1,4 @@
-"""The `sd_notify` protocol: one datagram for each piece of news."""
+"""The `sd_notify` protocol: one datagram for each message."""
 
 import socket
 from collections.abc import Mapping
@@ -11,8 +11,8 @@ class Notifier:
         self._address = "\0" + address[1:] if address.startswith("@") else address
         self.watchdog_seconds = int(environ.get("WATCHDOG_USEC") or 0) / 1e6
 
-    def send(self, news: str) -> None:
+    def send(self, message: str) -> None:
         if self._address:
             with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
                 sender.setblocking(False)
-                sender.sendto(news.encode(), self._address)
+                sender.sendto(message.encode(), self._address)

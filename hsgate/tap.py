@@ -60,7 +60,7 @@ def makeService(options: Options) -> GateService:
         with suppress(ReactorNotRunning):
             reactor.stop()
 
-    _give_large_blocks_back()
+    _limit_heap_growth()
     connections = Connections(reactor)
     one_at_a_time = DeferredLock()  # Parsing a large body takes several times its size in memory.
     world = World(
@@ -76,11 +76,17 @@ def makeService(options: Options) -> GateService:
         token=token,
         on_damage=lambda: fail(file.damaged(folder.queue)),
     )
-    gate = Gate(settings, world)
-    return GateService(gate, folder, lambda: loading.load(path, os.environ), Notifier(os.environ), fail, reactor)
+    return GateService(
+        gate=Gate(settings, world),
+        folder=folder,
+        read_settings=lambda: loading.load(path, os.environ),
+        notifier=Notifier(os.environ),
+        fail=fail,
+        reactor=reactor,
+    )
 
 
-def _give_large_blocks_back() -> None:
+def _limit_heap_growth() -> None:
     """Once it has seen a large body, glibc keeps blocks of that size for good, in every thread."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)

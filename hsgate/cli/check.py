@@ -1,11 +1,12 @@
 """`hsgate check`: what a gate would find with these settings."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import isfinite
 from typing import Any
 
 from twisted.internet.defer import Deferred
+from twisted.internet.task import react
 
 from hsgate.config.settings import Settings
 from hsgate.core.text import printable
@@ -19,28 +20,30 @@ _TIMEOUT_SECONDS = 5
 _WINDOWS_SHOWN = 5
 
 
-def examine(settings: Settings) -> Json:
-    from twisted.internet import reactor as installed
+def run(settings: Settings, show: Callable[[Json], None]) -> None:
+    """Shows the report, and exits."""
+    react(lambda reactor: Deferred.fromCoroutine(_examine(settings, reactor)).addCallback(show))
 
-    reactor: Any = installed
-    schedule = settings.schedule
-    report: Json = {
+
+async def _examine(settings: Settings, reactor: Any) -> Json:
+    def moment(at: float) -> str | None:
+        return iso(at, settings.schedule.zone) if isfinite(at) else None
+
+    http = HttpClient(Connections(reactor).agent(), reactor)
+    try:
+        reply = await http.request("GET", f"{settings.hindsight_base_url}/version", _TIMEOUT_SECONDS)
+        version = reply.json().get("api_version")
+        error = None if version else f"HTTP {reply.status}, with no version"
+    except Unavailable as failure:
+        version, error = None, failure.cause
+    spans = settings.schedule.upcoming(time.time())[:_WINDOWS_SHOWN]
+    return {
         "valid": True,
-        "timezone": str(schedule.zone),
-        "windows": [
-            {
-                name: iso(at, schedule.zone) if isfinite(at) else None
-                for name, at in (("start", span.start), ("end", span.end))
-            }
-            for span in schedule.upcoming(time.time())[:_WINDOWS_SHOWN]
-        ],
+        "timezone": str(settings.schedule.zone),
+        "windows": [{"start": moment(span.start), "end": moment(span.end)} for span in spans],
+        "hindsight": {"url": settings.hindsight_base_url, "version": version, "error": error},
+        "probes": [reading.summary() for reading in await signals.read_all(http, settings.busy)],
     }
-    asking = _ask(settings, HttpClient(Connections(reactor).agent(), reactor))
-    reactor.callWhenRunning(
-        lambda: Deferred.fromCoroutine(asking).addCallback(report.update).addBoth(lambda _: reactor.stop())
-    )
-    reactor.run()
-    return report
 
 
 def describe(report: Json) -> Iterator[str]:
@@ -58,16 +61,3 @@ def describe(report: Json) -> Iterator[str]:
         yield f"Probe       {probe['metric']} " + (
             f"fails: {probe['error']}" if probe["error"] else f"is {probe['value']:g}"
         )
-
-
-async def _ask(settings: Settings, client: HttpClient) -> Json:
-    try:
-        reply = await client.request("GET", f"{settings.hindsight_base_url}/version", _TIMEOUT_SECONDS)
-        version = reply.json().get("api_version")
-        error = None if version else f"HTTP {reply.status}, with no version"
-    except Unavailable as failure:
-        version, error = None, failure.cause
-    return {
-        "hindsight": {"url": settings.hindsight_base_url, "version": version, "error": error},
-        "probes": [reading.summary() for reading in await signals.read_all(client, settings.busy)],
-    }

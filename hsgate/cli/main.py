@@ -191,10 +191,9 @@ def drop(
 @reporting
 def check(as_json: bool) -> None:
     """Validate the config, and see whether Hindsight and the probes answer."""
-    from hsgate.cli.check import describe, examine  # Twisted is slow to import, and only this command needs it.
+    from hsgate.cli.check import describe, run  # Twisted is slow to import, and only this command needs it.
 
-    report = examine(_settings())
-    _print(report, as_json, describe(report))
+    run(_settings(), lambda report: _print(report, as_json, describe(report)))
 
 
 @main.command()

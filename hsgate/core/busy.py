@@ -22,7 +22,7 @@ class Traffic:
         return replace(self, running=self.running - 1, last=now)
 
     def holds_until(self, now: float, quiet: float) -> float:
-        """Traffic that never lets up takes turns with the drain, so that it cannot starve the queue."""
+        """Constant traffic holds the drain only in every other period, so that it cannot starve the queue."""
         until = (now if self.running else min(self.last, now)) + quiet
         if until <= now:
             return -inf

@@ -1,4 +1,4 @@
-"""Which of a document's writes can travel as one request, and what that request is.
+"""Which of a document's writes can be sent as one request, and what that request is.
 
 The rule for both is the same: the request must leave the text, byte for byte, that the writes
 would have left one by one.
@@ -11,7 +11,7 @@ from itertools import takewhile
 
 from hsgate.core.schema import parse_timestamp
 from hsgate.core.text import appended, digest, turns_of
-from hsgate.core.writes import Fingerprint, Json, Mode, RemoteDocument, Shape, Write
+from hsgate.core.writes import Fingerprint, Json, Kind, Mode, RemoteDocument, Write
 
 # Fields in which the writes of one run may differ. Any other difference, in an unknown field too, ends the run.
 _MERGEABLE = {"content", "timestamp", "tags", "metadata", "entities", "update_mode", "resolve_entities"}
@@ -30,8 +30,11 @@ def first_run(writes: Sequence[Write], stored: RemoteDocument | None, zone: tzin
         return list(takewhile(lambda write: write.landed == head.landed, writes))
     if not _is_plain(head):
         return [head]
-    kin = _kin(head, zone)
-    run = [head, *takewhile(lambda w: w.mode is Mode.APPEND and _is_plain(w) and _kin(w, zone) == kin, writes[1:])]
+    key = _merge_key(head, zone)
+    run = [
+        head,
+        *takewhile(lambda w: w.mode is Mode.APPEND and _is_plain(w) and _merge_key(w, zone) == key, writes[1:]),
+    ]
     if head.mode is Mode.APPEND and stored and stored.text is None:
         # Only plain text joins the same way whatever is stored.
         return list(takewhile(lambda write: not write.texts[0].rstrip().endswith("]"), run)) or [head]
@@ -60,7 +63,7 @@ def compose(run: Sequence[Write], stored: RemoteDocument | None, *, oversized: b
     before = stored.text if stored else None
     if head.landed and before:
         return _replace(run, stored, _without_second_copy(before, run, head.landed))
-    if not isinstance(head.items[0]["content"], str) or head.shape is not Shape.SINGLE:
+    if not isinstance(head.items[0]["content"], str) or head.kind is not Kind.RETAIN:
         return Submission(head.body, _fingerprint(head.mode, stored, head.applied_to(before)))
 
     texts = [write.texts[0] for write in run]
@@ -75,15 +78,15 @@ def compose(run: Sequence[Write], stored: RemoteDocument | None, *, oversized: b
     return Submission(_body(run, stored, text, Mode.APPEND), _fingerprint(Mode.APPEND, stored, after, text))
 
 
-def has_moved_on(write: Write, stored: RemoteDocument | None) -> bool:
+def has_changed_since(write: Write, stored: RemoteDocument | None) -> bool:
     """Whether the document changed while the write was out of the live queue."""
     changed = stored is not None and write.absent_since is not None and stored.updated_at > write.absent_since
     return changed or write.overtaken is not None
 
 
-def objection(write: Write, stored: RemoteDocument | None) -> str | None:
+def conflict(write: Write, stored: RemoteDocument | None) -> str | None:
     """Why a write that comes back from being set aside, or from a backup, must not be sent."""
-    if not has_moved_on(write, stored) or write.landed:
+    if not has_changed_since(write, stored) or write.landed:
         return None
     if write.restored:
         return "The document changed after the backup was made, so this write may already be in it."
@@ -93,11 +96,11 @@ def objection(write: Write, stored: RemoteDocument | None) -> str | None:
 
 
 def _is_plain(write: Write) -> bool:
-    return write.shape is Shape.SINGLE and not write.landed and isinstance(write.items[0]["content"], str)
+    return write.kind is Kind.RETAIN and not write.landed and isinstance(write.items[0]["content"], str)
 
 
-def _kin(write: Write, zone: tzinfo) -> object:
-    """What the writes of one run have in common."""
+def _merge_key(write: Write, zone: tzinfo) -> object:
+    """Equal for writes that may share a run."""
     (item,) = write.items
     moment = parse_timestamp(item["timestamp"])
     if isinstance(moment, datetime):
@@ -126,7 +129,7 @@ def _body(run: Sequence[Write], stored: RemoteDocument | None, text: str, mode: 
     entities = {(e["text"], e.get("type")): e for write in run for e in write.items[0].get("entities") or ()}
     if entities:
         item["entities"] = list(entities.values())
-    if stored and has_moved_on(newest, stored):
+    if stored and has_changed_since(newest, stored):
         item |= {"tags": stored.tags, "metadata": stored.metadata}
         return newest.body | {"items": [item], "document_tags": None}
     return newest.body | {"items": [item]}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 _CHUNK_BYTES = 3000  # Hindsight calls the model once for about this much text, however little there is.
-_MEMORY = 0.95  # The weight left to the past at each new operation, so that a change of model shows soon.
+_DECAY = 0.95  # The weight left to the past at each new operation, so that a change of model shows soon.
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +18,7 @@ class Forecast:
     shortfall: float = 0
 
     def learn(self, size: int, seconds: float) -> "Forecast":
-        weight = self.weight * _MEMORY + 1
+        weight = self.weight * _DECAY + 1
         share = 1 / weight
         dx, dy = _chunks(size) - self.chunks, seconds - self.seconds
         expected = self.expected(size)
@@ -29,7 +29,7 @@ class Forecast:
             self.seconds + share * dy,
             (1 - share) * (self.variance + share * dx * dx),
             (1 - share) * (self.covariance + share * dx * dy),
-            max(self.shortfall * _MEMORY, missed_by),
+            max(self.shortfall * _DECAY, missed_by),
         )
 
     def expected(self, size: int, operations: int = 1) -> float:

@@ -4,10 +4,10 @@ The drain does one thing at a time. Each state names that thing, the shell does 
 comes and reports an event, and `advance` gives the next state.
 
     Choosing --Go--> Starting --Running--> Polling --Ended--> AwaitingFollowOn --Idle--> Choosing
-                                              `--past the deadline--> Postponing --> Choosing
+                                              `--past the deadline--> Postponing --Idle--> Choosing
 
 Nothing here needs to survive a crash. The queue records any operation that Hindsight may have,
-and Choosing takes that up again before anything else.
+and Choosing resumes that before anything else.
 """
 
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ from hsgate.core.drain_settings import DrainSettings
 from hsgate.core.policy import Go, Trigger, Wait, Work
 
 OVERDUE_BEFORE_COOLDOWN = 3
-_RECHECK_SECONDS = 60  # All the time given to an operation that was overdue before, or that may not be running at all.
+_RECHECK_SECONDS = 60  # How long the drain polls an operation that is in doubt, or was overdue before.
 _LONGEST_RETRY_AFTER = 3600
 
 
@@ -28,7 +28,7 @@ class Job:
     trigger: Trigger
     started: float
     undisturbed: bool = True
-    """Watched from start to end with no outage, so its duration is worth learning from."""
+    """Polled from start to end with no outage, so its duration is worth learning from."""
 
 
 # Events, beside the policy's Go and Wait.
@@ -39,7 +39,6 @@ class Running:
     overdue_before: bool = False
 
 
-@dataclass(frozen=True, slots=True)
 class InDoubt:
     """It is not known to be running, but may yet land."""
 
@@ -53,7 +52,6 @@ class Ended:
     succeeded: bool
 
 
-@dataclass(frozen=True, slots=True)
 class Idle:
     """There is nothing, or nothing more, to wait for."""
 
@@ -61,9 +59,19 @@ class Idle:
 @dataclass(frozen=True, slots=True)
 class Outage:
     retry_after: float | None = None
+    suspect: bool = False
+    """The work itself may have brought it on, so it must not stay first in line."""
 
 
-Event = Go | Wait | Running | InDoubt | Ended | Idle | Outage
+class BackoffReset:
+    """The operator wants Hindsight tried again at once."""
+
+
+class Crashed:
+    """The step failed inside the gate."""
+
+
+Event = Go | Wait | Running | InDoubt | Ended | Idle | Outage | BackoffReset | Crashed
 
 
 # States.
@@ -119,10 +127,16 @@ def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, ne
         return replace(machine, state=state, due=now + wait)
 
     state = machine.state
+    if isinstance(event, BackoffReset):
+        return replace(machine, outages=0, outage_until=-inf)
+    if isinstance(event, Crashed):
+        return to(Choosing(), drain.poll_interval_seconds)
     if isinstance(event, Outage):
         wait = max(drain.outage_wait(machine.outages + 1), min(event.retry_after or 0, _LONGEST_RETRY_AFTER))
         machine = replace(machine, outages=machine.outages + 1, outage_until=now + wait)
-        if isinstance(state, Polling) and now >= state.job.started + drain.op_deadline_seconds:
+        if (isinstance(state, Starting) and event.suspect) or (
+            isinstance(state, Polling) and now >= state.job.started + drain.op_deadline_seconds
+        ):
             return to(Postponing(state.job, now + 2 * wait, overdue=False))
         if isinstance(state, Polling) or (isinstance(state, AwaitingFollowOn) and now < state.deadline):
             return to(replace(state, job=replace(state.job, undisturbed=False)), wait)

@@ -1,15 +1,10 @@
-"""What became of an operation, and whose fault a failure is. Doubt never becomes a second submit."""
+"""What became of an operation. While that is in doubt, its writes are never sent again."""
 
-import re
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from hsgate.core.drain_settings import DrainSettings
 from hsgate.core.text import digest
-from hsgate.core.writes import Fingerprint, Json, Operation, RemoteDocument, Shape
-
-FAILURES_THAT_MEAN_OUTAGE = 3
-_TRANSIENT = re.compile(r"connect|timeout|timed out|rate.?limit|unavailable|(code:|HTTP) (429|5\d\d)", re.IGNORECASE)
+from hsgate.core.writes import Fingerprint, Json, RemoteDocument, Run
 
 
 class Status(Enum):
@@ -33,10 +28,12 @@ class Report:
     extraction_errors: int = 0
     created_at: str | None = None
     children: tuple[str, ...] = ()
+    submitted_bytes: int = 0
+    """Set when this is Hindsight's acceptance of a submit."""
 
 
 def read_status(reply: Json) -> Report:
-    """The status contract: the one place that knows what Hindsight's statuses mean."""
+    """The one place that knows what Hindsight's statuses mean."""
     said = reply.get("status")
     children = reply.get("child_operations") or []
     parts = {child.get("status") for child in children}
@@ -90,56 +87,39 @@ class Verdict(Enum):
     """The text is stored, but maybe not every fact. A replace with the stored text completes it."""
     UNSENT = auto()
     """Send it under the same id, which Hindsight takes only once."""
-    UNSURE = auto()
-    """It may yet land. Look again later."""
+    IN_DOUBT = auto()
+    """It may yet land. Poll it again later."""
     FAILED = auto()
     """It is over, and sending its writes again is safe."""
     UNKNOWABLE = auto()
     """Nothing shows whether it landed. The operator must decide."""
 
 
-def needs_document(operation: Operation, status: Status) -> bool:
-    if operation.shape is Shape.NO_ID_BATCH or status is Status.REFUSED:
-        return False
-    return status is not Status.DONE or operation.fingerprint.twice is not None
+def needs_document(run: Run, status: Status) -> bool:
+    return status is not Status.REFUSED and (status is not Status.DONE or run.fingerprint.twice is not None)
 
 
-def judge(
-    operation: Operation, status: Status, stored: RemoteDocument | None, now: float, drain: DrainSettings
-) -> Verdict:
-    """The verdict on an operation that is not running."""
-    adds = operation.fingerprint.before is not None
-    synchronous = operation.shape is Shape.SAME_ID_BATCH
+def judge(run: Run, status: Status, stored: RemoteDocument | None, *, arrived: bool, patient: bool) -> Verdict:
+    """The verdict on a run whose operation is not running.
+
+    Unless it is known to have `arrived`, a missing operation was never sent. While the drain is
+    `patient`, one that is missing or stopping may yet land.
+    """
     text, known_digest = (stored.text, stored.digest) if stored else ("", None)
-    effect = effect_on(text, operation.fingerprint, known_digest)
+    effect = effect_on(text, run.fingerprint, known_digest)
     repair = Verdict.UNKNOWABLE if text is None else Verdict.REPAIR
-    # Hindsight drops synchronous work with its connection, and a replace does no harm twice.
-    patience = drain.submit_timeout_seconds if synchronous and not adds else drain.op_deadline_seconds
-    waited = 0 if operation.unsure_since is None else now - operation.unsure_since
-    may_yet_land = status in (Status.STOPPING, Status.MISSING) and waited < patience
+    may_yet_land = patient and status in (Status.STOPPING, Status.MISSING)
 
-    if operation.revoked:
-        return Verdict.UNSURE if may_yet_land and stored is None else Verdict.DISCARD
+    if run.revoked:
+        return Verdict.IN_DOUBT if may_yet_land and stored is None else Verdict.DISCARD
     if status is Status.REFUSED:
         return Verdict.FAILED
     if status is Status.DONE:
         return repair if effect is Effect.DOUBLED else Verdict.DELIVERED
-    if adds and effect in (Effect.LANDED, Effect.DOUBLED):
-        if synchronous:  # A repair is one item, and would give every fact the same tags.
-            return Verdict.UNKNOWABLE if status is Status.FAILED else Verdict.DELIVERED
+    if run.fingerprint.before is not None and effect in (Effect.LANDED, Effect.DOUBLED):
         return repair
-    if status is Status.MISSING and not (operation.acknowledged or synchronous):
+    if status is Status.MISSING and not arrived:
         return Verdict.UNSENT
     if may_yet_land and effect is not Effect.LANDED:
-        return Verdict.UNSURE
-    if effect is Effect.UNCLEAR or (operation.shape is Shape.NO_ID_BATCH and status is Status.MISSING):
-        return Verdict.UNKNOWABLE
-    return Verdict.FAILED
-
-
-def is_outage(error: str, models_answer: bool | None, documents_failing: int) -> bool:
-    """Whether a failure is Hindsight's and not the write's. `models_answer` is None where that cannot be asked."""
-    signs = (bool(_TRANSIENT.search(error)), documents_failing >= FAILURES_THAT_MEAN_OUTAGE)
-    if models_answer is None:
-        return any(signs)
-    return not models_answer or all(signs)
+        return Verdict.IN_DOUBT
+    return Verdict.UNKNOWABLE if effect is Effect.UNCLEAR else Verdict.FAILED

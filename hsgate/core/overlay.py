@@ -8,28 +8,28 @@ from hsgate.core.outcome import Effect, effect_on
 from hsgate.core.schema import parse_timestamp
 from hsgate.core.text import appended, as_conversation, digest
 from hsgate.core.times import iso
-from hsgate.core.writes import Json, Mode, Operation, Shape, Write, tags_of
+from hsgate.core.writes import Json, Kind, Mode, Run, Write, tags_of
 
 _RETAIN_PARAMS = ("context", "metadata", "entities", "observation_scopes", "strategy")
 
 
-def document_after(stored: Json | None, writes: Sequence[Write], operation: Operation | None) -> Json | None:
-    """`stored` with a caller's queued writes applied. Those of the open operation may be in it already."""
-    if operation and operation.revoked:
-        stored, writes = None, [write for write in writes if write.operation != operation.id]
+def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None) -> Json | None:
+    """`stored` with a caller's queued writes applied. Those of `run` may be in it already."""
+    if run and run.revoked:
+        stored, writes = None, [write for write in writes if write.operation != run.operation]
     if not writes:
         return stored
 
     text = stored.get("original_text") if stored else None
-    owed = [write for write in writes if not write.landed]
-    if operation and effect_on(text, operation.fingerprint) in (Effect.LANDED, Effect.DOUBLED):
-        owed = [write for write in owed if write.operation != operation.id]
-    text = _applied(text, owed)
+    unapplied = [write for write in writes if not write.landed]
+    if run and effect_on(text, run.fingerprint) in (Effect.LANDED, Effect.DOUBLED):
+        unapplied = [write for write in unapplied if write.operation != run.operation]
+    text = _applied(text, unapplied)
 
     newest = writes[-1]
     first_item = newest.items[0]
     labelled = newest.body
-    if newest.mode is Mode.APPEND and newest.shape is Shape.SAME_ID_BATCH and as_conversation([text]):
+    if newest.mode is Mode.APPEND and newest.kind is Kind.SAME_ID_BATCH and as_conversation([text]):
         labelled = labelled | {"items": [first_item]}  # Items that join into a conversation become the first.
     params = {key: first_item[key] for key in _RETAIN_PARAMS if first_item.get(key)}
     moment = parse_timestamp(first_item["timestamp"])
@@ -54,7 +54,7 @@ def document_after(stored: Json | None, writes: Sequence[Write], operation: Oper
 
 
 def _applied(text: str | None, writes: Sequence[Write]) -> str:
-    for simple, group in groupby(writes, lambda write: write.mode is Mode.APPEND and write.shape is Shape.SINGLE):
+    for simple, group in groupby(writes, lambda write: write.mode is Mode.APPEND and write.kind is Kind.RETAIN):
         if simple:
             text = appended(text, [write.texts[0] for write in group])
         else:

@@ -16,25 +16,16 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import to_json
 
+from hsgate.core.errors import Refusal
 from hsgate.core.schema import AttachmentBlock, RetainRequest
 from hsgate.core.text import clean
-from hsgate.core.writes import Json, Mode, NewWrite, Shape, tags_of
+from hsgate.core.writes import Json, Kind, Mode, NewWrite, tags_of
 
 _JSON_TYPE = re.compile(r"\s*application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
 _JSON_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
 _MOST_JSON_TOKENS = 1_000_000
 _LONGEST_ID = 4096  # It has to fit in a URL. PostgreSQL stops indexing ids sooner than this.
 _METADATA_DEPTH = 4
-
-
-class Refusal(Exception):
-    """An answer in Hindsight's error shape."""
-
-    def __init__(self, status: int, detail: object, retry_after: int | None = None) -> None:
-        super().__init__(status)
-        self.status = status
-        self.detail = detail
-        self.retry_after = retry_after
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,12 +76,12 @@ def parse_retain(body: bytes, content_type: str, rules: Rules, now: float, new_i
     writes: list[NewWrite] = []
     receipt, room = request.operation_id or new_id(), 2 * rules.max_bytes
     for items in by_strategy.values():
-        for document, shape, own in _by_document(items, new_id):
-            if shape is Shape.SAME_ID_BATCH and (request.asynchronous or not rules.shared_ids):
+        for document, kind, own in _by_document(items, new_id):
+            if kind is Kind.SAME_ID_BATCH and (request.asynchronous or not rules.shared_ids):
                 raise Refusal(400, f"Batch contains duplicate document_ids: {[document]}. Give each item its own.")
             mode = next((Mode(item["update_mode"]) for item in own if item.get("update_mode")), Mode.REPLACE)
             part = envelope | {"items": own}
-            writes.append(NewWrite(receipt, document, shape, mode, tags_of(part), to_json(part)))
+            writes.append(NewWrite(receipt, document, kind, mode, tags_of(part), to_json(part)))
             if (room := room - len(writes[-1].body)) < 0:
                 raise Refusal(413, "The fields beside `items` are too large to be kept with each document. Split it.")
         if request.asynchronous and len(by_strategy) > 1:
@@ -100,15 +91,15 @@ def parse_retain(body: bytes, content_type: str, rules: Rules, now: float, new_i
     return Retain(writes, len(request.items), request.asynchronous, request.operation_id, digest)
 
 
-def _by_document(items: list[Json], new_id: Callable[[], str]) -> list[tuple[str, Shape, list[Json]]]:
+def _by_document(items: list[Json], new_id: Callable[[], str]) -> list[tuple[str, Kind, list[Json]]]:
     if len(items) > 1 and not any(item.get("document_id") for item in items):
-        return [(new_id(), Shape.NO_ID_BATCH, items)]
+        return [(new_id(), Kind.NO_ID_BATCH, items)]
     documents: dict[str, list[Json]] = {}
     for item in items:
         # Hindsight would pick a UUID too. Picking it here lets the write be listed, read and safely sent again.
         item["document_id"] = item.get("document_id") or new_id()
         documents.setdefault(item["document_id"], []).append(item)
-    return [(name, Shape.SAME_ID_BATCH if len(own) > 1 else Shape.SINGLE, own) for name, own in documents.items()]
+    return [(name, Kind.SAME_ID_BATCH if len(own) > 1 else Kind.RETAIN, own) for name, own in documents.items()]
 
 
 def _decode(body: bytes, content_type: str, rules: Rules) -> Json:

@@ -4,28 +4,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf, isfinite
-from typing import Literal
 
 from hsgate.core.busy import FREE_GPU, Gpu, Traffic
 from hsgate.core.drain_settings import DrainSettings
 from hsgate.core.forecast import Forecast
 from hsgate.core.windows import DAY, Schedule, Span
-from hsgate.core.writes import Scope
+from hsgate.core.writes import Kind, Scope
 
 TURNS_PER_ROUND = 4
 """How many operations a bank gets before every other bank has had its share."""
-_USABLE_SHARE = 0.9  # Of a window. Longer work fits only if nothing at all delays it, which is no better than never.
+_USABLE_SHARE = 0.9  # Work that needs more of a window than this is treated as fitting no window.
 _LONGEST_WAIT_FOR_A_FIT = 8 * DAY
-
-Kind = Literal["retain", "consolidation"]
 
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """A document's next operation or, with no document, the consolidation owed to a bank."""
+    """A document's next operation or a bank's pending consolidation."""
 
+    kind: Kind
     bank: str
-    document: str | None
+    document: str = ""
     size: int = 0
     order: int = 0
     first_at: float = 0
@@ -33,12 +31,8 @@ class Work:
     not_before: float = -inf
     urgent: bool = False
     submitted: bool = False
-    """Hindsight may have it already, so taking it up is only a matter of looking."""
+    """Hindsight may have it already, so the drain may only have to poll it."""
     bank_has_documents: bool = False
-
-    @property
-    def kind(self) -> Kind:
-        return "consolidation" if self.document is None else "retain"
 
 
 class Trigger(StrEnum):
@@ -90,17 +84,17 @@ class Situation:
     gpu: Gpu = FREE_GPU
     retains: Forecast = field(default_factory=Forecast)
     consolidations: Forecast = field(default_factory=Forecast)
-    owed: Sequence[Work] = ()
+    pending_consolidations: Sequence[Work] = ()
     turns: Mapping[str, int] = field(default_factory=dict)
 
 
 def is_flushing(work: Work, flushes: Sequence[Scope]) -> bool:
-    return any(scope.covers(work.bank, work.document) for scope in flushes)
+    return any(scope.covers(work.bank, None if work.kind is Kind.CONSOLIDATION else work.document) for scope in flushes)
 
 
 def choose(documents: Sequence[Work], situation: Situation) -> Go | Wait:
     """The next thing to do or, if nothing may go, the wait that ends first."""
-    answers = [decide(work, situation) for work in (*documents, *situation.owed)]
+    answers = [decide(work, situation) for work in (*documents, *situation.pending_consolidations)]
     if going := [answer for answer in answers if isinstance(answer, Go)]:
         return min(going, key=lambda go: _rank(go, situation))
     waits = [answer for answer in answers if isinstance(answer, Wait)]
@@ -154,7 +148,7 @@ def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
     elif (
         drain.idle_seconds
         and now >= gpu.idle_since + drain.idle_seconds
-        and (work.document is None or now >= work.last_at + drain.settle_seconds)
+        and (work.kind is Kind.CONSOLIDATION or now >= work.last_at + drain.settle_seconds)
     ):
         trigger = Trigger.IDLE
     else:
@@ -168,30 +162,32 @@ def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
 
 
 def _fits(work: Work, window: Span, situation: Situation) -> bool:
-    if work.submitted or _opens_the_window(work, window, situation):
+    if work.submitted or _goes_first(work, window, situation):
         return True
     needed = _seconds_for(work, situation)
-    if work.document is not None and situation.drain.consolidate:
-        # Leave time for the consolidations owed, this document's included.
-        owed = {debt.bank: debt.size for debt in situation.owed}
-        owed[work.bank] = owed.get(work.bank, 0) + work.size
-        needed += sum(_seconds_for(Work(bank, None, size), situation) for bank, size in owed.items())
+    if work.kind is not Kind.CONSOLIDATION and situation.drain.consolidate:
+        # Leave time for the pending consolidations, this document's included.
+        sizes = {other.bank: other.size for other in situation.pending_consolidations}
+        sizes[work.bank] = sizes.get(work.bank, 0) + work.size
+        needed += sum(
+            _seconds_for(Work(Kind.CONSOLIDATION, bank, size=size), situation) for bank, size in sizes.items()
+        )
     return situation.now + needed <= window.end
 
 
-def _opens_the_window(work: Work, window: Span, situation: Situation) -> bool:
-    """Work that would never be seen to fit goes first, where it overruns least."""
+def _goes_first(work: Work, window: Span, situation: Situation) -> bool:
+    """Work that fits no window goes first when one opens, since it then overruns least."""
     now = situation.now
     if situation.last_started >= window.start or now > (window.start + window.end) / 2:
         return False
     needed = _seconds_for(work, situation)
-    if work.document is not None and situation.drain.consolidate:
-        needed += _seconds_for(Work(work.bank, None, work.size), situation)
+    if work.kind is not Kind.CONSOLIDATION and situation.drain.consolidate:
+        needed += _seconds_for(Work(Kind.CONSOLIDATION, work.bank, size=work.size), situation)
     return needed > _USABLE_SHARE * situation.schedule.longest(now) or now - work.first_at > _LONGEST_WAIT_FOR_A_FIT
 
 
 def _seconds_for(work: Work, situation: Situation) -> float:
-    consolidation = work.document is None and situation.consolidations.weight
+    consolidation = work.kind is Kind.CONSOLIDATION and situation.consolidations.weight
     return (situation.consolidations if consolidation else situation.retains).at_most(work.size)
 
 
@@ -199,11 +195,11 @@ def _rank(go: Go, situation: Situation) -> tuple[int, bool, int]:
     work = go.work
     window = situation.schedule.current(situation.now)
     if go.trigger is Trigger.URGENT:
-        place = 0
-    elif go.trigger is Trigger.WINDOW and window and _opens_the_window(work, window, situation):
-        place = 1
-    elif work.document is not None:
-        place = 3
+        rank = 0
+    elif go.trigger is Trigger.WINDOW and window and _goes_first(work, window, situation):
+        rank = 1
+    elif work.kind is not Kind.CONSOLIDATION:
+        rank = 3
     else:  # A consolidation waits for its bank's documents, unless it is left over from an earlier window.
-        place = 2 if not work.bank_has_documents or (window and work.last_at < window.start) else 4
-    return place, situation.turns.get(work.bank, 0) >= TURNS_PER_ROUND, work.order
+        rank = 2 if not work.bank_has_documents or (window and work.last_at < window.start) else 4
+    return rank, situation.turns.get(work.bank, 0) >= TURNS_PER_ROUND, work.order

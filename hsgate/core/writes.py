@@ -1,22 +1,31 @@
 """The things that the queue holds."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import StrEnum, auto
 from typing import Any
 
 from hsgate.core.callers import Caller
+from hsgate.core.lifecycle import OperationState, WriteState
 from hsgate.core.text import appended, as_conversation, text_of
 
 Json = dict[str, Any]
 
 
-class Shape(StrEnum):
-    SINGLE = "single"
-    """One item. Only these merge."""
-    SAME_ID_BATCH = "shared"
+class Kind(StrEnum):
+    """Of a write, an operation or a piece of work. `drain/kinds/` has a file for each."""
+
+    RETAIN = auto()
+    """One item for a document. Only these merge."""
+    SAME_ID_BATCH = auto()
     """Several items with one id, which Hindsight takes only in a synchronous request."""
-    NO_ID_BATCH = "loose"
+    NO_ID_BATCH = auto()
     """Several items with no id. Hindsight names their document, so the queue's name for it is provisional."""
+    CONSOLIDATION = auto()
+
+    @property
+    def label(self) -> str:
+        """In status, metrics and forecasts."""
+        return "consolidation" if self is Kind.CONSOLIDATION else "retain"
 
 
 class Mode(StrEnum):
@@ -41,7 +50,7 @@ class NewWrite:
 
     receipt: str
     document: str
-    shape: Shape
+    kind: Kind
     mode: Mode
     tags: list[str]
     body: bytes = field(repr=False)
@@ -64,20 +73,21 @@ class Write:
     bank: str
     document: str
     caller: Caller
-    shape: Shape
+    kind: Kind
     mode: Mode
     body: Json = field(repr=False)
     accepted_at: float
+    state: WriteState = WriteState.WAITING
     traceparent: str | None = None
-    attempts: int = 0
     operation: str | None = None
     landed: Fingerprint | None = None
-    """Its text is in the document, but the operation that put it there did not end well."""
+    """Of the failed operation that stored its text all the same."""
     overtaken: Mode | None = None
     """A later write was delivered while this one was set aside."""
     absent_since: float | None = None
     """When it left the live queue, to be set aside or backed up. The document may have moved on since."""
     restored: bool = False
+    """It comes from a backup, so the gate that was backed up may have delivered it."""
 
     @property
     def items(self) -> list[Json]:
@@ -99,23 +109,40 @@ class Write:
 
 
 @dataclass(frozen=True, slots=True)
-class Operation:
-    """One request to Hindsight. Its id and its writes are committed before it is sent, and never change."""
+class Run:
+    """One document's share of an operation: its oldest writes, sent as one."""
 
-    id: str
+    operation: str
     bank: str
     document: str
-    caller: Caller
-    shape: Shape
     fingerprint: Fingerprint
-    opened_at: float
-    acknowledged: bool = False
-    overdue: bool = False
-    unsure_since: float | None = None
+    writes: int = 1
+    attempts: int = 0
+    """That its first write has spent."""
+    failures: int = 0
+    """Of its document in a row, outages included."""
+    repair: bool = False
     revoked: bool = False
-    """The caller deleted the document meanwhile, so whatever lands must be deleted again."""
     patch: Json | None = None
     """The caller patched the document meanwhile, so whatever lands must be patched again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """One request to Hindsight. Its id and its writes are committed before it is sent."""
+
+    id: str
+    kind: Kind
+    bank: str
+    caller: Caller
+    runs: tuple[Run, ...]
+    opened_at: float
+    traceparent: str | None = None
+    state: OperationState = OperationState.PREPARED
+    in_doubt_since: float | None = None
+
+    def seconds_in_doubt(self, now: float) -> float:
+        return 0 if self.in_doubt_since is None else now - self.in_doubt_since
 
 
 @dataclass(frozen=True, slots=True)

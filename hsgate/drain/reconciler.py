@@ -1,154 +1,103 @@
-"""Finds out what became of a document's open operation, and brings the queue into line with it."""
+"""The second half of a delivery: judge an operation that is not running, and record that in the queue."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from sqlite3 import Connection
 
 from twisted.internet.interfaces import IReactorTime
 
 from hsgate.config.settings import Settings
-from hsgate.core.callers import Caller
-from hsgate.core.machine import Ended, Event, Idle, InDoubt, Running
-from hsgate.core.outcome import Report, Status, Verdict, is_outage, judge, needs_document
+from hsgate.core.failures import SetAside, after_failure, is_outage
+from hsgate.core.machine import Ended, Event, Idle, InDoubt
+from hsgate.core.outcome import Report, Status, Verdict
 from hsgate.core.text import clean
 from hsgate.core.times import epoch
-from hsgate.core.writes import Operation, Shape
+from hsgate.core.writes import Operation, Run
+from hsgate.drain.kinds.retain import RetainKind
+from hsgate.drain.telemetry import DrainTelemetry
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.client import Hindsight, KeyRefused
+from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import Unavailable
-from hsgate.store import operations, rows
+from hsgate.store import operations, pending_consolidations
 from hsgate.store.database import Database
 from hsgate.telemetry import logs
-from hsgate.telemetry.metrics import Metrics
-from hsgate.telemetry.tracing import Tracer
 
 _UNKNOWABLE = "Nothing shows whether all of this write reached the document. Look at it, then retry or drop the write."
 
 
-class Unsent:
-    """Hindsight has never heard of the operation."""
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reconciler:
     database: Database
     hindsight: Hindsight
     banks: Banks
     settings: Callable[[], Settings]
     clock: IReactorTime
-    metrics: Metrics
-    tracer: Tracer
+    telemetry: DrainTelemetry
     _failing: set[tuple[str, str]] = field(default_factory=set)
     """Documents that have failed since the last success."""
 
-    async def look(self, bank: str, document: str, report: Report | None = None) -> Event | Unsent:
-        """`report` is for an end that the submit itself revealed."""
-        operation = await self.database.read(rows.open_operation, bank, document)
-        if operation is None:
-            return Idle()
-        try:
-            report = report or await self._poll(operation)
-            if report.status is Status.RUNNING:
-                return Running(operation.overdue)
-            # Asked before the bank is held, since it takes a call to the model.
-            outage = report.status is Status.FAILED and await self._is_outage(operation, report)
-            async with self.banks.lock(bank):
-                current = await self.database.read(rows.open_operation, bank, document)  # A client may have amended it.
-                return await self._settle(current, report, outage) if current and current.id == operation.id else Idle()
-        except KeyRefused as refusal:
-            await self.key_refused(bank, document, operation.caller, refusal)
-            return Idle()
+    async def judge_and_record(self, polled: Operation, report: Report, kind: RetainKind) -> Event | None:
+        """None if the operation is yet to be sent."""
+        # Asked before the bank is locked, since it takes a call to the model.
+        outage = report.status is Status.FAILED and await self._is_outage(polled, report)
+        async with self.banks.lock(polled.bank):
+            operation = await self.database.read(operations.load, polled.id)  # Its caller may have deleted or patched.
+            if operation is None:
+                return Idle()
+            verdicts = [await kind.verify(operation, run, report, self.clock.seconds()) for run in operation.runs]
+            if Verdict.UNSENT in verdicts:
+                return None
+            for run, verdict in zip(operation.runs, verdicts, strict=True):
+                if verdict is not Verdict.IN_DOUBT:
+                    await self._repeat_changes(operation, run, report, kind)
+                    set_aside = await self.database.write(self._record, operation, run, verdict, report, outage)
+                    self.telemetry.run_ended(operation, run, verdict, report, set_aside=set_aside)
+                elif operation.in_doubt_since is None:
+                    await self.database.write(operations.mark_in_doubt, operation, self.clock.seconds())
+                    logs.warn("operation_unsure", id=operation.id, bank=run.bank, document=run.document)
+        if Verdict.IN_DOUBT in verdicts:
+            return InDoubt()
 
-    async def key_refused(self, bank: str, document: str, caller: Caller, refusal: KeyRefused) -> None:
-        reason = f"Hindsight refused the key (HTTP {refusal.reply.status}). Retry with a new one."
-        count = await self.database.write(
-            operations.refuse_key, bank, document, caller.id, reason, self.clock.seconds()
-        )
-        self.banks.forget(bank)  # So that this key's next retain is refused at the door.
-        logs.warn("set_aside", bank=bank, document=document, writes=count, cause="key_refused")
-
-    async def _poll(self, operation: Operation) -> Report:
-        if operation.shape is Shape.SAME_ID_BATCH:  # Hindsight keeps no record of synchronous work.
-            return Report(Status.DONE) if operation.acknowledged else Report(Status.MISSING, "The request was cut off.")
-        report = await self.hindsight.operation(operation.caller, operation.bank, operation.id)
-        if report.status is not Status.MISSING and not operation.acknowledged:
-            self.metrics.submitted.inc()
-            await self.database.write(operations.acknowledge, operation, 0)
-        return report
+        self.telemetry.operation_ended(operation, verdicts, report)
+        if Verdict.DELIVERED in verdicts:
+            self._failing.clear()
+        if outage:
+            raise Unavailable("its models do not answer")
+        since = epoch(report.created_at) if report.created_at else operation.opened_at
+        return Ended(operation.caller, since, succeeded=set(verdicts) == {Verdict.DELIVERED})
 
     async def _is_outage(self, operation: Operation, report: Report) -> bool:
-        self._failing.add((operation.bank, operation.document))
+        self._failing.add((operation.bank, operation.runs[0].document))
         deadline = self.settings().drain.op_deadline_seconds
         models_answer = await self.hindsight.models_answer(operation.caller, operation.bank, deadline)
         return is_outage(report.error, models_answer, len(self._failing))
 
-    async def _settle(self, operation: Operation, report: Report, outage: bool) -> Event | Unsent:
-        caller, bank, document = operation.caller, operation.bank, operation.document
-        stored = (
-            await self.hindsight.document(caller, bank, document) if needs_document(operation, report.status) else None
-        )
-        now, drain = self.clock.seconds(), self.settings().drain
-        verdict = judge(operation, report.status, stored, now, drain)
-        if verdict is Verdict.UNSENT:
-            return Unsent()
-        if verdict is Verdict.UNSURE:
-            if operation.unsure_since is None:
-                await self.database.write(operations.mark_in_doubt, operation, now)
-                logs.warn("operation_unsure", id=operation.id, bank=bank, document=document)
-            return InDoubt()
+    async def _repeat_changes(self, operation: Operation, run: Run, report: Report, kind: RetainKind) -> None:
+        """Delete or patch again what the caller deleted or patched while the operation was under way."""
+        for name in await kind.documents(operation, run, report) if run.revoked or run.patch else ():
+            if run.revoked:
+                await self.hindsight.delete_document(operation.caller, run.bank, name)
+            elif run.patch:
+                await self.hindsight.patch_document(operation.caller, run.bank, name, run.patch)
 
-        await self._amend(operation, report, verdict)
-        writes = set_aside = 0
-        traceparent = await self.database.read(operations.traceparent, operation)
+    def _record(
+        self, db: Connection, operation: Operation, run: Run, verdict: Verdict, report: Report, outage: bool
+    ) -> bool:
+        """Returns whether the run was set aside."""
+        now, drain = self.clock.seconds(), self.settings().drain
         match verdict:
             case Verdict.DELIVERED:
-                errors = report.extraction_errors
-                writes = await self.database.write(
-                    operations.deliver, operation, now, errors, consolidate=drain.consolidate
-                )
-                self._failing.clear()
-                self.metrics.drained.inc()
-                self.metrics.coalesced.inc(writes - 1)
-                self.metrics.extraction_errors.inc(errors)
+                size = operations.deliver(db, run, now, report.extraction_errors)
+                if drain.consolidate:
+                    pending_consolidations.add(db, run.bank, operation.caller, size, now)
             case Verdict.DISCARD:
-                await self.database.write(operations.discard, operation, now)
+                operations.withdraw(db, [run], now)
             case Verdict.REPAIR:
-                await self.database.write(operations.owe_repair, operation)
+                operations.require_repair(db, run, now)
             case Verdict.UNKNOWABLE:
-                set_aside = await self.database.write(operations.give_up, operation, _UNKNOWABLE, now)
+                operations.give_up(db, run, _UNKNOWABLE, now)
             case Verdict.FAILED:
-                error = clean(report.error[:2000])
-                set_aside = await self.database.write(operations.fail, operation, error, now, drain, blamed=not outage)
-
-        well = verdict in (Verdict.DELIVERED, Verdict.DISCARD)
-        self.metrics.failed.inc(not well)
-        outcome = verdict.name.lower()
-        (logs.info if well and not report.extraction_errors else logs.warn)(
-            "operation",
-            id=operation.id,
-            bank=bank,
-            document=document,
-            outcome=outcome,
-            writes=writes or None,
-            set_aside=set_aside or None,
-            extraction_errors=report.extraction_errors or None,
-            seconds=round(now - operation.opened_at, 3),
-        )
-        self.tracer.record("hsgate.drain", traceparent, operation.opened_at, now, bank=bank, outcome=outcome)
-        if outage:
-            raise Unavailable("its models do not answer")
-        since = epoch(report.created_at) if report.created_at else operation.opened_at
-        return Ended(caller, since, succeeded=verdict is Verdict.DELIVERED)
-
-    async def _amend(self, operation: Operation, report: Report, verdict: Verdict) -> None:
-        """Do again whatever the caller did to the document while the operation was under way."""
-        caller, bank = operation.caller, operation.bank
-        loose = operation.shape is Shape.NO_ID_BATCH
-        # Sent again, items with no id make new documents, so those of a failed try must go.
-        deletes = verdict is Verdict.DISCARD or (loose and verdict is Verdict.FAILED)
-        if not (deletes or operation.patch):
-            return
-        for name in await self.hindsight.documents_made_by(caller, bank, report) if loose else [operation.document]:
-            if deletes:
-                await self.hindsight.delete_document(caller, bank, name)
-            elif operation.patch:
-                await self.hindsight.patch_document(caller, bank, name, operation.patch)
+                choice = after_failure(run, drain, outage=outage)
+                operations.fail(db, run, clean(report.error[:2000]), choice, now)
+                return isinstance(choice, SetAside)
+        return verdict is Verdict.UNKNOWABLE

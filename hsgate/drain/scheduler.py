@@ -1,7 +1,7 @@
-"""Gathers what the policy needs to know, and remembers what the drain has learnt."""
+"""Owns the schedule, the busy signals and the forecasts, and builds the situation that the drain and status share."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from twisted.internet.interfaces import IReactorTime
 
@@ -10,123 +10,114 @@ from hsgate.core import policy
 from hsgate.core.busy import FREE_GPU, Gpu, Traffic
 from hsgate.core.forecast import Forecast
 from hsgate.core.machine import Job, Machine
-from hsgate.core.policy import Go, Kind, Situation, Trigger, Wait, WaitReason
+from hsgate.core.policy import Go, Situation, Trigger, Wait, WaitReason
+from hsgate.core.windows import Schedule
 from hsgate.drain import signals
 from hsgate.drain.controls import Controls
 from hsgate.hindsight.http import HttpClient
-from hsgate.store import backlog, rows
+from hsgate.store import backlog, meta
 from hsgate.store.database import Database
 from hsgate.telemetry import logs
 
 _OUTAGES_THAT_END_A_FLUSH = 6  # Or it would start again by itself, in the middle of some later day.
 
 
+@dataclass(kw_only=True)
 class Scheduler:
-    def __init__(
-        self,
-        database: Database,
-        controls: Controls,
-        client: HttpClient,
-        settings: Callable[[], Settings],
-        clock: IReactorTime,
-    ) -> None:
-        self._database = database
-        self._controls = controls
-        self._client = client
-        self._settings = settings
-        self._clock = clock
-        self._traffic = Traffic()
-        self._gpu = Gpu()
-        self._turns: dict[str, int] = {}
-        self.forecasts: dict[Kind, Forecast] = {"retain": Forecast(), "consolidation": Forecast()}
-        self.readings: list[signals.Reading] = []
+    database: Database
+    controls: Controls
+    http: HttpClient
+    settings: Callable[[], Settings]
+    clock: IReactorTime
+    forecasts: dict[str, Forecast] = field(default_factory=dict)
+    readings: list[signals.Reading] = field(default_factory=list)
+    _traffic: Traffic = field(default_factory=Traffic)
+    _gpu: Gpu = field(default_factory=Gpu)
+    _turns: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.settings().schedule
 
     async def load(self) -> None:
-        for kind in self.forecasts:
-            self.forecasts[kind] = Forecast(**await self._database.read(rows.meta, f"{kind}_forecast", {}))
+        for label in ("retain", "consolidation"):
+            self.forecasts[label] = Forecast(**await self.database.read(meta.get, f"{label}_forecast", {}))
 
     def recall_began(self) -> None:
-        self._traffic = self._traffic.began(self._clock.seconds(), self._settings().drain.quiet_seconds)
+        self._traffic = self._traffic.began(self.clock.seconds(), self.settings().drain.quiet_seconds)
 
     def recall_ended(self) -> None:
-        self._traffic = self._traffic.ended(self._clock.seconds())
+        self._traffic = self._traffic.ended(self.clock.seconds())
 
-    async def next(self, machine: Machine) -> Go | Wait:
-        """What to do now. The probes are asked only when they alone stand between some work and its start."""
-        flushes = list(self._controls.flushes)
-        now = self._clock.seconds()
-        found = await self._database.read(backlog.candidates, now, flushes, self._turns)
-        if found.in_flight:
-            return Go(found.in_flight, Trigger.RESUMED)
-
-        ready = [work for work in (*found.documents, *found.owed) if work.not_before <= now]
-        done = [scope for scope in flushes if not any(scope.covers(work.bank, work.document) for work in ready)]
-        await self._controls.end_flushes(done)
-
-        answer = policy.choose(found.documents, replace(self.situation(machine), owed=found.owed, gpu=FREE_GPU))
-        if isinstance(answer, Go) and answer.trigger in (Trigger.WINDOW, Trigger.IDLE) and self._settings().busy:
-            await self._sample()
-            answer = policy.choose(found.documents, replace(self.situation(machine), owed=found.owed))
-        elif isinstance(answer, Wait) and answer.reason not in (WaitReason.SPACING, WaitReason.RECALL):
-            self._gpu = Gpu()  # Nobody is watching the GPU, so what was seen of it goes stale.
-        if isinstance(answer, Go):
-            self._turns = policy.after_turn(self._turns, answer.work.bank)
-        return answer
-
-    async def note_outages(self, count: int) -> None:
-        if count >= _OUTAGES_THAT_END_A_FLUSH:
-            await self._controls.end_flushes(self._controls.flushes)
-
-    async def explain(self, machine: Machine) -> Go | Wait:
-        """The same answer as `next`, without acting on anything."""
-        found = await self._database.read(
-            backlog.candidates, self._clock.seconds(), self._controls.flushes, self._turns
-        )
-        return policy.choose(found.documents, replace(self.situation(machine), owed=found.owed))
-
-    def situation(self, machine: Machine) -> Situation:
-        settings = self._settings()
+    async def situation(self, machine: Machine) -> Situation:
+        consolidations = await self.database.read(backlog.consolidations, self.clock.seconds())
         return Situation(
-            now=self._clock.seconds(),
-            schedule=settings.schedule,
-            drain=settings.drain,
-            paused_until=self._controls.paused_until,
-            flushes=self._controls.flushes,
+            now=self.clock.seconds(),
+            schedule=self.schedule,
+            drain=self.settings().drain,
+            paused_until=self.controls.paused_until,
+            flushes=self.controls.flushes,
             outage_until=machine.outage_until,
             cooldown_until=machine.cooldown_until,
             last_ended=machine.last_ended,
             last_started=machine.last_started,
             traffic=self._traffic,
-            gpu=self._gpu if settings.busy else FREE_GPU,
+            gpu=self._gpu if self.settings().busy else FREE_GPU,
             retains=self.forecasts["retain"],
             consolidations=self.forecasts["consolidation"],
+            pending_consolidations=consolidations,
             turns=self._turns,
         )
 
+    async def next(self, machine: Machine) -> Go | Wait:
+        """What to do now. The probes are asked only when they alone stand between some work and its start."""
+        flushes, now = self.controls.flushes, self.clock.seconds()
+        found = await self.database.read(backlog.candidates, now, flushes, self._turns)
+        if found.in_flight:
+            return Go(found.in_flight, Trigger.RESUMED)
+
+        situation = await self.situation(machine)
+        ready = [work for work in (*found.documents, *situation.pending_consolidations) if work.not_before <= now]
+        await self.controls.end_flushes([s for s in flushes if not any(policy.is_flushing(w, [s]) for w in ready)])
+
+        answer = policy.choose(found.documents, replace(situation, gpu=FREE_GPU))
+        if isinstance(answer, Go) and answer.trigger in (Trigger.WINDOW, Trigger.IDLE) and self.settings().busy:
+            await self._read_probes()
+            answer = policy.choose(found.documents, await self.situation(machine))
+        elif isinstance(answer, Wait) and answer.reason not in (WaitReason.SPACING, WaitReason.RECALL):
+            self._gpu = Gpu()  # The probes are not being read, so their last readings go stale.
+        if isinstance(answer, Go):
+            self._turns = policy.after_turn(self._turns, answer.work.bank)
+        return answer
+
+    async def explain(self, situation: Situation) -> Go | Wait:
+        """The same answer as `next`, without acting on anything."""
+        found = await self.database.read(backlog.candidates, situation.now, situation.flushes, situation.turns)
+        return policy.choose(found.documents, situation)
+
+    async def note_outages(self, count: int) -> None:
+        if count >= _OUTAGES_THAT_END_A_FLUSH:
+            await self.controls.end_flushes(self.controls.flushes)
+
     def still_allows(self, job: Job) -> bool:
-        if policy.is_flushing(job.work, self._controls.flushes):
+        if policy.is_flushing(job.work, self.controls.flushes):
             return True
-        if job.trigger is Trigger.FLUSH or self._controls.paused:
+        if job.trigger is Trigger.FLUSH or self.controls.paused:
             return False
-        return job.trigger is not Trigger.WINDOW or self._settings().schedule.current(self._clock.seconds()) is not None
+        return job.trigger is not Trigger.WINDOW or self.schedule.current(self.clock.seconds()) is not None
 
-    async def learn(self, job: Job, ended: float) -> None:
-        if not job.undisturbed or ended < job.started:
-            return
-        kind = job.work.kind
-        self.forecasts[kind] = self.forecasts[kind].learn(job.work.size, ended - job.started)
-        await self._database.write(rows.set_meta, f"{kind}_forecast", asdict(self.forecasts[kind]))
+    async def learn(self, job: Job) -> None:
+        label, seconds = job.work.kind.label, self.clock.seconds() - job.started
+        if job.undisturbed and seconds >= 0:
+            self.forecasts[label] = self.forecasts[label].learn(job.work.size, seconds)
+            await self.database.write(meta.put, f"{label}_forecast", asdict(self.forecasts[label]))
 
-    async def _sample(self) -> None:
+    async def _read_probes(self) -> None:
         before = {reading.probe.model_dump_json(): reading.error for reading in self.readings}
-        self.readings = await signals.read_all(self._client, self._settings().busy)
+        self.readings = await signals.read_all(self.http, self.settings().busy)
         for reading in self.readings:
             if reading.error != before.get(reading.probe.model_dump_json()):
-                logs.warn(
-                    "probe_failed" if reading.error else "probe_back", metric=reading.probe.metric, cause=reading.error
-                )
-        self._gpu = self._gpu.sampled(
-            self._clock.seconds(),
-            busy=any(reading.busy for reading in self.readings),
-            failed=any(reading.error for reading in self.readings),
-        )
+                event = "probe_failed" if reading.error else "probe_back"
+                logs.warn(event, metric=reading.probe.metric, cause=reading.error)
+        busy, failed = any(r.busy for r in self.readings), any(r.error for r in self.readings)
+        self._gpu = self._gpu.sampled(self.clock.seconds(), busy=busy, failed=failed)

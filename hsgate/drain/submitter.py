@@ -1,23 +1,20 @@
-"""Takes a document's next run of writes to Hindsight."""
+"""The first half of a delivery: prepare a request, commit its operation, and submit it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
-from pydantic_core import to_json
 from twisted.internet.interfaces import IReactorTime
 
 from hsgate.config.settings import Settings
 from hsgate.core import coalesce
-from hsgate.core.machine import Event, Idle, Running
-from hsgate.core.outcome import Report, Status
-from hsgate.core.policy import Work
-from hsgate.core.writes import Mode, Operation, RemoteDocument, Shape, Write
-from hsgate.drain.reconciler import Reconciler, Unsent
+from hsgate.core.outcome import Report
+from hsgate.core.writes import Json, Mode, Operation, RemoteDocument, Run, Write
+from hsgate.drain.kinds.retain import RetainKind
+from hsgate.hindsight import tokens
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.client import Hindsight, KeyRefused, error_of
+from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import Unavailable
-from hsgate.hindsight.tokens import CountWithinLimit
-from hsgate.store import operations, rows
+from hsgate.store import operations
 from hsgate.store.database import Database
 from hsgate.telemetry import logs
 from hsgate.telemetry.metrics import Metrics
@@ -26,116 +23,103 @@ _BYTES_PER_TOKEN_AT_MOST = 128  # The longest token in either vocabulary.
 
 
 @dataclass(frozen=True, slots=True)
-class _Parcel:
+class _Share:
+    """One document's share of a request."""
+
+    writes: list[Write]
+    submission: coalesce.Submission
+    unchanged: bool
+    """Its first write is back from being set aside or backed up, and the document has not changed since."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
     operation: Operation
-    body: bytes
-    traceparent: str | None
+    shares: list[_Share] = field(repr=False)
     first_try: bool
 
+    @property
+    def body(self) -> Json:
+        bodies = [share.submission.body for share in self.shares]
+        return bodies[0] | {"items": [item for body in bodies for item in body["items"]]}
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Submitter:
     database: Database
     hindsight: Hindsight
     banks: Banks
-    reconciler: Reconciler
-    count_within_limit: CountWithinLimit
+    count_within_limit: tokens.CountWithinLimit
     new_id: Callable[[], str]
     settings: Callable[[], Settings]
     clock: IReactorTime
     metrics: Metrics
 
-    async def start(self, work: Work, allowed: Callable[[], bool]) -> Event:
-        """`allowed` is asked at the last moment, since a window can close while the request is being made up."""
-        assert work.document is not None
-        looked = await self.reconciler.look(work.bank, work.document)
-        if not isinstance(looked, Unsent | Idle):
-            return looked
-
-        async with self.banks.lock(work.bank):
-            parcel = await self._pack(work.bank, work.document)
-            if parcel is None:
-                return Idle()
-            operation = parcel.operation
-            if not allowed():
-                await self._take_back(parcel)
-                return Idle()
-            if operation.shape is not Shape.SAME_ID_BATCH:
-                report = await self._send(parcel, None)
-        if (
-            operation.shape is Shape.SAME_ID_BATCH
-        ):  # It takes as long as the model does, so the bank is not held for it.
-            report = await self._send(parcel, self.settings().drain.op_deadline_seconds)
-
-        if report is None:
-            return Idle()
-        if report.status is Status.RUNNING:
-            return Running()
-        settled = await self.reconciler.look(work.bank, work.document, report)
-        return Idle() if isinstance(settled, Unsent) else settled
-
-    async def check(self, work: Work) -> Event:
-        assert work.document is not None
-        looked = await self.reconciler.look(work.bank, work.document)
-        if not isinstance(looked, Unsent):
-            return looked
-        # Sending it is a new start, which the policy must allow. Other documents get their turn first.
-        await self.postpone(work, self.clock.seconds(), overdue=False)
-        return Idle()
-
-    async def postpone(self, work: Work, until: float, *, overdue: bool) -> None:
-        assert work.document is not None
-        await self.database.write(operations.postpone, work.bank, work.document, until, overdue=overdue)
-
-    async def _pack(self, bank: str, document: str) -> _Parcel | None:
-        """Make up the request, and commit its operation."""
-        unsent = await self.database.read(rows.open_operation, bank, document)
-        if unsent:
-            writes = await self.database.read(operations.writes_of, unsent)
+    async def prepare(self, bank: str, document: str) -> Request | None:
+        """An operation that Hindsight never got keeps its id and its writes."""
+        if unsent := await self.database.read(operations.find, bank, document):
+            queued = [await self.database.read(operations.writes_of, run) for run in unsent.runs if not run.revoked]
         else:
             limit = self.settings().drain.max_append_tokens
-            writes = await self.database.read(operations.first_writes, bank, document, limit)
-        if not writes or (unsent and unsent.revoked):
+            queued = [await self.database.read(operations.first_writes, bank, document, limit)]
+        if not (queued and queued[0]) or await self.banks.ensure_bank_of_queued(queued[0][0].caller, bank) != bank:
+            return None  # Under an alias, the writes have just been moved to the bank's own id.
+        shares = [share for writes in queued if (share := await self._share(writes, unsent))]
+        if len(shares) < len(queued):
             return None
-        head = writes[0]
-        if await self.banks.ensure_bank_of_queued(head.caller, bank) != bank:
-            return None  # It was an alias, and the writes have just been moved.
 
-        stored = None
+        newest, name = shares[-1].writes[-1], unsent.id if unsent else self.new_id()
+        runs = tuple(Run(name, bank, share.writes[0].document, share.submission.fingerprint) for share in shares)
+        operation = Operation(name, newest.kind, bank, newest.caller, runs, self.clock.seconds(), newest.traceparent)
+        return Request(operation, shares, first_try=not unsent)
+
+    async def commit(self, request: Request) -> bool:
+        writes = [write for share in request.shares for write in share.writes]
+        unchanged = [share.writes[0] for share in request.shares if share.unchanged]
+        return await self.database.write(operations.begin, request.operation, writes, unchanged)
+
+    async def submit(self, request: Request, kind: RetainKind) -> Report:
+        try:
+            report = await kind.submit(request.operation, request.body)
+        except (KeyRefused, Unavailable) as failure:
+            if isinstance(failure, KeyRefused) or failure.never_sent:
+                await self.take_back(request)
+            raise
+        if report.submitted_bytes:
+            await self.acknowledge(request.operation, report.submitted_bytes)
+        return report
+
+    async def acknowledge(self, operation: Operation, size: int) -> None:
+        self.metrics.submitted.inc()
+        self.metrics.submitted_bytes.inc(size)
+        await self.database.write(operations.acknowledge, operation, size)
+
+    async def take_back(self, request: Request) -> None:
+        """For a request that was not sent. An earlier try at the same operation may still be on its way."""
+        runs, now = request.operation.runs, self.clock.seconds()
+        if request.first_try:
+            await self.database.write(operations.withdraw, runs, now)
+        else:
+            await self.database.write(operations.postpone, runs[0].bank, runs[0].document, now)
+
+    async def _share(self, writes: list[Write], unsent: Operation | None) -> _Share | None:
+        head, stored = writes[0], None
         if head.mode is Mode.APPEND or head.absent_since is not None:
-            try:
-                stored = await self.hindsight.document(head.caller, bank, document)
-            except KeyRefused as refusal:
-                await self.reconciler.key_refused(bank, document, head.caller, refusal)
-                return None
-        if objection := coalesce.objection(head, stored):
-            if unsent:
-                await self.database.write(operations.withdraw, unsent)
-            await self.database.write(operations.hold_back, head, objection, self.clock.seconds())
-            logs.warn("set_aside", bank=bank, document=document, writes=1, cause="newer_content")
+            stored = await self.hindsight.document(head.caller, head.bank, head.document)
+        if conflict := coalesce.conflict(head, stored):
+            own = [run for run in unsent.runs if run.document == head.document] if unsent else []
+            await self.database.write(operations.withdraw, own, self.clock.seconds())
+            await self.database.write(operations.hold_back, head, conflict, self.clock.seconds())
+            logs.warn("set_aside", bank=head.bank, document=head.document, writes=1, cause="newer_content")
             return None
 
         run = writes if unsent else coalesce.first_run(writes, stored, self.settings().schedule.zone)
-        fitting = await self._fitting(run, stored)
-        if not unsent:
-            run = run[: max(fitting, 1)]
-        submission = coalesce.compose(run, stored, oversized=fitting < len(run))
+        count = await self._count_within_limit(run, stored)
+        run = run if unsent else run[: max(count, 1)]
+        unchanged = head.absent_since is not None and not coalesce.has_changed_since(head, stored)
+        return _Share(run, coalesce.compose(run, stored, oversized=count < len(run)), unchanged)
 
-        if unsent:
-            operation = replace(unsent, fingerprint=submission.fingerprint)
-        else:
-            now = self.clock.seconds()
-            operation = Operation(
-                self.new_id(), bank, document, run[-1].caller, head.shape, submission.fingerprint, now
-            )
-        if not await self.database.write(
-            operations.begin, operation, run, moved_on=coalesce.has_moved_on(head, stored)
-        ):
-            return None
-        how = {"async": False} if head.shape is Shape.SAME_ID_BATCH else {"async": True, "operation_id": operation.id}
-        return _Parcel(operation, to_json(submission.body | how), run[-1].traceparent, first_try=not unsent)
-
-    async def _fitting(self, run: Sequence[Write], stored: RemoteDocument | None) -> int:
+    async def _count_within_limit(self, run: Sequence[Write], stored: RemoteDocument | None) -> int:
         """How many of the run's writes stay within the limit on an append's tokens."""
         if not coalesce.is_plain_append(run):
             return len(run)
@@ -143,41 +127,6 @@ class Submitter:
         texts, as_lines = [write.texts[0] for write in run], coalesce.joins_as_lines(stored)
         if len(coalesce.joined(texts, as_lines).encode()) <= limit:  # No token is shorter than a byte.
             return len(run)
-        return (
-            0
-            if len(texts[0]) > limit * _BYTES_PER_TOKEN_AT_MOST
-            else await self.count_within_limit(texts, as_lines, limit)
-        )
-
-    async def _send(self, parcel: _Parcel, timeout: float | None) -> Report | None:
-        operation = parcel.operation
-        synchronous = operation.shape is Shape.SAME_ID_BATCH
-        try:
-            reply = await self.hindsight.submit(
-                operation.caller, operation.bank, parcel.body, parcel.traceparent, timeout
-            )
-        except KeyRefused as refusal:
-            await self._take_back(parcel)
-            await self.reconciler.key_refused(operation.bank, operation.document, operation.caller, refusal)
-            return None
-        except Unavailable as failure:
-            if synchronous and failure.reply and failure.reply.status == 500:  # This is how extraction fails.
-                return Report(Status.FAILED, error_of(failure.reply))
-            shed = failure.reply and failure.reply.status in (429, 503) and "detail" in failure.reply.json()
-            if failure.never_sent or (synchronous and shed):  # With an id, even that is settled by asking.
-                await self._take_back(parcel)
-            raise
-        if not reply.ok:
-            return Report(Status.REFUSED, error_of(reply))
-        self.metrics.submitted.inc()
-        self.metrics.submitted_bytes.inc(len(parcel.body))
-        await self.database.write(operations.acknowledge, operation, len(parcel.body))
-        return Report(Status.DONE if synchronous else Status.RUNNING)
-
-    async def _take_back(self, parcel: _Parcel) -> None:
-        """For a request that was not sent. An earlier try at the same operation may still be on its way."""
-        operation = parcel.operation
-        if parcel.first_try:
-            await self.database.write(operations.withdraw_unsent, operation, self.clock.seconds())
-        else:
-            await self.database.write(operations.postpone, operation.bank, operation.document, self.clock.seconds())
+        if len(texts[0]) > limit * _BYTES_PER_TOKEN_AT_MOST:
+            return 0
+        return await self.count_within_limit(texts, as_lines, limit).addTimeout(tokens.TIMEOUT_SECONDS, self.clock)

@@ -1,23 +1,31 @@
-"""Where the drain's time goes, told to the log and the metrics."""
+"""What the drain does, told to the log, the metrics and the traces."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hsgate.config.settings import Settings
+from twisted.internet.interfaces import IReactorTime
+
 from hsgate.core.machine import AwaitingFollowOn, Event, Job, Postponing
+from hsgate.core.outcome import Report, Verdict
 from hsgate.core.policy import Trigger, Wait, WaitReason
 from hsgate.core.times import iso
+from hsgate.core.windows import Span
+from hsgate.core.writes import Operation, Run
 from hsgate.telemetry import logs
 from hsgate.telemetry.metrics import Metrics
+from hsgate.telemetry.tracing import Tracer
+
+_GOOD = {Verdict.DELIVERED, Verdict.DISCARD}
 
 
 @dataclass
 class DrainTelemetry:
     metrics: Metrics
-    settings: Callable[[], Settings]
+    tracer: Tracer
+    clock: IReactorTime
     waiting: WaitReason | None = None
 
-    def note(self, event: Event, job: Job | None) -> None:
+    def stepped(self, event: Event, job: Job | None) -> None:
         """Logs a line when the drain starts or stops waiting, or waits for another reason."""
         if isinstance(event, Wait) and event.reason not in (WaitReason.SPACING, self.waiting):
             self.waiting = event.reason
@@ -26,15 +34,39 @@ class DrainTelemetry:
             self.waiting = None
             logs.info("draining", why=job.trigger)
 
-    def close(self, last: AwaitingFollowOn | Postponing, now: float) -> None:
-        job, work = last.job, last.job.work
+    def run_ended(self, operation: Operation, run: Run, verdict: Verdict, report: Report, *, set_aside: bool) -> None:
+        delivered = run.writes if verdict is Verdict.DELIVERED else 0
+        self.metrics.coalesced.inc(max(delivered - 1, 0))
+        (logs.info if verdict in _GOOD and not report.extraction_errors else logs.warn)(
+            "operation",
+            id=operation.id,
+            bank=run.bank,
+            document=run.document,
+            outcome=verdict.name.lower(),
+            writes=delivered or None,
+            set_aside=run.writes if set_aside else None,
+            extraction_errors=report.extraction_errors or None,
+            seconds=round(self.clock.seconds() - operation.opened_at, 3),
+        )
+
+    def operation_ended(self, operation: Operation, verdicts: Sequence[Verdict], report: Report) -> None:
+        worst = min(verdicts, key=lambda verdict: verdict in _GOOD)
+        self.metrics.failed.inc(worst not in _GOOD)
+        if worst is Verdict.DELIVERED:
+            self.metrics.drained.inc()
+            self.metrics.extraction_errors.inc(report.extraction_errors)
+        began, now, outcome = operation.opened_at, self.clock.seconds(), worst.name.lower()
+        self.tracer.record("hsgate.drain", operation.traceparent, began, now, bank=operation.bank, outcome=outcome)
+
+    def job_ended(self, last: AwaitingFollowOn | Postponing, window: Span | None) -> None:
+        """`window` is the one in which the job started."""
+        job, work, now = last.job, last.job.work, self.clock.seconds()
         seconds = max(now - job.started, 0)
         self.metrics.draining.inc(seconds)
-        window = self.settings().schedule.current(job.started)
         if job.trigger is Trigger.WINDOW and window:
             self.metrics.overrun.inc(max(now - window.end, 0))
         if isinstance(last, AwaitingFollowOn):
-            self.metrics.operation_seconds.labels(work.kind).observe(seconds)
+            self.metrics.operation_seconds.labels(work.kind.label).observe(seconds)
         elif last.overdue:
             self.metrics.timed_out.inc(not last.again)
-            logs.warn("overdue", bank=work.bank, document=work.document, until=iso(round(last.until)))
+            logs.warn("overdue", bank=work.bank, document=work.document or None, until=iso(round(last.until)))

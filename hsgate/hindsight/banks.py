@@ -11,7 +11,7 @@ from twisted.internet.interfaces import IReactorTime
 from hsgate.core.callers import Caller
 from hsgate.core.outcome import Status
 from hsgate.hindsight.client import Hindsight, KeyRefused, path_of
-from hsgate.hindsight.http import Reply, Unavailable
+from hsgate.hindsight.http import Refused, Reply, Unavailable
 from hsgate.store import caller_view
 from hsgate.store.database import Database
 
@@ -19,14 +19,6 @@ _TIMEOUT_SECONDS = 2  # A client is waiting for its acknowledgement.
 _COOLDOWN_AFTER_SILENCE = 10  # Seconds for which retains then go on without asking.
 _COOLDOWN_AFTER_FAILURE = 0.5
 _MOST_REMEMBERED = 50_000
-
-
-class BankRefused(Exception):
-    """Hindsight would refuse a retain from this caller to this bank, with this reply."""
-
-    def __init__(self, reply: Reply) -> None:
-        super().__init__(reply.status)
-        self.reply = reply
 
 
 class Banks:
@@ -40,7 +32,7 @@ class Banks:
 
     @asynccontextmanager
     async def lock(self, key: object) -> AsyncIterator[None]:
-        """Held, with the bank as its key, by whatever needs the queue and Hindsight to agree for a moment."""
+        """With a bank as its key, this keeps the drain and a client from changing that bank at the same time."""
         lock = self._locks.setdefault(key, DeferredLock())
         await lock.acquire()
         try:
@@ -72,7 +64,18 @@ class Banks:
         if bank := self.known(caller, name):
             return bank
         reply = await self._hindsight.call("GET", path_of(name, "aliases"), caller.headers)
-        return await self._learn(caller, name, reply) if reply.ok else name
+        return await self._remember(caller, name, reply) if reply.ok else name
+
+    async def id_of(self, caller: Caller, name: str) -> str:
+        queued = name in self._database.banks_with_writes.get(caller.id, ())
+        return name if queued else await self.resolve(caller, name)
+
+    async def with_writes(self, caller: Caller, name: str) -> str | None:
+        """The bank's own id, if the caller has writes queued in it. This does not read the database."""
+        if caller.id not in self._database.banks_with_writes:
+            return None
+        bank = await self.id_of(caller, name)
+        return bank if bank in self._database.banks_with_writes.get(caller.id, ()) else None
 
     async def has_operation(self, caller: Caller, bank: str, operation: str) -> bool:
         if self._cooling_down:
@@ -98,13 +101,13 @@ class Banks:
                         await self.ensure_bank_of_queued(caller, name)
 
     async def ensure_bank_of_queued(self, caller: Caller, name: str) -> str:
-        """As `admit`, for writes that it is too late to refuse. The drain will set them aside."""
+        """As `ensure_bank`, for writes that it is too late to refuse. The drain will set them aside."""
         self._cooldown_until = -inf
         try:
             bank = await self.ensure_bank(caller, name)
-        except BankRefused:
+        except Refused:
             return name
-        await self._refile(caller, name, bank)  # A write may have been on its way to disk when the id was learnt.
+        await self._move_writes(caller, name, bank)  # A write may have been on its way to disk when the id was learnt.
         return bank
 
     @property
@@ -123,20 +126,20 @@ class Banks:
             self._cool_down(failure.timed_out)
             return
         if reply.status in (400, 401):
-            raise BankRefused(reply)
+            raise Refused(reply)
         if reply.ok or reply.status == 403:  # A key may be allowed to retain, yet not to manage the bank.
-            await self._learn(caller, name, reply)
+            await self._remember(caller, name, reply)
         else:
             self._cool_down(timed_out=False)
 
-    async def _learn(self, caller: Caller, name: str, reply: Reply) -> str:
+    async def _remember(self, caller: Caller, name: str, reply: Reply) -> str:
         bank = str(reply.json().get("bank_id", name))
-        await self._refile(caller, name, bank)
+        await self._move_writes(caller, name, bank)
         if len(self._ids) >= _MOST_REMEMBERED:
             self._ids.clear()
         self._ids[caller.id, name] = self._ids[caller.id, bank] = bank
         return bank
 
-    async def _refile(self, caller: Caller, name: str, bank: str) -> None:
+    async def _move_writes(self, caller: Caller, name: str, bank: str) -> None:
         if bank != name and name in self._database.banks_with_writes.get(caller.id, ()):
             await self._database.write(caller_view.rename_bank, name, bank, caller.id)

@@ -12,17 +12,17 @@ from hsgate.core.callers import Caller
 from hsgate.core.outcome import Report, Status, read_status
 from hsgate.core.text import digest
 from hsgate.core.times import epoch
-from hsgate.core.writes import Json, RemoteDocument
-from hsgate.hindsight.http import HttpClient, Reply, Unavailable
+from hsgate.core.writes import Json, Operation, RemoteDocument
+from hsgate.hindsight.http import HttpClient, Refused, Reply, Unavailable
 
 _FOLLOW_ON = ("consolidation", "refresh_mental_model")
 _JSON = ("content-type", "application/json")
 
 
-class KeyRefused(Exception):
-    def __init__(self, reply: Reply) -> None:
-        super().__init__(reply.status)
-        self.reply = reply
+class KeyRefused(Refused):
+    def __init__(self, caller: Caller, reply: Reply) -> None:
+        super().__init__(reply)
+        self.caller = caller
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,30 +54,16 @@ def path_of(bank: str, *rest: str, query: Sequence[tuple[str, str]] = ()) -> str
     return f"/v1/default/banks/{path}" + (f"?{urlencode(query, quote_via=quote)}" if query else "")
 
 
-def lookup_of(document: str) -> tuple[tuple[str, ...], list[tuple[str, str]]]:
-    """Where to read a document. Some ids make its path another route's, and then only a search finds it."""
-    if document.endswith(("/chunks", "/history")) or "\n" in document or document in (".", ".."):
-        return ("documents",), [("q", document), ("limit", "1000")]
-    return ("documents", document), []
-
-
-def document_in(found: Json | None, document: str) -> Json | None:
-    """The document in the answer to `lookup_of`. A search does not give its text."""
-    if found is None or "items" not in found:
-        return found
-    return next((row | {"original_text": None} for row in found["items"] if row["id"] == document), None)
-
-
 def error_of(reply: Reply) -> str:
     return f"HTTP {reply.status}: {reply.json().get('detail', '')}"
 
 
+@dataclass(frozen=True, kw_only=True)
 class Hindsight:
-    def __init__(self, client: HttpClient, base_url: str, clock: IReactorTime, timeout: Callable[[], float]) -> None:
-        self._client = client
-        self._base_url = base_url
-        self._clock = clock
-        self._timeout = timeout
+    http: HttpClient
+    base_url: str
+    clock: IReactorTime
+    timeout: Callable[[], float]
 
     async def call(
         self,
@@ -88,17 +74,21 @@ class Hindsight:
         timeout: float | None = None,
     ) -> Reply:
         """Any request, and any answer to it."""
-        return await self._client.request(method, self._base_url + path, timeout or self._timeout(), headers, body)
+        return await self.http.request(method, self.base_url + path, timeout or self.timeout(), headers, body)
 
     async def create_bank(self, caller: Caller, bank: str, timeout: float) -> Reply:
         """Leaves an existing bank as it is, and answers with its own id when called by an alias."""
         return await self.call("PUT", path_of(bank), [*caller.headers, _JSON], b"{}", timeout)
 
-    async def submit(self, caller: Caller, bank: str, body: bytes, trace: str | None, timeout: float | None) -> Reply:
-        """Returns Hindsight's acceptance, or its refusal of this body. A 500 may be either's fault."""
-        headers = [*caller.headers, _JSON, *([("traceparent", trace)] if trace else [])]
-        reply = await self.call("POST", path_of(bank, "memories"), headers, body, timeout)
-        return reply if reply.status in (400, 409, 413, 415, 422) else self._checked(reply)
+    async def submit(self, operation: Operation, body: bytes, accepted: Status, timeout: float | None = None) -> Report:
+        """Hindsight's acceptance, or its refusal of this body. A 500 may be either's fault, and is raised."""
+        caller, trace = operation.caller, [("traceparent", operation.traceparent)] if operation.traceparent else []
+        path = path_of(operation.bank, "memories")
+        reply = await self.call("POST", path, [*caller.headers, _JSON, *trace], body, timeout)
+        if reply.status in (400, 409, 413, 415, 422):
+            return Report(Status.REFUSED, error_of(reply))
+        self._checked(caller, reply)
+        return Report(accepted, submitted_bytes=len(body))
 
     async def operation(self, caller: Caller, bank: str, operation: str, timeout: float | None = None) -> Report:
         found = await self._get(caller, path_of(bank, "operations", operation), timeout)
@@ -111,10 +101,18 @@ class Hindsight:
             names += (found.get("result_metadata") or {}).get("document_ids") or []
         return names
 
+    async def list_documents(self, caller: Caller, bank: str, query: Sequence[tuple[str, str]]) -> Json | None:
+        return await self._get(caller, path_of(bank, "documents", query=query))
+
+    async def get_document(self, caller: Caller, bank: str, document: str) -> Json | None:
+        if not (document.endswith(("/chunks", "/history")) or "\n" in document or document in (".", "..")):
+            return await self._get(caller, path_of(bank, "documents", document))
+        # The path of such an id is another route's. A search finds the document, but does not give its text.
+        found = await self.list_documents(caller, bank, [("q", document), ("limit", "1000")]) or {"items": []}
+        return next((row | {"original_text": None} for row in found["items"] if row["id"] == document), None)
+
     async def document(self, caller: Caller, bank: str, document: str) -> RemoteDocument | None:
-        rest, query = lookup_of(document)
-        found = document_in(await self._get(caller, path_of(bank, *rest, query=query)), document)
-        if found is None:
+        if (found := await self.get_document(caller, bank, document)) is None:
             return None
         text = found.get("original_text")
         known = (found.get("content_hash") or "unknown") if text is None else digest(text)
@@ -124,17 +122,17 @@ class Hindsight:
     async def delete_document(self, caller: Caller, bank: str, document: str) -> None:
         reply = await self.call("DELETE", path_of(bank, "documents", document), caller.headers)
         if not reply.absent:
-            self._checked(reply)
+            self._checked(caller, reply)
 
     async def patch_document(self, caller: Caller, bank: str, document: str, patch: Json) -> None:
         reply = await self.call("PATCH", path_of(bank, "documents", document), [*caller.headers, _JSON], to_json(patch))
         if not reply.absent:
-            self._checked(reply)
+            self._checked(caller, reply)
 
     async def follow_on_running(self, caller: Caller, bank: str, since: float) -> bool:
         # One listing, newest first: asking for each status in turn could miss work that hands on to the next.
         found = await self._get(caller, path_of(bank, "operations", query=[("limit", "100")])) or {}
-        now = self._clock.seconds()
+        now = self.clock.seconds()
         return any(
             operation["task_type"] in _FOLLOW_ON
             and operation["status"] in ("pending", "processing")
@@ -143,12 +141,14 @@ class Hindsight:
             for operation in found.get("operations", ())
         )
 
-    async def leaves_consolidation_to_others(self, caller: Caller, bank: str) -> bool:
+    async def needs_consolidating(self, caller: Caller, bank: str) -> bool:
         config = (await self._get(caller, path_of(bank, "config")) or {}).get("config", {})
         return config.get("enable_auto_consolidation") is False and config.get("enable_observations") is not False
 
     async def consolidate(self, caller: Caller, bank: str) -> str:
-        reply = self._checked(await self.call("POST", path_of(bank, "consolidate"), [*caller.headers, _JSON], b"{}"))
+        reply = self._checked(
+            caller, await self.call("POST", path_of(bank, "consolidate"), [*caller.headers, _JSON], b"{}")
+        )
         return str(reply.json()["operation_id"])
 
     async def models_answer(self, caller: Caller, bank: str, timeout: float) -> bool | None:
@@ -171,13 +171,13 @@ class Hindsight:
         reply = await self.call("GET", path, caller.headers, timeout=timeout)
         if reply.absent:
             return None
-        if found := self._checked(reply).json():
+        if found := self._checked(caller, reply).json():
             return found
         raise Unavailable("a reply that is not Hindsight's", reply=reply)
 
-    def _checked(self, reply: Reply) -> Reply:
+    def _checked(self, caller: Caller, reply: Reply) -> Reply:
         if reply.status in (401, 403):
-            raise KeyRefused(reply)
+            raise KeyRefused(caller, reply)
         if not reply.ok:
-            raise Unavailable(f"HTTP {reply.status}", reply=reply, retry_after=reply.retry_after(self._clock.seconds()))
+            raise Unavailable(f"HTTP {reply.status}", reply=reply, retry_after=reply.retry_after(self.clock.seconds()))
         return reply

@@ -1,6 +1,7 @@
 """The child process of `tokens.count_within_limit`."""
 
 import json
+import signal
 import sys
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -21,4 +22,5 @@ def count_within_limit(texts: Sequence[str], as_lines: bool, limit: int) -> int:
 
 
 if __name__ == "__main__":
+    signal.alarm(120)  # The gate has stopped waiting by then.
     print(count_within_limit(*json.load(sys.stdin)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import treq
-from twisted.internet.defer import Deferred
+from twisted.internet.defer import CancelledError, Deferred, TimeoutError
 from twisted.internet.error import ConnectError, DNSLookupError
 from twisted.internet.interfaces import IReactorTime
 from twisted.web.http import stringToDatetime
@@ -50,6 +50,14 @@ class Reply:
             return None
 
 
+class Refused(Exception):
+    """Hindsight's refusal, for the client to get as it is."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply.status)
+        self.reply = reply
+
+
 class Unavailable(Exception):
     """No usable answer. The request may have been carried out all the same, unless `never_sent`."""
 
@@ -90,15 +98,17 @@ class HttpClient:
             )
             return Reply(response.code, await response.content(), response.headers)
 
+        # Twisted reports a cancelled request as a network error. A caller that cancels must get CancelledError.
         exchanging = Deferred.fromCoroutine(exchange())
-        deadline = self._clock.callLater(timeout, exchanging.cancel)
+        reply: Deferred[Reply] = Deferred()
+        exchanging.addBoth(reply.callback)
         try:
-            return await exchanging
+            return await reply.addTimeout(timeout, self._clock)
         except Exception as error:
-            if not deadline.active():
+            exchanging.cancel()
+            if isinstance(error, CancelledError):
+                raise
+            if isinstance(error, TimeoutError):
                 raise Unavailable(f"no answer in {timeout:g} s", timed_out=True) from None
             never_sent = isinstance(error, ConnectError | DNSLookupError)
             raise Unavailable(type(error).__name__, never_sent=never_sent) from None
-        finally:
-            if deadline.active():
-                deadline.cancel()

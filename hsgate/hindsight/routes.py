@@ -7,7 +7,8 @@ from urllib.parse import unquote
 
 
 class Route(Enum):
-    GATE = auto()
+    ADMIN = auto()
+    MONITORING = auto()
     RETAIN = auto()
     RECALL = auto()
     VERSION = auto()
@@ -78,8 +79,10 @@ def classify(method: bytes, uri: bytes) -> Target:
                 return Target(route, _BANK + template, bank, match[1])
         area = rest[1:].partition("/")[0]
         return Target(Route.OTHER, f"{_BANK}/{area}/*" if area in _AREAS else f"{_BANK}/*", bank)
-    if path in ("/healthz", "/readyz", "/metrics", "/admin") or path.startswith("/admin/"):
-        return Target(Route.GATE, "/admin/*" if path.startswith("/admin") else path)
+    if path in ("/healthz", "/readyz", "/metrics"):
+        return Target(Route.MONITORING, path)
+    if path == "/admin" or path.startswith("/admin/"):
+        return Target(Route.ADMIN, "/admin/*")
     if path == "/mcp" or path.startswith("/mcp/"):
         return Target(Route.UNPACED if method == b"POST" else Route.OTHER, "/mcp/*")
     if path == "/version" and method == b"GET":

@@ -3,10 +3,11 @@
 import json
 from contextlib import suppress
 
+from hsgate.core.errors import StoreUnavailable
 from hsgate.hindsight.client import Hindsight, Release
 from hsgate.hindsight.http import Reply, Unavailable
-from hsgate.store import rows
-from hsgate.store.database import Database, StoreUnavailable
+from hsgate.store import meta
+from hsgate.store.database import Database
 from hsgate.telemetry import logs
 
 _TIMEOUT_SECONDS = 2  # Clients give up soon, and the last answer is nearly as good as a new one.
@@ -21,7 +22,7 @@ class ServerInfo:
         self.reachable: bool | None = None
 
     async def load(self) -> None:
-        if text := await self._database.read(rows.meta, "version"):
+        if text := await self._database.read(meta.get, "version"):
             self.last_good, self.release = text.encode(), Release.of(json.loads(text))
 
     async def ask(self, headers: list[tuple[str, str]] | None = None) -> Reply:
@@ -36,7 +37,7 @@ class ServerInfo:
         if reply.ok and reply.body != self.last_good and reply.json():
             self.last_good, self.release = reply.body, Release.of(reply.json())
             with suppress(StoreUnavailable):
-                await self._database.write(rows.set_meta, "version", reply.body.decode())
+                await self._database.write(meta.put, "version", reply.body.decode())
         return reply
 
     def _note(self, reachable: bool, cause: str) -> None:

@@ -7,21 +7,21 @@ long append, so they are loaded for that moment and no longer.
 import json
 import os
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 
+from twisted.internet.defer import Deferred
 from twisted.internet.utils import getProcessOutputAndValue
 
-CountWithinLimit = Callable[[Sequence[str], bool, int], Awaitable[int]]
+TIMEOUT_SECONDS = 60
+CountWithinLimit = Callable[[Sequence[str], bool, int], Deferred[int]]
 
 
-async def count_within_limit(texts: Sequence[str], as_lines: bool, limit: int) -> int:
+def count_within_limit(texts: Sequence[str], as_lines: bool, limit: int) -> Deferred[int]:
     """How many of the first `texts` can be joined into an append of at most `limit` tokens."""
-    output, _, code = await getProcessOutputAndValue(
+    counting: Deferred[tuple[bytes, bytes, int]] = getProcessOutputAndValue(
         sys.executable,
         ["-P", "-m", "hsgate.hindsight.count_tokens"],
         env=os.environ,
         stdinBytes=json.dumps([texts, as_lines, limit]).encode(),
     )
-    if code != 0:
-        raise ChildProcessError(code)
-    return int(output)
+    return counting.addCallback(lambda result: int(result[0]))

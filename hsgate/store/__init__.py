@@ -1,1 +1,1 @@
-"""The queue on disk. Each transaction is a plain function of a connection; `queue.Queue` runs them."""
+"""The queue on disk. Each transaction is a plain function of a connection; `database.Database` runs them."""

@@ -6,7 +6,7 @@ from math import inf
 from sqlite3 import Connection, Row
 
 from hsgate.core.policy import TURNS_PER_ROUND, Work
-from hsgate.core.writes import Scope
+from hsgate.core.writes import Kind, Scope
 from hsgate.store import rows
 
 _BANKS_CONSIDERED = 16
@@ -19,46 +19,46 @@ _READY = "coalesce(not_before, 0) <= ?"
 @dataclass(frozen=True, slots=True)
 class Candidates:
     in_flight: Work | None
-    """An operation to go back to before anything else: Hindsight may be running it."""
+    """An operation to resume before anything else: Hindsight may be running it."""
     documents: list[Work]
-    owed: list[Work]
 
 
 def candidates(db: Connection, now: float, flushes: Sequence[Scope], turns: Mapping[str, int]) -> Candidates:
     heads = db.execute(
-        f"""SELECT bank, (SELECT place FROM documents d WHERE d.bank = b.bank AND {_READY} ORDER BY place LIMIT 1) head
+        f"""SELECT bank, (SELECT position FROM documents WHERE bank = b.bank AND {_READY} ORDER BY 1 LIMIT 1) head
             FROM banks b WHERE head IS NOT NULL ORDER BY head""",
         (now,),
     ).fetchall()
     banks = sorted((row["bank"] for row in heads), key=lambda bank: turns.get(bank, 0) >= TURNS_PER_ROUND)
 
-    found = _documents(db, f"urgent AND {_READY} ORDER BY place LIMIT 1", now)
+    found = _documents(db, f"urgent AND {_READY} ORDER BY position LIMIT 1", now)
     found += _documents(db, "not_before > ? ORDER BY not_before LIMIT 1", now)
     for bank in banks[:_BANKS_CONSIDERED]:
-        found += _documents(db, f"bank = ? AND {_READY} ORDER BY place LIMIT {_LOOKAHEAD}", bank, now)
+        found += _documents(db, f"bank = ? AND {_READY} ORDER BY position LIMIT {_LOOKAHEAD}", bank, now)
     for condition, parameters in map(rows.within, flushes):
-        found += _documents(db, f"{condition} AND {_READY} ORDER BY place LIMIT 1", *parameters, now)
+        found += _documents(db, f"{condition} AND {_READY} ORDER BY position LIMIT 1", *parameters, now)
 
-    watched = db.execute(
-        # Taking a deleted document out again costs the model nothing, and does not wait for a window.
-        f"""SELECT bank, document FROM operations o CROSS JOIN documents USING (bank, document)
-            WHERE watched
-               OR (revoked AND {_READY} AND EXISTS (SELECT 1 FROM writes WHERE operation = o.id AND NOT dead))
-            ORDER BY watched DESC""",
-        (now,),
-    ).fetchone()
-    consolidating = db.execute("SELECT bank, NULL FROM debts WHERE operation IS NOT NULL").fetchone()
-    taken_up = watched or consolidating
-    return Candidates(
-        Work(taken_up[0], taken_up[1], submitted=True) if taken_up else None, found, _owed(db, set(banks))
+    resumed = (
+        db.execute(
+            # Taking a deleted document out again costs the model nothing, and does not wait for a window.
+            f"""SELECT w.kind, r.bank, r.document FROM runs r CROSS JOIN operations o ON o.id = r.operation
+            CROSS JOIN documents USING (bank, document)
+            CROSS JOIN writes w ON w.operation = o.id AND w.document = r.document AND w.{rows.LIVE}
+            WHERE polled OR (w.{rows.DELETED} AND {_READY}) ORDER BY polled DESC""",
+            (now,),
+        ).fetchone()
+        or db.execute(
+            "SELECT ?, bank, '' FROM pending_consolidations WHERE operation IS NOT NULL", (Kind.CONSOLIDATION,)
+        ).fetchone()
     )
+    return Candidates(resumed and Work(Kind(resumed[0]), resumed[1], resumed[2], submitted=True), found)
 
 
 def release(db: Connection, scope: Scope) -> None:
     """Let what is backing off be tried at once."""
     condition, parameters = rows.within(scope)
     db.execute(f"UPDATE documents SET not_before = NULL WHERE not_before IS NOT NULL AND {condition}", parameters)
-    db.execute("UPDATE debts SET not_before = NULL WHERE coalesce(?, bank) = bank", (scope.bank,))
+    db.execute("UPDATE pending_consolidations SET not_before = NULL WHERE coalesce(?, bank) = bank", (scope.bank,))
 
 
 def work_of(db: Connection, bank: str, document: str) -> Work | None:
@@ -67,7 +67,7 @@ def work_of(db: Connection, bank: str, document: str) -> Work | None:
 
 def _documents(db: Connection, condition: str, *parameters: object) -> list[Work]:
     found = db.execute(
-        f"""SELECT d.*, w.mode, w.size AS first_size, w.operation
+        f"""SELECT d.*, w.kind, w.mode, w.size AS first_size, w.operation
             FROM (SELECT * FROM documents WHERE {condition}) d CROSS JOIN writes w ON w.seq = d.first_seq""",
         parameters,
     )
@@ -77,10 +77,11 @@ def _documents(db: Connection, condition: str, *parameters: object) -> list[Work
 def _work(row: Row) -> Work:
     most = max(row["first_size"], _LARGEST_MERGED_APPEND) if row["mode"] == "append" else inf
     return Work(
+        Kind(row["kind"]),
         row["bank"],
         row["document"],
         size=min(row["size"], most),
-        order=row["place"],
+        order=row["position"],
         first_at=row["first_at"],
         last_at=row["last_at"],
         not_before=row["not_before"] or -inf,
@@ -89,17 +90,11 @@ def _work(row: Row) -> Work:
     )
 
 
-def _owed(db: Connection, banks_with_documents: set[str]) -> list[Work]:
-    return [
-        Work(
-            row["bank"],
-            None,
-            size=row["size"],
-            order=row["rowid"],
-            first_at=row["first_at"],
-            last_at=row["last_at"],
-            not_before=row["not_before"] or -inf,
-            bank_has_documents=row["bank"] in banks_with_documents,
-        )
-        for row in db.execute("SELECT rowid, * FROM debts")
-    ]
+def consolidations(db: Connection, now: float) -> list[Work]:
+    found = db.execute(
+        f"""SELECT rowid AS "order", bank, size, first_at, last_at, coalesce(not_before, 0) AS not_before,
+                   EXISTS (SELECT 1 FROM documents WHERE bank = p.bank AND {_READY}) AS bank_has_documents
+            FROM pending_consolidations p""",
+        (now,),
+    )
+    return [Work(Kind.CONSOLIDATION, **row) for row in found]

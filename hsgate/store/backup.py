@@ -6,6 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
+from hsgate.core import lifecycle
+from hsgate.core.lifecycle import WriteState
 from hsgate.core.writes import Json, Scope
 from hsgate.store import file, rows
 
@@ -18,11 +20,12 @@ def backup(queue: Path, target: Path, now: float) -> int:
             source.backup(copy)
             copy.execute("PRAGMA journal_mode = DELETE")  # One file holds all of it.
             file.verify(copy)
+            file.migrate(copy, file.migrations())
             with copy:
                 # The live gate goes on delivering these writes. If the copy is ever restored, each
                 # must first be checked against its document.
                 copy.execute("UPDATE writes SET restored = 1, absent_since = coalesce(absent_since, ?)", (now,))
-                copy.execute("DELETE FROM facts WHERE name = 'flushes'")
+                copy.execute("DELETE FROM meta WHERE name = 'flushes'")
             return int(copy.execute("SELECT count(*) FROM writes").fetchone()[0])
     except BaseException:
         target.unlink()
@@ -32,15 +35,19 @@ def backup(queue: Path, target: Path, now: float) -> int:
 def export(queue: Path, scope: Scope) -> Iterator[Json]:
     """Each write, oldest first, as a retain to post to its `path`. Hindsight ignores the fields added here."""
     condition, parameters = rows.within(scope)
-    with file.read_only(queue) as db:
+    with file.read_only(queue) as db, closing(sqlite3.connect("")) as temporary:
+        if file.format_of(db) < len(scripts := file.migrations()):  # The gate has not run since it was upgraded.
+            db.backup(temporary)
+            file.migrate(db := temporary, scripts)
+            db.row_factory = sqlite3.Row
         db.execute("BEGIN")
-        revoked = {row["id"] for row in db.execute("SELECT id FROM operations WHERE revoked")}
-        for row in db.execute(f"SELECT * FROM writes WHERE {condition} ORDER BY seq", parameters):
-            if row["operation"] in revoked:
-                continue
-            sent = row["operation"] or row["landed"]
-            yield rows.load_write(db, row).body | {
-                "write": row["seq"],
-                "state": "submitted" if sent else "set_aside" if row["dead"] else "waiting",
-                "path": f"/v1/default/banks/{quote(row['bank'], safe='')}/memories",
+        for row in db.execute(
+            f"SELECT * FROM writes WHERE {condition} AND NOT {rows.DELETED} ORDER BY seq", parameters
+        ):
+            write = rows.load_write(db, row)
+            sent = write.state in lifecycle.IN_OPERATION or write.landed
+            yield write.body | {
+                "write": write.seq,
+                "state": lifecycle.NAMES[WriteState.SUBMITTED if sent else write.state].operator,
+                "path": f"/v1/default/banks/{quote(write.bank, safe='')}/memories",
             }

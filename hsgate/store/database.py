@@ -10,8 +10,9 @@ from twisted.enterprise.adbapi import ConnectionPool
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
+from hsgate.core.errors import StoreUnavailable
 from hsgate.store import file, intake, reports
-from hsgate.store.intake import Accepted, Arrival, Fate
+from hsgate.store.intake import Accepted, Arrival, Result
 from hsgate.telemetry import logs
 
 P = ParamSpec("P")
@@ -31,10 +32,6 @@ class Reserve(Protocol):
     def spend_reserve(self) -> None: ...
 
 
-class StoreUnavailable(Exception):
-    """The disk is full or failing. Nothing was changed."""
-
-
 def open_pool(path: Path) -> ConnectionPool:
     # With more than one connection, or with sqlite3's implicit transactions, updates are silently lost.
     return ConnectionPool(
@@ -50,7 +47,7 @@ def open_pool(path: Path) -> ConnectionPool:
 
 class Database:
     def __init__(
-        self, pool: Pool, reserve: Reserve, max_bytes: Callable[[], int], on_damage: Callable[[], None]
+        self, pool: Pool, *, reserve: Reserve, max_bytes: Callable[[], int], on_damage: Callable[[], None]
     ) -> None:
         self._pool = pool
         self._reserve = reserve
@@ -61,8 +58,8 @@ class Database:
         self._damaged = False
         self._reserved = False
         self._refusing = False
-        self.untidy = True
-        """Something may have been deleted since the last `tidy`."""
+        self.needs_vacuum = True
+        """Something may have been deleted since the last `vacuum`."""
         self.banks_with_writes: dict[str, set[str]] = {}
         """For each caller, the banks in which it has writes. Requests elsewhere need no look at the database."""
 
@@ -81,13 +78,15 @@ class Database:
         def run(db: sqlite3.Connection) -> tuple[T, dict[str, set[str]]]:
             try:
                 return attempt(db)
-            except sqlite3.OperationalError:
+            except sqlite3.OperationalError as error:
+                if not file.is_disk_fault(error):
+                    raise
                 self._make_room(db)
                 return attempt(db)
 
         def done(result: tuple[T, dict[str, set[str]]]) -> T:
             value, self.banks_with_writes = result
-            self.untidy = True
+            self.needs_vacuum = True
             return value
 
         return self._run(run, done)
@@ -101,15 +100,15 @@ class Database:
 
     def can_accept(self) -> Deferred[bool]:
         def check(db: sqlite3.Connection) -> bool:
-            if self._refusing:  # Find out whether the disk has mended.
+            if self._refusing:  # Find out whether the disk has room again.
                 with suppress(sqlite3.OperationalError):
-                    _atomically(db, lambda: _rehearse(db))
+                    _atomically(db, lambda: _try_a_write(db))
                     self._refusing = False
             return not self._refusing and self._room(db) >= _ROOM_FOR_A_RETAIN
 
         return self._run(check)
 
-    async def tidy(self) -> None:
+    async def vacuum(self) -> None:
         """Give freed pages back to the disk, and empty the log, which still holds what was deleted."""
 
         def step(db: sqlite3.Connection) -> tuple[bool, bool]:
@@ -117,10 +116,10 @@ class Database:
             blocked = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
             return bool(blocked), bool(db.execute("PRAGMA freelist_count").fetchone()[0])
 
-        self.untidy, more = False, True
-        while more and not self.untidy:
+        self.needs_vacuum, more = False, self.needs_vacuum
+        while more and not self.needs_vacuum:
             blocked, more = await self._run(step)
-            self.untidy |= blocked
+            self.needs_vacuum |= blocked
 
     def _commit_group(self) -> None:
         if self._committing or not self._group:
@@ -132,16 +131,16 @@ class Database:
             try:
                 room = self._room(db)
                 results = _atomically(db, lambda: intake.accept(db, arrivals, room))
-            except sqlite3.OperationalError:
-                self._refusing = True
+            except sqlite3.OperationalError as error:
+                self._refusing = file.is_disk_fault(error)
                 raise
             self._refusing = False
             return results
 
         def note(results: list[Accepted]) -> list[Accepted]:
-            for arrival, result in zip(arrivals, results, strict=True):
-                self.untidy |= result.superseded > 0
-                if result.fate is Fate.STORED:
+            for arrival, accepted in zip(arrivals, results, strict=True):
+                self.needs_vacuum |= accepted.superseded > 0
+                if accepted.result is Result.STORED:
                     self.banks_with_writes.setdefault(arrival.caller.id, set()).add(arrival.bank)
             return results
 
@@ -164,7 +163,7 @@ class Database:
     def _make_room(self, db: sqlite3.Connection) -> None:
         self._reserved = False
         self._reserve.spend_reserve()
-        # Overwriting a large body would need as much room again in the log. `tidy` cuts those pages off instead.
+        # Overwriting a large body would need as much room again in the log. `vacuum` cuts those pages off instead.
         db.execute("PRAGMA secure_delete = FAST")
         with suppress(sqlite3.OperationalError):
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -182,9 +181,10 @@ class Database:
                 raise
 
         def failed(failure: Failure) -> Failure:
-            if not isinstance(failure.value, sqlite3.DatabaseError):
+            error = failure.value
+            if not isinstance(error, sqlite3.Error) or not (self._damaged or file.is_disk_fault(error)):
                 return failure
-            logs.crash("queue_error", failure.value)
+            logs.crash("queue_error", error)
             if self._damaged:
                 self._on_damage()
             return Failure(StoreUnavailable())
@@ -206,13 +206,13 @@ def _atomically(db: sqlite3.Connection, work: Callable[[], T]) -> T:
     return result
 
 
-def _rehearse(db: sqlite3.Connection) -> None:
+def _try_a_write(db: sqlite3.Connection) -> None:
     db.execute("INSERT INTO bodies VALUES (0, zeroblob(?))", (_ROOM_FOR_A_RETAIN,))
     db.execute("DELETE FROM bodies WHERE seq = 0")
 
 
 def _banks_with_writes(db: sqlite3.Connection) -> dict[str, set[str]]:
-    occupied: dict[str, set[str]] = {}
-    for caller, bank in db.execute("SELECT caller, bank FROM tallies"):
-        occupied.setdefault(caller, set()).add(bank)
-    return occupied
+    banks: dict[str, set[str]] = {}
+    for caller, bank in db.execute("SELECT DISTINCT caller, bank FROM counters"):
+        banks.setdefault(caller, set()).add(bank)
+    return banks

@@ -3,11 +3,11 @@
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from importlib.resources import files
 from pathlib import Path
 
 _APPLICATION_ID = int.from_bytes(b"hsgt")
 _CHECKED_WHOLE_UP_TO = 8 << 20  # Reading a larger file through would make start-up grow with the backlog.
+_DISK_FAULTS = {getattr(sqlite3, f"SQLITE_{name}") for name in ("FULL", "IOERR", "CANTOPEN", "READONLY", "BUSY")}
 _KEPT = "It has not been changed."
 
 
@@ -17,8 +17,7 @@ class StoreError(Exception):
 
 def migrations() -> list[str]:
     """Script number n takes a queue from version n - 1 to n. A released script never changes."""
-    scripts = sorted(files("hsgate.store").joinpath("migrations").iterdir(), key=lambda script: script.name)
-    return [script.read_text() for script in scripts]
+    return [script.read_text() for script in sorted(Path(__file__).with_name("migrations").glob("[0-9]*.sql"))]
 
 
 def prepare(path: Path, scripts: Sequence[str]) -> None:
@@ -32,9 +31,20 @@ def prepare(path: Path, scripts: Sequence[str]) -> None:
         if version == 0:
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         db.execute("PRAGMA journal_mode = WAL")
-        for number, script in enumerate(scripts[version:], version + 1):
-            stamp = f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {number};"
-            db.executescript(f"BEGIN IMMEDIATE; {script}; {stamp} COMMIT;")
+        migrate(db, scripts)
+
+
+def migrate(db: sqlite3.Connection, scripts: Sequence[str]) -> None:
+    """Each script is one transaction, so an upgrade that is cut short leaves a whole, earlier format."""
+    db.execute("PRAGMA secure_delete = ON")  # A table that is rebuilt must not leave keys behind.
+    version = format_of(db)
+    for number, script in enumerate(scripts[version:], version + 1):
+        stamp = f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {number};"
+        db.executescript(f"BEGIN IMMEDIATE; {script}; {stamp} COMMIT;")
+
+
+def format_of(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
 
 
 def configure(db: sqlite3.Connection) -> None:
@@ -42,7 +52,7 @@ def configure(db: sqlite3.Connection) -> None:
     db.execute("PRAGMA synchronous = FULL")  # With NORMAL, a power cut can take back an acknowledged write.
     db.execute("PRAGMA secure_delete = ON")
     db.execute("PRAGMA temp_store = MEMORY")
-    db.execute("PRAGMA busy_timeout = 100")  # Only a backup or an export can be in the way, and only of tidying.
+    db.execute("PRAGMA busy_timeout = 100")  # Only a backup or an export can be in the way, and only of a vacuum.
     db.execute(f"PRAGMA journal_size_limit = {8 << 20}")
 
 
@@ -67,12 +77,17 @@ def is_damage(error: sqlite3.Error) -> bool:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
+def is_disk_fault(error: sqlite3.Error) -> bool:
+    """As opposed to a mistake in the gate's own SQL."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in _DISK_FAULTS
+
+
 def damaged(path: Path) -> str:
     return f"{path} is damaged. {_KEPT} Restore a backup, or move it away to start with an empty queue."
 
 
 def _version(db: sqlite3.Connection, path: Path, newest: int) -> int:
-    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    version = format_of(db)
     if version > newest:
         raise StoreError(f"{path} is from a newer release (format {version}, not {newest}). {_KEPT} Upgrade hsgate.")
     empty = db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0] == 0

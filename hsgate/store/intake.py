@@ -4,12 +4,13 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from sqlite3 import Connection, Row
+from sqlite3 import Connection
 
 from hsgate.core.callers import Caller
+from hsgate.core.lifecycle import Change
 from hsgate.core.parsing import Retain
-from hsgate.core.writes import Mode
-from hsgate.store import rows
+from hsgate.core.writes import Mode, Scope
+from hsgate.store import meta, rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +28,7 @@ class Arrival:
         return sum(len(write.body) for write in self.retain.writes)
 
 
-class Fate(Enum):
+class Result(Enum):
     STORED = auto()
     REPLAY = auto()
     ID_IN_USE = auto()
@@ -36,7 +37,7 @@ class Fate(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Accepted:
-    fate: Fate
+    result: Result
     items_count: int = 0
     superseded: int = 0
 
@@ -48,40 +49,32 @@ def accept(db: Connection, arrivals: Sequence[Arrival], room: int) -> list[Accep
         if earlier := _sent_before(db, arrival):
             results.append(earlier)
         elif (size := arrival.size) > room:
-            results.append(Accepted(Fate.NO_ROOM))
+            results.append(Accepted(Result.NO_ROOM))
         else:
             room -= size
-            results.append(Accepted(Fate.STORED, arrival.retain.items_count, _store(db, arrival)))
+            results.append(Accepted(Result.STORED, arrival.retain.items_count, _store(db, arrival)))
     return results
 
 
-def supersede(db: Connection, bank: str, document: str, caller: str, before: int) -> list[Row]:
-    """Remove the caller's waiting writes that the replace numbered `before` makes pointless."""
-    gone = db.execute(
-        """SELECT seq, bank, document, size, ticket, urgent FROM writes
-           WHERE bank = ? AND document = ? AND dead = 0 AND seq <= ? AND caller = ? AND operation IS NULL
-           ORDER BY seq""",
-        (bank, document, before, caller),
-    ).fetchall()
-    if len(gone) < 2:
-        return []
-    *gone, heir = gone
-    # The ticket is handed down, so that the thousandth replace does not touch a thousand receipts.
-    ticket = gone[0]["ticket"] or gone[0]["seq"]
+def supersede(db: Connection, scope: Scope, caller: str, replace: int, now: float) -> int:
+    """Remove the caller's waiting writes to a document that come before the write numbered `replace`."""
+    found = rows.select(db, scope, f"seq <= ? AND caller = ? AND {rows.allowing(Change.SUPERSEDE)}", replace, caller)
+    if len(found) < 2:
+        return 0
+    *gone, heir = found
+    # The group's number is handed down, so that the thousandth replace does not touch a thousand receipts.
+    group = gone[0]["supersede_group"] or gone[0]["seq"]
     db.executemany(
-        "UPDATE receipts SET ticket = ? WHERE seq = ? OR ticket = ?",
-        [(ticket, row["seq"], None if row["ticket"] == ticket else row["ticket"]) for row in gone],
+        "UPDATE receipts SET supersede_group = ? WHERE seq = ? OR supersede_group = nullif(?, ?1)",
+        [(group, None if row is heir else row["seq"], row["supersede_group"]) for row in found],
     )
-    db.execute("UPDATE receipts SET ticket = ? WHERE ticket = ?", (ticket, heir["ticket"]))
     db.execute(
-        "UPDATE writes SET ticket = ?, urgent = urgent OR ? WHERE seq = ?",
-        (ticket, any(row["urgent"] for row in gone), before),
+        "UPDATE writes SET supersede_group = ?, urgent = urgent OR ? WHERE seq = ?",
+        (group, any(row["urgent"] for row in gone), replace),
     )
-    db.executemany("DELETE FROM writes WHERE seq = ?", [(row["seq"],) for row in gone])
-    # The document keeps its place in line, or one that is replaced all day would never be the oldest.
-    rows.refresh(db, gone, keep_place=True)
-    rows.add_savings(db, writes=len(gone), bytes_accepted=sum(row["size"] for row in gone))
-    return gone
+    rows.move(db, gone, Change.SUPERSEDE, now)
+    meta.add_savings(db, writes=len(gone), bytes_accepted=sum(row["size"] for row in gone))
+    return len(gone)
 
 
 def _sent_before(db: Connection, arrival: Arrival) -> Accepted | None:
@@ -94,8 +87,8 @@ def _sent_before(db: Connection, arrival: Arrival) -> Accepted | None:
     ).fetchall()
     for row in earlier:
         if row["bank"] == arrival.bank and (retain.digest is None or row["digest"] in (None, retain.digest)):
-            return Accepted(Fate.REPLAY, row["items_count"])
-    return Accepted(Fate.ID_IN_USE) if earlier and retain.asynchronous else None
+            return Accepted(Result.REPLAY, row["items_count"])
+    return Accepted(Result.ID_IN_USE) if earlier and retain.asynchronous else None
 
 
 def _store(db: Connection, arrival: Arrival) -> int:
@@ -105,17 +98,17 @@ def _store(db: Connection, arrival: Arrival) -> int:
     for write in retain.writes:
         urgent = write.document in arrival.urgent
         seq = db.execute(
-            """INSERT INTO writes (bank, document, caller, headers, shape, mode, tags, size,
+            """INSERT INTO writes (bank, document, caller, headers, kind, mode, tags, size,
                                    accepted_at, urgent, traceparent)
                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
             (
-                *(bank, write.document, caller.id, headers, write.shape.value, write.mode.value),
+                *(bank, write.document, caller.id, headers, write.kind.value, write.mode.value),
                 *(json.dumps(write.tags), len(write.body), arrival.at, urgent, arrival.traceparent),
             ),
         ).lastrowid
         assert seq is not None
         if write.mode is Mode.REPLACE:  # Before the body goes in, so that it takes the pages of the old one.
-            superseded += len(supersede(db, bank, write.document, caller.id, seq))
+            superseded += supersede(db, Scope(bank, write.document), caller.id, seq, arrival.at)
         db.execute("INSERT INTO bodies VALUES (?, ?)", (seq, write.body))
         db.execute(
             """INSERT INTO receipts (seq, id, caller, bank, items_count, digest, created_at)

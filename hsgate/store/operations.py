@@ -5,21 +5,63 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from sqlite3 import Connection, Row
 
-from hsgate.core.drain_settings import DrainSettings
-from hsgate.core.writes import Fingerprint, Mode, Operation, Write
-from hsgate.store import pending_consolidations, rows
+from hsgate.core import lifecycle
+from hsgate.core.failures import BackOff, Narrow, SetAside
+from hsgate.core.lifecycle import Change, OperationState, WriteState
+from hsgate.core.writes import Fingerprint, Kind, Mode, Operation, Run, Scope, Write
+from hsgate.store import meta, rows
 
 _BYTES_READ_PER_TOKEN = 64  # Counts each write's envelope too. It only bounds what is read to form a run.
 _LARGEST_FOLDED_REPLACE = 16 << 20
+_DOCUMENT = "bank = ? AND document = ?"
+
+
+def find(db: Connection, bank: str, document: str) -> Operation | None:
+    """The operation that holds live writes of the document."""
+    row = db.execute(
+        f"""SELECT id FROM runs r CROSS JOIN operations o ON id = r.operation WHERE {_DOCUMENT}
+            AND EXISTS (SELECT 1 FROM writes w WHERE operation = id AND document = r.document AND w.{rows.LIVE})
+            ORDER BY polled DESC, o.rowid""",
+        (bank, document),
+    ).fetchone()
+    return load(db, row["id"]) if row else None
+
+
+def load(db: Connection, operation: str) -> Operation | None:
+    writes = rows.select(db, Scope(), f"operation = ? AND {rows.LIVE}", operation)
+    if not writes:
+        return None
+    runs = []
+    for run in db.execute(
+        "SELECT r.*, failures FROM runs r JOIN documents USING (bank, document) WHERE operation = ?", (operation,)
+    ):
+        if own := [write for write in writes if write["document"] == run["document"]]:
+            runs.append(
+                Run(
+                    *(operation, run["bank"], run["document"], Fingerprint(**json.loads(run["fingerprint"]))),
+                    writes=len(own),
+                    attempts=own[0]["attempts"],
+                    failures=run["failures"],
+                    repair=bool(own[0]["landed"]),
+                    revoked=own[0]["state"] == WriteState.REVOKED,
+                    patch=json.loads(run["patch"]) if run["patch"] else None,
+                )
+            )
+    row, last = db.execute("SELECT * FROM operations WHERE id = ?", (operation,)).fetchone(), writes[-1]
+    return Operation(
+        *(operation, Kind(last["kind"]), last["bank"], rows.caller_of(last), tuple(runs), row["opened_at"]),
+        traceparent=last["traceparent"],
+        state=OperationState(row["state"]),
+        in_doubt_since=row["in_doubt_since"],
+    )
 
 
 def first_writes(db: Connection, bank: str, document: str, max_append_tokens: int) -> list[Write]:
     """As many of a document's first writes as could be in its next run."""
-    key = (bank, document)
-    narrowed = db.execute("SELECT max_run FROM documents WHERE bank = ? AND document = ?", key).fetchone()
+    narrowed = db.execute(f"SELECT max_run FROM documents WHERE {_DOCUMENT}", (bank, document)).fetchone()
     found = db.execute(
-        "SELECT * FROM writes WHERE bank = ? AND document = ? AND dead = 0 ORDER BY seq LIMIT ?",
-        (*key, (narrowed and narrowed[0]) or -1),
+        f"SELECT * FROM writes WHERE {_DOCUMENT} AND {rows.LIVE} ORDER BY seq LIMIT ?",
+        (bank, document, (narrowed and narrowed[0]) or -1),
     )
     writes: list[Write] = []
     budget = 0
@@ -36,151 +78,151 @@ def first_writes(db: Connection, bank: str, document: str, max_append_tokens: in
     return writes
 
 
-def writes_of(db: Connection, operation: Operation) -> list[Write]:
-    return [rows.load_write(db, row) for row in _rows_of(db, operation)]
+def writes_of(db: Connection, run: Run) -> list[Write]:
+    return [rows.load_write(db, row) for row in _rows_of(db, run)]
 
 
-def begin(db: Connection, operation: Operation, run: Sequence[Write], *, moved_on: bool) -> bool:
-    """Commit the operation, unless a replace has superseded its writes since they were read."""
-    seqs = [(write.seq,) for write in run]
-    if not all(db.execute("SELECT 1 FROM writes WHERE seq = ? AND dead = 0", seq).fetchone() for seq in seqs):
+def begin(db: Connection, operation: Operation, writes: Sequence[Write], unchanged: Sequence[Write]) -> bool:
+    """Commit the operation, unless any of its writes has been superseded or removed since it was read.
+
+    `unchanged` are writes that came back to the live queue and found their document as they had left it.
+    """
+    seqs = json.dumps([write.seq for write in writes])
+    chosen = f"seq IN (SELECT value FROM json_each(?)) AND {rows.allowing(Change.SUBMIT)}"
+    if len(found := rows.select(db, Scope(), chosen, seqs)) < len(writes):
         return False
-    key = (operation.bank, operation.document)
     db.execute(
-        """INSERT INTO operations (id, bank, document, fingerprint, opened_at) VALUES (?, ?, ?, ?, ?)
-           ON CONFLICT (id) DO UPDATE SET fingerprint = excluded.fingerprint, watched = 1""",
-        (operation.id, *key, _json(operation.fingerprint), operation.opened_at),
+        "INSERT INTO operations (id, opened_at) VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET polled = 1",
+        (operation.id, operation.opened_at),
     )
-    db.executemany("UPDATE writes SET operation = ? WHERE seq = ?", [(operation.id, *seq) for seq in seqs])
-    if run[0].absent_since is not None and not moved_on:  # From here on, changes to the document are the queue's own.
-        db.execute(
-            """UPDATE writes SET absent_since = NULL, restored = 0
-               WHERE bank = ? AND document = ? AND dead = 0 AND absent_since >= ?""",
-            (*key, run[0].absent_since),
-        )
+    db.executemany(
+        """INSERT INTO runs (operation, bank, document, fingerprint) VALUES (?, ?, ?, ?)
+           ON CONFLICT (operation, document) DO UPDATE SET fingerprint = excluded.fingerprint""",
+        [(run.operation, run.bank, run.document, _json(run.fingerprint)) for run in operation.runs],
+    )
+    db.execute(f"UPDATE writes SET operation = ? WHERE {chosen}", (operation.id, seqs))
+    rows.move(db, found, Change.SUBMIT, operation.opened_at)
+    db.executemany(  # From here on, changes to the document are the queue's own.
+        f"UPDATE writes SET absent_since = NULL, restored = 0 WHERE {_DOCUMENT} AND {rows.LIVE} AND absent_since >= ?",
+        [(write.bank, write.document, write.absent_since) for write in unchanged],
+    )
     return True
 
 
 def acknowledge(db: Connection, operation: Operation, size: int) -> None:
-    rows.add_savings(db, operations=1, bytes_submitted=size)
-    db.execute("UPDATE operations SET acknowledged = 1, watched = 1 WHERE id = ?", (operation.id,))
+    meta.add_savings(db, operations=1, bytes_submitted=size)
+    db.execute("UPDATE operations SET polled = 1 WHERE id = ?", (operation.id,))
+    _advance(db, operation, Change.ACKNOWLEDGE)
 
 
 def mark_in_doubt(db: Connection, operation: Operation, now: float) -> None:
-    db.execute("UPDATE operations SET unsure_since = ? WHERE id = ?", (now, operation.id))
+    db.execute("UPDATE operations SET in_doubt_since = ? WHERE id = ?", (now, operation.id))
+    _advance(db, operation, Change.DOUBT)
 
 
 def postpone(db: Connection, bank: str, document: str, until: float, *, overdue: bool = False) -> None:
-    """Leave a document, and any operation that it has open, until later."""
-    key = (bank, document)
-    db.execute("UPDATE documents SET not_before = ? WHERE bank = ? AND document = ?", (until, *key))
-    db.execute(
-        "UPDATE operations SET watched = 0, overdue = overdue OR ? WHERE bank = ? AND document = ?", (overdue, *key)
-    )
-
-
-def withdraw(db: Connection, operation: Operation) -> None:
-    """Give its writes back to the queue. Only for an operation that cannot land any more."""
-    db.execute("UPDATE writes SET operation = NULL WHERE operation = ?", (operation.id,))
-    db.execute("DELETE FROM operations WHERE id = ?", (operation.id,))
-
-
-def withdraw_unsent(db: Connection, operation: Operation, now: float) -> None:
-    if db.execute("SELECT 1 FROM operations WHERE id = ? AND revoked", (operation.id,)).fetchone():
-        discard(db, operation, now)
-    else:
-        withdraw(db, operation)
-
-
-def traceparent(db: Connection, operation: Operation) -> str | None:
-    return next((row["traceparent"] for row in reversed(_rows_of(db, operation))), None)
-
-
-def deliver(db: Connection, operation: Operation, now: float, extraction_errors: int, *, consolidate: bool) -> int:
-    writes = _rows_of(db, operation)
-    db.execute(
-        """UPDATE writes SET overtaken = CASE overtaken WHEN 'replace' THEN overtaken ELSE ? END
-           WHERE bank = ? AND document = ? AND seq < ?""",
-        (writes[0]["mode"], operation.bank, operation.document, writes[0]["seq"]),
-    )
-    size = sum(write["size"] for write in writes)
-    rows.add_savings(db, writes=len(writes), bytes_accepted=size)
-    rows.set_meta(db, "last_drain", now)
-    if consolidate:
-        pending_consolidations.owe(db, operation.bank, operation.caller, size, now)
-    rows.end(db, writes, "completed", now, extraction_errors)
-    return len(writes)
-
-
-def discard(db: Connection, operation: Operation, now: float) -> None:
-    rows.end(db, _rows_of(db, operation), "cancelled", now)
-
-
-def owe_repair(db: Connection, operation: Operation) -> None:
-    db.execute("UPDATE writes SET landed = ? WHERE operation = ?", (_json(operation.fingerprint), operation.id))
-    db.execute(
-        "UPDATE documents SET max_run = NULL WHERE bank = ? AND document = ?", (operation.bank, operation.document)
-    )
-    withdraw(db, operation)
-
-
-def fail(db: Connection, operation: Operation, error: str, now: float, drain: DrainSettings, *, blamed: bool) -> int:
-    """Narrow a failed run, back off, or set it aside. Returns the number of writes set aside."""
-    writes = _rows_of(db, operation)
-    key = (operation.bank, operation.document)
-    narrows = blamed and len(writes) > 1 and not writes[0]["landed"]
-    spends = blamed and not narrows
-    db.execute(
-        "UPDATE writes SET error = ?, attempts = attempts + ? WHERE operation = ?", (error, spends, operation.id)
-    )
-    withdraw(db, operation)
-    if narrows:
-        db.execute("UPDATE documents SET max_run = ? WHERE bank = ? AND document = ?", (len(writes) // 2, *key))
-    elif spends and writes[0]["attempts"] + 1 >= drain.max_attempts:
-        return _set_aside(db, writes, error, now)
-    else:
-        failures = db.execute("SELECT failures + 1 FROM documents WHERE bank = ? AND document = ?", key).fetchone()[0]
-        db.execute(
-            "UPDATE documents SET failures = ?, not_before = ? WHERE bank = ? AND document = ?",
-            (failures, now + drain.retry_wait(failures), *key),
-        )
-    return 0
-
-
-def give_up(db: Connection, operation: Operation, reason: str, now: float) -> int:
-    writes = _rows_of(db, operation)
-    withdraw(db, operation)
-    return _set_aside(db, writes, reason, now)
-
-
-def hold_back(db: Connection, write: Write, reason: str, now: float) -> int:
-    """Set aside a write that would overwrite newer content. It goes on knowing that, whatever the clocks say."""
-    found = db.execute("SELECT * FROM writes WHERE seq = ?", (write.seq,)).fetchall()
-    db.execute("UPDATE writes SET overtaken = coalesce(overtaken, 'append') WHERE seq = ?", (write.seq,))
-    return _set_aside(db, found, reason, now)
+    """Leave a document until later, with any operation that it has open and that operation's other documents."""
+    operation, documents = _stop_polling(db, bank, document)
+    db.executemany(f"UPDATE documents SET not_before = ? WHERE {_DOCUMENT}", [(until, bank, d) for d in documents])
+    if operation and overdue:
+        _advance(db, operation, Change.TIME_OUT)
 
 
 def refuse_key(db: Connection, bank: str, document: str, caller: str, reason: str, now: float) -> int:
-    """An open operation stays with its writes, so that a retry finds out what became of it."""
-    writes = db.execute(
-        "SELECT * FROM writes WHERE bank = ? AND document = ? AND dead = 0 AND caller = ?", (bank, document, caller)
-    ).fetchall()
-    return _set_aside(db, writes, reason, now)
+    writes = [
+        write
+        for name in _stop_polling(db, bank, document)[1]
+        for write in rows.select(db, Scope(bank, name), f"{rows.LIVE} AND caller = ?", caller)
+    ]
+    return _set_aside(db, writes, Change.REFUSE_KEY, reason, now)
 
 
-def _set_aside(db: Connection, writes: Sequence[Row], reason: str, now: float) -> int:
+def withdraw(db: Connection, runs: Sequence[Run], now: float) -> None:
+    """Only for an operation that cannot land any more."""
+    rows.move(db, [write for run in runs for write in _rows_of(db, run)], Change.WITHDRAW, now)
+
+
+def deliver(db: Connection, run: Run, now: float, extraction_errors: int) -> int:
+    """Returns the size of its writes."""
+    writes = _rows_of(db, run)
+    db.execute(
+        f"UPDATE writes SET overtaken = iif(overtaken = 'replace', overtaken, ?) WHERE {_DOCUMENT} AND seq < ?",
+        (writes[0]["mode"], run.bank, run.document, writes[0]["seq"]),
+    )
     db.executemany(
-        "UPDATE writes SET dead = 1, error = ?, absent_since = coalesce(absent_since, ?) WHERE seq = ?",
+        "UPDATE receipts SET extraction_errors = ? WHERE seq = ? OR supersede_group = ?",
+        [(extraction_errors, write["seq"], write["supersede_group"]) for write in writes if extraction_errors],
+    )
+    size: int = sum(write["size"] for write in writes)
+    meta.add_savings(db, writes=len(writes), bytes_accepted=size)
+    meta.put(db, "last_drain", now)
+    rows.move(db, writes, Change.DELIVER, now)
+    return size
+
+
+def require_repair(db: Connection, run: Run, now: float) -> None:
+    _update(db, run, "landed = ?", _json(run.fingerprint))
+    db.execute(f"UPDATE documents SET max_run = NULL WHERE {_DOCUMENT}", (run.bank, run.document))
+    withdraw(db, [run], now)
+
+
+def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAside, now: float) -> None:
+    spent = choice.spends_attempt if isinstance(choice, BackOff) else isinstance(choice, SetAside)
+    _update(db, run, "error = ?, attempts = attempts + ?", error, spent)
+    match choice:
+        case SetAside():
+            return give_up(db, run, error, now)
+        case Narrow(max_run):
+            db.execute(f"UPDATE documents SET max_run = ? WHERE {_DOCUMENT}", (max_run, run.bank, run.document))
+        case BackOff(seconds):
+            db.execute(
+                f"UPDATE documents SET failures = failures + 1, not_before = ? WHERE {_DOCUMENT}",
+                (now + seconds, run.bank, run.document),
+            )
+    return withdraw(db, [run], now)
+
+
+def give_up(db: Connection, run: Run, reason: str, now: float) -> None:
+    _set_aside(db, _rows_of(db, run), Change.GIVE_UP, reason, now)
+
+
+def hold_back(db: Connection, write: Write, reason: str, now: float) -> None:
+    """Set aside a write that would overwrite newer content. It is marked as overtaken, so a retry stops here too."""
+    db.execute("UPDATE writes SET overtaken = coalesce(overtaken, 'append') WHERE seq = ?", (write.seq,))
+    found = rows.select(db, Scope(), f"seq = ? AND {rows.allowing(Change.GIVE_UP)}", write.seq)
+    _set_aside(db, found, Change.GIVE_UP, reason, now)
+
+
+def _stop_polling(db: Connection, bank: str, document: str) -> tuple[Operation | None, list[str]]:
+    """Returns the document's operation, and the documents that are affected."""
+    if (operation := find(db, bank, document)) is None:
+        return None, [document]
+    db.execute("UPDATE operations SET polled = 0 WHERE id = ?", (operation.id,))
+    return operation, [run.document for run in operation.runs]
+
+
+def _set_aside(db: Connection, writes: Sequence[Row], change: Change, reason: str, now: float) -> int:
+    db.executemany(
+        "UPDATE writes SET error = ?, absent_since = coalesce(absent_since, ?) WHERE seq = ?",
         [(reason, now, write["seq"]) for write in writes],
     )
-    db.executemany("UPDATE operations SET watched = 0 WHERE id = ?", {(write["operation"],) for write in writes})
-    rows.set_receipts(db, writes, "failed", None)
-    rows.refresh(db, writes)
+    rows.move(db, writes, change, now)
     return len(writes)
 
 
-def _rows_of(db: Connection, operation: Operation) -> list[Row]:
-    return db.execute("SELECT * FROM writes WHERE operation = ? ORDER BY seq", (operation.id,)).fetchall()
+def _advance(db: Connection, operation: Operation, change: Change) -> None:
+    if lifecycle.allows(operation.state, change):
+        state = lifecycle.after(operation.state, change)
+        db.execute("UPDATE operations SET state = ? WHERE id = ?", (state, operation.id))
+
+
+def _update(db: Connection, run: Run, assignments: str, *values: object) -> None:
+    query = f"UPDATE writes SET {assignments} WHERE operation = ? AND document = ?"
+    db.execute(query, (*values, run.operation, run.document))
+
+
+def _rows_of(db: Connection, run: Run) -> list[Row]:
+    return rows.select(db, Scope(), "operation = ? AND document = ?", run.operation, run.document)
 
 
 def _json(fingerprint: Fingerprint) -> str:

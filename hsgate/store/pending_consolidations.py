@@ -1,4 +1,4 @@
-"""Consolidations that banks are owed. One bank's name may stand for several tenants, so each caller has its own."""
+"""Banks that are to be consolidated. One bank's name may stand for several tenants, so each caller has its own."""
 
 import json
 from dataclasses import dataclass
@@ -9,38 +9,43 @@ from hsgate.store import rows
 
 
 @dataclass(frozen=True, slots=True)
-class Debt:
+class Consolidation:
     bank: str
     caller: Caller
     operation: str | None
     failures: int
 
 
-def owe(db: Connection, bank: str, caller: Caller, size: int, now: float) -> None:
+def add(db: Connection, bank: str, caller: Caller, size: int, now: float) -> None:
     db.execute(
-        """INSERT INTO debts (bank, caller, headers, size, first_at, last_at) VALUES (?, ?, ?, ?, ?, ?)
+        """INSERT INTO pending_consolidations (bank, caller, headers, size, first_at, last_at)
+           VALUES (?, ?, ?, ?, ?, ?)
            ON CONFLICT (bank, caller) DO UPDATE SET size = size + excluded.size, last_at = excluded.last_at""",
         (bank, caller.id, json.dumps(caller.headers), size, now, now),
     )
 
 
-def next_in(db: Connection, bank: str) -> Debt | None:
+def next_in(db: Connection, bank: str) -> Consolidation | None:
     row = db.execute(
-        "SELECT * FROM debts WHERE bank = ? ORDER BY operation IS NULL, not_before LIMIT 1", (bank,)
+        "SELECT * FROM pending_consolidations WHERE bank = ? ORDER BY operation IS NULL, not_before LIMIT 1", (bank,)
     ).fetchone()
-    return Debt(bank, rows.caller_of(row), row["operation"], row["failures"]) if row else None
+    return Consolidation(bank, rows.caller_of(row), row["operation"], row["failures"]) if row else None
 
 
-def begin(db: Connection, debt: Debt, operation: str) -> None:
-    db.execute("UPDATE debts SET operation = ? WHERE bank = ? AND caller = ?", (operation, debt.bank, debt.caller.id))
-
-
-def postpone(db: Connection, debt: Debt, until: float) -> None:
+def begin(db: Connection, pending: Consolidation, operation: str) -> None:
     db.execute(
-        "UPDATE debts SET operation = NULL, not_before = ?, failures = failures + 1 WHERE bank = ? AND caller = ?",
-        (until, debt.bank, debt.caller.id),
+        "UPDATE pending_consolidations SET operation = ? WHERE bank = ? AND caller = ?",
+        (operation, pending.bank, pending.caller.id),
+    )
+
+
+def postpone(db: Connection, pending: Consolidation, until: float) -> None:
+    db.execute(
+        """UPDATE pending_consolidations SET operation = NULL, not_before = ?, failures = failures + 1
+           WHERE bank = ? AND caller = ?""",
+        (until, pending.bank, pending.caller.id),
     )
 
 
 def clear(db: Connection, bank: str, caller: Caller) -> None:
-    db.execute("DELETE FROM debts WHERE bank = ? AND caller = ?", (bank, caller.id))
+    db.execute("DELETE FROM pending_consolidations WHERE bank = ? AND caller = ?", (bank, caller.id))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from sqlite3 import Connection
 
+from hsgate.core.lifecycle import Change
 from hsgate.core.windows import DAY
 from hsgate.store import rows
 
@@ -12,6 +13,8 @@ _WORST_FIRST = ("pending", "failed", "completed", "cancelled")
 
 @dataclass(frozen=True, slots=True)
 class Receipt:
+    id: str
+    bank: str
     status: str
     items_count: int
     created_at: float
@@ -23,7 +26,7 @@ class Receipt:
 
 def find(db: Connection, receipt: str, bank: str, caller: str) -> Receipt | None:
     found = db.execute(
-        """SELECT r.*, w.document FROM receipts r LEFT JOIN writes w ON w.seq = r.seq AND NOT w.dead
+        f"""SELECT r.*, w.document FROM receipts r LEFT JOIN writes w ON w.seq = r.seq AND {rows.LIVE}
            WHERE r.id = ? AND r.bank = ? AND r.caller = ? ORDER BY r.seq""",
         (receipt, bank, caller),
     ).fetchall()
@@ -31,7 +34,7 @@ def find(db: Connection, receipt: str, bank: str, caller: str) -> Receipt | None
         return None
     status = min((row["status"] for row in found), key=_WORST_FIRST.index)
     return Receipt(
-        status,
+        *(receipt, bank, status),
         found[0]["items_count"],
         found[0]["created_at"],
         None if status == "pending" else max(row["ended_at"] or row["created_at"] for row in found),
@@ -43,13 +46,13 @@ def find(db: Connection, receipt: str, bank: str, caller: str) -> Receipt | None
 def cancel(db: Connection, receipt: str, bank: str, caller: str, now: float) -> bool:
     """Remove a request's writes, if that leaves things exactly as if it had never been sent."""
     writes = db.execute(
-        """SELECT w.* FROM receipts r LEFT JOIN writes w ON w.seq = r.seq
+        f"""SELECT w.* FROM receipts r LEFT JOIN writes w ON w.seq = r.seq AND {rows.allowing(Change.CANCEL)}
            WHERE r.id = ? AND r.bank = ? AND r.caller = ?""",
         (receipt, bank, caller),
     ).fetchall()
-    if any(row["seq"] is None or row["dead"] or row["operation"] or row["landed"] or row["ticket"] for row in writes):
+    if any(row["seq"] is None or row["supersede_group"] for row in writes):
         return False
-    rows.end(db, writes, "cancelled", now)
+    rows.move(db, writes, Change.CANCEL, now)
     return True
 
 

@@ -4,8 +4,9 @@ import json
 from dataclasses import dataclass
 from sqlite3 import Connection, Row
 
+from hsgate.core import lifecycle
 from hsgate.core.writes import Json, Scope
-from hsgate.store import rows
+from hsgate.store import meta, rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,24 +16,33 @@ class Counts:
     """Documents with a write that is waiting."""
     inflight: int
     writes: int
-    dead: int
+    set_aside: int
     size: int
     file_size: int
     consolidations: int
     oldest_at: float | None
 
 
+_TOTALS = f"""coalesce(sum(writes * ({rows.LIVE})), 0) AS writes,
+              coalesce(sum(writes * ({rows.SET_ASIDE})), 0) AS set_aside"""
+_BYTES = f"coalesce(sum(size * ({rows.LIVE})), 0) AS bytes"
+
+
 def counts(db: Connection) -> Counts:
     inflight, wholly = db.execute(
-        """SELECT count(*), coalesce(sum(sent = writes), 0) FROM (
-               SELECT d.writes, (SELECT count(*) FROM writes w WHERE w.operation = o.id AND NOT w.dead) AS sent
-               FROM operations o CROSS JOIN documents d USING (bank, document)) WHERE sent"""
+        f"""SELECT count(DISTINCT operation), coalesce(sum(sent = writes), 0) FROM (
+                SELECT operation, writes, (SELECT count(*) FROM writes
+                                           WHERE operation = r.operation AND document = r.document AND {rows.LIVE}) sent
+                FROM runs r CROSS JOIN documents USING (bank, document)) WHERE sent"""
     ).fetchone()
     documents = int(db.execute("SELECT total(documents) FROM banks").fetchone()[0])
-    live, dead, size = map(int, db.execute("SELECT total(live), total(dead), total(size) FROM tallies").fetchone())
-    oldest = db.execute("SELECT first_at FROM documents ORDER BY place LIMIT 1").fetchone()
-    owed = db.execute("SELECT count(*) FROM debts").fetchone()[0]
-    return Counts(documents, documents - wholly, inflight, live, dead, size, used_bytes(db), owed, oldest and oldest[0])
+    live, set_aside, size = db.execute(f"SELECT {_TOTALS}, {_BYTES} FROM counters").fetchone()
+    oldest = db.execute("SELECT first_at FROM documents ORDER BY position LIMIT 1").fetchone()
+    consolidations = db.execute("SELECT count(*) FROM pending_consolidations").fetchone()[0]
+    return Counts(
+        *(documents, documents - wholly, inflight, live, set_aside, size, used_bytes(db), consolidations),
+        oldest_at=oldest and oldest[0],
+    )
 
 
 def used_bytes(db: Connection) -> int:
@@ -43,42 +53,42 @@ def used_bytes(db: Connection) -> int:
 
 def tally(db: Connection, scope: Scope) -> Json:
     condition, parameters = rows.within(scope)
-    source = "tallies" if scope.document is None else "(SELECT bank, document, NOT dead AS live, dead FROM writes)"
-    live, dead = db.execute(f"SELECT total(live), total(dead) FROM {source} WHERE {condition}", parameters).fetchone()
-    return {"writes": int(live), "set_aside": int(dead)}
+    source = "counters" if scope.document is None else "(SELECT bank, document, state, 1 AS writes FROM writes)"
+    return dict(db.execute(f"SELECT {_TOTALS} FROM {source} WHERE {condition}", parameters).fetchone())
 
 
 def banks(db: Connection, limit: int = -1) -> list[Json]:
     found = db.execute(
-        """SELECT bank, coalesce(documents, 0) AS documents, sum(live) AS writes, sum(dead) AS set_aside,
-                  sum(size) AS bytes
-           FROM tallies LEFT JOIN banks USING (bank) GROUP BY bank ORDER BY bytes DESC LIMIT ?""",
+        f"""SELECT bank, coalesce(documents, 0) AS documents, {_TOTALS}, {_BYTES}
+            FROM counters LEFT JOIN banks USING (bank) GROUP BY bank ORDER BY bytes DESC LIMIT ?""",
         (limit,),
     )
     return [dict(row) for row in found]
 
 
 def savings(db: Connection) -> Json:
-    """Over the writes that have left the queue: what came in, and what went out in its place."""
-    saved = rows.meta(db, "savings", {})
+    """Over the writes that have left the queue: what came in, and what went out in its position."""
+    saved = meta.get(db, "savings", {})
     return {name: saved.get(name, 0) for name in ("writes", "operations", "bytes_accepted", "bytes_submitted")}
 
 
 def documents(db: Connection, scope: Scope, after: int, limit: int) -> list[Json]:
     condition, parameters = rows.within(scope)
     found = db.execute(
-        f"""SELECT place AS cursor, d.bank, d.document, writes, d.size AS bytes, first_at, attempts, error, operation
-            FROM (SELECT * FROM documents WHERE {condition} AND place > ? ORDER BY place LIMIT ?) d
-            CROSS JOIN writes ON seq = first_seq ORDER BY place""",
+        f"""SELECT position AS cursor, d.bank, d.document, writes, d.size AS bytes, first_at,
+                   attempts, error, operation
+            FROM (SELECT * FROM documents WHERE {condition} AND position > ? ORDER BY position LIMIT ?) d
+            CROSS JOIN writes ON seq = first_seq ORDER BY position""",
         (*parameters, after, limit),
     )
     return [dict(row) for row in found]
 
 
-def writes(db: Connection, scope: Scope, after: int, limit: int, *, only_dead: bool, content: bool) -> list[Json]:
+def writes(db: Connection, scope: Scope, after: int, limit: int, *, set_aside: bool, content: bool) -> list[Json]:
     condition, parameters = rows.within(scope)
     found = db.execute(
-        f"SELECT * FROM writes WHERE {'dead AND' if only_dead else ''} {condition} AND seq > ? ORDER BY seq LIMIT ?",
+        f"""SELECT * FROM writes WHERE {rows.SET_ASIDE if set_aside else 1} AND {condition} AND seq > ?
+            ORDER BY seq LIMIT ?""",
         (*parameters, after, limit),
     ).fetchall()
     return [_describe(row) | ({"content": rows.load_write(db, row).body} if content else {}) for row in found]
@@ -88,7 +98,7 @@ def _describe(row: Row) -> Json:
     return {
         "cursor": row["seq"],
         "write": row["seq"],
-        "state": "set_aside" if row["dead"] else "submitted" if row["operation"] else "waiting",
+        "state": lifecycle.NAMES[row["state"]].operator,
         "bytes": row["size"],
         "tags": json.loads(row["tags"]),
         **{key: row[key] for key in ("bank", "document", "mode", "accepted_at", "attempts", "error", "operation")},

@@ -1,61 +1,25 @@
-"""Steps that many transactions share: reading writes, ending them, and keeping `documents` in step."""
+"""Steps that many transactions share: selecting writes, reading them, and changing their state."""
 
 import json
 from collections.abc import Iterable, Sequence
 from sqlite3 import Connection, Row
-from typing import Any
 
+from hsgate.core import lifecycle
 from hsgate.core.callers import Caller
-from hsgate.core.writes import Fingerprint, Mode, Operation, Scope, Shape, Write, patched
+from hsgate.core.lifecycle import Change, WriteState
+from hsgate.core.writes import Fingerprint, Kind, Mode, Scope, Write, patched
 
 
-def caller_of(row: Row) -> Caller:
-    return Caller(row["caller"], tuple((name, value) for name, value in json.loads(row["headers"])))
+def in_state(states: Iterable[WriteState]) -> str:
+    """Sorted, since SQLite uses a partial index only for the very condition that the index was made with."""
+    return f"state IN ({', '.join(repr(state.value) for state in sorted(states))})"
 
 
-def load_write(db: Connection, row: Row) -> Write:
-    body = json.loads(db.execute("SELECT body FROM bodies WHERE seq = ?", (row["seq"],)).fetchone()[0])
-    return Write(
-        seq=row["seq"],
-        bank=row["bank"],
-        document=row["document"],
-        caller=caller_of(row),
-        shape=Shape(row["shape"]),
-        mode=Mode(row["mode"]),
-        body=patched(body, json.loads(row["patch"])) if row["patch"] else body,
-        accepted_at=row["accepted_at"],
-        traceparent=row["traceparent"],
-        attempts=row["attempts"],
-        operation=row["operation"],
-        landed=Fingerprint(**json.loads(row["landed"])) if row["landed"] else None,
-        overtaken=Mode(row["overtaken"]) if row["overtaken"] else None,
-        absent_since=row["absent_since"],
-        restored=bool(row["restored"]),
-    )
+def allowing(change: Change) -> str:
+    return in_state(state for state in WriteState if lifecycle.allows(state, change))
 
 
-def open_operation(db: Connection, bank: str, document: str) -> Operation | None:
-    row = db.execute(
-        """SELECT o.*, w.caller, w.headers, w.shape FROM operations o CROSS JOIN writes w ON w.operation = o.id
-           WHERE o.bank = ? AND o.document = ? AND NOT w.dead ORDER BY o.watched DESC, o.rowid LIMIT 1""",
-        (bank, document),
-    ).fetchone()
-    if row is None:
-        return None
-    return Operation(
-        id=row["id"],
-        bank=bank,
-        document=document,
-        caller=caller_of(row),
-        shape=Shape(row["shape"]),
-        fingerprint=Fingerprint(**json.loads(row["fingerprint"])),
-        opened_at=row["opened_at"],
-        acknowledged=bool(row["acknowledged"]),
-        overdue=bool(row["overdue"]),
-        unsure_since=row["unsure_since"],
-        revoked=bool(row["revoked"]),
-        patch=json.loads(row["patch"]) if row["patch"] else None,
-    )
+LIVE, SET_ASIDE, DELETED = map(in_state, (lifecycle.LIVE, lifecycle.SET_ASIDE, lifecycle.DELETED))
 
 
 def within(scope: Scope) -> tuple[str, tuple[str, ...]]:
@@ -67,29 +31,73 @@ def within(scope: Scope) -> tuple[str, tuple[str, ...]]:
     return "bank = ? AND document = ?", (scope.bank, scope.document)
 
 
-def set_receipts(db: Connection, writes: Iterable[Row], status: str, ended_at: float | None, errors: int = 0) -> None:
-    """A receipt that has already ended for good stays as it is."""
-    db.executemany(
-        """UPDATE receipts SET status = ?, ended_at = ?, extraction_errors = ?
-           WHERE (seq = ? OR ticket = ?) AND +ended_at IS NULL""",
-        [(status, ended_at, errors, write["seq"], write["ticket"]) for write in writes],
+def select(db: Connection, scope: Scope, condition: str, *parameters: object) -> list[Row]:
+    """Writes, oldest first."""
+    inside, names = within(scope)
+    query = f"SELECT * FROM writes WHERE {inside} AND {condition} ORDER BY seq"
+    return db.execute(query, (*names, *parameters)).fetchall()
+
+
+def caller_of(row: Row) -> Caller:
+    return Caller(row["caller"], tuple((name, value) for name, value in json.loads(row["headers"])))
+
+
+def load_write(db: Connection, row: Row) -> Write:
+    body = json.loads(db.execute("SELECT body FROM bodies WHERE seq = ?", (row["seq"],)).fetchone()[0])
+    return Write(
+        caller=caller_of(row),
+        kind=Kind(row["kind"]),
+        mode=Mode(row["mode"]),
+        body=patched(body, json.loads(row["patch"])) if row["patch"] else body,
+        state=WriteState(row["state"]),
+        landed=Fingerprint(**json.loads(row["landed"])) if row["landed"] else None,
+        overtaken=Mode(row["overtaken"]) if row["overtaken"] else None,
+        restored=bool(row["restored"]),
+        **{
+            key: row[key]
+            for key in ("seq", "bank", "document", "accepted_at", "traceparent", "operation", "absent_since")
+        },
     )
 
 
-def end(db: Connection, writes: Sequence[Row], status: str, now: float, errors: int = 0) -> None:
-    set_receipts(db, writes, status, now, errors)
-    db.executemany("DELETE FROM writes WHERE seq = ?", [(write["seq"],) for write in writes])
-    refresh(db, writes)
+def move(db: Connection, writes: Sequence[Row], change: Change, now: float) -> None:
+    """The only place where a write changes state. Its receipts, its operation and its document follow."""
+    for write in writes:
+        state = lifecycle.after(WriteState(write["state"]), change)
+        if state is WriteState.WAITING and write["landed"]:
+            state = lifecycle.after(state, Change.FIND_STORED)
+        status = lifecycle.NAMES[state].receipt
+        db.execute(  # A receipt that has ended stays as it is.
+            "UPDATE receipts SET status = ?, ended_at = ? WHERE (seq = ? OR supersede_group = ?) AND +ended_at IS NULL",
+            (status, None if status in ("pending", "failed") else now, write["seq"], write["supersede_group"]),
+        )
+        if lifecycle.is_final(state):
+            db.execute("DELETE FROM writes WHERE seq = ?", (write["seq"],))
+        else:
+            db.execute(
+                "UPDATE writes SET state = ?, operation = iif(?, operation, NULL) WHERE seq = ?",
+                (state, state in lifecycle.IN_OPERATION, write["seq"]),
+            )
+    for operation, document in {(write["operation"], write["document"]) for write in writes if write["operation"]}:
+        db.execute(
+            """DELETE FROM runs WHERE operation = ?1 AND document = ?2
+               AND NOT EXISTS (SELECT 1 FROM writes WHERE operation = ?1 AND document = ?2)""",
+            (operation, document),
+        )
+        db.execute("DELETE FROM operations WHERE id = ?1 AND id NOT IN (SELECT operation FROM runs)", (operation,))
+    # A document that is replaced all day keeps its position, or it would never be the oldest.
+    recount(db, writes, keep_position=change is Change.SUPERSEDE)
 
 
-def refresh(db: Connection, writes: Iterable[Row], *, keep_place: bool = False) -> None:
-    """Recount the documents of these writes. A document's backoff lasts as long as its first write does."""
+def recount(db: Connection, writes: Iterable[Row], *, keep_position: bool = False) -> None:
+    """Bring `documents` in step with these writes. A document's backoff lasts as long as its first write does."""
     for key in {(write["bank"], write["document"]) for write in writes}:
         old = db.execute("SELECT * FROM documents WHERE bank = ? AND document = ?", key).fetchone()
         new = db.execute(
-            """SELECT min(seq) AS place, min(seq) AS first_seq, bank, document, count(*) AS writes, sum(size) AS size,
-                      min(accepted_at) AS first_at, max(accepted_at) AS last_at, max(urgent) AS urgent
-               FROM writes WHERE bank = ? AND document = ? AND dead = 0""",
+            f"""SELECT min(seq) AS position, min(seq) AS first_seq, bank, document, count(*) AS writes,
+                       sum(size) AS size, min(accepted_at) AS first_at, max(accepted_at) AS last_at,
+                       max(urgent) AS urgent
+                FROM writes WHERE bank = ? AND document = ? AND {LIVE}""",
             key,
         ).fetchone()
         db.execute("DELETE FROM documents WHERE bank = ? AND document = ?", key)
@@ -97,22 +105,8 @@ def refresh(db: Connection, writes: Iterable[Row], *, keep_place: bool = False) 
             continue
         kept: tuple[str, ...] = ()
         if old and old["first_seq"] == new["first_seq"]:
-            kept = ("place", "first_at", "not_before", "failures", "max_run")
-        elif old and keep_place:
-            kept = ("place", "first_at")
+            kept = ("position", "first_at", "not_before", "failures", "max_run")
+        elif old and keep_position:
+            kept = ("position", "first_at")
         row = dict(new) | {column: old[column] for column in kept}
         db.execute(f"INSERT INTO documents ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", [*row.values()])
-
-
-def meta(db: Connection, name: str, default: Any = None) -> Any:
-    row = db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
-    return json.loads(row[0]) if row else default
-
-
-def set_meta(db: Connection, name: str, value: object) -> None:
-    db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
-
-
-def add_savings(db: Connection, **amounts: int) -> None:
-    savings = meta(db, "savings", {})
-    set_meta(db, "savings", savings | {name: savings.get(name, 0) + amount for name, amount in amounts.items()})

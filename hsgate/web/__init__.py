@@ -1,1 +1,1 @@
-"""The HTTP side. `root.Router` sends each request to the one module that answers it."""
+"""The HTTP side. `router.Router` sends each request to the one module that answers it."""

@@ -8,8 +8,9 @@ from pydantic_core import to_json
 from twisted.web.http_headers import Headers
 
 from hsgate.core.callers import Caller
-from hsgate.core.parsing import Refusal
-from hsgate.hindsight.http import Reply, Unavailable
+from hsgate.core.errors import Refusal
+from hsgate.hindsight.http import Refused, Reply, Unavailable
+from hsgate.telemetry import logs
 from hsgate.web.site import GateRequest
 
 _HOP_BY_HOP = frozenset(
@@ -60,23 +61,29 @@ def json_reply(value: object, status: int = 200, **headers: str) -> Reply:
     return Reply(status, to_json(value), Headers({"content-type": ["application/json"], **named}))
 
 
-def refusal_reply(refusal: Refusal) -> Reply:
-    extra = {} if refusal.retry_after is None else {"retry_after": str(refusal.retry_after)}
-    return json_reply({"detail": refusal.detail}, refusal.status, **extra)
+def reply_to_error(error: Exception) -> Reply:
+    if isinstance(error, Refused):
+        return error.reply
+    if isinstance(error, Refusal):
+        extra = {} if error.retry_after is None else {"retry_after": str(error.retry_after)}
+        return json_reply({"detail": error.detail}, error.status, **extra)
+    if isinstance(error, Unavailable):
+        return json_reply(
+            {"detail": f"hsgate could not reach Hindsight: {error.cause}"}, 504 if error.timed_out else 502
+        )
+    logs.crash("request_error", error)
+    return json_reply({"detail": "hsgate failed on this request. Its log says where."}, 500)
 
 
-def gateway_reply(failure: Unavailable) -> Reply:
-    return json_reply(
-        {"detail": f"hsgate could not reach Hindsight: {failure.cause}"}, 504 if failure.timed_out else 502
-    )
-
-
-def send(request: GateRequest, reply: Reply) -> None:
-    if request.gone:
-        return
+def write_head(request: GateRequest, reply: Reply) -> None:
     request.setResponseCode(reply.status)
     for name, values in end_to_end(reply.headers):
         request.responseHeaders.setRawHeaders(name, values)
     request.setHeader(b"content-length", b"%d" % len(reply.body))
-    request.write(reply.body)
-    request.finish()
+
+
+def send(request: GateRequest, reply: Reply) -> None:
+    if not request.gone:
+        write_head(request, reply)
+        request.write(reply.body)
+        request.finish()

@@ -16,14 +16,14 @@ from twisted.web.iweb import UNKNOWN_LENGTH, IAgent, IBodyProducer, IResponse
 from zope.interface import implementer
 
 from hsgate.hindsight.http import Unavailable
-from hsgate.web.exchange import NOT_FORWARDED, end_to_end, gateway_reply, send
+from hsgate.web.exchange import NOT_FORWARDED, end_to_end, reply_to_error, send
 from hsgate.web.site import GateRequest
 
 
 class Proxy:
     """`agent` must send the target as given. treq would inflate bodies, follow redirects and re-encode queries."""
 
-    def __init__(self, agent: IAgent, base_url: str, timeout: Callable[[], float], clock: IReactorTime) -> None:
+    def __init__(self, agent: IAgent, base_url: str, *, timeout: Callable[[], float], clock: IReactorTime) -> None:
         self._agent = agent
         self._base_url = base_url.encode()
         self._host, self._prefix = urlsplit(self._base_url)[1:3]
@@ -34,8 +34,8 @@ class Proxy:
         headers = Headers({b"Host": [self._host]})
         for name, values in end_to_end(request.requestHeaders, NOT_FORWARDED):
             headers.setRawHeaders(name, values)
-        asking = self._agent.request(request.method, self._prefix + request.uri, headers, _body_of(request))
-        _Exchange(request, asking, self._base_url, self._timeout(), self._clock)
+        pending = self._agent.request(request.method, self._prefix + request.uri, headers, _body_of(request))
+        _Exchange(request, pending, self._base_url, self._timeout(), self._clock)
 
 
 def _body_of(request: GateRequest) -> IBodyProducer | None:
@@ -70,17 +70,17 @@ class _Exchange(Protocol):
     transport: Any
 
     def __init__(
-        self, request: GateRequest, asking: Deferred[IResponse], base_url: bytes, timeout: float, clock: IReactorTime
+        self, request: GateRequest, pending: Deferred[IResponse], base_url: bytes, timeout: float, clock: IReactorTime
     ) -> None:
         self._request = request
-        self._asking = asking
+        self._pending = pending
         self._base_url = base_url
         self._timeout = timeout
         self._over = False
         self._timed_out = False
-        self._timer = clock.callLater(timeout, self._fell_silent)
-        request.notifyFinish().addErrback(lambda _: self._hang_up())
-        asking.addCallbacks(self._answered, self._failed)
+        self._timer = clock.callLater(timeout, self._time_out)
+        request.notifyFinish().addErrback(lambda _: self._abort())
+        pending.addCallbacks(self._answered, self._failed)
 
     def _answered(self, response: IResponse) -> None:
         request = self._request
@@ -101,7 +101,7 @@ class _Exchange(Protocol):
     def _failed(self, failure: Failure) -> None:
         self._end()
         cause = f"no answer in {self._timeout:g} s" if self._timed_out else type(failure.value).__name__
-        send(self._request, gateway_reply(Unavailable(cause, timed_out=self._timed_out)))
+        send(self._request, reply_to_error(Unavailable(cause, timed_out=self._timed_out)))
 
     def connectionMade(self) -> None:
         self._request.registerProducer(self.transport, True)
@@ -121,15 +121,15 @@ class _Exchange(Protocol):
         else:  # Closing without the last chunk, or short of the length, shows the client that the reply was cut.
             self._request.transport.abortConnection()
 
-    def _fell_silent(self) -> None:
+    def _time_out(self) -> None:
         self._timed_out = True
-        self._hang_up()
+        self._abort()
 
-    def _hang_up(self) -> None:
+    def _abort(self) -> None:
         if self._over:
             return
         if self.transport is None:
-            self._asking.cancel()
+            self._pending.cancel()
         else:
             self.transport.stopProducing()
 

@@ -1,8 +1,7 @@
-"""Sends each request to whatever answers it, and keeps the accounts that span all routes."""
+"""Sends each request to whatever answers it, and records what all routes have in common."""
 
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from twisted.internet.defer import Deferred
@@ -11,40 +10,25 @@ from twisted.web.resource import IResource
 
 from hsgate.config.settings import Settings
 from hsgate.core.callers import Caller
-from hsgate.core.parsing import Refusal
 from hsgate.drain.scheduler import Scheduler
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.http import Reply, Unavailable
 from hsgate.hindsight.routes import Route
-from hsgate.store.database import StoreUnavailable
+from hsgate.memory.failed_reads import FailedReads
 from hsgate.telemetry import logs
 from hsgate.telemetry.metrics import Metrics
-from hsgate.web.exchange import caller_of, gateway_reply, json_reply, refusal_reply, send
-from hsgate.web.failed_reads import FailedReads
+from hsgate.web.exchange import caller_of, json_reply, reply_to_error, send
 from hsgate.web.proxy import Proxy
+from hsgate.web.rest import Rest
 from hsgate.web.site import GateRequest
-
-Handler = Callable[[GateRequest, Caller], Coroutine[Any, Any, Reply | None]]
 
 _METHODS = {method.encode(): method for method in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")}
 
 
-def reply_to_error(error: Exception) -> Reply:
-    if isinstance(error, Refusal):
-        return refusal_reply(error)
-    if isinstance(error, Unavailable):
-        return gateway_reply(error)
-    if isinstance(error, StoreUnavailable):
-        return refusal_reply(Refusal(503, "hsgate cannot use its queue: the disk is full or failing.", 60))
-    logs.crash("request_error", error)
-    return json_reply({"detail": "hsgate failed on this request. Its log says where."}, 500)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Router:
-    own_routes: IResource
-    handlers: Mapping[Route, Handler]
-    relay: Proxy
+    own: Mapping[Route, IResource]
+    rest: Rest
+    proxy: Proxy
     banks: Banks
     scheduler: Scheduler
     failed_reads: FailedReads
@@ -54,9 +38,9 @@ class Router:
 
     def handle(self, request: GateRequest) -> None:
         route = request.target.route
-        if route is Route.GATE:
+        if route in self.own:
             request.prepath, request.postpath = [], unquote_to_bytes(request.path[1:]).split(b"/")
-            request.render(self.own_routes)
+            request.render(self.own[route])
             return
         if not request.uri.startswith(b"/"):
             send(request, json_reply({"detail": "The request's target must be a path."}, 400))
@@ -67,21 +51,21 @@ class Router:
             self.scheduler.recall_began()
         elif route is Route.UNPACED:
             self.metrics.unpaced.labels(request.target.template.rpartition("}/")[2].strip("/*")).inc()
-        if handler := self.handlers.get(route):
+        if route in self.rest.handlers:
             # Nothing cancels this when the client leaves: a delete that reached Hindsight must reach the queue too.
-            Deferred.fromCoroutine(self._answer(request, handler))
+            Deferred.fromCoroutine(self._answer(request))
         else:
-            self.relay.forward(request)
+            self.proxy.forward(request)
 
-    async def _answer(self, request: GateRequest, handler: Handler) -> None:
+    async def _answer(self, request: GateRequest) -> None:
         try:
-            reply = await handler(request, self._caller(request))
+            reply = await self.rest.answer(request, self._caller(request))
         except Exception as error:
             reply = reply_to_error(error)
         if reply is not None:
             send(request, reply)
         elif not request.gone:
-            self.relay.forward(request)
+            self.proxy.forward(request)
 
     def _ended(self, lost: object, request: GateRequest, began: float) -> None:
         target, seconds = request.target, self.clock.seconds() - began

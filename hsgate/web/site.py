@@ -119,7 +119,7 @@ class GateSite(server.Site):
         self._limits = limits
 
     def largest_body(self, target: Target) -> int:
-        if target.route is Route.GATE:
+        if target.route in (Route.ADMIN, Route.MONITORING):
             return _LARGEST_ADMIN_BODY
         limits = self._limits()
         held_in_memory = target.route in (Route.RETAIN, Route.PATCH_DOCUMENT)

@@ -3,10 +3,12 @@
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import httpx
 import pytest
@@ -29,7 +31,12 @@ def test_what_stops_a_start_is_said_in_one_line(new_gate):
     damaged = new_gate()
     damaged.data.mkdir()
     (damaged.data / "queue.db").write_bytes(b"junk" * 1000)
+    unloadable = new_gate().start()
+    unloadable.stop()
+    with closing(sqlite3.connect(unloadable.data / "queue.db")) as db, db:
+        db.execute("INSERT INTO meta VALUES ('flushes', 'not JSON')")
     for gate, message in (
+        (unloadable, "queue.db (JSONDecodeError)"),
         (new_gate(env={"HINDSIGHT_GATE_DATA": str(running.data)}), "Another gate is using"),
         (new_gate(listen=f"127.0.0.1:{running.port}"), "listen: cannot listen on"),
         (new_gate(listen="tcp:nonsense"), "listen: cannot listen on"),

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from twisted.logger import globalLogPublisher
 
@@ -21,4 +23,4 @@ def log():
     globalLogPublisher.addObserver(observe)
     yield lines
     globalLogPublisher.removeObserver(observe)
-    assert not [line for line in lines if line.startswith(("event=drain_error", "event=request_error", "event=chore_"))]
+    assert not [line for line in lines if re.match(r"event=(?!queue_)\w+_error ", line)]

@@ -104,3 +104,16 @@ def test_health_never_depends_on_hindsight_and_unpaced_traffic_is_counted(h):
     h.ask("POST", "/mcp/b/", {})
     h.bank("POST", "/files/retain", {})
     assert [h.metric(f'unpaced_requests_total{{kind="{kind}"}}') for kind in ("mcp", "files/retain")] == [1, 1]
+
+
+def test_dropping_one_write_of_an_operation_drops_only_that_one():
+    h = Harness(keys={"old"})
+    h.hindsight.delay = 20
+    for text in ("one", "two", "three"):
+        h.append("d", text, key="old")
+    h.admin("flush")
+    h.run(5)
+    h.hindsight.keys = set()
+    h.run(5)
+    assert h.admin("drop", write=1) == {"changed": 1, "left": 0}
+    assert [write["write"] for write in h.set_aside()] == [2, 3]

@@ -3,8 +3,11 @@
 import pytest
 from twisted.internet.defer import Deferred
 
-from hsgate.core.machine import AwaitingFollowOn, Choosing, Polling, Starting
+from hsgate.core.coalesce import compose
 from hsgate.core.outcome import Status, read_status
+from hsgate.core.writes import Kind, Operation, Run
+from hsgate.store import operations
+from tests.support.bodies import ID
 from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness
 
 
@@ -111,19 +114,51 @@ def test_three_overdue_in_a_row_rest_the_drain():
     assert (len(h.sent), status["reason"], status["until"]) == (3, "resting", NIGHT + 24 * HOUR)
 
 
-@pytest.mark.parametrize("state", [Choosing, Starting, Polling, AwaitingFollowOn])
-def test_it_stops_in_any_state_and_leaves_no_timer(h, state):
-    h.hindsight.delay = h.hindsight.consolidation_delay = 5
+@pytest.mark.parametrize("call", ["PUT", "GET"])
+def test_once_stopped_it_sends_nothing_more(h, call):
+    h.wire.down = True
     h.append("d", "once")
-    h.on_next("POST", "/memories", lambda deliver: state is Starting and deliver() and Deferred())
+    h.wire.down = False
+    h.on_next(call, "/b" if call == "PUT" else "/d", lambda _: Deferred())
     h.admin("flush")
     h.run(0.5)
-    assert h.run(60, until=lambda: isinstance(h.gate.drain.machine.state, state))
-    h.gate.stop()
-    assert h.clock.getDelayedCalls() == []
-    h.restart()
+    made = len(h.wire.requests)
+    h.gate.stopService()
+    assert (len(h.wire.requests), h.clock.getDelayedCalls()) == (made, [])
+
+
+def test_a_pause_that_cannot_be_saved_does_not_pause(h):
+    h.disk.db.execute("PRAGMA query_only = ON")
+    assert (h.ask("POST", "/admin/pause").status, h.metric("paused")) == (503, 0)
+
+
+def test_a_token_counter_that_hangs_holds_nothing_for_good(h, log):
+    h.count_within_limit = lambda *_: Deferred()
+    h.append("long", "word " * 3000)
+    h.append("short", "text")
+    h.admin("flush")
+    h.run(70)
+    assert h.text("short") == "text"
+    assert h.document("DELETE", "long").status == 200
+    assert any("event=drain_error error=TimeoutError" in line for line in log)
+    log.clear()
+
+
+def test_one_operation_may_hold_several_documents_and_settles_each_by_itself(h):
+    for name in "abc":
+        h.append(name, "text")
+    writes = [operations.first_writes(h.disk.db, "b", name, 100)[0] for name in "abc"]
+    runs = tuple(Run(ID, "b", write.document, compose([write], None).fingerprint) for write in writes)
+    operations.begin(h.disk.db, Operation(ID, Kind.RETAIN, "b", writes[0].caller, runs, h.now), writes, [])
+    h.hindsight.delay = 10
+    h.admin("flush")
+    h.run(3)
+    assert h.metric("queue_inflight") == 1
+    h.document("DELETE", "a")
+    h.document("PATCH", "b", {"tags": ["t"]})
     h.flush()
-    assert h.text("d") == "once"
+    assert ([len(body["items"]) for _, _, body in h.hindsight.retains], h.metric("queue_depth")) == ([3], 0)
+    assert {name: document["tags"] for name, document in h.hindsight.banks["b"].items()} == {"b": ["t"], "c": []}
 
 
 @pytest.mark.parametrize(

@@ -213,3 +213,12 @@ def test_a_document_that_is_replaced_all_day_still_ages():
 def test_reading_a_page(page, metric, labels, value):
     reading = reading_from(page, Probe(url="http://gpu", metric=metric, labels=labels))
     assert (reading.value, reading.error is None) == (value, value is not None)
+
+
+def test_the_list_knows_of_the_time_kept_for_another_banks_consolidation():
+    h = taught(10, windows=SHORT, drain={"consolidate": True})
+    h.hindsight.configs["other"] = {"enable_auto_consolidation": False}
+    h.disk.db.execute("INSERT INTO pending_consolidations VALUES ('other', '', '[]', 45000, 0, 0, NULL, 1e12, 0)")
+    h.replace("d", "x" * 9000)
+    h.skip_to(NIGHT + 10)
+    assert (h.admin("status")["reason"], h.admin("documents")["items"][0]["reason"]) == ("does_not_fit",) * 2

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from hsgate.core import coalesce, overlay, parsing
 from hsgate.core.callers import Caller
+from hsgate.core.errors import Refusal
 from hsgate.core.writes import Write
 from tests.support.bodies import ACCEPTED, REFUSED
 from tests.support.harness import Harness
@@ -119,11 +120,11 @@ REQUEST = st.fixed_dictionaries(
 
 @given(REQUEST.map(lambda request: json.dumps(request).encode()) | st.binary())
 def test_whatever_is_admitted_can_be_shown_and_sent(body):
-    with suppress(parsing.Refusal):
+    with suppress(Refusal):
         for new in parsing.parse_retain(
             body, "application/json", parsing.Rules(64, 100, 1 << 20), 0, lambda: str(uuid.uuid4())
         ).writes:
-            write = Write(1, "b", new.document, Caller.of([]), new.shape, new.mode, json.loads(new.body), 0)
+            write = Write(1, "b", new.document, Caller.of([]), new.kind, new.mode, json.loads(new.body), 0)
             shown = overlay.document_after(None, [write], None)
             sent = coalesce.compose(coalesce.first_run([write], None, UTC), None)
             assert sent.fingerprint.after == shown["content_hash"]

@@ -23,8 +23,8 @@ def never_look_at_the_document(patch):
 
 
 def take_a_failure_for_a_delivery(patch):
-    def fail(db, operation, error, now, drain, blamed):
-        return operations.deliver(db, operation, now, 0, consolidate=False)
+    def fail(db, run, error, choice, now):
+        operations.deliver(db, run, now, 0)
 
     patch.setattr(operations, "fail", fail)
 

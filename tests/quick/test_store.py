@@ -148,3 +148,21 @@ def test_an_export_has_no_keys_and_can_be_posted(path):
     assert [other.ask("POST", line["path"], line).status for line in lines] == [200, 200]
     other.flush()
     assert ("SECRET" in str(lines), other.text("a/b", "my bank")) == (False, "one\ntwo")
+
+
+def test_a_mistake_in_sql_is_a_crash_and_not_a_full_disk(h, log):
+    h.replace("d", "text")
+    h.disk.spend_reserve = lambda: pytest.fail("the reserve was spent")
+    h.disk.db.execute("ALTER TABLE receipts RENAME TO mistyped")
+    assert [h.replace("e", "text").status, h.document("DELETE", "d").status] == [500, 500]
+    assert h.ask("GET", "/readyz").status == 200
+    assert sum("event=request_error error=SQLITE_ERROR" in line for line in log) == 2
+    log.clear()
+
+
+def test_an_editors_leftovers_are_not_migrations(tmp_path, monkeypatch):
+    (tmp_path / "migrations").mkdir()
+    for name in ("0001_queue.sql", "0001_queue.sql~", ".#0001_queue.sql", "0001_queue.sql.orig"):
+        (tmp_path / "migrations" / name).write_text(name)
+    monkeypatch.setattr(file, "__file__", str(tmp_path / "file.py"))
+    assert file.migrations() == ["0001_queue.sql"]

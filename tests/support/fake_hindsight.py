@@ -85,6 +85,11 @@ class FakeHindsight:
         self._running.append(op)
         return op
 
+    def resume(self, **saved):
+        op = self.ops[saved["id"]] = Op(**saved)
+        if op.status == "pending":
+            self._running.append(op)
+
     def handle(self, method, target, headers, body):
         """Returns the status and the JSON value of the reply."""
         self.advance()

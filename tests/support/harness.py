@@ -154,10 +154,13 @@ def memory_database():
 
 
 class Harness:
-    def __init__(self, db=None, keys=None, seed=0, **settings):
+    count_within_limit = staticmethod(count_by_length)
+
+    def __init__(self, db=None, keys=None, seed=0, start=NOON, prepare=lambda hindsight: None, **settings):
         self.clock, self.skew = Clock(), 0
-        self.clock.advance(NOON)
+        self.clock.advance(start)
         self.hindsight = FakeHindsight(self.clock.seconds, keys)
+        prepare(self.hindsight)
         self.wire = Wire(self.hindsight)
         self.disk = Disk(db or memory_database())
         file.configure(self.disk.db)
@@ -181,14 +184,14 @@ class Harness:
             reserve=self.disk,
             agent=life,
             proxy_agent=life,
-            count_within_limit=count_by_length,
+            count_within_limit=lambda *args: self.count_within_limit(*args),
             offload=execute,
             tracer=Tracer(),
             token=TOKEN,
             on_damage=lambda: setattr(self, "damaged", True),
         )
         self.gate = gate = Gate(self.settings, world)
-        Deferred.fromCoroutine(gate.load()).addCallback(lambda _: gate.start())
+        Deferred.fromCoroutine(gate.load()).addCallback(lambda _: gate.startService())
 
     @property
     def now(self):
@@ -259,7 +262,7 @@ class Harness:
         assert self.run(48 * HOUR, until=lambda: not self.meta("flushes")), "the flush never ended"
 
     def meta(self, name):
-        row = self.disk.db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
+        row = self.disk.db.execute("SELECT value FROM meta WHERE name = ?", (name,)).fetchone()
         return row and json.loads(row[0])
 
     def metric(self, name):

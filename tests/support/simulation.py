@@ -205,7 +205,7 @@ class Simulation:
     # Checks.
 
     def check_allowed(self):
-        flushing = self.flushed and self.h.gate._controls.flushes
+        flushing = self.flushed and self.h.gate.scheduler.controls.flushes
         in_window = self.h.life.seconds() % HOUR < HOUR / 2
         if not (flushing or (in_window and not self.paused)):  # Raised here, it would pass for a network fault.
             self.violations.append("a submit went out when the policy forbade it")
@@ -218,7 +218,8 @@ class Simulation:
 
     def possible_texts(self, bank, document):
         rows = self.h.disk.db.execute(
-            "SELECT body FROM writes JOIN bodies USING (seq) WHERE dead AND bank = ? AND document = ?", (bank, document)
+            "SELECT body FROM writes JOIN bodies USING (seq) WHERE state = 'set_aside' AND bank = ? AND document = ?",
+            (bank, document),
         )
         set_aside = {json.loads(body)["items"][0]["content"] for (body,) in rows}
         steps = self.history[bank, document]
@@ -245,7 +246,7 @@ class Simulation:
         h.skip_to(h.now + 600)
         for _ in range(60):
             h.flush()
-            if not h.disk.db.execute("SELECT 1 FROM writes WHERE NOT dead").fetchone():
+            if not h.disk.db.execute("SELECT 1 FROM writes WHERE state NOT LIKE '%set_aside'").fetchone():
                 return
             h.skip_to(h.now + 300)
         raise AssertionError("the queue never emptied")
@@ -256,7 +257,7 @@ class Simulation:
             assert text in possible, f"{bank}/{document} holds {text!r}, not one of {possible}"
         for write in self.h.set_aside():
             assert "POISON" in write["content"]["items"][0]["content"], f"set aside for nothing: {write}"
-        for table in ("documents", "banks", "operations"):
+        for table in ("documents", "banks", "operations", "runs"):
             assert not self.h.disk.db.execute(f"SELECT 1 FROM {table}").fetchone(), f"rows are left in {table}"
         pending = self.h.disk.db.execute("SELECT count(*) FROM receipts WHERE status = 'pending'").fetchone()[0]
         assert pending == 0, "a receipt is pending for ever"

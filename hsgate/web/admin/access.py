@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from twisted.internet.address import UNIXAddress
 
-from hsgate.core.parsing import Refusal
+from hsgate.core.errors import Refusal
 from hsgate.web.exchange import header
 from hsgate.web.site import GateRequest
 

@@ -2,31 +2,36 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from importlib.resources import files
 from typing import Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_core import from_json
 from twisted.internet.interfaces import IReactorTime
+from twisted.web.http_headers import Headers
 
 from hsgate.config.settings import Settings
 from hsgate.core.drain_settings import PositiveSeconds, Section
-from hsgate.core.parsing import Refusal
+from hsgate.core.errors import Refusal
 from hsgate.core.writes import Json, Scope
 from hsgate.drain.controls import Controls
 from hsgate.drain.loop import Drain
 from hsgate.hindsight.http import Reply
 from hsgate.store import dead_letters, reports
 from hsgate.store.database import Database
-from hsgate.store.dead_letters import Selection
 from hsgate.telemetry import logs
 from hsgate.web.admin.access import Access, require
-from hsgate.web.admin.endpoints import Endpoint
+from hsgate.web.admin.endpoints import endpoint, json_app
 from hsgate.web.admin.status import Status
 from hsgate.web.exchange import json_reply, query_of
 from hsgate.web.site import GateRequest
 
 M = TypeVar("M", bound=BaseModel)
 _LARGEST_ROW_ID = 2**63 - 1
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
+)
 
 
 class Scoped(Section):
@@ -54,10 +59,6 @@ class Page(Scoped):
 class Chosen(Scoped):
     write: int | None = Field(default=None, ge=0, le=_LARGEST_ROW_ID)
 
-    @property
-    def selection(self) -> Selection:
-        return Selection(self.scope, self.write)
-
 
 class Retry(Chosen):
     key: str | None = Field(default=None, pattern=r"^[ -~]+$", repr=False)
@@ -79,7 +80,7 @@ class Pause(Section):
     seconds: PositiveSeconds | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True, eq=False)
 class Admin:
     database: Database
     controls: Controls
@@ -89,43 +90,58 @@ class Admin:
     settings: Callable[[], Settings]
     clock: IReactorTime
 
-    def endpoints(self) -> dict[str, Endpoint]:
-        return {
-            "GET /admin/status": self._status,
-            "GET /admin/tally": self._tally,
-            "GET /admin/documents": self._documents,
-            "GET /admin/writes": self._writes,
-            "POST /admin/flush": self._flush,
-            "POST /admin/pause": self._pause,
-            "POST /admin/resume": self._resume,
-            "POST /admin/retry": self._retry,
-            "POST /admin/drop": self._drop,
-        }
+    app = json_app()
 
+    @app.route("/admin", methods=["GET"])
+    @endpoint
+    async def _to_the_page(self, request: GateRequest) -> Reply:
+        return Reply(308, b"", Headers({"location": ["admin/"]}))
+
+    @app.route("/admin/", methods=["GET"])
+    @app.route("/admin/<any(page.css, page.js):name>", methods=["GET"])
+    @endpoint
+    async def _page(self, request: GateRequest, name: str = "index.html") -> Reply:
+        """The page's files hold no data. Its script asks the routes below, with the token."""
+        file = files("hsgate.web.admin").joinpath("static", name)
+        media_type = f"{_MEDIA_TYPES[name.rpartition('.')[2]]}; charset=utf-8"
+        return Reply(
+            200, file.read_bytes(), Headers({"content-type": [media_type], "content-security-policy": [_POLICY]})
+        )
+
+    @app.route("/admin/status", methods=["GET"])
+    @endpoint
     async def _status(self, request: GateRequest) -> Reply:
         access = self._require(request, Access.TRUSTED)
         return json_reply(await self.status.report(with_names=access is Access.TOKEN))
 
+    @app.route("/admin/tally", methods=["GET"])
+    @endpoint
     async def _tally(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
         scope = _arguments(request, Scoped).scope
         flushing = scope in self.controls.flushes
         return json_reply(await self.database.read(reports.tally, scope) | {"flushing": flushing})
 
+    @app.route("/admin/documents", methods=["GET"])
+    @endpoint
     async def _documents(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
         page = _arguments(request, Page)
         found = await self.database.read(reports.documents, page.scope, page.after, page.limit + 1)
-        return _page(await self.status.waits(found), page.limit)
+        return _paged(await self.status.waits(found), page.limit)
 
+    @app.route("/admin/writes", methods=["GET"])
+    @endpoint
     async def _writes(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
         page = _arguments(request, Page)
         found = await self.database.read(
-            reports.writes, page.scope, page.after, page.limit + 1, only_dead=page.set_aside, content=page.content
+            reports.writes, page.scope, page.after, page.limit + 1, set_aside=page.set_aside, content=page.content
         )
-        return _page(found, page.limit)
+        return _paged(found, page.limit)
 
+    @app.route("/admin/flush", methods=["POST"])
+    @endpoint
     async def _flush(self, request: GateRequest) -> Reply:
         self._require(request, Access.TRUSTED)
         scope = _arguments(request, Scoped).scope
@@ -135,6 +151,8 @@ class Admin:
         self.drain.wake(reset_backoff=True)
         return json_reply({"flushing": True})
 
+    @app.route("/admin/pause", methods=["POST"])
+    @endpoint
     async def _pause(self, request: GateRequest) -> Reply:
         self._require(request, Access.TRUSTED)
         seconds = _arguments(request, Pause).seconds
@@ -142,25 +160,31 @@ class Admin:
         self.drain.wake()
         return json_reply({"paused": True, "until": seconds and self.controls.paused_until})
 
+    @app.route("/admin/resume", methods=["POST"])
+    @endpoint
     async def _resume(self, request: GateRequest) -> Reply:
         self._require(request, Access.TRUSTED)
         await self.controls.resume()
         self.drain.wake()
         return json_reply({"paused": False})
 
+    @app.route("/admin/retry", methods=["POST"])
+    @endpoint
     async def _retry(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
         retry = _arguments(request, Retry)
-        done = await self.database.write(dead_letters.retry, retry.selection, retry.key)
+        done = await self.database.write(dead_letters.retry, retry.scope, retry.write, retry.key, self.clock.seconds())
         logs.info("retried", writes=done.changed, left=done.left)
         self.drain.wake()
         return json_reply(asdict(done))
 
+    @app.route("/admin/drop", methods=["POST"])
+    @endpoint
     async def _drop(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
         drop = _arguments(request, Drop)
         done = await self.database.write(
-            dead_letters.drop, drop.selection, self.clock.seconds(), waiting_too=drop.waiting
+            dead_letters.drop, drop.scope, drop.write, self.clock.seconds(), waiting_too=drop.waiting
         )
         logs.warn("dropped", writes=done.changed, left=done.left)
         return json_reply(asdict(done))
@@ -182,5 +206,5 @@ def _arguments(request: GateRequest, model: type[M]) -> M:
         raise Refusal(422, "The body must be a JSON object.") from None
 
 
-def _page(found: list[Json], limit: int) -> Reply:
+def _paged(found: list[Json], limit: int) -> Reply:
     return json_reply({"items": found[:limit], "next": found[limit - 1]["cursor"] if len(found) > limit else None})

@@ -4,18 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import isfinite
 
-from twisted.internet.interfaces import IReactorTime
-
 from hsgate.config.settings import Settings
 from hsgate.core.machine import AwaitingFollowOn
-from hsgate.core.policy import Wait, WaitReason
+from hsgate.core.policy import Situation, Wait, WaitReason, decide
 from hsgate.core.windows import DAY
 from hsgate.core.writes import Json
-from hsgate.drain.controls import Controls
 from hsgate.drain.loop import Drain
 from hsgate.drain.scheduler import Scheduler
 from hsgate.hindsight.server_info import ServerInfo
-from hsgate.store import backlog, reports, rows
+from hsgate.store import backlog, meta, reports
 from hsgate.store.database import Database
 from hsgate.telemetry.metrics import Gauge
 
@@ -34,21 +31,19 @@ EXPLANATIONS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Status:
     database: Database
     drain: Drain
     scheduler: Scheduler
-    controls: Controls
-    version: ServerInfo
+    server: ServerInfo
     settings: Callable[[], Settings]
-    clock: IReactorTime
 
     async def report(self, *, with_names: bool) -> Json:
         """Without names, it holds nothing that says whose memories are queued."""
         counts, savings = await self.database.read(lambda db: (reports.counts(db), reports.savings(db)))
-        now, schedule = self.clock.seconds(), self.settings().schedule
-        wait = await self._wait()
+        situation = await self.drain.situation()
+        now, schedule, wait = situation.now, situation.schedule, await self._wait(situation)
         spans = schedule.upcoming(now)
         seconds = self._seconds_to_drain(counts)
         room = spans[0].end - max(spans[0].start, now) if spans else None
@@ -59,9 +54,9 @@ class Status:
             "reason": wait and wait.reason,
             "explanation": EXPLANATIONS[wait.reason] if wait else "An operation is under way.",
             "until": wait and wait.until,
-            "paused": self.controls.paused,
-            "flushing": bool(self.controls.flushes),
-            "hindsight_reachable": self.version.reachable,
+            "paused": self.scheduler.controls.paused,
+            "flushing": bool(self.scheduler.controls.flushes),
+            "hindsight_reachable": self.server.reachable,
             "in_window": schedule.current(now) is not None,
             "next_window": schedule.next_opening(now),
             "windows": [
@@ -73,7 +68,7 @@ class Status:
                 "documents": counts.documents,
                 "writes": counts.writes,
                 "inflight": counts.inflight,
-                "set_aside": counts.dead,
+                "set_aside": counts.set_aside,
                 "consolidations": counts.consolidations,
                 "bytes": counts.size,
             },
@@ -95,31 +90,27 @@ class Status:
         works = await self.database.read(
             lambda db: [backlog.work_of(db, row["bank"], row["document"]) for row in documents]
         )
-        answers = [self.drain.prospects(work) if work else None for work in works]
+        situation = await self.drain.situation()
+        answers = [decide(work, situation) if work else None for work in works]
+        waits = [answer if isinstance(answer, Wait) else None for answer in answers]
         return [
-            row
-            | (
-                {"reason": answer.reason, "until": answer.until}
-                if isinstance(answer, Wait)
-                else {"reason": None, "until": None}
-            )
-            for row, answer in zip(documents, answers, strict=True)
+            row | {"reason": w and w.reason, "until": w and w.until} for row, w in zip(documents, waits, strict=True)
         ]
 
-    async def snapshot(self) -> list[Gauge]:
-        settings, now = self.settings(), self.clock.seconds()
+    async def gauges(self) -> list[Gauge]:
+        settings, situation = self.settings(), await self.drain.situation()
         labelled = settings.monitoring.bank_labels
         counts, banks, last_drain = await self.database.read(
-            lambda db: (reports.counts(db), reports.banks(db) if labelled else [], rows.meta(db, "last_drain", 0))
+            lambda db: (reports.counts(db), reports.banks(db) if labelled else [], meta.get(db, "last_drain", 0))
         )
-        wait = await self._wait()
-        schedule, probes = settings.schedule, list(enumerate(self.scheduler.readings))
+        now, wait = situation.now, await self._wait(situation)
+        schedule, probes = situation.schedule, list(enumerate(self.scheduler.readings))
         gauges = {
             "hindsight_gate_queue_depth": ("Documents waiting plus operations out.", counts.pending + counts.inflight),
             "hindsight_gate_queue_pending": ("Documents with a write waiting.", counts.pending),
             "hindsight_gate_queue_inflight": ("Operations submitted and not yet settled.", counts.inflight),
             "hindsight_gate_queue_writes": ("Writes waiting or in flight.", counts.writes),
-            "hindsight_gate_queue_dead": ("Writes set aside.", counts.dead),
+            "hindsight_gate_queue_dead": ("Writes set aside.", counts.set_aside),
             "hindsight_gate_queue_bytes": ("Bytes in use in the queue's file.", counts.file_size),
             "hindsight_gate_queue_limit_bytes": ("Size at which retains are refused.", settings.limits.queue_bytes),
             "hindsight_gate_consolidations_owed": ("Banks with a pending consolidation.", counts.consolidations),
@@ -127,9 +118,9 @@ class Status:
             "hindsight_gate_next_window_timestamp_seconds": ("Next opening, or 0.", schedule.next_opening(now)),
             "hindsight_gate_last_drain_timestamp_seconds": ("End of the last completed operation, or 0.", last_drain),
             "hindsight_gate_last_tick_timestamp_seconds": ("Last tick of the drain.", self.drain.last_tick),
-            "hindsight_gate_paused": ("Whether the drain is paused.", self.controls.paused),
+            "hindsight_gate_paused": ("Whether the drain is paused.", self.scheduler.controls.paused),
             "hindsight_gate_in_window": ("Whether a window is open.", schedule.current(now) is not None),
-            "hindsight_gate_upstream_up": ("Whether Hindsight answered when last asked.", self.version.reachable),
+            "hindsight_gate_upstream_up": ("Whether Hindsight answered when last asked.", self.server.reachable),
         }
         waiting = {reason.value: bool(wait and wait.reason is reason) for reason in WaitReason}
         up = {f"{index}:{reading.probe.metric}": not reading.error for index, reading in probes}
@@ -145,15 +136,12 @@ class Status:
             Gauge("hindsight_gate_bank_bytes", "A bank's queued bytes.", size, "bank_id"),
         ]
 
-    async def _wait(self) -> Wait | None:
-        machine = self.drain.machine
+    async def _wait(self, situation: Situation) -> Wait | None:
         if self.drain.job:
-            return (
-                Wait(WaitReason.OUTAGE, machine.outage_until) if machine.outage_until > self.clock.seconds() else None
-            )
-        answer = await self.scheduler.explain(machine)
-        if isinstance(answer, Wait) and answer.reason is WaitReason.EMPTY and self.controls.paused:
-            until = self.controls.paused_until
+            return Wait(WaitReason.OUTAGE, situation.outage_until) if situation.outage_until > situation.now else None
+        answer = await self.scheduler.explain(situation)
+        if isinstance(answer, Wait) and answer.reason is WaitReason.EMPTY and self.scheduler.controls.paused:
+            until = self.scheduler.controls.paused_until
             return Wait(WaitReason.PAUSED, until if isfinite(until) else None)
         return answer if isinstance(answer, Wait) and answer.reason is not WaitReason.SPACING else None
 
@@ -171,9 +159,9 @@ class Status:
             return None
         following = isinstance(self.drain.machine.state, AwaitingFollowOn)
         return {
-            "kind": "follow_on" if following else job.work.kind,
+            "kind": "follow_on" if following else job.work.kind.label,
             "bank": job.work.bank,
-            "document": job.work.document,
+            "document": job.work.document or None,
             "why": job.trigger,
             "since": job.started,
         }

@@ -8,33 +8,40 @@ from twisted.internet.interfaces import IReactorTime
 from hsgate.config.settings import Settings
 from hsgate.core import parsing
 from hsgate.core.callers import Caller
-from hsgate.core.parsing import Refusal, Retain, Rules
+from hsgate.core.errors import Refusal
+from hsgate.core.parsing import Retain, Rules
 from hsgate.core.windows import DAY
-from hsgate.core.writes import Json, Mode
-from hsgate.hindsight.banks import BankRefused, Banks
-from hsgate.hindsight.http import Reply
+from hsgate.core.writes import Mode
+from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.server_info import ServerInfo
-from hsgate.store import rows
+from hsgate.memory.failed_reads import GUARD_SECONDS, FailedReads
+from hsgate.memory.urgency import Urgency
+from hsgate.store import meta
 from hsgate.store.database import Database
-from hsgate.store.intake import Arrival, Fate
+from hsgate.store.intake import Arrival, Result
 from hsgate.telemetry.metrics import Metrics
 from hsgate.telemetry.tracing import Tracer
-from hsgate.web.exchange import header, json_reply, traceparent_of
-from hsgate.web.failed_reads import WARY_SECONDS, FailedReads
-from hsgate.web.site import GateRequest
-from hsgate.web.urgency import Urgency
 
 Offload = Callable[[Callable[[], Retain]], Awaitable[Retain]]
 
 _PARSED_IN_PLACE_UP_TO = 256 << 10
-_NO_USAGE = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 
 
-@dataclass
+@dataclass(frozen=True, slots=True)
+class Acknowledgement:
+    outcome: str
+    """`queued`, `applied`, `replay` or `empty`."""
+    bank: str
+    items_count: int
+    asynchronous: bool
+    receipts: list[str]
+
+
+@dataclass(kw_only=True)
 class Retains:
     database: Database
     banks: Banks
-    version: ServerInfo
+    server: ServerInfo
     failed_reads: FailedReads
     urgency: Urgency
     offload: Offload
@@ -46,37 +53,37 @@ class Retains:
     _first_started: float = 0
 
     async def load(self) -> None:
-        self._first_started = await self.database.read(rows.meta, "first_started", 0)
+        self._first_started = await self.database.read(meta.get, "first_started", 0)
         if not self._first_started:
             self._first_started = self.clock.seconds()
-            await self.database.write(rows.set_meta, "first_started", self._first_started)
+            await self.database.write(meta.put, "first_started", self._first_started)
 
-    async def accept(self, request: GateRequest, caller: Caller) -> Reply:
-        now, name, traceparent = self.clock.seconds(), request.target.bank, traceparent_of(request)
-        retain = await self._parse(request, now)
+    async def accept(
+        self, caller: Caller, name: str, body: bytes, media_type: str, traceparent: str | None
+    ) -> Acknowledgement:
+        """`body` is a retain in Hindsight's JSON, which is also how the queue keeps it."""
+        now = self.clock.seconds()
+        retain = await self._parse(body, media_type, now)
         if not retain.writes:
             return _acknowledge(retain, name, 0, "empty")
         if any(
             w.mode is Mode.REPLACE and self.failed_reads.just_failed(caller, name, w.document) for w in retain.writes
         ):
             raise Refusal(
-                503, "Reading this document has just failed. Read it again before replacing it.", WARY_SECONDS
+                503, "Reading this document has just failed. Read it again before replacing it.", GUARD_SECONDS
             )
-        try:
-            bank = await self.banks.ensure_bank(caller, name)
-        except BankRefused as refusal:
-            return refusal.reply
+        bank = await self.banks.ensure_bank(caller, name)
         if await self._sent_directly(retain, caller, bank):
             return _acknowledge(retain, bank, retain.items_count, "replay")
 
         arrival = Arrival(retain, bank, caller, now, traceparent, self.urgency.documents_in(retain, bank))
         accepted = await self.database.accept(arrival)
-        match accepted.fate:
-            case Fate.NO_ROOM:
+        match accepted.result:
+            case Result.NO_ROOM:
                 raise Refusal(503, "hsgate's queue or its disk is full. Nothing was stored.", 60)
-            case Fate.ID_IN_USE:
+            case Result.ID_IN_USE:
                 raise Refusal(409, f"operation_id {retain.chosen_id} is already in use")
-            case Fate.REPLAY:
+            case Result.REPLAY:
                 return _acknowledge(retain, bank, accepted.items_count, "replay")
 
         self.metrics.received.inc()
@@ -84,18 +91,17 @@ class Retains:
         if accepted.superseded:
             self.metrics.coalesced.inc(accepted.superseded)
         self.tracer.record("hsgate.accept", traceparent, now, self.clock.seconds(), bank=bank, items=retain.items_count)
-        applied = await self.urgency.hand_over(arrival)
+        applied = await self.urgency.deliver(arrival)
         return _acknowledge(retain, bank, retain.items_count, "applied" if applied else "queued")
 
-    async def _parse(self, request: GateRequest, now: float) -> Retain:
-        limits, release = self.settings().limits, self.version.release
+    async def _parse(self, body: bytes, media_type: str, now: float) -> Retain:
+        limits, release = self.settings().limits, self.server.release
         rules = Rules(
             limits.json_depth, limits.retain_items, limits.retain_body_bytes, release.shared_ids, release.content_blocks
         )
-        body, content_type = request.content.read(), header(request, b"content-type")
         if len(body) <= _PARSED_IN_PLACE_UP_TO:
-            return parsing.parse_retain(body, content_type, rules, now, self.new_id)
-        return await self.offload(lambda: parsing.parse_retain(body, content_type, rules, now, self.new_id))
+            return parsing.parse_retain(body, media_type, rules, now, self.new_id)
+        return await self.offload(lambda: parsing.parse_retain(body, media_type, rules, now, self.new_id))
 
     async def _sent_directly(self, retain: Retain, caller: Caller, bank: str) -> bool:
         """Clients replay their ids for hours, so at first a replay's original may have gone straight to Hindsight."""
@@ -104,15 +110,5 @@ class Retains:
         return await self.banks.has_operation(caller, bank, retain.chosen_id)
 
 
-def _acknowledge(retain: Retain, bank: str, items_count: int, outcome: str) -> Reply:
-    ids = retain.receipts
-    body: Json = {
-        "success": True,
-        "bank_id": bank,
-        "items_count": items_count,
-        "async": retain.asynchronous,
-        "operation_id": ids[0] if ids else None,
-        "operation_ids": ids if len(ids) > 1 else None,
-        "usage": None if retain.asynchronous else _NO_USAGE,
-    }
-    return json_reply(body, x_hindsight_gate=outcome)
+def _acknowledge(retain: Retain, bank: str, items_count: int, outcome: str) -> Acknowledgement:
+    return Acknowledgement(outcome, bank, items_count, retain.asynchronous, retain.receipts)

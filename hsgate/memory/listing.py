@@ -1,4 +1,4 @@
-"""`GET .../documents` with the caller's queued documents in their places."""
+"""A page of a bank's documents, with the caller's queued documents in their places."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -10,14 +10,11 @@ from hsgate.core.overlay import document_after
 from hsgate.core.times import epoch
 from hsgate.core.writes import Json
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.client import Release, document_in, lookup_of
-from hsgate.hindsight.http import Reply
+from hsgate.hindsight.client import Hindsight, Release
 from hsgate.hindsight.server_info import ServerInfo
+from hsgate.memory import Forward
 from hsgate.store import caller_view
 from hsgate.store.database import Database
-from hsgate.web.exchange import json_reply, query_of
-from hsgate.web.inquiry import Inquiry
-from hsgate.web.site import GateRequest
 
 _TRIES = 2  # An operation lands once. Anything more is other people's writing, which any listing races with.
 _ROWS_PER_PAGE = 2000
@@ -26,43 +23,29 @@ _ROWS_PER_READ = 50  # Listing this many rows costs Hindsight about as much as r
 Query = list[tuple[str, str]]
 
 
-class _Unlistable(Exception):
-    def __init__(self, reply: Reply) -> None:
-        self.reply = reply
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Listing:
     database: Database
     banks: Banks
-    inquiry: Inquiry
-    version: ServerInfo
+    hindsight: Hindsight
+    server: ServerInfo
 
-    async def documents(self, request: GateRequest, caller: Caller) -> Reply | None:
-        bank = await self.inquiry.occupied_bank(request, caller)
-        if bank is None:
-            return None
-        query = query_of(request)
+    async def page(self, caller: Caller, bank: str, query: Query, forward: Forward) -> Json | None:
         async with self.banks.lock(bank):
-            reply = await self.inquiry.ask(request, "documents", query=query)  # Hindsight checks the query too.
-            if reply.absent and await self.database.read(caller_view.credentials, bank, caller.id) is not None:
+            answer = await forward()  # Hindsight checks the query too.
+            queued = await self.database.read(caller_view.credentials, bank, caller.id)
+            if answer is None and queued:
                 # The writes were accepted while Hindsight was away, and their bank is yet to be made.
                 await self.banks.ensure_bank_of_queued(caller, bank)
-                reply = await self.inquiry.ask(request, "documents", query=query)
-            if not reply.ok:
-                return reply
-            merge = _Merge(self.database, self.inquiry, request, caller, bank, _filter(query, self.version.release))
-            try:
-                return json_reply(await merge.page(query, reply.json()))
-            except _Unlistable as failure:
-                return failure.reply
+                answer = await forward()
+            merge = _Merge(self.database, self.hindsight, caller, bank, _filter(query, self.server.release))
+            return answer and await merge.page(query, answer)
 
 
 @dataclass(frozen=True)
 class _Merge:
     database: Database
-    inquiry: Inquiry
-    request: GateRequest
+    hindsight: Hindsight
     caller: Caller
     bank: str
     filter: Filter
@@ -129,17 +112,11 @@ class _Merge:
     async def _list(self, query: Query, limit: int, offset: int) -> Json:
         paged = {"limit": str(limit), "offset": str(offset)}
         conditions = [pair for pair in query if pair[0] not in paged]
-        reply = await self.inquiry.ask(self.request, "documents", query=[*conditions, *paged.items()])
-        if not reply.ok:
-            raise _Unlistable(reply)
-        return reply.json()
+        found = await self.hindsight.list_documents(self.caller, self.bank, [*conditions, *paged.items()])
+        return found or {"items": [], "total": 0}
 
     async def _read(self, name: str) -> Json | None:
-        rest, query = lookup_of(name)
-        reply = await self.inquiry.ask(self.request, *rest, query=query)
-        if not reply.allowed:
-            raise _Unlistable(reply)
-        return document_in(reply.json() if reply.ok else None, name)
+        return await self.hindsight.get_document(self.caller, self.bank, name)
 
     async def _view(self, name: str) -> Json | None:
         stored = await self._read(name)

@@ -8,7 +8,7 @@ from twisted.internet.interfaces import IReactorTime
 
 from hsgate.core.callers import Caller
 
-WARY_SECONDS = 15
+GUARD_SECONDS = 15
 
 
 class FailedReads:
@@ -19,11 +19,11 @@ class FailedReads:
     def note(self, caller: Caller, bank: str, document: str, *, failed: bool) -> None:
         now = self._clock.seconds()
         self._failed_at.pop((caller.id, bank, document), None)
-        while self._failed_at and now - self._failed_at[oldest := next(iter(self._failed_at))] > WARY_SECONDS:
+        while self._failed_at and now - self._failed_at[oldest := next(iter(self._failed_at))] > GUARD_SECONDS:
             del self._failed_at[oldest]
         if failed:
             self._failed_at[caller.id, bank, document] = now
 
     def just_failed(self, caller: Caller, bank: str, document: str) -> bool:
         failed_at = self._failed_at.get((caller.id, bank, document))
-        return failed_at is not None and abs(self._clock.seconds() - failed_at) <= WARY_SECONDS
+        return failed_at is not None and abs(self._clock.seconds() - failed_at) <= GUARD_SECONDS

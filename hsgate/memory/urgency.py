@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from twisted.internet.interfaces import IReactorTime
 
 from hsgate.config.settings import Settings
+from hsgate.core.errors import StoreUnavailable
 from hsgate.core.parsing import Retain
-from hsgate.core.policy import Go
+from hsgate.core.policy import Go, decide
 from hsgate.drain.loop import Drain
 from hsgate.store import backlog, receipts
-from hsgate.store.database import Database, StoreUnavailable
+from hsgate.store.database import Database
 from hsgate.store.intake import Arrival
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Urgency:
     database: Database
     drain: Drain
@@ -29,7 +30,7 @@ class Urgency:
             if rule.matches(bank, write.tags, not retain.asynchronous)
         )
 
-    async def hand_over(self, arrival: Arrival) -> bool:
+    async def deliver(self, arrival: Arrival) -> bool:
         """Tell the drain of a stored retain. For a synchronous, urgent one, wait and say whether it was applied.
 
         The wait lasts only while the write is on its way. It never ends in an error, on which the
@@ -50,7 +51,7 @@ class Urgency:
         while self.drain.running and self.clock.seconds() < give_up:
             changed = self.drain.changed()
             work = await self.database.read(backlog.work_of, arrival.bank, document)
-            on_its_way = work and work.urgent and isinstance(self.drain.prospects(work), Go)
+            on_its_way = work and work.urgent and isinstance(decide(work, await self.drain.situation()), Go)
             if not on_its_way or await self._status(arrival) != "pending":
                 return
             await changed

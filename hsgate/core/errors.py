@@ -1,0 +1,18 @@
+"""Errors that a client is told of."""
+
+
+class Refusal(Exception):
+    """A request that the gate will not carry out, with the status and `detail` that Hindsight would give."""
+
+    def __init__(self, status: int, detail: object, retry_after: int | None = None) -> None:
+        super().__init__(status)
+        self.status = status
+        self.detail = detail
+        self.retry_after = retry_after
+
+
+class StoreUnavailable(Refusal):
+    """Nothing was changed."""
+
+    def __init__(self) -> None:
+        super().__init__(503, "hsgate cannot use its queue: the disk is full or failing.", 60)

@@ -1,0 +1,44 @@
+"""Whose fault a failed operation is, and what then becomes of its writes."""
+
+import re
+from dataclasses import dataclass
+
+from hsgate.core.drain_settings import DrainSettings
+from hsgate.core.writes import Run
+
+_FAILURES_THAT_MEAN_OUTAGE = 3
+_TRANSIENT = re.compile(r"connect|timeout|timed out|rate.?limit|unavailable|(code:|HTTP) (429|5\d\d)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Narrow:
+    """Send fewer of the writes together, to find the bad one."""
+
+    max_run: int
+
+
+@dataclass(frozen=True, slots=True)
+class BackOff:
+    seconds: float
+    spends_attempt: bool
+
+
+@dataclass(frozen=True, slots=True)
+class SetAside:
+    pass
+
+
+def is_outage(error: str, models_answer: bool | None, documents_failing: int) -> bool:
+    """Whether a failure is Hindsight's and not the write's. `models_answer` is None where that cannot be asked."""
+    signs = (bool(_TRANSIENT.search(error)), documents_failing >= _FAILURES_THAT_MEAN_OUTAGE)
+    if models_answer is None:
+        return any(signs)
+    return not models_answer or all(signs)
+
+
+def after_failure(run: Run, drain: DrainSettings, *, outage: bool) -> Narrow | BackOff | SetAside:
+    if not outage and run.writes > 1 and not run.repair:  # A repair sends the whole document, however few its writes.
+        return Narrow(run.writes // 2)
+    if not outage and run.attempts + 1 >= drain.max_attempts:
+        return SetAside()
+    return BackOff(drain.retry_wait(run.failures + 1), spends_attempt=not outage)

@@ -1,0 +1,93 @@
+"""A document's way to Hindsight, whatever the kind of its writes: prepare, commit, submit, poll, judge, record."""
+
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from twisted.internet.interfaces import IReactorTime
+
+from hsgate.core.lifecycle import OperationState
+from hsgate.core.machine import Event, Idle, Running
+from hsgate.core.outcome import Report, Status
+from hsgate.core.policy import Work
+from hsgate.core.writes import Kind, Operation
+from hsgate.drain.kinds.retain import RetainKind
+from hsgate.drain.reconciler import Reconciler
+from hsgate.drain.submitter import Submitter
+from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.client import KeyRefused
+from hsgate.store import operations
+from hsgate.store.database import Database
+from hsgate.telemetry import logs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delivery:
+    database: Database
+    banks: Banks
+    kinds: Mapping[Kind, RetainKind]
+    submitter: Submitter
+    reconciler: Reconciler
+    clock: IReactorTime
+
+    async def start(self, work: Work, allowed: Callable[[], bool]) -> Event:
+        """`allowed` is asked at the last moment, since a window can close while the request is being prepared."""
+        return await self._unless_key_refused(work, self._start(work, allowed))
+
+    async def poll(self, work: Work) -> Event:
+        return await self._unless_key_refused(work, self._resume(work))
+
+    async def postpone(self, work: Work, until: float, *, overdue: bool = False) -> None:
+        await self.database.write(operations.postpone, work.bank, work.document, until, overdue=overdue)
+
+    async def _start(self, work: Work, allowed: Callable[[], bool]) -> Event:
+        earlier = await self.database.read(operations.find, work.bank, work.document)
+        if earlier and (event := await self._poll(earlier)):
+            return event
+
+        async with AsyncExitStack() as locked:
+            await locked.enter_async_context(self.banks.lock(work.bank))
+            request = await self.submitter.prepare(work.bank, work.document)
+            if request is None or not await self.submitter.commit(request):
+                return Idle()
+            if not allowed():
+                await self.submitter.take_back(request)
+                return Idle()
+            kind = self.kinds[request.operation.kind]
+            if kind.synchronous:  # It takes as long as the model does, which is too long to hold the bank.
+                await locked.aclose()
+            report = await self.submitter.submit(request, kind)
+        return await self._judge(request.operation, report) or Idle()
+
+    async def _resume(self, work: Work) -> Event:
+        operation = await self.database.read(operations.find, work.bank, work.document)
+        if operation and (event := await self._poll(operation)):
+            return event
+        if operation:  # Sending it is a new start, which the policy must allow.
+            await self.postpone(work, self.clock.seconds())
+        return Idle()
+
+    async def _poll(self, operation: Operation) -> Event | None:
+        """None if Hindsight has never heard of the operation."""
+        report = await self.kinds[operation.kind].poll(operation)
+        if report.status is not Status.MISSING and operation.state is OperationState.PREPARED:
+            await self.submitter.acknowledge(operation, 0)  # The reply to its submit was lost.
+        return await self._judge(operation, report)
+
+    async def _judge(self, operation: Operation, report: Report) -> Event | None:
+        if report.status is Status.RUNNING:
+            return Running(overdue_before=operation.state is OperationState.OVERDUE)
+        return await self.reconciler.judge_and_record(operation, report, self.kinds[operation.kind])
+
+    async def _unless_key_refused(self, work: Work, step: Coroutine[Any, Any, Event]) -> Event:
+        try:
+            return await step
+        except KeyRefused as refusal:
+            reason = f"Hindsight refused the key (HTTP {refusal.reply.status}). Retry with a new one."
+            count = await self.database.write(
+                operations.refuse_key, work.bank, work.document, refusal.caller.id, reason, self.clock.seconds()
+            )
+            self.banks.forget(work.bank)  # So that this key's next retain is refused.
+            logs.warn("set_aside", bank=work.bank, document=work.document, writes=count, cause="key_refused")
+            return Idle()

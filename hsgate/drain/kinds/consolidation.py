@@ -1,0 +1,78 @@
+"""A bank's pending consolidation, which the gate starts once the bank's queue is done."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from twisted.internet.interfaces import IReactorTime
+
+from hsgate.config.settings import Settings
+from hsgate.core.machine import Ended, Event, Idle, Running
+from hsgate.core.outcome import Status
+from hsgate.core.policy import Work
+from hsgate.core.times import epoch
+from hsgate.hindsight.client import Hindsight, KeyRefused
+from hsgate.store import pending_consolidations
+from hsgate.store.database import Database
+from hsgate.store.pending_consolidations import Consolidation
+from hsgate.telemetry import logs
+from hsgate.telemetry.metrics import Metrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConsolidationKind:
+    database: Database
+    hindsight: Hindsight
+    settings: Callable[[], Settings]
+    clock: IReactorTime
+    metrics: Metrics
+
+    async def start(self, work: Work, allowed: Callable[[], bool]) -> Event:
+        pending = await self.database.read(pending_consolidations.next_in, work.bank)
+        if pending is None:
+            return Idle()
+        try:
+            wanted = self.settings().drain.consolidate
+            if not (wanted and await self.hindsight.needs_consolidating(pending.caller, pending.bank)):
+                await self.database.write(pending_consolidations.clear, pending.bank, pending.caller)
+                return Idle()
+            if not allowed():
+                return Idle()
+            # No id is committed first: a second consolidation finds nothing left to do.
+            operation = await self.hindsight.consolidate(pending.caller, pending.bank)
+        except KeyRefused:
+            return await self._abandon(pending)
+        self.metrics.consolidations.inc()
+        await self.database.write(pending_consolidations.begin, pending, operation)
+        return Running()
+
+    async def poll(self, work: Work) -> Event:
+        pending = await self.database.read(pending_consolidations.next_in, work.bank)
+        if pending is None or pending.operation is None:
+            return Idle()
+        try:
+            report = await self.hindsight.operation(pending.caller, pending.bank, pending.operation)
+        except KeyRefused:
+            return await self._abandon(pending)
+        if report.status is Status.RUNNING:
+            return Running()
+
+        now, done = self.clock.seconds(), report.status is Status.DONE
+        if done:
+            await self.database.write(pending_consolidations.clear, pending.bank, pending.caller)
+        else:
+            await self.database.write(
+                pending_consolidations.postpone, pending, now + self.settings().drain.retry_wait(pending.failures + 1)
+            )
+        outcome = report.status.name.lower()
+        (logs.info if done else logs.warn)("consolidation", id=pending.operation, bank=pending.bank, outcome=outcome)
+        return Ended(pending.caller, epoch(report.created_at) if report.created_at else now, succeeded=done)
+
+    async def postpone(self, work: Work, until: float, *, overdue: bool) -> None:
+        if pending := await self.database.read(pending_consolidations.next_in, work.bank):
+            await self.database.write(pending_consolidations.postpone, pending, until)
+
+    async def _abandon(self, pending: Consolidation) -> Idle:
+        """The bank's next delivery, under a key that works, makes it pending again."""
+        await self.database.write(pending_consolidations.clear, pending.bank, pending.caller)
+        logs.warn("consolidation", bank=pending.bank, outcome="key_refused")
+        return Idle()

@@ -1,0 +1,39 @@
+"""Items that share a document id. Hindsight takes them only synchronously, and keeps no record of the operation."""
+
+from pydantic_core import to_json
+
+from hsgate.core.lifecycle import OperationState
+from hsgate.core.outcome import Report, Status, Verdict, judge
+from hsgate.core.writes import Json, Operation, Run
+from hsgate.drain.kinds.retain import RetainKind
+from hsgate.hindsight.client import error_of
+from hsgate.hindsight.http import Unavailable
+
+
+class SameIdBatchKind(RetainKind):
+    synchronous = True
+
+    async def submit(self, operation: Operation, body: Json) -> Report:
+        deadline = self.settings().drain.op_deadline_seconds
+        try:
+            return await self.hindsight.submit(operation, to_json(body | {"async": False}), Status.DONE, deadline)
+        except Unavailable as failure:
+            if failure.reply and failure.reply.status == 500:  # This is how extraction fails.
+                return Report(Status.FAILED, error_of(failure.reply))
+            if failure.reply and failure.reply.status in (429, 503) and "detail" in failure.reply.json():
+                failure.never_sent = True  # Hindsight itself turned it away.
+            raise
+
+    async def poll(self, operation: Operation) -> Report:
+        answered = operation.state is OperationState.ACCEPTED
+        return Report(Status.DONE) if answered else Report(Status.MISSING, "The request was cut off.")
+
+    async def verify(self, operation: Operation, run: Run, report: Report, now: float) -> Verdict:
+        drain = self.settings().drain
+        # Hindsight drops synchronous work with its connection, and a replace does no harm twice.
+        patience = drain.submit_timeout_seconds if run.fingerprint.before is None else drain.op_deadline_seconds
+        stored = await self._read(operation, run, report)
+        verdict = judge(run, report.status, stored, arrived=True, patient=operation.seconds_in_doubt(now) < patience)
+        if verdict is Verdict.REPAIR:  # A repair is one item, and would give every fact the same tags.
+            return Verdict.UNKNOWABLE if report.status is Status.FAILED else Verdict.DELIVERED
+        return verdict
