@@ -75,7 +75,7 @@ limits:
   queue_bytes: 4GiB             # 503 with Retry-After.
 
 admin:
-  # Where flush, pause, resume and the bare counts need no token.
+  # Where the bare counts need no token. Nor do flush, pause and resume, unless Hindsight itself needs a key.
   trusted_networks: [127.0.0.0/8, "::1"]
 
 monitoring:

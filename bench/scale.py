@@ -28,17 +28,19 @@ def retain(document, size, **item):
     return {"items": [{"document_id": document, "content": "lorem ipsum " * (size // 12), **item}], "async": True}
 
 
-def fill(gate, documents):
+def fill(gate, writes, banks=BANKS):
     """Through the gate's own intake, but without HTTP, which would take minutes."""
     gate.data.mkdir()
     file.prepare(gate.data / "queue.db", file.migrations())
     rules = parsing.Rules(64, 100, 1 << 20)
     with closing(sqlite3.connect(gate.data / "queue.db")) as db, db:
         db.row_factory = sqlite3.Row
-        for number in range(documents):
-            body = json.dumps(retain(str(uuid.uuid4()), 10_000)).encode()
+        for number, (name, size, mode) in enumerate(writes):
+            body = json.dumps(retain(name, size, update_mode=mode)).encode()
             parsed = parsing.parse_retain(body, "application/json", rules, time.time(), lambda: str(uuid.uuid4()))
-            intake.accept(db, [intake.Arrival(parsed, f"bank-{number % BANKS}", Caller.of([]), time.time())], 1 << 40)
+            intake.accept(
+                db, [intake.Arrival(parsed, f"bank-{number % banks}", Caller.of([]), time.time(), time.time())], 1 << 40
+            )
 
 
 def timed(work):
@@ -52,7 +54,7 @@ def choosing(gate):
     situation = policy.Situation(time.time(), settings.schedule, settings.drain)
     with file.read_only(gate.data / "queue.db") as db:
         return min(
-            timed(lambda: policy.choose(backlog.candidates(db, time.time(), [], {}).documents, situation))
+            timed(lambda: policy.choose(backlog.candidates(db, time.time(), [], [], {}).documents, situation))
             for _ in range(3)
         )
 
@@ -135,8 +137,8 @@ def large_replaces(gate):
 def main():
     with scratch() as folder, instant_hindsight(folder) as upstream:
         small, large = hsgate(folder / "small", upstream), hsgate(folder / "large", upstream)
-        fill(small, SMALL)
-        fill(large, LARGE)
+        for gate, count in ((small, SMALL), (large, LARGE)):
+            fill(gate, [(str(uuid.uuid4()), 10_000, "replace") for _ in range(count)])
         with small, large:
             table("Median cost", ["Work", f"{SMALL:,} documents, ms", f"{LARGE:,}, ms", "Ratio"], costs(small, large))
             rows = [("The 10,000th append ÷ a first", f"{last_append_over_first(large):.2f}")]

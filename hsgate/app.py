@@ -8,6 +8,7 @@ from twisted.internet.interfaces import IReactorTime
 from twisted.web.iweb import IAgent
 
 from hsgate import maintenance
+from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.core.writes import Kind
 from hsgate.drain.controls import Controls
@@ -18,21 +19,24 @@ from hsgate.drain.kinds.retain import RetainKind
 from hsgate.drain.kinds.same_id_batch import SameIdBatchKind
 from hsgate.drain.loop import Drain, Worker
 from hsgate.drain.reconciler import Reconciler
+from hsgate.drain.revocations import Revocations
 from hsgate.drain.scheduler import Scheduler
 from hsgate.drain.submitter import Submitter
 from hsgate.drain.telemetry import DrainTelemetry
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import HttpClient
+from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.routes import Route
 from hsgate.hindsight.server_info import ServerInfo
 from hsgate.hindsight.tokens import CountWithinLimit
+from hsgate.memory.deliver_first import DeliverFirst
 from hsgate.memory.documents import Documents
 from hsgate.memory.failed_reads import FailedReads
 from hsgate.memory.listing import Listing
 from hsgate.memory.operations import Operations
 from hsgate.memory.retains import Offload, Retains
-from hsgate.memory.urgency import Urgency
+from hsgate.store import meta
 from hsgate.store.database import Database, Pool, Reserve
 from hsgate.telemetry.metrics import Metrics
 from hsgate.telemetry.tracing import Tracer
@@ -49,9 +53,11 @@ from hsgate.web.site import GateSite
 class World:
     """All that the gate knows of time, chance, disks, threads and networks. The simulation supplies its own."""
 
-    clock: IReactorTime
+    monotonic: IReactorTime
+    wall: Callable[[], float]
     new_id: Callable[[], str]
     pool: Pool
+    readers: Pool
     reserve: Reserve
     agent: IAgent
     proxy_agent: IAgent
@@ -59,6 +65,7 @@ class World:
     offload: Offload
     tracer: Tracer
     token: str
+    most_connections: int
     on_damage: Callable[[], None]
 
 
@@ -69,17 +76,19 @@ class Gate(MultiService):
     def __init__(self, initial: Settings, world: World) -> None:
         super().__init__()
         self.settings = initial
-        clock, metrics, tracer, base_url = world.clock, Metrics(), world.tracer, initial.hindsight_base_url
+        self.clock = clock = Clock(world.monotonic, world.wall)
+        metrics, tracer, base_url = Metrics(), world.tracer, initial.hindsight_base_url
 
         def settings() -> Settings:
             return self.settings
 
-        database = Database(world.pool, reserve=world.reserve, on_damage=world.on_damage,
+        database = Database(world.pool, readers=world.readers, reserve=world.reserve, on_damage=world.on_damage,
                             max_bytes=lambda: settings().limits.queue_bytes)
-        http = HttpClient(world.agent, clock)
-        hindsight = Hindsight(http=http, base_url=base_url, clock=clock,
+        http, keys = HttpClient(world.agent, clock), Keys(database)
+        hindsight = Hindsight(http=http, keys=keys, base_url=base_url, clock=clock,
                               timeout=lambda: settings().drain.submit_timeout_seconds)
-        banks, server = Banks(hindsight, database, clock), ServerInfo(hindsight, database)
+        banks = Banks(hindsight=hindsight, keys=keys, database=database, clock=clock)
+        server = ServerInfo(hindsight, database)
 
         controls, telemetry = Controls(database, clock), DrainTelemetry(metrics, tracer, clock)
         scheduler = Scheduler(database=database, controls=controls, http=http, settings=settings, clock=clock)
@@ -90,46 +99,51 @@ class Gate(MultiService):
         }
         submitter = Submitter(database=database, hindsight=hindsight, banks=banks, settings=settings, clock=clock,
                               count_within_limit=world.count_within_limit, new_id=world.new_id, metrics=metrics)
+        revocations = Revocations(database=database, hindsight=hindsight, banks=banks, kinds=kinds, clock=clock)
         reconciler = Reconciler(database=database, hindsight=hindsight, banks=banks, settings=settings, clock=clock,
-                                telemetry=telemetry)
+                                revocations=revocations, telemetry=telemetry)
         delivery = Delivery(database=database, banks=banks, kinds=kinds, submitter=submitter, reconciler=reconciler,
                             clock=clock)
         workers: dict[Kind, Worker] = dict.fromkeys(kinds, delivery)
         workers[Kind.CONSOLIDATION] = ConsolidationKind(database=database, hindsight=hindsight, settings=settings,
-                                                        clock=clock, metrics=metrics)
+                                                        keys=keys, clock=clock, metrics=metrics)
         drain = Drain(scheduler=scheduler, workers=workers, hindsight=hindsight, settings=settings, clock=clock,
                       telemetry=telemetry)
 
         failed_reads = FailedReads(clock)
-        urgency = Urgency(database=database, drain=drain, settings=settings, clock=clock)
-        retains = Retains(database=database, banks=banks, server=server, failed_reads=failed_reads, urgency=urgency,
-                          offload=world.offload, new_id=world.new_id, settings=settings, clock=clock, metrics=metrics,
-                          tracer=tracer)
-        documents = Documents(database=database, banks=banks, clock=clock)
-        listing = Listing(database=database, banks=banks, hindsight=hindsight, server=server)
+        deliver_first = DeliverFirst(database=database, drain=drain, settings=settings, clock=clock)
+        retains = Retains(database=database, banks=banks, server=server, failed_reads=failed_reads, drain=drain,
+                          deliver_first=deliver_first, offload=world.offload, new_id=world.new_id, settings=settings,
+                          clock=clock, metrics=metrics, tracer=tracer)
+        documents = Documents(database=database, banks=banks, revocations=revocations, deliver_first=deliver_first,
+                              clock=clock)
+        listing = Listing(database=database, banks=banks, hindsight=hindsight, server=server, documents=documents,
+                          deliver_first=deliver_first)
         operations = Operations(database=database, banks=banks, drain=drain, settings=settings, clock=clock)
 
         rest = Rest(retains=retains, documents=documents, listing=listing, operations=operations, banks=banks,
                     server=server, hindsight=hindsight, settings=settings)
         status = Status(database=database, drain=drain, scheduler=scheduler, server=server, settings=settings)
         admin = Admin(database=database, controls=controls, drain=drain, status=status, token=world.token,
-                      settings=settings, clock=clock)
-        monitoring = Monitoring(database=database, drain=drain, status=status, metrics=metrics, clock=clock,
-                                started=clock.seconds())
+                      server=server, settings=settings, clock=clock)
+        monitoring = Monitoring(database=database, drain=drain, status=status, metrics=metrics, clock=clock)
         proxy = Proxy(world.proxy_agent, base_url, timeout=lambda: settings().proxy_timeout_seconds, clock=clock)
         router = Router(own={Route.ADMIN: admin.app.resource(), Route.MONITORING: monitoring.app.resource()},
-                        rest=rest, proxy=proxy, banks=banks, scheduler=scheduler, failed_reads=failed_reads,
+                        rest=rest, proxy=proxy, banks=banks, keys=keys, scheduler=scheduler, failed_reads=failed_reads,
                         settings=settings, clock=clock, metrics=metrics)
 
-        self.site = GateSite(router.handle, lambda: settings().limits, clock)
+        self.site = GateSite(router.handle, limits=lambda: settings().limits, most_connections=world.most_connections,
+                             clock=clock)
         self.database, self.drain, self.scheduler = database, drain, scheduler
-        self._loaders = [database.load, controls.load, scheduler.load, server.load, retains.load]
-        for service in (*maintenance.services(database, server, banks, clock), drain):
+        self._loaders = [part.load for part in (database, keys, controls, scheduler, server, retains, documents)]
+        tasks = maintenance.services(database=database, server=server, banks=banks, settings=settings, clock=clock)
+        for service in (*tasks, drain):
             service.setServiceParent(self)
     # fmt: on
 
     async def load(self) -> None:
         """Read back what the last run left. It must finish before the site takes a request."""
+        self.clock.resume(await self.database.read(meta.get, "skew", 0))
         for load in self._loaders:
             await load()
 

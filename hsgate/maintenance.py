@@ -4,21 +4,24 @@ from collections.abc import Awaitable, Callable
 
 from twisted.application.internet import TimerService
 from twisted.internet.defer import CancelledError, Deferred
-from twisted.internet.interfaces import IReactorTime
 
+from hsgate.clock import Clock
+from hsgate.config.settings import Settings
 from hsgate.core.errors import StoreUnavailable
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Unavailable
 from hsgate.hindsight.server_info import ServerInfo
-from hsgate.store import receipts
+from hsgate.store import meta, receipts
 from hsgate.store.database import Database
 from hsgate.telemetry import logs
+
+_QUEUE_BYTES_PER_RECEIPT = 4096  # So that receipts take about a twentieth of the queue at most.
 
 
 class Periodic(TimerService):
     """Outlives its task's errors, and cancels the task when it is stopped."""
 
-    def __init__(self, seconds: float, task: Callable[[], Awaitable[None]], clock: IReactorTime) -> None:
+    def __init__(self, seconds: float, task: Callable[[], Awaitable[None]], clock: Clock) -> None:
         super().__init__(seconds, self._begin, task)
         self.clock = clock
 
@@ -40,17 +43,25 @@ class Periodic(TimerService):
         return self._running
 
 
-def services(database: Database, server: ServerInfo, banks: Banks, clock: IReactorTime) -> list[Periodic]:
+def services(
+    *, database: Database, server: ServerInfo, banks: Banks, settings: Callable[[], Settings], clock: Clock
+) -> list[Periodic]:
+    saved_skew = clock.skew
+
+    async def save_skew() -> None:
+        nonlocal saved_skew
+        if (skew := clock.skew) != saved_skew:
+            await database.write(meta.put, "skew", skew)
+            saved_skew = skew
+
     async def check_hindsight() -> None:
-        if (await server.ask()).ok:
+        if await server.check():
             await banks.catch_up()
 
     async def expire_receipts() -> None:
-        while await database.write(receipts.expire, clock.seconds()):
+        kept = settings().limits.queue_bytes // _QUEUE_BYTES_PER_RECEIPT
+        while await database.write(receipts.expire, clock.wall(), kept):
             pass
 
-    return [
-        Periodic(2, database.vacuum, clock),
-        Periodic(30, check_hindsight, clock),
-        Periodic(600, expire_receipts, clock),
-    ]
+    tasks = ((2, database.vacuum), (2, save_skew), (30, check_hindsight), (600, expire_receipts))
+    return [Periodic(seconds, task, clock) for seconds, task in tasks]

@@ -68,9 +68,15 @@ class GateService(Service):
         with suppress(OSError):  # A full disk must not stop the drain that would empty it.
             self.folder.address.touch(mode=0o600)
             self.folder.address.write_text(address + "\n")
-        now = self.reactor.seconds()
+        now = self.gate.clock.seconds()
         opening = (schedule := self.gate.scheduler.schedule).next_opening(now)
-        when = "now" if schedule.current(now) else iso(opening, schedule.zone) if opening else "never"
+        when = (
+            "now"
+            if schedule.current(now)
+            else iso(round(opening + schedule.skew), schedule.zone)
+            if opening
+            else "never"
+        )
         logs.info("started", listen=address, queue=self.folder.queue, next_window=when)
         self.notifier.send("READY=1")
         if self.notifier.watchdog_seconds:
@@ -103,7 +109,7 @@ class GateService(Service):
         logs.info("reloaded", needs_restart=",".join(fixed) or None)
 
     def _feed_watchdog(self) -> None:
-        if self.reactor.seconds() - self.gate.drain.last_tick < _STALE_TICK_SECONDS:
+        if self.gate.clock.seconds() - self.gate.drain.last_tick < _STALE_TICK_SECONDS:
             self.notifier.send("WATCHDOG=1")
 
 

@@ -3,13 +3,14 @@
 import ctypes
 import os
 import platform
+import resource
 import sqlite3
 import sys
+import time
 import uuid
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from twisted.internet.defer import DeferredLock
 from twisted.internet.error import ReactorNotRunning
 from twisted.internet.threads import deferToThread
 from twisted.python import usage
@@ -26,6 +27,10 @@ from hsgate.systemd import Notifier
 from hsgate.telemetry.tracing import tracer_for
 
 _M_MMAP_THRESHOLD = -3
+_READERS = 3
+_MOST_CONNECTIONS = 1000
+_FILES_PER_CONNECTION = 3  # The client's socket, one to Hindsight, and a temporary file for a large body.
+_OTHER_FILES = 400
 
 
 class Options(usage.Options):
@@ -62,18 +67,23 @@ def makeService(options: Options) -> GateService:
 
     _limit_heap_growth()
     connections = Connections(reactor)
-    one_at_a_time = DeferredLock()  # Parsing a large body takes several times its size in memory.
+    # The reactor's own timers follow the wall clock, so a step back of an hour would stop them for an hour.
+    reactor.seconds = lambda: time.clock_gettime(time.CLOCK_BOOTTIME)
+    sys.setswitchinterval(0.001)  # A long read in a thread would add the default, 5 ms, to each step of a retain.
     world = World(
-        clock=reactor,
+        monotonic=reactor,
+        wall=time.time,
         new_id=lambda: str(uuid.uuid4()),
         pool=open_pool(folder.queue),
+        readers=open_pool(folder.queue, _READERS),
         reserve=folder,
         agent=connections.agent(),
         proxy_agent=connections.verbatim_agent(settings.hindsight_base_url),
         count_within_limit=tokens.count_within_limit,
-        offload=lambda parse: one_at_a_time.run(deferToThread, parse),
+        offload=deferToThread,
         tracer=tracer_for(os.environ),
         token=token,
+        most_connections=_most_connections(),
         on_damage=lambda: fail(file.damaged(folder.queue)),
     )
     return GateService(
@@ -84,6 +94,13 @@ def makeService(options: Options) -> GateService:
         fail=fail,
         reactor=reactor,
     )
+
+
+def _most_connections() -> int:
+    wanted = _MOST_CONNECTIONS * _FILES_PER_CONNECTION + _OTHER_FILES
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files := max(soft, min(wanted, hard)), hard))
+    return max(min((files - _OTHER_FILES) // _FILES_PER_CONNECTION, _MOST_CONNECTIONS), 16)
 
 
 def _limit_heap_growth() -> None:

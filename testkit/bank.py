@@ -6,6 +6,12 @@ from urllib.parse import quote
 
 from testkit.processes import wait_for
 
+SECRET = "AKIAIOSFODNN7EXAMPLE"  # From AWS's documentation.
+
+
+def defense(action):
+    return {"enabled": True, "rules": [{"on": "sensitive_data", "action": action}]}
+
 
 def prose(size, seed=0):
     words = random.Random(seed)
@@ -46,6 +52,9 @@ class Bank:
     def text(self, name):
         return self.document("GET", name).json().get("original_text")
 
+    def ids(self):
+        return {row["id"] for row in self.call("GET", "/documents").json()["items"]}
+
     def facts(self, name):
         return self.call("GET", "/memories/list", params={"document_id": name, "limit": 1000}).json()["items"]
 
@@ -58,6 +67,9 @@ class Bank:
 
         wait_for(lambda: not (busy("pending") or busy("processing") or busy("pending")), seconds)
 
-    def consolidates_by_itself(self, does):
+    def configure(self, **updates):
         self.call("PUT", json={}).raise_for_status()
-        self.call("PATCH", "/config", json={"updates": {"enable_auto_consolidation": does}}).raise_for_status()
+        self.call("PATCH", "/config", json={"updates": updates}).raise_for_status()
+
+    def consolidates_by_itself(self, does):
+        self.configure(enable_auto_consolidation=does)

@@ -40,7 +40,7 @@ def answer(request):
 
 
 def think(kind, prompt):
-    call = {"start": time.time(), "end": None, "kind": kind, "prompt_chars": len(prompt)}
+    call = {"start": time.time(), "end": None, "kind": kind, "prompt_chars": len(prompt), "tail": prompt[-3000:]}
     CALLS.append(call)
     time.sleep(CONTROL["delay"] + CONTROL["seconds_per_char"] * len(prompt))
     call["end"] = time.time()

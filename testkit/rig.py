@@ -72,7 +72,9 @@ class Rig:
             "EMBEDDINGS_OPENAI_BASE_URL": model,
             "EMBEDDINGS_OPENAI_MODEL": "stand-in",
             "RERANKER_PROVIDER": "rrf",
-            "WORKER_MAX_RETRIES": "0",
+            "WORKER_TASK_RETRY_BACKOFF_SECONDS": "1",
+            # Its sweep would consolidate one test's bank in the middle of another's count of model calls.
+            "CONSOLIDATION_RECONCILE_INTERVAL_SECONDS": "0",
             "WORKER_POLL_INTERVAL_MS": "50",
             "LOG_LEVEL": "warning",
         }

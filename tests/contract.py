@@ -3,13 +3,15 @@
 The quick and end-to-end suites import these tests, and give them `server` and `locked_server`.
 """
 
+import time
 import uuid
 
 import pytest
 
 from hsgate.core.outcome import Status, read_status
+from hsgate.core.schema import date_of
 from hsgate.core.text import appended, digest
-from testkit.bank import Bank, prose
+from testkit.bank import SECRET, Bank, defense, prose
 from testkit.processes import wait_for
 from testkit.rig import OLDEST
 
@@ -170,3 +172,68 @@ def test_a_key_is_bare_or_bearer_and_version_needs_none(locked_server):
 
     assert [status(key) for key in ("right-key", "Bearer right-key", "wrong", None)] == [200, 200, 401, 401]
     assert "api_version" in locked_server.http.get("/version").json()
+
+
+def parked_child(bank, server):
+    server.control(fail_on="POISON")
+    operation = bank.append("d", "POISON")
+    (child,) = read_status(bank.operation(operation)).children
+    wait_for(lambda: (shown := bank.operation(child))["status"] == "pending" and shown["next_retry_at"])
+    server.control(fail_on=None)
+    return operation, child
+
+
+def test_a_failure_is_parked_and_then_run_again(bank, server):
+    operation, _ = parked_child(bank, server)
+    assert (bank.outcome(operation), bank.text("d")) == ("completed", "POISON")
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "bank deleted"])
+def test_a_parked_child_can_be_stopped_for_certain(bank, server, ending):
+    operation, child = parked_child(bank, server)
+    bank.call("DELETE", f"/operations/{child}" if ending == "cancelled" else "").raise_for_status()
+    if ending == "cancelled":
+        report = read_status(bank.operation(operation) | {"child_operations": [bank.operation(child)]})
+        assert (report.status, "Error code: 400" in report.error) == (Status.FAILED, True)
+    time.sleep(1.5)  # Past its retry.
+    assert bank.text("d") is None
+
+
+def test_a_failed_operation_can_be_run_again_until_it_is_deleted(bank, server):
+    server.control(fail_on="POISON")
+    kept, deleted = bank.append("kept", "POISON"), bank.append("deleted", "POISON")
+    assert [bank.outcome(kept), bank.outcome(deleted)] == ["failed", "failed"]
+    server.control(fail_on=None)
+    for name in (*read_status(bank.operation(deleted)).children, deleted):
+        bank.call("DELETE", f"/operations/{name}/delete").raise_for_status()
+    assert bank.call("POST", f"/operations/{deleted}/retry").status_code == 404
+    (child,) = read_status(bank.operation(kept)).children
+    bank.call("POST", f"/operations/{child}/retry").raise_for_status()
+    assert wait_for(lambda: bank.text("kept")) == "POISON"
+
+
+def test_a_deleted_bank_forgets_its_ids(bank):
+    chosen = str(uuid.uuid4())
+    for _ in range(2):
+        bank.retain({"content": "text", "document_id": "d"}, operation_id=chosen).raise_for_status()
+        assert (bank.outcome(chosen), bank.text("d")) == ("completed", "text")
+        bank.settle()
+        bank.call("DELETE").raise_for_status()
+
+
+def test_a_redacted_document_has_a_marker_and_the_timestamp_of_its_last_write(bank):
+    bank.configure(memory_defense=defense("redact"))
+    for stamp in ("2024-01-15T10:30:00.123456-08:00", "2024-01-16T10:30:00Z"):
+        bank.outcome(bank.append("d", f"the key is {SECRET}", timestamp=stamp))
+        document = bank.document("GET", "d").json()
+        assert date_of(document["retain_params"]["event_date"]) == date_of(stamp)
+    assert document["original_text"] == "\n".join(["the key is [REDACTED:aws_access_key]"] * 2)
+
+
+def test_settings_that_refuse_a_retain(bank):
+    bank.configure(memory_defense=defense("block"), store_document_text=False)
+    assert bank.retain({"content": "text", "document_id": "d", "update_mode": "append"}).status_code == 400
+    assert bank.retain({"content": SECRET}, **{"async": False}).status_code == 422
+    blocked = bank.submit("d", SECRET)
+    assert bank.outcome(blocked) == "failed"
+    assert "blocked by Memory Defense" in read_status(bank.operation(blocked)).error

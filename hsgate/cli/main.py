@@ -154,13 +154,18 @@ def resume(as_json: bool) -> None:
 @scoped
 @one_write
 @click.option("--new-key", is_flag=True, help="Ask for a key to send them with, or read it from standard input.")
+@click.option("--caller", metavar="ID", help="Only this caller's writes. --new-key lists the ids if there are several.")
 @reporting
-def retry(bank: str | None, document: str | None, write: int | None, new_key: bool, as_json: bool) -> None:
+def retry(
+    bank: str | None, document: str | None, write: int | None, caller: str | None, new_key: bool, as_json: bool
+) -> None:
     """Put set-aside writes back in the queue."""
-    key = None
-    if new_key:  # Never an argument, where other users and the shell's history would see it.
+    api, key = _api(), None
+    if new_key:
+        caller = caller or _choose_caller(api.get("callers", bank=bank, document=document, write=write)["items"])
+        # Never an argument, where other users and the shell's history would see it.
         key = click.prompt("New key", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.readline().strip()
-    done = _api().post("retry", bank=bank, document=document, write=write, key=key)
+    done = api.post("retry", bank=bank, document=document, write=write, caller=caller, key=key)
     _print_done(done, as_json, "Queued again", "they would overwrite newer content. Export or drop them")
 
 
@@ -226,6 +231,16 @@ def page() -> None:
     click.echo(url)
     if sys.stdout.isatty():
         click.launch(url)
+
+
+def _choose_caller(callers: list[Json]) -> str | None:
+    if len(callers) < 2:
+        return None
+    click.echo("\n".join(["These writes were made with several keys.", *render.callers(callers)]), err=True)
+    if not sys.stdin.isatty():
+        raise click.UsageError("Say whose key is new, with --caller ID.")
+    number = click.prompt("Whose key is new", type=click.IntRange(1, len(callers)), err=True)
+    return str(callers[number - 1]["caller"])
 
 
 def _folder() -> Folder:

@@ -110,6 +110,11 @@ def writes(items: Sequence[Json]) -> Iterator[str]:
             yield f"    {printable(json.dumps(item['content'], ensure_ascii=False))}"
 
 
+def callers(items: Sequence[Json]) -> Iterator[str]:
+    rows = [(n, i["caller"], i["writes"], moment(i["first_at"]), ", ".join(i["banks"])) for n, i in enumerate(items, 1)]
+    return _table(("", "CALLER", "WRITES", "SINCE", "BANKS"), rows)
+
+
 def _fit(report: Json) -> str:
     if report["estimated_seconds"] is None:
         return "; how long the backlog takes is known after the first operation"

@@ -23,7 +23,7 @@ class Traffic:
 
     def holds_until(self, now: float, quiet: float) -> float:
         """Constant traffic holds the drain only in every other period, so that it cannot starve the queue."""
-        until = (now if self.running else min(self.last, now)) + quiet
+        until = (now if self.running else self.last) + quiet
         if until <= now:
             return -inf
         turn = quiet * _TURN_IN_QUIET_PERIODS

@@ -5,11 +5,11 @@ would have left one by one.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from datetime import datetime, tzinfo
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from itertools import takewhile
 
-from hsgate.core.schema import parse_timestamp
+from hsgate.core.schema import date_of, parse_timestamp
 from hsgate.core.text import appended, digest, turns_of
 from hsgate.core.writes import Fingerprint, Json, Kind, Mode, RemoteDocument, Write
 
@@ -23,17 +23,17 @@ class Submission:
     fingerprint: Fingerprint
 
 
-def first_run(writes: Sequence[Write], stored: RemoteDocument | None, zone: tzinfo) -> list[Write]:
+def first_run(writes: Sequence[Write], stored: RemoteDocument | None) -> list[Write]:
     """The longest run of first writes that one request can reproduce, before any limit on tokens."""
     head = writes[0]
     if head.landed:
         return list(takewhile(lambda write: write.landed == head.landed, writes))
     if not _is_plain(head):
         return [head]
-    key = _merge_key(head, zone)
+    key = _merge_key(head)
     run = [
         head,
-        *takewhile(lambda w: w.mode is Mode.APPEND and _is_plain(w) and _merge_key(w, zone) == key, writes[1:]),
+        *takewhile(lambda w: w.mode is Mode.APPEND and _is_plain(w) and _merge_key(w) == key, writes[1:]),
     ]
     if head.mode is Mode.APPEND and stored and stored.text is None:
         # Only plain text joins the same way whatever is stored.
@@ -59,6 +59,15 @@ def joins_as_lines(stored: RemoteDocument | None) -> bool:
 
 
 def compose(run: Sequence[Write], stored: RemoteDocument | None, *, oversized: bool = False) -> Submission:
+    submission = _compose(run, stored, oversized)
+    items = submission.body["items"]
+    once = replace(run[0], body=submission.body).applied_to(None)
+    alone = [digest(once), *([digest(appended(once, [once]))] if submission.fingerprint.twice else [])]
+    marks = replace(submission.fingerprint, alone=alone, date=date_of(items[0]["timestamp"]))
+    return Submission(submission.body, marks)
+
+
+def _compose(run: Sequence[Write], stored: RemoteDocument | None, oversized: bool) -> Submission:
     head = run[0]
     before = stored.text if stored else None
     if head.landed and before:
@@ -99,12 +108,10 @@ def _is_plain(write: Write) -> bool:
     return write.kind is Kind.RETAIN and not write.landed and isinstance(write.items[0]["content"], str)
 
 
-def _merge_key(write: Write, zone: tzinfo) -> object:
+def _merge_key(write: Write) -> object:
     """Equal for writes that may share a run."""
     (item,) = write.items
     moment = parse_timestamp(item["timestamp"])
-    if isinstance(moment, datetime):
-        moment = moment.astimezone(zone) if moment.tzinfo else moment
     return (
         write.caller,
         write.overtaken,

@@ -7,6 +7,7 @@ from hsgate.core.drain_settings import DrainSettings
 from hsgate.core.writes import Run
 
 _FAILURES_THAT_MEAN_OUTAGE = 3
+_PERMANENT = "blocked by Memory Defense"
 _TRANSIENT = re.compile(r"connect|timeout|timed out|rate.?limit|unavailable|(code:|HTTP) (429|5\d\d)", re.IGNORECASE)
 
 
@@ -19,7 +20,7 @@ class Narrow:
 
 @dataclass(frozen=True, slots=True)
 class BackOff:
-    seconds: float
+    until: float
     spends_attempt: bool
 
 
@@ -36,9 +37,11 @@ def is_outage(error: str, models_answer: bool | None, documents_failing: int) ->
     return not models_answer or all(signs)
 
 
-def after_failure(run: Run, drain: DrainSettings, *, outage: bool) -> Narrow | BackOff | SetAside:
+def after_failure(
+    run: Run, error: str, drain: DrainSettings, now: float, *, outage: bool
+) -> Narrow | BackOff | SetAside:
     if not outage and run.writes > 1 and not run.repair:  # A repair sends the whole document, however few its writes.
         return Narrow(run.writes // 2)
-    if not outage and run.attempts + 1 >= drain.max_attempts:
+    if not outage and (run.attempts + 1 >= drain.max_attempts or _PERMANENT in error):
         return SetAside()
-    return BackOff(drain.retry_wait(run.failures + 1), spends_attempt=not outage)
+    return BackOff(now + drain.retry_wait(run.failures + 1), spends_attempt=not outage)

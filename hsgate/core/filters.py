@@ -6,7 +6,17 @@ from dataclasses import dataclass
 from hsgate.core.times import epoch
 from hsgate.core.writes import Json
 
-_LISTED = ("id", "bank_id", "content_hash", "created_at", "updated_at", "memory_unit_count", "tags")
+_LISTED = (
+    "id",
+    "bank_id",
+    "content_hash",
+    "created_at",
+    "updated_at",
+    "memory_unit_count",
+    "tags",
+    "retain_params",
+    "document_metadata",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,8 +32,8 @@ class Filter:
     end: float | None = None
 
     @property
-    def needs_only_tags(self) -> bool:
-        return not self.search and self.start is None and self.end is None
+    def needs_only_search(self) -> bool:
+        return not self.tags and self.tags_match != "exact" and self.start is None and self.end is None
 
     def admits_tags(self, tags: Sequence[str]) -> bool:
         if self.tags_match == "exact":
@@ -32,24 +42,24 @@ class Filter:
             return not self.tags or not self.tags_match.endswith("_strict")
         return self.tags <= set(tags) if self.tags_match.startswith("all") else not self.tags.isdisjoint(tags)
 
-    def matched_fields(self, document: Json) -> list[str]:
-        fields = ("id", "original_text") if self.searches_text else ("id",)
-        return [name for name in fields if self.search and self.search.lower() in (document[name] or "").lower()]
+    def admits(self, tags: Sequence[str], moment: float) -> bool:
+        """Apart from the search."""
+        in_time = (self.start is None or moment >= self.start) and (self.end is None or moment < self.end)
+        return in_time and self.admits_tags(tags)
 
-    def admits(self, document: Json) -> bool:
-        moment = epoch(document[self.time_field])
-        return (
-            self.admits_tags(document["tags"])
-            and (not self.search or bool(self.matched_fields(document)))
-            and (self.start is None or moment >= self.start)
-            and (self.end is None or moment < self.end)
-        )
+    def matched_fields(self, name: str, *, in_text: bool) -> list[str]:
+        found = {"id": self.search.lower() in name.lower(), "original_text": self.searches_text and in_text}
+        return [field for field, matched in found.items() if matched and self.search]
 
     def row(self, document: Json) -> Json:
-        """A document as a listing shows it."""
-        return {key: document[key] for key in _LISTED} | {
-            "text_length": len(document["original_text"] or ""),
-            "retain_params": document.get("retain_params"),
-            "document_metadata": document.get("document_metadata"),
-            "matched_fields": self.matched_fields(document),
-        }
+        in_text = self.search.lower() in (document["original_text"] or "").lower()
+        return row_of(document) | {"matched_fields": self.matched_fields(document["id"], in_text=in_text)}
+
+    def holds(self, row: Json) -> bool:
+        return self.admits(row["tags"], epoch(row[self.time_field])) and bool(row["matched_fields"] or not self.search)
+
+
+def row_of(document: Json) -> Json:
+    """A document as a listing shows it."""
+    length = len(document["original_text"]) if document["original_text"] else document.get("text_length") or 0
+    return {key: document.get(key) for key in _LISTED} | {"text_length": length}

@@ -24,6 +24,9 @@ class WriteState(StrEnum):
     SUBMITTED_SET_ASIDE = auto()
     REVOKED_SET_ASIDE = auto()
     SUPERSEDED = auto()
+    """A later replace is to go in its place. It is kept in case that replace is never delivered."""
+    ABSORBED = auto()
+    """Superseded too often to be kept."""
     DELIVERED = auto()
     CANCELLED = auto()
 
@@ -36,6 +39,8 @@ class OperationState(StrEnum):
     """It was still running at its deadline."""
     IN_DOUBT = auto()
     """Hindsight does not show it running, but a worker there may yet store it."""
+    ABANDONED = auto()
+    """It has failed, and is being deleted from Hindsight so that nobody can run it again."""
 
 
 class Change(Enum):
@@ -45,6 +50,8 @@ class Change(Enum):
     """Its operation can no longer land, and has not delivered it."""
     FIND_STORED = auto()
     SUPERSEDE = auto()
+    REVIVE = auto()
+    ABSORB = auto()
     GIVE_UP = auto()
     REFUSE_KEY = auto()
     CANCEL = auto()
@@ -56,6 +63,7 @@ class Change(Enum):
     ACKNOWLEDGE = auto()
     TIME_OUT = auto()
     DOUBT = auto()
+    ABANDON = auto()
 
 
 S = TypeVar("S", WriteState, OperationState)
@@ -66,6 +74,14 @@ _REMOVED = {C.DELETE: W.CANCELLED, C.DROP: W.CANCELLED}
 TRANSITIONS: dict[WriteState | OperationState, dict[Change, WriteState] | dict[Change, OperationState]] = {
     W.WAITING: {**_UNSENT, **_REMOVED, C.CANCEL: W.CANCELLED, C.FIND_STORED: W.NEEDS_REPAIR},
     W.NEEDS_REPAIR: {**_UNSENT, **_REMOVED},
+    W.SUPERSEDED: {
+        C.REVIVE: W.WAITING,
+        C.ABSORB: W.ABSORBED,
+        C.DELIVER: W.DELIVERED,
+        C.REFUSE_KEY: W.SET_ASIDE,
+        C.CANCEL: W.CANCELLED,
+        **_REMOVED,
+    },
     W.SUBMITTED: {
         C.SUBMIT: W.SUBMITTED,
         C.DELIVER: W.DELIVERED,
@@ -78,16 +94,17 @@ TRANSITIONS: dict[WriteState | OperationState, dict[Change, WriteState] | dict[C
     W.SET_ASIDE: {C.RETRY: W.WAITING, **_REMOVED},
     W.SUBMITTED_SET_ASIDE: {C.RETRY: W.SUBMITTED, C.DELETE: W.REVOKED, C.DROP: W.CANCELLED},
     W.REVOKED_SET_ASIDE: {C.RETRY: W.REVOKED, C.DROP: W.CANCELLED},
-    Op.PREPARED: {C.ACKNOWLEDGE: Op.ACCEPTED, C.DOUBT: Op.IN_DOUBT},
-    Op.ACCEPTED: {C.TIME_OUT: Op.OVERDUE, C.DOUBT: Op.IN_DOUBT},
-    Op.OVERDUE: {C.DOUBT: Op.IN_DOUBT},
-    Op.IN_DOUBT: {},
+    Op.PREPARED: {C.ACKNOWLEDGE: Op.ACCEPTED, C.DOUBT: Op.IN_DOUBT, C.ABANDON: Op.ABANDONED},
+    Op.ACCEPTED: {C.TIME_OUT: Op.OVERDUE, C.DOUBT: Op.IN_DOUBT, C.ABANDON: Op.ABANDONED},
+    Op.OVERDUE: {C.DOUBT: Op.IN_DOUBT, C.ABANDON: Op.ABANDONED},
+    Op.IN_DOUBT: {C.ABANDON: Op.ABANDONED},
+    Op.ABANDONED: {},
 }
 
 
 class Names(NamedTuple):
     operator: str | None
-    """In reports and exports. None for a final state."""
+    """In reports and exports. None if they leave it out."""
     receipt: str
     """To a client that polls."""
 
@@ -100,7 +117,8 @@ NAMES = {
     W.SET_ASIDE: Names("set_aside", "failed"),
     W.SUBMITTED_SET_ASIDE: Names("set_aside", "failed"),
     W.REVOKED_SET_ASIDE: Names("set_aside", "cancelled"),
-    W.SUPERSEDED: Names(None, "pending"),  # Its receipt follows the replace that superseded it.
+    W.SUPERSEDED: Names(None, "pending"),
+    W.ABSORBED: Names(None, "pending"),  # Its receipt follows the replace after it.
     W.DELIVERED: Names(None, "completed"),
     W.CANCELLED: Names(None, "cancelled"),
 }

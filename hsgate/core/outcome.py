@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from hsgate.core.text import digest
+from hsgate.core.times import epoch
 from hsgate.core.writes import Fingerprint, Json, RemoteDocument, Run
 
 
@@ -28,34 +29,49 @@ class Report:
     extraction_errors: int = 0
     created_at: str | None = None
     children: tuple[str, ...] = ()
+    parked: dict[str, float] = field(default_factory=dict)
+    """Children that have failed, each with the time at which Hindsight will try it again."""
     submitted_bytes: int = 0
     """Set when this is Hindsight's acceptance of a submit."""
 
 
 def read_status(reply: Json) -> Report:
-    """The one place that knows what Hindsight's statuses mean."""
-    said = reply.get("status")
-    children = reply.get("child_operations") or []
-    parts = {child.get("status") for child in children}
+    """The one place that knows what Hindsight's statuses mean. A child may come with its own, fuller record."""
+    said, children = reply.get("status"), reply.get("child_operations") or []
+    parts = {"failed" if _was_cancelled_while_parked(child) else child.get("status") for child in children}
     if said == "not_found":
         status = Status.MISSING
     elif said == "completed":
         status = Status.DONE
-    elif said not in ("failed", "cancelled") or parts - {"completed", "failed", "cancelled"}:
+    elif parts - {"completed", "failed", "cancelled"}:
         status = Status.RUNNING  # Cancelling an operation leaves its children running.
+    elif said not in ("failed", "cancelled") and parts <= {"completed"}:
+        status = Status.RUNNING  # But before 1.0, one whose child was cancelled stays pending for good.
     elif parts == {"completed"}:
         status = Status.DONE
     elif "cancelled" in parts or (said == "cancelled" and not parts):
         status = Status.STOPPING
     else:
         status = Status.FAILED
+    errors = (each.get("error_message") for each in (*children, reply))
     return Report(
         status,
-        error=reply.get("error_message") or f"Hindsight reports the operation as {said}.",
+        error=next(filter(None, errors), f"Hindsight reports the operation as {said}."),
         extraction_errors=(reply.get("result_metadata") or {}).get("extraction_errors_count") or 0,
         created_at=reply.get("created_at"),
         children=tuple(child["operation_id"] for child in children if "operation_id" in child),
+        parked={c["operation_id"]: epoch(c["next_retry_at"]) for c in children if _is_parked(c)},
     )
+
+
+def _is_parked(child: Json) -> bool:
+    return child.get("status") == "pending" and bool(child.get("next_retry_at"))
+
+
+def _was_cancelled_while_parked(child: Json) -> bool:
+    """Then no worker had it. Both times are by Hindsight's own clock."""
+    retry, cancelled = child.get("next_retry_at"), child.get("updated_at")
+    return child.get("status") == "cancelled" and bool(retry and cancelled and epoch(cancelled) < epoch(retry))
 
 
 class Effect(Enum):
@@ -77,6 +93,20 @@ def effect_on(text: str | None, fingerprint: Fingerprint, known_digest: str | No
     # Somebody else has written too. If they only added to it, the expected text is how the document begins.
     start = text[: fingerprint.length]
     return Effect.LANDED if fingerprint.after in (digest(start), digest(start[:-1] + "]")) else Effect.UNCLEAR
+
+
+def is_redacted_form(stored: RemoteDocument, fingerprint: Fingerprint) -> bool:
+    """No digest matches a text that Hindsight has redacted. The last write to it is known by its timestamp."""
+    same_date = fingerprint.date is not None and (stored.date or "unset") == fingerprint.date
+    return same_date and "[REDACTED" in (stored.text or "") and stored.digest != fingerprint.before
+
+
+def is_stored_by(stored: RemoteDocument | None, fingerprint: Fingerprint) -> bool:
+    """Whether the document holds what the run stored, and nothing that anyone has written since."""
+    if stored is None or not fingerprint.alone:  # Format 1 did not record enough to tell.
+        return stored is not None
+    own = (fingerprint.after, fingerprint.twice, *fingerprint.alone)
+    return stored.digest in own or is_redacted_form(stored, fingerprint)
 
 
 class Verdict(Enum):
@@ -106,12 +136,13 @@ def judge(run: Run, status: Status, stored: RemoteDocument | None, *, arrived: b
     `patient`, one that is missing or stopping may yet land.
     """
     text, known_digest = (stored.text, stored.digest) if stored else ("", None)
-    effect = effect_on(text, run.fingerprint, known_digest)
+    redacted = stored and is_redacted_form(stored, run.fingerprint)
+    effect = Effect.LANDED if redacted else effect_on(text, run.fingerprint, known_digest)
     repair = Verdict.UNKNOWABLE if text is None else Verdict.REPAIR
     may_yet_land = patient and status in (Status.STOPPING, Status.MISSING)
 
     if run.revoked:
-        return Verdict.IN_DOUBT if may_yet_land and stored is None else Verdict.DISCARD
+        return Verdict.IN_DOUBT if may_yet_land and not is_stored_by(stored, run.fingerprint) else Verdict.DISCARD
     if status is Status.REFUSED:
         return Verdict.FAILED
     if status is Status.DONE:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from itertools import groupby
 
+from hsgate.core.filters import row_of
 from hsgate.core.outcome import Effect, effect_on
 from hsgate.core.schema import parse_timestamp
 from hsgate.core.text import appended, as_conversation, digest
@@ -51,6 +52,15 @@ def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None
         "retain_params": params,
         "observation_scopes": params.get("observation_scopes"),
     }
+
+
+def row_after(stored: Json | None, writes: Sequence[Write], run: Run | None, *, appends: bool) -> Json | None:
+    """The same for a listing's row, which has no text. After `appends` to one, the hash is not known."""
+    document = document_after(stored and stored | {"original_text": None}, writes, run)
+    row = document and row_of(document)
+    if row and stored and appends:
+        return row | {"content_hash": None, "text_length": (stored["text_length"] or 0) + 1 + row["text_length"]}
+    return row
 
 
 def _applied(text: str | None, writes: Sequence[Write]) -> str:

@@ -16,9 +16,10 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import to_json
 
+from hsgate.core.bank_settings import may_hold_secret
 from hsgate.core.errors import Refusal
 from hsgate.core.schema import AttachmentBlock, RetainRequest
-from hsgate.core.text import clean
+from hsgate.core.text import clean, text_of
 from hsgate.core.writes import Json, Kind, Mode, NewWrite, tags_of
 
 _JSON_TYPE = re.compile(r"\s*application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
@@ -35,7 +36,8 @@ class Rules:
     max_depth: int
     max_items: int
     max_bytes: int
-    shared_ids: bool = True
+    shared_ids: bool | None = True
+    """None while that is not known."""
     content_blocks: bool = True
 
 
@@ -48,6 +50,11 @@ class Retain:
     """The caller's own operation id, which makes sending the request again harmless."""
     digest: str | None
     """Of a synchronous request with such an id. Hindsight ignores the id there, so only an exact copy is a replay."""
+
+    @property
+    def may_hold_secret(self) -> bool:
+        items = (item for write in self.writes for item in json.loads(write.body)["items"])
+        return any(may_hold_secret(text_of(item["content"])) for item in items)
 
     @property
     def receipts(self) -> list[str]:
@@ -76,8 +83,9 @@ def parse_retain(body: bytes, content_type: str, rules: Rules, now: float, new_i
     writes: list[NewWrite] = []
     receipt, room = request.operation_id or new_id(), 2 * rules.max_bytes
     for items in by_strategy.values():
-        for document, kind, own in _by_document(items, new_id):
-            if kind is Kind.SAME_ID_BATCH and (request.asynchronous or not rules.shared_ids):
+        named = any(item.get("document_id") for item in items)
+        for document, kind, own in _by_document(items, rules, new_id):
+            if kind is Kind.SAME_ID_BATCH and named and (request.asynchronous or rules.shared_ids is False):
                 raise Refusal(400, f"Batch contains duplicate document_ids: {[document]}. Give each item its own.")
             mode = next((Mode(item["update_mode"]) for item in own if item.get("update_mode")), Mode.REPLACE)
             part = envelope | {"items": own}
@@ -91,13 +99,13 @@ def parse_retain(body: bytes, content_type: str, rules: Rules, now: float, new_i
     return Retain(writes, len(request.items), request.asynchronous, request.operation_id, digest)
 
 
-def _by_document(items: list[Json], new_id: Callable[[], str]) -> list[tuple[str, Kind, list[Json]]]:
-    if len(items) > 1 and not any(item.get("document_id") for item in items):
-        return [(new_id(), Kind.NO_ID_BATCH, items)]
+def _by_document(items: list[Json], rules: Rules, new_id: Callable[[], str]) -> list[tuple[str, Kind, list[Json]]]:
+    """Hindsight would pick a UUID for an item with no id. Picking it here lets the write be read and safely resent."""
+    # Items that all lack an id are one document. A release that takes no shared id gets a document for each.
+    shared = new_id() if rules.shared_ids and not any(item.get("document_id") for item in items) else None
     documents: dict[str, list[Json]] = {}
     for item in items:
-        # Hindsight would pick a UUID too. Picking it here lets the write be listed, read and safely sent again.
-        item["document_id"] = item.get("document_id") or new_id()
+        item["document_id"] = item.get("document_id") or shared or new_id()
         documents.setdefault(item["document_id"], []).append(item)
     return [(name, Kind.SAME_ID_BATCH if len(own) > 1 else Kind.RETAIN, own) for name, own in documents.items()]
 

@@ -35,6 +35,15 @@ class Work:
     bank_has_documents: bool = False
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Demand:
+    """A request is waiting for the writes in `scope` that came before it. They are urgent while it waits."""
+
+    scope: Scope
+    up_to: int
+    except_caller: str | None = None
+
+
 class Trigger(StrEnum):
     FLUSH = "flush"
     URGENT = "urgent"
@@ -124,7 +133,7 @@ def decide(work: Work, situation: Situation) -> Go | Wait:
         (WaitReason.OUTAGE, situation.outage_until),
         (WaitReason.RETRY, work.not_before),
         (WaitReason.COOLDOWN, situation.cooldown_until if trigger is Trigger.MAX_AGE else -inf),
-        (WaitReason.SPACING, -inf if work.urgent else min(situation.last_ended, now) + drain.spacing_seconds),
+        (WaitReason.SPACING, -inf if work.urgent else situation.last_ended + drain.spacing_seconds),
     ):
         if now < until:
             return Wait(reason, until)

@@ -29,6 +29,15 @@ def parse_timestamp(value: object) -> datetime | Literal["unset"] | None:
     return moment
 
 
+def date_of(timestamp: str | None) -> str | None:
+    """One spelling for each timestamp, so that one that was sent can be compared with one that is stored."""
+    try:
+        moment = parse_timestamp(timestamp)
+    except ValueError:
+        return None
+    return moment.isoformat() if isinstance(moment, datetime) else moment
+
+
 def _listed(tags: object) -> object:
     """MCP bridges send a list of tags as JSON text, and a lone tag as itself."""
     if not isinstance(tags, str):

@@ -44,10 +44,13 @@ class Span:
 class Schedule:
     windows: tuple[Window, ...]
     zone: tzinfo
+    skew: float = 0
+    """Times given and returned are monotonic, and the wall clock is this far ahead of them."""
 
     def upcoming(self, now: float) -> list[Span]:
         """The open span, if any, and those of the next two weeks."""
-        return [span for span in _spans_around(self, int(now // DAY)) if span.end > now]
+        spans = _spans_around(self.windows, self.zone, int((now + self.skew) // DAY))
+        return [Span(span.start - self.skew, span.end - self.skew) for span in spans if span.end - self.skew > now]
 
     def current(self, now: float) -> Span | None:
         return next((span for span in self.upcoming(now)[:1] if span.start <= now), None)
@@ -60,9 +63,8 @@ class Schedule:
 
 
 @lru_cache(maxsize=8)
-def _spans_around(schedule: Schedule, day: int) -> tuple[Span, ...]:
-    zone = schedule.zone
-    minutes = {0, *(edge % MINUTES_PER_DAY for window in schedule.windows for edge in (window.start, window.end))}
+def _spans_around(windows: tuple[Window, ...], zone: tzinfo, day: int) -> tuple[Span, ...]:
+    minutes = {0, *(edge % MINUTES_PER_DAY for window in windows for edge in (window.start, window.end))}
     edges: set[float] = set()
     for number in range(day - 8, day + _DAYS_AHEAD + 1):
         today = date(1970, 1, 1) + timedelta(days=number)
@@ -77,7 +79,7 @@ def _spans_around(schedule: Schedule, day: int) -> tuple[Span, ...]:
     spans: list[Span] = []
     for start, end in pairwise(ordered):
         wall = datetime.fromtimestamp(start, zone)
-        if any(window.holds(wall) for window in schedule.windows):
+        if any(window.holds(wall) for window in windows):
             spans.append(Span(spans.pop().start if spans and spans[-1].end == start else start, end))
     return (Span(-inf, inf),) if spans == [Span(ordered[0], ordered[-1])] else tuple(spans)
 

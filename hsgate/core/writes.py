@@ -1,12 +1,15 @@
 """The things that the queue holds."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import tzinfo
 from enum import StrEnum, auto
 from typing import Any
 
 from hsgate.core.callers import Caller
 from hsgate.core.lifecycle import OperationState, WriteState
 from hsgate.core.text import appended, as_conversation, text_of
+from hsgate.core.times import iso
 
 Json = dict[str, Any]
 
@@ -19,7 +22,7 @@ class Kind(StrEnum):
     SAME_ID_BATCH = auto()
     """Several items with one id, which Hindsight takes only in a synchronous request."""
     NO_ID_BATCH = auto()
-    """Several items with no id. Hindsight names their document, so the queue's name for it is provisional."""
+    """Several items with no id. Hindsight names their document. Only queue format 1 made these."""
     CONSOLIDATION = auto()
 
     @property
@@ -65,6 +68,10 @@ class Fingerprint:
     before: str | None = None
     """Set when the operation adds to the stored text, and so must not be applied twice."""
     twice: str | None = None
+    alone: Sequence[str] = ()
+    """What it stores if the document is deleted first, when it is run once and when twice."""
+    date: str | None = None
+    """Its timestamp, by which its text is known even when Hindsight has redacted it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +147,7 @@ class Operation:
     traceparent: str | None = None
     state: OperationState = OperationState.PREPARED
     in_doubt_since: float | None = None
+    error: str = field(default="", repr=False)
 
     def seconds_in_doubt(self, now: float) -> float:
         return 0 if self.in_doubt_since is None else now - self.in_doubt_since
@@ -154,6 +162,17 @@ class RemoteDocument:
     tags: list[str]
     metadata: dict[str, str] | None = field(repr=False)
     updated_at: float
+    date: str | None = None
+    """The timestamp of the last write to it."""
+
+
+def dated(write: Write, zone: tzinfo) -> Write:
+    """Where the gate gave an item its time of arrival, that time in the bank's zone, as Hindsight would give it."""
+    stamp = iso(write.accepted_at)
+    local = {"timestamp": iso(write.accepted_at, zone)}
+    return replace(
+        write, body=write.body | {"items": [i | local if i["timestamp"] == stamp else i for i in write.items]}
+    )
 
 
 def tags_of(body: Json) -> list[str]:

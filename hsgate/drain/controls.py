@@ -6,8 +6,8 @@ from math import inf
 from sqlite3 import Connection
 
 from twisted.internet.defer import DeferredLock
-from twisted.internet.interfaces import IReactorTime
 
+from hsgate.clock import Clock
 from hsgate.core.writes import Scope
 from hsgate.store import backlog, meta
 from hsgate.store.database import Database
@@ -15,7 +15,7 @@ from hsgate.telemetry import logs
 
 
 class Controls:
-    def __init__(self, database: Database, clock: IReactorTime) -> None:
+    def __init__(self, database: Database, clock: Clock) -> None:
         self._database = database
         self._clock = clock
         self._lock = DeferredLock()

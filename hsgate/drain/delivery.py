@@ -5,8 +5,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from twisted.internet.interfaces import IReactorTime
-
+from hsgate.clock import Clock
 from hsgate.core.lifecycle import OperationState
 from hsgate.core.machine import Event, Idle, Running
 from hsgate.core.outcome import Report, Status
@@ -29,7 +28,7 @@ class Delivery:
     kinds: Mapping[Kind, RetainKind]
     submitter: Submitter
     reconciler: Reconciler
-    clock: IReactorTime
+    clock: Clock
 
     async def start(self, work: Work, allowed: Callable[[], bool]) -> Event:
         """`allowed` is asked at the last moment, since a window can close while the request is being prepared."""
@@ -86,8 +85,7 @@ class Delivery:
         except KeyRefused as refusal:
             reason = f"Hindsight refused the key (HTTP {refusal.reply.status}). Retry with a new one."
             count = await self.database.write(
-                operations.refuse_key, work.bank, work.document, refusal.caller.id, reason, self.clock.seconds()
+                operations.refuse_key, work.bank, work.document, refusal.caller.id, reason, self.clock.wall()
             )
-            self.banks.forget(work.bank)  # So that this key's next retain is refused.
             logs.warn("set_aside", bank=work.bank, document=work.document, writes=count, cause="key_refused")
             return Idle()

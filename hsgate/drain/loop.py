@@ -6,9 +6,10 @@ from typing import Protocol
 
 from twisted.application.service import Service
 from twisted.internet.defer import CancelledError, Deferred
-from twisted.internet.interfaces import IDelayedCall, IReactorTime
+from twisted.internet.interfaces import IDelayedCall
 from twisted.internet.task import LoopingCall
 
+from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.core import machine as m
 from hsgate.core.errors import StoreUnavailable
@@ -37,7 +38,7 @@ class Drain(Service):
     workers: Mapping[Kind, Worker]
     hindsight: Hindsight
     settings: Callable[[], Settings]
-    clock: IReactorTime
+    clock: Clock
     telemetry: DrainTelemetry
 
     def __post_init__(self) -> None:
@@ -48,7 +49,7 @@ class Drain(Service):
         self._woken = False
         self._listeners: list[Deferred[None]] = []
         self.machine = m.Machine()
-        self.last_tick = self.clock.seconds()
+        self.started = self.last_tick = self.clock.seconds()
 
     @property
     def job(self) -> m.Job | None:
@@ -56,6 +57,7 @@ class Drain(Service):
 
     def startService(self) -> None:
         super().startService()
+        self.started = self.clock.seconds()
         self._loop.start(min(self.settings().drain.poll_interval_seconds, _LONGEST_TICK))
 
     def stopService(self) -> None:
@@ -89,11 +91,9 @@ class Drain(Service):
 
     def _tick(self, *, due: bool = False) -> None:
         now = self.clock.seconds()
-        if set_back := now < self.last_tick:  # That would stretch every wait by as much.
-            self._advance(m.BackoffReset())
         self.last_tick = now
         self._tell_listeners()
-        if self._step is None and (due or set_back or now >= self.machine.due):
+        if self._step is None and (due or now >= self.machine.due):
             self._woken = False
             self._step = step = Deferred.fromCoroutine(self._take_step())
             step.addBoth(self._step_ended)

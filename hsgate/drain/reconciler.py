@@ -1,19 +1,19 @@
 """The second half of a delivery: judge an operation that is not running, and record that in the queue."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from sqlite3 import Connection
 
-from twisted.internet.interfaces import IReactorTime
-
+from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.core.failures import SetAside, after_failure, is_outage
-from hsgate.core.machine import Ended, Event, Idle, InDoubt
+from hsgate.core.machine import Ended, Event, Idle, InDoubt, Running
 from hsgate.core.outcome import Report, Status, Verdict
 from hsgate.core.text import clean
 from hsgate.core.times import epoch
 from hsgate.core.writes import Operation, Run
 from hsgate.drain.kinds.retain import RetainKind
+from hsgate.drain.revocations import Revocations
 from hsgate.drain.telemetry import DrainTelemetry
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
@@ -30,8 +30,9 @@ class Reconciler:
     database: Database
     hindsight: Hindsight
     banks: Banks
+    revocations: Revocations
     settings: Callable[[], Settings]
-    clock: IReactorTime
+    clock: Clock
     telemetry: DrainTelemetry
     _failing: set[tuple[str, str]] = field(default_factory=set)
     """Documents that have failed since the last success."""
@@ -44,9 +45,15 @@ class Reconciler:
             operation = await self.database.read(operations.load, polled.id)  # Its caller may have deleted or patched.
             if operation is None:
                 return Idle()
-            verdicts = [await kind.verify(operation, run, report, self.clock.seconds()) for run in operation.runs]
+            verdicts = await self._verify(operation, report, kind)
             if Verdict.UNSENT in verdicts:
                 return None
+            if report.status in (Status.FAILED, Status.STOPPING) and Verdict.IN_DOUBT not in verdicts:
+                await self.database.write(operations.abandon, operation, clean(report.error[:2000]))
+                if not await kind.abandon(operation, report):
+                    return Running()
+                # Until that moment, somebody could have run it again.
+                verdicts = await self._verify(operation, replace(report, status=Status.FAILED), kind)
             for run, verdict in zip(operation.runs, verdicts, strict=True):
                 if verdict is not Verdict.IN_DOUBT:
                     await self._repeat_changes(operation, run, report, kind)
@@ -63,8 +70,11 @@ class Reconciler:
             self._failing.clear()
         if outage:
             raise Unavailable("its models do not answer")
-        since = epoch(report.created_at) if report.created_at else operation.opened_at
+        since = epoch(report.created_at) if report.created_at else self.clock.to_wall(operation.opened_at)
         return Ended(operation.caller, since, succeeded=set(verdicts) == {Verdict.DELIVERED})
+
+    async def _verify(self, operation: Operation, report: Report, kind: RetainKind) -> list[Verdict]:
+        return [await kind.verify(operation, run, report, self.clock.seconds()) for run in operation.runs]
 
     async def _is_outage(self, operation: Operation, report: Report) -> bool:
         self._failing.add((operation.bank, operation.runs[0].document))
@@ -74,22 +84,22 @@ class Reconciler:
 
     async def _repeat_changes(self, operation: Operation, run: Run, report: Report, kind: RetainKind) -> None:
         """Delete or patch again what the caller deleted or patched while the operation was under way."""
-        for name in await kind.documents(operation, run, report) if run.revoked or run.patch else ():
-            if run.revoked:
-                await self.hindsight.delete_document(operation.caller, run.bank, name)
-            elif run.patch:
+        if run.revoked:
+            await self.revocations.delete_again(operation, run, report)
+        elif run.patch:
+            for name in await kind.documents(operation, run, report):
                 await self.hindsight.patch_document(operation.caller, run.bank, name, run.patch)
 
     def _record(
         self, db: Connection, operation: Operation, run: Run, verdict: Verdict, report: Report, outage: bool
     ) -> bool:
         """Returns whether the run was set aside."""
-        now, drain = self.clock.seconds(), self.settings().drain
+        now, drain = self.clock.wall(), self.settings().drain
         match verdict:
             case Verdict.DELIVERED:
-                size = operations.deliver(db, run, now, report.extraction_errors)
+                size = operations.deliver(db, run, now, report.extraction_errors, recorded=bool(report.children))
                 if drain.consolidate:
-                    pending_consolidations.add(db, run.bank, operation.caller, size, now)
+                    pending_consolidations.add(db, run.bank, operation.caller, size, self.clock.seconds())
             case Verdict.DISCARD:
                 operations.withdraw(db, [run], now)
             case Verdict.REPAIR:
@@ -97,7 +107,7 @@ class Reconciler:
             case Verdict.UNKNOWABLE:
                 operations.give_up(db, run, _UNKNOWABLE, now)
             case Verdict.FAILED:
-                choice = after_failure(run, drain, outage=outage)
+                choice = after_failure(run, report.error, drain, self.clock.seconds(), outage=outage)
                 operations.fail(db, run, clean(report.error[:2000]), choice, now)
                 return isinstance(choice, SetAside)
         return verdict is Verdict.UNKNOWABLE

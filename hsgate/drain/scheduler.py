@@ -1,16 +1,16 @@
 """Owns the schedule, the busy signals and the forecasts, and builds the situation that the drain and status share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 
-from twisted.internet.interfaces import IReactorTime
-
+from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.core import policy
 from hsgate.core.busy import FREE_GPU, Gpu, Traffic
 from hsgate.core.forecast import Forecast
 from hsgate.core.machine import Job, Machine
-from hsgate.core.policy import Go, Situation, Trigger, Wait, WaitReason
+from hsgate.core.policy import Demand, Go, Situation, Trigger, Wait, WaitReason
 from hsgate.core.windows import Schedule
 from hsgate.drain import signals
 from hsgate.drain.controls import Controls
@@ -28,16 +28,17 @@ class Scheduler:
     controls: Controls
     http: HttpClient
     settings: Callable[[], Settings]
-    clock: IReactorTime
+    clock: Clock
     forecasts: dict[str, Forecast] = field(default_factory=dict)
     readings: list[signals.Reading] = field(default_factory=list)
     _traffic: Traffic = field(default_factory=Traffic)
     _gpu: Gpu = field(default_factory=Gpu)
+    _demands: list[Demand] = field(default_factory=list)
     _turns: dict[str, int] = field(default_factory=dict)
 
     @property
     def schedule(self) -> Schedule:
-        return self.settings().schedule
+        return replace(self.settings().schedule, skew=self.clock.skew)
 
     async def load(self) -> None:
         for label in ("retain", "consolidation"):
@@ -48,6 +49,18 @@ class Scheduler:
 
     def recall_ended(self) -> None:
         self._traffic = self._traffic.ended(self.clock.seconds())
+
+    @contextmanager
+    def demanding(self, demand: Demand) -> Iterator[None]:
+        self._demands.append(demand)
+        try:
+            yield
+        finally:
+            self._demands.remove(demand)
+
+    async def prospects(self, demand: Demand, situation: Situation) -> Go | Wait:
+        works = await self.database.read(backlog.demanded, demand, situation.now)
+        return policy.choose(works, replace(situation, pending_consolidations=()))
 
     async def situation(self, machine: Machine) -> Situation:
         consolidations = await self.database.read(backlog.consolidations, self.clock.seconds())
@@ -72,7 +85,7 @@ class Scheduler:
     async def next(self, machine: Machine) -> Go | Wait:
         """What to do now. The probes are asked only when they alone stand between some work and its start."""
         flushes, now = self.controls.flushes, self.clock.seconds()
-        found = await self.database.read(backlog.candidates, now, flushes, self._turns)
+        found = await self.database.read(backlog.candidates, now, flushes, list(self._demands), self._turns)
         if found.in_flight:
             return Go(found.in_flight, Trigger.RESUMED)
 
@@ -92,7 +105,9 @@ class Scheduler:
 
     async def explain(self, situation: Situation) -> Go | Wait:
         """The same answer as `next`, without acting on anything."""
-        found = await self.database.read(backlog.candidates, situation.now, situation.flushes, situation.turns)
+        found = await self.database.read(
+            backlog.candidates, situation.now, situation.flushes, list(self._demands), situation.turns
+        )
         return policy.choose(found.documents, situation)
 
     async def note_outages(self, count: int) -> None:
@@ -108,7 +123,7 @@ class Scheduler:
 
     async def learn(self, job: Job) -> None:
         label, seconds = job.work.kind.label, self.clock.seconds() - job.started
-        if job.undisturbed and seconds >= 0:
+        if job.undisturbed:
             self.forecasts[label] = self.forecasts[label].learn(job.work.size, seconds)
             await self.database.write(meta.put, f"{label}_forecast", asdict(self.forecasts[label]))
 

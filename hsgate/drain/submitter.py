@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from zoneinfo import ZoneInfo
 
-from twisted.internet.interfaces import IReactorTime
-
+from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.core import coalesce
 from hsgate.core.outcome import Report
-from hsgate.core.writes import Json, Mode, Operation, RemoteDocument, Run, Write
+from hsgate.core.writes import Json, Mode, Operation, RemoteDocument, Run, Write, dated
 from hsgate.drain.kinds.retain import RetainKind
 from hsgate.hindsight import tokens
 from hsgate.hindsight.banks import Banks
@@ -52,7 +52,7 @@ class Submitter:
     count_within_limit: tokens.CountWithinLimit
     new_id: Callable[[], str]
     settings: Callable[[], Settings]
-    clock: IReactorTime
+    clock: Clock
     metrics: Metrics
 
     async def prepare(self, bank: str, document: str) -> Request | None:
@@ -62,8 +62,12 @@ class Submitter:
         else:
             limit = self.settings().drain.max_append_tokens
             queued = [await self.database.read(operations.first_writes, bank, document, limit)]
-        if not (queued and queued[0]) or await self.banks.ensure_bank_of_queued(queued[0][0].caller, bank) != bank:
-            return None  # Under an alias, the writes have just been moved to the bank's own id.
+        if not (queued and queued[0]):
+            return None
+        found = await self.banks.ensure_bank_of_queued(queued[0][0].caller, bank)
+        if found.id != bank:  # It was an alias, and the writes have just been moved to the bank's own id.
+            return None
+        queued = [[dated(write, ZoneInfo(found.settings.zone)) for write in writes] for writes in queued]
         shares = [share for writes in queued if (share := await self._share(writes, unsent))]
         if len(shares) < len(queued):
             return None
@@ -96,11 +100,11 @@ class Submitter:
 
     async def take_back(self, request: Request) -> None:
         """For a request that was not sent. An earlier try at the same operation may still be on its way."""
-        runs, now = request.operation.runs, self.clock.seconds()
+        runs = request.operation.runs
         if request.first_try:
-            await self.database.write(operations.withdraw, runs, now)
+            await self.database.write(operations.withdraw, runs, self.clock.wall())
         else:
-            await self.database.write(operations.postpone, runs[0].bank, runs[0].document, now)
+            await self.database.write(operations.postpone, runs[0].bank, runs[0].document, self.clock.seconds())
 
     async def _share(self, writes: list[Write], unsent: Operation | None) -> _Share | None:
         head, stored = writes[0], None
@@ -108,12 +112,12 @@ class Submitter:
             stored = await self.hindsight.document(head.caller, head.bank, head.document)
         if conflict := coalesce.conflict(head, stored):
             own = [run for run in unsent.runs if run.document == head.document] if unsent else []
-            await self.database.write(operations.withdraw, own, self.clock.seconds())
-            await self.database.write(operations.hold_back, head, conflict, self.clock.seconds())
+            await self.database.write(operations.withdraw, own, self.clock.wall())
+            await self.database.write(operations.hold_back, head, conflict, self.clock.wall())
             logs.warn("set_aside", bank=head.bank, document=head.document, writes=1, cause="newer_content")
             return None
 
-        run = writes if unsent else coalesce.first_run(writes, stored, self.settings().schedule.zone)
+        run = writes if unsent else coalesce.first_run(writes, stored)
         count = await self._count_within_limit(run, stored)
         run = run if unsent else run[: max(count, 1)]
         unchanged = head.absent_since is not None and not coalesce.has_changed_since(head, stored)

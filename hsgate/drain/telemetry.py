@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from twisted.internet.interfaces import IReactorTime
-
+from hsgate.clock import Clock
 from hsgate.core.machine import AwaitingFollowOn, Event, Job, Postponing
 from hsgate.core.outcome import Report, Verdict
 from hsgate.core.policy import Trigger, Wait, WaitReason
@@ -22,14 +21,14 @@ _GOOD = {Verdict.DELIVERED, Verdict.DISCARD}
 class DrainTelemetry:
     metrics: Metrics
     tracer: Tracer
-    clock: IReactorTime
+    clock: Clock
     waiting: WaitReason | None = None
 
     def stepped(self, event: Event, job: Job | None) -> None:
         """Logs a line when the drain starts or stops waiting, or waits for another reason."""
         if isinstance(event, Wait) and event.reason not in (WaitReason.SPACING, self.waiting):
             self.waiting = event.reason
-            logs.info("waiting", reason=event.reason, until=event.until and iso(round(event.until)))
+            logs.info("waiting", reason=event.reason, until=event.until and iso(round(self.clock.to_wall(event.until))))
         elif self.waiting and job:
             self.waiting = None
             logs.info("draining", why=job.trigger)
@@ -55,13 +54,13 @@ class DrainTelemetry:
         if worst is Verdict.DELIVERED:
             self.metrics.drained.inc()
             self.metrics.extraction_errors.inc(report.extraction_errors)
-        began, now, outcome = operation.opened_at, self.clock.seconds(), worst.name.lower()
+        began, now, outcome = self.clock.to_wall(operation.opened_at), self.clock.wall(), worst.name.lower()
         self.tracer.record("hsgate.drain", operation.traceparent, began, now, bank=operation.bank, outcome=outcome)
 
     def job_ended(self, last: AwaitingFollowOn | Postponing, window: Span | None) -> None:
         """`window` is the one in which the job started."""
         job, work, now = last.job, last.job.work, self.clock.seconds()
-        seconds = max(now - job.started, 0)
+        seconds = now - job.started
         self.metrics.draining.inc(seconds)
         if job.trigger is Trigger.WINDOW and window:
             self.metrics.overrun.inc(max(now - window.end, 0))
@@ -69,4 +68,9 @@ class DrainTelemetry:
             self.metrics.operation_seconds.labels(work.kind.label).observe(seconds)
         elif last.overdue:
             self.metrics.timed_out.inc(not last.again)
-            logs.warn("overdue", bank=work.bank, document=work.document or None, until=iso(round(last.until)))
+            logs.warn(
+                "overdue",
+                bank=work.bank,
+                document=work.document or None,
+                until=iso(round(self.clock.to_wall(last.until))),
+            )

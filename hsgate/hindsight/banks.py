@@ -1,74 +1,97 @@
-"""Which bank a name stands for, whether it exists, and who is changing it right now."""
+"""What the gate remembers, briefly, of each caller's banks: that they exist, their own ids, and their settings."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
 from math import inf
-from weakref import WeakValueDictionary
 
-from twisted.internet.defer import DeferredLock
-from twisted.internet.interfaces import IReactorTime
-
+from hsgate.clock import Clock
+from hsgate.core.bank_settings import UNREADABLE, BankSettings
 from hsgate.core.callers import Caller
+from hsgate.core.errors import Refusal
 from hsgate.core.outcome import Status
 from hsgate.hindsight.client import Hindsight, KeyRefused, path_of
 from hsgate.hindsight.http import Refused, Reply, Unavailable
+from hsgate.hindsight.keys import Keys
+from hsgate.hindsight.locks import Locks
 from hsgate.store import caller_view
 from hsgate.store.database import Database
 
+_FRESH_SECONDS = 30  # Also how long a revoked key may go on being acknowledged.
 _TIMEOUT_SECONDS = 2  # A client is waiting for its acknowledgement.
+_TIMEOUT_FOR_A_NEW_KEY = 10  # With no answer, that client gets no acknowledgement at all.
 _COOLDOWN_AFTER_SILENCE = 10  # Seconds for which retains then go on without asking.
 _COOLDOWN_AFTER_FAILURE = 0.5
 _MOST_REMEMBERED = 50_000
 
 
+@dataclass(frozen=True, slots=True)
+class Bank:
+    id: str
+    """Its own, where it was called by an alias."""
+    settings: BankSettings = UNREADABLE
+    fresh_until: float = -inf
+
+
 class Banks:
-    def __init__(self, hindsight: Hindsight, database: Database, clock: IReactorTime) -> None:
+    def __init__(self, *, hindsight: Hindsight, keys: Keys, database: Database, clock: Clock) -> None:
         self._hindsight = hindsight
+        self._keys = keys
         self._database = database
         self._clock = clock
-        self._ids: dict[tuple[str, str], str] = {}
-        self._locks: WeakValueDictionary[object, DeferredLock] = WeakValueDictionary()
+        self._known: dict[tuple[str, str], Bank] = {}
+        self._asking = Locks(clock)
         self._cooldown_until = -inf
+        self.lock = Locks(clock)
+        """By a bank's id. It keeps the drain and a client from changing that bank at the same time."""
 
-    @asynccontextmanager
-    async def lock(self, key: object) -> AsyncIterator[None]:
-        """With a bank as its key, this keeps the drain and a client from changing that bank at the same time."""
-        lock = self._locks.setdefault(key, DeferredLock())
-        await lock.acquire()
-        try:
-            yield
-        finally:
-            if lock.waiting:  # Handing over at once would grow the stack with the length of the line.
-                self._clock.callLater(0, lock.release)
-            else:
-                lock.release()
+    def forget(self, name: str) -> None:
+        """The bank may have changed or gone, so ask again at its next use."""
+        ids = {name} | {bank.id for (_, alias), bank in self._known.items() if alias == name}
+        for key, bank in self._known.items():
+            if bank.id in ids:
+                self._known[key] = replace(bank, fresh_until=-inf)
 
-    def known(self, caller: Caller, name: str) -> str | None:
-        return self._ids.get((caller.id, name))
-
-    def forget(self, bank: str) -> None:
-        self._ids = {key: found for key, found in self._ids.items() if bank not in (key[1], found)}
-
-    async def ensure_bank(self, caller: Caller, name: str) -> str:
-        """The bank's own id, once it exists. If Hindsight does not answer, the name will do."""
+    async def ensure_bank(self, caller: Caller, name: str) -> Bank:
+        """For a retain: make the bank if need be. If Hindsight does not answer, what is remembered will do."""
         key = (caller.id, name)
-        if key in self._ids and key not in self._locks:
-            return self._ids[key]
-        async with self.lock(key):  # Retains that wait here go on in the order in which they came.
-            if key not in self._ids and not self._cooling_down:
-                await self._create(caller, name)
-            return self._ids.get(key, name)
-
-    async def resolve(self, caller: Caller, name: str) -> str:
-        """The bank's own id, without creating it."""
-        if bank := self.known(caller, name):
+        if key not in self._asking and (bank := self._fresh(caller, name)):
             return bank
-        reply = await self._hindsight.call("GET", path_of(name, "aliases"), caller.headers)
-        return await self._remember(caller, name, reply) if reply.ok else name
+        async with self._asking(key):
+            accepted = self._keys.accepts(caller)
+            if not self._fresh(caller, name) and (not accepted or self._clock.seconds() >= self._cooldown_until):
+                try:
+                    return await self._ask(caller, name, _TIMEOUT_SECONDS if accepted else _TIMEOUT_FOR_A_NEW_KEY)
+                except Unavailable as failure:
+                    self._cool_down(failure)
+            if not self._keys.accepts(caller):
+                raise Refusal(503, "Hindsight does not answer, and has not accepted this key before.", 30)
+            return self._known.get(key) or Bank(name)
+
+    async def ensure_bank_of_queued(self, caller: Caller, name: str) -> Bank:
+        """For writes that it is too late to refuse. They move to the bank's own id, if `name` is an alias."""
+        try:
+            bank = self._fresh(caller, name) or await self._ask(caller, name, None)
+        except Refused:  # The drain will be refused too, and set them aside.
+            return Bank(name)
+        await self._move_writes(
+            caller, name, bank.id
+        )  # A write may have been on its way to disk when the id was learnt.
+        return bank
+
+    async def find(self, caller: Caller, name: str) -> Bank:
+        """Without making it."""
+        if bank := self._fresh(caller, name):
+            return bank
+        reply = await self._call(caller, "GET", path_of(name, "config"), None)
+        if reply.ok:
+            return await self._remember(caller, name, reply, BankSettings.of(reply.json().get("config") or {}))
+        if reply.status == 403:  # A key may be allowed to retain, yet not to read the settings.
+            aliases = await self._call(caller, "GET", path_of(name, "aliases"), None)
+            return await self._remember(caller, name, aliases, UNREADABLE)
+        return Bank(name, BankSettings())
 
     async def id_of(self, caller: Caller, name: str) -> str:
         queued = name in self._database.banks_with_writes.get(caller.id, ())
-        return name if queued else await self.resolve(caller, name)
+        return name if queued else (await self.find(caller, name)).id
 
     async def with_writes(self, caller: Caller, name: str) -> str | None:
         """The bank's own id, if the caller has writes queued in it. This does not read the database."""
@@ -77,67 +100,67 @@ class Banks:
         bank = await self.id_of(caller, name)
         return bank if bank in self._database.banks_with_writes.get(caller.id, ()) else None
 
-    async def has_operation(self, caller: Caller, bank: str, operation: str) -> bool:
-        if self._cooling_down:
-            return False
+    async def has_operation(self, caller: Caller, bank: str, operation: str) -> bool | None:
+        """For a retain. None if Hindsight does not say in time."""
+        if self._clock.seconds() < self._cooldown_until:
+            return None
         try:
             report = await self._hindsight.operation(caller, bank, operation, _TIMEOUT_SECONDS)
         except Unavailable as failure:
-            self._cool_down(failure.timed_out)
-            return False
+            self._cool_down(failure)
+            return None
         except KeyRefused:
-            return False
+            return None
         return report.status is not Status.MISSING
 
     async def catch_up(self) -> None:
-        """Create the banks of writes that were accepted while Hindsight was away, so that recall finds them."""
-        for caller_id, name in [
-            (who, name) for who, names in self._database.banks_with_writes.items() for name in names
-        ]:
-            if (caller_id, name) not in self._ids:
+        """Make the banks of writes that were accepted while Hindsight was away, so that recall finds them."""
+        queued = [(who, name) for who, names in self._database.banks_with_writes.items() for name in names]
+        for caller_id, name in queued:
+            if (caller_id, name) not in self._known:
                 async with self.lock(name):
-                    caller = await self._database.read(caller_view.credentials, name, caller_id)
-                    if caller:
+                    if caller := await self._database.read(caller_view.credentials, name, caller_id):
                         await self.ensure_bank_of_queued(caller, name)
 
-    async def ensure_bank_of_queued(self, caller: Caller, name: str) -> str:
-        """As `ensure_bank`, for writes that it is too late to refuse. The drain will set them aside."""
-        self._cooldown_until = -inf
-        try:
-            bank = await self.ensure_bank(caller, name)
-        except Refused:
-            return name
-        await self._move_writes(caller, name, bank)  # A write may have been on its way to disk when the id was learnt.
-        return bank
+    def _fresh(self, caller: Caller, name: str) -> Bank | None:
+        bank = self._known.get((caller.id, name))
+        return bank if bank and self._clock.seconds() < bank.fresh_until and self._keys.accepts(caller) else None
 
-    @property
-    def _cooling_down(self) -> bool:
-        return 0 < self._cooldown_until - self._clock.seconds() <= _COOLDOWN_AFTER_SILENCE + 1
+    def _cool_down(self, failure: Unavailable) -> None:
+        seconds = _COOLDOWN_AFTER_SILENCE if failure.timed_out else _COOLDOWN_AFTER_FAILURE
+        self._cooldown_until = self._clock.seconds() + seconds
 
-    def _cool_down(self, timed_out: bool) -> None:
-        self._cooldown_until = self._clock.seconds() + (
-            _COOLDOWN_AFTER_SILENCE if timed_out else _COOLDOWN_AFTER_FAILURE
-        )
+    async def _ask(self, caller: Caller, name: str, timeout: float | None) -> Bank:
+        config = await self._call(caller, "GET", path_of(name, "config"), timeout)
+        named = config
+        if not config.ok or (caller.id, name) not in self._known:
+            named = await self._call(caller, "PUT", path_of(name), timeout, b"{}")  # It leaves a bank that exists.
+            if not (named.ok or named.status == 403):  # A key may be allowed to retain, yet not to manage the bank.
+                raise Unavailable(f"HTTP {named.status}", reply=named)
+            if config.absent:
+                config = await self._call(caller, "GET", path_of(name, "config"), timeout)
+        # Before 1.0, the route can be switched off. Banks then have no settings of their own.
+        settings = BankSettings.of(config.json().get("config") or {}) if config.allowed else UNREADABLE
+        return await self._remember(caller, name, config if config.ok else named, settings)
 
-    async def _create(self, caller: Caller, name: str) -> None:
-        try:
-            reply = await self._hindsight.create_bank(caller, name, _TIMEOUT_SECONDS)
-        except Unavailable as failure:
-            self._cool_down(failure.timed_out)
-            return
+    async def _call(
+        self, caller: Caller, method: str, path: str, timeout: float | None, body: bytes | None = None
+    ) -> Reply:
+        reply = await self._hindsight.call_as(caller, method, path, body, timeout)
         if reply.status in (400, 401):
             raise Refused(reply)
-        if reply.ok or reply.status == 403:  # A key may be allowed to retain, yet not to manage the bank.
-            await self._remember(caller, name, reply)
-        else:
-            self._cool_down(timed_out=False)
+        if not (reply.allowed or reply.status == 403):
+            raise Unavailable(f"HTTP {reply.status}", reply=reply, retry_after=reply.retry_after(self._clock.wall()))
+        if reply.status == 403:  # Hindsight knows the key, or it would have said 401.
+            self._keys.note(caller, 200)
+        return reply
 
-    async def _remember(self, caller: Caller, name: str, reply: Reply) -> str:
-        bank = str(reply.json().get("bank_id", name))
-        await self._move_writes(caller, name, bank)
-        if len(self._ids) >= _MOST_REMEMBERED:
-            self._ids.clear()
-        self._ids[caller.id, name] = self._ids[caller.id, bank] = bank
+    async def _remember(self, caller: Caller, name: str, reply: Reply, settings: BankSettings) -> Bank:
+        bank = Bank(str(reply.json().get("bank_id", name)), settings, self._clock.seconds() + _FRESH_SECONDS)
+        await self._move_writes(caller, name, bank.id)
+        if len(self._known) >= _MOST_REMEMBERED:
+            self._known.clear()
+        self._known[caller.id, name] = self._known[caller.id, bank.id] = bank
         return bank
 
     async def _move_writes(self, caller: Caller, name: str, bank: str) -> None:

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from urllib.parse import quote, urlencode
 
 from pydantic_core import to_json
-from twisted.internet.interfaces import IReactorTime
 
+from hsgate.clock import Clock
 from hsgate.core.callers import Caller
 from hsgate.core.outcome import Report, Status, read_status
+from hsgate.core.schema import date_of
 from hsgate.core.text import digest
 from hsgate.core.times import epoch
 from hsgate.core.writes import Json, Operation, RemoteDocument
 from hsgate.hindsight.http import HttpClient, Refused, Reply, Unavailable
+from hsgate.hindsight.keys import Keys
 
 _FOLLOW_ON = ("consolidation", "refresh_mental_model")
 _JSON = ("content-type", "application/json")
@@ -61,8 +63,9 @@ def error_of(reply: Reply) -> str:
 @dataclass(frozen=True, kw_only=True)
 class Hindsight:
     http: HttpClient
+    keys: Keys
     base_url: str
-    clock: IReactorTime
+    clock: Clock
     timeout: Callable[[], float]
 
     async def call(
@@ -76,23 +79,50 @@ class Hindsight:
         """Any request, and any answer to it."""
         return await self.http.request(method, self.base_url + path, timeout or self.timeout(), headers, body)
 
-    async def create_bank(self, caller: Caller, bank: str, timeout: float) -> Reply:
-        """Leaves an existing bank as it is, and answers with its own id when called by an alias."""
-        return await self.call("PUT", path_of(bank), [*caller.headers, _JSON], b"{}", timeout)
+    async def call_as(
+        self,
+        caller: Caller,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        timeout: float | None = None,
+        *headers: tuple[str, str],
+    ) -> Reply:
+        reply = await self.call(method, path, [*caller.headers, *([_JSON] if body else []), *headers], body, timeout)
+        self.keys.note(caller, reply.status)
+        return reply
 
     async def submit(self, operation: Operation, body: bytes, accepted: Status, timeout: float | None = None) -> Report:
         """Hindsight's acceptance, or its refusal of this body. A 500 may be either's fault, and is raised."""
         caller, trace = operation.caller, [("traceparent", operation.traceparent)] if operation.traceparent else []
         path = path_of(operation.bank, "memories")
-        reply = await self.call("POST", path, [*caller.headers, _JSON, *trace], body, timeout)
+        reply = await self.call_as(caller, "POST", path, body, timeout, *trace)
         if reply.status in (400, 409, 413, 415, 422):
             return Report(Status.REFUSED, error_of(reply))
         self._checked(caller, reply)
         return Report(accepted, submitted_bytes=len(body))
 
     async def operation(self, caller: Caller, bank: str, operation: str, timeout: float | None = None) -> Report:
-        found = await self._get(caller, path_of(bank, "operations", operation), timeout)
-        return Report(Status.MISSING) if found is None else read_status(found)
+        if (found := await self._get(caller, path_of(bank, "operations", operation), timeout)) is None:
+            return Report(Status.MISSING)
+        for child in found.get("child_operations") or ():
+            if child.get("status") in ("pending", "cancelled"):  # Only its own record shows whether it is parked.
+                own = await self._get(caller, path_of(bank, "operations", child["operation_id"]), timeout) or {}
+                child |= own if own.get("status") != "not_found" else {}
+        return read_status(found)
+
+    async def cancel_operation(self, caller: Caller, bank: str, operation: str) -> bool:
+        return await self._change_operation(caller, path_of(bank, "operations", operation))
+
+    async def delete_operation(self, caller: Caller, bank: str, operation: str) -> bool:
+        """False if it has not ended."""
+        return await self._change_operation(caller, path_of(bank, "operations", operation, "delete"))
+
+    async def _change_operation(self, caller: Caller, path: str) -> bool:
+        reply = await self.call_as(caller, "DELETE", path)
+        if not (reply.absent or reply.status in (403, 409)):  # A key that may not do this may not retry one either.
+            self._checked(caller, reply)
+        return reply.status != 409
 
     async def documents_made_by(self, caller: Caller, bank: str, report: Report) -> list[str]:
         names: list[str] = []
@@ -117,22 +147,23 @@ class Hindsight:
         text = found.get("original_text")
         known = (found.get("content_hash") or "unknown") if text is None else digest(text)
         updated_at = epoch(found["updated_at"]) if found.get("updated_at") else 0
-        return RemoteDocument(text, known, found.get("tags") or [], found.get("document_metadata"), updated_at)
+        date = date_of((found.get("retain_params") or {}).get("event_date"))
+        return RemoteDocument(text, known, found.get("tags") or [], found.get("document_metadata"), updated_at, date)
 
     async def delete_document(self, caller: Caller, bank: str, document: str) -> None:
-        reply = await self.call("DELETE", path_of(bank, "documents", document), caller.headers)
+        reply = await self.call_as(caller, "DELETE", path_of(bank, "documents", document))
         if not reply.absent:
             self._checked(caller, reply)
 
     async def patch_document(self, caller: Caller, bank: str, document: str, patch: Json) -> None:
-        reply = await self.call("PATCH", path_of(bank, "documents", document), [*caller.headers, _JSON], to_json(patch))
+        reply = await self.call_as(caller, "PATCH", path_of(bank, "documents", document), to_json(patch))
         if not reply.absent:
             self._checked(caller, reply)
 
     async def follow_on_running(self, caller: Caller, bank: str, since: float) -> bool:
         # One listing, newest first: asking for each status in turn could miss work that hands on to the next.
         found = await self._get(caller, path_of(bank, "operations", query=[("limit", "100")])) or {}
-        now = self.clock.seconds()
+        now = self.clock.wall()
         return any(
             operation["task_type"] in _FOLLOW_ON
             and operation["status"] in ("pending", "processing")
@@ -146,9 +177,7 @@ class Hindsight:
         return config.get("enable_auto_consolidation") is False and config.get("enable_observations") is not False
 
     async def consolidate(self, caller: Caller, bank: str) -> str:
-        reply = self._checked(
-            caller, await self.call("POST", path_of(bank, "consolidate"), [*caller.headers, _JSON], b"{}")
-        )
+        reply = self._checked(caller, await self.call_as(caller, "POST", path_of(bank, "consolidate"), b"{}"))
         return str(reply.json()["operation_id"])
 
     async def models_answer(self, caller: Caller, bank: str, timeout: float) -> bool | None:
@@ -160,7 +189,7 @@ class Hindsight:
         ):
             path = path_of(bank, "memories", route)
             try:
-                reply = await self.call("POST", path, [*caller.headers, _JSON], to_json(body), timeout)
+                reply = await self.call_as(caller, "POST", path, to_json(body), timeout)
             except Unavailable:
                 return False
             if reply.status >= 500 or reply.status == 429:
@@ -168,7 +197,7 @@ class Hindsight:
         return True if "facts" in reply.json() else None
 
     async def _get(self, caller: Caller, path: str, timeout: float | None = None) -> Json | None:
-        reply = await self.call("GET", path, caller.headers, timeout=timeout)
+        reply = await self.call_as(caller, "GET", path, timeout=timeout)
         if reply.absent:
             return None
         if found := self._checked(caller, reply).json():
@@ -179,5 +208,5 @@ class Hindsight:
         if reply.status in (401, 403):
             raise KeyRefused(caller, reply)
         if not reply.ok:
-            raise Unavailable(f"HTTP {reply.status}", reply=reply, retry_after=reply.retry_after(self.clock.seconds()))
+            raise Unavailable(f"HTTP {reply.status}", reply=reply, retry_after=reply.retry_after(self.clock.wall()))
         return reply

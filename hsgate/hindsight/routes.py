@@ -19,7 +19,9 @@ class Route(Enum):
     DELETE_DOCUMENT = auto()
     CLEAR_BANK = auto()
     DELETE_BANK = auto()
-    CHANGE_ALIAS = auto()
+    CHANGE_BANK = auto()
+    RETRY_OPERATION = auto()
+    DELETE_OPERATION = auto()
     GET_OPERATION = auto()
     CANCEL_OPERATION = auto()
     UNPACED = auto()
@@ -47,6 +49,10 @@ _FIXED = {
     (b"GET", "/documents"): Route.LIST_DOCUMENTS,
     (b"DELETE", "/memories"): Route.CLEAR_BANK,
     (b"DELETE", ""): Route.DELETE_BANK,
+    **dict.fromkeys(
+        [(b"PUT", ""), (b"PATCH", ""), (b"PATCH", "/config"), (b"DELETE", "/config"), (b"POST", "/import")],
+        Route.CHANGE_BANK,
+    ),
 }
 _NAMED = [
     (method, re.compile(pattern, re.DOTALL), template, route)
@@ -59,7 +65,9 @@ _NAMED = [
         (b"DELETE", "/documents/(.+)", "/documents/{document_id}", Route.DELETE_DOCUMENT),
         (b"GET", "/operations/([^/]+)", "/operations/{operation_id}", Route.GET_OPERATION),
         (b"DELETE", "/operations/([^/]+)", "/operations/{operation_id}", Route.CANCEL_OPERATION),
-        (b"DELETE", "/aliases/([^/]+)", "/aliases/{alias}", Route.CHANGE_ALIAS),
+        (b"DELETE", "/aliases/([^/]+)", "/aliases/{alias}", Route.CHANGE_BANK),
+        (b"POST", "/operations/([^/]+)/retry", "/operations/{operation_id}/retry", Route.RETRY_OPERATION),
+        (b"DELETE", "/operations/([^/]+)/delete", "/operations/{operation_id}/delete", Route.DELETE_OPERATION),
     )
 ]
 _AREAS = frozenset(

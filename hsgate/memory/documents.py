@@ -1,25 +1,36 @@
 """Reading, patching and deleting documents, so that the drain never undoes a change or hides a write."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
-from twisted.internet.interfaces import IReactorTime
-
+from hsgate.clock import Clock
 from hsgate.core.callers import Caller
-from hsgate.core.overlay import document_after
 from hsgate.core.text import clean
 from hsgate.core.writes import Json, Scope
+from hsgate.drain.revocations import Revocations
 from hsgate.hindsight.banks import Banks
 from hsgate.memory import Forward
-from hsgate.store import caller_view
+from hsgate.memory.deliver_first import DeliverFirst
+from hsgate.store import caller_view, deletions, receipts
 from hsgate.store.database import Database
+from hsgate.store.deletions import Deletion
 
 
 @dataclass(frozen=True, kw_only=True)
 class Documents:
     database: Database
     banks: Banks
-    clock: IReactorTime
+    revocations: Revocations
+    deliver_first: DeliverFirst
+    clock: Clock
+
+    @property
+    def any_revoked(self) -> bool:
+        return bool(self.database.banks_with_revoked)
+
+    async def load(self) -> None:
+        for deletion in await self.database.read(deletions.unfinished):
+            await self._carry_out(deletion)
 
     async def bank_holding(self, caller: Caller, name: str, document: str) -> str | None:
         """The id of the bank called `name`, if the caller has writes to the document queued in it."""
@@ -28,23 +39,77 @@ class Documents:
         return bank if await self.database.read(caller_view.holds, bank, document, caller.id) else None
 
     async def get(self, caller: Caller, bank: str, document: str, forward: Forward) -> Json | None:
-        async with self.banks.lock(bank):
-            stored = await forward()
-            return document_after(stored, *await self.database.read(caller_view.document, bank, document, caller.id))
+        if (await self.banks.find(caller, bank)).settings.screens_secrets:  # Only Hindsight knows what it would show.
+            await self.deliver_first.deliver(Scope(bank, document))
+            return await self.without_deleted(bank, forward)
+        return await self.overlay(caller, bank, document, forward)
+
+    async def overlay(self, caller: Caller, bank: str, document: str, read: Forward) -> Json | None:
+        """It takes no lock, but reads again if the drain has moved the document on meanwhile."""
+        progress = await self.database.read(caller_view.progress, bank, document, caller.id)
+        while True:
+            stored, before = await read(), progress
+            progress, shown = await self.database.scan(caller_view.document, bank, document, caller.id, stored)
+            if progress == before:
+                return shown
+
+    async def without_deleted(self, bank: str, read: Forward) -> Json | None:
+        """Any read, with no trace of a document that was deleted while an operation was still writing it."""
+        await self.revocations.enforce(bank)
+        while True:
+            before = self.revocations.enforced
+            answer = await read()
+            await self.revocations.enforce(bank)
+            if self.revocations.enforced == before:
+                return answer
 
     async def patch(self, caller: Caller, bank: str, document: str, body: bytes, forward: Forward) -> bool:
-        """Returns whether the document is queued."""
+        """Returns whether the document exists."""
         up_to = await self.database.read(caller_view.newest_seq)
         async with self.banks.lock(bank):
-            await forward()
+            stored = await forward()
             sent = json.loads(body)  # Hindsight has checked it.
             changes = {key: sent[key] for key in ("tags", "observation_scopes") if sent.get(key) is not None}
             changes = json.loads(clean(json.dumps(changes, ensure_ascii=False)))
-            return await self.database.write(caller_view.patch, bank, document, caller.id, changes, up_to)
+            queued = await self.database.write(caller_view.patch, bank, document, caller.id, changes, up_to)
+        return stored is not None if queued is None else queued
 
-    async def delete(self, caller: Caller, scope: Scope, forward: Forward) -> bool:
-        """A document, or all of a bank's. Returns whether anything was queued."""
-        up_to = await self.database.read(caller_view.newest_seq)  # A write acknowledged after this outlives the delete.
-        async with self.banks.lock(scope.bank):
+    async def delete(self, caller: Caller, bank: str, document: str, forward: Forward) -> bool:
+        """Returns whether the document existed."""
+        deletion = await self._deletion(caller, Scope(bank, document))
+        async with self.banks.lock(bank):
+            stored = await forward()
+            queued = await self.database.read(caller_view.exists, bank, document, caller.id, deletion.up_to)
+            await self._carry_out(deletion)
+        return stored is not None if queued is None else queued
+
+    async def clear(self, caller: Caller, bank: str, forward: Forward) -> None:
+        deletion = await self._deletion(caller, Scope(bank))
+        async with self.banks.lock(bank):
             await forward()
-            return bool(await self.database.write(caller_view.delete, scope, caller, up_to, self.clock.seconds()))
+            await self._carry_out(deletion)
+
+    async def delete_bank(self, caller: Caller, bank: str, forward: Forward) -> None:
+        deletion = await self._deletion(caller, Scope(bank), with_receipts=True)
+        async with self.banks.lock(bank):
+            # Hindsight forgets the bank's operations, so this is the last chance to learn that one is over.
+            ended = await self.revocations.ended_operations(caller, bank)
+            await forward()
+            self.banks.forget(bank)
+            await self._carry_out(deletion)
+            await self.revocations.discard(ended)
+
+    async def _deletion(self, caller: Caller, scope: Scope, *, with_receipts: bool = False) -> Deletion:
+        """A write that is acknowledged from now on outlives the delete."""
+        up_to = await self.database.read(caller_view.newest_seq)
+        return Deletion(**asdict(scope), caller=caller.id, up_to=up_to, with_receipts=with_receipts)
+
+    async def _carry_out(self, deletion: Deletion) -> None:
+        """In short transactions, between which retains go on. If the gate stops halfway, its next start goes on."""
+        await self.database.write(deletions.begin, deletion)
+        for batch in await self.database.scan(deletions.batches, deletion):
+            await self.database.write(deletions.delete, batch, self.clock.wall())
+        below = deletion.up_to if deletion.with_receipts else None
+        while below:
+            below = await self.database.write(receipts.delete_of_bank, deletion.bank, deletion.caller, below)
+        await self.database.write(deletions.end, deletion)

@@ -26,4 +26,4 @@ class FailedReads:
 
     def just_failed(self, caller: Caller, bank: str, document: str) -> bool:
         failed_at = self._failed_at.get((caller.id, bank, document))
-        return failed_at is not None and abs(self._clock.seconds() - failed_at) <= GUARD_SECONDS
+        return failed_at is not None and self._clock.seconds() - failed_at <= GUARD_SECONDS

@@ -1,26 +1,45 @@
-"""A page of a bank's documents, with the caller's queued documents in their places."""
+"""A page of a bank's documents, with the caller's queued documents in their places.
 
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from math import inf
+It takes no lock, and a few calls to Hindsight however much is queued. The queue is read before Hindsight is,
+so a document that is delivered meanwhile is in one or both, and never in neither.
+"""
+
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from twisted.internet.defer import Deferred, DeferredSemaphore, FirstError, gatherResults
 
 from hsgate.core.callers import Caller
 from hsgate.core.filters import Filter
-from hsgate.core.overlay import document_after
 from hsgate.core.times import epoch
-from hsgate.core.writes import Json
+from hsgate.core.writes import Json, Scope
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight, Release
 from hsgate.hindsight.server_info import ServerInfo
 from hsgate.memory import Forward
+from hsgate.memory.deliver_first import DeliverFirst
+from hsgate.memory.documents import Documents
 from hsgate.store import caller_view
+from hsgate.store.caller_view import Listed
 from hsgate.store.database import Database
 
-_TRIES = 2  # An operation lands once. Anything more is other people's writing, which any listing races with.
-_ROWS_PER_PAGE = 2000
-_ROWS_PER_READ = 50  # Listing this many rows costs Hindsight about as much as reading one document.
+_ROWS_PER_CALL = 10_000
+_MOST_READS = 8
+"""Up to this many documents are read from Hindsight one by one, side by side."""
 
 Query = list[tuple[str, str]]
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class _Rows:
+    """What a listing of Hindsight's holds, apart from the queued documents."""
+
+    first: list[Json] = field(default_factory=list)
+    total: int = 0
+    queued: dict[str, Json] = field(default_factory=dict)
+    """The rows that it has for queued documents."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,98 +48,150 @@ class Listing:
     banks: Banks
     hindsight: Hindsight
     server: ServerInfo
+    documents: Documents
+    deliver_first: DeliverFirst
 
     async def page(self, caller: Caller, bank: str, query: Query, forward: Forward) -> Json | None:
-        async with self.banks.lock(bank):
-            answer = await forward()  # Hindsight checks the query too.
-            queued = await self.database.read(caller_view.credentials, bank, caller.id)
-            if answer is None and queued:
-                # The writes were accepted while Hindsight was away, and their bank is yet to be made.
-                await self.banks.ensure_bank_of_queued(caller, bank)
-                answer = await forward()
-            merge = _Merge(self.database, self.hindsight, caller, bank, _filter(query, self.server.release))
-            return answer and await merge.page(query, answer)
+        search = dict(query).get("q", "")
+        screened = (await self.banks.find(caller, bank)).settings.screens_secrets
+        if screened and search and self.server.release.searches_text:  # A search would show what is in the text.
+            await self.deliver_first.deliver(Scope(bank))
+        searched = search if self.server.release.searches_text and not screened else ""
+        queued = await self.database.scan(caller_view.listing, bank, caller.id, searched)
+        answer = await forward()  # Hindsight checks the query too.
+        if answer is None and any(not entry.deleted for entry in queued.values()):
+            # The writes were accepted while Hindsight was away, and their bank is yet to be made.
+            async with self.banks.lock(bank):
+                if await self.database.read(caller_view.credentials, bank, caller.id):
+                    await self.banks.ensure_bank_of_queued(caller, bank)
+            answer = await forward()
+        if answer is None:
+            return None
+
+        merge = _Merge(self, caller, bank, _filter(query, self.server.release), queued)
+        page = await merge.page([pair for pair in query if pair[0] not in ("limit", "offset")], answer)
+        if screened:
+            page["items"] = [row | {"content_hash": None} if row["id"] in queued else row for row in page["items"]]
+        return page
 
 
 @dataclass(frozen=True)
 class _Merge:
-    database: Database
-    hindsight: Hindsight
+    listing: Listing
     caller: Caller
     bank: str
     filter: Filter
+    queued: dict[str, Listed]
 
-    async def page(self, query: Query, own_answer: Json) -> Json:
-        offset, limit = own_answer["offset"], own_answer["limit"]
-        queued = await self.database.read(caller_view.listing, self.bank, self.caller.id)
-        names = [entry.document for entry in queued if entry.tags is not None and self.filter.admits_tags(entry.tags)]
-        if not self.filter.needs_only_tags:
-            names = [name for name in names if (view := await self._view(name)) and self.filter.admits(view)]
-        stored, total = await self._stored(query, own_answer, {entry.document for entry in queued})
-
+    async def page(self, conditions: Query, answer: Json) -> Json:
+        offset, wanted = answer["offset"], answer["offset"] + answer["limit"]
+        matches, stored = await self._stored(conditions, answer, wanted)
+        shown = {
+            name: fields
+            for name, entry in self.queued.items()
+            if (fields := self._matched_fields(entry, stored.get(name), matches.queued.get(name))) is not None
+        }
         # A queued document is newer than any stored one, but by creation it keeps the place that it has.
-        merged: list[str | Json] = [*names, *stored]
+        merged: list[str | Json] = [*shown, *matches.first]
         if self.filter.time_field == "created_at":
-            created = {row["id"]: epoch(row["created_at"]) async for rows in self._pages([]) for row in rows}
-            merged.sort(key=lambda entry: -created.get(entry if isinstance(entry, str) else entry["id"], inf))
-        items = []
-        for entry in merged[offset : offset + limit]:
-            if not isinstance(entry, str):
-                items.append(entry)
-            elif view := await self._view(entry):
-                items.append(self.filter.row(view))
-        return own_answer | {"items": items, "total": total + len(names)}
+            merged.sort(reverse=True, key=lambda entry: self._created(entry, stored))
+        chosen = merged[offset:wanted]
+        rows = await self._rows([entry for entry in chosen if isinstance(entry, str)], stored)
+        items = [
+            rows[entry] | {"matched_fields": shown[entry]} if isinstance(entry, str) else entry
+            for entry in chosen
+            if not isinstance(entry, str) or entry in rows
+        ]
+        return answer | {"items": items, "total": matches.total + len(shown)}
 
-    async def _stored(self, query: Query, own_answer: Json, queued: set[str]) -> tuple[list[Json], int]:
-        """The first of Hindsight's matches that are not queued, enough for the page, and the number of all of them."""
-        if own_answer["total"] <= len(own_answer["items"]):
-            rows = [row for row in own_answer["items"] if row["id"] not in queued]
-            return rows, len(rows)
-        # It takes several requests, between which the operation in flight may land and shift the rows.
-        after = await self._list(query, 1, 0)
-        for _ in range(_TRIES):
-            before = after
-            found = await self._scan(query, before["total"], own_answer["offset"] + own_answer["limit"], queued)
-            if (after := await self._list(query, 1, 0)) == before:
-                break
-        return found
+    def _matched_fields(self, entry: Listed, stored: Json | None, match: Json | None) -> list[str] | None:
+        """None if the listing does not hold the queued document."""
+        created_at = epoch(stored["created_at"]) if stored and not entry.recreated else entry.first_at
+        moment = created_at if self.filter.time_field == "created_at" else entry.last_at
+        if entry.deleted or not self.filter.admits(entry.tags, moment):
+            return None
+        in_stored_text = entry.appends and "original_text" in (match or {}).get("matched_fields", ())
+        fields = self.filter.matched_fields(entry.document, in_text=entry.has_text or in_stored_text)
+        return fields if fields or not self.filter.search else None
 
-    async def _scan(self, query: Query, total: int, wanted: int, queued: set[str]) -> tuple[list[Json], int]:
-        rows: list[Json] = []
-        seen, unseen = 0, set(queued)
-        async for page in self._pages(query, min(wanted + len(queued), _ROWS_PER_PAGE)):
-            rows += [row for row in page if row["id"] not in queued][: wanted - len(rows)]
-            unseen -= {row["id"] for row in page}
-            seen += len(page)
-            if len(rows) >= wanted and len(unseen) * _ROWS_PER_READ < total - seen:
-                # For the total, it is quicker to ask after the remaining few than to list the rest.
-                for name in list(unseen):
-                    if (document := await self._read(name)) and self.filter.admits(document):
-                        unseen.remove(name)
-                break
-        return rows, total - (len(queued) - len(unseen))
+    def _created(self, entry: str | Json, stored: dict[str, Json]) -> float:
+        if not isinstance(entry, str):
+            return epoch(entry["created_at"])
+        known = entry in stored and not self.queued[entry].recreated
+        return epoch(stored[entry]["created_at"]) if known else self.queued[entry].first_at
 
-    async def _pages(self, query: Query, first: int = _ROWS_PER_PAGE) -> AsyncIterator[list[Json]]:
-        offset, limit = 0, first
+    async def _stored(self, conditions: Query, answer: Json, wanted: int) -> tuple[_Rows, dict[str, Json]]:
+        """Hindsight's matches, and its rows for the queued documents, whether or not they match."""
+        whole = answer["total"] <= len(answer["items"])
+        if len(self.queued) > _MOST_READS:
+            matches = await self._scan(conditions, wanted, answer if whole else None)
+            stored = (await self._scan([], 0)).queued if conditions else matches.queued
+            if self.filter.search and not self.filter.needs_only_search:  # Its stored text counts under its new tags.
+                matches.queued = (await self._scan([("q", self.filter.search)], 0)).queued
+            return matches, stored
+
+        first = answer if whole else await self._list(conditions, wanted + len(self.queued), 0)
+        found = await _each(self.queued, lambda name: self.listing.hindsight.get_document(self.caller, self.bank, name))
+        stored = {name: self.filter.row(document) for name, document in found.items() if document}
+        if first["total"] <= len(first["items"]):
+            matches = await self._scan(conditions, wanted, first)
+        elif (await self._list(conditions, 1, 0)) == first | {"limit": 1, "items": first["items"][:1]}:
+            rows = [row for row in first["items"] if row["id"] not in self.queued]
+            matches = _Rows(rows, first["total"] - sum(map(self.filter.holds, stored.values())))
+        else:  # An operation landed between those calls, so they do not add up.
+            matches = await self._scan(conditions, wanted)
+        matches.queued = stored
+        return matches, stored
+
+    async def _scan(self, conditions: Query, wanted: int, page: Json | None = None) -> _Rows:
+        """A document that lands between two pages pushes rows down, so that some come twice."""
+        rows, seen, offset = _Rows(), set(), 0
         while True:
-            page = await self._list(query, limit, offset)
-            yield page["items"]
-            offset, limit = offset + len(page["items"]), _ROWS_PER_PAGE
+            page = page or await self._list(conditions, _ROWS_PER_CALL, offset)
+            for row in page["items"]:
+                if row["id"] in self.queued:
+                    rows.queued[row["id"]] = row
+                elif row["id"] not in seen:
+                    seen.add(row["id"])
+                    rows.first += [row] if len(seen) <= wanted else []
+            offset, rows.total = offset + len(page["items"]), len(seen)
             if not page["items"] or offset >= page["total"]:
-                return
+                return rows
+            page = None
 
-    async def _list(self, query: Query, limit: int, offset: int) -> Json:
-        paged = {"limit": str(limit), "offset": str(offset)}
-        conditions = [pair for pair in query if pair[0] not in paged]
-        found = await self.hindsight.list_documents(self.caller, self.bank, [*conditions, *paged.items()])
-        return found or {"items": [], "total": 0}
+    async def _rows(self, names: list[str], stored: dict[str, Json]) -> dict[str, Json]:
+        """Appends to a stored document need its text, which a listing does not give. Past a few, they are estimated."""
+        exact = [name for name in names if self.queued[name].appends and name in stored][:_MOST_READS]
+        others = [self.queued[name] for name in names if name not in exact]
+        rows = await self.listing.database.scan(caller_view.listed_rows, self.bank, self.caller.id, others, stored)
 
-    async def _read(self, name: str) -> Json | None:
-        return await self.hindsight.get_document(self.caller, self.bank, name)
+        async def overlay(name: str) -> Json | None:
+            return await self.listing.documents.overlay(
+                self.caller, self.bank, name, lambda: self.listing.hindsight.get_document(self.caller, self.bank, name)
+            )
 
-    async def _view(self, name: str) -> Json | None:
-        stored = await self._read(name)
-        return document_after(stored, *await self.database.read(caller_view.document, self.bank, name, self.caller.id))
+        documents = await _each([name for name in names if name not in rows], overlay)  # Also those just delivered.
+        return rows | {name: self.filter.row(document) for name, document in documents.items() if document}
+
+    async def _list(self, conditions: Query, limit: int, offset: int) -> Json:
+        query = [*conditions, ("limit", str(limit)), ("offset", str(offset))]
+        return await self.listing.hindsight.list_documents(self.caller, self.bank, query) or {"items": [], "total": 0}
+
+
+async def _each(names: Collection[str], read: Callable[[str], Awaitable[T]]) -> dict[str, T]:
+    turns = DeferredSemaphore(_MOST_READS)
+
+    async def in_turn(name: str) -> T:
+        async with turns:
+            return await read(name)
+
+    reading: Sequence[Deferred[T]] = [Deferred.fromCoroutine(in_turn(name)) for name in names]
+    try:
+        return dict(zip(names, await gatherResults(reading, consumeErrors=True), strict=True))
+    except FirstError as error:
+        for each in reversed(reading):
+            each.cancel()
+        error.subFailure.raiseException()
 
 
 def _filter(query: Query, release: Release) -> Filter:

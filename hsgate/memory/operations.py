@@ -4,8 +4,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from twisted.internet.interfaces import IReactorTime
-
+from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.core.callers import Caller
 from hsgate.core.errors import Refusal
@@ -15,7 +14,7 @@ from hsgate.core.writes import Json, Kind
 from hsgate.drain.loop import Drain
 from hsgate.hindsight.banks import Banks
 from hsgate.memory import Forward
-from hsgate.store import backlog, caller_view, receipts
+from hsgate.store import backlog, caller_view, dead_letters, receipts
 from hsgate.store.database import Database
 from hsgate.store.receipts import Receipt
 
@@ -25,24 +24,24 @@ _ASK_AGAIN_SECONDS = 60
 
 @dataclass(frozen=True, kw_only=True)
 class Operations:
-    """`poll` and `cancel` give None for an id that is not the gate's."""
+    """A method that takes an id gives None if the id is not the gate's."""
 
     database: Database
     banks: Banks
     drain: Drain
     settings: Callable[[], Settings]
-    clock: IReactorTime
+    clock: Clock
 
     async def poll(self, caller: Caller, name: str, operation: str, forward: Forward) -> Json | None:
         known = await forward()
         if (known and known.get("status") != "not_found") or not (receipt := await self._find(caller, name, operation)):
             return None
-        early = receipt.status == "pending" and self.settings().report_queued_as_completed
-        ended_at = receipt.created_at if early else receipt.ended_at
+        status = self._shown(receipt)
+        ended_at = receipt.ended_at if status == receipt.status else receipt.created_at
         return {
             "operation_id": receipt.id,
             "id": receipt.id,
-            "status": "completed" if early else receipt.status,
+            "status": status,
             "operation_type": "batch_retain",
             "task_type": "batch_retain",
             "created_at": iso(receipt.created_at),
@@ -50,7 +49,7 @@ class Operations:
             "completed_at": iso(ended_at) if ended_at else None,
             "error_message": _SET_ASIDE if receipt.status == "failed" else None,
             "retry_count": 0,
-            "next_retry_at": None if ended_at else iso(await self._due(receipt)),
+            "next_retry_at": None if ended_at else iso(self.clock.to_wall(await self._due(receipt))),
             "result_metadata": {
                 "items_count": receipt.items_count,
                 "extraction_errors_count": receipt.extraction_errors,
@@ -60,11 +59,31 @@ class Operations:
     async def cancel(self, caller: Caller, name: str, operation: str, forward: Forward) -> Json | None:
         if await forward() is not None or not (receipt := await self._find(caller, name, operation)):
             return None
-        if await self.database.write(receipts.cancel, receipt.id, receipt.bank, caller.id, self.clock.seconds()):
-            return {"success": True, "message": f"Operation {receipt.id} cancelled", "operation_id": receipt.id}
-        pending = "it has been submitted, or has replaced or been replaced by another write"
-        why = pending if receipt.status == "pending" else f"status is '{receipt.status}'"
-        raise Refusal(409, f"Operation {receipt.id} cannot be cancelled: {why}")
+        if await self.database.write(receipts.cancel, receipt, self.clock.wall()):
+            return _done(receipt, "cancelled")
+        pending = "it has been submitted, or has taken the place of earlier writes"
+        raise _conflict(receipt, "cancelled", pending if receipt.status == "pending" else None)
+
+    async def retry(self, caller: Caller, name: str, operation: str, forward: Forward) -> Json | None:
+        if await forward() is not None or not (receipt := await self._find(caller, name, operation)):
+            return None
+        writes = await self.database.read(receipts.set_aside_writes, receipt, own_only=False)
+        if (await self.database.write(dead_letters.retry, writes, None, self.clock.wall())).changed:
+            self.drain.wake()
+            return _done(receipt, "queued for retry")
+        why = {"failed": "the document has newer content", "cancelled": "its content has been removed; send it again"}
+        raise _conflict(receipt, "retried", why.get(receipt.status))
+
+    async def delete(self, caller: Caller, name: str, operation: str, forward: Forward) -> Json | None:
+        """As in Hindsight, the content of a failed one goes with it."""
+        if await forward() is not None or not (receipt := await self._find(caller, name, operation)):
+            return None
+        if self._shown(receipt) == "pending":
+            raise _conflict(receipt, "deleted")
+        writes = await self.database.read(receipts.set_aside_writes, receipt, own_only=True)
+        await self.database.write(dead_letters.drop, writes, self.clock.wall())
+        await self.database.write(receipts.delete, receipt)
+        return _done(receipt, "deleted")
 
     async def stats(self, caller: Caller, bank: str, forward: Forward) -> Json | None:
         """The bank's statistics, with its queued writes among the pending operations."""
@@ -81,7 +100,16 @@ class Operations:
             canonical = str(uuid.UUID(operation))
         except ValueError:
             return None
-        return await self.database.read(receipts.find, canonical, await self.banks.id_of(caller, name), caller.id)
+        bank = await self.banks.id_of(caller, name)
+        receipt = await self.database.read(receipts.find, canonical, bank, caller.id)
+        forgotten = (
+            receipt and receipt.carrier and await self.banks.has_operation(caller, bank, receipt.carrier) is False
+        )
+        return None if forgotten else receipt
+
+    def _shown(self, receipt: Receipt) -> str:
+        early = receipt.status == "pending" and self.settings().report_queued_as_completed
+        return "completed" if early else receipt.status
 
     async def _due(self, receipt: Receipt) -> float:
         now = self.clock.seconds()
@@ -90,3 +118,11 @@ class Operations:
             work or Work(Kind.RETAIN, receipt.bank, first_at=now, last_at=now), await self.drain.situation()
         )
         return (answer.until or now + _ASK_AGAIN_SECONDS) if isinstance(answer, Wait) else now
+
+
+def _done(receipt: Receipt, what: str) -> Json:
+    return {"success": True, "message": f"Operation {receipt.id} {what}", "operation_id": receipt.id}
+
+
+def _conflict(receipt: Receipt, what: str, why: str | None = None) -> Refusal:
+    return Refusal(409, f"Operation {receipt.id} cannot be {what}: {why or f'status is {receipt.status!r}'}")

@@ -1,40 +1,58 @@
 """Accepting a retain: check it, commit it, and only then answer."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
 
-from twisted.internet.interfaces import IReactorTime
+from twisted.internet.defer import DeferredLock
 
+from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.core import parsing
+from hsgate.core.bank_settings import BankSettings
 from hsgate.core.callers import Caller
 from hsgate.core.errors import Refusal
-from hsgate.core.parsing import Retain, Rules
+from hsgate.core.parsing import Retain, Rules, parse_retain
 from hsgate.core.windows import DAY
-from hsgate.core.writes import Mode
+from hsgate.core.writes import Mode, Scope
+from hsgate.drain.loop import Drain
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.server_info import ServerInfo
+from hsgate.memory.deliver_first import DeliverFirst
 from hsgate.memory.failed_reads import GUARD_SECONDS, FailedReads
-from hsgate.memory.urgency import Urgency
-from hsgate.store import meta
+from hsgate.store import meta, receipts
 from hsgate.store.database import Database
-from hsgate.store.intake import Arrival, Result
+from hsgate.store.intake import Accepted, Arrival, Result
 from hsgate.telemetry.metrics import Metrics
 from hsgate.telemetry.tracing import Tracer
 
 Offload = Callable[[Callable[[], Retain]], Awaitable[Retain]]
 
-_PARSED_IN_PLACE_UP_TO = 256 << 10
+_LARGE = 256 << 10
+_NO_TEXT = (
+    "update_mode='append' is not supported when document text storage (store_document_text) is disabled: "
+    "there is no stored text to append to. Use update_mode='replace' instead."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """A retain in Hindsight's JSON, which is also how the queue keeps it. It is read only when its turn comes."""
+
+    size: int
+    read: Callable[[], bytes]
+    media_type: str = "application/json"
 
 
 @dataclass(frozen=True, slots=True)
 class Acknowledgement:
     outcome: str
-    """`queued`, `applied`, `replay` or `empty`."""
+    """`queued`, `applied`, `replay` or `empty`; or `forward`, if it was not stored and Hindsight must judge it."""
     bank: str
     items_count: int
     asynchronous: bool
     receipts: list[str]
+    due: frozenset[str] = frozenset()
+    """The documents that must be delivered before it is answered."""
 
 
 @dataclass(kw_only=True)
@@ -43,14 +61,16 @@ class Retains:
     banks: Banks
     server: ServerInfo
     failed_reads: FailedReads
-    urgency: Urgency
+    deliver_first: DeliverFirst
+    drain: Drain
     offload: Offload
     new_id: Callable[[], str]
     settings: Callable[[], Settings]
-    clock: IReactorTime
+    clock: Clock
     metrics: Metrics
     tracer: Tracer
     _first_started: float = 0
+    _large: DeferredLock = field(default_factory=DeferredLock)
 
     async def load(self) -> None:
         self._first_started = await self.database.read(meta.get, "first_started", 0)
@@ -58,57 +78,102 @@ class Retains:
             self._first_started = self.clock.seconds()
             await self.database.write(meta.put, "first_started", self._first_started)
 
-    async def accept(
-        self, caller: Caller, name: str, body: bytes, media_type: str, traceparent: str | None
-    ) -> Acknowledgement:
-        """`body` is a retain in Hindsight's JSON, which is also how the queue keeps it."""
-        now = self.clock.seconds()
-        retain = await self._parse(body, media_type, now)
+    async def accept(self, caller: Caller, name: str, body: Body, traceparent: str | None) -> Acknowledgement:
+        # A body takes several times its size in memory from when it is read until it is on disk.
+        async with self._large if body.size > _LARGE else nullcontext():
+            done = await self._store(caller, name, body, traceparent)
+        if done.outcome == "forward":
+            await self._deliver(done)
+        elif done.due:
+            with suppress(Refusal):  # On an error, the client would send again what is already queued.
+                await self._deliver(done)
+                receipt = await self.database.read(receipts.find, done.receipts[0], done.bank, caller.id)
+                return replace(done, outcome="applied") if receipt and receipt.status == "completed" else done
+        return done
+
+    async def _deliver(self, done: Acknowledgement) -> None:
+        for document in done.due:
+            await self.deliver_first.deliver(Scope(done.bank, document))
+
+    async def _store(self, caller: Caller, name: str, body: Body, traceparent: str | None) -> Acknowledgement:
+        now = self.clock.wall()
+        retain = await self._parse(body, now)
+
+        def answer(outcome: str, bank: str, count: int, due: frozenset[str] = frozenset()) -> Acknowledgement:
+            return Acknowledgement(outcome, bank, count, retain.asynchronous, retain.receipts, due)
+
         if not retain.writes:
-            return _acknowledge(retain, name, 0, "empty")
-        if any(
-            w.mode is Mode.REPLACE and self.failed_reads.just_failed(caller, name, w.document) for w in retain.writes
-        ):
+            return answer("empty", name, 0)
+        replaced = (write.document for write in retain.writes if write.mode is Mode.REPLACE)
+        if any(self.failed_reads.just_failed(caller, name, document) for document in replaced):
             raise Refusal(
                 503, "Reading this document has just failed. Read it again before replacing it.", GUARD_SECONDS
             )
         bank = await self.banks.ensure_bank(caller, name)
-        if await self._sent_directly(retain, caller, bank):
-            return _acknowledge(retain, bank, retain.items_count, "replay")
+        if _must_be_judged(retain, bank.settings):
+            return answer("forward", bank.id, 0, frozenset(write.document for write in retain.writes))
+        if await self._sent_directly(retain, caller, bank.id):
+            return answer("replay", bank.id, retain.items_count)
 
-        arrival = Arrival(retain, bank, caller, now, traceparent, self.urgency.documents_in(retain, bank))
-        accepted = await self.database.accept(arrival)
-        match accepted.result:
-            case Result.NO_ROOM:
-                raise Refusal(503, "hsgate's queue or its disk is full. Nothing was stored.", 60)
-            case Result.ID_IN_USE:
-                raise Refusal(409, f"operation_id {retain.chosen_id} is already in use")
-            case Result.REPLAY:
-                return _acknowledge(retain, bank, accepted.items_count, "replay")
-
+        urgent = frozenset(
+            write.document
+            for rule in self.settings().urgent
+            for write in retain.writes
+            if rule.matches(bank.id, write.tags, not retain.asynchronous)
+        )
+        arrival = Arrival(retain, bank.id, caller, now, self.clock.seconds(), traceparent, urgent)
+        accepted = await self._commit(arrival)
+        if accepted.result is Result.REPLAY:
+            return answer("replay", bank.id, accepted.items_count)
         self.metrics.received.inc()
         self.metrics.accepted_bytes.inc(arrival.size)
         if accepted.superseded:
             self.metrics.coalesced.inc(accepted.superseded)
-        self.tracer.record("hsgate.accept", traceparent, now, self.clock.seconds(), bank=bank, items=retain.items_count)
-        applied = await self.urgency.deliver(arrival)
-        return _acknowledge(retain, bank, retain.items_count, "applied" if applied else "queued")
+        self.tracer.record("hsgate.accept", traceparent, now, self.clock.wall(), bank=bank.id, items=retain.items_count)
+        self.drain.write_arrived(urgent=bool(urgent))
+        return answer("queued", bank.id, retain.items_count, frozenset() if retain.asynchronous else urgent)
 
-    async def _parse(self, body: bytes, media_type: str, now: float) -> Retain:
+    async def _commit(self, arrival: Arrival) -> Accepted:
+        accepted = await self.database.accept(arrival)
+        earlier = accepted.earlier
+        # Hindsight forgets an id with its operation, as when a bank is deleted by another key or around the gate.
+        if (
+            earlier
+            and earlier.carrier
+            and await self.banks.has_operation(arrival.caller, earlier.bank, earlier.carrier) is False
+        ):
+            await self.database.write(receipts.delete, earlier)
+            accepted = await self.database.accept(arrival)
+        if accepted.result is Result.NO_ROOM:
+            raise Refusal(503, "hsgate's queue or its disk is full. Nothing was stored.", 60)
+        if accepted.result is Result.ID_IN_USE:
+            raise Refusal(409, f"operation_id {arrival.retain.chosen_id} is already in use")
+        return accepted
+
+    async def _parse(self, body: Body, now: float) -> Retain:
         limits, release = self.settings().limits, self.server.release
         rules = Rules(
-            limits.json_depth, limits.retain_items, limits.retain_body_bytes, release.shared_ids, release.content_blocks
+            max_depth=limits.json_depth,
+            max_items=limits.retain_items,
+            max_bytes=limits.retain_body_bytes,
+            shared_ids=release.shared_ids if self.server.last_good else None,
+            content_blocks=release.content_blocks,
         )
-        if len(body) <= _PARSED_IN_PLACE_UP_TO:
-            return parsing.parse_retain(body, media_type, rules, now, self.new_id)
-        return await self.offload(lambda: parsing.parse_retain(body, media_type, rules, now, self.new_id))
+        content = body.read()
+        if body.size <= _LARGE:
+            return parse_retain(content, body.media_type, rules, now, self.new_id)
+        return await self.offload(lambda: parse_retain(content, body.media_type, rules, now, self.new_id))
 
     async def _sent_directly(self, retain: Retain, caller: Caller, bank: str) -> bool:
         """Clients replay their ids for hours, so at first a replay's original may have gone straight to Hindsight."""
         if not (retain.chosen_id and retain.asynchronous and self.clock.seconds() < self._first_started + DAY):
             return False
-        return await self.banks.has_operation(caller, bank, retain.chosen_id)
+        return bool(await self.banks.has_operation(caller, bank, retain.chosen_id))
 
 
-def _acknowledge(retain: Retain, bank: str, items_count: int, outcome: str) -> Acknowledgement:
-    return Acknowledgement(outcome, bank, items_count, retain.asynchronous, retain.receipts)
+def _must_be_judged(retain: Retain, bank: BankSettings) -> bool:
+    """Refuses what the bank's settings would. Only Hindsight knows whether it would block a text."""
+    if not bank.stores_text and any(write.mode is Mode.APPEND for write in retain.writes):
+        raise Refusal(400, _NO_TEXT)
+    # An asynchronous retain is acknowledged either way, and fails later.
+    return bank.blocks_secrets and not retain.asynchronous and retain.may_hold_secret

@@ -1,11 +1,12 @@
 """What the drain chooses from. The cost of each read depends on the number of banks, not of documents."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from sqlite3 import Connection, Row
 
-from hsgate.core.policy import TURNS_PER_ROUND, Work
+from hsgate.core.lifecycle import OperationState
+from hsgate.core.policy import TURNS_PER_ROUND, Demand, Work
 from hsgate.core.writes import Kind, Scope
 from hsgate.store import rows
 
@@ -14,6 +15,9 @@ _LOOKAHEAD = 32  # Documents in each bank among which to find one that fits.
 _LARGEST_MERGED_APPEND = 50_000  # About the bytes in 10,000 tokens of prose.
 
 _READY = "coalesce(not_before, 0) <= ?"
+# A deleted write whose operation is in doubt would hold a request up for an hour, most likely for nothing.
+_DEMANDED = f"""{rows.LIVE} AND seq <= ? AND caller IS NOT ?
+    AND NOT ({rows.DELETED} AND operation IN (SELECT id FROM operations WHERE state = '{OperationState.IN_DOUBT}'))"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +27,9 @@ class Candidates:
     documents: list[Work]
 
 
-def candidates(db: Connection, now: float, flushes: Sequence[Scope], turns: Mapping[str, int]) -> Candidates:
+def candidates(
+    db: Connection, now: float, flushes: Sequence[Scope], demands: Sequence[Demand], turns: Mapping[str, int]
+) -> Candidates:
     heads = db.execute(
         f"""SELECT bank, (SELECT position FROM documents WHERE bank = b.bank AND {_READY} ORDER BY 1 LIMIT 1) head
             FROM banks b WHERE head IS NOT NULL ORDER BY head""",
@@ -37,6 +43,8 @@ def candidates(db: Connection, now: float, flushes: Sequence[Scope], turns: Mapp
         found += _documents(db, f"bank = ? AND {_READY} ORDER BY position LIMIT {_LOOKAHEAD}", bank, now)
     for condition, parameters in map(rows.within, flushes):
         found += _documents(db, f"{condition} AND {_READY} ORDER BY position LIMIT 1", *parameters, now)
+    for demand in demands:
+        found += demanded(db, demand, now)
 
     resumed = (
         db.execute(
@@ -52,6 +60,27 @@ def candidates(db: Connection, now: float, flushes: Sequence[Scope], turns: Mapp
         ).fetchone()
     )
     return Candidates(resumed and Work(Kind(resumed[0]), resumed[1], resumed[2], submitted=True), found)
+
+
+def demanded(db: Connection, demand: Demand, now: float) -> list[Work]:
+    """The first document that holds the demand up and is ready, or else the one that will be ready first."""
+    inside, names = rows.within(demand.scope)
+    condition = f"""{inside} AND EXISTS (
+        SELECT 1 FROM writes WHERE bank = documents.bank AND document = documents.document AND {_DEMANDED})"""
+    values = (*names, demand.up_to, demand.except_caller)
+    found = _documents(db, f"{condition} AND {_READY} ORDER BY position LIMIT 1", *values, now)
+    found = found or _documents(db, f"{condition} ORDER BY not_before LIMIT 1", *values)
+    return [replace(work, urgent=True) for work in found]
+
+
+def holds_up(db: Connection, demand: Demand) -> bool:
+    return bool(count_demanded(db, demand, limit=1))
+
+
+def count_demanded(db: Connection, demand: Demand, limit: int = -1) -> int:
+    inside, names = rows.within(demand.scope)
+    query = f"SELECT count(*) FROM (SELECT 1 FROM writes WHERE {inside} AND {_DEMANDED} LIMIT ?)"
+    return int(db.execute(query, (*names, demand.up_to, demand.except_caller, limit)).fetchone()[0])
 
 
 def release(db: Connection, scope: Scope) -> None:

@@ -42,7 +42,7 @@ def export(queue: Path, scope: Scope) -> Iterator[Json]:
             db.row_factory = sqlite3.Row
         db.execute("BEGIN")
         for row in db.execute(
-            f"SELECT * FROM writes WHERE {condition} AND NOT {rows.DELETED} ORDER BY seq", parameters
+            f"SELECT * FROM writes WHERE {condition} AND NOT {rows.DELETED} AND {rows.SHOWN} ORDER BY seq", parameters
         ):
             write = rows.load_write(db, row)
             sent = write.state in lifecycle.IN_OPERATION or write.landed

@@ -1,20 +1,32 @@
-"""A caller's own writes: reading them back, and following its deletes and patches."""
+"""A caller's own writes: reading them back, and following its patches."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from sqlite3 import Connection
 
 from hsgate.core.callers import Caller
-from hsgate.core.lifecycle import Change
+from hsgate.core.overlay import document_after, row_after
 from hsgate.core.writes import Json, Run, Scope, Write
-from hsgate.store import operations, pending_consolidations, rows
+from hsgate.store import operations, rows
+
+_OWN = f"bank = ? AND document = ? AND caller = ? AND {rows.LIVE}"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Listed:
     document: str
-    tags: list[str] | None
-    """None if it has been deleted, while an operation may still be writing it."""
+    first_seq: int
+    recreated: bool
+    """It was deleted, so whatever Hindsight holds of it is on its way out."""
+    deleted: bool = True
+    appends: bool = True
+    """Its writes only add to the stored text."""
+    tags: Sequence[str] = ()
+    first_at: float = 0
+    last_at: float = 0
+    has_text: bool = False
+    """Its writes hold the text that was searched for."""
 
 
 def holds(db: Connection, bank: str, name: str, caller: str) -> bool:
@@ -22,21 +34,53 @@ def holds(db: Connection, bank: str, name: str, caller: str) -> bool:
     return db.execute(query, (bank, name, caller)).fetchone() is not None
 
 
-def document(db: Connection, bank: str, name: str, caller: str) -> tuple[list[Write], Run | None]:
-    found = rows.select(db, Scope(bank, name), f"{rows.LIVE} AND caller = ?", caller)
-    operation = operations.find(db, bank, name)
-    runs = operation.runs if operation and operation.caller.id == caller else ()
-    return [rows.load_write(db, row) for row in found], next((run for run in runs if run.document == name), None)
+def exists(db: Connection, bank: str, name: str, caller: str, up_to: int) -> bool | None:
+    """Whether the queue makes the document exist, or None if that is for Hindsight to say."""
+    query = f"SELECT max(NOT {rows.DELETED}) FROM writes WHERE {_OWN} AND seq <= ?"
+    found = db.execute(query, (bank, name, caller, up_to)).fetchone()[0]
+    return None if found is None else bool(found)
 
 
-def listing(db: Connection, bank: str, caller: str) -> list[Listed]:
+def progress(db: Connection, bank: str, name: str, caller: str) -> object:
+    """Changes whenever a write may have passed from the queue into the stored document."""
+    query = f"SELECT seq, landed FROM writes WHERE {_OWN} ORDER BY seq LIMIT 1"
+    return tuple(db.execute(query, (bank, name, caller)).fetchone() or ())
+
+
+def document(db: Connection, bank: str, name: str, caller: str, stored: Json | None) -> tuple[object, Json | None]:
+    """Its `progress`, and `stored` with the queued writes applied."""
+    return progress(db, bank, name, caller), document_after(stored, *_writes(db, bank, name, caller))
+
+
+def listing(db: Connection, bank: str, caller: str, search: str) -> dict[str, Listed]:
     """The caller's queued documents, the one written last first."""
-    found = db.execute(
-        f"""SELECT document, tags, {rows.DELETED} AS deleted, max(seq) AS newest FROM writes
-            WHERE bank = ? AND {rows.LIVE} AND caller = ? GROUP BY document ORDER BY newest DESC""",
+    found: dict[str, Listed] = {}
+    for seq, name, revoked, mode, tags, at in db.execute(
+        f"""SELECT seq, document, {rows.DELETED}, mode, tags, accepted_at FROM writes
+            WHERE bank = ? AND caller = ? AND {rows.LIVE} ORDER BY seq""",
         (bank, caller),
-    )
-    return [Listed(row["document"], None if row["deleted"] else json.loads(row["tags"])) for row in found]
+    ):
+        entry = found[name] = found.pop(name) if name in found else Listed(name, seq, recreated=bool(revoked))
+        entry.appends &= mode == "append" and not revoked
+        if not revoked:
+            entry.deleted, entry.tags, entry.first_at, entry.last_at = False, json.loads(tags), entry.first_at or at, at
+    for entry in found.values() if search else ():
+        shown = document_after(None, *_writes(db, bank, entry.document, caller))
+        entry.has_text = shown is not None and search.lower() in shown["original_text"].lower()
+    return dict(reversed(found.items()))
+
+
+def listed_rows(
+    db: Connection, bank: str, caller: str, entries: Sequence[Listed], stored: dict[str, Json]
+) -> dict[str, Json]:
+    """Leaves out a document that the drain has moved on since it was listed."""
+    found = {}
+    for entry in entries:
+        writes, run = _writes(db, bank, entry.document, caller)
+        unmoved = writes and writes[0].seq == entry.first_seq
+        if unmoved and (row := row_after(stored.get(entry.document), writes, run, appends=entry.appends)):
+            found[entry.document] = row
+    return found
 
 
 def count(db: Connection, bank: str, caller: str) -> int:
@@ -45,32 +89,22 @@ def count(db: Connection, bank: str, caller: str) -> int:
 
 
 def newest_seq(db: Connection) -> int:
-    return int(db.execute("SELECT coalesce(max(seq), 0) FROM writes").fetchone()[0])
+    return int(db.execute("SELECT total(seq) FROM sqlite_sequence WHERE name = 'writes'").fetchone()[0])
 
 
-def delete(db: Connection, scope: Scope, caller: Caller, up_to: int, now: float) -> int:
-    """Remove what was accepted before the delete."""
-    writes = rows.select(db, scope, f"caller = ? AND seq <= ? AND {rows.allowing(Change.DELETE)}", caller.id, up_to)
-    rows.move(db, writes, Change.DELETE, now)
-    if scope.bank and scope.document is None:
-        pending_consolidations.clear(db, scope.bank, caller)
-    return len(writes)
-
-
-def patch(db: Connection, bank: str, name: str, caller: str, changes: Json, up_to: int) -> bool:
-    """Returns whether the document is among the caller's live writes."""
-    chosen = f"caller = ? AND seq <= ? AND NOT {rows.DELETED}"
-    writes = rows.select(db, Scope(bank, name), chosen, caller, up_to)
-    text, merged = json.dumps(changes), "json_patch(coalesce(patch, '{}'), ?1)"
-    db.executemany(
-        f"UPDATE writes SET patch = {merged}, tags = coalesce(json_extract(?1, '$.tags'), tags) WHERE seq = ?2",
-        [(text, row["seq"]) for row in writes],
+def patch(db: Connection, bank: str, name: str, caller: str, changes: Json, up_to: int) -> bool | None:
+    """Returns what `exists` does."""
+    chosen = f"bank = ?2 AND document = ?3 AND caller = ?4 AND seq <= ?5 AND NOT {rows.DELETED}"
+    merged, values = "json_patch(coalesce(patch, '{}'), ?1)", (json.dumps(changes), bank, name, caller, up_to)
+    db.execute(
+        f"UPDATE writes SET patch = {merged}, tags = coalesce(json_extract(?1, '$.tags'), tags) WHERE {chosen}", values
     )
-    db.executemany(
-        f"UPDATE runs SET patch = {merged} WHERE operation = ?2 AND document = ?3",
-        {(text, row["operation"], name) for row in writes},
+    db.execute(
+        f"""UPDATE runs SET patch = {merged}
+            WHERE document = ?3 AND operation IN (SELECT operation FROM writes WHERE {chosen})""",
+        values,
     )
-    return bool(rows.select(db, Scope(bank, name), f"{chosen} AND {rows.LIVE}", caller, up_to))
+    return exists(db, bank, name, caller, up_to)
 
 
 def credentials(db: Connection, bank: str, caller: str) -> Caller | None:
@@ -86,5 +120,12 @@ def rename_bank(db: Connection, alias: str, bank: str, caller: str) -> None:
     for table in ("writes", "receipts"):
         db.execute(f"UPDATE {table} SET bank = ? WHERE bank = ? AND caller = ?", (bank, alias, caller))
     db.executemany("UPDATE runs SET bank = ? WHERE operation = ?", {(bank, row["operation"]) for row in moved})
-    rows.recount(db, moved)
-    rows.recount(db, rows.select(db, Scope(bank), "caller = ?", caller))
+    rows.recount(db, [*moved, *({"bank": bank, "document": row["document"]} for row in moved)])
+
+
+def _writes(db: Connection, bank: str, name: str, caller: str) -> tuple[list[Write], Run | None]:
+    found = rows.select(db, Scope(bank, name), f"{rows.LIVE} AND caller = ?", caller)
+    sent = next((row["operation"] for row in found if row["operation"]), None)
+    operation = operations.load(db, sent) if sent else None
+    runs = operation.runs if operation else ()
+    return [rows.load_write(db, row) for row in found], next((run for run in runs if run.document == name), None)

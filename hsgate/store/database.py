@@ -1,6 +1,7 @@
-"""Runs transactions, one at a time, on the pool's only connection."""
+"""Runs transactions, one at a time, on the pool's only connection. Long reads have connections of their own."""
 
 import sqlite3
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,13 +12,14 @@ from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
 from hsgate.core.errors import StoreUnavailable
-from hsgate.store import file, intake, reports
+from hsgate.store import file, intake, reports, rows
 from hsgate.store.intake import Accepted, Arrival, Result
 from hsgate.telemetry import logs
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Transaction = Callable[Concatenate[sqlite3.Connection, P], T]
+_InUse = tuple[dict[str, set[str]], set[str]]
 
 _PAGES_FREED_AT_ONCE = 512
 _ROOM_FOR_A_RETAIN = 64 << 10
@@ -32,13 +34,13 @@ class Reserve(Protocol):
     def spend_reserve(self) -> None: ...
 
 
-def open_pool(path: Path) -> ConnectionPool:
-    # With more than one connection, or with sqlite3's implicit transactions, updates are silently lost.
+def open_pool(path: Path, connections: int = 1) -> ConnectionPool:
+    # With more than one connection that writes, or with sqlite3's implicit transactions, updates are silently lost.
     return ConnectionPool(
         "sqlite3",
         path,
         cp_min=1,
-        cp_max=1,
+        cp_max=connections,
         cp_openfun=file.configure,
         isolation_level=None,
         check_same_thread=False,
@@ -47,9 +49,16 @@ def open_pool(path: Path) -> ConnectionPool:
 
 class Database:
     def __init__(
-        self, pool: Pool, *, reserve: Reserve, max_bytes: Callable[[], int], on_damage: Callable[[], None]
+        self,
+        pool: Pool,
+        *,
+        readers: Pool,
+        reserve: Reserve,
+        max_bytes: Callable[[], int],
+        on_damage: Callable[[], None],
     ) -> None:
         self._pool = pool
+        self._readers = readers
         self._reserve = reserve
         self._max_bytes = max_bytes
         self._on_damage = on_damage
@@ -62,20 +71,40 @@ class Database:
         """Something may have been deleted since the last `vacuum`."""
         self.banks_with_writes: dict[str, set[str]] = {}
         """For each caller, the banks in which it has writes. Requests elsewhere need no look at the database."""
+        self.banks_with_revoked: set[str] = set()
 
     async def load(self) -> None:
-        self.banks_with_writes = await self._run(_banks_with_writes)
+        self.banks_with_writes, self.banks_with_revoked = await self._run(_banks_in_use)
 
     def read(self, query: Transaction[P, T], *args: P.args, **kwargs: P.kwargs) -> Deferred[T]:
         return self._run(lambda db: query(db, *args, **kwargs))
 
+    async def scan(self, query: Transaction[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """A read that may be long. It sees one moment of the queue, holds up no write, and stops when cancelled."""
+        over = threading.Event()
+
+        def run(db: sqlite3.Connection) -> T:
+            db.set_progress_handler(over.is_set, 1000)
+            try:
+                db.execute("BEGIN")
+                return query(db, *args, **kwargs)
+            finally:
+                db.set_progress_handler(None, 0)
+                db.rollback()
+
+        try:
+            result: T = await self._run(run, pool=self._readers)
+        finally:
+            over.set()
+        return result
+
     def write(self, change: Transaction[P, T], *args: P.args, **kwargs: P.kwargs) -> Deferred[T]:
         """Any change but a new write. It may use the disk that was kept in reserve."""
 
-        def attempt(db: sqlite3.Connection) -> tuple[T, dict[str, set[str]]]:
-            return _atomically(db, lambda: change(db, *args, **kwargs)), _banks_with_writes(db)
+        def attempt(db: sqlite3.Connection) -> tuple[T, _InUse]:
+            return _atomically(db, lambda: change(db, *args, **kwargs)), _banks_in_use(db)
 
-        def run(db: sqlite3.Connection) -> tuple[T, dict[str, set[str]]]:
+        def run(db: sqlite3.Connection) -> tuple[T, _InUse]:
             try:
                 return attempt(db)
             except sqlite3.OperationalError as error:
@@ -84,8 +113,8 @@ class Database:
                 self._make_room(db)
                 return attempt(db)
 
-        def done(result: tuple[T, dict[str, set[str]]]) -> T:
-            value, self.banks_with_writes = result
+        def done(result: tuple[T, _InUse]) -> T:
+            value, (self.banks_with_writes, self.banks_with_revoked) = result
             self.needs_vacuum = True
             return value
 
@@ -169,7 +198,10 @@ class Database:
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def _run(
-        self, work: Callable[[sqlite3.Connection], Any], then: Callable[[Any], Any] = lambda x: x
+        self,
+        work: Callable[[sqlite3.Connection], Any],
+        then: Callable[[Any], Any] = lambda x: x,
+        pool: Pool | None = None,
     ) -> Deferred[Any]:
         def guarded(db: sqlite3.Connection) -> Any:
             if self._damaged:
@@ -191,7 +223,7 @@ class Database:
 
         # A Deferred of its own, so that a caller who gives up does not cut `then` off from a commit that goes on.
         result: Deferred[Any] = Deferred()
-        self._pool.runWithConnection(guarded).addCallbacks(then, failed).addBoth(result.callback)
+        (pool or self._pool).runWithConnection(guarded).addCallbacks(then, failed).addBoth(result.callback)
         return result
 
 
@@ -211,8 +243,10 @@ def _try_a_write(db: sqlite3.Connection) -> None:
     db.execute("DELETE FROM bodies WHERE seq = 0")
 
 
-def _banks_with_writes(db: sqlite3.Connection) -> dict[str, set[str]]:
+def _banks_in_use(db: sqlite3.Connection) -> _InUse:
     banks: dict[str, set[str]] = {}
-    for caller, bank in db.execute("SELECT DISTINCT caller, bank FROM counters"):
+    revoked = set()
+    for caller, bank, deleted in db.execute(f"SELECT caller, bank, {rows.DELETED} FROM counters"):
         banks.setdefault(caller, set()).add(bank)
-    return banks
+        revoked |= {bank} if deleted else set()
+    return banks, revoked

@@ -1,29 +1,58 @@
-"""What an operator can do to set-aside writes: retry them, or drop them."""
+"""Retrying and dropping set-aside writes. Each takes the numbers of a batch of writes."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from sqlite3 import Connection, Row
 
 from hsgate.core import lifecycle
 from hsgate.core.lifecycle import Change, WriteState
-from hsgate.core.writes import Mode, Scope
-from hsgate.store import intake, rows
+from hsgate.core.writes import Json, Mode, Scope
+from hsgate.store import rows, versions
 
 
 @dataclass(frozen=True, slots=True)
 class Done:
-    changed: int
-    left: int
+    changed: int = 0
+    left: int = 0
+
+    def __add__(self, other: "Done") -> "Done":
+        return Done(self.changed + other.changed, self.left + other.left)
 
 
-def retry(db: Connection, scope: Scope, write: int | None, key: str | None, now: float) -> Done:
-    """Put set-aside writes back in line, except those that would overwrite newer content."""
-    # An operation is polled as a whole, so its writes come back together.
-    one = "(seq = coalesce(?, seq) OR operation = (SELECT operation FROM writes WHERE seq = ?))"
-    chosen = rows.select(db, scope, f"{rows.SET_ASIDE} AND {one}", write, write)
-    writes = [row for row in chosen if not _would_overwrite(row)]
-    callers = [rows.caller_of(row).with_key(key) if key else rows.caller_of(row) for row in writes]
-    for row, caller in zip(writes, callers, strict=True):
+@dataclass(frozen=True, slots=True)
+class Selection:
+    scope: Scope
+    write: int | None = None
+    caller: str | None = None
+    waiting_too: bool = False
+
+
+def select(db: Connection, chosen: Selection) -> list[list[int]]:
+    return rows.batches(db, *_condition(chosen))
+
+
+def callers(db: Connection, chosen: Selection) -> list[Json]:
+    """Enough to tell apart the callers of the selected writes. An id is a digest, and shows nothing of the key."""
+    condition, parameters = _condition(chosen)
+    found = db.execute(
+        f"""SELECT caller, count(*) AS writes, min(accepted_at) AS first_at, json_group_array(DISTINCT bank) AS banks
+            FROM writes WHERE {condition} GROUP BY caller ORDER BY first_at""",
+        parameters,
+    )
+    return [dict(row) | {"banks": json.loads(row["banks"])} for row in found]
+
+
+def retry(db: Connection, batch: Sequence[int], key: str | None, now: float) -> Done:
+    """Put writes back in line, except those that would overwrite newer content."""
+    chosen = {row["seq"]: row for row in rows.numbered(db, batch, rows.SET_ASIDE)}
+    for operation in {row["operation"] for row in chosen.values()} - {None}:  # It is polled as a whole.
+        chosen |= {
+            row["seq"]: row for row in rows.select(db, Scope(), f"operation = ? AND {rows.SET_ASIDE}", operation)
+        }
+    writes = [row for row in chosen.values() if not _would_overwrite(row)]
+    for row in writes:
+        caller = rows.caller_of(row).with_key(key) if key else rows.caller_of(row)
         db.execute(
             "UPDATE writes SET attempts = 0, error = NULL, restored = 0, caller = ?, headers = ? WHERE seq = ?",
             (caller.id, json.dumps(caller.headers), row["seq"]),
@@ -32,19 +61,23 @@ def retry(db: Connection, scope: Scope, write: int | None, key: str | None, now:
             "UPDATE receipts SET caller = ? WHERE seq = ? OR supersede_group = ?",
             (caller.id, row["seq"], row["supersede_group"]),
         )
-    rows.move(db, writes, Change.RETRY, now)
-    for row, caller in zip(writes, callers, strict=True):
-        if row["mode"] == Mode.REPLACE and not row["operation"]:
-            intake.supersede(db, Scope(row["bank"], row["document"]), caller.id, row["seq"], now)
+    versions.move(db, rows.numbered(db, [row["seq"] for row in writes]), Change.RETRY, now)
     return Done(len(writes), len(chosen) - len(writes))
 
 
-def drop(db: Connection, scope: Scope, write: int | None, now: float, *, waiting_too: bool) -> Done:
+def drop(db: Connection, batch: Sequence[int], now: float) -> Done:
     """A write that Hindsight may be working on is left: dropping it would not stop it."""
-    chosen = rows.select(db, scope, f"seq = coalesce(?, seq) AND (? OR {rows.SET_ASIDE})", write, waiting_too)
+    chosen = rows.numbered(db, batch)
     writes = [row for row in chosen if lifecycle.allows(WriteState(row["state"]), Change.DROP)]
-    rows.move(db, writes, Change.DROP, now)
-    return Done(len(writes), len(chosen) - len(writes))
+    versions.move(db, writes, Change.DROP, now)
+    return Done(sum(row["state"] != WriteState.SUPERSEDED for row in writes), len(chosen) - len(writes))
+
+
+def _condition(chosen: Selection) -> tuple[str, tuple[object, ...]]:
+    inside, names = rows.within(chosen.scope)
+    conditions = [inside, "1" if chosen.waiting_too else rows.SET_ASIDE]
+    given = {name: value for name, value in (("seq", chosen.write), ("caller", chosen.caller)) if value is not None}
+    return " AND ".join([*conditions, *(f"{name} = ?" for name in given)]), (*names, *given.values())
 
 
 def _would_overwrite(row: Row) -> bool:

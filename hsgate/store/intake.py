@@ -7,10 +7,9 @@ from enum import Enum, auto
 from sqlite3 import Connection
 
 from hsgate.core.callers import Caller
-from hsgate.core.lifecycle import Change
 from hsgate.core.parsing import Retain
-from hsgate.core.writes import Mode, Scope
-from hsgate.store import meta, rows
+from hsgate.core.writes import Mode
+from hsgate.store import receipts, versions
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +18,8 @@ class Arrival:
     bank: str
     caller: Caller
     at: float
+    """By the wall clock."""
+    queued_at: float
     traceparent: str | None = None
     urgent: frozenset[str] = frozenset()
     """The documents that are due at once."""
@@ -40,6 +41,8 @@ class Accepted:
     result: Result
     items_count: int = 0
     superseded: int = 0
+    earlier: receipts.Receipt | None = None
+    """The receipt that already has the retain's id."""
 
 
 def accept(db: Connection, arrivals: Sequence[Arrival], room: int) -> list[Accepted]:
@@ -56,39 +59,24 @@ def accept(db: Connection, arrivals: Sequence[Arrival], room: int) -> list[Accep
     return results
 
 
-def supersede(db: Connection, scope: Scope, caller: str, replace: int, now: float) -> int:
-    """Remove the caller's waiting writes to a document that come before the write numbered `replace`."""
-    found = rows.select(db, scope, f"seq <= ? AND caller = ? AND {rows.allowing(Change.SUPERSEDE)}", replace, caller)
-    if len(found) < 2:
-        return 0
-    *gone, heir = found
-    # The group's number is handed down, so that the thousandth replace does not touch a thousand receipts.
-    group = gone[0]["supersede_group"] or gone[0]["seq"]
-    db.executemany(
-        "UPDATE receipts SET supersede_group = ? WHERE seq = ? OR supersede_group = nullif(?, ?1)",
-        [(group, None if row is heir else row["seq"], row["supersede_group"]) for row in found],
-    )
-    db.execute(
-        "UPDATE writes SET supersede_group = ?, urgent = urgent OR ? WHERE seq = ?",
-        (group, any(row["urgent"] for row in gone), replace),
-    )
-    rows.move(db, gone, Change.SUPERSEDE, now)
-    meta.add_savings(db, writes=len(gone), bytes_accepted=sum(row["size"] for row in gone))
-    return len(gone)
-
-
 def _sent_before(db: Connection, arrival: Arrival) -> Accepted | None:
     retain = arrival.retain
-    if retain.chosen_id is None:
+    if (chosen := retain.chosen_id) is None:
         return None
+
+    def receipt_in(bank: str) -> receipts.Receipt | None:
+        return receipts.find(db, chosen, bank, arrival.caller.id)
+
     earlier = db.execute(
         "SELECT bank, items_count, digest FROM receipts WHERE id = ? AND caller = ?",
         (retain.chosen_id, arrival.caller.id),
     ).fetchall()
     for row in earlier:
         if row["bank"] == arrival.bank and (retain.digest is None or row["digest"] in (None, retain.digest)):
-            return Accepted(Result.REPLAY, row["items_count"])
-    return Accepted(Result.ID_IN_USE) if earlier and retain.asynchronous else None
+            return Accepted(Result.REPLAY, row["items_count"], earlier=receipt_in(arrival.bank))
+    return (
+        Accepted(Result.ID_IN_USE, earlier=receipt_in(earlier[0]["bank"])) if earlier and retain.asynchronous else None
+    )
 
 
 def _store(db: Connection, arrival: Arrival) -> int:
@@ -99,16 +87,16 @@ def _store(db: Connection, arrival: Arrival) -> int:
         urgent = write.document in arrival.urgent
         seq = db.execute(
             """INSERT INTO writes (bank, document, caller, headers, kind, mode, tags, size,
-                                   accepted_at, urgent, traceparent)
-               VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+                                   accepted_at, queued_at, urgent, traceparent)
+               VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
             (
                 *(bank, write.document, caller.id, headers, write.kind.value, write.mode.value),
-                *(json.dumps(write.tags), len(write.body), arrival.at, urgent, arrival.traceparent),
+                *(json.dumps(write.tags), len(write.body), arrival.at, arrival.queued_at, urgent, arrival.traceparent),
             ),
         ).lastrowid
         assert seq is not None
-        if write.mode is Mode.REPLACE:  # Before the body goes in, so that it takes the pages of the old one.
-            superseded += supersede(db, Scope(bank, write.document), caller.id, seq, arrival.at)
+        if write.mode is Mode.REPLACE:  # Before the body goes in, so that it takes the pages of one that goes.
+            superseded += versions.update(db, bank, write.document, caller.id, arrival.at, just_added=True)
         db.execute("INSERT INTO bodies VALUES (?, ?)", (seq, write.body))
         db.execute(
             """INSERT INTO receipts (seq, id, caller, bank, items_count, digest, created_at)

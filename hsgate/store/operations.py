@@ -9,7 +9,7 @@ from hsgate.core import lifecycle
 from hsgate.core.failures import BackOff, Narrow, SetAside
 from hsgate.core.lifecycle import Change, OperationState, WriteState
 from hsgate.core.writes import Fingerprint, Kind, Mode, Operation, Run, Scope, Write
-from hsgate.store import meta, rows
+from hsgate.store import meta, rows, versions
 
 _BYTES_READ_PER_TOKEN = 64  # Counts each write's envelope too. It only bounds what is read to form a run.
 _LARGEST_FOLDED_REPLACE = 16 << 20
@@ -53,7 +53,13 @@ def load(db: Connection, operation: str) -> Operation | None:
         traceparent=last["traceparent"],
         state=OperationState(row["state"]),
         in_doubt_since=row["in_doubt_since"],
+        error=last["error"] or "",
     )
+
+
+def in_bank(db: Connection, bank: str) -> list[Operation]:
+    names = db.execute("SELECT DISTINCT operation FROM runs WHERE bank = ?", (bank,)).fetchall()
+    return [operation for (name,) in names if (operation := load(db, name))]
 
 
 def first_writes(db: Connection, bank: str, document: str, max_append_tokens: int) -> list[Write]:
@@ -87,9 +93,7 @@ def begin(db: Connection, operation: Operation, writes: Sequence[Write], unchang
 
     `unchanged` are writes that came back to the live queue and found their document as they had left it.
     """
-    seqs = json.dumps([write.seq for write in writes])
-    chosen = f"seq IN (SELECT value FROM json_each(?)) AND {rows.allowing(Change.SUBMIT)}"
-    if len(found := rows.select(db, Scope(), chosen, seqs)) < len(writes):
+    if len(found := rows.numbered(db, [write.seq for write in writes], rows.allowing(Change.SUBMIT))) < len(writes):
         return False
     db.execute(
         "INSERT INTO operations (id, opened_at) VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET polled = 1",
@@ -100,7 +104,7 @@ def begin(db: Connection, operation: Operation, writes: Sequence[Write], unchang
            ON CONFLICT (operation, document) DO UPDATE SET fingerprint = excluded.fingerprint""",
         [(run.operation, run.bank, run.document, _json(run.fingerprint)) for run in operation.runs],
     )
-    db.execute(f"UPDATE writes SET operation = ? WHERE {chosen}", (operation.id, seqs))
+    db.executemany("UPDATE writes SET operation = ? WHERE seq = ?", [(operation.id, write.seq) for write in writes])
     rows.move(db, found, Change.SUBMIT, operation.opened_at)
     db.executemany(  # From here on, changes to the document are the queue's own.
         f"UPDATE writes SET absent_since = NULL, restored = 0 WHERE {_DOCUMENT} AND {rows.LIVE} AND absent_since >= ?",
@@ -110,14 +114,18 @@ def begin(db: Connection, operation: Operation, writes: Sequence[Write], unchang
 
 
 def acknowledge(db: Connection, operation: Operation, size: int) -> None:
-    meta.add_savings(db, operations=1, bytes_submitted=size)
-    db.execute("UPDATE operations SET polled = 1 WHERE id = ?", (operation.id,))
+    db.execute("UPDATE operations SET polled = 1, size = ? WHERE id = ?", (size, operation.id))
     _advance(db, operation, Change.ACKNOWLEDGE)
 
 
 def mark_in_doubt(db: Connection, operation: Operation, now: float) -> None:
     db.execute("UPDATE operations SET in_doubt_since = ? WHERE id = ?", (now, operation.id))
     _advance(db, operation, Change.DOUBT)
+
+
+def abandon(db: Connection, operation: Operation, error: str) -> None:
+    db.execute("UPDATE writes SET error = ? WHERE operation = ?", (error, operation.id))
+    _advance(db, operation, Change.ABANDON)
 
 
 def postpone(db: Connection, bank: str, document: str, until: float, *, overdue: bool = False) -> None:
@@ -132,32 +140,45 @@ def refuse_key(db: Connection, bank: str, document: str, caller: str, reason: st
     writes = [
         write
         for name in _stop_polling(db, bank, document)[1]
-        for write in rows.select(db, Scope(bank, name), f"{rows.LIVE} AND caller = ?", caller)
+        for write in rows.select(db, Scope(bank, name), f"{rows.allowing(Change.REFUSE_KEY)} AND caller = ?", caller)
     ]
     return _set_aside(db, writes, Change.REFUSE_KEY, reason, now)
 
 
 def withdraw(db: Connection, runs: Sequence[Run], now: float) -> None:
     """Only for an operation that cannot land any more."""
-    rows.move(db, [write for run in runs for write in _rows_of(db, run)], Change.WITHDRAW, now)
+    versions.move(db, [write for run in runs for write in _rows_of(db, run)], Change.WITHDRAW, now)
 
 
-def deliver(db: Connection, run: Run, now: float, extraction_errors: int) -> int:
-    """Returns the size of its writes."""
+def deliver(db: Connection, run: Run, now: float, extraction_errors: int, *, recorded: bool) -> int:
+    """`recorded` says that Hindsight keeps the operation's id. Returns the size of the run's writes."""
     writes = _rows_of(db, run)
+    first, key = writes[0], (run.bank, run.document)
+    superseded = rows.select(
+        db, Scope(*key), "state = ? AND caller = ? AND seq < ?", WriteState.SUPERSEDED, first["caller"], first["seq"]
+    )
     db.execute(
         f"UPDATE writes SET overtaken = iif(overtaken = 'replace', overtaken, ?) WHERE {_DOCUMENT} AND seq < ?",
-        (writes[0]["mode"], run.bank, run.document, writes[0]["seq"]),
+        (first["mode"], *key, first["seq"]),
     )
+    db.execute(  # To a later write that is set aside, this is older content and no reason to hold back a retry.
+        f"UPDATE writes SET absent_since = ? WHERE {_DOCUMENT} AND seq > ? AND {rows.SET_ASIDE} AND NOT restored",
+        (now, *key, writes[-1]["seq"]),
+    )
+    ended = [*superseded, *writes]
     db.executemany(
-        "UPDATE receipts SET extraction_errors = ? WHERE seq = ? OR supersede_group = ?",
-        [(extraction_errors, write["seq"], write["supersede_group"]) for write in writes if extraction_errors],
+        "UPDATE receipts SET extraction_errors = ?, carrier = ? WHERE seq = ? OR supersede_group = ?",
+        [(extraction_errors, run.operation if recorded else None, row["seq"], row["supersede_group"]) for row in ended],
     )
-    size: int = sum(write["size"] for write in writes)
-    meta.add_savings(db, writes=len(writes), bytes_accepted=size)
+    count, size = rows.totals(ended)
+    request = db.execute("SELECT size FROM operations WHERE id = ?", (run.operation,)).fetchone()[0]
+    db.execute("UPDATE operations SET size = NULL WHERE id = ?", (run.operation,))
+    meta.add_savings(
+        db, writes=count, bytes_accepted=size, operations=request is not None, bytes_submitted=request or 0
+    )
     meta.put(db, "last_drain", now)
-    rows.move(db, writes, Change.DELIVER, now)
-    return size
+    rows.move(db, ended, Change.DELIVER, now)
+    return sum(int(write["size"]) for write in writes)
 
 
 def require_repair(db: Connection, run: Run, now: float) -> None:
@@ -174,10 +195,10 @@ def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAsi
             return give_up(db, run, error, now)
         case Narrow(max_run):
             db.execute(f"UPDATE documents SET max_run = ? WHERE {_DOCUMENT}", (max_run, run.bank, run.document))
-        case BackOff(seconds):
+        case BackOff(until):
             db.execute(
                 f"UPDATE documents SET failures = failures + 1, not_before = ? WHERE {_DOCUMENT}",
-                (now + seconds, run.bank, run.document),
+                (until, run.bank, run.document),
             )
     return withdraw(db, [run], now)
 
@@ -206,7 +227,7 @@ def _set_aside(db: Connection, writes: Sequence[Row], change: Change, reason: st
         "UPDATE writes SET error = ?, absent_since = coalesce(absent_since, ?) WHERE seq = ?",
         [(reason, now, write["seq"]) for write in writes],
     )
-    rows.move(db, writes, change, now)
+    versions.move(db, writes, change, now)
     return len(writes)
 
 

@@ -1,6 +1,8 @@
-"""Banks that are to be consolidated. One bank's name may stand for several tenants, so each caller has its own."""
+"""Banks that are to be consolidated. One bank's name may stand for several tenants, so each caller has its own.
 
-import json
+A key leaves the disk with the last write that was made with it, so none is saved here. Format 1 did save them.
+"""
+
 from dataclasses import dataclass
 from sqlite3 import Connection
 
@@ -19,9 +21,10 @@ class Consolidation:
 def add(db: Connection, bank: str, caller: Caller, size: int, now: float) -> None:
     db.execute(
         """INSERT INTO pending_consolidations (bank, caller, headers, size, first_at, last_at)
-           VALUES (?, ?, ?, ?, ?, ?)
-           ON CONFLICT (bank, caller) DO UPDATE SET size = size + excluded.size, last_at = excluded.last_at""",
-        (bank, caller.id, json.dumps(caller.headers), size, now, now),
+           VALUES (?, ?, '[]', ?, ?, ?)
+           ON CONFLICT (bank, caller) DO UPDATE
+           SET size = size + excluded.size, last_at = excluded.last_at, headers = '[]'""",
+        (bank, caller.id, size, now, now),
     )
 
 
@@ -47,5 +50,5 @@ def postpone(db: Connection, pending: Consolidation, until: float) -> None:
     )
 
 
-def clear(db: Connection, bank: str, caller: Caller) -> None:
-    db.execute("DELETE FROM pending_consolidations WHERE bank = ? AND caller = ?", (bank, caller.id))
+def clear(db: Connection, bank: str, caller: str) -> None:
+    db.execute("DELETE FROM pending_consolidations WHERE bank = ? AND caller = ?", (bank, caller))

@@ -87,7 +87,7 @@ def documents(db: Connection, scope: Scope, after: int, limit: int) -> list[Json
 def writes(db: Connection, scope: Scope, after: int, limit: int, *, set_aside: bool, content: bool) -> list[Json]:
     condition, parameters = rows.within(scope)
     found = db.execute(
-        f"""SELECT * FROM writes WHERE {rows.SET_ASIDE if set_aside else 1} AND {condition} AND seq > ?
+        f"""SELECT * FROM writes WHERE {rows.SET_ASIDE if set_aside else rows.SHOWN} AND {condition} AND seq > ?
             ORDER BY seq LIMIT ?""",
         (*parameters, after, limit),
     ).fetchall()

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from functools import cache
 from sqlite3 import Connection, Row
 
 from hsgate.core import lifecycle
@@ -9,17 +10,21 @@ from hsgate.core.callers import Caller
 from hsgate.core.lifecycle import Change, WriteState
 from hsgate.core.writes import Fingerprint, Kind, Mode, Scope, Write, patched
 
+_BATCH_WRITES, _BATCH_BYTES = 200, 2 << 20
+
 
 def in_state(states: Iterable[WriteState]) -> str:
     """Sorted, since SQLite uses a partial index only for the very condition that the index was made with."""
     return f"state IN ({', '.join(repr(state.value) for state in sorted(states))})"
 
 
+@cache
 def allowing(change: Change) -> str:
     return in_state(state for state in WriteState if lifecycle.allows(state, change))
 
 
 LIVE, SET_ASIDE, DELETED = map(in_state, (lifecycle.LIVE, lifecycle.SET_ASIDE, lifecycle.DELETED))
+SHOWN = in_state(state for state, names in lifecycle.NAMES.items() if names.operator)
 
 
 def within(scope: Scope) -> tuple[str, tuple[str, ...]]:
@@ -36,6 +41,29 @@ def select(db: Connection, scope: Scope, condition: str, *parameters: object) ->
     inside, names = within(scope)
     query = f"SELECT * FROM writes WHERE {inside} AND {condition} ORDER BY seq"
     return db.execute(query, (*names, *parameters)).fetchall()
+
+
+def numbered(db: Connection, seqs: Sequence[int], condition: str = "1") -> list[Row]:
+    query = f"SELECT w.* FROM json_each(?) CROSS JOIN writes w ON seq = value WHERE {condition} ORDER BY seq"
+    return db.execute(query, (json.dumps(seqs),)).fetchall()
+
+
+def batches(db: Connection, condition: str, parameters: Sequence[object]) -> list[list[int]]:
+    """The numbers of writes, oldest first, in batches that one short transaction can change or delete."""
+    found: list[list[int]] = []
+    room = 0
+    for seq, size in db.execute(f"SELECT seq, size FROM writes WHERE {condition} ORDER BY seq", parameters):
+        if room <= 0:
+            found.append([])
+            room = _BATCH_BYTES
+        found[-1].append(seq)
+        room -= max(size, _BATCH_BYTES // _BATCH_WRITES)
+    return found
+
+
+def totals(writes: Sequence[Row]) -> tuple[int, int]:
+    """Their number and their size, with the writes that they have absorbed."""
+    return sum(1 + row["absorbed"] for row in writes), sum(row["size"] + row["absorbed_size"] for row in writes)
 
 
 def caller_of(row: Row) -> Caller:
@@ -89,13 +117,13 @@ def move(db: Connection, writes: Sequence[Row], change: Change, now: float) -> N
     recount(db, writes, keep_position=change is Change.SUPERSEDE)
 
 
-def recount(db: Connection, writes: Iterable[Row], *, keep_position: bool = False) -> None:
+def recount(db: Connection, writes: Iterable[Row | dict[str, str]], *, keep_position: bool = False) -> None:
     """Bring `documents` in step with these writes. A document's backoff lasts as long as its first write does."""
     for key in {(write["bank"], write["document"]) for write in writes}:
         old = db.execute("SELECT * FROM documents WHERE bank = ? AND document = ?", key).fetchone()
         new = db.execute(
             f"""SELECT min(seq) AS position, min(seq) AS first_seq, bank, document, count(*) AS writes,
-                       sum(size) AS size, min(accepted_at) AS first_at, max(accepted_at) AS last_at,
+                       sum(size) AS size, min(queued_at) AS first_at, max(queued_at) AS last_at,
                        max(urgent) AS urgent
                 FROM writes WHERE bank = ? AND document = ? AND {LIVE}""",
             key,

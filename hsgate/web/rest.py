@@ -9,7 +9,7 @@ from twisted.web.http_headers import Headers
 
 from hsgate.config.settings import Settings
 from hsgate.core.callers import Caller
-from hsgate.core.writes import Json, Scope
+from hsgate.core.writes import Json
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import Refused, Reply, Unavailable
@@ -18,11 +18,11 @@ from hsgate.hindsight.server_info import ServerInfo
 from hsgate.memory.documents import Documents
 from hsgate.memory.listing import Listing
 from hsgate.memory.operations import Operations
-from hsgate.memory.retains import Retains
+from hsgate.memory.retains import Body, Retains
 from hsgate.web.exchange import header, headers_to_ask_with, json_reply, query_of, traceparent_of
 from hsgate.web.site import GateRequest
 
-_LONGEST_READ = 120  # The drain may be waiting for the bank meanwhile.
+_NOT_FOUND = json_reply({"detail": "Document not found"}, 404)
 _NO_USAGE = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 
 
@@ -47,9 +47,8 @@ class Call:
 
     async def __call__(self) -> Json | None:
         request, method = self.request, self.request.method.decode()
-        timeout = min(self.timeout, _LONGEST_READ) if method == "GET" else self.timeout
         path = request.uri.decode("latin-1")
-        self.reply = await self.hindsight.call(method, path, headers_to_ask_with(request), self.body, timeout)
+        self.reply = await self.hindsight.call(method, path, headers_to_ask_with(request), self.body, self.timeout)
         if not self.reply.allowed:
             raise Refused(self.reply)
         return self.reply.json() if self.reply.ok else None
@@ -87,17 +86,33 @@ class Rest:
             Route.DELETE_BANK: self._delete_bank,
             Route.GET_OPERATION: self._get_operation,
             Route.CANCEL_OPERATION: self._cancel_operation,
+            Route.RETRY_OPERATION: self._retry_operation,
+            Route.DELETE_OPERATION: self._delete_operation,
             Route.STATS: self._stats,
             Route.VERSION: self._version,
         }
 
     async def answer(self, request: GateRequest, caller: Caller) -> Reply | None:
         call = Call(request, caller, self.hindsight, self.settings().proxy_timeout_seconds)
-        return await self.handlers[request.target.route](call)
+        return await self.handlers.get(request.target.route, self._other)(call)
 
-    async def _retain(self, call: Call) -> Reply:
-        body, media_type = call.request.content.read(), header(call.request, b"content-type")
-        done = await self.retains.accept(call.caller, call.bank, body, media_type, traceparent_of(call.request))
+    def has_a_part_in(self, request: GateRequest) -> bool:
+        return request.target.route in self.handlers or bool(request.target.bank and self.documents.any_revoked)
+
+    async def _other(self, call: Call) -> Reply | None:
+        bank = await self.banks.id_of(call.caller, call.bank)
+        if call.request.method != b"GET" and call.request.target.route is not Route.RECALL:
+            await self.documents.revocations.enforce(bank)
+        elif bank in self.documents.database.banks_with_revoked:
+            call.body = call.request.body() or None
+            await self.documents.without_deleted(bank, call)
+        return call.reply
+
+    async def _retain(self, call: Call) -> Reply | None:
+        body = Body(call.request.size, call.request.body, header(call.request, b"content-type"))
+        done = await self.retains.accept(call.caller, call.bank, body, traceparent_of(call.request))
+        if done.outcome == "forward":
+            return None
         reply = {
             "success": True,
             "bank_id": done.bank,
@@ -113,36 +128,36 @@ class Rest:
         if not (bank := await self.documents.bank_holding(call.caller, call.bank, call.name)):
             return None
         document = await self.documents.get(call.caller, bank, call.name, call)
-        return json_reply(document) if document else json_reply({"detail": "Document not found"}, 404)
+        return json_reply(document) if document else _NOT_FOUND
 
     async def _list_documents(self, call: Call) -> Reply | None:
         bank = await self.banks.with_writes(call.caller, call.bank)
         return call.answer(await self.listing.page(call.caller, bank, query_of(call.request), call)) if bank else None
 
     async def _patch_document(self, call: Call) -> Reply | None:
-        if not (bank := await self.banks.with_writes(call.caller, call.bank)) or call.request.gone:
+        if not (bank := await self.banks.with_writes(call.caller, call.bank)):
             return None
-        call.body = body = call.request.content.read()
-        queued = await self.documents.patch(call.caller, bank, call.name, body, call)
-        return call.answer({"success": True} if queued else None)
+        call.body = body = call.request.body()
+        exists = await self.documents.patch(call.caller, bank, call.name, body, call)
+        return json_reply({"success": True}) if exists else _NOT_FOUND
 
     async def _delete_document(self, call: Call) -> Reply | None:
         if not (bank := await self.documents.bank_holding(call.caller, call.bank, call.name)):
             return None
-        if await self.documents.delete(call.caller, Scope(bank, call.name), call) and call.reply and call.reply.absent:
-            message = f"Document '{call.name}' and 0 associated memory units deleted successfully"
-            return json_reply(
-                {"success": True, "message": message, "document_id": call.name, "memory_units_deleted": 0}
-            )
-        return call.reply
+        if not await self.documents.delete(call.caller, bank, call.name, call):
+            return _NOT_FOUND
+        message = f"Document '{call.name}' and 0 associated memory units deleted successfully"
+        queued_only = {"success": True, "message": message, "document_id": call.name, "memory_units_deleted": 0}
+        return call.answer(queued_only if call.reply and call.reply.absent else None)
 
     async def _clear_bank(self, call: Call) -> Reply | None:
         leaves_documents = dict(query_of(call.request)).get("type")
-        return None if leaves_documents else await self._delete_bank(call)
+        if not leaves_documents and (bank := await self.banks.with_writes(call.caller, call.bank)):
+            await self.documents.clear(call.caller, bank, call)
+        return call.reply
 
     async def _delete_bank(self, call: Call) -> Reply | None:
-        if bank := await self.banks.with_writes(call.caller, call.bank):
-            await self.documents.delete(call.caller, Scope(bank), call)
+        await self.documents.delete_bank(call.caller, await self.banks.id_of(call.caller, call.bank), call)
         return call.reply
 
     async def _get_operation(self, call: Call) -> Reply | None:
@@ -150,6 +165,12 @@ class Rest:
 
     async def _cancel_operation(self, call: Call) -> Reply | None:
         return call.answer(await self.operations.cancel(call.caller, call.bank, call.name, call))
+
+    async def _retry_operation(self, call: Call) -> Reply | None:
+        return call.answer(await self.operations.retry(call.caller, call.bank, call.name, call))
+
+    async def _delete_operation(self, call: Call) -> Reply | None:
+        return call.answer(await self.operations.delete(call.caller, call.bank, call.name, call))
 
     async def _stats(self, call: Call) -> Reply | None:
         bank = await self.banks.with_writes(call.caller, call.bank)

@@ -4,14 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from urllib.parse import unquote_to_bytes
 
-from twisted.internet.defer import Deferred
-from twisted.internet.interfaces import IReactorTime
+from twisted.internet.defer import CancelledError, Deferred
 from twisted.web.resource import IResource
 
+from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.core.callers import Caller
 from hsgate.drain.scheduler import Scheduler
 from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.routes import Route
 from hsgate.memory.failed_reads import FailedReads
 from hsgate.telemetry import logs
@@ -30,10 +31,11 @@ class Router:
     rest: Rest
     proxy: Proxy
     banks: Banks
+    keys: Keys
     scheduler: Scheduler
     failed_reads: FailedReads
     settings: Callable[[], Settings]
-    clock: IReactorTime
+    clock: Clock
     metrics: Metrics
 
     def handle(self, request: GateRequest) -> None:
@@ -51,15 +53,19 @@ class Router:
             self.scheduler.recall_began()
         elif route is Route.UNPACED:
             self.metrics.unpaced.labels(request.target.template.rpartition("}/")[2].strip("/*")).inc()
-        if route in self.rest.handlers:
-            # Nothing cancels this when the client leaves: a delete that reached Hindsight must reach the queue too.
-            Deferred.fromCoroutine(self._answer(request))
+        if self.rest.has_a_part_in(request):
+            gone = request.notifyFinish()
+            answering = Deferred.fromCoroutine(self._answer(request))
+            # A read ends when its client leaves. A change goes on: one that reached Hindsight must reach the queue.
+            gone.addErrback(lambda _: answering.cancel() if request.method == b"GET" else None)
         else:
             self.proxy.forward(request)
 
     async def _answer(self, request: GateRequest) -> None:
         try:
             reply = await self.rest.answer(request, self._caller(request))
+        except CancelledError:
+            return
         except Exception as error:
             reply = reply_to_error(error)
         if reply is not None:
@@ -82,8 +88,15 @@ class Router:
         elif target.route is Route.GET_DOCUMENT:
             failed = lost is not None or (request.code >= 400 and request.code != 404)
             self.failed_reads.note(self._caller(request), target.bank, target.name, failed=failed)
-        elif target.route in (Route.DELETE_BANK, Route.CHANGE_ALIAS) and request.code < 400:
-            self.banks.forget(self.banks.known(self._caller(request), target.bank) or target.bank)
+        elif target.route is Route.CHANGE_BANK:
+            self.banks.forget(target.bank)
+        # The gate may acknowledge a retain by itself, and a preflight needs no key.
+        if (
+            target.bank
+            and lost is None
+            and (request.code == 401 or (target.route is not Route.RETAIN and method != "OPTIONS"))
+        ):
+            self.keys.note(self._caller(request), request.code)
         if self.settings().monitoring.log_requests:
             logs.info("request", method=method, route=target.template, status=request.code, seconds=round(seconds, 4))
 

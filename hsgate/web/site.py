@@ -1,20 +1,20 @@
 """The HTTP server: limits on bodies, and a count of the requests in progress."""
 
-import json
 from collections.abc import Callable
 from io import BytesIO
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
-from twisted.internet.defer import Deferred, succeed
+from twisted.internet.defer import CancelledError, Deferred, succeed
 from twisted.internet.interfaces import IReactorTime
 from twisted.python.failure import Failure
-from twisted.web import http, server
+from twisted.web import server
 from twisted.web.resource import Resource
 
 from hsgate.config.settings import Limits
 from hsgate.hindsight.routes import Route, Target, classify
 from hsgate.telemetry import logs
+from hsgate.web.connections import Channel, Connections, refusal
 
 _KEPT_IN_MEMORY = 1 << 20
 _LARGEST_ADMIN_BODY = 64 << 10
@@ -31,32 +31,33 @@ class GateRequest(server.Request):
     target: Target
     endless = False
     """An event stream, which would never end by itself."""
-    _room = 0
+    size = 0
+    _limit = 0
     _refused = False
 
     def gotLength(self, length: int | None) -> None:
         self.site = self.channel.site
         # Twisted names the request only once its body is in, which is too late to refuse the body.
         self.target = classify(self.channel._command, self.channel._path)
-        self._room = self.site.largest_body(self.target)
+        self._limit = self.site.largest_body(self.target)
         self.site.in_progress.add(self)
         small = length is not None and length <= _KEPT_IN_MEMORY
         self.content = BytesIO() if small else SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115
-        if length is not None and length > self._room:
+        if length is not None and length > self._limit:
             self._refuse_size()
 
     def handleContentChunk(self, data: bytes) -> None:
         if self._refused:
             return
-        self._room -= len(data)
-        if self._room < 0:
+        self.size += len(data)
+        if self.size > self._limit:
             self._refuse_size()
             return
         try:
             self.content.write(data)
             self.content.flush()
         except OSError:
-            self._refuse(503, "hsgate has no disk space to hold this request's body.", b"Retry-After: 60\r\n")
+            self._refuse(503, "hsgate has no disk space to hold this request's body.")
 
     def requestReceived(self, command: bytes, path: bytes, version: bytes) -> None:
         if self._refused:
@@ -87,18 +88,20 @@ class GateRequest(server.Request):
     def gone(self) -> bool:
         return bool(self._disconnected)
 
-    def _refuse_size(self) -> None:
-        self._refuse(413, f"The body is larger than hsgate's limit of {self.site.largest_body(self.target)} bytes.")
+    def body(self) -> bytes:
+        if self.gone:  # Twisted has closed the content.
+            raise CancelledError
+        self.content.seek(0)
+        return bytes(self.content.read())
 
-    def _refuse(self, status: int, detail: str, extra: bytes = b"") -> None:
+    def _refuse_size(self) -> None:
+        self._refuse(413, f"The body is larger than hsgate's limit of {self._limit} bytes.")
+
+    def _refuse(self, status: int, detail: str) -> None:
         """Answer at once, then read on for a moment: closing on a client in mid-send would hide the answer."""
         self._refused = True
         self.requestHeaders.removeHeader(b"expect")
-        body = json.dumps({"detail": detail}).encode()
-        self.transport.write(
-            b"HTTP/1.1 %d %b\r\nContent-Type: application/json\r\nContent-Length: %d\r\nConnection: close\r\n%b\r\n%b"
-            % (status, http.RESPONSES[status], len(body), extra, body)
-        )
+        self.transport.write(refusal(status, detail))
         linger = self.site.clock.callLater(_LINGER_SECONDS, self.transport.abortConnection)
         self.notifyFinish().addBoth(lambda _: linger.cancel() if linger.active() else None)
         self.site.ended(self)
@@ -106,13 +109,20 @@ class GateRequest(server.Request):
 
 class GateSite(server.Site):
     noisy = False
+    protocol: Any = Channel
 
     def __init__(
-        self, handle: Callable[[GateRequest], None], limits: Callable[[], Limits], clock: IReactorTime
+        self,
+        handle: Callable[[GateRequest], None],
+        *,
+        limits: Callable[[], Limits],
+        most_connections: int,
+        clock: IReactorTime,
     ) -> None:
         # Left to parse forms itself, Twisted takes many times an upload's size in memory.
         super().__init__(Resource(), GateRequest, timeout=_IDLE_SECONDS, reactor=clock, parsePOSTFormSubmission=False)
         self.handle = handle
+        self.connections = Connections(most_connections, clock)
         self.clock = clock
         self.in_progress: set[GateRequest] = set()
         self.closing: Deferred[None] | None = None

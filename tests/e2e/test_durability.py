@@ -154,10 +154,11 @@ def test_a_failed_batch_with_no_ids_leaves_no_second_copy(server, gate, bank):
     gate.reload()
     server.control(fail_on="POISON")
     bank.retain({"content": prose(20_000, 1)}, {"content": prose(20_000, 2) + " POISON"}).raise_for_status()
+    listed = bank.ids()
     gate.flush()
     server.control(fail_on=None)
     gate.drain()
-    assert bank.on(server).call("GET", "/documents").json()["total"] == 2
+    assert bank.on(server).ids() == listed
 
 
 @both_releases
@@ -186,7 +187,7 @@ def test_a_delete_during_the_operation_is_not_undone(server, gate, bank, path):
 
 
 def test_keys(locked_server, tmp_path):
-    with GateProcess(tmp_path, locked_server.url) as gate:
+    with GateProcess(tmp_path, locked_server.url, drain=QUICK | {"consolidate": True}) as gate:
         bank = Bank(gate.http, key="Bearer right-key")
         stranger = Bank(gate.http, bank.name, "wrong")
         assert stranger.retain({"content": "text"}).status_code == 401
@@ -195,7 +196,12 @@ def test_keys(locked_server, tmp_path):
         assert [stranger.document(method, "d").status_code for method in ("GET", "DELETE")] == [401, 401]
 
         locked_server.stop()
-        stranger.append("e", "sent in an outage")
+        gate.stop()
+        gate.start()
+        refused = [Bank(gate.http, bank.name, key).retain({"content": "x"}).status_code for key in ("wrong", None)]
+        assert refused == [503, 503]
+        bank.append("e", "sent in an outage")
+        assert [gate.http.post(f"/admin/{verb}").status_code for verb in ("flush", "pause", "resume")] == [401] * 3
         assert gate.http.get("/version").json()["api_version"] == locked_server.version
         assert bank.document("GET", "d").status_code == 502
         assert bank.retain({"content": "built on a failed read", "document_id": "d"}).status_code == 503
@@ -203,9 +209,7 @@ def test_keys(locked_server, tmp_path):
             bank.document("DELETE", "d").raise_for_status()
         locked_server.start()
         gate.drain()
-        assert (bank.text("d"), gate.metric("submitted_total"), gate.metric("queue_dead")) == ("one\ntwo", 1, 1)
-        gate.admin("retry", key="right-key")
-        gate.drain()
+        assert (bank.text("d"), gate.metric("submitted_total"), gate.metric("queue_dead")) == ("one\ntwo", 2, 0)
         assert bank.text("e") == "sent in an outage"
     assert b"right-key" not in b"".join(path.read_bytes() for path in gate.data.iterdir()) + gate.log.encode()
 

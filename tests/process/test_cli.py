@@ -17,6 +17,7 @@ def gate(new_gate):
 
 def test_an_operators_five_minutes(gate, rig):
     bank = Bank(gate.http, "b", key="old-key")
+    rig.control(keys={"old-key"})
     bank.append("chat", "private words")
     bank.submit(ODD_ID, "POISON")
     rig.control(fail_on="POISON")
@@ -43,6 +44,21 @@ def test_an_operators_five_minutes(gate, rig):
     assert rig.hindsight.text("b", ODD_ID) == "POISON"
     assert json.loads(gate.cli("status", "--json").stdout)["savings"]["writes"] == 2
     assert gate.cli("page").stdout == f"{gate.url}/admin/#token={gate.token}\n"
+
+
+def test_a_new_key_is_for_one_caller(gate, rig):
+    rig.control(keys={"first", "second"})
+    Bank(gate.http).call("GET", "/stats")  # Its 401 tells the gate that keys are needed.
+    for key in ("first", "second"):
+        Bank(gate.http, f"bank-of-{key}", key).submit("d", "text")
+    rig.control(keys={"new-key"})
+    gate.flush()
+    asked = gate.cli("retry", "--new-key", input="new-key\n")
+    (caller,) = [line.split()[1] for line in asked.stderr.splitlines() if "bank-of-second" in line]
+    assert (asked.returncode, gate.metric("queue_dead")) == (2, 2)
+    assert gate.cli("retry", "--new-key", "--caller", caller, input="new-key\n").stdout == "Queued again: 1 write.\n"
+    gate.flush()
+    assert [rig.hindsight.text(f"bank-of-{key}", "d") for key in ("first", "second")] == [None, "text"]
 
 
 def test_it_finds_the_gate_despite_a_bad_config_or_a_missing_address(gate):

@@ -1,11 +1,14 @@
 import gzip
 import hashlib
 import queue
+import resource
 import select
 import socket
 import ssl
 import sys
+import threading
 import time
+from contextlib import ExitStack
 from http.client import HTTPConnection, IncompleteRead
 
 import pytest
@@ -24,7 +27,7 @@ class Upstream:
         self.seen = queue.Queue()
 
     def __call__(self, request):
-        if request.path == "/prefix/version":
+        if request.path.startswith(("/prefix/version", "/prefix/v1/default/banks/hsgate/")):  # The gate's own checks.
             request.reply(200, b"{}")
         else:
             self.seen.put(self.answer(request))
@@ -203,3 +206,30 @@ def test_https_is_verified(new_gate, tmp_path):
         for env, status in (({"SSL_CERT_FILE": str(tmp_path / "ca.pem")}, 200), ({}, 502)):
             gate = new_gate(url, env=env).start()
             assert [gate.http.get(path).status_code for path in ("/relayed", "/version")] == [status, status]
+
+
+@pytest.mark.parametrize(("size", "status"), [(20_000, 200), (200_000, 431)])
+def test_a_long_header_passes_or_is_refused_in_words(connection, upstream, size, status):
+    upstream.answer = lambda request: request.reply(200, b"%d" % len(request.headers["X-Long"]))
+    connection.request("GET", "/x", headers={"X-Long": "x" * size})
+    reply = connection.getresponse()
+    assert (reply.status, reply.read()[:5]) == (status, b"20000" if status == 200 else b'{"det')
+
+
+def test_idle_connections_make_room_and_busy_ones_are_left(new_gate):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    go_on = threading.Event()
+
+    def answer(request):
+        request.reply(200, b"{}" if request.path != "/slow" or go_on.wait(60) else b"")
+
+    with serving(answer) as url, ExitStack() as sockets:
+        gate = new_gate(url).start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024)))
+        busy = HTTPConnection("127.0.0.1", gate.port)
+        busy.request("GET", "/slow")
+        for _ in range(2000):
+            sockets.enter_context(socket.create_connection(("127.0.0.1", gate.port)))
+        assert gate.http.get("/healthz").status_code == 200
+        go_on.set()
+        assert busy.getresponse().status == 200
+    assert len(gate.log.splitlines()) < 20

@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import httpx
 import pytest
@@ -147,3 +148,18 @@ def test_a_really_full_disk(small_disk, new_gate, rig):
     gate.drain()
     assert set(rig.hindsight.banks[bank.name]) == {"large"} | {f"d{n}" for n in range(30) if statuses[n] == 200}
     wait_for(lambda: bank.retain({"content": "room again"}).is_success, 15)
+
+
+def test_the_drain_goes_on_when_the_clock_steps_back(new_gate, rig, tmp_path):
+    library = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None) or pytest.skip("needs libfaketime")
+    (offset := tmp_path / "offset").write_text("+0")
+    faked = {"FAKETIME_TIMESTAMP_FILE": str(offset), "FAKETIME_NO_CACHE": "1", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+    gate = new_gate(env=faked | {"LD_PRELOAD": str(library)}).start()
+    rig.control(delay=0.5)
+    bank = Bank(gate.http)
+    bank.submit("d", "text")
+    gate.admin("flush")
+    offset.write_text("-1h")
+    assert gate.admin("status")["now"] < time.time() - 3500
+    gate.drain(20)
+    assert bank.on(rig).text("d") == "text"

@@ -1,7 +1,9 @@
 """For its own writes, a caller sees the bank as if the queue had drained."""
 
 import pytest
+from twisted.internet.task import deferLater
 
+from hsgate.core.text import digest
 from tests.support.harness import HOUR, NIGHT, Harness
 
 
@@ -46,7 +48,7 @@ def test_what_is_deleted_never_comes_back(h, path, in_flight):
     if in_flight:
         start(h)
     assert h.bank("DELETE", path).status == 200
-    assert (shown(h, "Vault/My note.md"), h.poll(accepted)["status"]) == (None, "cancelled")
+    assert (shown(h, "Vault/My note.md"), h.poll(accepted)["status"]) == (None, "cancelled" if path else "not_found")
     h.append("Vault/My note.md", "new")
     assert shown(h, "Vault/My note.md") == "new"
     h.run(200)
@@ -137,11 +139,12 @@ def test_a_cancel_removes_the_write_or_says_that_it_cannot(h):
 
     one, two, _ = (h.append("d", text) for text in ("one", "two", "three"))
     superseded, superseding = h.replace("e", "old"), h.replace("e", "new")
-    assert [cancel(two), cancel(two), cancel(superseded), cancel(superseding)] == [200, 409, 409, 409]
+    assert [cancel(two), cancel(two), cancel(superseding)] == [200, 409, 200]
     start(h)
     assert cancel(one) == 409
     h.flush()
     assert (h.text("d"), h.poll(two)["status"]) == ("one\nthree", "cancelled")
+    assert (h.text("e"), h.poll(superseded)["status"]) == ("old", "completed")
 
 
 def test_a_listing_has_filters_paging_and_total_right(h):
@@ -262,3 +265,77 @@ def test_a_synchronous_urgent_retain_is_answered_when_applied_or_else_as_queued(
     h.skip_to(NIGHT + HOUR)
     h.run(60)
     assert h.text("d") == "one"
+
+
+@pytest.mark.parametrize("query", ["", "q=needle", "tags=t&q=needle", "time_field=created_at&start_date=2020-01-01"])
+@pytest.mark.parametrize("mode", ["append", "replace"])
+def test_a_listing_takes_a_few_calls_however_much_is_queued(h, query, mode):
+    items = [{"content": "stored", "document_id": f"d{number}"} for number in range(0, 300, 2)]
+    h.hindsight.start("b", "batch_retain", 0, {"items": items})
+    for number in range(300):
+        h.replace(f"d{number}", "needle", tags=["t"], update_mode=mode)
+    before = len(h.wire.requests)
+    page = h.bank("GET", f"/documents?{query}").json()
+    assert (page["total"], len(page["items"])) == (300, 100)
+    assert len(h.wire.requests) - before <= 12
+    lengths = {row["id"]: row["text_length"] for row in page["items"]}
+    assert lengths == {name: len(shown(h, name)) for name in lengths}
+
+
+def test_a_listing_holds_up_nothing_and_ends_when_its_client_leaves(h):
+    for number in range(20):
+        h.replace(f"d{number}", "text")
+    h.wire.meddle = lambda method, target, deliver: "/documents?" in target and deferLater(h.clock, 20, deliver)
+    listing, began = h.begin("GET", "/v1/default/banks/b/documents?q=text"), h.now
+    assert h.document("DELETE", "d0").status == 200
+    h.flush(bank="b", document="d1")
+    assert h.now - began < 5
+    listing.leave()
+    h.run(60)
+    assert sum("/documents?" in target for _, target, _ in h.wire.requests) == 1
+
+
+@pytest.mark.parametrize("route", ["/documents/d", "/documents"])
+def test_a_slow_read_is_right_though_the_drain_overtakes_it(h, route):
+    h.append("d", "one")
+    h.append("d", "two", context="its own operation")
+
+    def late(deliver):
+        reply = deliver()
+        return deferLater(h.clock, 20, lambda: reply)
+
+    h.on_next("GET", route, late)
+    reading = h.begin("GET", f"/v1/default/banks/b{route}")
+    h.flush()
+    h.run(30)
+    answer = reading().json()
+    assert answer.get("items", [answer])[0]["content_hash"] == digest("one\ntwo")
+
+
+@pytest.mark.parametrize("path", ["/documents/d", "/memories", ""])
+def test_a_deleted_document_is_not_seen_between_its_landing_and_the_next_poll(path):
+    for method, route, body, sees in (
+        ("PATCH", "/documents/d", {"tags": ["t"]}, lambda answer: answer.status != 404),
+        ("DELETE", "/documents/d", None, lambda answer: answer.status != 404),
+        ("GET", "/documents", None, lambda answer: answer.json()["total"]),
+        ("POST", "/memories/recall", {"query": "unwanted"}, lambda answer: b"unwanted" in answer.body),
+    ):
+        h = Harness(drain={"op_poll_interval_seconds": 50})
+        h.replace("d", "unwanted")
+        start(h, delay=10)
+        h.bank("DELETE", path)
+        h.run(20)
+        assert h.text("d") == "unwanted"
+        assert not sees(h.bank(method, route, body))
+
+
+def test_a_deletion_that_is_cut_short_is_finished_at_the_next_start(h):
+    h.bank("POST", "/memories", {"items": [{"content": "text", "document_id": str(n)} for n in range(500)]})
+    h.disk.after = lambda: (
+        h.disk.db.execute("SELECT count(*) < 500 FROM writes").fetchone()[0] and setattr(h.life, "dead", True)
+    )
+    assert h.bank("DELETE") is None
+    assert h.disk.db.execute("SELECT count(*) FROM writes").fetchone()[0] > 200
+    h.disk.after = lambda: None
+    h.restart()
+    assert h.metric("queue_writes") == 0

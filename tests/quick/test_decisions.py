@@ -112,7 +112,7 @@ def test_judge(run, status, text, known, verdict):
     ],
 )
 def test_after_a_failure(run, outage, choice):
-    assert after_failure(replace(APPEND, **run), DRAIN, outage=outage) == choice
+    assert after_failure(replace(APPEND, **run), "refused", DRAIN, 0, outage=outage) == choice
 
 
 OPEN, CLOSED, CLOSING = 4000, 30_000, 7100  # The window is from 3,600 to 7,200.

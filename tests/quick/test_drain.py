@@ -5,6 +5,7 @@ from twisted.internet.defer import Deferred
 
 from hsgate.core.coalesce import compose
 from hsgate.core.outcome import Status, read_status
+from hsgate.core.times import iso
 from hsgate.core.writes import Kind, Operation, Run
 from hsgate.store import operations
 from tests.support.bodies import ID
@@ -196,3 +197,20 @@ def test_the_log_has_a_line_per_operation_and_no_content_or_key(h, log):
     assert len([line for line in log if line.startswith("event=operation ")]) == 2
     assert not [line for line in log if "SECRET" in line or "\n" in line or "event=request" in line]
     assert b"SECRET" not in h.ask("GET", "/metrics").body
+
+
+@pytest.mark.parametrize("step", [-HOUR, 10 * HOUR])
+def test_a_step_of_the_wall_clock_moves_windows_and_stamps_but_no_timer(step):
+    h = Harness(drain={"max_age_seconds": 600})
+    began = h.now
+    h.admin("pause", seconds=300)
+    h.replace("before", "text")
+    h.skew = step
+    h.run(100)
+    h.restart()
+    assert h.admin("status")["until"] == pytest.approx(began + 300 + step)
+    h.replace("after", "text")
+    h.run(601)
+    assert [at - began for at, _, _ in h.hindsight.retains] == pytest.approx([600, 700])
+    assert h.sent[1]["timestamp"] == iso(began + 100 + step)
+    assert h.admin("status")["next_window"] == pytest.approx(NIGHT)

@@ -156,13 +156,16 @@ def test_a_synchronous_retain_that_reuses_an_id_for_new_content_is_kept(h):
     assert h.text("d") == "one\ntwo"
 
 
-def test_receipts_last_a_week(h):
-    accepted = h.append("d", "one")
-    h.run(60)
+def test_receipts_last_a_week_and_beyond_that_until_there_are_too_many():
+    h = Harness(limits={"queue_bytes": 100 * 4096})
+    first, second = h.replace("d", "text"), h.replace("d", "text")
+    for _ in range(99):
+        h.replace("d", "text")
+    h.flush()
     h.skip_to(h.now + 6.9 * 24 * HOUR)
-    assert h.poll(accepted)["status"] == "completed"
-    h.skip_to(h.now + 5 * HOUR)
-    assert h.poll(accepted)["status"] == "not_found"
+    assert h.poll(first)["status"] == "completed"
+    h.skip_to(h.now + 50 * 24 * HOUR)
+    assert [h.poll(first)["status"], h.poll(second)["status"]] == ["not_found", "completed"]
 
 
 @pytest.mark.parametrize("status", [400, 500])
@@ -291,7 +294,7 @@ def test_the_first_write_makes_the_bank_and_a_wrong_key_queues_nothing():
     for _ in range(3):
         h.append("d", "text", key="k")
     assert "b" in h.hindsight.banks
-    assert [method for method, _, _ in h.wire.requests].count("PUT") == 2
+    assert [method for method, _, _ in h.wire.requests].count("PUT") == 1
 
 
 def test_a_refused_key_sets_aside_its_own_writes_for_a_retry_with_a_new_one():
@@ -341,3 +344,83 @@ def test_on_a_full_disk_nothing_is_acknowledged_and_the_drain_goes_on():
     h.flush()
     h.disk.fix()
     assert (len(h.text("d")), h.text("e"), h.ask("GET", "/readyz").status) == (20_000, None, 200)
+
+
+@pytest.mark.parametrize(
+    ("writes", "stored"),
+    [
+        ("=good =POISON", "good"),
+        ("+one +two =POISON +three", "one\ntwo\nthree"),
+        ("=old =good +more =POISON +and =POISON", "good\nmore\nand"),
+        ("=lost =POISON =POISON =POISON", None),
+    ],
+)
+def test_the_newest_version_that_works_is_delivered(writes, stored):
+    h = Harness(drain={"max_attempts": 1})
+    h.hindsight.fail_on = "POISON"
+    accepted = [h.replace("d", w[1:], update_mode="append" if w[0] == "+" else "replace") for w in writes.split()]
+    h.flush()
+    expected = ["failed" if "POISON" in write or not stored else "completed" for write in writes.split()]
+    assert (h.text("d"), [h.poll(answer)["status"] for answer in accepted]) == (stored, expected)
+
+
+def test_a_replace_can_be_retried_after_the_version_before_it_went():
+    h = Harness(drain={"max_attempts": 1})
+    h.hindsight.fail_on = "newer"
+    h.replace("d", "older")
+    h.replace("d", "newer")
+    h.flush()
+    h.hindsight.fail_on = None
+    h.admin("retry")
+    h.flush()
+    assert (h.text("d"), h.metric("queue_dead")) == ("newer", 0)
+
+
+def test_a_hundred_replaces_cost_three_copies(h):
+    h.admin("pause")
+    for number in range(100):
+        h.replace("d", f"{number:03}" * 30_000)
+    assert 3 * 90_000 < h.metric("queue_bytes") < 3 * 90_000 + 150_000
+
+
+@pytest.mark.parametrize("steps", range(0, 40, 2))
+def test_a_kill_while_a_failure_is_cleared_away_leaves_nothing_to_run_again(h, steps):
+    h.hindsight.fail_on = "once"
+    submitted(h, 5)
+    countdown = iter(range(steps, -1000, -1))
+    h.wire.meddle = h.disk.after = lambda *_: None if next(countdown) else setattr(h.life, "dead", True)
+    h.run(20)
+    h.wire.meddle, h.disk.after, h.hindsight.fail_on = None, lambda: None, None
+    h.restart()
+    h.run(200)
+    left = [op.status for op in h.hindsight.ops.values() if op.body and not op.forgotten]
+    assert (h.text("d"), left, h.metric("queue_depth")) == ("once", ["completed"], 0)
+
+
+def test_a_revoked_key_is_refused_within_a_minute_and_at_once_after_a_401():
+    for then in (lambda h: h.run(31), lambda h: h.bank("POST", "/reflect", {}, key="k")):
+        h = Harness(keys={"k"})
+        h.append("d", "one", key="k")
+        h.hindsight.keys = set()
+        then(h)
+        assert h.append("d", "two", key="k").status == 401
+        h.wire.down = True
+        assert h.append("d", "two", key="k").status == 503
+
+
+def test_a_key_that_a_server_with_no_keys_let_in_counts_for_nothing():
+    h = Harness()
+    h.append("d", "one", key="dummy")
+    h.hindsight.keys = {"k"}
+    h.run(31)
+    h.wire.down = True
+    assert h.append("d", "two", key="dummy").status == 503
+
+
+def test_a_banks_settings_are_not_asked_for_at_each_retain():
+    h = Harness()
+    h.append("d", "one")
+    before = len(h.wire.requests)
+    for _ in range(20):
+        h.append("d", "more")
+    assert len(h.wire.requests) == before

@@ -46,7 +46,8 @@ def polled(h):
 
 def drained(h):
     h.run(2500)
-    h.admin("retry", key="k")
+    for caller in h.admin("callers")["items"]:
+        h.admin("retry", key="k", caller=caller["caller"])
     for _ in range(3):
         h.flush()
         h.run(300)

@@ -222,3 +222,17 @@ def test_the_list_knows_of_the_time_kept_for_another_banks_consolidation():
     h.replace("d", "x" * 9000)
     h.skip_to(NIGHT + 10)
     assert (h.admin("status")["reason"], h.admin("documents")["items"][0]["reason"]) == ("does_not_fit",) * 2
+
+
+def test_a_pending_consolidation_keeps_no_key_on_disk_and_goes_once_its_caller_is_back():
+    h = Harness(keys={"SECRET-KEY"}, urgent=[{"bank": "b"}], drain={"consolidate": True})
+    h.hindsight.configs["b"] = {"enable_auto_consolidation": False}
+    h.replace("d", "text", key="SECRET-KEY")
+    h.run(10)
+    assert (h.metric("consolidations_owed"), "SECRET" in "".join(h.disk.db.iterdump())) == (1, False)
+    h.restart()
+    h.flush()
+    assert consolidations(h) == []
+    h.bank("POST", "/memories/recall", {"query": "q"}, key="SECRET-KEY")
+    h.flush()
+    assert (len(consolidations(h)), h.metric("consolidations_owed")) == (1, 0)

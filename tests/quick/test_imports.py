@@ -5,7 +5,7 @@ import ast
 from testkit.processes import ROOT
 
 LAYERS = [
-    *("core", "config", "telemetry", "store", "hindsight", "drain", "memory", "web"),
+    *("core", "clock", "config", "telemetry", "store", "hindsight", "drain", "memory", "web"),
     *("maintenance", "app", "systemd", "service", "tap", "cli"),
 ]
 IMPURE = {"twisted", "treq", "klein", "sqlite3", "time", "os", "pathlib", "random", "socket"}

@@ -1,7 +1,6 @@
 import json
 import uuid
 from contextlib import suppress
-from datetime import UTC
 
 import pytest
 from hypothesis import given
@@ -126,5 +125,5 @@ def test_whatever_is_admitted_can_be_shown_and_sent(body):
         ).writes:
             write = Write(1, "b", new.document, Caller.of([]), new.kind, new.mode, json.loads(new.body), 0)
             shown = overlay.document_after(None, [write], None)
-            sent = coalesce.compose(coalesce.first_run([write], None, UTC), None)
+            sent = coalesce.compose(coalesce.first_run([write], None), None)
             assert sent.fingerprint.after == shown["content_hash"]

@@ -41,9 +41,11 @@ def new_gate(tmp_path, wire):
     async def make(**drain):
         settings = Settings(hindsight_base_url="http://hindsight", windows=[], timezone="UTC", drain=QUICK | drain)
         world = World(
-            clock=reactor,
+            monotonic=reactor,
+            wall=time.time,
             new_id=lambda: str(uuid.uuid4()),
             pool=pool,
+            readers=pool,
             reserve=folder,
             agent=wire,
             proxy_agent=wire,
@@ -51,6 +53,7 @@ def new_gate(tmp_path, wire):
             offload=execute,
             tracer=Tracer(),
             token="token",
+            most_connections=10,
             on_damage=pytest.fail,
         )
         gate = Gate(settings, world)
@@ -64,7 +67,7 @@ def new_gate(tmp_path, wire):
 def append(gate, text):
     body = json.dumps({"items": [{"content": text, "document_id": "d", "update_mode": "append"}]}).encode()
     retain = parse_retain(body, "application/json", Rules(64, 10, 1000), time.time(), lambda: str(uuid.uuid4()))
-    return gate.database.accept(Arrival(retain, "b", Caller.of([]), time.time()))
+    return gate.database.accept(Arrival(retain, "b", Caller.of([]), time.time(), time.time()))
 
 
 async def drain(gate):

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from urllib.parse import parse_qs, unquote
 
 OVERSIZED_CHARS = 45_000
+SECRET = re.compile(r"AKIA[0-9A-Z]{16}")
 
 
 class Refused(Exception):
@@ -24,7 +25,13 @@ class Op:
     due: float
     body: dict | None = None
     status: str = "pending"
+    """Its child's, which does the work: `pending` while it runs or is parked."""
     cancelled: bool = False
+    """The parent alone."""
+    child_cancelled_at: float | None = None
+    child_deleted: bool = False
+    retries: int = 0
+    retry_at: float | None = None
     forgotten: bool = False
     error: str | None = None
     documents: list = field(default_factory=list)
@@ -61,6 +68,7 @@ class FakeHindsight:
         self.fail_status = 400
         self.extraction_errors = 0
         self.runs_twice = False
+        self.max_retries, self.retry_backoff = 3, 60
         self.can_dry_run = True
         self.version = "1.2.0"
         self._running = []
@@ -77,6 +85,10 @@ class FakeHindsight:
             if op.body and self.runs_twice:
                 self._apply(op.bank, op.body, op.due, op.documents)
             op.status = "failed" if op.error else "completed"
+            if op.error and op.retries < self.max_retries and not (op.forgotten or op.child_cancelled_at):
+                op.status, op.retries, op.retry_at = "pending", op.retries + 1, op.due + self.retry_backoff
+                op.due = op.retry_at + self.delay
+                self._running.append(op)
 
     def start(self, bank, kind, seconds, body=None, op_id=None, at=None):
         at = self.now() if at is None else at
@@ -124,6 +136,9 @@ class FakeHindsight:
                 self.banks.pop(bank, None)
                 for op in self.ops.values():
                     op.forgotten |= op.bank == bank
+                    if op.bank == bank and self._is_parked(op):
+                        self._running.remove(op)
+                self.configs.pop(bank, None)
                 return {"success": True}
             case "DELETE", "memories":
                 if "type" not in query:
@@ -140,10 +155,11 @@ class FakeHindsight:
                 return {"bank_id": bank, "pending_operations": sum(op.bank == bank for op in self._running)}
             case "GET", "operations":
                 ops = [op for op in reversed(self.ops.values()) if op.bank == bank and not op.forgotten]
+                ops = [op for op in ops if op.status in query.get("status", [op.status])]
                 return {"operations": [self._describe(op) for op in ops[: int(query.get("limit", [20])[0])]]}
             case "GET" | "PATCH", "config":
                 self.configs.setdefault(bank, {}).update(body.get("updates", {}))
-                return {"config": {"enable_auto_consolidation": True, **self.configs[bank]}}
+                return {"bank_id": bank, "config": {"enable_auto_consolidation": True, **self.configs[bank]}}
             case "POST", "consolidate":
                 return {"operation_id": self.start(bank, "consolidation", self.consolidation_delay).id}
             case "POST", "memories/recall":
@@ -159,6 +175,9 @@ class FakeHindsight:
         reply = {"success": True, "bank_id": bank, "items_count": len(items), "async": asynchronous}
         if any(isinstance(item["content"], str) and not item["content"].strip() for item in items):
             raise Refused(422, [{"msg": "content cannot be empty"}])
+        appends = any(item.get("update_mode") == "append" for item in items)
+        if appends and self.configs.get(bank, {}).get("store_document_text") is False:
+            raise Refused(400, "update_mode='append' is not supported when document text storage is disabled")
         named = [item["document_id"] for item in items if item.get("document_id")]
         if asynchronous and len(set(named)) < len(named):
             raise Refused(400, "Batch contains duplicate document_ids")
@@ -174,7 +193,7 @@ class FakeHindsight:
                 "operation_id": self.start(bank, "batch_retain", seconds, body, body.get("operation_id")).id
             }
         if error := self._apply(bank, body, self.now(), []):
-            raise Refused(500, error)
+            raise Refused(422 if "Memory Defense" in error else 500, error)
         return reply
 
     def _model_error(self, text):
@@ -186,13 +205,19 @@ class FakeHindsight:
         shared_name = None if any(item.get("document_id") for item in body["items"]) else str(uuid.uuid4())
         for item in body["items"]:
             groups.setdefault(item.get("document_id") or shared_name or str(uuid.uuid4()), []).append(item)
+        config, errors = self.configs.get(bank, {}), []
+        defense = {rule["action"] for rule in (config.get("memory_defense") or {}).get("rules", ())}
         for name, items in groups.items():
             made.append(name)
             texts = [re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]", "", item["content"]) for item in items]
             old, appends = documents.get(name, {}), items[0].get("update_mode") == "append"
             error = self._model_error("\n".join(texts))
+            if "block" in defense and all(map(SECRET.search, texts)):
+                error = f"all {len(texts)} items blocked by Memory Defense policy"
+            texts = [SECRET.sub("[REDACTED:aws_access_key]", text) if defense else text for text in texts]
+            errors += [error] if error else []
             if error and not (appends and len(texts[0]) > OVERSIZED_CHARS):
-                return error
+                continue
             before = [old["original_text"]] if old.get("original_text") else []
             text = join(before + texts) if appends else "\n".join(texts)
             tags = {tag for item in items for tag in item.get("tags") or ()} | set(body.get("document_tags") or ())
@@ -200,17 +225,18 @@ class FakeHindsight:
             documents[name] = {
                 "id": name,
                 "bank_id": bank,
-                "original_text": text,
+                "original_text": text if config.get("store_document_text", True) else None,
                 "content_hash": hashlib.sha256(text.encode()).hexdigest(),
                 "created_at": old.get("created_at", stamp(at)),
                 "updated_at": stamp(at),
                 "memory_unit_count": 1,
                 "tags": sorted(tags),
                 "document_metadata": items[0].get("metadata") or None,
+                "retain_params": {"event_date": date} if (date := items[0].get("timestamp")) else None,
             }
-            if error:
-                return error
-        if self.configs.get(bank, {}).get("enable_auto_consolidation", True):
+        if errors:
+            return errors[0]
+        if config.get("enable_auto_consolidation", True):
             self.start(bank, "consolidation", self.consolidation_delay, at=at)
         return None
 
@@ -233,35 +259,73 @@ class FakeHindsight:
         tags, search = set(query.get("tags", ())), query.get("q", [""])[0].lower()
         found = [
             {key: value for key, value in doc.items() if key != "original_text"}
+            | {
+                "text_length": len(doc["original_text"] or ""),
+                "matched_fields": [
+                    key for key in ("id", "original_text") if search and search in str(doc[key]).lower()
+                ],
+            }
             for doc in reversed(self.banks[bank].values())
             if (not tags or tags & set(doc["tags"])) and search in f"{doc['id']}\n{doc['original_text']}".lower()
         ]
         limit, offset = int(query.get("limit", [100])[0]), int(query.get("offset", [0])[0])
         return {"items": found[offset : offset + limit], "total": len(found), "limit": limit, "offset": offset}
 
-    def _operation(self, method, bank, name):
-        op = self.ops.get(name.removesuffix("-child"))
-        known = op and op.bank == bank and not op.forgotten
+    def _is_parked(self, op):
+        return op in self._running and op.retry_at is not None and self.now() < op.retry_at
+
+    def _operation(self, method, bank, path):
+        name, _, verb = path.partition("/")
+        op, child = self.ops.get(name.removesuffix("-child")), name.endswith("-child")
+        known = op and op.bank == bank and not op.forgotten and not (child and op.child_deleted)
+        shown = known and (self._describe_child(op) if child else self._describe(op))
         if method == "GET":
-            if known and name.endswith("-child"):
-                return {"status": op.status, "result_metadata": {"document_ids": op.documents}}
-            return self._describe(op) if known else {"operation_id": name, "status": "not_found"}
+            return shown or {"operation_id": name, "status": "not_found"}
         if not known:
             raise Refused(404, f"Operation {name} not found for bank {bank}")
-        if op.status != "pending":
-            raise Refused(409, f"Operation {name} cannot be cancelled")
-        op.cancelled = True
+        allowed = {"": ("pending", "processing"), "retry": ("failed", "cancelled")}
+        if shown["status"] not in allowed.get(verb, ("failed", "cancelled", "completed")):
+            raise Refused(409, f"Operation {name}: status is '{shown['status']}'")
+        if verb == "retry":
+            self.retry(op)
+        elif verb == "delete":
+            setattr(op, "child_deleted" if child else "forgotten", True)
+        elif child:
+            op.child_cancelled_at = self.now()
+            if self._is_parked(op):
+                self._running.remove(op)
+        else:
+            op.cancelled = True
         return {"success": True}
 
+    def retry(self, op):
+        if op.child_deleted or op.status == "completed":
+            raise Refused(409, "no incomplete sub-batches to retry")
+        op.cancelled, op.child_cancelled_at, op.retries, op.retry_at, op.error = False, None, 0, None, None
+        if op not in self._running:
+            op.status, op.due = "pending", self.now() + self.delay
+            self._running.append(op)
+
+    def _describe_child(self, op):
+        running = "pending" if self._is_parked(op) else "processing"
+        return {
+            "operation_id": f"{op.id}-child",
+            "status": "cancelled" if op.child_cancelled_at else running if op.status == "pending" else op.status,
+            "error_message": op.error,
+            "next_retry_at": op.retry_at and stamp(op.retry_at),
+            "updated_at": stamp(op.child_cancelled_at or op.created),
+            "result_metadata": {"document_ids": op.documents},
+        }
+
     def _describe(self, op):
-        child = {"operation_id": f"{op.id}-child", "status": "processing" if op.status == "pending" else op.status}
+        child = {key: self._describe_child(op)[key] for key in ("operation_id", "status", "error_message")}
         return {
             "id": op.id,
             "operation_id": op.id,
             "task_type": op.kind,
-            "status": "cancelled" if op.cancelled else op.status,
+            "status": "cancelled" if op.cancelled or op.child_cancelled_at else op.status,
             "created_at": stamp(op.created),
-            "error_message": op.error,
+            "error_message": op.error if op.status == "failed" else None,
             "result_metadata": {"extraction_errors_count": self.extraction_errors},
-            "child_operations": [child] if op.body else None,
+            "child_operations": [] if op.child_deleted else [child] if op.body else None,
         }

@@ -125,6 +125,9 @@ class Life:
         self.harness, self.dead = harness, False
 
     def seconds(self):
+        return self.harness.clock.seconds() - NOON
+
+    def wall(self):
         return self.harness.clock.seconds() + self.harness.skew
 
     def callLater(self, delay, function, *args):
@@ -178,9 +181,11 @@ class Harness:
             self.life.dead = True
         self.life = life = Life(self)
         world = World(
-            clock=life,
+            monotonic=life,
+            wall=life.wall,
             new_id=lambda: str(uuid.UUID(int=self._random.getrandbits(128), version=4)),
             pool=life,
+            readers=life,
             reserve=self.disk,
             agent=life,
             proxy_agent=life,
@@ -188,6 +193,7 @@ class Harness:
             offload=execute,
             tracer=Tracer(),
             token=TOKEN,
+            most_connections=100,
             on_damage=lambda: setattr(self, "damaged", True),
         )
         self.gate = gate = Gate(self.settings, world)
@@ -228,6 +234,7 @@ class Harness:
             first, *lines = head.decode().split("\r\n")
             return Answer(int(first.split()[1]), {n.lower(): v for n, v in (x.split(": ", 1) for x in lines)}, content)
 
+        answer.leave = lambda: channel.connectionLost(Failure(ConnectionLost()))
         answer.ready = lambda: bool(transport.value()) or life.dead
         return answer
 

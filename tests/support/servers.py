@@ -62,6 +62,7 @@ class FakeRig:
 
     def __init__(self, keys=None):
         self.hindsight = FakeHindsight(time.time, keys)
+        self.hindsight.retry_backoff = 0.4
         self._lock = threading.Lock()
         self._serving = serving(self._answer)
 

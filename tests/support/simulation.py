@@ -2,7 +2,7 @@
 
     python -m tests.support.simulation FIRST_SEED COUNT
 
-The faults are then healed, and the promise is checked: every document holds what its acknowledged
+The faults then end, and the promise is checked: every document holds what its acknowledged
 writes add up to, less those that the operator can see set aside.
 """
 
@@ -14,6 +14,7 @@ import sys
 import uuid
 from collections import defaultdict
 from dataclasses import dataclass
+from urllib.parse import quote
 
 from twisted.internet.defer import Deferred, fail, succeed
 from twisted.internet.error import ConnectionLost
@@ -21,9 +22,10 @@ from twisted.internet.task import deferLater
 from twisted.logger import LogLevel, globalLogPublisher
 
 from tests.support.fake_hindsight import join
-from tests.support.harness import HOUR, Harness, Response
+from tests.support.harness import HOUR, TOKEN, Harness, Response
 
-DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "chat")]
+DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "chat"), ("c", "theirs")]
+KEYS = {"theirs": "second"}
 WINDOWS = [{"start": f"{hour}:00", "end": f"{hour}:30"} for hour in range(24)]
 WORD = re.compile(r"turn-\d+")
 DRAIN = {
@@ -40,14 +42,19 @@ DRAIN = {
 @dataclass
 class Step:
     kind: str
-    text: str = ""
+    texts: tuple = ()
+    tags: tuple = ()
+    seq: int | None = None
 
 
 class Simulation:
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.h = h = Harness(seed=seed, windows=WINDOWS, drain=DRAIN | {"consolidate": seed % 3 == 0})
+        self.h = h = Harness(
+            keys={"first", "second"}, seed=seed, windows=WINDOWS, drain=DRAIN | {"consolidate": seed % 3 == 0}
+        )
         self.history = defaultdict(list)
+        self.receipts = []
         self.numbers = itertools.count()
         self.faulty = True
         self.crash_in = None
@@ -58,13 +65,16 @@ class Simulation:
         h.disk.before = h.disk.after = self.maybe_crash
         h.hindsight.fail_on = "POISON"
         h.hindsight.consolidation_delay = 10
+        h.hindsight.retry_backoff = self.random.choice([10, 60])
 
     def run(self):
         actions = {
             self.write: 14,
             self.wait: 10,
             self.read: 3,
-            self.delete: 1,
+            self.delete: 2,
+            self.patch: 1,
+            self.cancel: 1,
             self.operate: 3,
             self.plan_crash: 4,
             self.upset_hindsight: 4,
@@ -73,7 +83,7 @@ class Simulation:
         for action in self.random.choices(list(actions), list(actions.values()), k=36):
             action()
             self.revive()
-        self.heal()
+        self.end_faults()
         self.check()
 
     # Faults.
@@ -117,7 +127,7 @@ class Simulation:
         h, hindsight = self.h, self.h.hindsight
         running = [op for op in hindsight.ops.values() if op.body and op.status == "pending"]
         ended = [op for op in hindsight.ops.values() if op.body and op.status != "pending"]
-        match self.random.choice(["down", "model down", "cancel", "vanish", "twice", "fix", "fix"]):
+        match self.random.choice(["down", "model down", "cancel", "vanish", "twice", "retry", "fix", "fix"]):
             case "down":
                 h.wire.down = True
             case "model down":
@@ -126,6 +136,10 @@ class Simulation:
                 running[-1].cancelled = True
             case "vanish" if ended:
                 ended[-1].forgotten = True
+            case "retry":  # As its control plane offers, for whatever it lists as failed.
+                for op in hindsight.ops.values():
+                    if op.body and not (op.forgotten or op.child_deleted) and op.status == "failed":
+                        hindsight.retry(op)
             case "twice":
                 hindsight.runs_twice = True
             case _:
@@ -145,57 +159,117 @@ class Simulation:
                 self.h.skew += self.random.uniform(60, 3 * HOUR)
             case "back":
                 self.h.skew -= self.random.uniform(60, HOUR)
+        self.calmly(lambda: self.h.run(3))  # A step is taken for time that passed if the gate dies before it notices.
 
     # Clients and the operator.
 
-    def write(self):
-        bank, document = self.random.choice(DOCUMENTS)
+    def item(self, document, mode):
         word = f"{'POISON' if self.random.random() < 0.06 else 'turn'}-{next(self.numbers)}."
         word += "x" * self.random.choice([0, 0, 0, 0, 60, 3000])
         text = json.dumps([{"said": word}], separators=(",", ":")) if document == "json" else word
-        kind = "append" if self.random.random() < 0.8 else "replace"
-        envelope = {"operation_id": str(uuid.UUID(int=self.random.getrandbits(128)))}
-        answer = None
-        while (
-            answer is None or self.random.random() < 0.1
-        ):  # A client replays until it is answered, and sometimes after.
+        return {"content": text, "document_id": document, "update_mode": mode, "tags": [self.random.choice("xyz")]}
+
+    def write(self):
+        bank, document = self.random.choice(DOCUMENTS)
+        mode = "append" if self.random.random() < 0.7 else "replace"
+        shape = self.random.choices(["one", "several documents", "same id", "no id"], [12, 2, 1, 1])[0]
+        first = self.item(document, mode)
+        writes = {
+            "one": [[first]],
+            "several documents": [[first], [self.item("other", "append")]] if bank == "b" else [[first]],
+            "same id": [[first, self.item(document, mode) | {"tags": first["tags"]}]],
+            "no id": [[self.item(None, None) | {"tags": []} for _ in range(2)]],
+        }[shape]
+        chosen = str(uuid.UUID(int=self.random.getrandbits(128)))
+        body = {"items": sum(writes, []), "async": shape != "same id", "operation_id": chosen}  # noqa: RUF017
+        answer, key = None, KEYS.get(document, "first") if shape != "no id" else "first"
+        while answer is None or self.random.random() < 0.1:  # A client replays until it is answered, and beyond.
             self.revive()
-            answer = self.h.replace(document, text, bank, envelope=envelope, update_mode=kind)
+            answer = self.h.bank("POST", "/memories", body, bank, key)
             if answer and answer.status != 200:
                 assert answer.status == 503, answer
                 break
-        stored = self.h.disk.db.execute("SELECT 1 FROM receipts WHERE id = ?", (envelope["operation_id"],)).fetchone()
-        if answer.status == 200 or stored:  # A refused replay does not take back its original.
-            self.history[bank, document].append(Step(kind, text))
+        seqs = [seq for (seq,) in self.h.disk.db.execute("SELECT seq FROM receipts WHERE id = ? ORDER BY 1", (chosen,))]
+        assert seqs or answer.status != 200  # A refused replay does not take back its original.
+        for items, seq in zip(writes, seqs, strict=False):
+            step = Step(
+                items[0]["update_mode"] or "replace", [item["content"] for item in items], items[0]["tags"], seq
+            )
+            self.history[bank, items[0]["document_id"] or seq].append(step)
+        self.receipts.append((bank, chosen, key))
+
+    def insist(self, *request, **options):
+        """After a failure the client cannot know how far it got, so it tries again."""
+        answer = self.h.bank(*request, **options)
+        while answer is None or answer.status >= 500:
+            answer = self.calmly(lambda: self.h.bank(*request, **options))
+        return answer
 
     def delete(self):
         bank, document = self.random.choice(DOCUMENTS)
-        answer = self.h.document("DELETE", document, bank=bank)
-        if answer is None or answer.status >= 500:  # Half done, for all that the client knows, so it tries again.
-            self.calmly(lambda: self.h.document("DELETE", document, bank=bank))
-        self.history[bank, document].append(Step("delete"))
+        path = self.random.choice([f"/documents/{quote(document)}"] * 4 + ["/memories", ""] * (bank == "b"))
+        if not path:  # With its record gone, an operation is given up at the deadline, as Hindsight gives it up.
+            for op in self.h.hindsight.ops.values():
+                op.due = min(op.due, max(self.h.now + 100, op.retry_at or 0))
+        self.insist("DELETE", path, bank=bank, key=KEYS.get(document, "first"))
+        for key in [key for key in self.history if key == (bank, document) or (key[0] == bank and "doc" not in path)]:
+            del self.history[key]
 
-    def calmly(self, ask):
-        was = self.faulty, self.crash_in, self.h.wire.down
+    def patch(self):
+        (bank, document), tags = self.random.choice(DOCUMENTS), [self.random.choice("pq")]
+        path, key = f"/documents/{quote(document)}", KEYS.get(document, "first")
+        answer = self.insist("PATCH", path, {"tags": tags}, bank=bank, key=key)
+        assert answer.status == (404 if self.expected(bank, document)[0] is None else 200), (
+            "a patch found the wrong thing"
+        )
+        self.history[bank, document].append(Step("patch", tags=tags))
+
+    def cancel(self):
+        if self.receipts:
+            bank, chosen, key = self.random.choice(self.receipts[-3:])
+            self.insist("DELETE", f"/operations/{chosen}", bank=bank, key=key)
+
+    def calmly(self, act):
+        was = self.faulty, self.crash_in, self.h.wire.down, self.h.disk.full
         self.faulty, self.crash_in, self.h.wire.down = False, None, False
+        self.h.disk.fix()
         self.revive()
-        answer = ask()
-        assert answer.status < 500, answer
-        self.faulty, self.crash_in, self.h.wire.down = was
+        result = act()
+        self.faulty, self.crash_in, self.h.wire.down, full = was
+        if full:
+            self.h.disk.fill()
+        return result
 
     def read(self):
         bank, document = self.random.choice(DOCUMENTS)
-        answer = self.h.document("GET", document, bank=bank)
-        if answer and answer.status in (200, 404) and not self.doubled:
+        route, key = self.random.choice(["document", "document", "listing", "recall"]), KEYS.get(document, "first")
+        before = self.expected(bank, document)[0]
+        if route == "document":
+            answer = self.h.document("GET", document, bank=bank, key=key)
+        elif route == "listing":
+            answer = self.h.bank("GET", "/documents", bank=bank, key=key)
+        else:
+            answer = self.h.bank("POST", "/memories/recall", {"query": "turn"}, bank, key)
+        if not answer or answer.status not in (200, 404) or self.doubled:
+            return
+        texts = {before, self.expected(bank, document)[0]}  # A write may be set aside during the read.
+        if route == "document":
             shown = answer.json().get("original_text")
-            assert shown in self.possible_texts(bank, document), f"{bank}/{document} was shown as {shown!r}"
+            assert shown in texts, f"{bank}/{document} was shown as {shown!r}, not as one of {texts}"
+        elif route == "listing":
+            listed = [row["id"] for row in answer.json().get("items", ())].count(document)
+            assert listed in {text is not None for text in texts}, f"{bank}/{document} was listed {listed} times"
+        else:
+            steps = [step for (its, _), steps in self.history.items() if its == bank for step in steps]
+            deleted = set(WORD.findall(answer.body.decode())) - set(WORD.findall(str(steps)))
+            assert not deleted, f"{deleted} were recalled after their deletion"
 
     def operate(self):
         verb = self.random.choice(["flush", "flush", "pause", "resume", "resume"])
         if verb != "pause":  # Permissions count from the asking, and a pause from its answer.
             self.flushed |= verb == "flush"
             self.paused &= verb != "resume"
-        answer = self.h.ask("POST", f"/admin/{verb}")
+        answer = self.h.ask("POST", f"/admin/{verb}", headers={"Authorization": TOKEN})
         if verb == "pause" and answer and answer.status == 200:
             self.paused, self.flushed = True, False
 
@@ -206,7 +280,7 @@ class Simulation:
 
     def check_allowed(self):
         flushing = self.flushed and self.h.gate.scheduler.controls.flushes
-        in_window = self.h.life.seconds() % HOUR < HOUR / 2
+        in_window = self.h.life.wall() % HOUR < HOUR / 2
         if not (flushing or (in_window and not self.paused)):  # Raised here, it would pass for a network fault.
             self.violations.append("a submit went out when the policy forbade it")
 
@@ -216,27 +290,19 @@ class Simulation:
         texts = (doc["original_text"] for bank in self.h.hindsight.banks.values() for doc in bank.values())
         return any(len(words := WORD.findall(text)) > len(set(words)) for text in texts)
 
-    def possible_texts(self, bank, document):
-        rows = self.h.disk.db.execute(
-            "SELECT body FROM writes JOIN bodies USING (seq) WHERE state = 'set_aside' AND bank = ? AND document = ?",
-            (bank, document),
-        )
-        set_aside = {json.loads(body)["items"][0]["content"] for (body,) in rows}
-        steps = self.history[bank, document]
-        # A replace that was set aside had already superseded whichever writes before it were still waiting.
-        texts, before_each = {None}, [{None}]
-        for step in steps:
-            if step.text in set_aside:
-                texts = set().union(*before_each) if step.kind == "replace" else texts
-            elif step.kind == "append":
-                texts = {join([text, step.text]) if text else step.text for text in texts}
-            else:
-                texts = {step.text or None}
-                before_each = [] if step.kind == "delete" else before_each
-            before_each.append(texts)
-        return texts
+    def expected(self, bank, document):
+        """Its text and tags, had Hindsight been sent directly all but the writes that were cancelled or failed."""
+        left_out = dict(self.h.disk.db.execute("SELECT seq, 1 FROM receipts WHERE status IN ('failed', 'cancelled')"))
+        text = tags = None
+        for step in self.history[bank, document]:
+            if step.kind == "patch":
+                tags = step.tags
+            elif step.seq not in left_out:
+                parts = [text, *step.texts] if text and step.kind == "append" else step.texts
+                text, tags = join(parts) if step.kind == "append" else "\n".join(parts), step.tags
+        return text, text and tags
 
-    def heal(self):
+    def end_faults(self):
         h = self.h
         self.faulty, self.crash_in, self.flushed = False, None, True
         self.fix_hindsight()
@@ -252,11 +318,20 @@ class Simulation:
         raise AssertionError("the queue never emptied")
 
     def check(self):
-        for bank, document in DOCUMENTS:
-            text, possible = self.h.text(document, bank), self.possible_texts(bank, document)
-            assert text in possible, f"{bank}/{document} holds {text!r}, not one of {possible}"
+        for bank in "bc":
+            stored = self.h.hindsight.banks.get(bank, {})
+            unnamed = [(each["original_text"], []) for name, each in stored.items() if len(name) == 36]
+            for name in {name for its, name in self.history if its == bank} | {n for n in stored if len(n) != 36}:
+                expected = self.expected(bank, name)
+                if isinstance(name, int) and expected in unnamed:
+                    unnamed.remove(expected)
+                    continue
+                found = (stored[name]["original_text"], stored[name]["tags"]) if name in stored else (None, None)
+                assert found == expected, f"{bank}/{name} holds {found}, not {expected}"
+            assert not unnamed, f"{bank} also holds {unnamed}"
         for write in self.h.set_aside():
-            assert "POISON" in write["content"]["items"][0]["content"], f"set aside for nothing: {write}"
+            # A synchronous request that is cut off spends an attempt, or one that is too slow would never end.
+            assert "POISON" in str(write["content"]) or "cut off" in write["error"], f"set aside for nothing: {write}"
         for table in ("documents", "banks", "operations", "runs"):
             assert not self.h.disk.db.execute(f"SELECT 1 FROM {table}").fetchone(), f"rows are left in {table}"
         pending = self.h.disk.db.execute("SELECT count(*) FROM receipts WHERE status = 'pending'").fetchone()[0]

@@ -1,39 +1,43 @@
 """A bank's pending consolidation, which the gate starts once the bank's queue is done."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from twisted.internet.interfaces import IReactorTime
-
+from hsgate.clock import Clock
 from hsgate.config.settings import Settings
+from hsgate.core.callers import Caller
 from hsgate.core.machine import Ended, Event, Idle, Running
 from hsgate.core.outcome import Status
 from hsgate.core.policy import Work
 from hsgate.core.times import epoch
 from hsgate.hindsight.client import Hindsight, KeyRefused
+from hsgate.hindsight.keys import Keys
 from hsgate.store import pending_consolidations
 from hsgate.store.database import Database
 from hsgate.store.pending_consolidations import Consolidation
 from hsgate.telemetry import logs
 from hsgate.telemetry.metrics import Metrics
 
+_KEY_RECHECK_SECONDS = 300
+
 
 @dataclass(frozen=True, kw_only=True)
 class ConsolidationKind:
     database: Database
     hindsight: Hindsight
+    keys: Keys
     settings: Callable[[], Settings]
-    clock: IReactorTime
+    clock: Clock
     metrics: Metrics
 
     async def start(self, work: Work, allowed: Callable[[], bool]) -> Event:
-        pending = await self.database.read(pending_consolidations.next_in, work.bank)
+        pending = await self._next(work)
         if pending is None:
             return Idle()
         try:
             wanted = self.settings().drain.consolidate
             if not (wanted and await self.hindsight.needs_consolidating(pending.caller, pending.bank)):
-                await self.database.write(pending_consolidations.clear, pending.bank, pending.caller)
+                await self.database.write(pending_consolidations.clear, pending.bank, pending.caller.id)
                 return Idle()
             if not allowed():
                 return Idle()
@@ -46,7 +50,7 @@ class ConsolidationKind:
         return Running()
 
     async def poll(self, work: Work) -> Event:
-        pending = await self.database.read(pending_consolidations.next_in, work.bank)
+        pending = await self._next(work)
         if pending is None or pending.operation is None:
             return Idle()
         try:
@@ -58,21 +62,35 @@ class ConsolidationKind:
 
         now, done = self.clock.seconds(), report.status is Status.DONE
         if done:
-            await self.database.write(pending_consolidations.clear, pending.bank, pending.caller)
+            await self.database.write(pending_consolidations.clear, pending.bank, pending.caller.id)
         else:
             await self.database.write(
                 pending_consolidations.postpone, pending, now + self.settings().drain.retry_wait(pending.failures + 1)
             )
         outcome = report.status.name.lower()
         (logs.info if done else logs.warn)("consolidation", id=pending.operation, bank=pending.bank, outcome=outcome)
-        return Ended(pending.caller, epoch(report.created_at) if report.created_at else now, succeeded=done)
+        return Ended(
+            pending.caller, epoch(report.created_at) if report.created_at else self.clock.wall(), succeeded=done
+        )
 
     async def postpone(self, work: Work, until: float, *, overdue: bool) -> None:
         if pending := await self.database.read(pending_consolidations.next_in, work.bank):
             await self.database.write(pending_consolidations.postpone, pending, until)
 
+    async def _next(self, work: Work) -> Consolidation | None:
+        """With its caller's key. After a restart, it waits until that caller has made any request."""
+        pending = await self.database.read(pending_consolidations.next_in, work.bank)
+        if pending is None or Caller.of(pending.caller.headers) == pending.caller:
+            return pending
+        if caller := self.keys.credentials(pending.caller.id):
+            return replace(pending, caller=caller)
+        if not pending.failures:
+            logs.warn("consolidation", bank=pending.bank, outcome="awaiting_key")
+        await self.database.write(pending_consolidations.postpone, pending, self.clock.seconds() + _KEY_RECHECK_SECONDS)
+        return None
+
     async def _abandon(self, pending: Consolidation) -> Idle:
         """The bank's next delivery, under a key that works, makes it pending again."""
-        await self.database.write(pending_consolidations.clear, pending.bank, pending.caller)
+        await self.database.write(pending_consolidations.clear, pending.bank, pending.caller.id)
         logs.warn("consolidation", bank=pending.bank, outcome="key_refused")
         return Idle()

@@ -1,4 +1,7 @@
-"""Items with no document id. Hindsight names their documents, and only its record of the operation has the names."""
+"""Items with no document id, as queue format 1 kept them.
+
+Hindsight names their documents, and only its record of the operation has the names.
+"""
 
 from hsgate.core.outcome import Report, Status, Verdict
 from hsgate.core.writes import Operation, Run
@@ -10,10 +13,15 @@ class NoIdBatchKind(RetainKind):
         verdict = self._judge(operation, run, report, None, now)
         if verdict is Verdict.FAILED and report.status is Status.MISSING:
             return Verdict.UNKNOWABLE
-        if verdict is Verdict.FAILED:  # Sent again, the items make new documents, so those of this try must go.
+        if verdict in (
+            Verdict.FAILED,
+            Verdict.DISCARD,
+        ):  # Sent again, the items make new documents, so those of this try must go.
             for name in await self.documents(operation, run, report):
                 await self.hindsight.delete_document(operation.caller, run.bank, name)
         return verdict
 
     async def documents(self, operation: Operation, run: Run, report: Report) -> list[str]:
         return await self.hindsight.documents_made_by(operation.caller, run.bank, report)
+
+    own_documents = documents

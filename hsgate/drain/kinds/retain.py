@@ -1,16 +1,18 @@
 """An asynchronous retain, under an operation id that the gate chose. Hindsight takes an id only once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from pydantic_core import to_json
 
 from hsgate.config.settings import Settings
 from hsgate.core.lifecycle import OperationState
-from hsgate.core.outcome import Report, Status, Verdict, judge, needs_document
+from hsgate.core.outcome import Report, Status, Verdict, is_stored_by, judge, needs_document
 from hsgate.core.writes import Json, Operation, RemoteDocument, Run
 from hsgate.hindsight.client import Hindsight
+
+_TIME_TO_CANCEL = 0.25  # A child that a worker has taken up meanwhile would be in doubt for an hour.
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,42 @@ class RetainKind:
         return await self.hindsight.submit(operation, request, Status.RUNNING)
 
     async def poll(self, operation: Operation) -> Report:
-        return await self.hindsight.operation(operation.caller, operation.bank, operation.id)
+        """Hindsight would retry a failure at any hour, and over newer writes. The gate cancels that, and retries."""
+        caller, bank = operation.caller, operation.bank
+        report = await self.hindsight.operation(caller, bank, operation.id)
+        soon = self.hindsight.clock.wall() + _TIME_TO_CANCEL
+        if parked := [child for child, retry_at in report.parked.items() if retry_at > soon]:
+            for child in parked:
+                await self.hindsight.cancel_operation(caller, bank, child)
+            report = await self.hindsight.operation(caller, bank, operation.id)
+        if operation.state is OperationState.ABANDONED and not (report.status is Status.RUNNING and report.children):
+            return replace(report, status=Status.FAILED, error=operation.error)  # Its deletion was cut short.
+        return report
+
+    async def abandon(self, operation: Operation, report: Report) -> bool:
+        """Delete a failed operation, which anyone could run again. False if somebody just has."""
+        caller, bank = operation.caller, operation.bank
+        for child in report.children:
+            if not await self.hindsight.delete_operation(caller, bank, child):
+                return False
+        if not await self.hindsight.delete_operation(
+            caller, bank, operation.id
+        ):  # Before 1.0, it may still be pending.
+            await self.hindsight.cancel_operation(caller, bank, operation.id)
+            await self.hindsight.delete_operation(caller, bank, operation.id)
+        return True
 
     async def verify(self, operation: Operation, run: Run, report: Report, now: float) -> Verdict:
         return self._judge(operation, run, report, await self._read(operation, run, report), now)
 
     async def documents(self, operation: Operation, run: Run, report: Report) -> list[str]:
-        """The ids under which Hindsight stored the run."""
+        """The ids under which Hindsight stores the run."""
         return [run.document]
+
+    async def own_documents(self, operation: Operation, run: Run, report: Report) -> list[str]:
+        """Those of them that hold what the run stored, and nothing that anyone has written since."""
+        stored = await self.hindsight.document(operation.caller, run.bank, run.document)
+        return [run.document] if is_stored_by(stored, run.fingerprint) else []
 
     async def _read(self, operation: Operation, run: Run, report: Report) -> RemoteDocument | None:
         wanted = needs_document(run, report.status)

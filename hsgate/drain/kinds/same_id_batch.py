@@ -25,8 +25,13 @@ class SameIdBatchKind(RetainKind):
             raise
 
     async def poll(self, operation: Operation) -> Report:
+        if operation.state is OperationState.ABANDONED:
+            return Report(Status.FAILED, operation.error)
         answered = operation.state is OperationState.ACCEPTED
         return Report(Status.DONE) if answered else Report(Status.MISSING, "The request was cut off.")
+
+    async def abandon(self, operation: Operation, report: Report) -> bool:
+        return True
 
     async def verify(self, operation: Operation, run: Run, report: Report, now: float) -> Verdict:
         drain = self.settings().drain

@@ -3,6 +3,7 @@ ALTER TABLE facts RENAME TO meta;
 ALTER TABLE debts RENAME TO pending_consolidations;
 ALTER TABLE documents RENAME COLUMN place TO position;
 ALTER TABLE receipts RENAME COLUMN ticket TO supersede_group;
+ALTER TABLE receipts ADD COLUMN carrier TEXT;  -- The operation that delivered the write.
 ALTER TABLE writes RENAME TO writes_1;
 ALTER TABLE operations RENAME TO operations_1;
 
@@ -17,10 +18,13 @@ CREATE TABLE writes (
     mode            TEXT NOT NULL,
     tags            TEXT NOT NULL,
     size            INTEGER NOT NULL,
-    accepted_at     REAL NOT NULL,
+    accepted_at     REAL NOT NULL,  -- By the wall clock.
+    queued_at       REAL NOT NULL,  -- By the monotonic clock, as all times in `documents` and `operations` are.
     urgent          INTEGER NOT NULL,
     traceparent     TEXT,
-    supersede_group INTEGER,  -- Receipts in this group are of writes that this one superseded, and end as it does.
+    supersede_group INTEGER,  -- Receipts in this group are of writes that this one absorbed, and end as it does.
+    absorbed        INTEGER NOT NULL DEFAULT 0,
+    absorbed_size   INTEGER NOT NULL DEFAULT 0,
     patch           TEXT,
     operation       TEXT,
     attempts        INTEGER NOT NULL DEFAULT 0,
@@ -36,8 +40,8 @@ SELECT seq,
        CASE WHEN o.id IS NOT NULL THEN iif(revoked, 'revoked', 'submitted') || iif(dead, '_set_aside', '')
             WHEN dead THEN 'set_aside' WHEN landed IS NOT NULL THEN 'needs_repair' ELSE 'waiting' END,
        CASE shape WHEN 'single' THEN 'retain' WHEN 'shared' THEN 'same_id_batch' ELSE 'no_id_batch' END,
-       w.bank, w.document, caller, headers, mode, tags, size, accepted_at, urgent, traceparent, ticket, w.patch, o.id,
-       attempts, error, landed, overtaken, absent_since, restored
+       w.bank, w.document, caller, headers, mode, tags, size, accepted_at, accepted_at, urgent, traceparent,
+       ticket, 0, 0, w.patch, o.id, attempts, error, landed, overtaken, absent_since, restored
 FROM writes_1 w LEFT JOIN operations_1 o ON o.id = w.operation;
 
 CREATE TABLE operations (
@@ -45,13 +49,14 @@ CREATE TABLE operations (
     state          TEXT NOT NULL DEFAULT 'prepared',
     opened_at      REAL NOT NULL,
     polled         INTEGER NOT NULL DEFAULT 1,  -- The drain resumes it first. Otherwise it waits with its documents.
-    in_doubt_since REAL
+    in_doubt_since REAL,
+    size           INTEGER  -- Of its request, until that is counted in the savings.
 );
 INSERT INTO operations
 SELECT id,
        CASE WHEN unsure_since IS NOT NULL THEN 'in_doubt' WHEN NOT acknowledged THEN 'prepared'
             WHEN overdue THEN 'overdue' ELSE 'accepted' END,
-       opened_at, watched, unsure_since
+       opened_at, watched, unsure_since, NULL
 FROM operations_1 ORDER BY rowid;
 
 -- Each document's share of an operation.
@@ -64,6 +69,9 @@ CREATE TABLE runs (
     UNIQUE (operation, document)
 );
 INSERT INTO runs SELECT id, bank, document, fingerprint, patch FROM operations_1;
+
+-- The ids of the callers whose keys Hindsight has accepted.
+CREATE TABLE accepted_keys (caller TEXT PRIMARY KEY) WITHOUT ROWID;
 
 -- Running counts, so that metrics and status cost the same whatever the backlog.
 CREATE TABLE counters (
@@ -87,9 +95,9 @@ CREATE TRIGGER write_added AFTER INSERT ON writes BEGIN
     INSERT INTO counters VALUES (new.bank, new.caller, new.state, 1, new.size)
     ON CONFLICT (bank, caller, state) DO UPDATE SET writes = writes + 1, size = size + new.size;
     INSERT INTO documents (position, first_seq, bank, document, writes, size, first_at, last_at, urgent)
-    VALUES (new.seq, new.seq, new.bank, new.document, 1, new.size, new.accepted_at, new.accepted_at, new.urgent)
+    VALUES (new.seq, new.seq, new.bank, new.document, 1, new.size, new.queued_at, new.queued_at, new.urgent)
     ON CONFLICT (bank, document) DO UPDATE
-    SET writes = writes + 1, size = size + new.size, last_at = new.accepted_at, urgent = urgent OR new.urgent;
+    SET writes = writes + 1, size = size + new.size, last_at = new.queued_at, urgent = urgent OR new.urgent;
 END;
 
 CREATE TRIGGER write_changed AFTER UPDATE OF bank, caller, state ON writes BEGIN

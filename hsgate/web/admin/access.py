@@ -15,7 +15,7 @@ from hsgate.web.site import GateRequest
 
 class Access(IntEnum):
     TRUSTED = 1
-    """Flush, pause, resume and the bare counts."""
+    """The bare counts and, where Hindsight itself needs no key, flush, pause and resume."""
     TOKEN = 2
 
 

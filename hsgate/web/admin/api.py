@@ -7,9 +7,9 @@ from typing import Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_core import from_json
-from twisted.internet.interfaces import IReactorTime
 from twisted.web.http_headers import Headers
 
+from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.core.drain_settings import PositiveSeconds, Section
 from hsgate.core.errors import Refusal
@@ -17,8 +17,10 @@ from hsgate.core.writes import Json, Scope
 from hsgate.drain.controls import Controls
 from hsgate.drain.loop import Drain
 from hsgate.hindsight.http import Reply
+from hsgate.hindsight.server_info import ServerInfo
 from hsgate.store import dead_letters, reports
 from hsgate.store.database import Database
+from hsgate.store.dead_letters import Done, Selection
 from hsgate.telemetry import logs
 from hsgate.web.admin.access import Access, require
 from hsgate.web.admin.endpoints import endpoint, json_app
@@ -61,6 +63,7 @@ class Chosen(Scoped):
 
 
 class Retry(Chosen):
+    caller: str | None = None
     key: str | None = Field(default=None, pattern=r"^[ -~]+$", repr=False)
 
 
@@ -86,9 +89,10 @@ class Admin:
     controls: Controls
     drain: Drain
     status: Status
+    server: ServerInfo
     token: str
     settings: Callable[[], Settings]
-    clock: IReactorTime
+    clock: Clock
 
     app = json_app()
 
@@ -135,15 +139,24 @@ class Admin:
     async def _writes(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
         page = _arguments(request, Page)
-        found = await self.database.read(
+        found = await self.database.scan(
             reports.writes, page.scope, page.after, page.limit + 1, set_aside=page.set_aside, content=page.content
         )
         return _paged(found, page.limit)
 
+    @app.route("/admin/callers", methods=["GET"])
+    @endpoint
+    async def _callers(self, request: GateRequest) -> Reply:
+        self._require(request, Access.TOKEN)
+        chosen = _arguments(request, Chosen)
+        return json_reply(
+            {"items": await self.database.scan(dead_letters.callers, Selection(chosen.scope, chosen.write))}
+        )
+
     @app.route("/admin/flush", methods=["POST"])
     @endpoint
     async def _flush(self, request: GateRequest) -> Reply:
-        self._require(request, Access.TRUSTED)
+        await self._require_control(request)
         scope = _arguments(request, Scoped).scope
         if scope.bank is not None:
             self._require(request, Access.TOKEN)
@@ -154,16 +167,16 @@ class Admin:
     @app.route("/admin/pause", methods=["POST"])
     @endpoint
     async def _pause(self, request: GateRequest) -> Reply:
-        self._require(request, Access.TRUSTED)
+        await self._require_control(request)
         seconds = _arguments(request, Pause).seconds
         await self.controls.pause(seconds)
         self.drain.wake()
-        return json_reply({"paused": True, "until": seconds and self.controls.paused_until})
+        return json_reply({"paused": True, "until": seconds and self.clock.to_wall(self.controls.paused_until)})
 
     @app.route("/admin/resume", methods=["POST"])
     @endpoint
     async def _resume(self, request: GateRequest) -> Reply:
-        self._require(request, Access.TRUSTED)
+        await self._require_control(request)
         await self.controls.resume()
         self.drain.wake()
         return json_reply({"paused": False})
@@ -172,8 +185,14 @@ class Admin:
     @endpoint
     async def _retry(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
-        retry = _arguments(request, Retry)
-        done = await self.database.write(dead_letters.retry, retry.scope, retry.write, retry.key, self.clock.seconds())
+        retry, done = _arguments(request, Retry), Done()
+        chosen = Selection(retry.scope, retry.write, retry.caller)
+        if retry.key and len(await self.database.scan(dead_letters.callers, chosen)) > 1:
+            raise Refusal(
+                409, "These writes were made with several keys. Name one `caller`; /admin/callers lists them."
+            )
+        for batch in await self.database.scan(dead_letters.select, chosen):
+            done += await self.database.write(dead_letters.retry, batch, retry.key, self.clock.wall())
         logs.info("retried", writes=done.changed, left=done.left)
         self.drain.wake()
         return json_reply(asdict(done))
@@ -182,12 +201,18 @@ class Admin:
     @endpoint
     async def _drop(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
-        drop = _arguments(request, Drop)
-        done = await self.database.write(
-            dead_letters.drop, drop.scope, drop.write, self.clock.seconds(), waiting_too=drop.waiting
-        )
+        drop, done = _arguments(request, Drop), Done()
+        chosen = Selection(drop.scope, drop.write, waiting_too=drop.waiting)
+        for batch in await self.database.scan(dead_letters.select, chosen):
+            done += await self.database.write(dead_letters.drop, batch, self.clock.wall())
         logs.warn("dropped", writes=done.changed, left=done.left)
+        self.drain.wake()
         return json_reply(asdict(done))
+
+    async def _require_control(self, request: GateRequest) -> None:
+        """The gate is no more open than the server behind it."""
+        if self._require(request, Access.TRUSTED) is not Access.TOKEN and await self.server.needs_key():
+            self._require(request, Access.TOKEN)
 
     def _require(self, request: GateRequest, needed: Access) -> Access:
         return require(request, needed, self.token, self.settings().admin.trusted_networks)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from twisted.internet.interfaces import IReactorTime
 from twisted.web.http_headers import Headers
 
+from hsgate.clock import Clock
 from hsgate.core.errors import Refusal
 from hsgate.drain.loop import Drain
 from hsgate.hindsight.http import Reply
@@ -26,8 +26,7 @@ class Monitoring:
     drain: Drain
     status: Status
     metrics: Metrics
-    clock: IReactorTime
-    started: float
+    clock: Clock
 
     app = json_app()
 
@@ -35,7 +34,7 @@ class Monitoring:
     @endpoint
     async def health(self, request: GateRequest) -> Reply:
         now = self.clock.seconds()
-        ages = {"uptime_seconds": now - self.started, "seconds_since_last_tick": now - self.drain.last_tick}
+        ages = {"uptime_seconds": now - self.drain.started, "seconds_since_last_tick": now - self.drain.last_tick}
         return json_reply({"status": "ok", "version": _VERSION} | {name: round(age, 3) for name, age in ages.items()})
 
     @app.route("/readyz", methods=["GET"])

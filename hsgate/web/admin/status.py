@@ -48,19 +48,19 @@ class Status:
         seconds = self._seconds_to_drain(counts)
         room = spans[0].end - max(spans[0].start, now) if spans else None
         report: Json = {
-            "now": now,
+            "now": self._wall(now),
             "timezone": str(schedule.zone),
             "state": "paused" if wait and wait.reason is WaitReason.PAUSED else "waiting" if wait else "draining",
             "reason": wait and wait.reason,
             "explanation": EXPLANATIONS[wait.reason] if wait else "An operation is under way.",
-            "until": wait and wait.until,
+            "until": self._wall(wait.until if wait else None),
             "paused": self.scheduler.controls.paused,
             "flushing": bool(self.scheduler.controls.flushes),
             "hindsight_reachable": self.server.reachable,
             "in_window": schedule.current(now) is not None,
-            "next_window": schedule.next_opening(now),
+            "next_window": self._wall(schedule.next_opening(now)),
             "windows": [
-                {"start": max(span.start, now - DAY), "end": min(span.end, now + DAY)}
+                {"start": self._wall(max(span.start, now - DAY)), "end": self._wall(min(span.end, now + DAY))}
                 for span in schedule.upcoming(now - DAY / 4)
                 if span.start < now + DAY
             ],
@@ -72,7 +72,7 @@ class Status:
                 "consolidations": counts.consolidations,
                 "bytes": counts.size,
             },
-            "oldest_write_at": counts.oldest_at,
+            "oldest_write_at": self._wall(counts.oldest_at),
             "estimated_seconds": seconds,
             "fits_next_window": None if seconds is None or room is None else seconds <= room,
             "savings": savings,
@@ -94,7 +94,13 @@ class Status:
         answers = [decide(work, situation) if work else None for work in works]
         waits = [answer if isinstance(answer, Wait) else None for answer in answers]
         return [
-            row | {"reason": w and w.reason, "until": w and w.until} for row, w in zip(documents, waits, strict=True)
+            row
+            | {
+                "reason": w and w.reason,
+                "until": self._wall(w.until if w else None),
+                "first_at": self._wall(row["first_at"]),
+            }
+            for row, w in zip(documents, waits, strict=True)
         ]
 
     async def gauges(self) -> list[Gauge]:
@@ -114,10 +120,16 @@ class Status:
             "hindsight_gate_queue_bytes": ("Bytes in use in the queue's file.", counts.file_size),
             "hindsight_gate_queue_limit_bytes": ("Size at which retains are refused.", settings.limits.queue_bytes),
             "hindsight_gate_consolidations_owed": ("Banks with a pending consolidation.", counts.consolidations),
-            "hindsight_gate_oldest_write_timestamp_seconds": ("Arrival of the oldest write, or 0.", counts.oldest_at),
-            "hindsight_gate_next_window_timestamp_seconds": ("Next opening, or 0.", schedule.next_opening(now)),
+            "hindsight_gate_oldest_write_timestamp_seconds": (
+                "Arrival of the oldest write, or 0.",
+                self._wall(counts.oldest_at),
+            ),
+            "hindsight_gate_next_window_timestamp_seconds": (
+                "Next opening, or 0.",
+                self._wall(schedule.next_opening(now)),
+            ),
             "hindsight_gate_last_drain_timestamp_seconds": ("End of the last completed operation, or 0.", last_drain),
-            "hindsight_gate_last_tick_timestamp_seconds": ("Last tick of the drain.", self.drain.last_tick),
+            "hindsight_gate_last_tick_timestamp_seconds": ("Last tick of the drain.", self._wall(self.drain.last_tick)),
             "hindsight_gate_paused": ("Whether the drain is paused.", self.scheduler.controls.paused),
             "hindsight_gate_in_window": ("Whether a window is open.", schedule.current(now) is not None),
             "hindsight_gate_upstream_up": ("Whether Hindsight answered when last asked.", self.server.reachable),
@@ -153,6 +165,9 @@ class Status:
             forecast.expected(counts.size, counts.documents) + counts.documents * self.settings().drain.spacing_seconds
         )
 
+    def _wall(self, seconds: float | None) -> float | None:
+        return None if seconds is None else self.drain.clock.to_wall(seconds)
+
     def _running(self) -> Json | None:
         job = self.drain.job
         if job is None:
@@ -163,5 +178,5 @@ class Status:
             "bank": job.work.bank,
             "document": job.work.document or None,
             "why": job.trigger,
-            "since": job.started,
+            "since": self._wall(job.started),
         }

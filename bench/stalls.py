@@ -1,0 +1,58 @@
+"""What one heavy request costs the retains that arrive beside it."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from bench.common import Stopwatch, hsgate, scratch, table
+from bench.scale import LARGE, fill, retain
+from testkit.bank import Bank
+from testkit.processes import client, resident_mb
+from testkit.rig import Rig
+
+OTHER = "/v1/default/banks/other/memories"
+
+
+def beside(gate, name, request):
+    watch, taken = Stopwatch(gate), []
+    watch(OTHER, retain("d", 2000))
+    with ThreadPoolExecutor() as threads:
+        began, heavy = time.perf_counter(), threads.submit(request)
+        while not heavy.done():
+            taken.append(watch(OTHER, retain("d", 2000)))
+            time.sleep(0.005)
+        heavy.result().raise_for_status()
+    return name, f"{time.perf_counter() - began:.2f}", f"{max(taken) * 1e3:.0f}"
+
+
+def peak_mb(folder, upstream, at_once):
+    body = json.dumps(retain(None, 50_000_000)).encode()
+
+    def send(_):
+        headers = {"Content-Type": "application/json"}
+        client(gate.url).post(OTHER, content=body, headers=headers).raise_for_status()
+
+    with hsgate(folder / str(at_once), upstream) as gate, ThreadPoolExecutor(at_once) as threads:
+        list(threads.map(send, range(at_once)))
+        return resident_mb(gate.process.pid, "VmHWM")
+
+
+def main():
+    with scratch() as folder, Rig() as rig:
+        gate = hsgate(folder / "large", rig.url)
+        fill(gate, [(f"d{n}", 10_000, "replace") for n in range(LARGE)] + [("chat", 200, "append")] * 50_000, banks=1)
+        with gate:
+            bank = Bank(client(gate.url), "bank-0")
+            rows = [
+                beside(gate, "Read a document with 50,000 appends", lambda: bank.document("GET", "chat")),
+                beside(gate, "List the bank", lambda: bank.call("GET", "/documents")),
+                beside(gate, "Search it with `q`", lambda: bank.call("GET", "/documents?q=needle")),
+                beside(gate, "Delete it", lambda: bank.call("DELETE")),
+            ]
+        table(f"A bank with {LARGE:,} queued documents", ["Request", "Takes, s", "Slowest other retain, ms"], rows)
+        one, twenty = (peak_mb(folder, rig.url, count) for count in (1, 20))
+        table(
+            "Retains of 50 MB",
+            ["One, MB", "Twenty at once, MB", "Ratio"],
+            [(round(one), round(twenty), f"{twenty / one:.2f}")],
+        )

@@ -1,0 +1,39 @@
+"""The settings of a bank that change what a retain means."""
+
+import re
+from dataclasses import dataclass
+
+from hsgate.core.writes import Json
+
+# Wider than what Hindsight takes for a secret: a long token, groups of digits, a password in a URL, a key file.
+_MAY_BE_SECRET = re.compile(r"[\w+/=.:@$-]{15}|\d{3}[ -]?\d{2}[ -]?\d{2}|:[^\s:/@]{1,15}@|PRIVATE KEY", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class BankSettings:
+    """The defaults are Hindsight's."""
+
+    zone: str = "UTC"
+    stores_text: bool = True
+    screens_secrets: bool = False
+    """It redacts or blocks them, so the text that was sent is not what it would show."""
+    blocks_secrets: bool = False
+
+    @staticmethod
+    def of(config: Json) -> "BankSettings":
+        defense = config.get("memory_defense") or {}
+        actions = {rule.get("action") for rule in defense.get("rules") or ()} if defense.get("enabled") else set()
+        return BankSettings(
+            zone=config.get("default_timezone") or "UTC",
+            stores_text=config.get("store_document_text") is not False,
+            screens_secrets=bool(actions - {"allow"}),
+            blocks_secrets="block" in actions,
+        )
+
+
+UNREADABLE = BankSettings(screens_secrets=True)
+"""For a bank whose settings the gate has not been able to read."""
+
+
+def may_hold_secret(text: str) -> bool:
+    return _MAY_BE_SECRET.search(text) is not None

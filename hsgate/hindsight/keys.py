@@ -1,0 +1,65 @@
+"""Whether Hindsight needs a key, and which keys it has accepted. That decides who is acknowledged while it is down."""
+
+from contextlib import suppress
+
+from twisted.internet.defer import Deferred
+
+from hsgate.core.callers import Caller
+from hsgate.core.errors import StoreUnavailable
+from hsgate.store import accepted_keys, meta
+from hsgate.store.database import Database
+
+_MOST_IN_MEMORY = 10_000
+
+
+class Keys:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._accepted: set[str] = set()
+        self._seen: dict[str, Caller] = {}
+        self.needed: bool | None = None
+        """None until Hindsight has first answered."""
+
+    async def load(self) -> None:
+        self.needed = await self._database.read(meta.get, "needs_key")
+        self._accepted = await self._database.read(accepted_keys.load)
+
+    def accepts(self, caller: Caller) -> bool:
+        """As far as the gate knows."""
+        return not self.needed or caller.id in self._accepted
+
+    def credentials(self, caller_id: str) -> Caller | None:
+        """Those of a caller that has been seen since the start. They are kept in memory alone."""
+        return self._seen.get(caller_id)
+
+    def note(self, caller: Caller, status: int) -> None:
+        """Learn from Hindsight's answer to a request inside a bank."""
+        if status == 401:
+            self._seen.pop(caller.id, None)
+            self.set_needed(True)
+            self._set_accepted(caller, False)
+        elif 200 <= status < 300:
+            if caller.id not in self._seen and len(self._seen) >= _MOST_IN_MEMORY:
+                del self._seen[next(iter(self._seen))]
+            self._seen[caller.id] = caller
+            if self.needed:  # A server with no keys accepts anything, which says nothing of the day when it has some.
+                self._set_accepted(caller, True)
+
+    def set_needed(self, needed: bool) -> None:
+        if needed != self.needed:
+            self.needed = needed
+            self._save(self._database.write(meta.put, "needs_key", needed))
+
+    def _set_accepted(self, caller: Caller, accepted: bool) -> None:
+        if accepted != (caller.id in self._accepted):
+            self._accepted ^= {caller.id}
+            self._save(self._database.write(accepted_keys.put, caller.id, accepted))
+
+    def _save(self, writing: Deferred[None]) -> None:
+        """Nothing waits for it. Transactions run in order, so it is on disk before any retain that relies on it."""
+
+        async def wait() -> None:
+            with suppress(StoreUnavailable):
+                await writing
+
+        Deferred.fromCoroutine(wait())

@@ -1,0 +1,30 @@
+"""Locks by name."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from weakref import WeakValueDictionary
+
+from twisted.internet.defer import DeferredLock
+from twisted.internet.interfaces import IReactorTime
+
+
+class Locks:
+    def __init__(self, clock: IReactorTime) -> None:
+        self._clock = clock
+        self._locks: WeakValueDictionary[object, DeferredLock] = WeakValueDictionary()
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._locks and self._locks[key].locked
+
+    @asynccontextmanager
+    async def __call__(self, key: object) -> AsyncIterator[None]:
+        """Those who wait go on in the order in which they came."""
+        lock = self._locks.setdefault(key, DeferredLock())
+        await lock.acquire()
+        try:
+            yield
+        finally:
+            if lock.waiting:  # Handing over at once would grow the stack with the length of the line.
+                self._clock.callLater(0, lock.release)
+            else:
+                lock.release()
