@@ -178,7 +178,7 @@ def parked_child(bank, server):
     server.control(fail_on="POISON")
     operation = bank.append("d", "POISON")
     (child,) = read_status(bank.operation(operation)).children
-    wait_for(lambda: (shown := bank.operation(child))["status"] == "pending" and shown["next_retry_at"])
+    wait_for(lambda: (shown := bank.operation(child))["status"] == "pending" and shown.get("next_retry_at"))
     server.control(fail_on=None)
     return operation, child
 
@@ -232,7 +232,8 @@ def test_a_redacted_document_has_a_marker_and_the_timestamp_of_its_last_write(ba
 
 def test_settings_that_refuse_a_retain(bank):
     bank.configure(memory_defense=defense("block"), store_document_text=False)
-    assert bank.retain({"content": "text", "document_id": "d", "update_mode": "append"}).status_code == 400
+    append = {"content": "text", "document_id": "d", "update_mode": "append"}
+    assert bank.retain(append, **{"async": False}).status_code == 400
     assert bank.retain({"content": SECRET}, **{"async": False}).status_code == 422
     blocked = bank.submit("d", SECRET)
     assert bank.outcome(blocked) == "failed"

@@ -67,6 +67,7 @@ def essence(document):
 
 def shown(reply, paged):
     """The order of a listing follows the time of delivery, so which rows are on a page is not compared."""
+    assert reply.status_code < 500, reply.text
     body = reply.json()
     if "items" not in body:
         return reply.status_code, essence(body)
@@ -82,6 +83,7 @@ def test_random_traffic_is_shown_and_stored_alike(server, gate, bank, seed):
     for number in range(120):
         method, path, options = request = random_request(chance, number, server.version)
         paged = {"limit", "offset"} & set(options.get("params", ()))
+        direct.settle()  # Its own upkeep after a delete can deadlock with a clear, which then gets 500.
         expected = shown(direct.call(method, path, **options), paged)
         assert shown(bank.call(method, path, **options), paged) == expected, (number, request)
         if chance.random() < 0.08:
