@@ -17,6 +17,7 @@ from hsgate.drain.kinds.consolidation import ConsolidationKind
 from hsgate.drain.kinds.no_id_batch import NoIdBatchKind
 from hsgate.drain.kinds.retain import RetainKind
 from hsgate.drain.kinds.same_id_batch import SameIdBatchKind
+from hsgate.drain.kinds.upload import UploadKind
 from hsgate.drain.loop import Drain, Worker
 from hsgate.drain.reconciler import Reconciler
 from hsgate.drain.revocations import Revocations
@@ -27,22 +28,27 @@ from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import HttpClient
 from hsgate.hindsight.keys import Keys
-from hsgate.hindsight.routes import Route
 from hsgate.hindsight.server_info import ServerInfo
+from hsgate.hindsight.table import Action
 from hsgate.hindsight.tokens import CountWithinLimit
+from hsgate.memory.bank import Memory
 from hsgate.memory.deliver_first import DeliverFirst
 from hsgate.memory.documents import Documents
 from hsgate.memory.failed_reads import FailedReads
 from hsgate.memory.listing import Listing
 from hsgate.memory.operations import Operations
+from hsgate.memory.order import Order
 from hsgate.memory.retains import Offload, Retains
+from hsgate.memory.uploads import Uploads
 from hsgate.store import meta
 from hsgate.store.database import Database, Pool, Reserve
 from hsgate.telemetry.metrics import Metrics
 from hsgate.telemetry.tracing import Tracer
+from hsgate.telemetry.unpaced import Unpaced
 from hsgate.web.admin.api import Admin
 from hsgate.web.admin.monitoring import Monitoring
 from hsgate.web.admin.status import Status
+from hsgate.web.mcp import Mcp
 from hsgate.web.proxy import Proxy
 from hsgate.web.rest import Rest
 from hsgate.web.router import Router
@@ -88,7 +94,7 @@ class Gate(MultiService):
         hindsight = Hindsight(http=http, keys=keys, base_url=base_url, clock=clock,
                               timeout=lambda: settings().drain.submit_timeout_seconds)
         banks = Banks(hindsight=hindsight, keys=keys, database=database, clock=clock)
-        server = ServerInfo(hindsight, database)
+        server = ServerInfo(hindsight, database, one_caller=not initial.identity_headers)
 
         controls, telemetry = Controls(database, clock), DrainTelemetry(metrics, tracer, clock)
         scheduler = Scheduler(database=database, controls=controls, http=http, settings=settings, clock=clock)
@@ -96,6 +102,7 @@ class Gate(MultiService):
             Kind.RETAIN: RetainKind(hindsight, settings),
             Kind.SAME_ID_BATCH: SameIdBatchKind(hindsight, settings),
             Kind.NO_ID_BATCH: NoIdBatchKind(hindsight, settings),
+            Kind.UPLOAD: UploadKind(hindsight, settings, database),
         }
         submitter = Submitter(database=database, hindsight=hindsight, banks=banks, settings=settings, clock=clock,
                               count_within_limit=world.count_within_limit, new_id=world.new_id, metrics=metrics)
@@ -115,28 +122,35 @@ class Gate(MultiService):
         retains = Retains(database=database, banks=banks, server=server, failed_reads=failed_reads, drain=drain,
                           deliver_first=deliver_first, offload=world.offload, new_id=world.new_id, settings=settings,
                           clock=clock, metrics=metrics, tracer=tracer)
-        documents = Documents(database=database, banks=banks, revocations=revocations, deliver_first=deliver_first,
-                              clock=clock)
+        order = Order(database=database, banks=banks, hindsight=hindsight, deliver_first=deliver_first)
+        uploads = Uploads(database=database, banks=banks, server=server, retains=retains, order=order,
+                          new_id=world.new_id, clock=clock)
+        documents = Documents(database=database, banks=banks, revocations=revocations, order=order, clock=clock)
         listing = Listing(database=database, banks=banks, hindsight=hindsight, server=server, documents=documents,
-                          deliver_first=deliver_first)
+                          order=order)
         operations = Operations(database=database, banks=banks, drain=drain, settings=settings, clock=clock)
+        memory = Memory(retains=retains, uploads=uploads, documents=documents, listing=listing, operations=operations,
+                        order=order)
 
-        rest = Rest(retains=retains, documents=documents, listing=listing, operations=operations, banks=banks,
-                    server=server, hindsight=hindsight, settings=settings)
-        status = Status(database=database, drain=drain, scheduler=scheduler, server=server, settings=settings)
+        rest, unpaced = Rest(memory=memory, server=server, offload=world.offload), Unpaced()
+        mcp = Mcp(memory=memory, banks=banks, new_id=world.new_id)
+        status = Status(database=database, drain=drain, scheduler=scheduler, server=server, unpaced=unpaced,
+                        settings=settings)
         admin = Admin(database=database, controls=controls, drain=drain, status=status, token=world.token,
                       server=server, settings=settings, clock=clock)
         monitoring = Monitoring(database=database, drain=drain, status=status, metrics=metrics, clock=clock)
         proxy = Proxy(world.proxy_agent, base_url, timeout=lambda: settings().proxy_timeout_seconds, clock=clock)
-        router = Router(own={Route.ADMIN: admin.app.resource(), Route.MONITORING: monitoring.app.resource()},
-                        rest=rest, proxy=proxy, banks=banks, keys=keys, scheduler=scheduler, failed_reads=failed_reads,
-                        settings=settings, clock=clock, metrics=metrics)
+        router = Router(own={Action.ADMIN: admin.app.resource(), Action.MONITORING: monitoring.app.resource()},
+                        rest=rest, mcp=mcp, proxy=proxy, hindsight=hindsight, server=server, banks=banks,
+                        scheduler=scheduler, failed_reads=failed_reads, settings=settings, clock=clock,
+                        metrics=metrics, unpaced=unpaced)
 
         self.site = GateSite(router.handle, limits=lambda: settings().limits, most_connections=world.most_connections,
                              clock=clock)
         self.database, self.drain, self.scheduler = database, drain, scheduler
-        self._loaders = [part.load for part in (database, keys, controls, scheduler, server, retains, documents)]
-        tasks = maintenance.services(database=database, server=server, banks=banks, settings=settings, clock=clock)
+        self._loaders = [part.load for part in (database, keys, banks, controls, scheduler, server, retains, documents)]
+        tasks = maintenance.services(database=database, server=server, banks=banks, uploads=uploads, settings=settings,
+                                     clock=clock)
         for service in (*tasks, drain):
             service.setServiceParent(self)
     # fmt: on

@@ -11,6 +11,7 @@ from hsgate.core.errors import StoreUnavailable
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Unavailable
 from hsgate.hindsight.server_info import ServerInfo
+from hsgate.memory.uploads import Uploads
 from hsgate.store import meta, receipts
 from hsgate.store.database import Database
 from hsgate.telemetry import logs
@@ -44,9 +45,20 @@ class Periodic(TimerService):
 
 
 def services(
-    *, database: Database, server: ServerInfo, banks: Banks, settings: Callable[[], Settings], clock: Clock
+    *,
+    database: Database,
+    server: ServerInfo,
+    banks: Banks,
+    uploads: Uploads,
+    settings: Callable[[], Settings],
+    clock: Clock,
 ) -> list[Periodic]:
     saved_skew = clock.skew
+
+    async def vacuum() -> None:
+        if database.needs_vacuum:
+            await uploads.remove_unused()
+            await database.vacuum()
 
     async def save_skew() -> None:
         nonlocal saved_skew
@@ -56,12 +68,12 @@ def services(
 
     async def check_hindsight() -> None:
         if await server.check():
-            await banks.catch_up()
+            await banks.resolve_queued()
 
     async def expire_receipts() -> None:
         kept = settings().limits.queue_bytes // _QUEUE_BYTES_PER_RECEIPT
         while await database.write(receipts.expire, clock.wall(), kept):
             pass
 
-    tasks = ((2, database.vacuum), (2, save_skew), (30, check_hindsight), (600, expire_receipts))
+    tasks = ((2, vacuum), (2, save_skew), (30, check_hindsight), (600, expire_receipts))
     return [Periodic(seconds, task, clock) for seconds, task in tasks]

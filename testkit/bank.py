@@ -1,5 +1,6 @@
 """A client of one bank, on Hindsight or through the gate."""
 
+import json
 import random
 import uuid
 from urllib.parse import quote
@@ -38,6 +39,10 @@ class Bank:
 
     def append(self, document, text, **item):
         return self.submit(document, text, update_mode="append", **item)
+
+    def upload(self, content, name="note.txt", **entry):
+        options = {"request": json.dumps({"files_metadata": [entry]})}
+        return self.call("POST", "/files/retain", data=options, files={"files": (name, content, "text/plain")})
 
     def operation(self, operation_id):
         return self.call("GET", f"/operations/{operation_id}").json()

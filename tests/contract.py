@@ -238,3 +238,18 @@ def test_settings_that_refuse_a_retain(bank):
     blocked = bank.submit("d", SECRET)
     assert bank.outcome(blocked) == "failed"
     assert "blocked by Memory Defense" in read_status(bank.operation(blocked)).error
+
+
+def test_an_upload_is_a_conversion_and_then_a_retain_that_is_made_as_the_conversion_ends(bank):
+    bank.call("PUT", json={})
+    (good,), (empty,) = (
+        bank.upload(text, document_id="d", timestamp="2024-01-15T10:30:00Z").json()["operation_ids"]
+        for text in (b"text", b"")
+    )
+    assert [bank.outcome(good), bank.outcome(empty)] == ["completed", "failed"]
+    assert "Failed to parse file" in bank.operation(empty)["error_message"]
+    conversion = bank.operation(good)
+    (retain,) = bank.call("GET", "/operations?type=retain").json()["operations"]
+    assert (retain["created_at"], conversion["result_metadata"]["document_id"]) == (conversion["completed_at"], "d")
+    assert (bank.outcome(retain["id"]), bank.text("d")) == ("completed", "text")
+    assert date_of(bank.document("GET", "d").json()["retain_params"]["event_date"]) == "2024-01-15T10:30:00+00:00"

@@ -55,6 +55,8 @@ def status(report: Json) -> Iterator[str]:
             else f"{probe['value']:g}, {'busy' if probe['busy'] else 'idle'}"
         )
         yield f"Probe       {probe['metric']} {said}"
+    for traffic in report["unpaced"]:
+        yield f"Unpaced     {count(traffic['requests'], 'request')}. {traffic['explanation']}"
     yield (
         f"Savings     {count(savings['writes'], 'write')} went as {count(savings['operations'], 'operation')}; "
         f"{size(savings['bytes_accepted'])} accepted, {size(savings['bytes_submitted'])} submitted"

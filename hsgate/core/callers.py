@@ -35,3 +35,7 @@ def _caller(headers: HeaderPairs) -> Caller:
 
 def _bare(authorization: str) -> str:
     return (authorization[7:] if authorization.lower().startswith("bearer ") else authorization).strip()
+
+
+ANYONE = Caller.of([]).id
+"""The id of every caller, where Hindsight tells none apart."""

@@ -16,3 +16,8 @@ class StoreUnavailable(Refusal):
 
     def __init__(self) -> None:
         super().__init__(503, "hsgate cannot use its queue: the disk is full or failing.", 60)
+
+
+class QueueFull(Refusal):
+    def __init__(self) -> None:
+        super().__init__(503, "hsgate's queue or its disk is full. Nothing was stored.", 60)

@@ -7,7 +7,7 @@ from hsgate.core.drain_settings import DrainSettings
 from hsgate.core.writes import Run
 
 _FAILURES_THAT_MEAN_OUTAGE = 3
-_PERMANENT = "blocked by Memory Defense"
+_PERMANENT = re.compile("blocked by Memory Defense|Failed to parse file")
 _TRANSIENT = re.compile(r"connect|timeout|timed out|rate.?limit|unavailable|(code:|HTTP) (429|5\d\d)", re.IGNORECASE)
 
 
@@ -29,6 +29,11 @@ class SetAside:
     pass
 
 
+def is_permanent(error: str) -> bool:
+    """The write's own fault, and no retry would mend it."""
+    return _PERMANENT.search(error) is not None
+
+
 def is_outage(error: str, models_answer: bool | None, documents_failing: int) -> bool:
     """Whether a failure is Hindsight's and not the write's. `models_answer` is None where that cannot be asked."""
     signs = (bool(_TRANSIENT.search(error)), documents_failing >= _FAILURES_THAT_MEAN_OUTAGE)
@@ -42,6 +47,6 @@ def after_failure(
 ) -> Narrow | BackOff | SetAside:
     if not outage and run.writes > 1 and not run.repair:  # A repair sends the whole document, however few its writes.
         return Narrow(run.writes // 2)
-    if not outage and (run.attempts + 1 >= drain.max_attempts or _PERMANENT in error):
+    if not outage and (run.attempts + 1 >= drain.max_attempts or is_permanent(error)):
         return SetAside()
     return BackOff(now + drain.retry_wait(run.failures + 1), spends_attempt=not outage)

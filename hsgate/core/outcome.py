@@ -31,6 +31,8 @@ class Report:
     children: tuple[str, ...] = ()
     parked: dict[str, float] = field(default_factory=dict)
     """Children that have failed, each with the time at which Hindsight will try it again."""
+    carrier: str | None = None
+    """The id under which Hindsight keeps it."""
     submitted_bytes: int = 0
     """Set when this is Hindsight's acceptance of a submit."""
 

@@ -25,7 +25,7 @@ from hsgate.core.writes import Json, Kind, Mode, NewWrite, tags_of
 _JSON_TYPE = re.compile(r"\s*application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
 _JSON_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
 _MOST_JSON_TOKENS = 1_000_000
-_LONGEST_ID = 4096  # It has to fit in a URL. PostgreSQL stops indexing ids sooner than this.
+LONGEST_ID = 4096  # It has to fit in a URL. PostgreSQL stops indexing ids sooner than this.
 _METADATA_DEPTH = 4
 
 
@@ -144,8 +144,8 @@ def _validate(raw: Json, rules: Rules) -> RetainRequest:
         problems = error.errors(include_url=False, include_context=False, include_input=False)
         raise Refusal(422, [{**problem, "loc": ["body", *problem["loc"]]} for problem in problems]) from None
     for index, item in enumerate(request.items):
-        if len(item.document_id or "") > _LONGEST_ID:
-            raise _invalid("string_too_long", f"An id may have {_LONGEST_ID} characters", "items", index, "document_id")
+        if len(item.document_id or "") > LONGEST_ID:
+            raise _invalid("string_too_long", f"An id may have {LONGEST_ID} characters", "items", index, "document_id")
         if isinstance(item.content, str):
             continue
         if not rules.content_blocks:

@@ -41,7 +41,8 @@ class Demand:
 
     scope: Scope
     up_to: int
-    except_caller: str | None = None
+    callers: Sequence[str] | None = None
+    """Only theirs, if given."""
 
 
 class Trigger(StrEnum):
@@ -91,8 +92,8 @@ class Situation:
     last_started: float = -inf
     traffic: Traffic = field(default_factory=Traffic)
     gpu: Gpu = FREE_GPU
-    retains: Forecast = field(default_factory=Forecast)
-    consolidations: Forecast = field(default_factory=Forecast)
+    forecasts: Mapping[str, Forecast] = field(default_factory=dict)
+    """By the label of a kind of work."""
     pending_consolidations: Sequence[Work] = ()
     turns: Mapping[str, int] = field(default_factory=dict)
 
@@ -196,8 +197,10 @@ def _goes_first(work: Work, window: Span, situation: Situation) -> bool:
 
 
 def _seconds_for(work: Work, situation: Situation) -> float:
-    consolidation = work.kind is Kind.CONSOLIDATION and situation.consolidations.weight
-    return (situation.consolidations if consolidation else situation.retains).at_most(work.size)
+    forecast = situation.forecasts.get(work.kind.label, Forecast())
+    if work.kind is Kind.CONSOLIDATION and not forecast.weight:
+        forecast = situation.forecasts.get(Kind.RETAIN.label, forecast)
+    return forecast.at_most(work.size)
 
 
 def _rank(go: Go, situation: Situation) -> tuple[int, bool, int]:

@@ -23,12 +23,14 @@ class Kind(StrEnum):
     """Several items with one id, which Hindsight takes only in a synchronous request."""
     NO_ID_BATCH = auto()
     """Several items with no id. Hindsight names their document. Only queue format 1 made these."""
+    UPLOAD = auto()
+    """A file for Hindsight to convert. Its item has no content, and its body describes the file."""
     CONSOLIDATION = auto()
 
     @property
     def label(self) -> str:
         """In status, metrics and forecasts."""
-        return "consolidation" if self is Kind.CONSOLIDATION else "retain"
+        return self.value if self in (Kind.UPLOAD, Kind.CONSOLIDATION) else "retain"
 
 
 class Mode(StrEnum):
@@ -57,6 +59,8 @@ class NewWrite:
     mode: Mode
     tags: list[str]
     body: bytes = field(repr=False)
+    file_size: int = 0
+    """An upload's file is kept under the id of its receipt."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +152,8 @@ class Operation:
     state: OperationState = OperationState.PREPARED
     in_doubt_since: float | None = None
     error: str = field(default="", repr=False)
+    remote: Json = field(default_factory=dict)
+    """How to find it again, where Hindsight picks the id."""
 
     def seconds_in_doubt(self, now: float) -> float:
         return 0 if self.in_doubt_since is None else now - self.in_doubt_since

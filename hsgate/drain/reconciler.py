@@ -6,7 +6,7 @@ from sqlite3 import Connection
 
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.core.failures import SetAside, after_failure, is_outage
+from hsgate.core.failures import SetAside, after_failure, is_outage, is_permanent
 from hsgate.core.machine import Ended, Event, Idle, InDoubt, Running
 from hsgate.core.outcome import Report, Status, Verdict
 from hsgate.core.text import clean
@@ -77,6 +77,8 @@ class Reconciler:
         return [await kind.verify(operation, run, report, self.clock.seconds()) for run in operation.runs]
 
     async def _is_outage(self, operation: Operation, report: Report) -> bool:
+        if is_permanent(report.error):
+            return False
         self._failing.add((operation.bank, operation.runs[0].document))
         deadline = self.settings().drain.op_deadline_seconds
         models_answer = await self.hindsight.models_answer(operation.caller, operation.bank, deadline)
@@ -97,7 +99,7 @@ class Reconciler:
         now, drain = self.clock.wall(), self.settings().drain
         match verdict:
             case Verdict.DELIVERED:
-                size = operations.deliver(db, run, now, report.extraction_errors, recorded=bool(report.children))
+                size = operations.deliver(db, run, now, report.extraction_errors, report.carrier)
                 if drain.consolidate:
                     pending_consolidations.add(db, run.bank, operation.caller, size, self.clock.seconds())
             case Verdict.DISCARD:

@@ -12,6 +12,7 @@ from hsgate.core.forecast import Forecast
 from hsgate.core.machine import Job, Machine
 from hsgate.core.policy import Demand, Go, Situation, Trigger, Wait, WaitReason
 from hsgate.core.windows import Schedule
+from hsgate.core.writes import Kind
 from hsgate.drain import signals
 from hsgate.drain.controls import Controls
 from hsgate.hindsight.http import HttpClient
@@ -41,7 +42,7 @@ class Scheduler:
         return replace(self.settings().schedule, skew=self.clock.skew)
 
     async def load(self) -> None:
-        for label in ("retain", "consolidation"):
+        for label in {kind.label for kind in Kind}:
             self.forecasts[label] = Forecast(**await self.database.read(meta.get, f"{label}_forecast", {}))
 
     def recall_began(self) -> None:
@@ -76,8 +77,7 @@ class Scheduler:
             last_started=machine.last_started,
             traffic=self._traffic,
             gpu=self._gpu if self.settings().busy else FREE_GPU,
-            retains=self.forecasts["retain"],
-            consolidations=self.forecasts["consolidation"],
+            forecasts=self.forecasts,
             pending_consolidations=consolidations,
             turns=self._turns,
         )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from math import inf
+from urllib.parse import urlencode
 
 from hsgate.clock import Clock
 from hsgate.core.bank_settings import UNREADABLE, BankSettings
@@ -38,19 +39,26 @@ class Banks:
         self._database = database
         self._clock = clock
         self._known: dict[tuple[str, str], Bank] = {}
+        self._created: dict[tuple[str, str], tuple[float, str | None]] = {}
+        self._unresolved: set[tuple[str, str]] = set()
+        """Names under which writes were accepted without Hindsight being asked. Any may be an alias."""
         self._asking = Locks(clock)
         self._cooldown_until = -inf
         self.lock = Locks(clock)
         """By a bank's id. It keeps the drain and a client from changing that bank at the same time."""
 
-    def forget(self, name: str) -> None:
-        """The bank may have changed or gone, so ask again at its next use."""
+    async def load(self) -> None:
+        self._unresolved = {(who, name) for who, names in self._database.banks_with_writes.items() for name in names}
+
+    def forget(self, name: str | None) -> None:
+        """That bank, or any, may have changed or gone, so ask again at its next use."""
+        self._created.clear()
         ids = {name} | {bank.id for (_, alias), bank in self._known.items() if alias == name}
         for key, bank in self._known.items():
-            if bank.id in ids:
+            if name is None or bank.id in ids:
                 self._known[key] = replace(bank, fresh_until=-inf)
 
-    async def ensure_bank(self, caller: Caller, name: str) -> Bank:
+    async def ensure_bank(self, caller: Caller, name: str, *, create: bool = True) -> Bank:
         """For a retain: make the bank if need be. If Hindsight does not answer, what is remembered will do."""
         key = (caller.id, name)
         if key not in self._asking and (bank := self._fresh(caller, name)):
@@ -59,11 +67,14 @@ class Banks:
             accepted = self._keys.accepts(caller)
             if not self._fresh(caller, name) and (not accepted or self._clock.seconds() >= self._cooldown_until):
                 try:
-                    return await self._ask(caller, name, _TIMEOUT_SECONDS if accepted else _TIMEOUT_FOR_A_NEW_KEY)
+                    timeout = _TIMEOUT_SECONDS if accepted else _TIMEOUT_FOR_A_NEW_KEY
+                    return await self._ask(caller, name, timeout, create=create)
                 except Unavailable as failure:
                     self._cool_down(failure)
             if not self._keys.accepts(caller):
                 raise Refusal(503, "Hindsight does not answer, and has not accepted this key before.", 30)
+            if key not in self._known:
+                self._unresolved.add(key)
             return self._known.get(key) or Bank(name)
 
     async def ensure_bank_of_queued(self, caller: Caller, name: str) -> Bank:
@@ -90,15 +101,23 @@ class Banks:
         return Bank(name, BankSettings())
 
     async def id_of(self, caller: Caller, name: str) -> str:
+        """The name under which the queue has the bank's writes."""
+        if self._unresolved:
+            await self.find(caller, name)  # A wrong key is refused here, and sets nothing off.
+            await self.resolve_queued()
         queued = name in self._database.banks_with_writes.get(caller.id, ())
         return name if queued else (await self.find(caller, name)).id
 
-    async def with_writes(self, caller: Caller, name: str) -> str | None:
-        """The bank's own id, if the caller has writes queued in it. This does not read the database."""
-        if caller.id not in self._database.banks_with_writes:
-            return None
-        bank = await self.id_of(caller, name)
-        return bank if bank in self._database.banks_with_writes.get(caller.id, ()) else None
+    async def created_at(self, caller: Caller, bank: str) -> str | None:
+        """Empty if the caller has no such bank, and None if Hindsight does not say."""
+        fresh_until, created = self._created.get((caller.id, bank), (-inf, None))
+        if self._clock.seconds() >= fresh_until:
+            page = (await self._hindsight.call_as(caller, "GET", f"/v1/default/banks?{urlencode({'q': bank})}")).json()
+            whole = "banks" in page and page.get("total", 0) <= len(page["banks"])
+            found = (each["created_at"] for each in page.get("banks", ()) if each["bank_id"] == bank)
+            if created := next(found, "" if whole else None):
+                self._created[caller.id, bank] = (self._clock.seconds() + _FRESH_SECONDS, created)
+        return created
 
     async def has_operation(self, caller: Caller, bank: str, operation: str) -> bool | None:
         """For a retain. None if Hindsight does not say in time."""
@@ -113,14 +132,24 @@ class Banks:
             return None
         return report.status is not Status.MISSING
 
-    async def catch_up(self) -> None:
-        """Make the banks of writes that were accepted while Hindsight was away, so that recall finds them."""
-        queued = [(who, name) for who, names in self._database.banks_with_writes.items() for name in names]
-        for caller_id, name in queued:
-            if (caller_id, name) not in self._known:
-                async with self.lock(name):
-                    if caller := await self._database.read(caller_view.credentials, name, caller_id):
-                        await self.ensure_bank_of_queued(caller, name)
+    async def resolve_queued(self) -> None:
+        """Make the banks of writes that were accepted while Hindsight was away, and learn their own ids."""
+        for caller_id, name in list(self._unresolved):
+            async with self.lock(name):
+                if (caller_id, name) not in self._unresolved:
+                    continue
+                writers = self._database.writers.get(name, set())  # Callers may have been merged since.
+                for writer in [caller_id] if caller_id in writers else list(writers):
+                    if caller := await self._database.read(caller_view.credentials, name, writer):
+                        await self._resolve(caller, name)
+                self._unresolved.discard((caller_id, name))
+
+    async def _resolve(self, caller: Caller, name: str) -> None:
+        try:
+            await self.ensure_bank_of_queued(caller, name)
+        except Unavailable as failure:
+            if not (failure.reply and failure.reply.status == 500):  # One bad name must not fail every request.
+                raise
 
     def _fresh(self, caller: Caller, name: str) -> Bank | None:
         bank = self._known.get((caller.id, name))
@@ -130,8 +159,10 @@ class Banks:
         seconds = _COOLDOWN_AFTER_SILENCE if failure.timed_out else _COOLDOWN_AFTER_FAILURE
         self._cooldown_until = self._clock.seconds() + seconds
 
-    async def _ask(self, caller: Caller, name: str, timeout: float | None) -> Bank:
+    async def _ask(self, caller: Caller, name: str, timeout: float | None, *, create: bool = True) -> Bank:
         config = await self._call(caller, "GET", path_of(name, "config"), timeout)
+        if not create and config.absent and "not found" in str(config.json()["detail"]):
+            raise Refused(config)
         named = config
         if not config.ok or (caller.id, name) not in self._known:
             named = await self._call(caller, "PUT", path_of(name), timeout, b"{}")  # It leaves a bank that exists.

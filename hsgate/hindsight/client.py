@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import quote, urlencode
 
 from pydantic_core import to_json
+from twisted.web.iweb import IBodyProducer
 
 from hsgate.clock import Clock
 from hsgate.core.callers import Caller
@@ -16,6 +17,7 @@ from hsgate.core.times import epoch
 from hsgate.core.writes import Json, Operation, RemoteDocument
 from hsgate.hindsight.http import HttpClient, Refused, Reply, Unavailable
 from hsgate.hindsight.keys import Keys
+from hsgate.hindsight.multipart import MultipartBody
 
 _FOLLOW_ON = ("consolidation", "refresh_mental_model")
 _JSON = ("content-type", "application/json")
@@ -36,6 +38,7 @@ class Release:
     lists_by_update: bool = True
     lists_by_time: bool = True
     searches_text: bool = True
+    uploads: bool = True
 
     @staticmethod
     def of(version_reply: Json) -> "Release":
@@ -48,6 +51,7 @@ class Release:
             lists_by_update=number >= (0, 9, 0),
             lists_by_time=number >= (0, 10, 1),
             searches_text=number >= (1, 1, 0),
+            uploads=(version_reply.get("features") or {}).get("file_upload_api") is not False,
         )
 
 
@@ -73,7 +77,7 @@ class Hindsight:
         method: str,
         path: str,
         headers: Iterable[tuple[str, str]] = (),
-        body: bytes | None = None,
+        body: bytes | IBodyProducer | None = None,
         timeout: float | None = None,
     ) -> Reply:
         """Any request, and any answer to it."""
@@ -84,11 +88,13 @@ class Hindsight:
         caller: Caller,
         method: str,
         path: str,
-        body: bytes | None = None,
+        body: bytes | IBodyProducer | None = None,
         timeout: float | None = None,
         *headers: tuple[str, str],
     ) -> Reply:
-        reply = await self.call(method, path, [*caller.headers, *([_JSON] if body else []), *headers], body, timeout)
+        reply = await self.call(
+            method, path, [*caller.headers, *([_JSON] if isinstance(body, bytes) else []), *headers], body, timeout
+        )
         self.keys.note(caller, reply.status)
         return reply
 
@@ -102,14 +108,39 @@ class Hindsight:
         self._checked(caller, reply)
         return Report(accepted, submitted_bytes=len(body))
 
+    async def upload(self, operation: Operation, form: MultipartBody, timeout: float) -> Report:
+        trace = [("traceparent", operation.traceparent)] if operation.traceparent else []
+        path = path_of(operation.bank, "files", "retain")
+        reply = await self.call_as(
+            operation.caller, "POST", path, form, timeout, ("content-type", form.content_type), *trace
+        )
+        if reply.absent or reply.status in (400, 413, 422):
+            return Report(Status.REFUSED, error_of(reply))
+        (name,) = self._checked(operation.caller, reply).json()["operation_ids"]
+        return Report(Status.RUNNING, carrier=name, submitted_bytes=form.length)
+
+    async def get_operation(self, caller: Caller, bank: str, name: str, timeout: float | None = None) -> Json | None:
+        found = await self._get(caller, path_of(bank, "operations", name), timeout)
+        return None if found is None or found.get("status") == "not_found" else found
+
+    async def operations_since(self, caller: Caller, bank: str, kind: str, since: str | None) -> list[Json]:
+        """Newest first. With no `since`, only the newest."""
+        found: list[Json] = []
+        while True:
+            query = [("type", kind), ("limit", "100" if since else "1"), ("offset", str(len(found)))]
+            page = (await self._get(caller, path_of(bank, "operations", query=query)) or {}).get("operations", [])
+            later = [each for each in page if not since or epoch(each["created_at"]) >= epoch(since)]
+            found += later
+            if len(later) < 100:
+                return found
+
     async def operation(self, caller: Caller, bank: str, operation: str, timeout: float | None = None) -> Report:
-        if (found := await self._get(caller, path_of(bank, "operations", operation), timeout)) is None:
+        if (found := await self.get_operation(caller, bank, operation, timeout)) is None:
             return Report(Status.MISSING)
         for child in found.get("child_operations") or ():
             if child.get("status") in ("pending", "cancelled"):  # Only its own record shows whether it is parked.
-                own = await self._get(caller, path_of(bank, "operations", child["operation_id"]), timeout) or {}
-                child |= own if own.get("status") != "not_found" else {}
-        return read_status(found)
+                child |= await self.get_operation(caller, bank, child["operation_id"], timeout) or {}
+        return replace(read_status(found), carrier=operation)
 
     async def cancel_operation(self, caller: Caller, bank: str, operation: str) -> bool:
         return await self._change_operation(caller, path_of(bank, "operations", operation))
@@ -127,7 +158,7 @@ class Hindsight:
     async def documents_made_by(self, caller: Caller, bank: str, report: Report) -> list[str]:
         names: list[str] = []
         for child in report.children:
-            found = await self._get(caller, path_of(bank, "operations", child)) or {}
+            found = await self.get_operation(caller, bank, child) or {}
             names += (found.get("result_metadata") or {}).get("document_ids") or []
         return names
 
@@ -149,6 +180,11 @@ class Hindsight:
         updated_at = epoch(found["updated_at"]) if found.get("updated_at") else 0
         date = date_of((found.get("retain_params") or {}).get("event_date"))
         return RemoteDocument(text, known, found.get("tags") or [], found.get("document_metadata"), updated_at, date)
+
+    async def document_of_fact(self, caller: Caller, bank: str, fact: str) -> str | None:
+        reply = await self.call_as(caller, "GET", path_of(bank, "memories", fact))
+        refused = 400 <= reply.status < 500  # The client's own request will be told why.
+        return None if refused else self._checked(caller, reply).json().get("document_id")
 
     async def delete_document(self, caller: Caller, bank: str, document: str) -> None:
         reply = await self.call_as(caller, "DELETE", path_of(bank, "documents", document))

@@ -11,7 +11,7 @@ from twisted.internet.error import ConnectError, DNSLookupError
 from twisted.internet.interfaces import IReactorTime
 from twisted.web.http import stringToDatetime
 from twisted.web.http_headers import Headers
-from twisted.web.iweb import IAgent
+from twisted.web.iweb import IAgent, IBodyProducer
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +84,12 @@ class HttpClient:
         self._clock = clock
 
     async def request(
-        self, method: str, url: str, timeout: float, headers: Iterable[tuple[str, str]] = (), body: bytes | None = None
+        self,
+        method: str,
+        url: str,
+        timeout: float,
+        headers: Iterable[tuple[str, str]] = (),
+        body: bytes | IBodyProducer | None = None,
     ) -> Reply:
         """One deadline covers the request and the whole reply; treq's own ends with the headers."""
         sent = Headers()

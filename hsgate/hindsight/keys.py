@@ -45,7 +45,7 @@ class Keys:
             if self.needed:  # A server with no keys accepts anything, which says nothing of the day when it has some.
                 self._set_accepted(caller, True)
 
-    def set_needed(self, needed: bool) -> None:
+    def set_needed(self, needed: bool | None) -> None:
         if needed != self.needed:
             self.needed = needed
             self._save(self._database.write(meta.put, "needs_key", needed))

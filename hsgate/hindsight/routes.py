@@ -2,97 +2,63 @@
 
 import re
 from dataclasses import dataclass
-from enum import Enum, auto
 from urllib.parse import unquote
 
-
-class Route(Enum):
-    ADMIN = auto()
-    MONITORING = auto()
-    RETAIN = auto()
-    RECALL = auto()
-    VERSION = auto()
-    STATS = auto()
-    LIST_DOCUMENTS = auto()
-    GET_DOCUMENT = auto()
-    PATCH_DOCUMENT = auto()
-    DELETE_DOCUMENT = auto()
-    CLEAR_BANK = auto()
-    DELETE_BANK = auto()
-    CHANGE_BANK = auto()
-    RETRY_OPERATION = auto()
-    DELETE_OPERATION = auto()
-    GET_OPERATION = auto()
-    CANCEL_OPERATION = auto()
-    UNPACED = auto()
-    OTHER = auto()
+from hsgate.hindsight.table import BANK, ROUTES, Action, Entry
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    route: Route
+    entry: Entry
     template: str
     """One of a fixed set, so that it can be a metric's label."""
     bank: str = ""
     name: str = ""
-    """The document or operation."""
+    """The document, operation or fact."""
+    prefix: str = ""
+    """What the path has before the route. It is this route only if that is Hindsight's base path."""
+
+    @property
+    def action(self) -> Action:
+        return self.entry.action
 
 
-_BANK = "/v1/default/banks/{bank_id}"
-_IN_BANK = re.compile(r"/v1/default/banks/([^/]+)(.*)", re.DOTALL)
-_FIXED = {
-    (b"POST", "/memories"): Route.RETAIN,
-    (b"POST", "/memories/recall"): Route.RECALL,
-    (b"POST", "/reflect"): Route.RECALL,
-    (b"POST", "/files/retain"): Route.UNPACED,
-    (b"GET", "/stats"): Route.STATS,
-    (b"GET", "/documents"): Route.LIST_DOCUMENTS,
-    (b"DELETE", "/memories"): Route.CLEAR_BANK,
-    (b"DELETE", ""): Route.DELETE_BANK,
-    **dict.fromkeys(
-        [(b"PUT", ""), (b"PATCH", ""), (b"PATCH", "/config"), (b"DELETE", "/config"), (b"POST", "/import")],
-        Route.CHANGE_BANK,
-    ),
-}
-_NAMED = [
-    (method, re.compile(pattern, re.DOTALL), template, route)
-    for method, pattern, template, route in (
-        (b"GET", "/documents/(.+)/chunks", "/documents/{document_id}/chunks", Route.OTHER),
-        (b"GET", "/documents/(.+)/history", "/documents/{document_id}/history", Route.OTHER),
-        (b"POST", "/documents/(.+)/reprocess", "/documents/{document_id}/reprocess", Route.UNPACED),
-        (b"GET", "/documents/(.+)", "/documents/{document_id}", Route.GET_DOCUMENT),
-        (b"PATCH", "/documents/(.+)", "/documents/{document_id}", Route.PATCH_DOCUMENT),
-        (b"DELETE", "/documents/(.+)", "/documents/{document_id}", Route.DELETE_DOCUMENT),
-        (b"GET", "/operations/([^/]+)", "/operations/{operation_id}", Route.GET_OPERATION),
-        (b"DELETE", "/operations/([^/]+)", "/operations/{operation_id}", Route.CANCEL_OPERATION),
-        (b"DELETE", "/aliases/([^/]+)", "/aliases/{alias}", Route.CHANGE_BANK),
-        (b"POST", "/operations/([^/]+)/retry", "/operations/{operation_id}/retry", Route.RETRY_OPERATION),
-        (b"DELETE", "/operations/([^/]+)/delete", "/operations/{operation_id}/delete", Route.DELETE_OPERATION),
-    )
-]
-_AREAS = frozenset(
-    {"aliases", "config", "consolidate", "directives", "entities", "graph", "knowledge-base", "memories"}
-    | {"mental-models", "observations", "operations", "tags", "webhooks"}
-)
+UNKNOWN = Target(Entry(Action.OTHER), "/*")
+_PARTS = re.compile(r"(.*?)(?:/v1/default/banks/([^/]+)(.*)|(/mcp)(?:/([^/]*)/?)?|(/version))", re.DOTALL)
+_PARAMETER = re.compile(r"\{(\w+)\}")
 
 
-def classify(method: bytes, uri: bytes) -> Target:
-    path = unquote(uri.partition(b"?")[0].decode("latin-1"))
-    if in_bank := _IN_BANK.fullmatch(path):
-        bank, rest = in_bank.groups()
-        if route := _FIXED.get((method, rest)):
-            return Target(route, _BANK + rest, bank)
-        for its_method, pattern, template, route in _NAMED:
-            if method == its_method and (match := pattern.fullmatch(rest)):
-                return Target(route, _BANK + template, bank, match[1])
-        area = rest[1:].partition("/")[0]
-        return Target(Route.OTHER, f"{_BANK}/{area}/*" if area in _AREAS else f"{_BANK}/*", bank)
+def _patterns() -> dict[tuple[str, str], list[tuple[re.Pattern[str], str, Entry]]]:
+    """The routes inside a bank that have a parameter, by their method and first segment."""
+    found: dict[tuple[str, str], list[tuple[re.Pattern[str], str, Entry]]] = {}
+    for route, entry in ROUTES.items():
+        method, template = route.split()
+        if template.startswith(BANK) and "{" in (rest := template.removeprefix(BANK)):
+            pattern = _PARAMETER.sub(lambda name: "(.+)" if name[1] == "document_id" else "([^/]+)", rest)
+            found.setdefault((method, rest.split("/")[1]), []).append((re.compile(pattern, re.DOTALL), template, entry))
+    return found
+
+
+_PATTERNS = _patterns()
+
+
+def classify(verb: bytes, uri: bytes) -> Target:
+    method, path = verb.decode("latin-1"), unquote(uri.partition(b"?")[0].decode("latin-1"))
     if path in ("/healthz", "/readyz", "/metrics"):
-        return Target(Route.MONITORING, path)
+        return Target(Entry(Action.MONITORING), path)
     if path == "/admin" or path.startswith("/admin/"):
-        return Target(Route.ADMIN, "/admin/*")
-    if path == "/mcp" or path.startswith("/mcp/"):
-        return Target(Route.UNPACED if method == b"POST" else Route.OTHER, "/mcp/*")
-    if path == "/version" and method == b"GET":
-        return Target(Route.VERSION, path)
-    return Target(Route.OTHER, path if path in ("/health", "/v1/default/banks") else "/*")
+        return Target(Entry(Action.ADMIN), "/admin/*")
+    if not (parts := _PARTS.fullmatch(path)):
+        return Target(UNKNOWN.entry, path) if f"{method} {path}" in ROUTES and "{" not in path else UNKNOWN
+
+    prefix, bank, rest, mcp, mcp_bank, version = parts.groups()
+    if mcp:
+        return Target(Entry(Action.MCP if method == "POST" else Action.OTHER), "/mcp/*", mcp_bank or "", "", prefix)
+    if version:
+        return Target(ROUTES.get(f"{method} {version}", UNKNOWN.entry), version, prefix=prefix)
+    if "{" not in rest and (entry := ROUTES.get(f"{method} {BANK}{rest}")):
+        return Target(entry, BANK + rest, bank, "", prefix)
+    for pattern, template, entry in _PATTERNS.get((method, rest[1:].partition("/")[0]), ()):
+        if match := pattern.fullmatch(rest):
+            return Target(entry, template, bank, match[1], prefix)
+    return Target(UNKNOWN.entry, f"{BANK}/*", bank, "", prefix)

@@ -4,30 +4,38 @@ Clients turn features off when that route fails.
 """
 
 import json
+import re
 import uuid
 from contextlib import suppress
+from urllib.parse import quote, unquote, urlsplit
 
+from hsgate.core.callers import ANYONE
 from hsgate.core.errors import StoreUnavailable
 from hsgate.hindsight.client import Hindsight, Release, path_of
 from hsgate.hindsight.http import Reply, Unavailable
-from hsgate.store import meta
+from hsgate.store import caller_view, meta
 from hsgate.store.database import Database
 from hsgate.telemetry import logs
 
 _CHECKS_BETWEEN_REFUSALS = 20
+_MOST_BASE_PATHS = 8
 _TIMEOUT_SECONDS = 2  # Clients give up soon, and the last answer is nearly as good as a new one.
 
 
 class ServerInfo:
-    def __init__(self, hindsight: Hindsight, database: Database) -> None:
+    def __init__(self, hindsight: Hindsight, database: Database, *, one_caller: bool) -> None:
+        """`one_caller` says that no identity header tells callers apart."""
         self._hindsight = hindsight
         self._database = database
+        self._one_caller = one_caller
+        self._base_paths = {"", unquote(urlsplit(hindsight.base_url).path)}
         self._checks = 0
         self.last_good: bytes | None = None
         self.release = Release()
         self.reachable: bool | None = None
 
     async def load(self) -> None:
+        self._base_paths.update(await self._database.read(meta.get, "base_paths", []))
         if text := await self._database.read(meta.get, "version"):
             self.last_good, self.release = text.encode(), Release.of(json.loads(text))
 
@@ -46,6 +54,19 @@ class ServerInfo:
                 await self._database.write(meta.put, "version", reply.body.decode())
         return reply
 
+    def is_base_path(self, prefix: str) -> bool:
+        return prefix in self._base_paths
+
+    async def try_base_path(self, prefix: str) -> bool:
+        """With `HINDSIGHT_API_BASE_PATH`, Hindsight answers both with that path and without it."""
+        if not re.fullmatch(r"(/[\w-][\w.-]*){1,8}", prefix) or len(self._base_paths) > _MOST_BASE_PATHS:
+            return False
+        if "api_version" not in (await self._hindsight.call("GET", f"{quote(prefix)}/version")).json():
+            return False
+        self._base_paths.add(prefix)
+        await self._database.write(meta.put, "base_paths", sorted(self._base_paths))
+        return True
+
     async def check(self) -> bool:
         was_reachable = self.reachable
         if not (await self.ask()).ok:
@@ -63,10 +84,16 @@ class ServerInfo:
         return bool(self._hindsight.keys.needed)
 
     async def _try_without_a_key(self) -> None:
-        path = path_of("hsgate", "operations", str(uuid.UUID(int=0)))
-        reply = await self._hindsight.call("GET", path, timeout=_TIMEOUT_SECONDS)
-        if reply.allowed or reply.status in (401, 403):
-            self._hindsight.keys.set_needed(not reply.allowed)
+        """And with a made-up one: a server that takes no key but refuses a wrong one still tells callers apart."""
+        path, keys = path_of("hsgate", "operations", str(uuid.UUID(int=0))), self._hindsight.keys
+        for headers in ([], [("authorization", "Bearer hsgate-asks-whether-keys-are-checked")]):
+            reply = await self._hindsight.call("GET", path, headers, timeout=_TIMEOUT_SECONDS)
+            if not reply.allowed:
+                keys.set_needed(reply.status in (401, 403) or keys.needed)
+                return
+        if self._one_caller and (keys.needed is not False or set(self._database.banks_with_writes) - {ANYONE}):
+            await self._database.write(caller_view.merge_callers)
+        keys.set_needed(False)
 
     def _note(self, reachable: bool, cause: str) -> None:
         if reachable != self.reachable:

@@ -1,6 +1,6 @@
 """Waiting for queued writes to be delivered, so that a request does not overtake them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hsgate.clock import Clock
@@ -28,10 +28,10 @@ class DeliverFirst:
     settings: Callable[[], Settings]
     clock: Clock
 
-    async def deliver(self, scope: Scope, *, except_caller: str | None = None) -> None:
+    async def deliver(self, scope: Scope, callers: Sequence[str] | None = None) -> None:
         """Make the writes that are queued in `scope` due, and wait for them. Refuses if they cannot go."""
         give_up = self.clock.seconds() + self.settings().proxy_timeout_seconds
-        demand = Demand(scope, await self.database.read(caller_view.newest_seq), except_caller)
+        demand = Demand(scope, await self.database.read(caller_view.newest_seq), callers)
         if not await self.database.read(backlog.holds_up, demand):
             return
         with self.drain.scheduler.demanding(demand):

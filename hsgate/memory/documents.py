@@ -10,7 +10,7 @@ from hsgate.core.writes import Json, Scope
 from hsgate.drain.revocations import Revocations
 from hsgate.hindsight.banks import Banks
 from hsgate.memory import Forward
-from hsgate.memory.deliver_first import DeliverFirst
+from hsgate.memory.order import Order
 from hsgate.store import caller_view, deletions, receipts
 from hsgate.store.database import Database
 from hsgate.store.deletions import Deletion
@@ -21,7 +21,7 @@ class Documents:
     database: Database
     banks: Banks
     revocations: Revocations
-    deliver_first: DeliverFirst
+    order: Order
     clock: Clock
 
     @property
@@ -32,16 +32,11 @@ class Documents:
         for deletion in await self.database.read(deletions.unfinished):
             await self._carry_out(deletion)
 
-    async def bank_holding(self, caller: Caller, name: str, document: str) -> str | None:
-        """The id of the bank called `name`, if the caller has writes to the document queued in it."""
-        if not (bank := await self.banks.with_writes(caller, name)):
-            return None
-        return bank if await self.database.read(caller_view.holds, bank, document, caller.id) else None
-
     async def get(self, caller: Caller, bank: str, document: str, forward: Forward) -> Json | None:
-        if (await self.banks.find(caller, bank)).settings.screens_secrets:  # Only Hindsight knows what it would show.
-            await self.deliver_first.deliver(Scope(bank, document))
-            return await self.without_deleted(bank, forward)
+        screened = (await self.banks.find(caller, bank)).settings.screens_secrets
+        if screened or await self.database.read(caller_view.has_upload, bank, document, caller.id):
+            await self.order.deliver(caller, bank, [document])  # Only Hindsight knows what it would show.
+            return await self._without_deleted(bank, forward)
         return await self.overlay(caller, bank, document, forward)
 
     async def overlay(self, caller: Caller, bank: str, document: str, read: Forward) -> Json | None:
@@ -53,8 +48,15 @@ class Documents:
             if progress == before:
                 return shown
 
-    async def without_deleted(self, bank: str, read: Forward) -> Json | None:
-        """Any read, with no trace of a document that was deleted while an operation was still writing it."""
+    async def hide_deleted(self, caller: Caller, name: str, read: Forward | None) -> None:
+        """Before any request, remove what operations have stored in documents that were deleted meanwhile.
+
+        If there may be more to come and the request is a `read`, this makes it too, until it has seen none.
+        """
+        if self.any_revoked and (bank := await self.banks.id_of(caller, name)) in self.database.banks_with_revoked:
+            await (self._without_deleted(bank, read) if read else self.revocations.enforce(bank))
+
+    async def _without_deleted(self, bank: str, read: Forward) -> Json | None:
         await self.revocations.enforce(bank)
         while True:
             before = self.revocations.enforced
@@ -65,6 +67,9 @@ class Documents:
 
     async def patch(self, caller: Caller, bank: str, document: str, body: bytes, forward: Forward) -> bool:
         """Returns whether the document exists."""
+        scoped = b"observation_scopes" in body  # An upload cannot carry them.
+        if scoped and await self.database.read(caller_view.has_upload, bank, document, caller.id):
+            await self.order.deliver(caller, bank, [document])
         up_to = await self.database.read(caller_view.newest_seq)
         async with self.banks.lock(bank):
             stored = await forward()
@@ -83,13 +88,18 @@ class Documents:
             await self._carry_out(deletion)
         return stored is not None if queued is None else queued
 
-    async def clear(self, caller: Caller, bank: str, forward: Forward) -> None:
-        deletion = await self._deletion(caller, Scope(bank))
-        async with self.banks.lock(bank):
-            await forward()
-            await self._carry_out(deletion)
+    async def clear(self, caller: Caller, name: str, fact_type: str | None, forward: Forward) -> None:
+        """It calls `forward` only if the queue has a part in it. Clearing one type of fact leaves the documents."""
+        if fact_type:
+            await self.order.deliver(caller, name, [] if fact_type == "observation" else None)
+        elif bank := await self.order.overlaid(caller, name):
+            deletion = await self._deletion(caller, Scope(bank))
+            async with self.banks.lock(bank):
+                await forward()
+                await self._carry_out(deletion)
 
-    async def delete_bank(self, caller: Caller, bank: str, forward: Forward) -> None:
+    async def delete_bank(self, caller: Caller, name: str, forward: Forward) -> None:
+        bank = await self.order.overlaid(caller, name) or await self.banks.id_of(caller, name)
         deletion = await self._deletion(caller, Scope(bank), with_receipts=True)
         async with self.banks.lock(bank):
             # Hindsight forgets the bank's operations, so this is the last chance to learn that one is over.

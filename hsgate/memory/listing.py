@@ -13,13 +13,13 @@ from twisted.internet.defer import Deferred, DeferredSemaphore, FirstError, gath
 from hsgate.core.callers import Caller
 from hsgate.core.filters import Filter
 from hsgate.core.times import epoch
-from hsgate.core.writes import Json, Scope
+from hsgate.core.writes import Json
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight, Release
 from hsgate.hindsight.server_info import ServerInfo
 from hsgate.memory import Forward
-from hsgate.memory.deliver_first import DeliverFirst
 from hsgate.memory.documents import Documents
+from hsgate.memory.order import Order
 from hsgate.store import caller_view
 from hsgate.store.caller_view import Listed
 from hsgate.store.database import Database
@@ -49,15 +49,16 @@ class Listing:
     hindsight: Hindsight
     server: ServerInfo
     documents: Documents
-    deliver_first: DeliverFirst
+    order: Order
 
     async def page(self, caller: Caller, bank: str, query: Query, forward: Forward) -> Json | None:
-        search = dict(query).get("q", "")
+        search = dict(query).get("q", "") if self.server.release.searches_text else ""
         screened = (await self.banks.find(caller, bank)).settings.screens_secrets
-        if screened and search and self.server.release.searches_text:  # A search would show what is in the text.
-            await self.deliver_first.deliver(Scope(bank))
-        searched = search if self.server.release.searches_text and not screened else ""
-        queued = await self.database.scan(caller_view.listing, bank, caller.id, searched)
+        queued = await self.database.scan(caller_view.listing, bank, caller.id, "" if screened else search)
+        unknown = {name for name, entry in queued.items() if screened or entry.uploaded}
+        if search and unknown:  # Only Hindsight knows what their text will be.
+            await self.order.deliver(caller, bank, None if screened else list(unknown))
+            queued = await self.database.scan(caller_view.listing, bank, caller.id, "" if screened else search)
         answer = await forward()  # Hindsight checks the query too.
         if answer is None and any(not entry.deleted for entry in queued.values()):
             # The writes were accepted while Hindsight was away, and their bank is yet to be made.
@@ -70,9 +71,11 @@ class Listing:
 
         merge = _Merge(self, caller, bank, _filter(query, self.server.release), queued)
         page = await merge.page([pair for pair in query if pair[0] not in ("limit", "offset")], answer)
-        if screened:
-            page["items"] = [row | {"content_hash": None} if row["id"] in queued else row for row in page["items"]]
-        return page
+        items = [
+            row | {"content_hash": None} if row["id"] in unknown and row["id"] in queued else row
+            for row in page["items"]
+        ]
+        return page | {"items": items}
 
 
 @dataclass(frozen=True)

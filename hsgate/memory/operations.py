@@ -42,8 +42,9 @@ class Operations:
             "operation_id": receipt.id,
             "id": receipt.id,
             "status": status,
-            "operation_type": "batch_retain",
-            "task_type": "batch_retain",
+            **dict.fromkeys(
+                ["operation_type", "task_type"], "file_convert_retain" if receipt.uploaded else "batch_retain"
+            ),
             "created_at": iso(receipt.created_at),
             "updated_at": iso(ended_at or receipt.created_at),
             "completed_at": iso(ended_at) if ended_at else None,
@@ -53,6 +54,7 @@ class Operations:
             "result_metadata": {
                 "items_count": receipt.items_count,
                 "extraction_errors_count": receipt.extraction_errors,
+                **({"document_id": receipt.uploaded} if receipt.uploaded else {}),
             },
         }
 
@@ -85,14 +87,19 @@ class Operations:
         await self.database.write(receipts.delete, receipt)
         return _done(receipt, "deleted")
 
-    async def stats(self, caller: Caller, bank: str, forward: Forward) -> Json | None:
-        """The bank's statistics, with its queued writes among the pending operations."""
-        if (stats := await forward()) is None:
+    async def stats(self, caller: Caller, name: str, forward: Forward) -> Json | None:
+        """The bank's statistics, with the queued writes as pending operations. With none, it does not `forward`."""
+        if caller.id not in self.database.banks_with_writes:
+            return None
+        bank = await self.banks.id_of(caller, name)
+        if bank not in self.database.banks_with_writes.get(caller.id, ()) or (stats := await forward()) is None:
             return None
         queued = await self.database.read(caller_view.count, bank, caller.id)
-        stats["pending_operations"] = stats.get("pending_operations", 0) + queued
-        if queued and isinstance(by_status := stats.get("operations_by_status"), dict):
-            by_status["pending"] = by_status.get("pending", 0) + queued
+        if "pending_operations" in stats:
+            stats["pending_operations"] += queued
+        for key in ("operations_by_status", "operations"):  # REST's name, and MCP's.
+            if queued and isinstance(by_status := stats.get(key), dict):
+                by_status["pending"] = by_status.get("pending", 0) + queued
         return stats
 
     async def _find(self, caller: Caller, name: str, operation: str) -> Receipt | None:

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from typing import Protocol, TypeVar
 
 from twisted.internet.defer import DeferredLock
 
@@ -10,7 +11,7 @@ from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.core.bank_settings import BankSettings
 from hsgate.core.callers import Caller
-from hsgate.core.errors import Refusal
+from hsgate.core.errors import QueueFull, Refusal
 from hsgate.core.parsing import Retain, Rules, parse_retain
 from hsgate.core.windows import DAY
 from hsgate.core.writes import Mode, Scope
@@ -25,7 +26,14 @@ from hsgate.store.intake import Accepted, Arrival, Result
 from hsgate.telemetry.metrics import Metrics
 from hsgate.telemetry.tracing import Tracer
 
-Offload = Callable[[Callable[[], Retain]], Awaitable[Retain]]
+T = TypeVar("T")
+
+
+class Offload(Protocol):
+    """Runs work in a thread."""
+
+    def __call__(self, work: Callable[[], T], /) -> Awaitable[T]: ...
+
 
 _LARGE = 256 << 10
 _NO_TEXT = (
@@ -115,25 +123,34 @@ class Retains:
         if await self._sent_directly(retain, caller, bank.id):
             return answer("replay", bank.id, retain.items_count)
 
+        accepted, urgent = await self.commit(retain, caller, bank.id, now, traceparent)
+        if accepted.result is Result.REPLAY:
+            return answer("replay", bank.id, accepted.items_count)
+        return answer("queued", bank.id, retain.items_count, frozenset() if retain.asynchronous else urgent)
+
+    async def commit(
+        self, retain: Retain, caller: Caller, bank: str, now: float, traceparent: str | None
+    ) -> tuple[Accepted, frozenset[str]]:
+        """Also returns the documents that an `urgent` rule has made due."""
         urgent = frozenset(
             write.document
             for rule in self.settings().urgent
             for write in retain.writes
-            if rule.matches(bank.id, write.tags, not retain.asynchronous)
+            if rule.matches(bank, write.tags, not retain.asynchronous)
         )
-        arrival = Arrival(retain, bank.id, caller, now, self.clock.seconds(), traceparent, urgent)
-        accepted = await self._commit(arrival)
-        if accepted.result is Result.REPLAY:
-            return answer("replay", bank.id, accepted.items_count)
-        self.metrics.received.inc()
-        self.metrics.accepted_bytes.inc(arrival.size)
-        if accepted.superseded:
-            self.metrics.coalesced.inc(accepted.superseded)
-        self.tracer.record("hsgate.accept", traceparent, now, self.clock.wall(), bank=bank.id, items=retain.items_count)
-        self.drain.write_arrived(urgent=bool(urgent))
-        return answer("queued", bank.id, retain.items_count, frozenset() if retain.asynchronous else urgent)
+        accepted = await self._accept(Arrival(retain, bank, caller, now, self.clock.seconds(), traceparent, urgent))
+        if accepted.result is Result.STORED:
+            self.metrics.received.inc()
+            self.metrics.accepted_bytes.inc(sum(len(write.body) + write.file_size for write in retain.writes))
+            if accepted.superseded:
+                self.metrics.coalesced.inc(accepted.superseded)
+            self.tracer.record(
+                "hsgate.accept", traceparent, now, self.clock.wall(), bank=bank, items=retain.items_count
+            )
+            self.drain.write_arrived(urgent=bool(urgent))
+        return accepted, urgent
 
-    async def _commit(self, arrival: Arrival) -> Accepted:
+    async def _accept(self, arrival: Arrival) -> Accepted:
         accepted = await self.database.accept(arrival)
         earlier = accepted.earlier
         # Hindsight forgets an id with its operation, as when a bank is deleted by another key or around the gate.
@@ -145,7 +162,7 @@ class Retains:
             await self.database.write(receipts.delete, earlier)
             accepted = await self.database.accept(arrival)
         if accepted.result is Result.NO_ROOM:
-            raise Refusal(503, "hsgate's queue or its disk is full. Nothing was stored.", 60)
+            raise QueueFull
         if accepted.result is Result.ID_IN_USE:
             raise Refusal(409, f"operation_id {arrival.retain.chosen_id} is already in use")
         return accepted

@@ -16,7 +16,7 @@ _LARGEST_MERGED_APPEND = 50_000  # About the bytes in 10,000 tokens of prose.
 
 _READY = "coalesce(not_before, 0) <= ?"
 # A deleted write whose operation is in doubt would hold a request up for an hour, most likely for nothing.
-_DEMANDED = f"""{rows.LIVE} AND seq <= ? AND caller IS NOT ?
+_DEMANDED = f"""{rows.LIVE} AND seq <= ? AND coalesce(instr(?, caller), 1)
     AND NOT ({rows.DELETED} AND operation IN (SELECT id FROM operations WHERE state = '{OperationState.IN_DOUBT}'))"""
 
 
@@ -67,10 +67,14 @@ def demanded(db: Connection, demand: Demand, now: float) -> list[Work]:
     inside, names = rows.within(demand.scope)
     condition = f"""{inside} AND EXISTS (
         SELECT 1 FROM writes WHERE bank = documents.bank AND document = documents.document AND {_DEMANDED})"""
-    values = (*names, demand.up_to, demand.except_caller)
+    values = (*names, demand.up_to, _callers(demand))
     found = _documents(db, f"{condition} AND {_READY} ORDER BY position LIMIT 1", *values, now)
     found = found or _documents(db, f"{condition} ORDER BY not_before LIMIT 1", *values)
     return [replace(work, urgent=True) for work in found]
+
+
+def _callers(demand: Demand) -> str | None:
+    return None if demand.callers is None else " ".join(demand.callers)
 
 
 def holds_up(db: Connection, demand: Demand) -> bool:
@@ -80,7 +84,7 @@ def holds_up(db: Connection, demand: Demand) -> bool:
 def count_demanded(db: Connection, demand: Demand, limit: int = -1) -> int:
     inside, names = rows.within(demand.scope)
     query = f"SELECT count(*) FROM (SELECT 1 FROM writes WHERE {inside} AND {_DEMANDED} LIMIT ?)"
-    return int(db.execute(query, (*names, demand.up_to, demand.except_caller, limit)).fetchone()[0])
+    return int(db.execute(query, (*names, demand.up_to, _callers(demand), limit)).fetchone()[0])
 
 
 def release(db: Connection, scope: Scope) -> None:

@@ -1,6 +1,7 @@
 """Backups and exports. They read the file, so they work whether or not a gate is running."""
 
 import sqlite3
+from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -8,7 +9,7 @@ from urllib.parse import quote
 
 from hsgate.core import lifecycle
 from hsgate.core.lifecycle import WriteState
-from hsgate.core.writes import Json, Scope
+from hsgate.core.writes import Json, Kind, Scope
 from hsgate.store import file, rows
 
 
@@ -46,8 +47,12 @@ def export(queue: Path, scope: Scope) -> Iterator[Json]:
         ):
             write = rows.load_write(db, row)
             sent = write.state in lifecycle.IN_OPERATION or write.landed
+            path = "files/retain" if write.kind is Kind.UPLOAD else "memories"
+            if write.kind is Kind.UPLOAD:
+                chunks = db.execute("SELECT data FROM chunks WHERE file = ? ORDER BY number", (row["file"],))
+                write.body["file"]["base64"] = b64encode(b"".join(data for (data,) in chunks)).decode()
             yield write.body | {
                 "write": write.seq,
                 "state": lifecycle.NAMES[WriteState.SUBMITTED if sent else write.state].operator,
-                "path": f"/v1/default/banks/{quote(write.bank, safe='')}/memories",
+                "path": f"/v1/default/banks/{quote(write.bank, safe='')}/{path}",
             }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from sqlite3 import Connection
 
-from hsgate.core.callers import Caller
+from hsgate.core.callers import ANYONE, Caller
 from hsgate.core.overlay import document_after, row_after
 from hsgate.core.writes import Json, Run, Scope, Write
 from hsgate.store import operations, rows
@@ -22,6 +22,8 @@ class Listed:
     deleted: bool = True
     appends: bool = True
     """Its writes only add to the stored text."""
+    uploaded: bool = False
+    """Its text comes from a file, and is not known until Hindsight has converted that."""
     tags: Sequence[str] = ()
     first_at: float = 0
     last_at: float = 0
@@ -29,8 +31,15 @@ class Listed:
     """Its writes hold the text that was searched for."""
 
 
-def holds(db: Connection, bank: str, name: str, caller: str) -> bool:
-    query = "SELECT 1 FROM writes WHERE bank = ? AND document = ? AND caller = ?"
+def holds(db: Connection, scope: Scope, caller: str) -> bool:
+    inside, names = rows.within(scope)
+    return scope.document is None or bool(
+        db.execute(f"SELECT 1 FROM writes WHERE {inside} AND caller = ?", (*names, caller)).fetchone()
+    )
+
+
+def has_upload(db: Connection, bank: str, name: str, caller: str) -> bool:
+    query = f"SELECT 1 FROM writes WHERE {_OWN} AND file IS NOT NULL AND NOT {rows.DELETED}"
     return db.execute(query, (bank, name, caller)).fetchone() is not None
 
 
@@ -55,14 +64,15 @@ def document(db: Connection, bank: str, name: str, caller: str, stored: Json | N
 def listing(db: Connection, bank: str, caller: str, search: str) -> dict[str, Listed]:
     """The caller's queued documents, the one written last first."""
     found: dict[str, Listed] = {}
-    for seq, name, revoked, mode, tags, at in db.execute(
-        f"""SELECT seq, document, {rows.DELETED}, mode, tags, accepted_at FROM writes
+    for seq, name, revoked, mode, tags, at, file in db.execute(
+        f"""SELECT seq, document, {rows.DELETED}, mode, tags, accepted_at, file FROM writes
             WHERE bank = ? AND caller = ? AND {rows.LIVE} ORDER BY seq""",
         (bank, caller),
     ):
         entry = found[name] = found.pop(name) if name in found else Listed(name, seq, recreated=bool(revoked))
         entry.appends &= mode == "append" and not revoked
         if not revoked:
+            entry.uploaded |= file is not None
             entry.deleted, entry.tags, entry.first_at, entry.last_at = False, json.loads(tags), entry.first_at or at, at
     for entry in found.values() if search else ():
         shown = document_after(None, *_writes(db, bank, entry.document, caller))
@@ -120,7 +130,14 @@ def rename_bank(db: Connection, alias: str, bank: str, caller: str) -> None:
     for table in ("writes", "receipts"):
         db.execute(f"UPDATE {table} SET bank = ? WHERE bank = ? AND caller = ?", (bank, alias, caller))
     db.executemany("UPDATE runs SET bank = ? WHERE operation = ?", {(bank, row["operation"]) for row in moved})
-    rows.recount(db, [*moved, *({"bank": bank, "document": row["document"]} for row in moved)])
+    rows.recount(db, moved)  # First, since the documents take their positions with them.
+    rows.recount(db, [{"bank": bank, "document": row["document"]} for row in moved])
+
+
+def merge_callers(db: Connection) -> None:
+    """For a Hindsight that tells no callers apart. Each write keeps the headers that it came with."""
+    for table in ("writes", "receipts", "OR REPLACE pending_consolidations"):
+        db.execute(f"UPDATE {table} SET caller = ?1 WHERE caller != ?1", (ANYONE,))
 
 
 def _writes(db: Connection, bank: str, name: str, caller: str) -> tuple[list[Write], Run | None]:

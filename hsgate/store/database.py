@@ -11,7 +11,7 @@ from twisted.enterprise.adbapi import ConnectionPool
 from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
-from hsgate.core.errors import StoreUnavailable
+from hsgate.core.errors import QueueFull, StoreUnavailable
 from hsgate.store import file, intake, reports, rows
 from hsgate.store.intake import Accepted, Arrival, Result
 from hsgate.telemetry import logs
@@ -19,7 +19,6 @@ from hsgate.telemetry import logs
 P = ParamSpec("P")
 T = TypeVar("T")
 Transaction = Callable[Concatenate[sqlite3.Connection, P], T]
-_InUse = tuple[dict[str, set[str]], set[str]]
 
 _PAGES_FREED_AT_ONCE = 512
 _ROOM_FOR_A_RETAIN = 64 << 10
@@ -71,10 +70,12 @@ class Database:
         """Something may have been deleted since the last `vacuum`."""
         self.banks_with_writes: dict[str, set[str]] = {}
         """For each caller, the banks in which it has writes. Requests elsewhere need no look at the database."""
+        self.writers: dict[str, set[str]] = {}
+        """The same, by bank."""
         self.banks_with_revoked: set[str] = set()
 
     async def load(self) -> None:
-        self.banks_with_writes, self.banks_with_revoked = await self._run(_banks_in_use)
+        self._note_use(await self._run(_counters))
 
     def read(self, query: Transaction[P, T], *args: P.args, **kwargs: P.kwargs) -> Deferred[T]:
         return self._run(lambda db: query(db, *args, **kwargs))
@@ -101,10 +102,10 @@ class Database:
     def write(self, change: Transaction[P, T], *args: P.args, **kwargs: P.kwargs) -> Deferred[T]:
         """Any change but a new write. It may use the disk that was kept in reserve."""
 
-        def attempt(db: sqlite3.Connection) -> tuple[T, _InUse]:
-            return _atomically(db, lambda: change(db, *args, **kwargs)), _banks_in_use(db)
+        def attempt(db: sqlite3.Connection) -> tuple[T, list[sqlite3.Row]]:
+            return _atomically(db, lambda: change(db, *args, **kwargs)), _counters(db)
 
-        def run(db: sqlite3.Connection) -> tuple[T, _InUse]:
+        def run(db: sqlite3.Connection) -> tuple[T, list[sqlite3.Row]]:
             try:
                 return attempt(db)
             except sqlite3.OperationalError as error:
@@ -113,12 +114,23 @@ class Database:
                 self._make_room(db)
                 return attempt(db)
 
-        def done(result: tuple[T, _InUse]) -> T:
-            value, (self.banks_with_writes, self.banks_with_revoked) = result
+        def done(result: tuple[T, list[sqlite3.Row]]) -> T:
+            value, counters = result
+            self._note_use(counters)
             self.needs_vacuum = True
             return value
 
         return self._run(run, done)
+
+    def add(self, size: int, change: Transaction[P, None], *args: P.args, **kwargs: P.kwargs) -> Deferred[None]:
+        """New content, which counts against the queue's limit and may not use the reserve."""
+
+        def run(db: sqlite3.Connection) -> None:
+            if size > self._room(db):
+                raise QueueFull
+            _atomically(db, lambda: change(db, *args, **kwargs))
+
+        return self._run(run)
 
     def accept(self, arrival: Arrival) -> Deferred[Accepted]:
         """Fires once the retain is on disk. Retains that arrive during one commit share the next."""
@@ -150,6 +162,13 @@ class Database:
             blocked, more = await self._run(step)
             self.needs_vacuum |= blocked
 
+    def _note_use(self, counters: list[sqlite3.Row]) -> None:
+        self.banks_with_writes, self.writers = {}, {}
+        for caller, bank, _ in counters:
+            self.banks_with_writes.setdefault(caller, set()).add(bank)
+            self.writers.setdefault(bank, set()).add(caller)
+        self.banks_with_revoked = {bank for _, bank, revoked in counters if revoked}
+
     def _commit_group(self) -> None:
         if self._committing or not self._group:
             return
@@ -171,6 +190,7 @@ class Database:
                 self.needs_vacuum |= accepted.superseded > 0
                 if accepted.result is Result.STORED:
                     self.banks_with_writes.setdefault(arrival.caller.id, set()).add(arrival.bank)
+                    self.writers.setdefault(arrival.bank, set()).add(arrival.caller.id)
             return results
 
         def answer(results: list[Accepted] | Failure) -> None:
@@ -243,10 +263,5 @@ def _try_a_write(db: sqlite3.Connection) -> None:
     db.execute("DELETE FROM bodies WHERE seq = 0")
 
 
-def _banks_in_use(db: sqlite3.Connection) -> _InUse:
-    banks: dict[str, set[str]] = {}
-    revoked = set()
-    for caller, bank, deleted in db.execute(f"SELECT caller, bank, {rows.DELETED} FROM counters"):
-        banks.setdefault(caller, set()).add(bank)
-        revoked |= {bank} if deleted else set()
-    return banks, revoked
+def _counters(db: sqlite3.Connection) -> list[sqlite3.Row]:
+    return db.execute(f"SELECT caller, bank, {rows.DELETED} FROM counters").fetchall()

@@ -8,7 +8,7 @@ from sqlite3 import Connection
 
 from hsgate.core.callers import Caller
 from hsgate.core.parsing import Retain
-from hsgate.core.writes import Mode
+from hsgate.core.writes import Kind, Mode, Scope
 from hsgate.store import receipts, versions
 
 
@@ -84,23 +84,33 @@ def _store(db: Connection, arrival: Arrival) -> int:
     headers = json.dumps(caller.headers)
     superseded = 0
     for write in retain.writes:
-        urgent = write.document in arrival.urgent
+        urgent, upload = write.document in arrival.urgent, write.kind is Kind.UPLOAD
         seq = db.execute(
             """INSERT INTO writes (bank, document, caller, headers, kind, mode, tags, size,
-                                   accepted_at, queued_at, urgent, traceparent)
-               VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+                                   accepted_at, queued_at, urgent, traceparent, file)
+               VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
             (
                 *(bank, write.document, caller.id, headers, write.kind.value, write.mode.value),
-                *(json.dumps(write.tags), len(write.body), arrival.at, arrival.queued_at, urgent, arrival.traceparent),
+                *(json.dumps(write.tags), len(write.body) + write.file_size, arrival.at, arrival.queued_at, urgent),
+                *(arrival.traceparent, write.receipt if upload else None),
             ),
         ).lastrowid
         assert seq is not None
         if write.mode is Mode.REPLACE:  # Before the body goes in, so that it takes the pages of one that goes.
-            superseded += versions.update(db, bank, write.document, caller.id, arrival.at, just_added=True)
+            superseded += versions.update(db, Scope(bank, write.document), caller.id, seq, arrival.at)
         db.execute("INSERT INTO bodies VALUES (?, ?)", (seq, write.body))
         db.execute(
-            """INSERT INTO receipts (seq, id, caller, bank, items_count, digest, created_at)
-               VALUES (?, ?, ?, ?, ?, ?, ?)""",
-            (seq, write.receipt, caller.id, bank, retain.items_count, retain.digest, arrival.at),
+            """INSERT INTO receipts (seq, id, caller, bank, items_count, digest, created_at, uploaded)
+               VALUES (?, ?, ?, ?, ?, ?, ?, ?)""",
+            (
+                seq,
+                write.receipt,
+                caller.id,
+                bank,
+                retain.items_count,
+                retain.digest,
+                arrival.at,
+                write.document if upload else None,
+            ),
         )
     return superseded

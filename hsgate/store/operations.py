@@ -8,7 +8,7 @@ from sqlite3 import Connection, Row
 from hsgate.core import lifecycle
 from hsgate.core.failures import BackOff, Narrow, SetAside
 from hsgate.core.lifecycle import Change, OperationState, WriteState
-from hsgate.core.writes import Fingerprint, Kind, Mode, Operation, Run, Scope, Write
+from hsgate.core.writes import Fingerprint, Json, Kind, Mode, Operation, Run, Scope, Write
 from hsgate.store import meta, rows, versions
 
 _BYTES_READ_PER_TOKEN = 64  # Counts each write's envelope too. It only bounds what is read to form a run.
@@ -54,6 +54,7 @@ def load(db: Connection, operation: str) -> Operation | None:
         state=OperationState(row["state"]),
         in_doubt_since=row["in_doubt_since"],
         error=last["error"] or "",
+        remote=json.loads(row["remote"]),
     )
 
 
@@ -118,6 +119,10 @@ def acknowledge(db: Connection, operation: Operation, size: int) -> None:
     _advance(db, operation, Change.ACKNOWLEDGE)
 
 
+def note_remote(db: Connection, operation: Operation, remote: Json) -> None:
+    db.execute("UPDATE operations SET remote = ? WHERE id = ?", (json.dumps(remote), operation.id))
+
+
 def mark_in_doubt(db: Connection, operation: Operation, now: float) -> None:
     db.execute("UPDATE operations SET in_doubt_since = ? WHERE id = ?", (now, operation.id))
     _advance(db, operation, Change.DOUBT)
@@ -150,8 +155,8 @@ def withdraw(db: Connection, runs: Sequence[Run], now: float) -> None:
     versions.move(db, [write for run in runs for write in _rows_of(db, run)], Change.WITHDRAW, now)
 
 
-def deliver(db: Connection, run: Run, now: float, extraction_errors: int, *, recorded: bool) -> int:
-    """`recorded` says that Hindsight keeps the operation's id. Returns the size of the run's writes."""
+def deliver(db: Connection, run: Run, now: float, extraction_errors: int, carrier: str | None) -> int:
+    """Returns the size of the run's writes."""
     writes = _rows_of(db, run)
     first, key = writes[0], (run.bank, run.document)
     superseded = rows.select(
@@ -168,7 +173,7 @@ def deliver(db: Connection, run: Run, now: float, extraction_errors: int, *, rec
     ended = [*superseded, *writes]
     db.executemany(
         "UPDATE receipts SET extraction_errors = ?, carrier = ? WHERE seq = ? OR supersede_group = ?",
-        [(extraction_errors, run.operation if recorded else None, row["seq"], row["supersede_group"]) for row in ended],
+        [(extraction_errors, carrier, row["seq"], row["supersede_group"]) for row in ended],
     )
     count, size = rows.totals(ended)
     request = db.execute("SELECT size FROM operations WHERE id = ?", (run.operation,)).fetchone()[0]

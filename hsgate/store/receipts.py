@@ -27,6 +27,8 @@ class Receipt:
     """One that it is still waiting for, if that write has not been superseded."""
     carrier: str | None
     """The operation under which Hindsight knows it, once all of it has been delivered."""
+    uploaded: str | None
+    """The document, if it is an upload."""
 
 
 def find(db: Connection, receipt: str, bank: str, caller: str) -> Receipt | None:
@@ -44,6 +46,7 @@ def find(db: Connection, receipt: str, bank: str, caller: str) -> Receipt | None
         extraction_errors=sum(row["extraction_errors"] for row in found),
         document=next((row["document"] for row in found if row["document"]), None),
         carrier=found[-1]["carrier"] if status == "completed" else None,
+        uploaded=found[0]["uploaded"],
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from sqlite3 import Connection, Row
 
 from hsgate.core.lifecycle import Change, WriteState
+from hsgate.core.writes import Scope
 from hsgate.store import rows
 
 EARLIER_VERSIONS_KEPT = 2
@@ -20,23 +21,31 @@ _TO_BE_DELIVERED = rows.in_state(
 def move(db: Connection, writes: Sequence[Row], change: Change, now: float) -> None:
     """As `rows.move`, for a change that may make another version the newest."""
     rows.move(db, writes, change, now)
-    for key in {(write["bank"], write["document"], write["caller"]) for write in writes if write["mode"] == "replace"}:
-        update(db, *key, now)
+    for write in writes:
+        if write["mode"] == "replace":
+            update(db, Scope(write["bank"], write["document"]), write["caller"], write["seq"], now)
 
 
-def update(db: Connection, bank: str, document: str, caller: str, now: float, *, just_added: bool = False) -> int:
-    """Returns the number of writes that it superseded."""
-    own = "FROM writes WHERE bank = ? AND document = ? AND caller = ?"
+def update(db: Connection, scope: Scope, caller: str, near: int, now: float) -> int:
+    """For the caller's writes around the one numbered `near`. Returns how many it superseded.
+
+    They end at another caller's write, which may add to them and must find them there.
+    """
+    count, after, before = db.execute(
+        f"""SELECT count(*), coalesce(max(iif(caller != ?3 AND seq < ?4, seq, NULL)), 0),
+                   coalesce(min(iif(caller != ?3 AND seq > ?4, seq, NULL)), 1e19)
+            FROM writes WHERE bank = ?1 AND document = ?2 AND seq != ?4 AND {_TO_BE_DELIVERED}""",
+        (scope.bank, scope.document, caller, near),
+    ).fetchone()
+    if count == 0:
+        return 0
 
     def select(condition: str, *values: object) -> list[Row]:
-        return db.execute(f"SELECT * {own} AND {condition} ORDER BY seq", (bank, document, caller, *values)).fetchall()
+        return rows.select(
+            db, scope, f"caller = ? AND seq > ? AND seq < ? AND {condition}", caller, after, before, *values
+        )
 
-    count, newest = db.execute(
-        f"SELECT count(*), coalesce(max(seq * (mode = 'replace')), 0) {own} AND {_TO_BE_DELIVERED}",
-        (bank, document, caller),
-    ).fetchone()
-    if count == 0 or (count == 1 and newest and just_added):
-        return 0
+    newest = max((write["seq"] for write in select(f"mode = 'replace' AND {_TO_BE_DELIVERED}")), default=0)
     older = select(f"seq < ? AND {rows.allowing(Change.SUPERSEDE)}", newest)
     if any(write["urgent"] for write in older):
         db.execute("UPDATE writes SET urgent = 1 WHERE seq = ?", (newest,))

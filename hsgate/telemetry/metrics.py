@@ -43,7 +43,7 @@ class Metrics:
         self.submitted_bytes = counter("hindsight_gate_submitted_bytes_total", "Bytes of operations submitted.")
         self.draining = counter("hindsight_gate_draining_seconds_total", "Time in operations and follow-on work.")
         self.overrun = counter("hindsight_gate_overrun_seconds_total", "Time in operations after their window closed.")
-        self.unpaced = counter("hindsight_gate_unpaced_requests_total", "Forwarded requests for model work.", "kind")
+        self.unpaced = counter("hindsight_gate_unpaced_requests_total", "Model work outside the drain.", "kind")
         self.retain_seconds = histogram("hindsight_gate_retain_duration_seconds", "Time to answer a retain.")
         self.passthrough_seconds = histogram(
             "hindsight_gate_passthrough_duration_seconds", "Time to answer any other request.", "method", "route"

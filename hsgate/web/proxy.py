@@ -30,6 +30,10 @@ class Proxy:
         self._timeout = timeout
         self._clock = clock
 
+    def without_base_path(self, uri: bytes) -> bytes:
+        """A client's URL may end in the same path as `hindsight_base_url` does."""
+        return uri.removeprefix(self._prefix) if uri.startswith(self._prefix + b"/") else uri
+
     def forward(self, request: GateRequest) -> None:
         headers = Headers({b"Host": [self._host]})
         for name, values in end_to_end(request.requestHeaders, NOT_FORWARDED):
@@ -85,6 +89,7 @@ class _Exchange(Protocol):
     def _answered(self, response: IResponse) -> None:
         request = self._request
         request.setResponseCode(response.code, response.phrase)
+        request.hindsight_status = response.code
         for name, values in end_to_end(response.headers):
             request.responseHeaders.setRawHeaders(name, values)
         if response.length is not UNKNOWN_LENGTH and request.method != b"HEAD" and response.code not in NO_BODY_CODES:

@@ -1,7 +1,7 @@
 """Sends each request to whatever answers it, and records what all routes have in common."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, replace
 from urllib.parse import unquote_to_bytes
 
 from twisted.internet.defer import CancelledError, Deferred
@@ -9,61 +9,88 @@ from twisted.web.resource import IResource
 
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.core.callers import Caller
+from hsgate.core.callers import ANYONE, Caller
 from hsgate.drain.scheduler import Scheduler
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.keys import Keys
-from hsgate.hindsight.routes import Route
+from hsgate.hindsight.client import Hindsight
+from hsgate.hindsight.http import Reply
+from hsgate.hindsight.routes import UNKNOWN
+from hsgate.hindsight.server_info import ServerInfo
+from hsgate.hindsight.table import Action, Handling
 from hsgate.memory.failed_reads import FailedReads
 from hsgate.telemetry import logs
 from hsgate.telemetry.metrics import Metrics
-from hsgate.web.exchange import caller_of, json_reply, reply_to_error, send
+from hsgate.telemetry.unpaced import Unpaced
+from hsgate.web.call import Call
+from hsgate.web.exchange import credentials_of, json_reply, reply_to_error, send
+from hsgate.web.mcp import Mcp, McpCall, read_call
 from hsgate.web.proxy import Proxy
 from hsgate.web.rest import Rest
 from hsgate.web.site import GateRequest
 
 _METHODS = {method.encode(): method for method in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")}
+_FOR_A_PERSON = (Action.RECALL, Action.REFLECT)
+_ONLY_READ = (*_FOR_A_PERSON, Action.LIST_DOCUMENTS, Action.GET_DOCUMENT)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Router:
-    own: Mapping[Route, IResource]
+    own: Mapping[Action, IResource]
     rest: Rest
+    mcp: Mcp
     proxy: Proxy
+    hindsight: Hindsight
+    server: ServerInfo
     banks: Banks
-    keys: Keys
     scheduler: Scheduler
     failed_reads: FailedReads
     settings: Callable[[], Settings]
     clock: Clock
     metrics: Metrics
+    unpaced: Unpaced
 
     def handle(self, request: GateRequest) -> None:
-        route = request.target.route
-        if route in self.own:
+        if request.target.action in self.own:
             request.prepath, request.postpath = [], unquote_to_bytes(request.path[1:]).split(b"/")
-            request.render(self.own[route])
-            return
-        if not request.uri.startswith(b"/"):
+            request.render(self.own[request.target.action])
+        elif not request.uri.startswith(b"/"):
             send(request, json_reply({"detail": "The request's target must be a path."}, 400))
-            return
-
-        request.notifyFinish().addBoth(self._ended, request, self.clock.seconds())
-        if route is Route.RECALL:
-            self.scheduler.recall_began()
-        elif route is Route.UNPACED:
-            self.metrics.unpaced.labels(request.target.template.rpartition("}/")[2].strip("/*")).inc()
-        if self.rest.has_a_part_in(request):
-            gone = request.notifyFinish()
-            answering = Deferred.fromCoroutine(self._answer(request))
-            # A read ends when its client leaves. A change goes on: one that reached Hindsight must reach the queue.
-            gone.addErrback(lambda _: answering.cancel() if request.method == b"GET" else None)
+        elif self.server.is_base_path(request.target.prefix):
+            self._dispatch(request)
         else:
-            self.proxy.forward(request)
+            Deferred.fromCoroutine(self._dispatch_if_base_path(request))
 
-    async def _answer(self, request: GateRequest) -> None:
+    async def _dispatch_if_base_path(self, request: GateRequest) -> None:
         try:
-            reply = await self.rest.answer(request, self._caller(request))
+            if not await self.server.try_base_path(request.target.prefix):
+                request.target = UNKNOWN
+            if not request.gone:
+                self._dispatch(request)
+        except Exception as error:
+            send(request, reply_to_error(error))
+
+    def _dispatch(self, request: GateRequest) -> None:
+        request.uri = self.proxy.without_base_path(request.uri)
+        tool = read_call(request) if request.target.action is Action.MCP else None
+        action = request.target.action
+        request.notifyFinish().addBoth(self._ended, request, self.clock.seconds())
+        if action in _FOR_A_PERSON:
+            self.scheduler.recall_began()
+
+        if not (self.mcp if tool else self.rest).has_a_part_in(action):
+            self.proxy.forward(request)
+            return
+        parts = (request, self._caller(request), self.hindsight, self.settings().proxy_timeout_seconds)
+        gone = request.notifyFinish()
+        answering = self.mcp.answer(McpCall(*parts, tool=tool)) if tool else self.rest.answer(Call(*parts))
+        sending = Deferred.fromCoroutine(self._send(request, answering))
+        # A read ends when its client leaves. A change goes on: one that reached Hindsight must reach the queue.
+        read = request.method == b"GET" or action in _ONLY_READ or action.handling is Handling.DELIVERED_FIRST
+        gone.addErrback(lambda _: sending.cancel() if read else None)
+
+    async def _send(self, request: GateRequest, answering: Awaitable[Reply | None]) -> None:
+        try:
+            reply = await answering
         except CancelledError:
             return
         except Exception as error:
@@ -74,31 +101,32 @@ class Router:
             self.proxy.forward(request)
 
     def _ended(self, lost: object, request: GateRequest, began: float) -> None:
-        target, seconds = request.target, self.clock.seconds() - began
-        method = _METHODS.get(request.method, "other")
-        if target.route is Route.RETAIN:
+        target, seconds, status = request.target, self.clock.seconds() - began, request.hindsight_status
+        method, over_rest = _METHODS.get(request.method, "other"), target.template != "/mcp/*"
+        if target.action.handling is Handling.QUEUED:
             self.metrics.retain_seconds.observe(seconds)
             if request.code >= 400:
                 self.metrics.refused.labels(request.code).inc()
         else:
             self.metrics.passthrough_seconds.labels(method, target.template).observe(seconds)
+        if target.entry.model and status and (status < 400 or status == 500):
+            self.metrics.unpaced.labels(target.entry.model).inc()
+            if request.unpaced:
+                self.unpaced.note(request.unpaced)
 
-        if target.route is Route.RECALL:
+        if target.action in _FOR_A_PERSON:
             self.scheduler.recall_ended()
-        elif target.route is Route.GET_DOCUMENT:
+        elif target.action is Action.GET_DOCUMENT:
             failed = lost is not None or (request.code >= 400 and request.code != 404)
             self.failed_reads.note(self._caller(request), target.bank, target.name, failed=failed)
-        elif target.route is Route.CHANGE_BANK:
-            self.banks.forget(target.bank)
-        # The gate may acknowledge a retain by itself, and a preflight needs no key.
-        if (
-            target.bank
-            and lost is None
-            and (request.code == 401 or (target.route is not Route.RETAIN and method != "OPTIONS"))
-        ):
-            self.keys.note(self._caller(request), request.code)
+        elif target.action in (Action.CHANGE_BANK, Action.DELETE_BANK):
+            self.banks.forget(target.bank or None)
+        if status and target.bank and over_rest and method != "OPTIONS":  # A preflight needs no key.
+            self.hindsight.keys.note(self._caller(request), status)
         if self.settings().monitoring.log_requests:
             logs.info("request", method=method, route=target.template, status=request.code, seconds=round(seconds, 4))
 
     def _caller(self, request: GateRequest) -> Caller:
-        return caller_of(request, self.settings().identity_headers)
+        identity_headers = self.settings().identity_headers
+        caller = Caller.of(credentials_of(request, identity_headers))
+        return replace(caller, id=ANYONE) if self.hindsight.keys.needed is False and not identity_headers else caller

@@ -12,8 +12,10 @@ from twisted.web import server
 from twisted.web.resource import Resource
 
 from hsgate.config.settings import Limits
-from hsgate.hindsight.routes import Route, Target, classify
+from hsgate.hindsight.routes import Target, classify
+from hsgate.hindsight.table import Action
 from hsgate.telemetry import logs
+from hsgate.telemetry.unpaced import Cause
 from hsgate.web.connections import Channel, Connections, refusal
 
 _KEPT_IN_MEMORY = 1 << 20
@@ -31,6 +33,10 @@ class GateRequest(server.Request):
     target: Target
     endless = False
     """An event stream, which would never end by itself."""
+    hindsight_status: int | None = None
+    """Set once Hindsight has answered the request itself."""
+    unpaced: Cause | None = None
+    """Why a write is forwarded and not queued."""
     size = 0
     _limit = 0
     _refused = False
@@ -129,10 +135,10 @@ class GateSite(server.Site):
         self._limits = limits
 
     def largest_body(self, target: Target) -> int:
-        if target.route in (Route.ADMIN, Route.MONITORING):
+        if target.action in (Action.ADMIN, Action.MONITORING):
             return _LARGEST_ADMIN_BODY
         limits = self._limits()
-        held_in_memory = target.route in (Route.RETAIN, Route.PATCH_DOCUMENT)
+        held_in_memory = target.action in (Action.RETAIN, Action.PATCH_DOCUMENT)
         return limits.retain_body_bytes if held_in_memory else limits.passthrough_body_bytes
 
     def ended(self, request: GateRequest) -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 from hindsight_client import Hindsight
-from mcp import Client
 
 from testkit.bank import Bank
 from testkit.processes import QUICK, wait_for
@@ -79,26 +78,6 @@ def test_the_typescript_sdk(server, gate, bank, tmp_path):
     assert run("recall")["recalled"] == 2
     tags = {"bees" in fact["text"]: fact["tags"] for fact in bank.facts("shared")}
     assert tags == {True: ["alice"], False: ["bob"]}
-
-
-def test_an_mcp_client_passes_through_and_is_counted(gate, bank):
-    async def use():
-        async with Client(f"{gate.url}/mcp/{bank.name}/") as mcp:
-            assert {"retain", "recall"} <= {tool.name for tool in (await mcp.list_tools()).tools}
-            await mcp.call_tool("retain", {"content": "Alice keeps bees"})
-            bank.settle()
-            return str(await mcp.call_tool("recall", {"query": "bees"}))
-
-    assert "Alice keeps bees" in in_a_thread(lambda: asyncio.run(use()))
-    assert gate.metric('unpaced_requests_total{kind="mcp"}') >= 3
-
-
-def test_a_file_upload_passes_through(gate, bank):
-    bank.call("PUT", json={})
-    upload = {"files": ("note.txt", b"Alice keeps bees", "text/plain")}
-    reply = bank.call("POST", "/files/retain", files=upload, data={"request": "{}"})
-    assert bank.outcome(reply.raise_for_status().json()["operation_ids"][0]) == "completed"
-    bank.settle()
 
 
 def test_a_poll_goes_from_pending_to_the_real_outcome(gate, bank):

@@ -8,6 +8,8 @@ from urllib.parse import quote
 import pytest
 
 from testkit.bank import Bank
+from testkit.mcp import Mcp
+from testkit.processes import GateProcess
 from testkit.rig import OLDEST
 from tests.e2e.conftest import both_releases
 from tests.support.bodies import ACCEPTED, REFUSED
@@ -74,29 +76,81 @@ def shown(reply, paged):
     return body["total"], len(body["items"]), paged or sorted(map(essence, body["items"]), key=str)
 
 
+def through_mcp(chance, number):
+    name = chance.choice(NAMES)
+    item = {key: value for key, value in random_item(chance, name, number).items() if key != "update_mode"}
+    tool, arguments = chance.choice(
+        [("sync_retain", item)] * 3
+        + [("retain", item | {"update_mode": "append"})] * 3
+        + [("get_document", {"document_id": name}), ("delete_document", {"document_id": name}), ("list_documents", {})]
+    )
+
+    def send(bank):
+        value = Mcp(bank)(tool, **arguments)
+        rows = sorted(map(essence, value.get("items", ())), key=str)
+        return essence(value), rows, value.get("status"), value.get("document_deleted"), "error" in value
+
+    return (tool, arguments), send
+
+
+def upload(chance, number):
+    entry = {"document_id": chance.choice(NAMES), "tags": chance.sample(TAGS, 1)}
+    return ("upload", entry), lambda bank: bank.upload(b"file %d" % number, **entry).status_code
+
+
+def clone(bank):
+    copy = Bank(bank.http, key=bank.headers.get("Authorization"))
+    bank.outcome(
+        bank.call("POST", "/clone", params={"target_bank_id": copy.name}).raise_for_status().json()["operation_id"]
+    )
+    return shown(copy.call("GET", "/documents"), False)
+
+
+def random_step(chance, number, version):
+    """What it is, and a function that takes it on a bank and gives what the client is shown."""
+    way = chance.choices(["rest", "mcp", "upload", "clone"], [80, 15, 4, 1 * (version != OLDEST)])[0]
+    if way != "rest":
+        return {"mcp": through_mcp, "upload": upload, "clone": lambda *_: ("clone", clone)}[way](chance, number)
+    method, path, options = request = random_request(chance, number, version)
+    paged = {"limit", "offset"} & set(options.get("params", ()))
+    return request, lambda bank: shown(bank.call(method, path, **options), paged)
+
+
+def alike(ours, theirs):
+    """A listing does not know the text of a file that is yet to be converted."""
+    if isinstance(ours, dict) and ours["id"] and ours["content_hash"] is None:
+        return alike(*({**each, "content_hash": "", "text_length": 0} for each in (ours, theirs)))
+    if isinstance(ours, list | tuple):
+        return type(ours) is type(theirs) and len(ours) == len(theirs) and all(map(alike, ours, theirs))
+    return ours == theirs
+
+
 @both_releases
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HSGATE_DIFFERENTIAL_SEEDS", 3))))
-def test_random_traffic_is_shown_and_stored_alike(server, gate, bank, seed):
+def test_random_traffic_is_shown_and_stored_alike(server, tmp_path, seed):
+    """Every other seed has an identity header, so that the gate takes its two clients for two callers."""
     chance, direct = random.Random(seed), Bank(server.http)
-    for each in (direct, bank):
-        each.consolidates_by_itself(False)
-    for number in range(120):
-        method, path, options = request = random_request(chance, number, server.version)
-        paged = {"limit", "offset"} & set(options.get("params", ()))
-        direct.settle()  # Its own upkeep after a delete can deadlock with a clear, which then gets 500.
-        expected = shown(direct.call(method, path, **options), paged)
-        assert shown(bank.call(method, path, **options), paged) == expected, (number, request)
-        if chance.random() < 0.08:
-            gate.admin("flush")  # The traffic goes on while it drains.
-        elif chance.random() < 0.2:
-            gate.admin("pause")
-    gate.drain()
-    assert gate.metric("queue_dead") == 0
+    with GateProcess(tmp_path, server.url, identity_headers=["X-User"] * (seed % 2)) as gate:
+        clients = [first := Bank(gate.http), Bank(gate.http, first.name, "Bearer another")]
+        for each in (direct, first):
+            each.consolidates_by_itself(False)
+        for number in range(120):
+            step, take = random_step(chance, number, server.version)
+            expected = take(direct)
+            direct.settle()  # Also for its own upkeep, which can deadlock with a later clear.
+            found = take(chance.choices(clients, [9, 1])[0])
+            assert alike(found, expected), (number, step, found, expected)
+            if chance.random() < 0.08:
+                gate.admin("flush")  # The traffic goes on while it drains.
+            elif chance.random() < 0.2:
+                gate.admin("pause", seconds=0.001)  # It ends the flush.
+        gate.drain()
+        assert (gate.metric("queue_dead"), "_error " in gate.log) == (0, False)
     for name in NAMES:
-        assert shown(bank.on(server).document("GET", name), False) == shown(direct.document("GET", name), False)
+        assert shown(first.on(server).document("GET", name), False) == shown(direct.document("GET", name), False)
 
 
-def test_the_door_answers_as_hindsight_does(server, gate, bank):
+def test_a_retain_is_answered_as_hindsight_answers_it(server, gate, bank):
     def answer(bank, body):
         content = body if isinstance(body, bytes) else json.dumps(body).encode()
         reply = bank.call("POST", "/memories", content=content, headers={"Content-Type": "application/json"})

@@ -91,7 +91,7 @@ def test_drop_leaves_what_hindsight_may_be_working_on(h):
     assert [h.poll(answer)["status"] for answer in accepted] == ["completed", "cancelled"]
 
 
-def test_health_never_depends_on_hindsight_and_unpaced_traffic_is_counted(h):
+def test_health_never_depends_on_hindsight(h):
     h.wire.down = True
     h.run(62)
     assert h.ask("GET", "/healthz").json() | {"version": ""} == {
@@ -101,9 +101,6 @@ def test_health_never_depends_on_hindsight_and_unpaced_traffic_is_counted(h):
         "seconds_since_last_tick": 2,
     }
     assert (h.ask("GET", "/readyz").status, h.metric("upstream_up")) == (200, 0)
-    h.ask("POST", "/mcp/b/", {})
-    h.bank("POST", "/files/retain", {})
-    assert [h.metric(f'unpaced_requests_total{{kind="{kind}"}}') for kind in ("mcp", "files/retain")] == [1, 1]
 
 
 def test_dropping_one_write_of_an_operation_drops_only_that_one():

@@ -4,7 +4,7 @@ import pytest
 from twisted.internet.task import deferLater
 
 from hsgate.core.text import digest
-from tests.support.harness import HOUR, NIGHT, Harness
+from tests.support.harness import HOUR, NIGHT, Harness, answer_with
 
 
 def shown(h, name, **kwargs):
@@ -64,14 +64,14 @@ def test_a_batch_with_no_ids_that_is_cleared_in_flight_is_deleted_when_it_lands(
     assert (h.hindsight.banks["b"], h.metric("queue_depth")) == ({}, 0)
 
 
-def test_clearing_a_bank_takes_set_aside_writes_but_clearing_a_type_takes_nothing():
+def test_clearing_a_bank_takes_set_aside_writes_but_clearing_a_type_only_comes_after_the_queue():
     h = Harness(drain={"max_attempts": 1})
     h.hindsight.fail_on = "POISON"
     h.replace("bad", "POISON")
     h.flush()
     h.replace("d", "text")
     h.bank("DELETE", "/memories?type=world")
-    assert (h.metric("queue_dead"), h.metric("queue_depth")) == (1, 1)
+    assert (h.metric("queue_dead"), h.metric("queue_depth"), h.text("d")) == (1, 0, "text")
     h.bank("DELETE", "/memories")
     assert (h.metric("queue_dead"), h.metric("queue_depth")) == (0, 0)
 
@@ -183,9 +183,15 @@ def test_a_listing_is_right_whenever_the_operation_in_flight_lands(h, requests_b
 def test_a_caller_sees_and_removes_only_its_own_and_only_if_hindsight_agrees():
     h = Harness(keys={"mine", "theirs"})
     accepted = h.replace("d", "private", key="mine")
-    assert (shown(h, "d", key="theirs"), h.poll(accepted, key="theirs")["status"]) == (None, "not_found")
-    assert h.bank("GET", "/documents", key="theirs").json()["total"] == 0
-    h.bank("DELETE", "/memories", key="theirs")
+    h.admin("pause")
+    assert h.poll(accepted, key="theirs")["status"] == "not_found"
+    for method, route in (("GET", "/documents/d"), ("GET", "/documents"), ("DELETE", "/memories")):
+        answer = h.bank(method, route, key="theirs")
+        assert (answer.status, b"private" in answer.body, h.bank(method, route, key="wrong").status) == (
+            503,
+            False,
+            401,
+        )
     h.hindsight.keys = set()
     assert {h.document(method, "d", key="mine").status for method in ("GET", "DELETE")} == {401}
     h.wire.down = True
@@ -214,11 +220,7 @@ def test_version_outlives_hindsight_and_a_restart(h):
 def test_a_replace_after_a_failed_read_is_refused(h):
     h.wire.down = True
     assert h.document("GET", "d").status == 502
-    assert [h.replace("d", "x").status, h.append("d", "x").status, h.replace("d", "x", key="other").status] == [
-        503,
-        200,
-        200,
-    ]
+    assert [h.replace("d", "x").status, h.append("d", "x").status, h.replace("e", "x").status] == [503, 200, 200]
     h.wire.down = False
     h.document("GET", "d")
     assert h.replace("d", "x").status == 200
@@ -339,3 +341,51 @@ def test_a_deletion_that_is_cut_short_is_finished_at_the_next_start(h):
     h.disk.after = lambda: None
     h.restart()
     assert h.metric("queue_writes") == 0
+
+
+def test_another_tenants_bank_of_the_same_name_is_left_to_its_window():
+    h = Harness(keys={"mine", "theirs"})
+    h.replace("d", "private", key="mine")
+
+    def two_tenants(method, target, deliver):
+        made = {"bank_id": "b", "created_at": h.wire.requests[-1][2].get("authorization")}
+        return target.startswith("/v1/default/banks?") and answer_with(200, {"banks": [made]})()
+
+    h.wire.meddle = two_tenants
+    assert [h.bank(method, "/documents/d", key="theirs").status for method in ("GET", "DELETE")] == [404, 404]
+    assert (h.sent, shown(h, "d", key="mine")) == ([], "private")
+
+
+def test_a_delete_reaches_a_write_that_was_accepted_under_an_alias_in_an_outage(h):
+    h.hindsight.aliases["nick"] = "b"
+    h.wire.down = True
+    h.replace("d", "text", bank="nick")
+    h.wire.down = False
+    assert (h.document("DELETE", "d").status, h.metric("queue_depth")) == (200, 0)
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "said"),
+    [("paused", b"paused"), ("outage", b"failing"), ("failure", b"have failed"), ("slow", b"longer")],
+)
+def test_an_export_is_refused_and_not_forwarded_if_the_writes_cannot_go(obstacle, said):
+    h = Harness(proxy_timeout_seconds=100)
+    h.replace("d", "POISON")
+    h.replace("e", "POISON")
+    h.hindsight.fail_on = {"outage": " ", "failure": "POISON"}.get(obstacle)
+    h.hindsight.delay = 500 if obstacle == "slow" else 0
+    h.admin("pause" if obstacle == "paused" else "resume")
+    answer = h.bank("POST", "/transfer/export")
+    assert (answer.status, b"2 queued write" in answer.body, said in answer.body) == (503, True, True)
+    assert not [target for _, target, _ in h.wire.requests if "export" in target]
+
+
+def test_writes_are_due_only_while_a_request_waits_for_them(h):
+    h.hindsight.delay = 10
+    for name in "abc":
+        h.replace(name, "text")
+    cloning = h.begin("POST", "/v1/default/banks/b/clone?target_bank_id=c")
+    h.run(5)
+    cloning.leave()
+    h.run(100)
+    assert len(h.sent) == 1

@@ -64,9 +64,10 @@ def test_appends_fold_into_a_replace(h):
     ],
     ids=str,
 )
-def test_a_run_ends_where_facts_would_differ(h, difference):
-    h.append("d", "one")
-    h.append("d", "two", **difference)
+def test_a_run_ends_where_facts_would_differ(difference):
+    h = Harness(keys={"k", "other"})
+    h.append("d", "one", key="k")
+    h.append("d", "two", **{"key": "k"} | difference)
     h.flush()
     assert [item["content"] for item in h.sent] == ["one", "two"]
 

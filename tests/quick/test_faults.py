@@ -127,7 +127,7 @@ def test_a_synchronous_batch_in_doubt_is_applied_once(h, mode, fault):
     items = [{"content": text, "document_id": "d", "update_mode": mode} for text in ("one", "two")]
     h.bank("POST", "/memories", {"items": items})
     h.run(1.2 * HOUR)
-    assert (h.text("d"), h.metric("queue_depth"), h.metric("queue_dead")) == ("one\ntwo", 0, 0)
+    assert (h.text("d"), len(h.sent), h.metric("queue_depth"), h.metric("queue_dead")) == ("one\ntwo", 1, 0, 0)
 
 
 def test_a_replay_adds_nothing_at_any_time():
@@ -378,9 +378,10 @@ def test_a_replace_can_be_retried_after_the_version_before_it_went():
 
 def test_a_hundred_replaces_cost_three_copies(h):
     h.admin("pause")
+    empty = h.metric("queue_bytes")
     for number in range(100):
         h.replace("d", f"{number:03}" * 30_000)
-    assert 3 * 90_000 < h.metric("queue_bytes") < 3 * 90_000 + 150_000
+    assert (h.metric("queue_bytes") - empty) // 90_000 == 3
 
 
 @pytest.mark.parametrize("steps", range(0, 40, 2))

@@ -6,6 +6,8 @@ import re
 import uuid
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from email import message_from_bytes
+from email.policy import HTTP
 from urllib.parse import parse_qs, unquote
 
 OVERSIZED_CHARS = 45_000
@@ -30,6 +32,8 @@ class Op:
     """The parent alone."""
     child_cancelled_at: float | None = None
     child_deleted: bool = False
+    upload: dict | None = None
+    ended: float | None = None
     retries: int = 0
     retry_at: float | None = None
     forgotten: bool = False
@@ -72,6 +76,7 @@ class FakeHindsight:
         self.can_dry_run = True
         self.version = "1.2.0"
         self._running = []
+        self._uploads = 0
 
     def text(self, bank, document):
         self.advance()
@@ -81,6 +86,9 @@ class FakeHindsight:
         while due := [op for op in self._running if op.due <= self.now()]:
             op = min(due, key=lambda op: op.due)
             self._running.remove(op)
+            if op.kind == "file_convert_retain":
+                self._convert(op)
+                continue
             op.error = self._apply(op.bank, op.body, op.due, op.documents) if op.body else None
             if op.body and self.runs_twice:
                 self._apply(op.bank, op.body, op.due, op.documents)
@@ -109,6 +117,8 @@ class FakeHindsight:
         path, query = unquote(raw_path), parse_qs(query)
         if path == "/version":
             return 200, {"api_version": self.version, "features": {}}
+        if path == "/v1/default/banks":
+            return 200, {"banks": [{"bank_id": bank, "created_at": stamp(0)} for bank in self.banks]}
         match = re.fullmatch(r"/v1/default/banks/([^/]+)(?:/(.*))?", path, re.DOTALL)
         if not match:
             return 404, {"detail": "Not Found"}
@@ -119,6 +129,8 @@ class FakeHindsight:
         try:
             if area == "documents" and name:
                 return 200, self._document(method, bank, name, body)
+            if rest == "files/retain":
+                return 200, self._upload(bank, headers["content-type"], body)
             if area == "operations" and name:
                 return 200, self._operation(method, bank, name)
             return 200, self._bank(method, bank, rest, query, json.loads(body) if body else {})
@@ -155,6 +167,7 @@ class FakeHindsight:
                 return {"bank_id": bank, "pending_operations": sum(op.bank == bank for op in self._running)}
             case "GET", "operations":
                 ops = [op for op in reversed(self.ops.values()) if op.bank == bank and not op.forgotten]
+                ops = [op for op in ops if op.kind in query.get("type", [op.kind])][int(query.get("offset", [0])[0]) :]
                 ops = [op for op in ops if op.status in query.get("status", [op.status])]
                 return {"operations": [self._describe(op) for op in ops[: int(query.get("limit", [20])[0])]]}
             case "GET" | "PATCH", "config":
@@ -195,6 +208,26 @@ class FakeHindsight:
         if error := self._apply(bank, body, self.now(), []):
             raise Refused(422 if "Memory Defense" in error else 500, error)
         return reply
+
+    def _upload(self, bank, media_type, body):
+        form = message_from_bytes(f"Content-Type: {media_type}\r\n\r\n".encode() + body, policy=HTTP)
+        parts = [part.get_payload(decode=True) for part in form.iter_parts()]
+        if bank not in self.banks or form.defects or len(parts) != 2:
+            raise Refused(422 if bank in self.banks else 404, f"Bank '{bank}' not found, or not one whole file")
+        options, content = parts
+        (item,) = json.loads(options).get("files_metadata") or [{}]
+        self._uploads += 1  # No two are made in the same microsecond.
+        op = self.start(bank, "file_convert_retain", self.delay / 2, at=self.now() + self._uploads * 1e-6)
+        op.upload = {"document_id": f"file_{op.id}"} | item | {"content": content.decode()}
+        op.due = self.now() + self.delay / 2
+        return {"operation_ids": [op.id]}
+
+    def _convert(self, op):
+        op.status, op.error = ("completed", None) if op.upload["content"] else ("failed", "Failed to parse file")
+        if not (op.error or op.forgotten):
+            self.retains.append((op.due, op.bank, body := {"items": [op.upload]}))
+            op.ended = max(op.due, op.created)
+            self.start(op.bank, "retain", self.delay / 2, body, at=op.due).created = op.ended
 
     def _model_error(self, text):
         failing = self.fail_on and self.fail_on in f" {text}"
@@ -277,6 +310,7 @@ class FakeHindsight:
     def _operation(self, method, bank, path):
         name, _, verb = path.partition("/")
         op, child = self.ops.get(name.removesuffix("-child")), name.endswith("-child")
+        alone = op and op.kind in ("retain", "file_convert_retain")  # An upload's steps have no parent.
         known = op and op.bank == bank and not op.forgotten and not (child and op.child_deleted)
         shown = known and (self._describe_child(op) if child else self._describe(op))
         if method == "GET":
@@ -290,7 +324,7 @@ class FakeHindsight:
             self.retry(op)
         elif verb == "delete":
             setattr(op, "child_deleted" if child else "forgotten", True)
-        elif child:
+        elif child or alone:
             op.child_cancelled_at = self.now()
             if self._is_parked(op):
                 self._running.remove(op)
@@ -318,6 +352,10 @@ class FakeHindsight:
         }
 
     def _describe(self, op):
+        if op.kind in ("retain", "file_convert_retain"):
+            named = {"id": op.id, "operation_id": op.id, "task_type": op.kind, "created_at": stamp(op.created)}
+            ended = {"completed_at": op.ended and stamp(op.ended)}
+            return self._describe_child(op) | named | ended | {"result_metadata": op.upload}
         child = {key: self._describe_child(op)[key] for key in ("operation_id", "status", "error_message")}
         return {
             "id": op.id,

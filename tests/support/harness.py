@@ -254,6 +254,14 @@ class Harness:
         body = {"items": [{"content": text, "document_id": document, **item}], "async": True} | (envelope or {})
         return self.bank("POST", "/memories", body, bank, key, headers)
 
+    def upload(self, document, text, bank="b", key=None, **entry):
+        options = json.dumps({"files_metadata": [{"document_id": document, **entry}]})
+        part = "--x\r\nContent-Disposition: form-data; name="
+        form = f'{part}"request"\r\n\r\n{options}\r\n{part}"files"; filename="f.txt"\r\n\r\n{text}\r\n--x--\r\n'
+        return self.bank(
+            "POST", "/files/retain", form.encode(), bank, key, {"Content-Type": "multipart/form-data; boundary=x"}
+        )
+
     def append(self, document, text, **kwargs):
         return self.replace(document, text, update_mode="append", **kwargs)
 

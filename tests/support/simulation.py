@@ -24,8 +24,7 @@ from twisted.logger import LogLevel, globalLogPublisher
 from tests.support.fake_hindsight import join
 from tests.support.harness import HOUR, TOKEN, Harness, Response
 
-DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "chat"), ("c", "theirs")]
-KEYS = {"theirs": "second"}
+DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "chat")]
 WINDOWS = [{"start": f"{hour}:00", "end": f"{hour}:30"} for hour in range(24)]
 WORD = re.compile(r"turn-\d+")
 DRAIN = {
@@ -70,6 +69,7 @@ class Simulation:
     def run(self):
         actions = {
             self.write: 14,
+            self.upload: 1,
             self.wait: 10,
             self.read: 3,
             self.delete: 2,
@@ -103,10 +103,14 @@ class Simulation:
 
     def meddle(self, method, target, deliver):
         h = self.h
-        submit = method == "POST" and target.endswith("/memories")
+        submit = method == "POST" and target.endswith(("/memories", "/files/retain"))
         if submit:
             self.check_allowed()
             h.hindsight.delay = self.random.choice([0, 0, 15, 15, 50, 500]) if self.faulty else 0
+        if method == "DELETE" and target.count("/") == 4:
+            # With its bank gone, an operation is given up at the deadline, as Hindsight itself gives it up.
+            for op in h.hindsight.ops.values():
+                op.due = min(op.due, max(h.now + 100, op.retry_at or 0))
         self.maybe_crash()
         if not self.faulty or self.random.random() > (0.35 if submit else 0.05):
             return None
@@ -163,6 +167,20 @@ class Simulation:
 
     # Clients and the operator.
 
+    def key(self, bank):
+        """Two keys of one tenant share the second bank."""
+        return self.random.choice(["first", "second"]) if bank == "c" else "first"
+
+    def upload(self):
+        """With no id of its own to replay under, a client that got no answer cannot know, so the queue is asked."""
+        (bank, document), db = self.random.choice(DOCUMENTS), self.h.disk.db
+        item, newest = self.item(document, "replace"), "SELECT coalesce(max(seq), 0) FROM receipts"
+        before = db.execute(newest).fetchone()[0]
+        answer = self.h.upload(document, item["content"], bank, self.key(bank), tags=item["tags"])
+        if (seq := db.execute(newest).fetchone()[0]) > before:
+            self.history[bank, document].append(Step("replace", [item["content"]], item["tags"], seq))
+        assert seq > before or not answer or answer.status in (404, 503), answer
+
     def item(self, document, mode):
         word = f"{'POISON' if self.random.random() < 0.06 else 'turn'}-{next(self.numbers)}."
         word += "x" * self.random.choice([0, 0, 0, 0, 60, 3000])
@@ -182,7 +200,7 @@ class Simulation:
         }[shape]
         chosen = str(uuid.UUID(int=self.random.getrandbits(128)))
         body = {"items": sum(writes, []), "async": shape != "same id", "operation_id": chosen}  # noqa: RUF017
-        answer, key = None, KEYS.get(document, "first") if shape != "no id" else "first"
+        answer, key = None, self.key(bank)
         while answer is None or self.random.random() < 0.1:  # A client replays until it is answered, and beyond.
             self.revive()
             answer = self.h.bank("POST", "/memories", body, bank, key)
@@ -202,22 +220,21 @@ class Simulation:
         """After a failure the client cannot know how far it got, so it tries again."""
         answer = self.h.bank(*request, **options)
         while answer is None or answer.status >= 500:
+            if answer and b"queued write" in answer.body:  # Another key's must go first.
+                self.calmly(self.flush)
             answer = self.calmly(lambda: self.h.bank(*request, **options))
         return answer
 
     def delete(self):
         bank, document = self.random.choice(DOCUMENTS)
-        path = self.random.choice([f"/documents/{quote(document)}"] * 4 + ["/memories", ""] * (bank == "b"))
-        if not path:  # With its record gone, an operation is given up at the deadline, as Hindsight gives it up.
-            for op in self.h.hindsight.ops.values():
-                op.due = min(op.due, max(self.h.now + 100, op.retry_at or 0))
-        self.insist("DELETE", path, bank=bank, key=KEYS.get(document, "first"))
+        path = self.random.choice([f"/documents/{quote(document)}"] * 4 + ["/memories", ""])
+        self.insist("DELETE", path, bank=bank, key=self.key(bank))
         for key in [key for key in self.history if key == (bank, document) or (key[0] == bank and "doc" not in path)]:
             del self.history[key]
 
     def patch(self):
         (bank, document), tags = self.random.choice(DOCUMENTS), [self.random.choice("pq")]
-        path, key = f"/documents/{quote(document)}", KEYS.get(document, "first")
+        path, key = f"/documents/{quote(document)}", self.key(bank)
         answer = self.insist("PATCH", path, {"tags": tags}, bank=bank, key=key)
         assert answer.status == (404 if self.expected(bank, document)[0] is None else 200), (
             "a patch found the wrong thing"
@@ -228,6 +245,12 @@ class Simulation:
         if self.receipts:
             bank, chosen, key = self.random.choice(self.receipts[-3:])
             self.insist("DELETE", f"/operations/{chosen}", bank=bank, key=key)
+
+    def flush(self):
+        self.flushed = True
+        self.fix_hindsight()
+        self.h.flush()
+        self.h.run(100)
 
     def calmly(self, act):
         was = self.faulty, self.crash_in, self.h.wire.down, self.h.disk.full
@@ -242,7 +265,7 @@ class Simulation:
 
     def read(self):
         bank, document = self.random.choice(DOCUMENTS)
-        route, key = self.random.choice(["document", "document", "listing", "recall"]), KEYS.get(document, "first")
+        route, key = self.random.choice(["document", "document", "listing", "recall"]), self.key(bank)
         before = self.expected(bank, document)[0]
         if route == "document":
             answer = self.h.document("GET", document, bank=bank, key=key)
@@ -281,7 +304,10 @@ class Simulation:
     def check_allowed(self):
         flushing = self.flushed and self.h.gate.scheduler.controls.flushes
         in_window = self.h.life.wall() % HOUR < HOUR / 2
-        if not (flushing or (in_window and not self.paused)):  # Raised here, it would pass for a network fault.
+        demanded = self.h.gate.drain.job.work.urgent
+        if not (
+            flushing or ((in_window or demanded) and not self.paused)
+        ):  # Raised here, it would pass for a network fault.
             self.violations.append("a submit went out when the policy forbade it")
 
     @property
@@ -318,7 +344,9 @@ class Simulation:
         raise AssertionError("the queue never emptied")
 
     def check(self):
-        for bank in "bc":
+        # A long synchronous batch whose reply is lost each time ends up stored, and is set aside all the same.
+        unsure = {(w["bank"], w["document"]) for w in self.h.set_aside() if "cut off" in w["error"]}
+        for bank in {"b", "c"} - {bank for bank, _ in unsure}:
             stored = self.h.hindsight.banks.get(bank, {})
             unnamed = [(each["original_text"], []) for name, each in stored.items() if len(name) == 36]
             for name in {name for its, name in self.history if its == bank} | {n for n in stored if len(n) != 36}:
@@ -331,7 +359,12 @@ class Simulation:
             assert not unnamed, f"{bank} also holds {unnamed}"
         for write in self.h.set_aside():
             # A synchronous request that is cut off spends an attempt, or one that is too slow would never end.
-            assert "POISON" in str(write["content"]) or "cut off" in write["error"], f"set aside for nothing: {write}"
+            texts = [
+                step.texts for step in self.history[write["bank"], write["document"]] if step.seq == write["write"]
+            ]
+            assert "POISON" in str([write["content"], texts]) or "cut off" in write["error"], (
+                f"set aside for nothing: {write}"
+            )
         for table in ("documents", "banks", "operations", "runs"):
             assert not self.h.disk.db.execute(f"SELECT 1 FROM {table}").fetchone(), f"rows are left in {table}"
         pending = self.h.disk.db.execute("SELECT count(*) FROM receipts WHERE status = 'pending'").fetchone()[0]

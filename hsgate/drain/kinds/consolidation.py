@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.core.callers import Caller
+from hsgate.core.callers import ANYONE
 from hsgate.core.machine import Ended, Event, Idle, Running
 from hsgate.core.outcome import Status
 from hsgate.core.policy import Work
@@ -80,7 +80,7 @@ class ConsolidationKind:
     async def _next(self, work: Work) -> Consolidation | None:
         """With its caller's key. After a restart, it waits until that caller has made any request."""
         pending = await self.database.read(pending_consolidations.next_in, work.bank)
-        if pending is None or Caller.of(pending.caller.headers) == pending.caller:
+        if pending is None or pending.caller.headers or pending.caller.id == ANYONE:
             return pending
         if caller := self.keys.credentials(pending.caller.id):
             return replace(pending, caller=caller)

@@ -28,22 +28,15 @@ class RetainKind:
         return await self.hindsight.submit(operation, request, Status.RUNNING)
 
     async def poll(self, operation: Operation) -> Report:
-        """Hindsight would retry a failure at any hour, and over newer writes. The gate cancels that, and retries."""
-        caller, bank = operation.caller, operation.bank
-        report = await self.hindsight.operation(caller, bank, operation.id)
-        soon = self.hindsight.clock.wall() + _TIME_TO_CANCEL
-        if parked := [child for child, retry_at in report.parked.items() if retry_at > soon]:
-            for child in parked:
-                await self.hindsight.cancel_operation(caller, bank, child)
-            report = await self.hindsight.operation(caller, bank, operation.id)
-        if operation.state is OperationState.ABANDONED and not (report.status is Status.RUNNING and report.children):
-            return replace(report, status=Status.FAILED, error=operation.error)  # Its deletion was cut short.
-        return report
+        report = await self.hindsight.operation(operation.caller, operation.bank, operation.id)
+        if await self._cancel_retries(operation, report):
+            report = await self.hindsight.operation(operation.caller, operation.bank, operation.id)
+        return self._as_abandoned(operation, report)
 
     async def abandon(self, operation: Operation, report: Report) -> bool:
         """Delete a failed operation, which anyone could run again. False if somebody just has."""
         caller, bank = operation.caller, operation.bank
-        for child in report.children:
+        for child in reversed(report.children):
             if not await self.hindsight.delete_operation(caller, bank, child):
                 return False
         if not await self.hindsight.delete_operation(
@@ -64,6 +57,21 @@ class RetainKind:
         """Those of them that hold what the run stored, and nothing that anyone has written since."""
         stored = await self.hindsight.document(operation.caller, run.bank, run.document)
         return [run.document] if is_stored_by(stored, run.fingerprint) else []
+
+    async def _cancel_retries(self, operation: Operation, report: Report) -> bool:
+        """Hindsight would retry a failure at any hour, and over newer writes. The gate retries it instead."""
+        soon = self.hindsight.clock.wall() + _TIME_TO_CANCEL
+        parked = [child for child, retry_at in report.parked.items() if retry_at > soon]
+        for child in parked:
+            await self.hindsight.cancel_operation(operation.caller, operation.bank, child)
+        return bool(parked)
+
+    def _as_abandoned(self, operation: Operation, report: Report) -> Report:
+        """If deleting it from Hindsight was cut short, what is left there no longer shows that it failed."""
+        running_again = report.status is Status.RUNNING and report.children
+        if operation.state is OperationState.ABANDONED and not running_again:
+            return replace(report, status=Status.FAILED, error=operation.error)
+        return report
 
     async def _read(self, operation: Operation, run: Run, report: Report) -> RemoteDocument | None:
         wanted = needs_document(run, report.status)

@@ -4,7 +4,7 @@ from pydantic_core import to_json
 
 from hsgate.core.lifecycle import OperationState
 from hsgate.core.outcome import Report, Status, Verdict, judge
-from hsgate.core.writes import Json, Operation, Run
+from hsgate.core.writes import Json, Operation, RemoteDocument, Run
 from hsgate.drain.kinds.retain import RetainKind
 from hsgate.hindsight.client import error_of
 from hsgate.hindsight.http import Unavailable
@@ -39,6 +39,15 @@ class SameIdBatchKind(RetainKind):
         patience = drain.submit_timeout_seconds if run.fingerprint.before is None else drain.op_deadline_seconds
         stored = await self._read(operation, run, report)
         verdict = judge(run, report.status, stored, arrived=True, patient=operation.seconds_in_doubt(now) < patience)
+        if report.status is Status.MISSING and not run.revoked and stored and self._is_whole(operation, run, stored):
+            return Verdict.DELIVERED  # Only the reply was lost.
         if verdict is Verdict.REPAIR:  # A repair is one item, and would give every fact the same tags.
             return Verdict.UNKNOWABLE if report.status is Status.FAILED else Verdict.DELIVERED
         return verdict
+
+    def _is_whole(self, operation: Operation, run: Run, stored: RemoteDocument) -> bool:
+        """Within its limit on tokens, Hindsight stores a text and its facts together or not at all."""
+        text, limit = stored.text or "", self.settings().drain.max_append_tokens
+        rewritten = stored.updated_at >= self.hindsight.clock.to_wall(operation.opened_at)
+        ours = stored.digest == run.fingerprint.after and stored.date == run.fingerprint.date
+        return rewritten and ours and len(text.encode()) <= limit

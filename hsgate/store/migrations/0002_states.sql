@@ -4,6 +4,7 @@ ALTER TABLE debts RENAME TO pending_consolidations;
 ALTER TABLE documents RENAME COLUMN place TO position;
 ALTER TABLE receipts RENAME COLUMN ticket TO supersede_group;
 ALTER TABLE receipts ADD COLUMN carrier TEXT;  -- The operation that delivered the write.
+ALTER TABLE receipts ADD COLUMN uploaded TEXT;  -- The document, if the write is an upload.
 ALTER TABLE writes RENAME TO writes_1;
 ALTER TABLE operations RENAME TO operations_1;
 
@@ -32,7 +33,8 @@ CREATE TABLE writes (
     landed          TEXT,  -- This and the next three are explained in core/writes.py.
     overtaken       TEXT,
     absent_since    REAL,
-    restored        INTEGER NOT NULL DEFAULT 0
+    restored        INTEGER NOT NULL DEFAULT 0,
+    file            TEXT  -- An upload's, in `chunks`.
 );
 INSERT INTO sqlite_sequence SELECT 'writes', seq FROM sqlite_sequence WHERE name = 'writes_1';
 INSERT INTO writes
@@ -41,7 +43,7 @@ SELECT seq,
             WHEN dead THEN 'set_aside' WHEN landed IS NOT NULL THEN 'needs_repair' ELSE 'waiting' END,
        CASE shape WHEN 'single' THEN 'retain' WHEN 'shared' THEN 'same_id_batch' ELSE 'no_id_batch' END,
        w.bank, w.document, caller, headers, mode, tags, size, accepted_at, accepted_at, urgent, traceparent,
-       ticket, 0, 0, w.patch, o.id, attempts, error, landed, overtaken, absent_since, restored
+       ticket, 0, 0, w.patch, o.id, attempts, error, landed, overtaken, absent_since, restored, NULL
 FROM writes_1 w LEFT JOIN operations_1 o ON o.id = w.operation;
 
 CREATE TABLE operations (
@@ -50,13 +52,14 @@ CREATE TABLE operations (
     opened_at      REAL NOT NULL,
     polled         INTEGER NOT NULL DEFAULT 1,  -- The drain resumes it first. Otherwise it waits with its documents.
     in_doubt_since REAL,
-    size           INTEGER  -- Of its request, until that is counted in the savings.
+    size           INTEGER,  -- Of its request, until that is counted in the savings.
+    remote         TEXT NOT NULL DEFAULT '{}'
 );
 INSERT INTO operations
 SELECT id,
        CASE WHEN unsure_since IS NOT NULL THEN 'in_doubt' WHEN NOT acknowledged THEN 'prepared'
             WHEN overdue THEN 'overdue' ELSE 'accepted' END,
-       opened_at, watched, unsure_since, NULL
+       opened_at, watched, unsure_since, NULL, '{}'
 FROM operations_1 ORDER BY rowid;
 
 -- Each document's share of an operation.
@@ -69,6 +72,8 @@ CREATE TABLE runs (
     UNIQUE (operation, document)
 );
 INSERT INTO runs SELECT id, bank, document, fingerprint, patch FROM operations_1;
+
+CREATE TABLE chunks (file TEXT NOT NULL, number INTEGER NOT NULL, data BLOB NOT NULL, UNIQUE (file, number));
 
 -- The ids of the callers whose keys Hindsight has accepted.
 CREATE TABLE accepted_keys (caller TEXT PRIMARY KEY) WITHOUT ROWID;
@@ -89,6 +94,7 @@ DROP TABLE operations_1;
 DROP TABLE tallies;
 CREATE INDEX writes_by_document ON writes (bank, document);
 CREATE INDEX writes_by_operation ON writes (operation, document) WHERE operation IS NOT NULL;
+CREATE INDEX writes_by_file ON writes (file) WHERE file IS NOT NULL;
 CREATE INDEX writes_set_aside ON writes (seq) WHERE state IN ('revoked_set_aside', 'set_aside', 'submitted_set_aside');
 
 CREATE TRIGGER write_added AFTER INSERT ON writes BEGIN

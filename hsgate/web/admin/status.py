@@ -15,6 +15,7 @@ from hsgate.hindsight.server_info import ServerInfo
 from hsgate.store import backlog, meta, reports
 from hsgate.store.database import Database
 from hsgate.telemetry.metrics import Gauge
+from hsgate.telemetry.unpaced import Unpaced
 
 _BANKS_SHOWN = 50
 EXPLANATIONS = {
@@ -37,6 +38,7 @@ class Status:
     drain: Drain
     scheduler: Scheduler
     server: ServerInfo
+    unpaced: Unpaced
     settings: Callable[[], Settings]
 
     async def report(self, *, with_names: bool) -> Json:
@@ -76,6 +78,7 @@ class Status:
             "estimated_seconds": seconds,
             "fits_next_window": None if seconds is None or room is None else seconds <= room,
             "savings": savings,
+            "unpaced": self.unpaced.report(),
         }
         if not with_names:
             return report

@@ -1,0 +1,47 @@
+"""A client's request, as the REST and MCP adapters put it to Hindsight."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hsgate.core.callers import Caller
+from hsgate.core.writes import Json
+from hsgate.hindsight.client import Hindsight
+from hsgate.hindsight.http import Refused, Reply
+from hsgate.web.exchange import headers_to_ask_with
+from hsgate.web.site import GateRequest
+
+
+@dataclass
+class Call:
+    """Calling it forwards it, as `memory` expects."""
+
+    request: GateRequest
+    caller: Caller
+    hindsight: Hindsight
+    timeout: float
+    body: bytes | None = None
+    reply: Reply | None = None
+    """Hindsight's, which stands where the queue has nothing to add."""
+
+    @property
+    def bank(self) -> str:
+        return self.request.target.bank
+
+    @property
+    def name(self) -> str:
+        return self.request.target.name
+
+    async def __call__(self) -> Json | None:
+        reply = await self.forward()
+        if not reply.allowed:
+            raise Refused(reply)
+        return reply.json() if reply.ok else None
+
+    async def forward(self) -> Reply:
+        self.reply = await self.send(headers_to_ask_with(self.request), self.body)
+        self.request.hindsight_status = self.reply.status
+        return self.reply
+
+    async def send(self, headers: Iterable[tuple[str, str]], body: bytes | None) -> Reply:
+        method, path = self.request.method.decode(), self.request.uri.decode("latin-1")
+        return await self.hindsight.call(method, path, headers, body, self.timeout)

@@ -1,0 +1,222 @@
+"""Hindsight's MCP tools that the queue has a part in. These only parse and format; `memory` does the work."""
+
+import json
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from hsgate.core.errors import Refusal
+from hsgate.core.writes import Json
+from hsgate.hindsight import mcp
+from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.http import Refused, Reply
+from hsgate.hindsight.mcp import ToolCall
+from hsgate.hindsight.table import TOOLS, Action, Entry, Handling
+from hsgate.memory.bank import Memory
+from hsgate.memory.retains import Body
+from hsgate.telemetry.unpaced import Cause
+from hsgate.web.call import Call
+from hsgate.web.exchange import header, headers_to_ask_with, traceparent_of
+from hsgate.web.site import GateRequest
+
+_ABSENT = re.compile(r"(Document|Bank|Operation) .* not found", re.DOTALL)
+
+
+@dataclass
+class McpCall(Call):
+    tool: ToolCall = field(kw_only=True)
+    value: Json = field(default_factory=dict)
+    """What the tool returned, when it was last forwarded."""
+    listing: Reply | None = None
+
+    async def __call__(self) -> Json | None:
+        reply = await self.forward()
+        result = mcp.result_of(reply)
+        value = result and mcp.value_of(result)
+        if value is None or ("error" in value and not _ABSENT.search(str(value["error"]))):
+            raise Refused(reply)
+        self.value = value
+        return None if "error" in value or value.get("document_deleted") == 0 else value
+
+    def answer(self, value: Json | None) -> Reply | None:
+        return self.reply if value is None or self.reply is None else mcp.answer(self.tool, self.reply, value)
+
+    async def parameters(self, new_id: Callable[[], str]) -> Json | None:
+        """The tool's, or None if Hindsight would not run it. Its list of tools shows that, with no side effect."""
+        headers = [
+            (name, "tools/list" if name.lower() == "mcp-method" else value)
+            for name, value in headers_to_ask_with(self.request)
+            if name.lower() != "mcp-name"
+        ]
+        self.listing = await self.send(headers, self.tool.as_listing(new_id()))
+        tools = (mcp.result_of(self.listing) or {}).get("tools")
+        if tools is None and self.listing.status not in range(400, 500):
+            raise Refusal(502, "Hindsight did not list its tools, so hsgate cannot tell whether this call is allowed.")
+        schema = next((tool["inputSchema"] for tool in tools or () if tool["name"] == self.tool.name), None)
+        return schema and schema.get("properties", {})
+
+
+def read_call(request: GateRequest) -> ToolCall | None:
+    """If the message calls a tool, this also points the request's target at that tool and its bank."""
+    tool = ToolCall.parse(request.body()) if request.size <= mcp.LARGEST_MESSAGE else None
+    if tool is None or tool.name not in TOOLS:
+        return None
+    if header(request, b"mcp-method") not in ("", "tools/call") or header(request, b"mcp-name") not in ("", tool.name):
+        return None  # Hindsight refuses headers that disagree with the message.
+    # The path's bank wins. With none anywhere, Hindsight uses one that only its own settings name.
+    bank = (
+        request.target.bank
+        or tool.text("bank_id")
+        or header(request, b"x-bank-id").encode("latin-1").decode(errors="replace")
+    )
+    name = tool.text("document_id") or tool.text("operation_id") or tool.text("memory_id")
+    request.target = replace(request.target, entry=TOOLS[tool.name], bank=bank, name=name or "")
+    return tool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mcp:
+    """A handler that returns None leaves the request to the proxy."""
+
+    memory: Memory
+    banks: Banks
+    new_id: Callable[[], str]
+
+    @cached_property
+    def _handlers(self) -> dict[Action, Callable[[McpCall], Awaitable[Reply | None]]]:
+        return {
+            Action.RETAIN: self._retain,
+            Action.GET_DOCUMENT: self._get_document,
+            Action.LIST_DOCUMENTS: self._list_documents,
+            Action.DELETE_DOCUMENT: self._delete_document,
+            Action.CLEAR_BANK: self._clear_bank,
+            Action.DELETE_BANK: self._delete_bank,
+            Action.GET_OPERATION: self._get_operation,
+            Action.CANCEL_OPERATION: self._cancel_operation,
+            Action.USE_FACT: self._use_fact,
+            Action.STATS: self._stats,
+        }
+
+    def has_a_part_in(self, action: Action) -> bool:
+        return action in self._handlers or self.memory.documents.any_revoked
+
+    async def answer(self, call: McpCall) -> Reply | None:
+        action, call.body = call.request.target.action, call.request.body()
+        # Before anything is queued or made due, Hindsight must have shown that it would run the tool.
+        acts = action is Action.RETAIN or (
+            action.handling is not Handling.FORWARDED and self.memory.order.anything_queued
+        )
+        if acts and await call.parameters(self.new_id) is None:
+            call.request.target = replace(call.request.target, entry=Entry(Action.OTHER))
+            return None
+        try:
+            cause = Cause.MCP_BANK if not call.bank else None if await self._works_on_rest(call) else Cause.MCP_KEY
+            return await (self._deliver_first(call, cause) if cause else self._handlers.get(action, self._other)(call))
+        except Refusal as refusal:
+            if (like := call.listing or call.reply) is None:
+                raise
+            return mcp.answer(call.tool, like, {"error": refusal.detail}, failed=True)
+
+    async def _works_on_rest(self, call: McpCall) -> bool:
+        """The drain and the overlays use REST, with the caller's own key."""
+        try:
+            return "/" not in call.bank and bool(await self.banks.find(call.caller, call.bank))
+        except Refused:
+            return False
+
+    async def _deliver_first(self, call: McpCall, cause: Cause) -> None:
+        action = call.request.target.action
+        if action is Action.RETAIN:
+            call.request.unpaced = cause
+        if action in (Action.RETAIN, Action.GET_DOCUMENT, Action.DELETE_DOCUMENT):
+            if call.name:
+                await self.memory.order.deliver_all(call.bank or None, call.name)
+        elif action in (Action.LIST_DOCUMENTS, Action.CLEAR_BANK, Action.DELETE_BANK, Action.USE_FACT):
+            await self.memory.order.deliver_all(call.bank or None, None)
+
+    async def _other(self, call: McpCall) -> Reply | None:
+        reads = call.tool.name.startswith(("get_", "list_", "search_", "recall"))
+        await self.memory.documents.hide_deleted(call.caller, call.bank, call if reads else None)
+        return call.reply
+
+    async def _retain(self, call: McpCall) -> Reply | None:
+        assert call.listing
+        synchronous = call.tool.name == "sync_retain"
+        try:
+            if (item := _item_of(call.tool)) is None:
+                raise Refusal(422, None)
+            content = json.dumps({"items": [item], "async": not synchronous}).encode()
+            body = Body(len(content), lambda: content)
+            done = await self.memory.retains.accept(call.caller, call.bank, body, traceparent_of(call.request))
+        except Refusal as refusal:
+            if refusal.status == 503:
+                return mcp.answer(call.tool, call.listing, {"status": "error", "message": refusal.detail})
+            # The tool takes some things that REST refuses, and has words of its own for the rest.
+            await self.memory.order.deliver(call.caller, call.bank, [call.name] if call.name else [])
+            call.request.unpaced = Cause.UNUSUAL
+            return None
+        if done.outcome == "forward":
+            call.request.unpaced = Cause.MAY_BE_BLOCKED
+            return None
+        stored = {"status": "completed", "message": "Memory stored successfully", "memory_ids": []}
+        accepted = {"status": "accepted", "message": "Memory storage initiated", "operation_id": done.receipts[0]}
+        return mcp.answer(call.tool, call.listing, stored if synchronous else accepted)
+
+    async def _get_document(self, call: McpCall) -> Reply | None:
+        if not (bank := await self.memory.order.overlaid(call.caller, call.bank, call.name)):
+            return await self._other(call)
+        document = await self.memory.documents.get(call.caller, bank, call.name, call)
+        shown = document and {key: value for key, value in document.items() if key != "attachments"}
+        return call.answer(shown or {"error": f"Document '{call.name}' not found"})
+
+    async def _list_documents(self, call: McpCall) -> Reply | None:
+        if not (bank := await self.memory.order.overlaid(call.caller, call.bank)):
+            return await self._other(call)
+        query = [("q", search)] if (search := call.tool.text("q")) else []
+        return call.answer(await self.memory.listing.page(call.caller, bank, query, call))
+
+    async def _delete_document(self, call: McpCall) -> Reply | None:
+        if not (bank := await self.memory.order.overlaid(call.caller, call.bank, call.name)):
+            return await self._other(call)
+        existed = await self.memory.documents.delete(call.caller, bank, call.name, call)
+        deleted = {"status": "deleted", "document_id": call.name, "document_deleted": int(existed)}
+        return call.answer(deleted | {"memory_units_deleted": call.value.get("memory_units_deleted", 0)})
+
+    async def _clear_bank(self, call: McpCall) -> Reply | None:
+        await self.memory.documents.clear(call.caller, call.bank, call.tool.text("type"), call)
+        return call.reply
+
+    async def _delete_bank(self, call: McpCall) -> Reply | None:
+        await self.memory.documents.delete_bank(call.caller, call.bank, call)
+        return call.reply
+
+    async def _get_operation(self, call: McpCall) -> Reply | None:
+        shown = await self.memory.operations.poll(call.caller, call.bank, call.name, call)
+        return call.answer(shown and {"progress": None, "child_operations": None, "task_payload": None} | shown)
+
+    async def _cancel_operation(self, call: McpCall) -> Reply | None:
+        try:
+            done = await self.memory.operations.cancel(call.caller, call.bank, call.name, call)
+        except Refusal as refusal:
+            return call.answer({"error": f"Operation validation failed: {refusal.detail}"})
+        return call.answer(done and done | {"bank_id": call.bank})
+
+    async def _use_fact(self, call: McpCall) -> Reply | None:
+        await self.memory.order.deliver_for_fact(call.caller, call.bank, call.name)
+        return await self._other(call)
+
+    async def _stats(self, call: McpCall) -> Reply | None:
+        return call.answer(await self.memory.operations.stats(call.caller, call.bank, call))
+
+
+def _item_of(tool: ToolCall) -> Json | None:
+    """The REST item that the tool would store. None where REST takes a value that the tool refuses."""
+    names = ["content", "timestamp", "document_id", "strategy", *(["update_mode"] if tool.name == "retain" else [])]
+    item = {name: tool.arguments.get(name) for name in names} | {
+        name: tool.structured(name) for name in ("tags", "metadata")
+    }
+    item["context"] = tool.arguments.get("context", "general")
+    valid = isinstance(item["content"], str) and isinstance(item["context"], str) and not isinstance(item["tags"], str)
+    dated = str(item["timestamp"]).lower() != "unset"
+    return {name: value for name, value in item.items() if value is not None} if valid and dated else None
