@@ -68,7 +68,7 @@ class Bank:
 
     def settle(self, seconds=60):
         def busy(status):
-            return self.call("GET", "/operations", params={"status": status}).json()["operations"]
+            return self.call("GET", "/operations", params={"status": status}).json().get("operations")
 
         wait_for(lambda: not (busy("pending") or busy("processing") or busy("pending")), seconds)
 

@@ -243,8 +243,8 @@ def test_settings_that_refuse_a_retain(bank):
 def test_an_upload_is_a_conversion_and_then_a_retain_that_is_made_as_the_conversion_ends(bank):
     bank.call("PUT", json={})
     (good,), (empty,) = (
-        bank.upload(text, document_id="d", timestamp="2024-01-15T10:30:00Z").json()["operation_ids"]
-        for text in (b"text", b"")
+        bank.upload(text, document_id=name, timestamp="2024-01-15T10:30:00Z").json()["operation_ids"]
+        for name, text in (("d", b"text"), ("empty", b""))
     )
     assert [bank.outcome(good), bank.outcome(empty)] == ["completed", "failed"]
     assert "Failed to parse file" in bank.operation(empty)["error_message"]

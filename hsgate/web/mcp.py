@@ -21,6 +21,7 @@ from hsgate.web.exchange import header, headers_to_ask_with, traceparent_of
 from hsgate.web.site import GateRequest
 
 _ABSENT = re.compile(r"(Document|Bank|Operation) .* not found", re.DOTALL)
+_OPERATION_FIELDS = ("progress", "child_operations", "task_payload", "details", "mental_model_id")
 
 
 @dataclass
@@ -193,7 +194,7 @@ class Mcp:
 
     async def _get_operation(self, call: McpCall) -> Reply | None:
         shown = await self.memory.operations.poll(call.caller, call.bank, call.name, call)
-        return call.answer(shown and {"progress": None, "child_operations": None, "task_payload": None} | shown)
+        return call.answer(shown and dict.fromkeys(_OPERATION_FIELDS) | shown)
 
     async def _cancel_operation(self, call: McpCall) -> Reply | None:
         try:

@@ -50,8 +50,11 @@ def gate(server, tmp_path):
 
 
 @pytest.fixture
-def bank(gate):
-    return Bank(gate.http)
+def bank(server, gate):
+    yield (bank := Bank(gate.http))
+    gate.stop()
+    server.control(delay=0, fail_on=None)
+    bank.on(server).settle()  # Or its work would show among the next test's model calls.
 
 
 def program(name):

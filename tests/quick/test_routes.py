@@ -1,0 +1,45 @@
+"""Run this file to write the table into the docs."""
+
+import re
+
+import pytest
+
+from hsgate.hindsight.routes import classify
+from hsgate.hindsight.table import BANK, ROUTES, TOOLS, Action, Handling
+from testkit.processes import ROOT
+
+PAGE, MARK = ROOT / "docs/clients.md", "<!-- table -->\n"
+
+
+def table():
+    lines = ["| Handling | Uses the model | REST routes | MCP tools |", "|---|---|---|---|"]
+    routes = {name.replace(BANK, "~"): entry for name, entry in ROUTES.items() if entry.action is not Action.MONITORING}
+    for handling in Handling:
+        for model in (True, False):
+            cells = [
+                ", ".join(
+                    f"`{name}`"
+                    for name, e in entries.items()
+                    if (e.action.handling, bool(e.model)) == (handling, model)
+                )
+                for entries in (routes, TOOLS)
+            ]
+            lines += [f"| {handling.capitalize()} | {'yes' if model else 'no'} | {' | '.join(cells)} |"] * any(cells)
+    return "\n".join(lines) + "\n"
+
+
+def test_the_docs_show_the_table():
+    assert PAGE.read_text().partition(MARK)[2] == table()
+
+
+@pytest.mark.parametrize("route", [route for route in ROUTES if BANK in route])
+def test_each_route_is_matched_by_its_own_entry(route):
+    method, template = route.split()
+    path = re.sub(r"\{\w+\}", "x", template.replace("{document_id}", "a/b%20c"))
+    for prefix in ("", "/api"):
+        target = classify(method.encode(), f"{prefix}{path}?q=1".encode())
+        assert (target.entry, target.template, target.bank, target.prefix) == (ROUTES[route], template, "x", prefix)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + table())
