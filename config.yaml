@@ -60,8 +60,12 @@ urgent: []
 #  - tag: urgent
 #  - synchronous: true
 
-# Answer a poll of a queued write with `completed`, for clients that block until they get it.
-report_queued_as_completed: false
+# Add matching passages of queued text to recall's results and to reflect's context.
+recall_queued: true
+
+# Answer a poll of a queued write with `completed`, and leave it out of `pending_operations`,
+# since it can be read and recalled. With false, clients that poll wait until the window.
+report_queued_as_completed: true
 
 # Headers that, beside Authorization, tell callers apart. Name those in Hindsight's
 # HINDSIGHT_API_EXTENSION_PASSTHROUGH_HEADERS.

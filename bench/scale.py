@@ -21,6 +21,7 @@ from testkit.processes import QUICK, resident_mb, wait_for
 from testkit.rig import Rig
 
 SMALL, LARGE, BANKS = 1000, 100_000, 10
+TEXT = "lorem ipsum " * 833
 RETAIN = "/v1/default/banks/bank-0/memories"
 
 
@@ -35,8 +36,8 @@ def fill(gate, writes, banks=BANKS):
     rules = parsing.Rules(64, 100, 1 << 20)
     with closing(sqlite3.connect(gate.data / "queue.db")) as db, db:
         db.row_factory = sqlite3.Row
-        for number, (name, size, mode) in enumerate(writes):
-            body = json.dumps(retain(name, size, update_mode=mode)).encode()
+        for number, (name, text, mode) in enumerate(writes):
+            body = json.dumps(retain(name, 0, content=text, update_mode=mode)).encode()
             parsed = parsing.parse_retain(body, "application/json", rules, time.time(), lambda: str(uuid.uuid4()))
             intake.accept(
                 db, [intake.Arrival(parsed, f"bank-{number % banks}", Caller.of([]), time.time(), time.time())], 1 << 40
@@ -138,7 +139,7 @@ def main():
     with scratch() as folder, instant_hindsight(folder) as upstream:
         small, large = hsgate(folder / "small", upstream), hsgate(folder / "large", upstream)
         for gate, count in ((small, SMALL), (large, LARGE)):
-            fill(gate, [(str(uuid.uuid4()), 10_000, "replace") for _ in range(count)])
+            fill(gate, [(str(uuid.uuid4()), TEXT, "replace") for _ in range(count)])
         with small, large:
             table("Median cost", ["Work", f"{SMALL:,} documents, ms", f"{LARGE:,}, ms", "Ratio"], costs(small, large))
             rows = [("The 10,000th append ÷ a first", f"{last_append_over_first(large):.2f}")]

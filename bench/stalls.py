@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from bench.common import Stopwatch, hsgate, scratch, table
-from bench.scale import LARGE, fill, retain
+from bench.scale import LARGE, TEXT, fill, retain
 from testkit.bank import Bank
 from testkit.processes import client, resident_mb
 from testkit.rig import Rig
@@ -40,7 +40,11 @@ def peak_mb(folder, upstream, at_once):
 def main():
     with scratch() as folder, Rig() as rig:
         gate = hsgate(folder / "large", rig.url)
-        fill(gate, [(f"d{n}", 10_000, "replace") for n in range(LARGE)] + [("chat", 200, "append")] * 50_000, banks=1)
+        fill(
+            gate,
+            [(f"d{n}", TEXT, "replace") for n in range(LARGE)] + [("chat", TEXT[:200], "append")] * 50_000,
+            banks=1,
+        )
         with gate:
             bank = Bank(client(gate.url), "bank-0")
             rows = [

@@ -24,6 +24,7 @@ from hsgate.drain.revocations import Revocations
 from hsgate.drain.scheduler import Scheduler
 from hsgate.drain.submitter import Submitter
 from hsgate.drain.telemetry import DrainTelemetry
+from hsgate.hindsight import tokens
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import HttpClient
@@ -38,6 +39,7 @@ from hsgate.memory.failed_reads import FailedReads
 from hsgate.memory.listing import Listing
 from hsgate.memory.operations import Operations
 from hsgate.memory.order import Order
+from hsgate.memory.recall import Recall
 from hsgate.memory.retains import Offload, Retains
 from hsgate.memory.uploads import Uploads
 from hsgate.store import meta
@@ -129,8 +131,9 @@ class Gate(MultiService):
         listing = Listing(database=database, banks=banks, hindsight=hindsight, server=server, documents=documents,
                           order=order)
         operations = Operations(database=database, banks=banks, drain=drain, settings=settings, clock=clock)
+        recall = Recall(database=database, banks=banks, count_tokens=tokens.count, settings=settings)
         memory = Memory(retains=retains, uploads=uploads, documents=documents, listing=listing, operations=operations,
-                        order=order)
+                        order=order, recall=recall)
 
         rest, unpaced = Rest(memory=memory, server=server, offload=world.offload), Unpaced()
         mcp = Mcp(memory=memory, banks=banks, new_id=world.new_id)
@@ -149,7 +152,7 @@ class Gate(MultiService):
                              clock=clock)
         self.database, self.drain, self.scheduler = database, drain, scheduler
         self._loaders = [part.load for part in (database, keys, banks, controls, scheduler, server, retains, documents)]
-        tasks = maintenance.services(database=database, server=server, banks=banks, uploads=uploads, settings=settings,
+        tasks = maintenance.services(database=database, server=server, banks=banks, memory=memory, settings=settings,
                                      clock=clock)
         for service in (*tasks, drain):
             service.setServiceParent(self)

@@ -11,7 +11,7 @@ from hsgate.core.errors import StoreUnavailable
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Unavailable
 from hsgate.hindsight.server_info import ServerInfo
-from hsgate.memory.uploads import Uploads
+from hsgate.memory.bank import Memory
 from hsgate.store import meta, receipts
 from hsgate.store.database import Database
 from hsgate.telemetry import logs
@@ -49,7 +49,7 @@ def services(
     database: Database,
     server: ServerInfo,
     banks: Banks,
-    uploads: Uploads,
+    memory: Memory,
     settings: Callable[[], Settings],
     clock: Clock,
 ) -> list[Periodic]:
@@ -57,7 +57,8 @@ def services(
 
     async def vacuum() -> None:
         if database.needs_vacuum:
-            await uploads.remove_unused()
+            memory.recall.free_memory()
+            await memory.uploads.remove_unused()
             await database.vacuum()
 
     async def save_skew() -> None:

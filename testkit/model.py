@@ -46,8 +46,25 @@ def think(kind, prompt):
     call["end"] = time.time()
 
 
+def tool_call(request):
+    """A reflect: it calls whichever tool it is made to, and otherwise `done`."""
+    forced = request["tool_choice"]["function"]["name"] if isinstance(request.get("tool_choice"), dict) else None
+    offered = [tool["function"]["name"] for tool in request["tools"]]
+    name = forced or ("done" if "done" in offered else offered[0])
+    done = {"answer": "An answer.", "markdown": "## An answer\n\nText.", "answer_found": True}
+    function = {
+        "name": name,
+        "arguments": json.dumps(done if name == "done" else {"query": "anything", "reason": "asked"}),
+    }
+    return {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"id": "call", "type": "function", "function": function}],
+    }
+
+
 def chat(request):
-    kind, content = answer(request)
+    kind, content = ("reflect", None) if request.get("tools") else answer(request)
     prompt = "".join(str(message["content"]) for message in request["messages"])
     if CONTROL["serial"]:
         CARD.submit(think, kind, prompt).result()
@@ -55,7 +72,8 @@ def chat(request):
         think(kind, prompt)
     if CONTROL["fail_on"] and CONTROL["fail_on"] in prompt:
         return {"error": {"message": "the model refused", "type": "error"}}, CONTROL["fail_status"]
-    choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": json.dumps(content)}}
+    message = tool_call(request) if kind == "reflect" else {"role": "assistant", "content": json.dumps(content)}
+    choice = {"index": 0, "finish_reason": "tool_calls" if kind == "reflect" else "stop", "message": message}
     usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": 20, "total_tokens": len(prompt) // 4 + 20}
     named = {"id": "stand-in", "object": "chat.completion", "created": 0, "model": "stand-in"}
     return named | {"choices": [choice], "usage": usage}, 200

@@ -60,7 +60,7 @@ class GateProcess:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HINDSIGHT_GATE", "PYTHONPATH", "OTEL_"))}
         self.env = inherited | {"HINDSIGHT_GATE_DATA": str(self.data)} | (env or {})
         self.settings = {"listen": f"127.0.0.1:{self.port}", "hindsight_base_url": upstream, "timezone": "UTC"}
-        self.configure(**{"windows": [], "drain": QUICK} | settings)
+        self.configure(**{"windows": [], "drain": QUICK, "report_queued_as_completed": False} | settings)
         self.command = [BIN / "twistd", "-n", "hsgate", "--config", "config.yaml"]
         self.http = client(self.url)
         self.process = None

@@ -55,6 +55,8 @@ def status(report: Json) -> Iterator[str]:
             else f"{probe['value']:g}, {'busy' if probe['busy'] else 'idle'}"
         )
         yield f"Probe       {probe['metric']} {said}"
+    if report["searchable"]["exceeded"]:
+        yield f"Recall      searches only the newest {size(report['searchable']['limit_bytes'])} of the queued text"
     for traffic in report["unpaced"]:
         yield f"Unpaced     {count(traffic['requests'], 'request')}. {traffic['explanation']}"
     yield (

@@ -162,7 +162,8 @@ class Settings(Section):
     drain: DrainSettings = DrainSettings()
     busy: tuple[Probe, ...] = ()
     urgent: tuple[UrgentRule, ...] = ()
-    report_queued_as_completed: bool = False
+    recall_queued: bool = True
+    report_queued_as_completed: bool = True
     identity_headers: tuple[Annotated[str, AfterValidator(_header_name)], ...] = ()
     limits: Limits = Limits()
     admin: Admin = Admin()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hsgate.core.tags import matches
 from hsgate.core.times import epoch
 from hsgate.core.writes import Json
 
@@ -35,17 +36,10 @@ class Filter:
     def needs_only_search(self) -> bool:
         return not self.tags and self.tags_match != "exact" and self.start is None and self.end is None
 
-    def admits_tags(self, tags: Sequence[str]) -> bool:
-        if self.tags_match == "exact":
-            return self.tags == set(tags)
-        if not self.tags or not tags:
-            return not self.tags or not self.tags_match.endswith("_strict")
-        return self.tags <= set(tags) if self.tags_match.startswith("all") else not self.tags.isdisjoint(tags)
-
     def admits(self, tags: Sequence[str], moment: float) -> bool:
         """Apart from the search."""
         in_time = (self.start is None or moment >= self.start) and (self.end is None or moment < self.end)
-        return in_time and self.admits_tags(tags)
+        return in_time and matches(self.tags, self.tags_match, tags)
 
     def matched_fields(self, name: str, *, in_text: bool) -> list[str]:
         found = {"id": self.search.lower() in name.lower(), "original_text": self.searches_text and in_text}

@@ -42,6 +42,10 @@ class ToolCall:
         value = self.arguments.get(argument)
         return parsed if isinstance(value, str) and isinstance(parsed := _loads(value), list | dict) else value
 
+    def with_arguments(self, **changed: object) -> bytes:
+        params = self.params | {"arguments": self.arguments | changed}
+        return json.dumps({"jsonrpc": "2.0", "id": self.id, "method": "tools/call", "params": params}).encode()
+
     def as_listing(self, id: str) -> bytes:
         """A `tools/list` in the same protocol version."""
         params = {"_meta": self.params["_meta"]} if "_meta" in self.params else {}

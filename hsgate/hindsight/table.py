@@ -53,7 +53,7 @@ class Action(Enum):
             return Handling.QUEUED
         if self in (Action.USE_DOCUMENT, Action.USE_FACT, Action.TRANSFER):
             return Handling.DELIVERED_FIRST
-        forwarded = (Action.RECALL, Action.REFLECT, Action.CHANGE_BANK, Action.MCP, Action.OTHER)
+        forwarded = (Action.CHANGE_BANK, Action.MCP, Action.OTHER)
         return Handling.FORWARDED if self in forwarded else Handling.OVERLAID
 
 

@@ -1,7 +1,7 @@
-"""Counting tokens as Hindsight does, in a process of its own.
+"""Counting tokens as Hindsight does.
 
-The vocabularies take more memory than the rest of the gate together, and are needed only for a
-long append, so they are loaded for that moment and no longer.
+Its two vocabularies take more memory than the rest of the gate together. A long append needs both, so it is
+counted in a process of its own. Recall cannot wait for one, and loads the smaller vocabulary here.
 """
 
 import json
@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
+import toktok
 from twisted.internet.defer import Deferred
 from twisted.internet.utils import getProcessOutputAndValue
 
@@ -25,3 +26,8 @@ def count_within_limit(texts: Sequence[str], as_lines: bool, limit: int) -> Defe
         stdinBytes=json.dumps([texts, as_lines, limit]).encode(),
     )
     return counting.addCallback(lambda result: int(result[0]))
+
+
+def count(texts: Sequence[str]) -> list[int]:
+    """The larger vocabulary mostly gives fewer tokens, and seldom more than the margin that is added here."""
+    return [tokens + 1 + tokens // 50 for tokens in toktok.batch_count(list(texts), "cl100k_base", threads=1)]

@@ -56,6 +56,10 @@ class Documents:
         if self.any_revoked and (bank := await self.banks.id_of(caller, name)) in self.database.banks_with_revoked:
             await (self._without_deleted(bank, read) if read else self.revocations.enforce(bank))
 
+    async def read(self, caller: Caller, name: str, read: Forward) -> Json | None:
+        """As `hide_deleted`, for a read that must be made in any case."""
+        return await (self._without_deleted(await self.banks.id_of(caller, name), read) if self.any_revoked else read())
+
     async def _without_deleted(self, bank: str, read: Forward) -> Json | None:
         await self.revocations.enforce(bank)
         while True:

@@ -54,6 +54,7 @@ class Operations:
             "result_metadata": {
                 "items_count": receipt.items_count,
                 "extraction_errors_count": receipt.extraction_errors,
+                **({"queued": True} if receipt.status == "pending" else {}),
                 **({"document_id": receipt.uploaded} if receipt.uploaded else {}),
             },
         }
@@ -89,7 +90,7 @@ class Operations:
 
     async def stats(self, caller: Caller, name: str, forward: Forward) -> Json | None:
         """The bank's statistics, with the queued writes as pending operations. With none, it does not `forward`."""
-        if caller.id not in self.database.banks_with_writes:
+        if self.settings().report_queued_as_completed or caller.id not in self.database.banks_with_writes:
             return None
         bank = await self.banks.id_of(caller, name)
         if bank not in self.database.banks_with_writes.get(caller.id, ()) or (stats := await forward()) is None:

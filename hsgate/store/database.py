@@ -73,6 +73,8 @@ class Database:
         self.writers: dict[str, set[str]] = {}
         """The same, by bank."""
         self.banks_with_revoked: set[str] = set()
+        self.changes = 0
+        """Counts the calls of `write` that have ended."""
 
     async def load(self) -> None:
         self._note_use(await self._run(_counters))
@@ -117,6 +119,7 @@ class Database:
         def done(result: tuple[T, list[sqlite3.Row]]) -> T:
             value, counters = result
             self._note_use(counters)
+            self.changes += 1
             self.needs_vacuum = True
             return value
 

@@ -12,7 +12,7 @@ from hsgate.hindsight import mcp
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Refused, Reply
 from hsgate.hindsight.mcp import ToolCall
-from hsgate.hindsight.table import TOOLS, Action, Entry, Handling
+from hsgate.hindsight.table import TOOLS, Action, Entry
 from hsgate.memory.bank import Memory
 from hsgate.memory.retains import Body
 from hsgate.telemetry.unpaced import Cause
@@ -21,6 +21,10 @@ from hsgate.web.exchange import header, headers_to_ask_with, traceparent_of
 from hsgate.web.site import GateRequest
 
 _ABSENT = re.compile(r"(Document|Bank|Operation) .* not found", re.DOTALL)
+_TO_A_DOCUMENT = (Action.RETAIN, Action.GET_DOCUMENT, Action.DELETE_DOCUMENT)
+_TO_A_BANK = (Action.LIST_DOCUMENTS, Action.CLEAR_BANK, Action.DELETE_BANK, Action.USE_FACT)
+_MAY_DELIVER = (*_TO_A_DOCUMENT, *_TO_A_BANK)
+_BY_ID = (Action.GET_OPERATION, Action.CANCEL_OPERATION)
 _OPERATION_FIELDS = ("progress", "child_operations", "task_payload", "details", "mental_model_id")
 
 
@@ -96,6 +100,8 @@ class Mcp:
             Action.GET_OPERATION: self._get_operation,
             Action.CANCEL_OPERATION: self._cancel_operation,
             Action.USE_FACT: self._use_fact,
+            Action.RECALL: self._recall,
+            Action.REFLECT: self._reflect,
             Action.STATS: self._stats,
         }
 
@@ -105,9 +111,9 @@ class Mcp:
     async def answer(self, call: McpCall) -> Reply | None:
         action, call.body = call.request.target.action, call.request.body()
         # Before anything is queued or made due, Hindsight must have shown that it would run the tool.
-        acts = action is Action.RETAIN or (
-            action.handling is not Handling.FORWARDED and self.memory.order.anything_queued
-        )
+        acts = action is Action.RETAIN or (action in _MAY_DELIVER and self.memory.order.anything_queued)
+        if not (acts or action is Action.DELETE_BANK or action in _BY_ID or self.memory.order.anything_queued):
+            return None
         if acts and await call.parameters(self.new_id) is None:
             call.request.target = replace(call.request.target, entry=Entry(Action.OTHER))
             return None
@@ -130,10 +136,10 @@ class Mcp:
         action = call.request.target.action
         if action is Action.RETAIN:
             call.request.unpaced = cause
-        if action in (Action.RETAIN, Action.GET_DOCUMENT, Action.DELETE_DOCUMENT):
+        if action in _TO_A_DOCUMENT:
             if call.name:
                 await self.memory.order.deliver_all(call.bank or None, call.name)
-        elif action in (Action.LIST_DOCUMENTS, Action.CLEAR_BANK, Action.DELETE_BANK, Action.USE_FACT):
+        elif action in _TO_A_BANK:
             await self.memory.order.deliver_all(call.bank or None, None)
 
     async def _other(self, call: McpCall) -> Reply | None:
@@ -207,8 +213,28 @@ class Mcp:
         await self.memory.order.deliver_for_fact(call.caller, call.bank, call.name)
         return await self._other(call)
 
+    async def _recall(self, call: McpCall) -> Reply | None:
+        if not (found := await self.memory.recall.find(call.caller, call.bank, _question(call.tool))):
+            return await self._other(call)
+        answer = await self.memory.documents.read(call.caller, call.bank, call)
+        merged, count = self.memory.recall.merge(found, answer, "fact_type") if answer else ({}, 0)
+        if count and call.reply:
+            call.reply.headers.setRawHeaders("x-hindsight-gate-queued", [str(count)])
+        return call.answer(merged if count else None)
+
+    async def _reflect(self, call: McpCall) -> Reply | None:
+        await self._other(call)
+        if not (context := await self.memory.recall.context(call.caller, call.bank, _question(call.tool))):
+            return None
+        call.body = call.tool.with_arguments(context=context)
+        return await call.forward()
+
     async def _stats(self, call: McpCall) -> Reply | None:
         return call.answer(await self.memory.operations.stats(call.caller, call.bank, call))
+
+
+def _question(tool: ToolCall) -> Json:
+    return tool.arguments | {name: tool.structured(name) for name in ("tags", "tag_groups", "types", "min_scores")}
 
 
 def _item_of(tool: ToolCall) -> Json | None:

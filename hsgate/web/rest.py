@@ -1,8 +1,9 @@
 """Hindsight's REST routes that the queue has a part in. These only parse and format; `memory` does the work."""
 
+import json
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from twisted.web.http_headers import Headers
@@ -18,6 +19,7 @@ from hsgate.web.call import Call
 from hsgate.web.exchange import header, headers_to_ask_with, json_reply, query_of, read_form, traceparent_of
 
 _NOT_FOUND = json_reply({"detail": "Document not found"}, 404)
+_LARGEST_QUESTION = 256 << 10
 _NO_USAGE = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 
 
@@ -48,6 +50,8 @@ class Rest:
             Action.USE_DOCUMENT: self._use_document,
             Action.USE_FACT: self._use_fact,
             Action.TRANSFER: self._transfer,
+            Action.RECALL: self._recall,
+            Action.REFLECT: self._reflect,
             Action.STATS: self._stats,
             Action.VERSION: self._version,
         }
@@ -141,6 +145,34 @@ class Rest:
         if target := dict(query).get("target_bank_id"):
             await self.memory.order.deliver(call.caller, target)
         await self.memory.documents.hide_deleted(call.caller, call.bank, None)
+        return None
+
+    async def _recall(self, call: Call) -> Reply | None:
+        request = self._question(call)
+        if not (request and (found := await self.memory.recall.find(call.caller, call.bank, request))):
+            return await self._other(call)
+        call.body = call.request.body()
+        answer = await self.memory.documents.read(call.caller, call.bank, call)
+        merged, count = self.memory.recall.merge(found, answer, "type") if answer else ({}, 0)
+        if not (count and call.reply):
+            return call.reply
+        call.reply.headers.setRawHeaders("x-hindsight-gate-queued", [str(count)])
+        return replace(call.reply, body=json.dumps(merged).encode())
+
+    async def _reflect(self, call: Call) -> Reply | None:
+        await self._other(call)
+        request = self._question(call)
+        if not (request and (context := await self.memory.recall.context(call.caller, call.bank, request))):
+            return None
+        call.body = json.dumps(request | {"context": context}).encode()
+        return await call.forward()
+
+    def _question(self, call: Call) -> Json | None:
+        """The body of a recall or reflect, if the queue may have something to add."""
+        if not self.memory.recall.may_find(call.caller) or call.request.size > _LARGEST_QUESTION:
+            return None
+        with suppress(ValueError, RecursionError):
+            return request if isinstance(request := json.loads(call.request.body()), dict) else None
         return None
 
     async def _stats(self, call: Call) -> Reply | None:

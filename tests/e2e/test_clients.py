@@ -23,7 +23,7 @@ def in_a_thread(work):
 
 
 @both_releases
-def test_the_python_sdk_retains_by_day_and_recalls_once_the_window_has_opened(server, gate, bank):
+def test_the_python_sdk_retains_by_day_and_recalls_at_once_and_after_the_window(server, gate, bank):
     def use():
         with Hindsight(base_url=gate.url) as sdk:
 
@@ -33,13 +33,15 @@ def test_the_python_sdk_retains_by_day_and_recalls_once_the_window_has_opened(se
             reply = sdk.retain(bank.name, "Alice keeps bees on the roof")
             batch = sdk.retain_batch(bank.name, [{"content": "Bob rows"}, {"content": "Carol sings"}])
             assert (reply.success, reply.var_async, batch.items_count) == (True, False, 2)
-            assert recall().results == []
+            (queued,) = recall().results
+            assert (queued.text, queued.id.startswith("queued-")) == ("Alice keeps bees on the roof", True)
             assert server.calls("extraction") == []
 
             gate.configure(windows=[{"start": "00:00", "end": "24:00"}])
             gate.reload()
             wait_for(lambda: gate.metric("queue_depth") == 0)
             assert any("bees" in result.text for result in recall().results)
+            assert not any(result.id.startswith("queued-") for result in recall().results)
 
     in_a_thread(use)
 
@@ -72,7 +74,7 @@ def test_the_typescript_sdk(server, gate, bank, tmp_path):
             subprocess.run([node, script, gate.url, bank.name, step], stdout=subprocess.PIPE, check=True).stdout
         )
 
-    assert run("retain") == {"items": 2, "text": "Alice keeps bees\nBob rows boats", "recalled": 0}
+    assert run("retain") == {"items": 2, "text": "Alice keeps bees\nBob rows boats", "recalled": 2}
     assert server.calls("extraction") == []
     gate.flush()
     assert run("recall")["recalled"] == 2

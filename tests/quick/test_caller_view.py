@@ -3,6 +3,7 @@
 import pytest
 from twisted.internet.task import deferLater
 
+from hsgate.config.settings import Settings
 from hsgate.core.text import digest
 from tests.support.harness import HOUR, NIGHT, Harness, answer_with
 
@@ -128,9 +129,15 @@ def test_a_poll_follows_the_write_that_carried_it(h):
     assert {h.poll(answer)["status"] for answer in accepted} == {"completed"}
 
 
-def test_an_option_reports_a_queued_write_as_completed():
-    h = Harness(report_queued_as_completed=True)
-    assert h.poll(h.replace("d", "text"))["status"] == "completed"
+def test_by_default_a_poller_goes_on_but_still_learns_of_a_failure():
+    h = Harness(report_queued_as_completed=Settings().report_queued_as_completed, drain={"max_attempts": 1})
+    h.hindsight.fail_on = "POISON"
+    accepted = [h.replace("d", "text"), h.replace("e", "POISON")]
+    assert [(p["status"], p["result_metadata"]["queued"]) for p in map(h.poll, accepted)] == [("completed", True)] * 2
+    assert h.bank("GET", "/stats").json()["pending_operations"] == 0
+    h.flush()
+    polled = [(p["status"], "queued" in p["result_metadata"]) for p in map(h.poll, accepted)]
+    assert polled == [("completed", False), ("failed", False)]
 
 
 def test_a_cancel_removes_the_write_or_says_that_it_cannot(h):

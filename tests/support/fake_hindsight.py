@@ -176,7 +176,7 @@ class FakeHindsight:
             case "POST", "consolidate":
                 return {"operation_id": self.start(bank, "consolidation", self.consolidation_delay).id}
             case "POST", "memories/recall":
-                return {"results": [{"text": doc["original_text"]} for doc in self.banks[bank].values()]}
+                return {"results": [{"text": doc["original_text"] or ""} for doc in self.banks[bank].values()]}
             case "POST", "memories/dry-run-extract" if self.can_dry_run:
                 if error := self._model_error(body["content"]):
                     raise Refused(500, error)

@@ -168,7 +168,8 @@ class Harness:
         self.disk = Disk(db or memory_database())
         file.configure(self.disk.db)
         self.settings = Settings.model_validate(
-            {"hindsight_base_url": "http://hindsight", "timezone": "UTC"} | settings
+            {"hindsight_base_url": "http://hindsight", "timezone": "UTC", "report_queued_as_completed": False}
+            | settings
         )
         self.damaged = False
         self._random = random.Random(seed)

@@ -54,8 +54,10 @@ class Simulation:
         )
         self.history = defaultdict(list)
         self.receipts = []
+        self.uploaded = set()
         self.numbers = itertools.count()
         self.faulty = True
+        self.faults = 0
         self.crash_in = None
         self.paused = False
         self.flushed = False
@@ -114,6 +116,7 @@ class Simulation:
         self.maybe_crash()
         if not self.faulty or self.random.random() > (0.35 if submit else 0.05):
             return None
+        self.faults += 1  # If one hides the bank's settings from a recall, the queue is rightly left out of it.
         fault = self.random.choice(["lost request", "lost reply", "late reply", "late request", "503", "bad gateway"])
         if fault == "503":
             return succeed(Response(503, {"detail": "busy"}, {"retry-after": ["7"]}))
@@ -175,6 +178,7 @@ class Simulation:
         """With no id of its own to replay under, a client that got no answer cannot know, so the queue is asked."""
         (bank, document), db = self.random.choice(DOCUMENTS), self.h.disk.db
         item, newest = self.item(document, "replace"), "SELECT coalesce(max(seq), 0) FROM receipts"
+        self.uploaded.update(WORD.findall(item["content"]))
         before = db.execute(newest).fetchone()[0]
         answer = self.h.upload(document, item["content"], bank, self.key(bank), tags=item["tags"])
         if (seq := db.execute(newest).fetchone()[0]) > before:
@@ -266,13 +270,13 @@ class Simulation:
     def read(self):
         bank, document = self.random.choice(DOCUMENTS)
         route, key = self.random.choice(["document", "document", "listing", "recall"]), self.key(bank)
-        before = self.expected(bank, document)[0]
+        before, faults = self.expected(bank, document)[0], self.faults
         if route == "document":
             answer = self.h.document("GET", document, bank=bank, key=key)
         elif route == "listing":
             answer = self.h.bank("GET", "/documents", bank=bank, key=key)
         else:
-            answer = self.h.bank("POST", "/memories/recall", {"query": "turn"}, bank, key)
+            answer = self.h.bank("POST", "/memories/recall", {"query": "turn", "max_tokens": 100_000}, bank, key)
         if not answer or answer.status not in (200, 404) or self.doubled:
             return
         texts = {before, self.expected(bank, document)[0]}  # A write may be set aside during the read.
@@ -286,6 +290,9 @@ class Simulation:
             steps = [step for (its, _), steps in self.history.items() if its == bank for step in steps]
             deleted = set(WORD.findall(answer.body.decode())) - set(WORD.findall(str(steps)))
             assert not deleted, f"{deleted} were recalled after their deletion"
+            kept = set.intersection(*(set(WORD.findall(text or "")) for text in texts)) - self.uploaded
+            missed = kept - set(WORD.findall(answer.body.decode())) if bank == "b" and faults == self.faults else ()
+            assert not missed or answer.status == 404, f"{missed} were in neither the queue nor Hindsight"
 
     def operate(self):
         verb = self.random.choice(["flush", "flush", "pause", "resume", "resume"])

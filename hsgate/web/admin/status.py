@@ -12,7 +12,7 @@ from hsgate.core.writes import Json
 from hsgate.drain.loop import Drain
 from hsgate.drain.scheduler import Scheduler
 from hsgate.hindsight.server_info import ServerInfo
-from hsgate.store import backlog, meta, reports
+from hsgate.store import backlog, meta, reports, search
 from hsgate.store.database import Database
 from hsgate.telemetry.metrics import Gauge
 from hsgate.telemetry.unpaced import Unpaced
@@ -43,7 +43,9 @@ class Status:
 
     async def report(self, *, with_names: bool) -> Json:
         """Without names, it holds nothing that says whose memories are queued."""
-        counts, savings = await self.database.read(lambda db: (reports.counts(db), reports.savings(db)))
+        counts, savings, text_bytes = await self.database.read(
+            lambda db: (reports.counts(db), reports.savings(db), search.text_bytes(db))
+        )
         situation = await self.drain.situation()
         now, schedule, wait = situation.now, situation.schedule, await self._wait(situation)
         spans = schedule.upcoming(now)
@@ -78,6 +80,10 @@ class Status:
             "estimated_seconds": seconds,
             "fits_next_window": None if seconds is None or room is None else seconds <= room,
             "savings": savings,
+            "searchable": {
+                "limit_bytes": search.SEARCHABLE_BYTES,
+                "exceeded": self.settings().recall_queued and text_bytes > search.SEARCHABLE_BYTES,
+            },
             "unpaced": self.unpaced.report(),
         }
         if not with_names:
