@@ -13,6 +13,8 @@ from hsgate.config.settings import Settings
 from hsgate.core.writes import Kind
 from hsgate.drain.controls import Controls
 from hsgate.drain.delivery import Delivery
+from hsgate.drain.follow_on import FollowOn
+from hsgate.drain.kinds.batch import BatchKind
 from hsgate.drain.kinds.consolidation import ConsolidationKind
 from hsgate.drain.kinds.no_id_batch import NoIdBatchKind
 from hsgate.drain.kinds.retain import RetainKind
@@ -22,6 +24,7 @@ from hsgate.drain.loop import Drain, Worker
 from hsgate.drain.reconciler import Reconciler
 from hsgate.drain.revocations import Revocations
 from hsgate.drain.scheduler import Scheduler
+from hsgate.drain.stuck import Stuck
 from hsgate.drain.submitter import Submitter
 from hsgate.drain.telemetry import DrainTelemetry
 from hsgate.hindsight import tokens
@@ -102,6 +105,7 @@ class Gate(MultiService):
         scheduler = Scheduler(database=database, controls=controls, http=http, settings=settings, clock=clock)
         kinds = {
             Kind.RETAIN: RetainKind(hindsight, settings),
+            Kind.BATCH: BatchKind(hindsight, settings, server),
             Kind.SAME_ID_BATCH: SameIdBatchKind(hindsight, settings),
             Kind.NO_ID_BATCH: NoIdBatchKind(hindsight, settings),
             Kind.UPLOAD: UploadKind(hindsight, settings, database),
@@ -110,14 +114,17 @@ class Gate(MultiService):
                               count_within_limit=world.count_within_limit, new_id=world.new_id, metrics=metrics)
         revocations = Revocations(database=database, hindsight=hindsight, banks=banks, kinds=kinds, clock=clock)
         reconciler = Reconciler(database=database, hindsight=hindsight, banks=banks, settings=settings, clock=clock,
-                                revocations=revocations, telemetry=telemetry)
+                                revocations=revocations, scheduler=scheduler, telemetry=telemetry)
         delivery = Delivery(database=database, banks=banks, kinds=kinds, submitter=submitter, reconciler=reconciler,
-                            clock=clock)
-        workers: dict[Kind, Worker] = dict.fromkeys(kinds, delivery)
-        workers[Kind.CONSOLIDATION] = ConsolidationKind(database=database, hindsight=hindsight, settings=settings,
-                                                        keys=keys, clock=clock, metrics=metrics)
-        drain = Drain(scheduler=scheduler, workers=workers, hindsight=hindsight, settings=settings, clock=clock,
+                            server=server, clock=clock)
+        follow_on = FollowOn(hindsight=hindsight, server=server)
+        consolidations = ConsolidationKind(database=database, hindsight=hindsight, banks=banks, keys=keys,
+                                           follow_on=follow_on, settings=settings, clock=clock, metrics=metrics)
+        workers: dict[Kind, Worker] = {**dict.fromkeys(kinds, delivery), Kind.CONSOLIDATION: consolidations}
+        drain = Drain(scheduler=scheduler, workers=workers, follow_on=follow_on, settings=settings, clock=clock,
                       telemetry=telemetry)
+        stuck = Stuck(database=database, hindsight=hindsight, server=server, kinds=kinds, follow_on=follow_on,
+                      clock=clock)
 
         failed_reads = FailedReads(clock)
         deliver_first = DeliverFirst(database=database, drain=drain, settings=settings, clock=clock)
@@ -138,22 +145,22 @@ class Gate(MultiService):
         rest, unpaced = Rest(memory=memory, server=server, offload=world.offload), Unpaced()
         mcp = Mcp(memory=memory, banks=banks, new_id=world.new_id)
         status = Status(database=database, drain=drain, scheduler=scheduler, server=server, unpaced=unpaced,
-                        settings=settings)
+                        stuck=stuck, settings=settings)
         admin = Admin(database=database, controls=controls, drain=drain, status=status, token=world.token,
-                      server=server, settings=settings, clock=clock)
+                      stuck=stuck, server=server, settings=settings, clock=clock)
         monitoring = Monitoring(database=database, drain=drain, status=status, metrics=metrics, clock=clock)
         proxy = Proxy(world.proxy_agent, base_url, timeout=lambda: settings().proxy_timeout_seconds, clock=clock)
         router = Router(own={Action.ADMIN: admin.app.resource(), Action.MONITORING: monitoring.app.resource()},
                         rest=rest, mcp=mcp, proxy=proxy, hindsight=hindsight, server=server, banks=banks,
                         scheduler=scheduler, failed_reads=failed_reads, settings=settings, clock=clock,
-                        metrics=metrics, unpaced=unpaced)
+                        consolidations=consolidations, metrics=metrics, unpaced=unpaced)
 
         self.site = GateSite(router.handle, limits=lambda: settings().limits, most_connections=world.most_connections,
                              clock=clock)
         self.database, self.drain, self.scheduler = database, drain, scheduler
         self._loaders = [part.load for part in (database, keys, banks, controls, scheduler, server, retains, documents)]
         tasks = maintenance.services(database=database, server=server, banks=banks, memory=memory, settings=settings,
-                                     clock=clock)
+                                     follow_on=follow_on, clock=clock)
         for service in (*tasks, drain):
             service.setServiceParent(self)
     # fmt: on

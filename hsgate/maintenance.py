@@ -8,6 +8,7 @@ from twisted.internet.defer import CancelledError, Deferred
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.core.errors import StoreUnavailable
+from hsgate.drain.follow_on import FollowOn
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Unavailable
 from hsgate.hindsight.server_info import ServerInfo
@@ -50,6 +51,7 @@ def services(
     server: ServerInfo,
     banks: Banks,
     memory: Memory,
+    follow_on: FollowOn,
     settings: Callable[[], Settings],
     clock: Clock,
 ) -> list[Periodic]:
@@ -70,6 +72,7 @@ def services(
     async def check_hindsight() -> None:
         if await server.check():
             await banks.resolve_queued()
+            await follow_on.forget_ended()
 
     async def expire_receipts() -> None:
         kept = settings().limits.queue_bytes // _QUEUE_BYTES_PER_RECEIPT

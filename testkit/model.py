@@ -27,13 +27,23 @@ def embed(text):
     return [x / length for x in vector]
 
 
+def arguments(tool):
+    done = {"answer": "An answer.", "markdown": "## An answer\n\nText.", "answer_found": True}
+    return done if tool == "done" else {"query": "anything", "reason": "asked"}
+
+
 def answer(request):
     """One fact for each extraction, and no observation from a consolidation."""
     last = str(request["messages"][-1]["content"])
     if "Existing observations" in last:
         facts = [{"fact_id": name, "kind": "momentary"} for name in re.findall(r"^\[(F\d+)\]", last, re.MULTILINE)]
         return "consolidation", {"facts": facts, "creates": [], "updates": [], "deletes": []}
+    if step := re.search(r"Call `(\w+)` now|call exactly ONE of the declared functions", last[-500:]):
+        # Hindsight 1.2 asks for a reflect's tool calls as JSON.
+        return "reflect", arguments(step[1]) if step[1] else {"call": {"name": "done", "arguments": arguments("done")}}
     if "fact_type" in json.dumps(request):
+        if "nothing to say" in last:
+            return "extraction", {"facts": []}
         unknown = dict.fromkeys(["when", "where", "who", "why"], "N/A")
         return "extraction", {"facts": [{**unknown, "what": " ".join(last.split()[-12:]), "fact_type": "world"}]}
     return "chat", {"ok": True}
@@ -51,11 +61,7 @@ def tool_call(request):
     forced = request["tool_choice"]["function"]["name"] if isinstance(request.get("tool_choice"), dict) else None
     offered = [tool["function"]["name"] for tool in request["tools"]]
     name = forced or ("done" if "done" in offered else offered[0])
-    done = {"answer": "An answer.", "markdown": "## An answer\n\nText.", "answer_found": True}
-    function = {
-        "name": name,
-        "arguments": json.dumps(done if name == "done" else {"query": "anything", "reason": "asked"}),
-    }
+    function = {"name": name, "arguments": json.dumps(arguments(name))}
     return {
         "role": "assistant",
         "content": None,
@@ -72,8 +78,8 @@ def chat(request):
         think(kind, prompt)
     if CONTROL["fail_on"] and CONTROL["fail_on"] in prompt:
         return {"error": {"message": "the model refused", "type": "error"}}, CONTROL["fail_status"]
-    message = tool_call(request) if kind == "reflect" else {"role": "assistant", "content": json.dumps(content)}
-    choice = {"index": 0, "finish_reason": "tool_calls" if kind == "reflect" else "stop", "message": message}
+    message = tool_call(request) if content is None else {"role": "assistant", "content": json.dumps(content)}
+    choice = {"index": 0, "finish_reason": "tool_calls" if content is None else "stop", "message": message}
     usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": 20, "total_tokens": len(prompt) // 4 + 20}
     named = {"id": "stand-in", "object": "chat.completion", "created": 0, "model": "stand-in"}
     return named | {"choices": [choice], "usage": usage}, 200

@@ -34,6 +34,13 @@ def install(version):
     return venv
 
 
+OWN_DEFAULTS = {  # What the rig changes to make tests quick, put back.
+    "HINDSIGHT_API_WORKER_TASK_RETRY_BACKOFF_SECONDS": "60",
+    "HINDSIGHT_API_WORKER_POLL_INTERVAL_MS": "500",
+    "HINDSIGHT_API_CONSOLIDATION_RECONCILE_INTERVAL_SECONDS": "300",
+}
+
+
 class Rig:
     def __init__(self, version=NEWEST, env=None):
         self.version = version
@@ -59,7 +66,7 @@ class Rig:
     def __exit__(self, *error):
         self._stack.close()
 
-    def start(self):
+    def start(self, **env):
         model = f"{self.model_url}/v1"
         settings = {
             "DATABASE_URL": f"postgresql://postgres:postgres@127.0.0.1:{self._database_port}/postgres",
@@ -84,7 +91,7 @@ class Rig:
             "LITELLM_LOCAL_MODEL_COST_MAP": "True",
             "FASTMCP_CHECK_FOR_UPDATES": "off",
         }
-        env = os.environ | {f"HINDSIGHT_API_{name}": value for name, value in settings.items()} | offline | self._env
+        env = os.environ | {f"HINDSIGHT_API_{name}": value for name, value in settings.items()} | offline | self._env | env
         command = [self._venv / "bin/hindsight-api", "--host", "127.0.0.1", "--port", str(self.port)]
         with (self._data / "log").open("ab") as log:
             self._server = subprocess.Popen(command, cwd=self._data, env=env, stdout=log, stderr=log)

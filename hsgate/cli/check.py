@@ -8,6 +8,7 @@ from typing import Any
 from twisted.internet.defer import Deferred
 from twisted.internet.task import react
 
+from hsgate.cli import render
 from hsgate.config.settings import Settings
 from hsgate.core.text import printable
 from hsgate.core.times import iso
@@ -42,7 +43,10 @@ async def _examine(settings: Settings, reactor: Any) -> Json:
         "timezone": str(settings.schedule.zone),
         "windows": [{"start": moment(span.start), "end": moment(span.end)} for span in spans],
         "hindsight": {"url": settings.hindsight_base_url, "version": version, "error": error},
-        "probes": [reading.summary() for reading in await signals.read_all(http, settings.busy)],
+        "probes": [each.summary(for_window=False) for each in await signals.read_all(http, settings.busy)],
+        "window_signals": [
+            each.summary(for_window=True) for each in await signals.read_all(http, settings.window_signals)
+        ],
     }
 
 
@@ -50,14 +54,11 @@ def describe(report: Json) -> Iterator[str]:
     yield "Config      valid"
     for window in report["windows"]:
         yield f"Window      {window['start']} to {window['end']}" if window["start"] else "Window      always open"
-    if not report["windows"]:
+    if not (report["windows"] or report["window_signals"]):
         yield "Window      none: the queue drains only on flush"
     hindsight = report["hindsight"]
     said = (
         f"does not answer: {hindsight['error']}" if hindsight["error"] else f"answers, version {hindsight['version']}"
     )
     yield printable(f"Hindsight   {hindsight['url']} {said}")
-    for probe in report["probes"]:
-        yield f"Probe       {probe['metric']} " + (
-            f"fails: {probe['error']}" if probe["error"] else f"is {probe['value']:g}"
-        )
+    yield from render.signals(report)

@@ -193,9 +193,23 @@ def drop(
 
 
 @main.command()
+@scoped
+@reporting
+def release(bank: str | None, document: str | None, as_json: bool) -> None:
+    """Cancel work that is stuck in Hindsight, and send its writes again once that is safe."""
+    done = _api().post("release", bank=bank, document=document)
+    lines = [
+        f"Left the {render.stuck(work)}. {work['left']}" if work["left"] else f"Released the {render.stuck(work)}."
+        for work in done["items"]
+    ]
+    _print(done, as_json, lines or ["Nothing is stuck."])
+    sys.exit(_WRITES_LEFT if any(work["left"] for work in done["items"]) else 0)
+
+
+@main.command()
 @reporting
 def check(as_json: bool) -> None:
-    """Validate the config, and see whether Hindsight and the probes answer."""
+    """Validate the config, and see whether Hindsight and the signals answer."""
     from hsgate.cli.check import describe, run  # Twisted is slow to import, and only this command needs it.
 
     run(_settings(), lambda report: _print(report, as_json, describe(report)))

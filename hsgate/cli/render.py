@@ -48,13 +48,12 @@ def status(report: Json) -> Iterator[str]:
     window = "open now" if report["in_window"] else moment(report["next_window"]) if report["next_window"] else "none"
     yield f"Window      {window}{_fit(report) if counts['documents'] else ''}"
     yield f"Hindsight   {'answers' if report['hindsight_reachable'] else 'does not answer'}"
-    for probe in report["probes"]:
-        said = (
-            f"failing: {probe['error']}"
-            if probe["error"]
-            else f"{probe['value']:g}, {'busy' if probe['busy'] else 'idle'}"
-        )
-        yield f"Probe       {probe['metric']} {said}"
+    yield from signals(report)
+    for work in report["stuck"]:
+        yield f"Stuck       {stuck(work)}; see `hsgate release`"
+    if empty := report["no_facts"]["latest"]:
+        names = ", ".join(printable(f"{each['bank']}/{each['document']}") for each in empty[:3])
+        yield f"No facts    {count(report['no_facts']['count'], 'document')} gave none, most lately {names}"
     if report["searchable"]["exceeded"]:
         yield f"Recall      searches only the newest {size(report['searchable']['limit_bytes'])} of the queued text"
     for traffic in report["unpaced"]:
@@ -63,6 +62,16 @@ def status(report: Json) -> Iterator[str]:
         f"Savings     {count(savings['writes'], 'write')} went as {count(savings['operations'], 'operation')}; "
         f"{size(savings['bytes_accepted'])} accepted, {size(savings['bytes_submitted'])} submitted"
     )
+
+
+def signals(report: Json) -> Iterator[str]:
+    return (f"Signal      {printable(each['text'])}" for each in (*report["probes"], *report["window_signals"]))
+
+
+def stuck(work: Json) -> str:
+    first, *more = work["documents"] or [None]
+    where = printable("/".join(filter(None, (work["bank"], first)))) + (f" and {len(more)} more" if more else "")
+    return f"{work['kind'].replace('_', ' ')} of {where}, since {moment(work['since'])}"
 
 
 def documents(items: Sequence[Json]) -> Iterator[str]:

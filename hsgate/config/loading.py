@@ -110,6 +110,8 @@ def _fix_for(kind: str, message: str, location: tuple[int | str, ...]) -> str:
         return f"unknown key; did you mean {guess[0]}?" if guess else f"unknown key; use one of {', '.join(keys)}"
     if kind in ("tuple_type", "frozen_set_type"):
         return "write a list, such as [a, b], or one `- entry` on each line"
+    if kind == "dict_type":
+        return "write `name: value` pairs, such as {name: value}"
     if kind == "model_type":
         return f"write `key: value` pairs here, out of {', '.join(_keys_at(location))}"
     if kind == "missing":
@@ -120,8 +122,10 @@ def _fix_for(kind: str, message: str, location: tuple[int | str, ...]) -> str:
 def _keys_at(location: tuple[int | str, ...]) -> list[str]:
     section: Any = Settings
     for part in location:
-        section = get_args(section)[0] if isinstance(part, int) else section.model_fields[part].annotation
-    return list(section.model_fields)
+        if isinstance(part, str):
+            section = section.model_fields[part].annotation
+            section = next(iter(get_args(section)), section)  # What a list or an optional key holds.
+    return [field.alias or name for name, field in section.model_fields.items()]
 
 
 def _one_line(text: str) -> str:

@@ -9,17 +9,21 @@ from typing import Annotated, Self
 from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo, available_timezones
 
+import jmespath
 import tzlocal
+from jmespath.exceptions import JMESPathError
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     ByteSize,
     Field,
     IPvAnyNetwork,
+    SecretStr,
     model_validator,
 )
 
 from hsgate.core.drain_settings import DrainSettings, PositiveSeconds, Section
+from hsgate.core.signals import Selector, Test
 from hsgate.core.windows import EVERY_DAY, MINUTES_PER_DAY, Schedule, Window
 
 NEEDS_RESTART = ("listen", "hindsight_base_url", "identity_headers")
@@ -83,20 +87,69 @@ def _header_name(name: str) -> str:
     return name.lower()
 
 
-def _metric_name(name: str) -> str:
-    if not re.fullmatch(r"[a-zA-Z_:][a-zA-Z0-9_:]*", name):
-        raise ValueError("write the series' name alone, such as vllm:num_requests_running; its labels go under labels")
-    return name
+def _selector(text: str) -> str:
+    Selector.parse(text)
+    return text
+
+
+def _expression(text: str) -> str:
+    try:
+        jmespath.compile(text)
+    except (JMESPathError, RecursionError):
+        raise ValueError("write a JMESPath expression, such as state or length(models)") from None
+    return text
 
 
 Minutes = Annotated[int, BeforeValidator(_minutes)]
 Size = Annotated[ByteSize, Field(gt=0)]
+HeaderName = Annotated[str, AfterValidator(_header_name)]
+
+
+class Signal(Section):
+    """A value on a web page, and a test of it. With no test, it holds when the value is above zero."""
+
+    url: Annotated[str, AfterValidator(_http_url)] = Field(repr=False)
+    headers: dict[HeaderName, SecretStr] = Field(default_factory=dict)
+    timeout_seconds: PositiveSeconds = 5
+    metric: Annotated[str, AfterValidator(_selector)] | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    expression: Annotated[str, AfterValidator(_expression)] | None = Field(default=None, alias="json")
+    above: float | None = None
+    below: float | None = None
+    equals: str | None = Field(default=None, coerce_numbers_to_str=True)
+
+    @model_validator(mode="after")
+    def _is_clear(self) -> Self:
+        if (self.metric is None) == (self.expression is None):
+            raise ValueError("give either a metric, for a Prometheus page, or json, for a JSON one")
+        if self.labels and self.metric is None:
+            raise ValueError("labels go with a metric")
+        if self.equals is not None and (self.above, self.below) != (None, None):
+            raise ValueError("test with equals, or with above and below")
+        if self.above is not None and self.below is not None and self.above >= self.below:
+            raise ValueError("no value is both above and below these; swap them")
+        return self
+
+    @property
+    def name(self) -> str:
+        return self.metric or self.expression or ""
+
+    @property
+    def test(self) -> Test:
+        return Test(0 if (self.above, self.below, self.equals) == (None,) * 3 else self.above, self.below, self.equals)
 
 
 class WindowSetting(Section):
     start: Minutes
     end: Minutes
     days: frozenset[Annotated[int, BeforeValidator(_weekday)]] = Field(default=EVERY_DAY, min_length=1)
+    when: Signal | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_signal_needs_no_times(cls, given: object) -> object:
+        whole_day = isinstance(given, dict) and given.get("when") and not {"start", "end"} & set(given)
+        return {"start": "00:00", "end": "24:00"} | given if isinstance(given, dict) and whole_day else given
 
     @model_validator(mode="after")
     def _has_a_length(self) -> Self:
@@ -104,15 +157,12 @@ class WindowSetting(Section):
             raise ValueError("start and end are the same; for the whole day write 00:00 and 24:00")
         return self
 
+    @property
+    def times(self) -> Window:
+        return Window(self.start, self.end, self.days)
+
 
 _NIGHT = WindowSetting.model_validate({"start": "01:00", "end": "07:00"})
-
-
-class Probe(Section):
-    url: Annotated[str, AfterValidator(_http_url)]
-    metric: Annotated[str, AfterValidator(_metric_name)]
-    above: float = 0
-    labels: dict[str, str] = Field(default_factory=dict)
 
 
 class UrgentRule(Section):
@@ -160,19 +210,19 @@ class Settings(Section):
     proxy_timeout_seconds: PositiveSeconds = 1830
     windows: tuple[WindowSetting, ...] = Field(default=(_NIGHT,), max_length=100)
     drain: DrainSettings = DrainSettings()
-    busy: tuple[Probe, ...] = ()
+    busy: tuple[Signal, ...] = ()
     urgent: tuple[UrgentRule, ...] = ()
     recall_queued: bool = True
     report_queued_as_completed: bool = True
-    identity_headers: tuple[Annotated[str, AfterValidator(_header_name)], ...] = ()
+    identity_headers: tuple[HeaderName, ...] = ()
     limits: Limits = Limits()
     admin: Admin = Admin()
     monitoring: Monitoring = Monitoring()
 
     @model_validator(mode="after")
-    def _idle_needs_probes(self) -> Self:
+    def _idle_needs_a_signal(self) -> Self:
         if self.drain.idle_seconds and not self.busy:
-            raise ValueError("drain.idle_seconds: add a probe under busy, or nothing can show that the GPU is idle")
+            raise ValueError("drain.idle_seconds: add a signal under busy, or nothing can show that the GPU is idle")
         return self
 
     @model_validator(mode="after")
@@ -185,5 +235,10 @@ class Settings(Section):
 
     @cached_property
     def schedule(self) -> Schedule:
+        """Without the windows that wait for a signal."""
         zone = ZoneInfo(self.timezone) if self.timezone else tzlocal.get_localzone()
-        return Schedule(tuple(Window(window.start, window.end, window.days) for window in self.windows), zone)
+        return Schedule(tuple(window.times for window in self.windows if not window.when), zone)
+
+    @cached_property
+    def window_signals(self) -> list[Signal]:
+        return [window.when for window in self.windows if window.when]

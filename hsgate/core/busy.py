@@ -33,12 +33,12 @@ class Traffic:
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
-    """What the probes have shown since the drain began asking them."""
+    """What the busy signals have shown since the drain began reading them."""
 
     not_busy_since: float = inf
-    """A probe that fails does not count against this, so that it cannot stop the drain."""
+    """A signal that fails does not count against this, so that it cannot stop the drain."""
     idle_since: float = inf
-    """Every probe has answered, and said idle."""
+    """Every signal has answered, and said idle."""
 
     def sampled(self, now: float, *, busy: bool, failed: bool) -> "Gpu":
         return Gpu(

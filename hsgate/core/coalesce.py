@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import takewhile
 
+from hsgate.core.outcome import Effect, effect_on
 from hsgate.core.schema import date_of, parse_timestamp
 from hsgate.core.text import appended, digest, turns_of
 from hsgate.core.writes import Fingerprint, Json, Kind, Mode, RemoteDocument, Write
@@ -62,8 +63,10 @@ def compose(run: Sequence[Write], stored: RemoteDocument | None, *, oversized: b
     submission = _compose(run, stored, oversized)
     items = submission.body["items"]
     once = replace(run[0], body=submission.body).applied_to(None)
-    alone = [digest(once), *([digest(appended(once, [once]))] if submission.fingerprint.twice else [])]
-    marks = replace(submission.fingerprint, alone=alone, date=date_of(items[0]["timestamp"]))
+    marks = replace(submission.fingerprint, alone=[digest(once)], date=date_of(items[0]["timestamp"]))
+    if marks.twice:
+        twice = appended(once, [once])
+        marks = replace(marks, alone=[*marks.alone, digest(twice)], steps=[*marks.steps, len(twice) - len(once)])
     return Submission(submission.body, marks)
 
 
@@ -71,7 +74,7 @@ def _compose(run: Sequence[Write], stored: RemoteDocument | None, oversized: boo
     head = run[0]
     before = stored.text if stored else None
     if head.landed and before:
-        return _replace(run, stored, _without_second_copy(before, run, head.landed))
+        return _replace(run, stored, _with_one_copy(before, run, head.landed))
     if not isinstance(head.items[0]["content"], str) or head.kind is not Kind.RETAIN:
         return Submission(head.body, _fingerprint(head.mode, stored, head.applied_to(before)))
 
@@ -143,17 +146,19 @@ def _body(run: Sequence[Write], stored: RemoteDocument | None, text: str, mode: 
 
 
 def _fingerprint(mode: Mode, stored: RemoteDocument | None, after: str, added: str | None = None) -> Fingerprint:
+    twice = appended(after, [added]) if added else None
     return Fingerprint(
         after=digest(after),
         length=len(after),
         before=(stored.digest if stored else digest("")) if mode is Mode.APPEND else None,
-        twice=digest(appended(after, [added])) if added else None,
+        twice=twice and digest(twice),
+        steps=[len(twice) - len(after)] if twice else [],
     )
 
 
-def _without_second_copy(text: str, run: Sequence[Write], landed: Fingerprint) -> str:
-    """Hindsight runs an append again if it is stopped between storing it and marking it done."""
-    if digest(text) != landed.twice:
+def _with_one_copy(text: str, run: Sequence[Write], landed: Fingerprint) -> str:
+    """Hindsight runs an append again if it is stopped between storing it and marking it done, or retries its batch."""
+    if effect_on(text, landed) is not Effect.DOUBLED:
         return text
     own = appended(None, [write.texts[0] for write in run])
     guesses = (text[: landed.length], text[: landed.length - 1] + "]", own)

@@ -16,6 +16,7 @@ class Section(BaseModel):
 
 
 class DrainSettings(Section):
+    batch_seconds: Seconds = 60
     spacing_seconds: Seconds = 1
     submit_timeout_seconds: PositiveSeconds = 30
     op_poll_interval_seconds: PositiveSeconds = 1
@@ -30,6 +31,10 @@ class DrainSettings(Section):
     idle_seconds: PositiveSeconds | None = None
     settle_seconds: Seconds = 300
     max_age_seconds: PositiveSeconds | None = None
+
+    def poll_wait(self, elapsed: float) -> float:
+        """Short at first, so that a short operation does not cost a whole interval."""
+        return min(max(elapsed / 4, self.op_poll_interval_seconds / 16), self.op_poll_interval_seconds)
 
     def retry_wait(self, failures: int) -> float:
         """How long a document waits after its nth failure in a row."""

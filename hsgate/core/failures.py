@@ -34,9 +34,18 @@ def is_permanent(error: str) -> bool:
     return _PERMANENT.search(error) is not None
 
 
+def is_transient(error: str) -> bool:
+    return _TRANSIENT.search(error) is not None
+
+
+def came_before_storing(error: str) -> bool:
+    """The document that brought it on has stored nothing."""
+    return is_permanent(error) or "Fact extraction failed" in error
+
+
 def is_outage(error: str, models_answer: bool | None, documents_failing: int) -> bool:
     """Whether a failure is Hindsight's and not the write's. `models_answer` is None where that cannot be asked."""
-    signs = (bool(_TRANSIENT.search(error)), documents_failing >= _FAILURES_THAT_MEAN_OUTAGE)
+    signs = (is_transient(error), documents_failing >= _FAILURES_THAT_MEAN_OUTAGE)
     if models_answer is None:
         return any(signs)
     return not models_answer or all(signs)

@@ -1,5 +1,6 @@
 """How long an operation will take, learnt from those before it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 _CHUNK_BYTES = 3000  # Hindsight calls the model once for about this much text, however little there is.
@@ -43,6 +44,15 @@ class Forecast:
 
     def at_most(self, size: int) -> float:
         return self.expected(size) * (1.1 + self.shortfall)
+
+    def at_the_usual_rate(self, size: int) -> float:
+        """Seconds if all of an operation's time grew with its size, as it may for more than has been tried."""
+        return _chunks(size) * self.seconds / self.chunks
+
+
+def size_together(sizes: Iterable[int]) -> int:
+    """The size to forecast several documents by. Each takes a call of its own, however short it is."""
+    return sum(max(size, _CHUNK_BYTES) for size in sizes)
 
 
 def _chunks(size: float) -> float:

@@ -36,7 +36,7 @@ class OperationState(StrEnum):
     """Committed, and perhaps sent."""
     ACCEPTED = auto()
     OVERDUE = auto()
-    """It was still running at its deadline."""
+    """It was still running at its deadline, or Hindsight restarted under it."""
     IN_DOUBT = auto()
     """Hindsight does not show it running, but a worker there may yet store it."""
     ABANDONED = auto()

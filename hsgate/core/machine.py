@@ -4,7 +4,7 @@ The drain does one thing at a time. Each state names that thing, the shell does 
 comes and reports an event, and `advance` gives the next state.
 
     Choosing --Go--> Starting --Running--> Polling --Ended--> AwaitingFollowOn --Idle--> Choosing
-                                              `--past the deadline--> Postponing --Idle--> Choosing
+                                              `--stuck--> Postponing --Idle--> Choosing
 
 Nothing here needs to survive a crash. The queue records any operation that Hindsight may have,
 and Choosing resumes that before anything else.
@@ -18,7 +18,8 @@ from hsgate.core.drain_settings import DrainSettings
 from hsgate.core.policy import Go, Trigger, Wait, Work
 
 OVERDUE_BEFORE_COOLDOWN = 3
-_RECHECK_SECONDS = 60  # How long the drain polls an operation that is in doubt, or was overdue before.
+_WAIT_WHILE_IN_DOUBT = 60  # It may be using the model, so nothing else starts for this long.
+_RECHECK_SECONDS = 30  # For a postponed operation. If it fails, Hindsight would retry it after 60 s.
 _LONGEST_RETRY_AFTER = 3600
 
 
@@ -37,10 +38,15 @@ class Job:
 @dataclass(frozen=True, slots=True)
 class Running:
     overdue_before: bool = False
+    orphaned: bool = False
+    """Hindsight has restarted since a worker took it up, and will not finish it."""
 
 
+@dataclass(frozen=True, slots=True)
 class InDoubt:
     """It is not known to be running, but may yet land."""
+
+    seconds: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +56,8 @@ class Ended:
     caller: Caller
     since: float
     succeeded: bool
+    size: int | None = None
+    """Of what was really sent."""
 
 
 class Idle:
@@ -152,28 +160,27 @@ def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, ne
 
         case Starting(job), Running() | InDoubt():
             machine = replace(machine, last_started=machine.last_started if job.work.submitted else now)
-            return to(Polling(job), drain.op_poll_interval_seconds)
+            return to(Polling(job), drain.poll_wait(0))
 
-        case Polling(job), InDoubt() if now >= job.started + _RECHECK_SECONDS:
+        case Polling(job), InDoubt(seconds) if seconds >= _WAIT_WHILE_IN_DOUBT:
             return to(Postponing(job, now + _RECHECK_SECONDS, overdue=False))
-        case Polling(job), Running(overdue_before) if now >= job.started + min(
-            drain.op_deadline_seconds, _RECHECK_SECONDS if overdue_before else inf
-        ):
-            soon = now + drain.op_deadline_seconds
-            overdue = machine.overdue + (not overdue_before)
-            if overdue >= OVERDUE_BEFORE_COOLDOWN:
-                machine, overdue = replace(machine, cooldown_until=next_opening or soon), 0
-            machine = replace(machine, overdue=overdue)
-            until = soon if job.work.urgent else next_opening or soon
-            return to(Postponing(job, until, overdue=True, again=overdue_before))
-        case Polling(), Running() | InDoubt():
-            return to(state, drain.op_poll_interval_seconds)
+        case Polling(job), Running(overdue_before, orphaned) if overdue_before or orphaned:
+            return to(Postponing(job, now + _RECHECK_SECONDS, overdue=True, again=overdue_before))
+        case Polling(job), Running() if now >= job.started + drain.op_deadline_seconds:
+            machine = replace(machine, overdue=(machine.overdue + 1) % OVERDUE_BEFORE_COOLDOWN)
+            if not machine.overdue:
+                machine = replace(machine, cooldown_until=next_opening or now + drain.op_deadline_seconds)
+            return to(Postponing(job, now + _RECHECK_SECONDS, overdue=True))
+        case Polling(job), Running() | InDoubt():
+            return to(state, drain.poll_wait(now - job.started))
 
         case Starting(job) | Polling(job), Ended() as ended:
             machine = replace(machine, outages=0, overdue=0, last_started=max(machine.last_started, job.started))
             return to(AwaitingFollowOn(job, ended, now + drain.follow_on_deadline_seconds))
         case AwaitingFollowOn(deadline=deadline), Running() if now < deadline:
-            return to(state, drain.op_poll_interval_seconds)
+            return to(state, drain.poll_wait(now - deadline + drain.follow_on_deadline_seconds))
+        case Postponing(Job(trigger=Trigger.RESUMED)), Idle():
+            return to(Choosing())
         case AwaitingFollowOn() | Postponing(), Running() | Idle():
             machine = replace(machine, last_ended=now)
             return to(Choosing())

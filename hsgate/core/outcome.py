@@ -1,11 +1,14 @@
 """What became of an operation. While that is in doubt, its writes are never sent again."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from hsgate.core.text import digest
 from hsgate.core.times import epoch
 from hsgate.core.writes import Fingerprint, Json, RemoteDocument, Run
+
+_MOST_COPIES = 20
 
 
 class Status(Enum):
@@ -31,6 +34,9 @@ class Report:
     children: tuple[str, ...] = ()
     parked: dict[str, float] = field(default_factory=dict)
     """Children that have failed, each with the time at which Hindsight will try it again."""
+    running_since: float | None = None
+    """When a worker last showed a sign of it, if one has it."""
+    no_facts: bool = False
     carrier: str | None = None
     """The id under which Hindsight keeps it."""
     submitted_bytes: int = 0
@@ -60,10 +66,17 @@ def read_status(reply: Json) -> Report:
         status,
         error=next(filter(None, errors), f"Hindsight reports the operation as {said}."),
         extraction_errors=(reply.get("result_metadata") or {}).get("extraction_errors_count") or 0,
+        no_facts=(reply.get("result_metadata") or {}).get("unit_ids_count") == 0,
+        running_since=min(filter(None, map(running_since, children or [reply])), default=None),
         created_at=reply.get("created_at"),
         children=tuple(child["operation_id"] for child in children if "operation_id" in child),
         parked={c["operation_id"]: epoch(c["next_retry_at"]) for c in children if _is_parked(c)},
     )
+
+
+def running_since(operation: Json) -> float | None:
+    touched = operation.get("updated_at")
+    return epoch(touched) if touched and operation.get("status") == "processing" else None
 
 
 def _is_parked(child: Json) -> bool:
@@ -90,11 +103,26 @@ def effect_on(text: str | None, fingerprint: Fingerprint, known_digest: str | No
         return Effect.LANDED
     if fingerprint.before in (None, now):
         return Effect.ABSENT
-    if now == fingerprint.twice:
+    if now == fingerprint.twice or fingerprint.twice in set(_with_fewer_copies(text, fingerprint)):
         return Effect.DOUBLED
     # Somebody else has written too. If they only added to it, the expected text is how the document begins.
     start = text[: fingerprint.length]
     return Effect.LANDED if fingerprint.after in (digest(start), digest(start[:-1] + "]")) else Effect.UNCLEAR
+
+
+def _with_fewer_copies(text: str, fingerprint: Fingerprint) -> Iterator[str]:
+    """Digests of the text with its repeated ending taken off, a copy at a time.
+
+    Each of Hindsight's retries of a batch adds the batch's good appends again. The last character is left out
+    of the comparison, since it is the closing bracket of a conversation.
+    """
+    for step in fingerprint.steps:
+        shorter = text
+        for _ in range(_MOST_COPIES):
+            if len(shorter) <= 2 * step or shorter[-1 - step : -1] != shorter[-1 - 2 * step : -1 - step]:
+                break
+            shorter = shorter[: -1 - step] + shorter[-1]
+            yield digest(shorter)
 
 
 def is_redacted_form(stored: RemoteDocument, fingerprint: Fingerprint) -> bool:
@@ -108,7 +136,8 @@ def is_stored_by(stored: RemoteDocument | None, fingerprint: Fingerprint) -> boo
     if stored is None or not fingerprint.alone:  # Format 1 did not record enough to tell.
         return stored is not None
     own = (fingerprint.after, fingerprint.twice, *fingerprint.alone)
-    return stored.digest in own or is_redacted_form(stored, fingerprint)
+    found = (stored.digest, *_with_fewer_copies(stored.text or "", fingerprint))
+    return any(each in own for each in found) or is_redacted_form(stored, fingerprint)
 
 
 class Verdict(Enum):
@@ -123,6 +152,8 @@ class Verdict(Enum):
     """It may yet land. Poll it again later."""
     FAILED = auto()
     """It is over, and sending its writes again is safe."""
+    BLAMELESS = auto()
+    """As FAILED, but nothing shows that the fault was its own."""
     UNKNOWABLE = auto()
     """Nothing shows whether it landed. The operator must decide."""
 

@@ -33,6 +33,8 @@ class Work:
     submitted: bool = False
     """Hindsight may have it already, so the drain may only have to poll it."""
     bank_has_documents: bool = False
+    others: tuple[str, ...] = ()
+    """Further documents of the bank that may go in the same operation."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -172,8 +174,11 @@ def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
 
 
 def _fits(work: Work, window: Span, situation: Situation) -> bool:
-    if work.submitted or _goes_first(work, window, situation):
-        return True
+    return work.submitted or _goes_first(work, window, situation) or ends_in_window(work, situation)
+
+
+def ends_in_window(work: Work, situation: Situation) -> bool:
+    window = situation.schedule.current(situation.now)
     needed = _seconds_for(work, situation)
     if work.kind is not Kind.CONSOLIDATION and situation.drain.consolidate:
         # Leave time for the pending consolidations, this document's included.
@@ -182,7 +187,7 @@ def _fits(work: Work, window: Span, situation: Situation) -> bool:
         needed += sum(
             _seconds_for(Work(Kind.CONSOLIDATION, bank, size=size), situation) for bank, size in sizes.items()
         )
-    return situation.now + needed <= window.end
+    return window is not None and situation.now + needed <= window.end
 
 
 def _goes_first(work: Work, window: Span, situation: Situation) -> bool:
@@ -200,7 +205,7 @@ def _seconds_for(work: Work, situation: Situation) -> float:
     forecast = situation.forecasts.get(work.kind.label, Forecast())
     if work.kind is Kind.CONSOLIDATION and not forecast.weight:
         forecast = situation.forecasts.get(Kind.RETAIN.label, forecast)
-    return forecast.at_most(work.size)
+    return max(forecast.at_most(work.size), forecast.at_the_usual_rate(work.size) if work.others else 0)
 
 
 def _rank(go: Go, situation: Situation) -> tuple[int, bool, int]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import tzinfo
 from enum import StrEnum, auto
+from math import inf
 from typing import Any
 
 from hsgate.core.callers import Caller
@@ -19,6 +20,8 @@ class Kind(StrEnum):
 
     RETAIN = auto()
     """One item for a document. Only these merge."""
+    BATCH = auto()
+    """An operation that carries retains for several documents. No write is of this kind."""
     SAME_ID_BATCH = auto()
     """Several items with one id, which Hindsight takes only in a synchronous request."""
     NO_ID_BATCH = auto()
@@ -76,6 +79,8 @@ class Fingerprint:
     """What it stores if the document is deleted first, when it is run once and when twice."""
     date: str | None = None
     """Its timestamp, by which its text is known even when Hindsight has redacted it."""
+    steps: Sequence[int] = ()
+    """The characters that each further copy of an append adds, to the stored text and to `alone`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +133,7 @@ class Run:
     document: str
     fingerprint: Fingerprint
     writes: int = 1
+    size: int = 0
     attempts: int = 0
     """That its first write has spent."""
     failures: int = 0
@@ -157,6 +163,11 @@ class Operation:
 
     def seconds_in_doubt(self, now: float) -> float:
         return 0 if self.in_doubt_since is None else now - self.in_doubt_since
+
+    @property
+    def released(self) -> bool:
+        """The operator has had it cancelled, and no worker can have it any more."""
+        return self.in_doubt_since == -inf
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ from hsgate.drain.reconciler import Reconciler
 from hsgate.drain.submitter import Submitter
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import KeyRefused
+from hsgate.hindsight.server_info import ServerInfo
 from hsgate.store import operations
 from hsgate.store.database import Database
 from hsgate.telemetry import logs
@@ -28,26 +29,27 @@ class Delivery:
     kinds: Mapping[Kind, RetainKind]
     submitter: Submitter
     reconciler: Reconciler
+    server: ServerInfo
     clock: Clock
 
     async def start(self, work: Work, allowed: Callable[[], bool]) -> Event:
         """`allowed` is asked at the last moment, since a window can close while the request is being prepared."""
         return await self._unless_key_refused(work, self._start(work, allowed))
 
-    async def poll(self, work: Work) -> Event:
-        return await self._unless_key_refused(work, self._resume(work))
+    async def poll(self, work: Work, allowed: Callable[[], bool]) -> Event:
+        return await self._unless_key_refused(work, self._resume(work, allowed))
 
     async def postpone(self, work: Work, until: float, *, overdue: bool = False) -> None:
         await self.database.write(operations.postpone, work.bank, work.document, until, overdue=overdue)
 
     async def _start(self, work: Work, allowed: Callable[[], bool]) -> Event:
         earlier = await self.database.read(operations.find, work.bank, work.document)
-        if earlier and (event := await self._poll(earlier)):
+        if earlier and (event := await self._poll(earlier, allowed)):
             return event
 
         async with AsyncExitStack() as locked:
             await locked.enter_async_context(self.banks.lock(work.bank))
-            request = await self.submitter.prepare(work.bank, work.document)
+            request = await self.submitter.prepare(work)
             if request is None or not await self.submitter.commit(request):
                 return Idle()
             if not allowed():
@@ -57,27 +59,28 @@ class Delivery:
             if kind.synchronous:  # It takes as long as the model does, which is too long to hold the bank.
                 await locked.aclose()
             report = await self.submitter.submit(request, kind)
-        return await self._judge(request.operation, report) or Idle()
+        return await self._judge(request.operation, report, allowed) or Idle()
 
-    async def _resume(self, work: Work) -> Event:
+    async def _resume(self, work: Work, allowed: Callable[[], bool]) -> Event:
         operation = await self.database.read(operations.find, work.bank, work.document)
-        if operation and (event := await self._poll(operation)):
+        if operation and (event := await self._poll(operation, allowed)):
             return event
         if operation:  # Sending it is a new start, which the policy must allow.
             await self.postpone(work, self.clock.seconds())
         return Idle()
 
-    async def _poll(self, operation: Operation) -> Event | None:
+    async def _poll(self, operation: Operation, allowed: Callable[[], bool]) -> Event | None:
         """None if Hindsight has never heard of the operation."""
         report = await self.kinds[operation.kind].poll(operation)
         if report.status is not Status.MISSING and operation.state is OperationState.PREPARED:
             await self.submitter.acknowledge(operation, 0)  # The reply to its submit was lost.
-        return await self._judge(operation, report)
+        return await self._judge(operation, report, allowed)
 
-    async def _judge(self, operation: Operation, report: Report) -> Event | None:
+    async def _judge(self, operation: Operation, report: Report, allowed: Callable[[], bool]) -> Event | None:
         if report.status is Status.RUNNING:
-            return Running(overdue_before=operation.state is OperationState.OVERDUE)
-        return await self.reconciler.judge_and_record(operation, report, self.kinds[operation.kind])
+            orphaned = await self.server.has_restarted_since(report.running_since)
+            return Running(overdue_before=operation.state is OperationState.OVERDUE, orphaned=orphaned)
+        return await self.reconciler.judge_and_record(operation, report, self.kinds[operation.kind], allowed)
 
     async def _unless_key_refused(self, work: Work, step: Coroutine[Any, Any, Event]) -> Event:
         try:

@@ -15,9 +15,9 @@ from hsgate.core import machine as m
 from hsgate.core.errors import StoreUnavailable
 from hsgate.core.policy import Situation, WaitReason, Work
 from hsgate.core.writes import Kind
+from hsgate.drain.follow_on import FollowOn
 from hsgate.drain.scheduler import Scheduler
 from hsgate.drain.telemetry import DrainTelemetry
-from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import Unavailable
 from hsgate.telemetry import logs
 
@@ -26,7 +26,7 @@ _LONGEST_TICK = 5
 
 class Worker(Protocol):
     async def start(self, work: Work, allowed: Callable[[], bool]) -> m.Event: ...
-    async def poll(self, work: Work) -> m.Event: ...
+    async def poll(self, work: Work, allowed: Callable[[], bool]) -> m.Event: ...
     async def postpone(self, work: Work, until: float, *, overdue: bool) -> None: ...
 
 
@@ -36,7 +36,7 @@ class Drain(Service):
 
     scheduler: Scheduler
     workers: Mapping[Kind, Worker]
-    hindsight: Hindsight
+    follow_on: FollowOn
     settings: Callable[[], Settings]
     clock: Clock
     telemetry: DrainTelemetry
@@ -130,7 +130,7 @@ class Drain(Service):
             if isinstance(state, m.AwaitingFollowOn | m.Postponing) and not self.job:
                 self.telemetry.job_ended(state, self.scheduler.schedule.current(state.job.started))
                 if isinstance(state, m.AwaitingFollowOn) and isinstance(event, m.Idle) and state.ended.succeeded:
-                    await self.scheduler.learn(state.job)
+                    await self.scheduler.learn(state.job, state.ended.size)
         except Exception as error:  # Nothing may stop the drain for good.
             if not isinstance(error, CancelledError | StoreUnavailable):
                 logs.crash("drain_error", error)
@@ -157,13 +157,11 @@ class Drain(Service):
             case m.Starting(job):
                 return await self.workers[job.work.kind].start(job.work, lambda: self.scheduler.still_allows(job))
             case m.Polling(job):
-                return await self.workers[job.work.kind].poll(job.work)
+                return await self.workers[job.work.kind].poll(job.work, lambda: self.scheduler.still_allows(job))
             case m.Postponing(job, until, overdue):
                 await self.workers[job.work.kind].postpone(job.work, until, overdue=overdue)
                 return m.Idle()
-            case m.AwaitingFollowOn(job, ended):
-                try:
-                    running = await self.hindsight.follow_on_running(ended.caller, job.work.bank, ended.since)
-                except KeyRefused:  # A key may be allowed to retain, yet not to list operations.
-                    running = False
+            case m.AwaitingFollowOn(job, ended, deadline):
+                overdue = self.clock.seconds() >= deadline and self.settings().drain.follow_on_deadline_seconds > 0
+                running = await self.follow_on.is_running(ended.caller, job.work.bank, ended.since, overdue=overdue)
                 return m.Running() if running else m.Idle()

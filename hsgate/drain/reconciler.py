@@ -1,24 +1,27 @@
 """The second half of a delivery: judge an operation that is not running, and record that in the queue."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from sqlite3 import Connection
 
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.core.failures import SetAside, after_failure, is_outage, is_permanent
+from hsgate.core.forecast import size_together
 from hsgate.core.machine import Ended, Event, Idle, InDoubt, Running
 from hsgate.core.outcome import Report, Status, Verdict
 from hsgate.core.text import clean
 from hsgate.core.times import epoch
-from hsgate.core.writes import Operation, Run
+from hsgate.core.writes import Kind, Operation, Run
 from hsgate.drain.kinds.retain import RetainKind
 from hsgate.drain.revocations import Revocations
+from hsgate.drain.scheduler import Scheduler
 from hsgate.drain.telemetry import DrainTelemetry
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.client import Hindsight
+from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import Unavailable
-from hsgate.store import operations, pending_consolidations
+from hsgate.store import no_facts, operations, pending_consolidations
 from hsgate.store.database import Database
 from hsgate.telemetry import logs
 
@@ -34,13 +37,17 @@ class Reconciler:
     settings: Callable[[], Settings]
     clock: Clock
     telemetry: DrainTelemetry
+    scheduler: Scheduler
     _failing: set[tuple[str, str]] = field(default_factory=set)
     """Documents that have failed since the last success."""
 
-    async def judge_and_record(self, polled: Operation, report: Report, kind: RetainKind) -> Event | None:
-        """None if the operation is yet to be sent."""
-        # Asked before the bank is locked, since it takes a call to the model.
-        outage = report.status is Status.FAILED and await self._is_outage(polled, report)
+    async def judge_and_record(
+        self, polled: Operation, report: Report, kind: RetainKind, allowed: Callable[[], bool]
+    ) -> Event | None:
+        """None if the operation is yet to be sent. The model is asked nothing unless that is `allowed`."""
+        outage = False
+        if report.status is Status.FAILED and Verdict.FAILED in await self._verify(polled, report, kind):
+            outage = await self._is_outage(polled, report, allowed)  # The bank is not locked for a call to the model.
         async with self.banks.lock(polled.bank):
             operation = await self.database.read(operations.load, polled.id)  # Its caller may have deleted or patched.
             if operation is None:
@@ -48,41 +55,72 @@ class Reconciler:
             verdicts = await self._verify(operation, report, kind)
             if Verdict.UNSENT in verdicts:
                 return None
-            if report.status in (Status.FAILED, Status.STOPPING) and Verdict.IN_DOUBT not in verdicts:
+            if report.status is Status.FAILED or (
+                report.status is Status.STOPPING and Verdict.IN_DOUBT not in verdicts
+            ):
                 await self.database.write(operations.abandon, operation, clean(report.error[:2000]))
                 if not await kind.abandon(operation, report):
                     return Running()
-                # Until that moment, somebody could have run it again.
+                # Until that moment, somebody could have run it again. Hindsight no longer knows it by its id.
+                report = replace(report, carrier=None)
                 verdicts = await self._verify(operation, replace(report, status=Status.FAILED), kind)
-            for run, verdict in zip(operation.runs, verdicts, strict=True):
-                if verdict is not Verdict.IN_DOUBT:
-                    await self._repeat_changes(operation, run, report, kind)
-                    set_aside = await self.database.write(self._record, operation, run, verdict, report, outage)
-                    self.telemetry.run_ended(operation, run, verdict, report, set_aside=set_aside)
-                elif operation.in_doubt_since is None:
-                    await self.database.write(operations.mark_in_doubt, operation, self.clock.seconds())
-                    logs.warn("operation_unsure", id=operation.id, bank=run.bank, document=run.document)
-        if Verdict.IN_DOUBT in verdicts:
-            return InDoubt()
-
-        self.telemetry.operation_ended(operation, verdicts, report)
+            if operation.in_doubt_since is None or Verdict.BLAMELESS in verdicts:
+                self.scheduler.note_verdicts(verdicts, report)
+            await self._settle(operation, verdicts, report, kind, outage)
+        await self._count_without_facts(operation, verdicts, report)
         if Verdict.DELIVERED in verdicts:
             self._failing.clear()
+        if Verdict.IN_DOUBT in verdicts:
+            return InDoubt(operation.seconds_in_doubt(self.clock.seconds()))
+
+        self.telemetry.operation_ended(operation, verdicts, report)
         if outage:
             raise Unavailable("its models do not answer")
         since = epoch(report.created_at) if report.created_at else self.clock.to_wall(operation.opened_at)
-        return Ended(operation.caller, since, succeeded=set(verdicts) == {Verdict.DELIVERED})
+        succeeded = report.status is not Status.FAILED and set(verdicts) == {Verdict.DELIVERED}
+        return Ended(operation.caller, since, succeeded, size_together(run.size for run in operation.runs))
 
     async def _verify(self, operation: Operation, report: Report, kind: RetainKind) -> list[Verdict]:
-        return [await kind.verify(operation, run, report, self.clock.seconds()) for run in operation.runs]
+        verdicts = await kind.verify_all(operation, report, self.clock.seconds())
+        return [Verdict.BLAMELESS if operation.released and each is Verdict.FAILED else each for each in verdicts]
 
-    async def _is_outage(self, operation: Operation, report: Report) -> bool:
+    async def _is_outage(self, operation: Operation, report: Report, allowed: Callable[[], bool]) -> bool:
         if is_permanent(report.error):
             return False
         self._failing.add((operation.bank, operation.runs[0].document))
-        deadline = self.settings().drain.op_deadline_seconds
-        models_answer = await self.hindsight.models_answer(operation.caller, operation.bank, deadline)
+        deadline, models_answer = self.settings().drain.op_deadline_seconds, None
+        if allowed():
+            models_answer = await self.hindsight.models_answer(operation.caller, operation.bank, deadline)
         return is_outage(report.error, models_answer, len(self._failing))
+
+    async def _settle(
+        self, operation: Operation, verdicts: Sequence[Verdict], report: Report, kind: RetainKind, outage: bool
+    ) -> None:
+        """In one transaction, since a batch's verdicts depend on which of its runs are left."""
+        settled = [pair for pair in zip(operation.runs, verdicts, strict=True) if pair[1] is not Verdict.IN_DOUBT]
+        for run, _ in settled:
+            await self._repeat_changes(operation, run, report, kind)
+
+        def record(db: Connection) -> list[bool]:
+            if len(settled) < len(verdicts):
+                operations.mark_in_doubt(db, operation, self.clock.seconds())
+            return [self._record(db, operation, run, verdict, report, outage) for run, verdict in settled]
+
+        if settled or operation.in_doubt_since is None:
+            for (run, verdict), set_aside in zip(settled, await self.database.write(record), strict=True):
+                self.telemetry.run_ended(operation, run, verdict, report, set_aside=set_aside)
+        for run, verdict in zip(operation.runs, verdicts, strict=True):
+            if verdict is Verdict.IN_DOUBT and operation.in_doubt_since is None:
+                logs.warn("operation_unsure", id=operation.id, bank=run.bank, document=run.document)
+
+    async def _count_without_facts(self, operation: Operation, verdicts: Sequence[Verdict], report: Report) -> None:
+        names = [run.document for run, each in zip(operation.runs, verdicts, strict=True) if each is Verdict.DELIVERED]
+        if not (report.no_facts or operation.kind is Kind.BATCH):  # Hindsight counts facts only for the whole.
+            return
+        with suppress(Unavailable, KeyRefused):  # They have been delivered all the same.
+            if empty := await self.hindsight.without_facts(operation.caller, operation.bank, names):
+                await self.database.write(no_facts.add, operation.bank, empty, self.clock.wall())
+                self.telemetry.gave_no_facts(operation.bank, empty)
 
     async def _repeat_changes(self, operation: Operation, run: Run, report: Report, kind: RetainKind) -> None:
         """Delete or patch again what the caller deleted or patched while the operation was under way."""
@@ -104,6 +142,8 @@ class Reconciler:
                     pending_consolidations.add(db, run.bank, operation.caller, size, self.clock.seconds())
             case Verdict.DISCARD:
                 operations.withdraw(db, [run], now)
+            case Verdict.BLAMELESS:
+                operations.requeue(db, run, now)
             case Verdict.REPAIR:
                 operations.require_repair(db, run, now)
             case Verdict.UNKNOWABLE:

@@ -16,6 +16,11 @@ from hsgate.store import operations
 from hsgate.store.database import Database
 
 
+def _shows_no_end(operation: Operation, report: Report) -> bool:
+    """Then a run's text, which is being deleted, is the only sign that will ever come of its having landed."""
+    return report.status in (Status.MISSING, Status.STOPPING) or operation.state is OperationState.ABANDONED
+
+
 @dataclass(kw_only=True)
 class Revocations:
     database: Database
@@ -45,7 +50,7 @@ class Revocations:
                     with suppress(KeyRefused):  # It is the drain's to deal with, and no fault of this reader's.
                         report = await self.kinds[operation.kind].poll(operation)
                         landed = [run for run in revoked if await self.delete_again(operation, run, report)]
-                        if landed and report.status in (Status.MISSING, Status.STOPPING):  # No other sign will come.
+                        if landed and _shows_no_end(operation, report):
                             await self.database.write(operations.withdraw, landed, self.clock.wall())
 
     async def ended_operations(self, caller: Caller, bank: str) -> list[str]:
@@ -54,8 +59,8 @@ class Revocations:
         for operation in await self.database.read(operations.in_bank, bank):
             if operation.caller == caller and operation.state is not OperationState.PREPARED:
                 with suppress(KeyRefused):
-                    report = await self.kinds[operation.kind].poll(operation)
-                    ended += [operation.id] if report.status in (Status.DONE, Status.FAILED) else []
+                    kind = self.kinds[operation.kind]
+                    ended += [operation.id] if kind.is_over(await kind.poll(operation)) else []
         return ended
 
     async def discard(self, ended: Sequence[str]) -> None:

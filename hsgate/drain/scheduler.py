@@ -1,15 +1,17 @@
 """Owns the schedule, the busy signals and the forecasts, and builds the situation that the drain and status share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from math import inf
 
 from hsgate.clock import Clock
-from hsgate.config.settings import Settings
-from hsgate.core import policy
+from hsgate.config.settings import Settings, Signal
+from hsgate.core import batches, policy
 from hsgate.core.busy import FREE_GPU, Gpu, Traffic
 from hsgate.core.forecast import Forecast
 from hsgate.core.machine import Job, Machine
+from hsgate.core.outcome import Report, Verdict
 from hsgate.core.policy import Demand, Go, Situation, Trigger, Wait, WaitReason
 from hsgate.core.windows import Schedule
 from hsgate.core.writes import Kind
@@ -21,6 +23,8 @@ from hsgate.store.database import Database
 from hsgate.telemetry import logs
 
 _OUTAGES_THAT_END_A_FLUSH = 6  # Or it would start again by itself, in the middle of some later day.
+_OFF_PEAK = (Trigger.WINDOW, Trigger.IDLE)
+_READ_WHEN_EMPTY_SECONDS = 60
 
 
 @dataclass(kw_only=True)
@@ -31,7 +35,9 @@ class Scheduler:
     settings: Callable[[], Settings]
     clock: Clock
     forecasts: dict[str, Forecast] = field(default_factory=dict)
-    readings: list[signals.Reading] = field(default_factory=list)
+    batch_limit: int = batches.MOST_DOCUMENTS
+    _readings: list[signals.Reading] = field(default_factory=list)
+    _windows_read_at: float = -inf
     _traffic: Traffic = field(default_factory=Traffic)
     _gpu: Gpu = field(default_factory=Gpu)
     _demands: list[Demand] = field(default_factory=list)
@@ -39,7 +45,15 @@ class Scheduler:
 
     @property
     def schedule(self) -> Schedule:
-        return replace(self.settings().schedule, skew=self.clock.skew)
+        """A window that waits for a signal is in it while that signal holds."""
+        settings = self.settings()
+        holding = [each.signal for each in self.readings(settings.window_signals) if each.holds]
+        windows = tuple(window.times for window in settings.windows if not window.when or window.when in holding)
+        return Schedule(windows, settings.schedule.zone, self.clock.skew)
+
+    def readings(self, wanted: Sequence[Signal]) -> list[signals.Reading]:
+        """The last of each, for those that have been read."""
+        return [reading for signal in wanted for reading in self._readings if reading.signal == signal]
 
     async def load(self) -> None:
         for label in {kind.label for kind in Kind}:
@@ -83,7 +97,7 @@ class Scheduler:
         )
 
     async def next(self, machine: Machine) -> Go | Wait:
-        """What to do now. The probes are asked only when they alone stand between some work and its start."""
+        """What to do now. The busy signals are read only when they alone stand between some work and its start."""
         flushes, now = self.controls.flushes, self.clock.seconds()
         found = await self.database.read(backlog.candidates, now, flushes, list(self._demands), self._turns)
         if found.in_flight:
@@ -94,13 +108,24 @@ class Scheduler:
         await self.controls.end_flushes([s for s in flushes if not any(policy.is_flushing(w, [s]) for w in ready)])
 
         answer = policy.choose(found.documents, replace(situation, gpu=FREE_GPU))
-        if isinstance(answer, Go) and answer.trigger in (Trigger.WINDOW, Trigger.IDLE) and self.settings().busy:
-            await self._read_probes()
-            answer = policy.choose(found.documents, await self.situation(machine))
+        if (isinstance(answer, Wait) or answer.trigger in _OFF_PEAK) and await self._read_if_due(bool(ready)):
+            situation = await self.situation(machine)
+            answer = policy.choose(found.documents, replace(situation, gpu=FREE_GPU))
+        if isinstance(answer, Go) and answer.trigger in _OFF_PEAK and self.settings().busy:
+            readings = await self._read(self.settings().busy)
+            busy, failed = any(each.busy for each in readings), any(each.error for each in readings)
+            self._gpu = self._gpu.sampled(self.clock.seconds(), busy=busy, failed=failed)
+            situation = await self.situation(machine)
+            answer = policy.choose(found.documents, situation)
         elif isinstance(answer, Wait) and answer.reason not in (WaitReason.SPACING, WaitReason.RECALL):
-            self._gpu = Gpu()  # The probes are not being read, so their last readings go stale.
+            self._gpu = Gpu()  # The signals are not being read, so their last readings go stale.
         if isinstance(answer, Go):
             self._turns = policy.after_turn(self._turns, answer.work.bank)
+        if isinstance(answer, Go) and answer.work.kind is Kind.RETAIN:
+            others = await self.database.read(
+                backlog.batchable, answer.work, list(self._demands), now, self.batch_limit - 1
+            )
+            answer = batches.fill(answer, others, situation)
         return answer
 
     async def explain(self, situation: Situation) -> Go | Wait:
@@ -119,20 +144,37 @@ class Scheduler:
             return True
         if job.trigger is Trigger.FLUSH or self.controls.paused:
             return False
-        return job.trigger is not Trigger.WINDOW or self.schedule.current(self.clock.seconds()) is not None
+        return (
+            job.trigger not in (Trigger.WINDOW, Trigger.RESUMED)
+            or self.schedule.current(self.clock.seconds()) is not None
+        )
 
-    async def learn(self, job: Job) -> None:
+    def note_verdicts(self, verdicts: Sequence[Verdict], report: Report) -> None:
+        self.batch_limit = batches.next_limit(self.batch_limit, verdicts, report)
+
+    async def learn(self, job: Job, size: int | None) -> None:
         label, seconds = job.work.kind.label, self.clock.seconds() - job.started
         if job.undisturbed:
-            self.forecasts[label] = self.forecasts[label].learn(job.work.size, seconds)
+            self.forecasts[label] = self.forecasts[label].learn(size or job.work.size, seconds)
             await self.database.write(meta.put, f"{label}_forecast", asdict(self.forecasts[label]))
 
-    async def _read_probes(self) -> None:
-        before = {reading.probe.model_dump_json(): reading.error for reading in self.readings}
-        self.readings = await signals.read_all(self.http, self.settings().busy)
-        for reading in self.readings:
-            if reading.error != before.get(reading.probe.model_dump_json()):
-                event = "probe_failed" if reading.error else "probe_back"
-                logs.warn(event, metric=reading.probe.metric, cause=reading.error)
-        busy, failed = any(r.busy for r in self.readings), any(r.error for r in self.readings)
-        self._gpu = self._gpu.sampled(self.clock.seconds(), busy=busy, failed=failed)
+    async def _read_if_due(self, work_waits: bool) -> bool:
+        """The windows' signals, and any signal that has never been read, so that a fault in it shows at once."""
+        settings, now = self.settings(), self.clock.seconds()
+        due = [signal for signal in (*settings.busy, *settings.window_signals) if not self.readings([signal])]
+        if now >= self._windows_read_at + (
+            settings.drain.poll_interval_seconds if work_waits else _READ_WHEN_EMPTY_SECONDS
+        ):
+            self._windows_read_at = now
+            due += settings.window_signals
+        return bool(due and await self._read(due))
+
+    async def _read(self, wanted: Sequence[Signal]) -> list[signals.Reading]:
+        readings = await signals.read_all(self.http, wanted)
+        for reading in readings:
+            if reading.error != next((each.error for each in self.readings([reading.signal])), None):
+                logs.warn(
+                    "probe_failed" if reading.error else "probe_back", metric=reading.signal.name, cause=reading.error
+                )
+            self._readings = [reading, *(each for each in self._readings if each.signal != reading.signal)]
+        return readings

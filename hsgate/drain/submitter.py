@@ -7,8 +7,12 @@ from zoneinfo import ZoneInfo
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.core import coalesce
+from hsgate.core.bank_settings import BankSettings
+from hsgate.core.batches import can_share, common_part
 from hsgate.core.outcome import Report
-from hsgate.core.writes import Json, Mode, Operation, RemoteDocument, Run, Write, dated
+from hsgate.core.policy import Work
+from hsgate.core.text import text_of
+from hsgate.core.writes import Json, Kind, Mode, Operation, RemoteDocument, Run, Write, dated
 from hsgate.drain.kinds.retain import RetainKind
 from hsgate.hindsight import tokens
 from hsgate.hindsight.banks import Banks
@@ -20,6 +24,7 @@ from hsgate.telemetry import logs
 from hsgate.telemetry.metrics import Metrics
 
 _BYTES_PER_TOKEN_AT_MOST = 128  # The longest token in either vocabulary.
+_BYTES_PER_TOKEN_OF_PROSE = 6  # A little over the usual. It only bounds what is prepared for a batch.
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +35,11 @@ class _Share:
     submission: coalesce.Submission
     unchanged: bool
     """Its first write is back from being set aside or backed up, and the document has not changed since."""
+    can_share: bool
+
+    @property
+    def text(self) -> str:
+        return text_of(self.submission.body["items"][0]["content"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,26 +65,28 @@ class Submitter:
     clock: Clock
     metrics: Metrics
 
-    async def prepare(self, bank: str, document: str) -> Request | None:
+    async def prepare(self, work: Work) -> Request | None:
         """An operation that Hindsight never got keeps its id and its writes."""
-        if unsent := await self.database.read(operations.find, bank, document):
+        bank, unsent = work.bank, await self.database.read(operations.find, work.bank, work.document)
+        if unsent:
             queued = [await self.database.read(operations.writes_of, run) for run in unsent.runs if not run.revoked]
         else:
-            limit = self.settings().drain.max_append_tokens
-            queued = [await self.database.read(operations.first_writes, bank, document, limit)]
+            queued = [await self._first_writes(bank, work.document)]
         if not (queued and queued[0]):
             return None
         found = await self.banks.ensure_bank_of_queued(queued[0][0].caller, bank)
         if found.id != bank:  # It was an alias, and the writes have just been moved to the bank's own id.
             return None
-        queued = [[dated(write, ZoneInfo(found.settings.zone)) for write in writes] for writes in queued]
-        shares = [share for writes in queued if (share := await self._share(writes, unsent))]
+        shares = [share for writes in queued if (share := await self._share(writes, found.settings, unsent))]
         if len(shares) < len(queued):
             return None
+        if work.others and not unsent:
+            shares = await self._batch(shares[0], work.others, found.settings)
 
         newest, name = shares[-1].writes[-1], unsent.id if unsent else self.new_id()
+        kind = unsent.kind if unsent else Kind.BATCH if len(shares) > 1 else newest.kind
         runs = tuple(Run(name, bank, share.writes[0].document, share.submission.fingerprint) for share in shares)
-        operation = Operation(name, newest.kind, bank, newest.caller, runs, self.clock.seconds(), newest.traceparent)
+        operation = Operation(name, kind, bank, newest.caller, runs, self.clock.seconds(), newest.traceparent)
         return Request(operation, shares, first_try=not unsent)
 
     async def commit(self, request: Request) -> bool:
@@ -106,7 +118,30 @@ class Submitter:
         else:
             await self.database.write(operations.postpone, runs[0].bank, runs[0].document, self.clock.seconds())
 
-    async def _share(self, writes: list[Write], unsent: Operation | None) -> _Share | None:
+    async def _first_writes(self, bank: str, document: str) -> list[Write]:
+        return await self.database.read(
+            operations.first_writes, bank, document, self.settings().drain.max_append_tokens
+        )
+
+    async def _batch(self, first: _Share, others: Sequence[str], bank: BankSettings) -> list[_Share]:
+        """With those of the other documents that can go in the same request, within the limit on tokens."""
+        head, limit, shares = first.writes[0], self.settings().drain.max_append_tokens, [first]
+        room = limit * _BYTES_PER_TOKEN_OF_PROSE - len(first.text)
+        for document in others if first.can_share else ():
+            if room <= 0:
+                break
+            writes = await self._first_writes(head.bank, document)
+            if not writes or writes[0].operation or writes[0].caller.id != head.caller.id:
+                continue
+            share = await self._share(writes, bank, None)
+            if share and share.can_share and common_part(share.submission) == common_part(first.submission):
+                shares.append(share)
+                room -= len(share.text)
+        texts = [share.text for share in shares]
+        return shares[: max(await self._count_joined(texts, as_lines=True), 1)] if len(shares) > 1 else shares
+
+    async def _share(self, writes: list[Write], bank: BankSettings, unsent: Operation | None) -> _Share | None:
+        writes = [dated(write, ZoneInfo(bank.zone)) for write in writes]
         head, stored = writes[0], None
         if head.mode is Mode.APPEND or head.absent_since is not None:
             stored = await self.hindsight.document(head.caller, head.bank, head.document)
@@ -121,16 +156,19 @@ class Submitter:
         count = await self._count_within_limit(run, stored)
         run = run if unsent else run[: max(count, 1)]
         unchanged = head.absent_since is not None and not coalesce.has_changed_since(head, stored)
-        return _Share(run, coalesce.compose(run, stored, oversized=count < len(run)), unchanged)
+        submission = coalesce.compose(run, stored, oversized=count < len(run))
+        return _Share(run, submission, unchanged, can_share(head, submission, stored, screened=bank.screens_secrets))
 
     async def _count_within_limit(self, run: Sequence[Write], stored: RemoteDocument | None) -> int:
         """How many of the run's writes stay within the limit on an append's tokens."""
         if not coalesce.is_plain_append(run):
             return len(run)
+        return await self._count_joined([write.texts[0] for write in run], as_lines=coalesce.joins_as_lines(stored))
+
+    async def _count_joined(self, texts: Sequence[str], *, as_lines: bool) -> int:
         limit = self.settings().drain.max_append_tokens
-        texts, as_lines = [write.texts[0] for write in run], coalesce.joins_as_lines(stored)
         if len(coalesce.joined(texts, as_lines).encode()) <= limit:  # No token is shorter than a byte.
-            return len(run)
+            return len(texts)
         if len(texts[0]) > limit * _BYTES_PER_TOKEN_AT_MOST:
             return 0
         return await self.count_within_limit(texts, as_lines, limit).addTimeout(tokens.TIMEOUT_SECONDS, self.clock)

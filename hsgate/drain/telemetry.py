@@ -29,7 +29,7 @@ class DrainTelemetry:
         if isinstance(event, Wait) and event.reason not in (WaitReason.SPACING, self.waiting):
             self.waiting = event.reason
             logs.info("waiting", reason=event.reason, until=event.until and iso(round(self.clock.to_wall(event.until))))
-        elif self.waiting and job:
+        elif self.waiting and job and job.trigger is not Trigger.RESUMED:
             self.waiting = None
             logs.info("draining", why=job.trigger)
 
@@ -57,6 +57,11 @@ class DrainTelemetry:
         began, now, outcome = self.clock.to_wall(operation.opened_at), self.clock.wall(), worst.name.lower()
         self.tracer.record("hsgate.drain", operation.traceparent, began, now, bank=operation.bank, outcome=outcome)
 
+    def gave_no_facts(self, bank: str, documents: Sequence[str]) -> None:
+        self.metrics.no_facts.inc(len(documents))
+        for document in documents:
+            logs.info("no_facts", bank=bank, document=document)
+
     def job_ended(self, last: AwaitingFollowOn | Postponing, window: Span | None) -> None:
         """`window` is the one in which the job started."""
         job, work, now = last.job, last.job.work, self.clock.seconds()
@@ -66,11 +71,6 @@ class DrainTelemetry:
             self.metrics.overrun.inc(max(now - window.end, 0))
         if isinstance(last, AwaitingFollowOn):
             self.metrics.operation_seconds.labels(work.kind.label).observe(seconds)
-        elif last.overdue:
-            self.metrics.timed_out.inc(not last.again)
-            logs.warn(
-                "overdue",
-                bank=work.bank,
-                document=work.document or None,
-                until=iso(round(self.clock.to_wall(last.until))),
-            )
+        elif last.overdue and not last.again:
+            self.metrics.timed_out.inc()
+            logs.warn("overdue", bank=work.bank, document=work.document or None)

@@ -19,7 +19,6 @@ from hsgate.hindsight.http import HttpClient, Refused, Reply, Unavailable
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.multipart import MultipartBody
 
-_FOLLOW_ON = ("consolidation", "refresh_mental_model")
 _JSON = ("content-type", "application/json")
 
 
@@ -39,6 +38,7 @@ class Release:
     lists_by_time: bool = True
     searches_text: bool = True
     uploads: bool = True
+    documents_in_turn: bool = False
 
     @staticmethod
     def of(version_reply: Json) -> "Release":
@@ -50,6 +50,7 @@ class Release:
             content_blocks=number >= (0, 10, 0),
             lists_by_update=number >= (0, 9, 0),
             lists_by_time=number >= (0, 10, 1),
+            documents_in_turn=number < (0, 9, 0),
             searches_text=number >= (1, 1, 0),
             uploads=(version_reply.get("features") or {}).get("file_upload_api") is not False,
         )
@@ -138,7 +139,7 @@ class Hindsight:
         if (found := await self.get_operation(caller, bank, operation, timeout)) is None:
             return Report(Status.MISSING)
         for child in found.get("child_operations") or ():
-            if child.get("status") in ("pending", "cancelled"):  # Only its own record shows whether it is parked.
+            if child.get("status") in ("pending", "processing", "cancelled"):  # Only its own record has its times.
                 child |= await self.get_operation(caller, bank, child["operation_id"], timeout) or {}
         return replace(read_status(found), carrier=operation)
 
@@ -196,21 +197,24 @@ class Hindsight:
         if not reply.absent:
             self._checked(caller, reply)
 
-    async def follow_on_running(self, caller: Caller, bank: str, since: float) -> bool:
-        # One listing, newest first: asking for each status in turn could miss work that hands on to the next.
-        found = await self._get(caller, path_of(bank, "operations", query=[("limit", "100")])) or {}
-        now = self.clock.wall()
-        return any(
-            operation["task_type"] in _FOLLOW_ON
-            and operation["status"] in ("pending", "processing")
-            and epoch(operation["created_at"]) >= since
-            and not (operation.get("next_retry_at") and epoch(operation["next_retry_at"]) > now)
-            for operation in found.get("operations", ())
-        )
+    async def latest_operations(self, caller: Caller, bank: str, status: str | None = None) -> list[Json]:
+        query = [("limit", "100"), *([("status", status)] if status else [])]
+        return list((await self._get(caller, path_of(bank, "operations", query=query)) or {}).get("operations", ()))
+
+    async def without_facts(self, caller: Caller, bank: str, documents: Sequence[str]) -> list[str]:
+        """Those of the documents that have no facts. Most of a batch that has just been stored is listed first."""
+        page = len(documents) > 1 and await self.list_documents(caller, bank, [("limit", str(2 * len(documents)))])
+        listed = {row["id"]: row for row in (page or {}).get("items", ())}
+        rows = [listed.get(name) or await self.get_document(caller, bank, name) for name in documents]
+        return [row["id"] for row in rows if row and row.get("memory_unit_count") == 0]
 
     async def needs_consolidating(self, caller: Caller, bank: str) -> bool:
-        config = (await self._get(caller, path_of(bank, "config")) or {}).get("config", {})
-        return config.get("enable_auto_consolidation") is False and config.get("enable_observations") is not False
+        """Where the bank's settings cannot be read, it is taken to need it: with nothing to do, that costs nothing."""
+        reply = await self.call_as(caller, "GET", path_of(bank, "config"))
+        if reply.absent or reply.status == 403:
+            return "not found" not in str(reply.json().get("detail"))
+        config = self._checked(caller, reply).json().get("config", {})
+        return config.get("enable_auto_consolidation") is not True and config.get("enable_observations") is not False
 
     async def consolidate(self, caller: Caller, bank: str) -> str:
         reply = self._checked(caller, await self.call_as(caller, "POST", path_of(bank, "consolidate"), b"{}"))

@@ -7,6 +7,7 @@ import json
 import re
 import uuid
 from contextlib import suppress
+from math import inf
 from urllib.parse import quote, unquote, urlsplit
 
 from hsgate.core.callers import ANYONE
@@ -19,6 +20,7 @@ from hsgate.telemetry import logs
 
 _CHECKS_BETWEEN_REFUSALS = 20
 _MOST_BASE_PATHS = 8
+_START_REMEMBERED_SECONDS = 10
 _TIMEOUT_SECONDS = 2  # Clients give up soon, and the last answer is nearly as good as a new one.
 
 
@@ -30,6 +32,7 @@ class ServerInfo:
         self._one_caller = one_caller
         self._base_paths = {"", unquote(urlsplit(hindsight.base_url).path)}
         self._checks = 0
+        self._started_at = self._started_asked = -inf
         self.last_good: bytes | None = None
         self.release = Release()
         self.reachable: bool | None = None
@@ -53,6 +56,19 @@ class ServerInfo:
             with suppress(StoreUnavailable):
                 await self._database.write(meta.put, "version", reply.body.decode())
         return reply
+
+    async def has_restarted_since(self, moment: float | None) -> bool:
+        """`moment` is by Hindsight's clock. False where its metrics do not say."""
+        now = self._hindsight.clock.seconds()
+        if moment is None:
+            return False
+        if now >= self._started_asked + _START_REMEMBERED_SECONDS:
+            self._started_asked = now
+            with suppress(Unavailable):
+                page = (await self._hindsight.call("GET", "/metrics", timeout=_TIMEOUT_SECONDS)).body
+                if found := re.search(rb"^process_start_time_seconds ([0-9.]+(e\+[0-9]+)?)$", page, re.MULTILINE):
+                    self._started_at = float(found[1])
+        return moment < self._started_at
 
     def is_base_path(self, prefix: str) -> bool:
         return prefix in self._base_paths

@@ -54,8 +54,10 @@ class DeliverFirst:
         if isinstance(answer, Go) or _is_brief(answer, situation.now):
             return None
         job = self.drain.job  # A pause does not stop the operation that is running.
-        running = job and answer.reason is WaitReason.PAUSED and demand.scope.covers(job.work.bank, job.work.document)
-        return None if running else _OBSTACLES.get(answer.reason)
+        running = job and any(
+            demand.scope.covers(job.work.bank, each) for each in (job.work.document, *job.work.others)
+        )
+        return None if running and answer.reason is WaitReason.PAUSED else _OBSTACLES.get(answer.reason)
 
 
 def _is_brief(wait: Wait, now: float) -> bool:

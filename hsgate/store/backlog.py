@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import inf
 from sqlite3 import Connection, Row
 
-from hsgate.core.lifecycle import OperationState
+from hsgate.core.lifecycle import OperationState, WriteState
 from hsgate.core.policy import TURNS_PER_ROUND, Demand, Work
 from hsgate.core.writes import Kind, Scope
 from hsgate.store import rows
@@ -15,9 +15,10 @@ _LOOKAHEAD = 32  # Documents in each bank among which to find one that fits.
 _LARGEST_MERGED_APPEND = 50_000  # About the bytes in 10,000 tokens of prose.
 
 _READY = "coalesce(not_before, 0) <= ?"
+_UNSENT_BATCH = f"(batch AND operations.state = '{OperationState.PREPARED}')"  # Its other documents need a window.
 # A deleted write whose operation is in doubt would hold a request up for an hour, most likely for nothing.
 _DEMANDED = f"""{rows.LIVE} AND seq <= ? AND coalesce(instr(?, caller), 1)
-    AND NOT ({rows.DELETED} AND operation IN (SELECT id FROM operations WHERE state = '{OperationState.IN_DOUBT}'))"""
+    AND NOT ({rows.DELETED} AND operation IN (SELECT id FROM operations WHERE in_doubt_since IS NOT NULL))"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,11 +49,12 @@ def candidates(
 
     resumed = (
         db.execute(
-            # Taking a deleted document out again costs the model nothing, and does not wait for a window.
-            f"""SELECT w.kind, r.bank, r.document FROM runs r CROSS JOIN operations o ON o.id = r.operation
+            # Polling a stuck operation, or taking a deleted document out again, does not wait for a window.
+            f"""SELECT w.kind, r.bank, r.document FROM runs r CROSS JOIN operations ON id = r.operation
             CROSS JOIN documents USING (bank, document)
-            CROSS JOIN writes w ON w.operation = o.id AND w.document = r.document AND w.{rows.LIVE}
-            WHERE polled OR (w.{rows.DELETED} AND {_READY}) ORDER BY polled DESC""",
+            CROSS JOIN writes w ON w.operation = id AND w.document = r.document AND w.{rows.LIVE}
+            WHERE polled OR ((w.{rows.DELETED} OR {rows.STUCK}) AND NOT {_UNSENT_BATCH} AND {_READY})
+            ORDER BY polled DESC""",
             (now,),
         ).fetchone()
         or db.execute(
@@ -60,6 +62,29 @@ def candidates(
         ).fetchone()
     )
     return Candidates(resumed and Work(Kind(resumed[0]), resumed[1], resumed[2], submitted=True), found)
+
+
+def batchable(db: Connection, first: Work, demands: Sequence[Demand], now: float, limit: int) -> list[Work]:
+    """The oldest documents that could share an operation with `first`. A write that has been blamed goes alone."""
+    able = f"""max_run IS NULL AND {_READY} AND EXISTS (
+        SELECT 1 FROM writes WHERE seq = first_seq AND kind = '{Kind.RETAIN}' AND state = '{WriteState.WAITING}'
+        AND NOT attempts AND caller = coalesce(?, caller))"""
+    head = db.execute(
+        f"""SELECT (SELECT caller FROM writes WHERE seq = first_seq) FROM documents
+            WHERE bank = ? AND document = ? AND {able}""",
+        (first.bank, first.document, now, None),
+    ).fetchone()
+    if head is None:
+        return []
+    condition = f"bank = ? AND document != ? AND {able} ORDER BY position LIMIT ?"
+    found = _documents(db, condition, first.bank, first.document, now, head[0], limit)
+    waiting = [demand for demand in demands if demand.callers is None or head[0] in demand.callers]
+    return [
+        replace(work, urgent=True)
+        if any(each.scope.covers(work.bank, work.document) and work.order <= each.up_to for each in waiting)
+        else work
+        for work in found
+    ]
 
 
 def demanded(db: Connection, demand: Demand, now: float) -> list[Work]:

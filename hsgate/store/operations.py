@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from math import inf
 from sqlite3 import Connection, Row
 
 from hsgate.core import lifecycle
@@ -31,15 +32,19 @@ def load(db: Connection, operation: str) -> Operation | None:
     writes = rows.select(db, Scope(), f"operation = ? AND {rows.LIVE}", operation)
     if not writes:
         return None
-    runs = []
+    runs, by_document = [], dict[str, list[Row]]()
+    for write in writes:
+        by_document.setdefault(write["document"], []).append(write)
     for run in db.execute(
-        "SELECT r.*, failures FROM runs r JOIN documents USING (bank, document) WHERE operation = ?", (operation,)
+        "SELECT r.*, failures FROM runs r JOIN documents USING (bank, document) WHERE operation = ? ORDER BY r.rowid",
+        (operation,),
     ):
-        if own := [write for write in writes if write["document"] == run["document"]]:
+        if own := by_document.get(run["document"]):
             runs.append(
                 Run(
                     *(operation, run["bank"], run["document"], Fingerprint(**json.loads(run["fingerprint"]))),
                     writes=len(own),
+                    size=sum(write["size"] for write in own),
                     attempts=own[0]["attempts"],
                     failures=run["failures"],
                     repair=bool(own[0]["landed"]),
@@ -48,8 +53,9 @@ def load(db: Connection, operation: str) -> Operation | None:
                 )
             )
     row, last = db.execute("SELECT * FROM operations WHERE id = ?", (operation,)).fetchone(), writes[-1]
+    kind = Kind.BATCH if row["batch"] else Kind(last["kind"])
     return Operation(
-        *(operation, Kind(last["kind"]), last["bank"], rows.caller_of(last), tuple(runs), row["opened_at"]),
+        *(operation, kind, last["bank"], rows.caller_of(last), tuple(runs), row["opened_at"]),
         traceparent=last["traceparent"],
         state=OperationState(row["state"]),
         in_doubt_since=row["in_doubt_since"],
@@ -60,6 +66,12 @@ def load(db: Connection, operation: str) -> Operation | None:
 
 def in_bank(db: Connection, bank: str) -> list[Operation]:
     names = db.execute("SELECT DISTINCT operation FROM runs WHERE bank = ?", (bank,)).fetchall()
+    return [operation for (name,) in names if (operation := load(db, name))]
+
+
+def stuck(db: Connection, limit: int = -1) -> list[Operation]:
+    """Those that the drain has moved on from, and that hold their documents."""
+    names = db.execute(f"SELECT id FROM operations WHERE {rows.STUCK} ORDER BY rowid LIMIT ?", (limit,)).fetchall()
     return [operation for (name,) in names if (operation := load(db, name))]
 
 
@@ -97,8 +109,8 @@ def begin(db: Connection, operation: Operation, writes: Sequence[Write], unchang
     if len(found := rows.numbered(db, [write.seq for write in writes], rows.allowing(Change.SUBMIT))) < len(writes):
         return False
     db.execute(
-        "INSERT INTO operations (id, opened_at) VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET polled = 1",
-        (operation.id, operation.opened_at),
+        "INSERT INTO operations (id, batch, opened_at) VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE SET polled = 1",
+        (operation.id, operation.kind is Kind.BATCH, operation.opened_at),
     )
     db.executemany(
         """INSERT INTO runs (operation, bank, document, fingerprint) VALUES (?, ?, ?, ?)
@@ -124,7 +136,13 @@ def note_remote(db: Connection, operation: Operation, remote: Json) -> None:
 
 
 def mark_in_doubt(db: Connection, operation: Operation, now: float) -> None:
-    db.execute("UPDATE operations SET in_doubt_since = ? WHERE id = ?", (now, operation.id))
+    db.execute("UPDATE operations SET in_doubt_since = coalesce(in_doubt_since, ?) WHERE id = ?", (now, operation.id))
+    _advance(db, operation, Change.DOUBT)
+
+
+def release(db: Connection, operation: Operation) -> None:
+    """Nothing more of it can land, so the drain may settle it at once."""
+    db.execute("UPDATE operations SET polled = 1, in_doubt_since = ? WHERE id = ?", (-inf, operation.id))
     _advance(db, operation, Change.DOUBT)
 
 
@@ -148,6 +166,12 @@ def refuse_key(db: Connection, bank: str, document: str, caller: str, reason: st
         for write in rows.select(db, Scope(bank, name), f"{rows.allowing(Change.REFUSE_KEY)} AND caller = ?", caller)
     ]
     return _set_aside(db, writes, Change.REFUSE_KEY, reason, now)
+
+
+def requeue(db: Connection, run: Run, now: float) -> None:
+    """For a run that has ended through no fault of its own."""
+    db.execute(f"UPDATE documents SET not_before = NULL WHERE {_DOCUMENT}", (run.bank, run.document))
+    withdraw(db, [run], now)
 
 
 def withdraw(db: Connection, runs: Sequence[Run], now: float) -> None:
@@ -189,7 +213,7 @@ def deliver(db: Connection, run: Run, now: float, extraction_errors: int, carrie
 def require_repair(db: Connection, run: Run, now: float) -> None:
     _update(db, run, "landed = ?", _json(run.fingerprint))
     db.execute(f"UPDATE documents SET max_run = NULL WHERE {_DOCUMENT}", (run.bank, run.document))
-    withdraw(db, [run], now)
+    requeue(db, run, now)
 
 
 def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAside, now: float) -> None:
@@ -237,9 +261,10 @@ def _set_aside(db: Connection, writes: Sequence[Row], change: Change, reason: st
 
 
 def _advance(db: Connection, operation: Operation, change: Change) -> None:
-    if lifecycle.allows(operation.state, change):
-        state = lifecycle.after(operation.state, change)
-        db.execute("UPDATE operations SET state = ? WHERE id = ?", (state, operation.id))
+    for (state,) in db.execute("SELECT state FROM operations WHERE id = ?", (operation.id,)).fetchall():
+        if lifecycle.allows(OperationState(state), change):
+            after = lifecycle.after(OperationState(state), change)
+            db.execute("UPDATE operations SET state = ? WHERE id = ?", (after, operation.id))
 
 
 def _update(db: Connection, run: Run, assignments: str, *values: object) -> None:

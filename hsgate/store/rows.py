@@ -24,6 +24,7 @@ def allowing(change: Change) -> str:
 
 
 LIVE, SET_ASIDE, DELETED = map(in_state, (lifecycle.LIVE, lifecycle.SET_ASIDE, lifecycle.DELETED))
+STUCK = f"(operations.state = '{lifecycle.OperationState.OVERDUE}' OR in_doubt_since IS NOT NULL)"
 SHOWN = in_state(state for state, names in lifecycle.NAMES.items() if names.operator)
 
 

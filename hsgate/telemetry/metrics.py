@@ -38,6 +38,7 @@ class Metrics:
         self.failed = counter("hindsight_gate_drain_failed_total", "Operations that failed or were refused.")
         self.timed_out = counter("hindsight_gate_drain_timeout_total", "Operations that outlived their deadline.")
         self.extraction_errors = counter("hindsight_gate_extraction_errors_total", "Errors in completed operations.")
+        self.no_facts = counter("hindsight_gate_documents_without_facts_total", "Delivered, and gave no facts.")
         self.consolidations = counter("hindsight_gate_consolidations_total", "Consolidations that the gate started.")
         self.accepted_bytes = counter("hindsight_gate_accepted_bytes_total", "Bytes of writes accepted.")
         self.submitted_bytes = counter("hindsight_gate_submitted_bytes_total", "Bytes of operations submitted.")

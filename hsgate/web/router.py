@@ -10,6 +10,7 @@ from twisted.web.resource import IResource
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.core.callers import ANYONE, Caller
+from hsgate.drain.kinds.consolidation import ConsolidationKind
 from hsgate.drain.scheduler import Scheduler
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
@@ -43,6 +44,7 @@ class Router:
     server: ServerInfo
     banks: Banks
     scheduler: Scheduler
+    consolidations: ConsolidationKind
     failed_reads: FailedReads
     settings: Callable[[], Settings]
     clock: Clock
@@ -123,6 +125,8 @@ class Router:
             self.banks.forget(target.bank or None)
         if status and target.bank and over_rest and method != "OPTIONS":  # A preflight needs no key.
             self.hindsight.keys.note(self._caller(request), status)
+        if target.entry.changes_facts and target.bank and status and status < 300:
+            Deferred.fromCoroutine(self.consolidations.add(self._caller(request), target.bank))
         if self.settings().monitoring.log_requests:
             logs.info("request", method=method, route=target.template, status=request.code, seconds=round(seconds, 4))
 

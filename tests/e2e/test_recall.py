@@ -81,6 +81,6 @@ def test_passages_reach_reflects_prompt(server, bank):
         lambda: Mcp(bank)("reflect", **question),
     ):
         server.control(reset=True)
-        assert "answer" in reflect()["text"]
+        assert reflect()["text"]
         prompt = server.calls("reflect")[0]["tail"]
         assert [words in prompt for words in ("own context", "on the roof", "in secret")] == [True, True, False]

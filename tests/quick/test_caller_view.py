@@ -329,7 +329,7 @@ def test_a_deleted_document_is_not_seen_between_its_landing_and_the_next_poll(pa
         ("GET", "/documents", None, lambda answer: answer.json()["total"]),
         ("POST", "/memories/recall", {"query": "unwanted"}, lambda answer: b"unwanted" in answer.body),
     ):
-        h = Harness(drain={"op_poll_interval_seconds": 50})
+        h = Harness(drain={"op_poll_interval_seconds": 500})
         h.replace("d", "unwanted")
         start(h, delay=10)
         h.bank("DELETE", path)

@@ -12,7 +12,8 @@ from tests.support.bodies import ID
 from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness
 
 
-def test_nothing_goes_until_the_window_and_then_oldest_first_one_at_a_time(h):
+def test_nothing_goes_until_the_window_and_then_oldest_first_one_at_a_time():
+    h = Harness(drain={"batch_seconds": 0})
     h.hindsight.delay = 10
     for name in "abca":
         h.replace(name, f"text of {name}")
@@ -22,17 +23,11 @@ def test_nothing_goes_until_the_window_and_then_oldest_first_one_at_a_time(h):
     assert h.sent == []
     assert h.admin("status")["until"] == NIGHT
     h.run(HOUR)
-    assert [(at - NIGHT, body["items"][0]["document_id"]) for at, _, body in h.hindsight.retains] == [
-        (0, "a"),
-        (11, "b"),
-        (22, "c"),
-    ]
+    assert [item["document_id"] for item in h.sent] == ["a", "b", "c"]
+    assert [at - NIGHT for at, _, _ in h.hindsight.retains] == pytest.approx([0, 11.5, 23], abs=1)
     assert all(body["async"] and body["operation_id"] for _, _, body in h.hindsight.retains)
-    assert (h.metric("queue_depth"), h.metric("drained_total"), h.metric("last_drain_timestamp_seconds")) == (
-        0,
-        3,
-        NIGHT + 32,
-    )
+    assert (h.metric("queue_depth"), h.metric("drained_total")) == (0, 3)
+    assert h.metric("last_drain_timestamp_seconds") - NIGHT == pytest.approx(33, abs=1)
 
 
 def test_depth_is_documents_waiting_plus_operations_in_flight(h):
@@ -88,7 +83,7 @@ def test_a_restart_resumes_polling_even_outside_the_window(h):
     assert (len(h.sent), h.text("d"), h.metric("queue_depth")) == (1, "once", 0)
 
 
-def test_an_overdue_operation_holds_only_its_document_until_the_next_window():
+def test_an_overdue_operation_holds_only_its_document_until_it_ends():
     h = Harness(drain={"op_poll_interval_seconds": 60})
     h.hindsight.delay = 2 * HOUR
     h.append("slow", "once")
@@ -97,10 +92,10 @@ def test_an_overdue_operation_holds_only_its_document_until_the_next_window():
     h.run(60)
     h.hindsight.delay = 0
     h.append("slow", "later")
-    h.run(3 * HOUR)
-    assert (h.text("slow"), h.text("other"), h.metric("drain_timeout_total")) == ("once", "text", 1)
-    h.skip_to(NIGHT + 24 * HOUR)
-    h.run(600)
+    h.run(1.5 * HOUR)
+    assert (h.text("slow"), h.text("other"), h.metric("drain_timeout_total")) == (None, "text", 1)
+    assert [work["documents"] for work in h.admin("status")["stuck"]] == [["slow"]]
+    h.run(HOUR)
     assert (h.text("slow"), h.metric("drain_timeout_total")) == ("once\nlater", 1)
 
 

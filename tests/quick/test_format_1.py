@@ -46,8 +46,9 @@ def polled(h):
 
 def drained(h):
     h.run(2500)
-    for caller in h.admin("callers")["items"]:
-        h.admin("retry", key="k", caller=caller["caller"])
+    for write in h.set_aside():
+        if write["document"] != "in doubt":  # That release gave up on it only in the flushes below.
+            h.admin("retry", key="k", write=write["write"])
     for _ in range(3):
         h.flush()
         h.run(300)

@@ -2,9 +2,7 @@
 
 import pytest
 
-from hsgate.config.settings import Probe
-from hsgate.drain.signals import reading_from
-from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness
+from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness, answer_with
 
 PROBE = {"url": "http://gpu/metrics", "metric": "vllm:num_requests_running", "above": 0}
 SHORT = [{"start": "01:00", "end": "01:10"}]
@@ -15,7 +13,7 @@ def gpu(h, running):
 
 
 def starts(h, since=0):
-    return [(at - since, body["items"][0]["document_id"]) for at, _, body in h.hindsight.retains]
+    return [(round(at - since), body["items"][0]["document_id"]) for at, _, body in h.hindsight.retains]
 
 
 def consolidations(h):
@@ -111,7 +109,8 @@ def test_one_that_fits_no_window_goes_first_when_one_opens():
     assert h.metric("overrun_seconds_total") == pytest.approx(300, abs=2)
 
 
-def test_a_busy_bank_does_not_crowd_out_the_others(h):
+def test_a_busy_bank_does_not_crowd_out_the_others():
+    h = Harness(drain={"batch_seconds": 0})
     for number in range(40):
         h.replace(f"d{number}", "text", bank="busy" if number % 2 else "also-busy")
     h.replace("late", "text", bank="quiet")
@@ -123,7 +122,7 @@ def test_it_waits_for_a_quiet_gpu_and_asks_only_when_there_is_work():
     h = Harness(windows=ALWAYS, busy=[PROBE])
     gpu(h, 2)
     h.run(600)
-    assert not [target for _, target, _ in h.wire.requests if target == PROBE["url"]]
+    assert [target for _, target, _ in h.wire.requests].count(PROBE["url"]) == 1, "once, to show a fault at the start"
     h.replace("a", "text")
     h.replace("b", "text")
     h.run(600)
@@ -131,7 +130,7 @@ def test_it_waits_for_a_quiet_gpu_and_asks_only_when_there_is_work():
     gpu(h, 0)
     freed = h.now
     h.run(60)
-    assert starts(h, freed) == [(35, "a"), (37, "b")]
+    assert starts(h, freed) == [(35, "a"), (36, "b")]
 
 
 def test_a_failing_probe_is_shown_and_does_not_stop_the_drain():
@@ -190,31 +189,6 @@ def test_a_document_that_is_replaced_all_day_still_ages():
     assert starts(h, began) == [(600, "session")]
 
 
-@pytest.mark.parametrize(
-    ("page", "metric", "labels", "value"),
-    [
-        (
-            "# TYPE llamacpp:requests_processing gauge\nllamacpp:requests_processing 1",
-            "llamacpp:requests_processing",
-            {},
-            1,
-        ),
-        (
-            'sglang:num_running_reqs{priority=""} 3\nsglang:num_running_reqs{priority="1"} 9',
-            "sglang:num_running_reqs",
-            {"priority": ""},
-            3,
-        ),
-        ('DCGM_FI_DEV_GPU_UTIL{gpu="0"} 5\nDCGM_FI_DEV_GPU_UTIL{gpu="1"} 80\n<junk>', "DCGM_FI_DEV_GPU_UTIL", {}, 80),
-        ("load_total 4\nload NaN", "load", {}, None),
-        ("load is high", "load", {}, None),
-    ],
-)
-def test_reading_a_page(page, metric, labels, value):
-    reading = reading_from(page, Probe(url="http://gpu", metric=metric, labels=labels))
-    assert (reading.value, reading.error is None) == (value, value is not None)
-
-
 def test_the_list_knows_of_the_time_kept_for_another_banks_consolidation():
     h = taught(10, windows=SHORT, drain={"consolidate": True})
     h.hindsight.configs["other"] = {"enable_auto_consolidation": False}
@@ -236,3 +210,25 @@ def test_a_pending_consolidation_keeps_no_key_on_disk_and_goes_once_its_caller_i
     h.bank("POST", "/memories/recall", {"query": "q"}, key="SECRET-KEY")
     h.flush()
     assert (len(consolidations(h)), h.metric("consolidations_owed")) == (1, 0)
+
+
+def test_a_bank_whose_settings_cannot_be_read_is_consolidated():
+    h = Harness(drain={"consolidate": True})
+    off = answer_with(404, {"detail": "Bank configuration API is disabled."})
+    h.wire.meddle = lambda method, target, deliver: off() if target.endswith("/config") else None
+    h.replace("d", "text")
+    h.flush()
+    assert h.metric("consolidations_total") == 1
+
+
+@pytest.mark.parametrize(("method", "body"), [("DELETE", None), ("PATCH", {"tags": ["t"]})])
+def test_a_change_to_stored_facts_calls_for_a_consolidation(method, body):
+    h = Harness(drain={"consolidate": True})
+    h.hindsight.configs["b"] = {"enable_auto_consolidation": False}
+    h.replace("d", "text")
+    h.flush()
+    h.document(method, "no such document", body)
+    assert h.metric("consolidations_owed") == 0
+    h.document(method, "d", body)
+    h.flush()
+    assert h.metric("consolidations_total") == 2

@@ -39,6 +39,7 @@ class Op:
     forgotten: bool = False
     error: str | None = None
     documents: list = field(default_factory=list)
+    facts: int | None = None
 
 
 def join(parts):
@@ -72,6 +73,10 @@ class FakeHindsight:
         self.fail_status = 400
         self.extraction_errors = 0
         self.runs_twice = False
+        self.straggle = 0
+        """Seconds by which the documents after a failing one outlive their operation."""
+        self.no_facts_in = "nothing to say"
+        self.started = now() - 1
         self.max_retries, self.retry_backoff = 3, 60
         self.can_dry_run = True
         self.version = "1.2.0"
@@ -92,6 +97,9 @@ class FakeHindsight:
             op.error = self._apply(op.bank, op.body, op.due, op.documents) if op.body else None
             if op.body and self.runs_twice:
                 self._apply(op.bank, op.body, op.due, op.documents)
+            op.facts = sum(
+                self.banks.get(op.bank, {}).get(name, {}).get("memory_unit_count", 0) for name in op.documents
+            )
             op.status = "failed" if op.error else "completed"
             if op.error and op.retries < self.max_retries and not (op.forgotten or op.child_cancelled_at):
                 op.status, op.retries, op.retry_at = "pending", op.retries + 1, op.due + self.retry_backoff
@@ -105,6 +113,12 @@ class FakeHindsight:
         self._running.append(op)
         return op
 
+    def restart_as_another_worker(self):
+        """What it was running stays `processing` for good."""
+        self.advance()
+        self._running = [op for op in self._running if self._is_parked(op)]
+        self.started = self.now()
+
     def resume(self, **saved):
         op = self.ops[saved["id"]] = Op(**saved)
         if op.status == "pending":
@@ -117,6 +131,8 @@ class FakeHindsight:
         path, query = unquote(raw_path), parse_qs(query)
         if path == "/version":
             return 200, {"api_version": self.version, "features": {}}
+        if path == "/metrics":
+            return 200, f"process_start_time_seconds {self.started}\n".encode()
         if path == "/v1/default/banks":
             return 200, {"banks": [{"bank_id": bank, "created_at": stamp(0)} for bank in self.banks]}
         match = re.fullmatch(r"/v1/default/banks/([^/]+)(?:/(.*))?", path, re.DOTALL)
@@ -168,8 +184,9 @@ class FakeHindsight:
             case "GET", "operations":
                 ops = [op for op in reversed(self.ops.values()) if op.bank == bank and not op.forgotten]
                 ops = [op for op in ops if op.kind in query.get("type", [op.kind])][int(query.get("offset", [0])[0]) :]
-                ops = [op for op in ops if op.status in query.get("status", [op.status])]
-                return {"operations": [self._describe(op) for op in ops[: int(query.get("limit", [20])[0])]]}
+                shown = [self._describe(op) for op in ops]
+                shown = [op for op in shown if op["status"] in query.get("status", [op["status"]])]
+                return {"operations": shown[: int(query.get("limit", [20])[0])]}
             case "GET" | "PATCH", "config":
                 self.configs.setdefault(bank, {}).update(body.get("updates", {}))
                 return {"bank_id": bank, "config": {"enable_auto_consolidation": True, **self.configs[bank]}}
@@ -242,6 +259,9 @@ class FakeHindsight:
         defense = {rule["action"] for rule in (config.get("memory_defense") or {}).get("rules", ())}
         for name, items in groups.items():
             made.append(name)
+            if errors and self.straggle and not shared_name:
+                self.start(bank, "batch_retain", self.straggle, body | {"items": items}, at=at).forgotten = True
+                continue
             texts = [re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]", "", item["content"]) for item in items]
             old, appends = documents.get(name, {}), items[0].get("update_mode") == "append"
             error = self._model_error("\n".join(texts))
@@ -262,7 +282,7 @@ class FakeHindsight:
                 "content_hash": hashlib.sha256(text.encode()).hexdigest(),
                 "created_at": old.get("created_at", stamp(at)),
                 "updated_at": stamp(at),
-                "memory_unit_count": 1,
+                "memory_unit_count": int(self.no_facts_in not in text),
                 "tags": sorted(tags),
                 "document_metadata": items[0].get("metadata") or None,
                 "retain_params": {"event_date": date} if (date := items[0].get("timestamp")) else None,
@@ -347,7 +367,7 @@ class FakeHindsight:
             "status": "cancelled" if op.child_cancelled_at else running if op.status == "pending" else op.status,
             "error_message": op.error,
             "next_retry_at": op.retry_at and stamp(op.retry_at),
-            "updated_at": stamp(op.child_cancelled_at or op.created),
+            "updated_at": stamp(op.child_cancelled_at or max(op.created, op.retry_at or 0)),
             "result_metadata": {"document_ids": op.documents},
         }
 
@@ -357,13 +377,15 @@ class FakeHindsight:
             ended = {"completed_at": op.ended and stamp(op.ended)}
             return self._describe_child(op) | named | ended | {"result_metadata": op.upload}
         child = {key: self._describe_child(op)[key] for key in ("operation_id", "status", "error_message")}
+        status = op.status if op.body else child["status"]
         return {
             "id": op.id,
             "operation_id": op.id,
             "task_type": op.kind,
-            "status": "cancelled" if op.cancelled or op.child_cancelled_at else op.status,
+            "status": "cancelled" if op.cancelled or op.child_cancelled_at else status,
             "created_at": stamp(op.created),
+            "updated_at": stamp(op.created),
             "error_message": op.error if op.status == "failed" else None,
-            "result_metadata": {"extraction_errors_count": self.extraction_errors},
+            "result_metadata": {"extraction_errors_count": self.extraction_errors, "unit_ids_count": op.facts},
             "child_operations": [] if op.child_deleted else [child] if op.body else None,
         }

@@ -74,8 +74,8 @@ class Wire:
         method, target = method.decode(), uri.decode().removeprefix("http://hindsight")
         named = {name.decode().lower(): values[0].decode("latin-1") for name, values in headers.getAllRawHeaders()}
         self.requests.append((method, target, named))
-        if target in self.pages:
-            return succeed(Response(200, self.pages[target].encode()))
+        if page := self.pages.get(target):
+            return page(named) if callable(page) else succeed(Response(200, page.encode()))
         if self.down or target.startswith("http"):
             return fail(ConnectionRefusedError())
 
@@ -270,7 +270,7 @@ class Harness:
         return self.bank("GET", f"/operations/{accepted.json()['operation_id']}", **kwargs).json()
 
     def admin(self, verb, **body):
-        method = "POST" if verb.partition("?")[0] in ("flush", "pause", "resume", "retry", "drop") else "GET"
+        method = "POST" if verb.partition("?")[0] in ("flush", "pause", "resume", "retry", "drop", "release") else "GET"
         return self.ask(method, f"/admin/{verb}", body, {"Authorization": f"Bearer {TOKEN}"}).json()
 
     def flush(self, **scope):

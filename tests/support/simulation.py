@@ -24,16 +24,17 @@ from twisted.logger import LogLevel, globalLogPublisher
 from tests.support.fake_hindsight import join
 from tests.support.harness import HOUR, TOKEN, Harness, Response
 
-DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "chat")]
+DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "chat"), ("c", "notes")]
 WINDOWS = [{"start": f"{hour}:00", "end": f"{hour}:30"} for hour in range(24)]
 WORD = re.compile(r"turn-\d+")
+QUICK_MODEL = {"weight": 19, "chunks": 1, "seconds": 1}
 DRAIN = {
     "op_deadline_seconds": 200,
     "op_poll_interval_seconds": 20,
     "poll_interval_seconds": 120,
     "retry_backoff_seconds": 30,
     "max_attempts": 3,
-    "max_append_tokens": 12,
+    "batch_seconds": 300,
     "quiet_seconds": 0,
 }
 
@@ -50,7 +51,10 @@ class Simulation:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.h = h = Harness(
-            keys={"first", "second"}, seed=seed, windows=WINDOWS, drain=DRAIN | {"consolidate": seed % 3 == 0}
+            keys={"first", "second"},
+            seed=seed,
+            windows=WINDOWS,
+            drain=DRAIN | {"consolidate": seed % 3 == 0, "max_append_tokens": 12 if seed % 5 < 2 else 1000},
         )
         self.history = defaultdict(list)
         self.receipts = []
@@ -66,6 +70,10 @@ class Simulation:
         h.disk.before = h.disk.after = self.maybe_crash
         h.hindsight.fail_on = "POISON"
         h.hindsight.consolidation_delay = 10
+        h.hindsight.straggle = self.random.choice([0, 5, 100])
+        if seed % 4:  # As if it had learnt that the model is quick, so that it sends batches from the start.
+            h.disk.db.execute("INSERT INTO meta VALUES ('retain_forecast', ?)", [json.dumps(QUICK_MODEL)])
+            h.restart()
         h.hindsight.retry_backoff = self.random.choice([10, 60])
 
     def run(self):
@@ -134,7 +142,7 @@ class Simulation:
         h, hindsight = self.h, self.h.hindsight
         running = [op for op in hindsight.ops.values() if op.body and op.status == "pending"]
         ended = [op for op in hindsight.ops.values() if op.body and op.status != "pending"]
-        match self.random.choice(["down", "model down", "cancel", "vanish", "twice", "retry", "fix", "fix"]):
+        match self.random.choice(["down", "model down", "cancel", "vanish", "twice", "retry", "restart", "fix", "fix"]):
             case "down":
                 h.wire.down = True
             case "model down":
@@ -147,6 +155,8 @@ class Simulation:
                 for op in hindsight.ops.values():
                     if op.body and not (op.forgotten or op.child_deleted) and op.status == "failed":
                         hindsight.retry(op)
+            case "restart":
+                hindsight.restart_as_another_worker()
             case "twice":
                 hindsight.runs_twice = True
             case _:
@@ -253,6 +263,7 @@ class Simulation:
     def flush(self):
         self.flushed = True
         self.fix_hindsight()
+        self.h.admin("release")
         self.h.flush()
         self.h.run(100)
 
@@ -295,7 +306,7 @@ class Simulation:
             assert not missed or answer.status == 404, f"{missed} were in neither the queue nor Hindsight"
 
     def operate(self):
-        verb = self.random.choice(["flush", "flush", "pause", "resume", "resume"])
+        verb = self.random.choice(["flush", "flush", "release", "pause", "resume", "resume"])
         if verb != "pause":  # Permissions count from the asking, and a pause from its answer.
             self.flushed |= verb == "flush"
             self.paused &= verb != "resume"
@@ -344,6 +355,7 @@ class Simulation:
         h.run(30)
         h.skip_to(h.now + 600)
         for _ in range(60):
+            h.admin("release")
             h.flush()
             if not h.disk.db.execute("SELECT 1 FROM writes WHERE state NOT LIKE '%set_aside'").fetchone():
                 return

@@ -1,16 +1,21 @@
 """A bank's pending consolidation, which the gate starts once the bank's queue is done."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.core.callers import ANYONE
+from hsgate.core.callers import ANYONE, Caller
+from hsgate.core.errors import StoreUnavailable
 from hsgate.core.machine import Ended, Event, Idle, Running
 from hsgate.core.outcome import Status
 from hsgate.core.policy import Work
 from hsgate.core.times import epoch
+from hsgate.drain.follow_on import FollowOn
+from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight, KeyRefused
+from hsgate.hindsight.http import Refused, Unavailable
 from hsgate.hindsight.keys import Keys
 from hsgate.store import pending_consolidations
 from hsgate.store.database import Database
@@ -25,10 +30,19 @@ _KEY_RECHECK_SECONDS = 300
 class ConsolidationKind:
     database: Database
     hindsight: Hindsight
+    banks: Banks
     keys: Keys
+    follow_on: FollowOn
     settings: Callable[[], Settings]
     clock: Clock
     metrics: Metrics
+
+    async def add(self, caller: Caller, name: str) -> None:
+        """After a change to the bank's facts that did not go through the queue."""
+        if self.settings().drain.consolidate:
+            with suppress(Refused, Unavailable, StoreUnavailable):  # The bank's next delivery will call for one.
+                bank = await self.banks.id_of(caller, name)
+                await self.database.write(pending_consolidations.add, bank, caller, 0, self.clock.seconds())
 
     async def start(self, work: Work, allowed: Callable[[], bool]) -> Event:
         pending = await self._next(work)
@@ -49,16 +63,16 @@ class ConsolidationKind:
         await self.database.write(pending_consolidations.begin, pending, operation)
         return Running()
 
-    async def poll(self, work: Work) -> Event:
+    async def poll(self, work: Work, allowed: Callable[[], bool]) -> Event:
         pending = await self._next(work)
         if pending is None or pending.operation is None:
             return Idle()
         try:
             report = await self.hindsight.operation(pending.caller, pending.bank, pending.operation)
+            if report.status is Status.RUNNING:
+                return Running(orphaned=await self.follow_on.is_blocked(pending.caller, pending.bank))
         except KeyRefused:
             return await self._abandon(pending)
-        if report.status is Status.RUNNING:
-            return Running()
 
         now, done = self.clock.seconds(), report.status is Status.DONE
         if done:
@@ -75,6 +89,12 @@ class ConsolidationKind:
 
     async def postpone(self, work: Work, until: float, *, overdue: bool) -> None:
         if pending := await self.database.read(pending_consolidations.next_in, work.bank):
+            if overdue:  # Another would only queue behind it.
+                until += self.settings().drain.op_deadline_seconds
+                with suppress(Unavailable):
+                    await self.follow_on.is_running(
+                        self.keys.credentials(pending.caller.id) or pending.caller, work.bank, 0, overdue=True
+                    )
             await self.database.write(pending_consolidations.postpone, pending, until)
 
     async def _next(self, work: Work) -> Consolidation | None:

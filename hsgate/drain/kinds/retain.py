@@ -46,6 +46,13 @@ class RetainKind:
             await self.hindsight.delete_operation(caller, bank, operation.id)
         return True
 
+    async def verify_all(self, operation: Operation, report: Report, now: float) -> list[Verdict]:
+        return [await self.verify(operation, run, report, now) for run in operation.runs]
+
+    def is_over(self, report: Report) -> bool:
+        """Whether it can store nothing more."""
+        return report.status in (Status.DONE, Status.FAILED)
+
     async def verify(self, operation: Operation, run: Run, report: Report, now: float) -> Verdict:
         return self._judge(operation, run, report, await self._read(operation, run, report), now)
 

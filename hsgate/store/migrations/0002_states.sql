@@ -49,6 +49,7 @@ FROM writes_1 w LEFT JOIN operations_1 o ON o.id = w.operation;
 CREATE TABLE operations (
     id             TEXT PRIMARY KEY,
     state          TEXT NOT NULL DEFAULT 'prepared',
+    batch          INTEGER NOT NULL DEFAULT 0,  -- It was sent with several documents.
     opened_at      REAL NOT NULL,
     polled         INTEGER NOT NULL DEFAULT 1,  -- The drain resumes it first. Otherwise it waits with its documents.
     in_doubt_since REAL,
@@ -59,7 +60,7 @@ INSERT INTO operations
 SELECT id,
        CASE WHEN unsure_since IS NOT NULL THEN 'in_doubt' WHEN NOT acknowledged THEN 'prepared'
             WHEN overdue THEN 'overdue' ELSE 'accepted' END,
-       opened_at, watched, unsure_since, NULL, '{}'
+       0, opened_at, watched, unsure_since, NULL, '{}'
 FROM operations_1 ORDER BY rowid;
 
 -- Each document's share of an operation.

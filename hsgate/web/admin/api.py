@@ -16,6 +16,7 @@ from hsgate.core.errors import Refusal
 from hsgate.core.writes import Json, Scope
 from hsgate.drain.controls import Controls
 from hsgate.drain.loop import Drain
+from hsgate.drain.stuck import Stuck
 from hsgate.hindsight.http import Reply
 from hsgate.hindsight.server_info import ServerInfo
 from hsgate.store import dead_letters, reports
@@ -89,6 +90,7 @@ class Admin:
     controls: Controls
     drain: Drain
     status: Status
+    stuck: Stuck
     server: ServerInfo
     token: str
     settings: Callable[[], Settings]
@@ -208,6 +210,14 @@ class Admin:
         logs.warn("dropped", writes=done.changed, left=done.left)
         self.drain.wake()
         return json_reply(asdict(done))
+
+    @app.route("/admin/release", methods=["POST"])
+    @endpoint
+    async def _release(self, request: GateRequest) -> Reply:
+        self._require(request, Access.TOKEN)
+        done = await self.stuck.release(_arguments(request, Scoped).scope)
+        self.drain.wake(reset_backoff=True)
+        return json_reply({"items": done})
 
     async def _require_control(self, request: GateRequest) -> None:
         """The gate is no more open than the server behind it."""

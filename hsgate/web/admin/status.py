@@ -1,18 +1,20 @@
 """The gate's state, as the admin API and the metrics show it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import isfinite
 
-from hsgate.config.settings import Settings
+from hsgate.config.settings import Settings, Signal
 from hsgate.core.machine import AwaitingFollowOn
 from hsgate.core.policy import Situation, Wait, WaitReason, decide
 from hsgate.core.windows import DAY
 from hsgate.core.writes import Json
 from hsgate.drain.loop import Drain
 from hsgate.drain.scheduler import Scheduler
+from hsgate.drain.signals import Reading
+from hsgate.drain.stuck import Stuck
 from hsgate.hindsight.server_info import ServerInfo
-from hsgate.store import backlog, meta, reports, search
+from hsgate.store import backlog, meta, no_facts, reports, search
 from hsgate.store.database import Database
 from hsgate.telemetry.metrics import Gauge
 from hsgate.telemetry.unpaced import Unpaced
@@ -26,7 +28,7 @@ EXPLANATIONS = {
     WaitReason.COOLDOWN: "Three operations in a row outlived their deadline, so the drain is resting.",
     WaitReason.OUTSIDE_WINDOW: "No window is open.",
     WaitReason.DOES_NOT_FIT: "What is left would not finish before the window closes.",
-    WaitReason.BUSY: "The probes have not yet shown a quiet GPU for long enough.",
+    WaitReason.BUSY: "The busy signals have not yet shown a quiet GPU for long enough.",
     WaitReason.RECALL: "Someone is using recall or reflect.",
     WaitReason.SPACING: "The drain is between two operations.",
 }
@@ -37,6 +39,7 @@ class Status:
     database: Database
     drain: Drain
     scheduler: Scheduler
+    stuck: Stuck
     server: ServerInfo
     unpaced: Unpaced
     settings: Callable[[], Settings]
@@ -91,7 +94,12 @@ class Status:
         return report | {
             "running": self._running(),
             "banks": await self.database.read(reports.banks, _BANKS_SHOWN),
-            "probes": [reading.summary() for reading in self.scheduler.readings],
+            "probes": [each.summary(for_window=False) for each in self.scheduler.readings(self.settings().busy)],
+            "window_signals": [
+                each.summary(for_window=True) for each in self.scheduler.readings(self.settings().window_signals)
+            ],
+            "stuck": await self.stuck.report(),
+            "no_facts": await self.database.read(no_facts.get),
         }
 
     async def waits(self, documents: list[Json]) -> list[Json]:
@@ -119,7 +127,8 @@ class Status:
             lambda db: (reports.counts(db), reports.banks(db) if labelled else [], meta.get(db, "last_drain", 0))
         )
         now, wait = situation.now, await self._wait(situation)
-        schedule, probes = situation.schedule, list(enumerate(self.scheduler.readings))
+        schedule, probes = situation.schedule, self._by_label(settings.busy)
+        window_signals = self._by_label(settings.window_signals)
         gauges = {
             "hindsight_gate_queue_depth": ("Documents waiting plus operations out.", counts.pending + counts.inflight),
             "hindsight_gate_queue_pending": ("Documents with a write waiting.", counts.pending),
@@ -139,23 +148,28 @@ class Status:
             ),
             "hindsight_gate_last_drain_timestamp_seconds": ("End of the last completed operation, or 0.", last_drain),
             "hindsight_gate_last_tick_timestamp_seconds": ("Last tick of the drain.", self._wall(self.drain.last_tick)),
+            "hindsight_gate_stuck": ("Operations and follow-on work that are stuck.", len(await self.stuck.report())),
             "hindsight_gate_paused": ("Whether the drain is paused.", self.scheduler.controls.paused),
             "hindsight_gate_in_window": ("Whether a window is open.", schedule.current(now) is not None),
             "hindsight_gate_upstream_up": ("Whether Hindsight answered when last asked.", self.server.reachable),
         }
         waiting = {reason.value: bool(wait and wait.reason is reason) for reason in WaitReason}
-        up = {f"{index}:{reading.probe.metric}": not reading.error for index, reading in probes}
-        busy = {f"{index}:{reading.probe.metric}": reading.busy for index, reading in probes}
+        up = {label: not reading.error for label, reading in probes.items()}
+        up |= {f"window {label}": not reading.error for label, reading in window_signals.items()}
+        busy = {label: reading.busy for label, reading in probes.items()}
         documents, set_aside, size = ({b["bank"]: b[key] for b in banks} for key in ("documents", "set_aside", "bytes"))
         return [
             *(Gauge(name, text, value or 0) for name, (text, value) in gauges.items()),
             Gauge("hindsight_gate_waiting", "Why the drain is waiting.", waiting, "reason"),
-            Gauge("hindsight_gate_probe_up", "Whether a probe last answered.", up, "probe"),
-            Gauge("hindsight_gate_probe_busy", "Whether a probe last said busy.", busy, "probe"),
+            Gauge("hindsight_gate_probe_up", "Whether a signal last answered.", up, "probe"),
+            Gauge("hindsight_gate_probe_busy", "Whether a busy signal last said busy.", busy, "probe"),
             Gauge("hindsight_gate_bank_documents", "A bank's queued documents.", documents, "bank_id"),
             Gauge("hindsight_gate_bank_set_aside", "A bank's set-aside writes.", set_aside, "bank_id"),
             Gauge("hindsight_gate_bank_bytes", "A bank's queued bytes.", size, "bank_id"),
         ]
+
+    def _by_label(self, signals: Sequence[Signal]) -> dict[str, Reading]:
+        return {f"{n}:{reading.signal.name}": reading for n, reading in enumerate(self.scheduler.readings(signals))}
 
     async def _wait(self, situation: Situation) -> Wait | None:
         if self.drain.job:

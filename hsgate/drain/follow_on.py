@@ -1,0 +1,77 @@
+"""The consolidations and refreshes that Hindsight starts after a retain, and those of them that are stuck."""
+
+from dataclasses import dataclass, field
+
+from hsgate.core.callers import Caller
+from hsgate.core.outcome import running_since
+from hsgate.core.times import epoch
+from hsgate.core.writes import Json
+from hsgate.hindsight.client import Hindsight, KeyRefused
+from hsgate.hindsight.server_info import ServerInfo
+from hsgate.telemetry import logs
+
+_TASKS = ("consolidation", "refresh_mental_model")
+
+
+@dataclass(frozen=True, slots=True)
+class StuckTask:
+    id: str
+    task: str
+    bank: str
+    caller: Caller
+    since: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class FollowOn:
+    hindsight: Hindsight
+    server: ServerInfo
+    stuck: dict[str, StuckTask] = field(default_factory=dict)
+    """By id. While a bank has one, the drain does not wait for that bank's follow-on work."""
+
+    async def is_running(self, caller: Caller, bank: str, since: float, *, overdue: bool = False) -> bool:
+        """Whether there is work to wait for that began after `since`. If it is `overdue`, it is stuck."""
+        try:
+            # One listing, newest first: asking for each status in turn could miss work that hands on to the next.
+            listed = await self.hindsight.latest_operations(caller, bank)
+            tasks = [
+                each for each in _unfinished(listed) if epoch(each["created_at"]) >= since and not _has_failed(each)
+            ]
+            if not tasks or await self.is_blocked(caller, bank):
+                return False
+        except KeyRefused:  # A key may be allowed to retain, yet not to list operations.
+            return False
+        for task in tasks if overdue else ():
+            self._note(task, caller, bank)
+        return not overdue
+
+    async def is_blocked(self, caller: Caller, bank: str) -> bool:
+        """Hindsight runs one consolidation in a bank at a time, so an orphaned one holds up all later ones."""
+        for task in _unfinished(await self.hindsight.latest_operations(caller, bank, "processing")):
+            if await self.server.has_restarted_since(running_since(task)):
+                self._note(task, caller, bank)
+        await self.forget_ended(bank)
+        return any(task.bank == bank for task in self.stuck.values())
+
+    async def forget_ended(self, bank: str | None = None) -> None:
+        for task in [task for task in self.stuck.values() if bank in (None, task.bank)]:
+            try:
+                found = await self.hindsight.get_operation(task.caller, task.bank, task.id)
+            except KeyRefused:
+                found = None
+            if not found or found["status"] not in ("pending", "processing"):
+                self.stuck.pop(task.id, None)
+
+    def _note(self, task: Json, caller: Caller, bank: str) -> None:
+        if task["id"] not in self.stuck:
+            logs.warn("follow_on_stuck", id=task["id"], bank=bank, kind=task["task_type"])
+        self.stuck[task["id"]] = StuckTask(task["id"], task["task_type"], bank, caller, epoch(task["created_at"]))
+
+
+def _unfinished(listed: list[Json]) -> list[Json]:
+    return [each for each in listed if each["task_type"] in _TASKS and each["status"] in ("pending", "processing")]
+
+
+def _has_failed(task: Json) -> bool:
+    """Hindsight's retries of it may go on for a long time."""
+    return bool(task.get("next_retry_at") or task.get("retry_count"))

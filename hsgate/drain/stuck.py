@@ -1,0 +1,95 @@
+"""Work that Hindsight does not finish: naming it, and releasing it on the operator's word."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hsgate.clock import Clock
+from hsgate.core.outcome import Status
+from hsgate.core.times import epoch
+from hsgate.core.writes import Json, Kind, Operation, Scope
+from hsgate.drain.follow_on import FollowOn, StuckTask
+from hsgate.drain.kinds.retain import RetainKind
+from hsgate.hindsight.client import Hindsight
+from hsgate.hindsight.server_info import ServerInfo
+from hsgate.store import backlog, operations
+from hsgate.store.database import Database
+from hsgate.telemetry import logs
+
+_LONGEST_ATTEMPT = 3600  # Hindsight ends an attempt after this long.
+_MAY_BE_RUNNING = (
+    "Hindsight may still be storing it, so it stays held until it lands or that can no longer happen. "
+    "To be sure sooner, restart Hindsight and release it again."
+)
+_CANNOT_CANCEL = (
+    "This Hindsight cannot cancel running work. Start it under its old HINDSIGHT_API_WORKER_ID, "
+    "or run `hindsight-admin decommission-worker` with that id, and it will finish the work."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stuck:
+    database: Database
+    hindsight: Hindsight
+    server: ServerInfo
+    kinds: Mapping[Kind, RetainKind]
+    follow_on: FollowOn
+    clock: Clock
+
+    async def report(self) -> list[Json]:
+        held = await self.database.read(operations.stuck)
+        return [*map(self._describe, held), *map(_describe_task, self.follow_on.stuck.values())]
+
+    async def release(self, scope: Scope) -> list[Json]:
+        """Each stuck piece of work in `scope`, with why it was `left` if it could not be released."""
+        done = []
+        for operation in await self.database.read(operations.stuck):
+            if any(scope.covers(run.bank, run.document) for run in operation.runs):
+                done.append(self._describe(operation) | {"left": await self._release(operation)})
+        for task in list(self.follow_on.stuck.values()):
+            if scope.document is None and scope.covers(task.bank, None):
+                await self.hindsight.cancel_operation(task.caller, task.bank, task.id)
+                await self.follow_on.forget_ended(task.bank)
+                done.append(
+                    _describe_task(task) | {"left": _CANNOT_CANCEL if task.id in self.follow_on.stuck else None}
+                )
+        await self.database.write(backlog.release, scope)
+        logs.info(
+            "released", released=sum(not each["left"] for each in done), left=sum(bool(each["left"]) for each in done)
+        )
+        return done
+
+    async def _release(self, operation: Operation) -> str | None:
+        """Its writes go again only when it is cancelled and no worker can still have it."""
+        kind = self.kinds[operation.kind]
+        report, sent = await kind.poll(operation), self.clock.to_wall(operation.opened_at)
+        last_sign = report.running_since or (epoch(report.created_at) if report.created_at else sent)
+        if report.status is Status.RUNNING:
+            for name in report.children or (operation.id,):
+                await self.hindsight.cancel_operation(operation.caller, operation.bank, name)
+            if (await kind.poll(operation)).status is Status.RUNNING:
+                return _CANNOT_CANCEL
+        if self.clock.wall() < last_sign + _LONGEST_ATTEMPT and not await self.server.has_restarted_since(last_sign):
+            return _MAY_BE_RUNNING
+        await self.database.write(operations.release, operation)
+        return None
+
+    def _describe(self, operation: Operation) -> Json:
+        return {
+            "id": operation.id,
+            "kind": operation.kind.label,
+            "bank": operation.bank,
+            "documents": [run.document for run in operation.runs],
+            "since": self.clock.to_wall(operation.opened_at),
+            "in_doubt": operation.in_doubt_since is not None,
+        }
+
+
+def _describe_task(task: StuckTask) -> Json:
+    return {
+        "id": task.id,
+        "kind": task.task,
+        "bank": task.bank,
+        "documents": [],
+        "since": task.since,
+        "in_doubt": False,
+    }

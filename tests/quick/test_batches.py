@@ -1,0 +1,209 @@
+"""Several documents to an operation, and work that Hindsight does not finish."""
+
+import pytest
+
+from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness
+
+SHORT = [{"start": "01:00", "end": "01:10"}]
+
+
+def warm(seconds=1, **settings):
+    """A gate that has timed one operation."""
+    h = Harness(**settings)
+    h.hindsight.delay = seconds
+    h.replace("lesson", "text")
+    h.flush()
+    h.hindsight.retains.clear()
+    return h
+
+
+def operations(h):
+    return ["".join(item["document_id"] for item in body["items"]) for _, _, body in h.hindsight.retains]
+
+
+def append_to_each(h, names, bad=""):
+    return [h.append(name, "POISON" if name in bad else "once") for name in names]
+
+
+def test_it_starts_with_one_document_and_then_sends_what_the_forecast_allows(h):
+    h.hindsight.delay = 10
+    append_to_each(h, "abcdefgh")
+    h.flush()
+    assert operations(h)[:2] == ["a", "bcdef"]
+
+
+@pytest.mark.parametrize(("seconds", "drain"), [(40, {}), (1, {"batch_seconds": 0})])
+def test_one_document_goes_at_a_time_on_a_slow_model_or_when_asked(seconds, drain):
+    h = warm(seconds, drain=drain)
+    append_to_each(h, "abc")
+    h.flush()
+    assert operations(h) == ["a", "b", "c"]
+
+
+def test_a_batch_keeps_to_one_caller_one_strategy_and_one_set_of_document_tags():
+    h = Harness(keys={"k", "other"})
+    h.replace("lesson", "text", key="k")
+    h.flush()
+    for name, options in zip(
+        "abcde", [{}, {"key": "other"}, {"strategy": "s"}, {"envelope": {"document_tags": ["t"]}}, {}], strict=True
+    ):
+        h.replace(name, "text", **{"key": "k"} | options)
+    h.flush()
+    assert operations(h)[1:] == ["ae", "b", "c", "d"]
+
+
+def test_a_batch_stays_within_the_limit_on_tokens():
+    h = warm(drain={"max_append_tokens": 100})
+    for name, length in zip("abcde", [150, 150, 150, 900, 10], strict=True):
+        h.replace(name, "x" * length)
+    h.flush()
+    assert operations(h) == ["ab", "c", "d", "e"]
+
+
+def test_only_what_may_go_joins_a_batch():
+    h = warm(urgent=[{"tag": "now"}])
+    h.admin("pause")
+    for name in "abc":
+        h.replace(name, "text", tags=["now"] * (name != "b"))
+    h.admin("resume")
+    h.run(60)
+    assert operations(h) == ["ac"]
+
+
+def test_batches_shrink_to_end_with_the_window():
+    h = Harness(windows=SHORT)
+    h.hindsight.seconds_per_byte = 1
+    for number in range(200):
+        h.replace(f"{number}", "four")
+    h.skip_to(NIGHT)
+    h.run(HOUR)
+    assert max(len(body["items"]) for _, _, body in h.hindsight.retains) > 8
+    assert NIGHT + 585 < max(op.due for op in h.hindsight.ops.values()) <= NIGHT + 600
+
+
+@pytest.mark.parametrize("straggle", [0, 20, 200])
+@pytest.mark.parametrize("bad", ["b", "bd"])
+def test_only_the_bad_writes_of_a_failed_batch_are_sent_again(straggle, bad):
+    h = warm(windows=ALWAYS)
+    h.hindsight.fail_on, h.hindsight.straggle = "POISON", straggle
+    h.admin("pause")
+    accepted = dict(zip("abcde", append_to_each(h, "abcde", bad), strict=True))
+    h.admin("resume")
+    h.run(2 * HOUR)
+    good = [name for name in "abcde" if name not in bad]
+    assert [(h.text(name), h.poll(accepted[name])["status"]) for name in good] == [("once", "completed")] * len(good)
+    assert (operations(h)[0], set(operations(h)[1:])) == ("abcde", set(bad))
+    assert [(write["document"], write["attempts"]) for write in h.set_aside()] == [(name, 5) for name in bad]
+
+
+@pytest.mark.parametrize("turn", ["once", '[{"said": "once"}]'])
+def test_what_hindsights_retries_add_again_while_the_gate_is_down_is_taken_out(turn):
+    h = warm()
+    h.hindsight.fail_on = "POISON"
+    for name, text in (("good", turn), ("deleted", turn), ("bad", "POISON")):
+        h.append(name, text)
+    h.admin("flush")
+    h.run(60, until=lambda: h.sent)
+    h.run(0.1)
+    h.document("DELETE", "deleted")
+    h.life.dead = True
+    h.run(600)
+    assert h.text("good").count("once") == 4
+    h.restart()
+    h.flush()
+    h.run(600)
+    h.flush()
+    assert (h.text("good"), h.text("deleted")) == (turn, None)
+
+
+def test_a_delete_or_a_patch_of_one_document_touches_no_other():
+    h = warm(10)
+    append_to_each(h, "abc")
+    h.admin("flush")
+    h.run(5)
+    h.document("DELETE", "a")
+    h.document("PATCH", "b", {"tags": ["t"]})
+    h.flush()
+    stored = h.hindsight.banks["b"]
+    assert (operations(h), "a" in stored, stored["b"]["tags"], stored["c"]["tags"]) == (["abc"], False, ["t"], [])
+
+
+def test_a_timeout_makes_the_next_operations_smaller():
+    h = warm(windows=ALWAYS)
+    h.hindsight.fail_on, h.hindsight.fail_status = " ", "504 timed out"
+    h.admin("pause")
+    append_to_each(h, "abcdefghijkl")
+    h.admin("resume")
+    h.run(10)
+    h.hindsight.fail_on = None
+    h.run(HOUR)
+    assert ([len(each) for each in operations(h)], h.set_aside()) == ([12, 3, 5, 4], [])
+
+
+@pytest.mark.parametrize("stop", ["pause", "the window's end"])
+def test_a_failure_brings_no_model_call_after(stop):
+    h = Harness(windows=SHORT)
+    h.hindsight.fail_on, h.hindsight.delay = "POISON", 30
+    h.skip_to(NIGHT + (0 if stop == "pause" else 590))
+    h.append("d", "POISON")
+    h.run(5)
+    if stop == "pause":
+        h.admin("pause")
+    h.run(HOUR)
+    (op,) = [op for op in h.hindsight.ops.values() if op.body]
+    assert (op.retries, [target for _, target, _ in h.wire.requests if "dry-run" in target]) == (1, [])
+
+
+def test_an_orphaned_operation_holds_only_its_documents_until_it_is_released():
+    h = warm(10, windows=ALWAYS)
+    h.admin("pause")
+    append_to_each(h, "ab")
+    h.admin("resume")
+    h.run(5)
+    h.hindsight.restart_as_another_worker()
+    append_to_each(h, "ac")
+    h.run(60)
+    assert (h.text("a"), h.text("c"), h.metric("stuck")) == (None, "once", 1)
+    assert [work["documents"] for work in h.admin("status")["stuck"]] == [["a", "b"]]
+    assert [work["left"] for work in h.admin("release")["items"]] == [None]
+    h.run(60)
+    assert (h.text("a"), h.text("b"), h.metric("stuck")) == ("once\nonce", "once", 0)
+
+
+def test_releasing_what_may_still_be_running_sends_nothing_twice():
+    h = Harness(windows=ALWAYS, drain={"op_deadline_seconds": 600})
+    h.hindsight.delay = 1000
+    h.append("d", "once")
+    h.run(700)
+    h.hindsight.delay = 0
+    assert "may still be storing it" in h.admin("release")["items"][0]["left"]
+    h.run(HOUR)
+    assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)
+
+
+@pytest.mark.parametrize("restarted", [True, False])
+def test_a_stuck_consolidation_is_said_once_and_waited_for_at_most_once(restarted, log):
+    h = Harness(windows=ALWAYS, drain={"batch_seconds": 0})
+    h.hindsight.consolidation_delay = 1e9
+    append_to_each(h, "abc")
+    h.run(5)
+    if restarted:
+        h.hindsight.restart_as_another_worker()
+    h.run(30 if restarted else 1830)
+    assert (h.text("c"), str(log).count("follow_on_stuck")) == ("once", 1)
+    assert [work["kind"] for work in h.admin("status")["stuck"]] == ["consolidation"]
+    h.admin("release")
+    assert h.admin("status")["stuck"] == []
+
+
+def test_documents_that_gave_no_facts_are_counted_and_named(h):
+    for name in "abc":
+        h.replace(name, "text" if name == "b" else "nothing to say")
+    h.flush()
+    h.restart()
+    shown = h.admin("status")["no_facts"]
+    assert (operations(h), shown["count"], [each["document"] for each in shown["latest"]]) == (
+        ["a", "bc"],
+        2,
+        ["c", "a"],
+    )

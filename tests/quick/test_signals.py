@@ -1,0 +1,145 @@
+"""Signals, for `busy` and for `windows`."""
+
+import json
+
+import pytest
+from twisted.internet.defer import Deferred, succeed
+
+from hsgate.config.loading import ConfigError, parse
+from hsgate.config.settings import Signal
+from hsgate.drain.signals import reading_from
+from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness, Response, answer_with
+
+URL = "http://home/api/states/sensor.price"
+CHEAP = {"url": URL, "json": "state", "below": 0.15}
+BUSY = {"url": URL, "metric": "load"}
+CARDS = 'use{gpu="0"} 5\n  use{gpu="1",note="a } b"} 80 1700000000\r\nuse_total 99\n<junk>'
+
+
+@pytest.mark.parametrize(
+    ("page", "signal", "value", "holds"),
+    [
+        (
+            "# TYPE llamacpp:requests_processing gauge\nllamacpp:requests_processing 1",
+            {"metric": "llamacpp:requests_processing"},
+            1,
+            True,
+        ),
+        ('reqs{priority=""} 0\nreqs{priority="1"} 9', {"metric": "reqs", "labels": {"priority": ""}}, 0, False),
+        (CARDS, {"metric": "use"}, 80, True),
+        (CARDS, {"metric": "use", "below": 10}, 5, True),
+        (CARDS, {"metric": 'use{gpu="0"}', "above": 10}, 5, False),
+        (CARDS, {"metric": 'use{gpu!~"1|2", note=""}'}, 5, True),
+        ("# TYPE done counter\ndone\t1e3", {"metric": "done", "equals": "1000"}, 1000, True),
+        ("\ufeffload +Inf", {"metric": "load"}, float("inf"), True),
+        ("load_total 4\nload NaN", {"metric": "load"}, None, False),
+        ("load is high", {"metric": "load"}, None, False),
+        ('{"state": "0.12"}', {"json": "state", "below": 0.15}, 0.12, True),
+        ('{"state": "-0.02"}', {"json": "state", "above": 0, "below": 0.15}, -0.02, False),
+        ('{"state": "unavailable"}', {"json": "state", "below": 0.15}, None, False),
+        ('{"state": "unavailable"}', {"json": "state", "equals": "unavailable"}, None, False),
+        ('{"state": "cheap"}', {"json": "state", "below": 0.15}, None, False),
+        ('{"state": "on"}', {"json": "state", "equals": "On"}, "on", True),
+        (
+            '[{"is_processing": false}, {"is_processing": true}]',
+            {"json": "[].is_processing", "equals": "true"},
+            "true",
+            True,
+        ),
+        ('{"models": []}', {"json": "length(models)"}, 0, False),
+        ("{}", {"json": "length(models)"}, None, False),
+        ('{"state": {}}', {"json": "state"}, None, False),
+        ("<html>", {"json": "state"}, None, False),
+    ],
+)
+def test_reading_a_page(page, signal, value, holds):
+    reading = reading_from(page.encode(), Signal(url=URL, **signal))
+    assert (reading.value, reading.holds, reading.error is None) == (value, holds, value is not None)
+    json.dumps(reading.summary(for_window=True), allow_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("signal", "hint"),
+    [
+        ("", "either a metric"),
+        ("metric: m, json: state", "either a metric"),
+        ("json: 'a b'", "JMESPath"),
+        ("metric: 'm{a=1}'", "write a series"),
+        ("json: s, above: 2, below: 1", "swap them"),
+        ("json: s, above: 2, equals: 3", "test with equals"),
+        ("jsn: s", "did you mean json"),
+        ("json: s, headers: Bearer SECRET", "name: value"),
+    ],
+)
+def test_a_mistake_in_a_signal_is_named(signal, hint):
+    for config in (f"busy: [{{url: 'http://h', {signal}}}]", f"windows: [{{when: {{url: 'http://h', {signal}}}}}]"):
+        with pytest.raises(ConfigError, match=hint) as error:
+            parse(config.encode(), {})
+        assert "SECRET" not in str(error.value)
+
+
+def price(h, state):
+    h.wire.pages[URL] = json.dumps({"state": state})
+
+
+def test_a_window_is_open_only_while_its_signal_holds():
+    h = Harness(windows=[{"when": CHEAP}])
+    for state, shown in (("0.30", "state is 0.3, so the window is shut"), ("unavailable", "fails: unavailable")):
+        price(h, state)
+        h.replace("d", "text")
+        h.run(60)
+        assert (h.sent, shown in h.admin("status")["window_signals"][0]["text"]) == ([], True)
+    price(h, "0.10")
+    h.run(10)
+    assert (h.text("d"), h.metric("in_window")) == ("text", 1)
+    del h.wire.pages[URL]
+    h.run(5)
+    h.replace("later", "text")
+    h.run(600)
+    assert (h.text("later"), h.metric('probe_up{probe="window 0:state"}')) == (None, 0)
+
+
+def test_a_window_with_times_and_a_signal_needs_both():
+    h = Harness(windows=[{"start": "01:00", "end": "07:00", "when": CHEAP}])
+    price(h, 0.1)
+    h.replace("d", "text")
+    h.run(HOUR)
+    price(h, 0.2)
+    h.skip_to(NIGHT)
+    h.run(HOUR)
+    assert h.sent == []
+    price(h, 0.1)
+    h.run(10)
+    assert h.text("d") == "text"
+
+
+def test_a_page_that_is_too_slow_is_busy_but_does_not_open_a_window():
+    for settings in ({"windows": ALWAYS, "busy": [BUSY]}, {"windows": [{"when": CHEAP}]}):
+        h = Harness(**settings)
+        h.wire.pages[URL] = lambda _: Deferred()
+        h.replace("d", "text")
+        h.run(600)
+        assert h.sent == []
+
+
+def test_headers_are_sent_from_the_environment_and_never_shown(monkeypatch, log):
+    h = Harness(windows=ALWAYS, busy=[BUSY | {"headers": {"Authorization": "Bearer ${GPU_KEY}", "X-Other": "SECRET"}}])
+    h.run(1)
+    assert h.admin("status")["probes"][0]["error"] == "GPU_KEY is not set in the environment"
+    monkeypatch.setenv("GPU_KEY", "SECRET\n")
+    h.wire.pages[URL] = lambda sent: succeed(
+        Response(200 if sent["authorization"] == "Bearer SECRET" else 401, b"load 1")
+    )
+    h.replace("d", "text")
+    h.run(600)
+    assert (h.sent, h.admin("status")["reason"]) == ([], "busy")
+    assert "SECRET" not in str([h.admin("status"), h.ask("GET", "/metrics").body, h.settings, log])
+
+
+@pytest.mark.parametrize(("location", "error"), [("/metrics/", None), ("http://elsewhere/metrics/", "HTTP 307")])
+def test_a_redirect_is_followed_only_on_the_same_server(location, error):
+    h = Harness(windows=ALWAYS, busy=[BUSY])
+    h.wire.pages |= {URL: answer_with(307, b"", {"location": [location]}), "http://home/metrics/": "load 0"}
+    h.replace("d", "text")
+    h.run(60)
+    assert h.admin("status")["probes"][0]["error"] == error
