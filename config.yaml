@@ -19,27 +19,30 @@ windows:
   - start: "01:00"
     end: "07:00"
   # - {start: "22:00", end: "10:00", days: [fri, sat]}
+  # A window may also need a signal to hold, with or without times. Signals are explained under busy.
+  # - when: {url: "http://homeassistant:8123/api/states/sensor.price", headers: {Authorization: "Bearer ${HA_TOKEN}"}, json: state, below: 0.15}
 
 drain:
+  batch_seconds: 60                 # An operation takes as many documents as fit in this. 0 means one.
   spacing_seconds: 1                # Rest between two operations.
   submit_timeout_seconds: 30        # For the submit, and for each poll.
-  op_poll_interval_seconds: 1
-  op_deadline_seconds: 3600         # Past this, move on and come back to the operation next window.
+  op_poll_interval_seconds: 1       # The first polls come sooner.
+  op_deadline_seconds: 3600         # Past this, an operation is stuck: it holds its documents, and the others go on.
   follow_on_deadline_seconds: 1800  # The longest wait for the consolidation and refreshes that follow one.
-  poll_interval_seconds: 5          # How often a waiting drain looks again, and asks the probes.
+  poll_interval_seconds: 5          # How often a waiting drain looks again, and reads the signals.
   retry_backoff_seconds: 60         # A failed write's first wait, which doubles; the longest wait in an outage.
   max_attempts: 5                   # Then the write is set aside. Outages spend none.
-  max_append_tokens: 10000          # Keep this at or under Hindsight's HINDSIGHT_API_RETAIN_BATCH_TOKENS.
+  max_append_tokens: 10000          # For an append and for a batch. At most Hindsight's HINDSIGHT_API_RETAIN_BATCH_TOKENS.
 
   # Consolidate each bank once, when its queue is done, and not after every retain. It takes two lines:
   #   here:          consolidate: true
   #   on Hindsight:  HINDSIGHT_API_ENABLE_AUTO_CONSOLIDATION=false
   consolidate: false
 
-  # An operation starts only after this long with no busy probe, recall or reflect.
+  # An operation starts only after this long with no busy signal, recall or reflect.
   quiet_seconds: 30
 
-  # Drain outside the windows too, once the probes have shown an idle GPU for this long...
+  # Drain outside the windows too, once the busy signals have shown an idle GPU for this long...
   # idle_seconds: 900
   # ...but leave a document that was written to less than this long ago.
   settle_seconds: 300
@@ -47,12 +50,14 @@ drain:
   # A document this old goes regardless of windows and busy signals.
   # max_age_seconds: 86400
 
-# Series on Prometheus text pages that say when the GPU is in use.
+# Signals that say when the GPU is in use. A signal reads one value from a page, and tests it.
 busy: []
 #  - url: http://127.0.0.1:8000/metrics
-#    metric: vllm:num_requests_running
-#    above: 0
+#    metric: vllm:num_requests_running   # A Prometheus series; or `json:` and a JMESPath expression.
 #    labels: {model_name: my-model}
+#    above: 0                            # Or below, or both, or equals.
+#    headers: {Authorization: "Bearer ${VLLM_KEY}"}   # ${NAME} comes from the environment.
+#    timeout_seconds: 5                  # A page that is slower than this counts as busy.
 
 # Writes that make their document due at once. Every condition in a rule must hold.
 urgent: []

@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from http.client import HTTPConnection
+from itertools import chain
 from pathlib import Path
 
 from hsgate.core.drain_settings import DrainSettings
@@ -99,5 +100,5 @@ def percentile(values, share):
 
 def table(title, heads, rows):
     print(f"\n{title}\n")
-    for row in (heads, ["---"] * len(heads), *rows):
+    for row in chain([heads, ["---"] * len(heads)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -114,7 +114,7 @@ class GateProcess:
         return (self.data / "admin.token").read_text().strip()
 
     def admin(self, path, **body):
-        method = "POST" if path in ("flush", "pause", "resume", "retry", "drop") else "GET"
+        method = "POST" if path in ("flush", "pause", "resume", "retry", "drop", "release") else "GET"
         reply = self.http.request(
             method, f"/admin/{path}", json=body, headers={"Authorization": f"Bearer {self.token}"}
         )

@@ -91,7 +91,13 @@ class Rig:
             "LITELLM_LOCAL_MODEL_COST_MAP": "True",
             "FASTMCP_CHECK_FOR_UPDATES": "off",
         }
-        env = os.environ | {f"HINDSIGHT_API_{name}": value for name, value in settings.items()} | offline | self._env | env
+        env = (
+            os.environ
+            | {f"HINDSIGHT_API_{name}": value for name, value in settings.items()}
+            | offline
+            | self._env
+            | env
+        )
         command = [self._venv / "bin/hindsight-api", "--host", "127.0.0.1", "--port", str(self.port)]
         with (self._data / "log").open("ab") as log:
             self._server = subprocess.Popen(command, cwd=self._data, env=env, stdout=log, stderr=log)

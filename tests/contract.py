@@ -8,6 +8,7 @@ import uuid
 
 import pytest
 
+from hsgate.core.failures import came_before_storing
 from hsgate.core.outcome import Status, read_status
 from hsgate.core.schema import date_of
 from hsgate.core.text import appended, digest
@@ -253,3 +254,19 @@ def test_an_upload_is_a_conversion_and_then_a_retain_that_is_made_as_the_convers
     assert (retain["created_at"], conversion["result_metadata"]["document_id"]) == (conversion["completed_at"], "d")
     assert (bank.outcome(retain["id"]), bank.text("d")) == ("completed", "text")
     assert date_of(bank.document("GET", "d").json()["retain_params"]["event_date"]) == "2024-01-15T10:30:00+00:00"
+
+
+def test_a_failed_operation_stores_the_documents_before_the_bad_one(bank, server):
+    server.control(fail_on="POISON")
+    failing = bank.retain(*({"content": text, "document_id": text} for text in ("good", "POISON")))
+    assert bank.outcome(failing.json()["operation_id"]) == "failed"
+    assert came_before_storing(read_status(bank.operation(failing.json()["operation_id"])).error)
+    assert (bank.text("good"), bank.text("POISON")) == ("good", None)
+
+
+def test_a_document_that_gives_no_facts_shows(bank):
+    operations = [bank.submit(text, text) for text in ("nothing to say", "something")]
+    assert [bank.outcome(each) for each in operations] == ["completed"] * 2
+    assert [read_status(bank.operation(each)).no_facts for each in operations] == [True, False]
+    listed = bank.call("GET", "/documents").json()["items"]
+    assert {row["id"]: row["memory_unit_count"] for row in listed} == {"nothing to say": 0, "something": 1}

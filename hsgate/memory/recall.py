@@ -112,7 +112,8 @@ class Recall:
 
         def search(db: Connection, changes: int) -> list[Passage]:
             passages = self._search.find(db, bank, caller.id, words, allows, most=most, changes=changes)
-            self.count_tokens([passage.text for passage in passages[:1]])  # The first count loads the vocabulary.
+            if passages:  # This loads the vocabulary. To count here would cost each thread a cache of 16 MB.
+                self.count_tokens([])
             return passages
 
         passages = await self.database.scan(search, self.database.changes)

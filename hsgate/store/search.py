@@ -24,9 +24,10 @@ from hsgate.core.tags import TagFilter
 from hsgate.core.writes import Json, Kind, Write, tags_of
 from hsgate.store import caller_view, rows
 
-SEARCHABLE_BYTES = 12_000_000
+SEARCHABLE_BYTES = 8_000_000
 """Of the newest writes, in all banks together."""
 _BLOCK_BYTES = 16_000
+_TERMS_RANKED = 24
 _TEXT = f"{rows.LIVE} AND NOT {rows.DELETED} AND file IS NULL"
 
 
@@ -76,7 +77,11 @@ class _Index:
             document.tags += [tags_of(body | {"items": [item]}) for item in body["items"]]
 
     def search(self, bank: str, query: list[str], allows: TagFilter) -> Iterator[Passage]:
-        """Best first."""
+        """Best first. Of a long query, the rarest terms decide the order, and the others would take most of the time."""
+        if len(query) > _TERMS_RANKED:
+            count = "SELECT count(*) FROM words WHERE words MATCH ?"
+            found = {term: self.db.execute(count, (terms.match_any([term]),)).fetchone()[0] for term in query}
+            query = sorted(filter(found.get, query), key=found.__getitem__)[:_TERMS_RANKED] or query[:1]
         for (rowid,) in self.db.execute(
             "SELECT rowid FROM words WHERE words MATCH ? ORDER BY rank", (terms.match_any(query),)
         ):

@@ -1,0 +1,127 @@
+"""Several documents to an operation, and Hindsight's own retries and restarts."""
+
+import signal
+import time
+
+import pytest
+
+from testkit.bank import Bank
+from testkit.processes import QUICK, GateProcess, wait_for
+from testkit.rig import NEWEST, OLDEST, OWN_DEFAULTS, Rig
+from tests.e2e.conftest import both_releases
+
+
+@pytest.fixture(scope="module", params=[NEWEST, OLDEST])
+def own_server(request):
+    """With Hindsight's own retries. These tests restart it."""
+    with Rig(request.param, OWN_DEFAULTS | {"HINDSIGHT_API_WORKER_POLL_INTERVAL_MS": "50"}) as rig:
+        yield rig
+
+
+@pytest.fixture
+def warm(own_server, tmp_path):
+    """A gate that has timed one operation, and a bank behind it."""
+    own_server.control(delay=0, fail_on=None)
+    with GateProcess(tmp_path, own_server.url, drain=QUICK | {"retry_backoff_seconds": 0.1, "max_attempts": 2}) as gate:
+        (bank := Bank(gate.http)).append("a", "first")
+        gate.drain()
+        yield gate, bank
+    assert "_error " not in gate.log
+
+
+def shown(bank, name):
+    document = bank.document("GET", name).json()
+    facts = sorted((fact["text"], fact["tags"], fact["context"], fact["mentioned_at"]) for fact in bank.facts(name))
+    return [document[key] for key in ("original_text", "tags", "document_metadata", "retain_params")], facts
+
+
+@both_releases
+def test_a_batch_stores_what_one_retain_each_stores(server, gate, bank):
+    direct = Bank(server.http)
+    for round_ in range(2):
+        for number in range(6):
+            item = {"tags": [f"t{number}"], "context": f"c{number}", "metadata": {"round": str(round_)}}
+            item |= {"timestamp": f"2024-0{round_ + 1}-1{number}T10:00:00Z"}
+            item |= {"update_mode": "append" if number % 2 else "replace"}
+            text = "nothing to say" if number == 4 else f"Note {number} of round {round_}."
+            bank.submit(f"d{number}", text, **item)
+            direct.outcome(direct.submit(f"d{number}", text, **item))
+        gate.drain()
+    assert [shown(bank, f"d{number}") for number in range(6)] == [shown(direct, f"d{number}") for number in range(6)]
+    assert gate.metric("submitted_total") == 3
+    assert {each["document"] for each in gate.admin("status")["no_facts"]["latest"]} == {"d4"}
+
+
+def test_a_bad_write_in_a_batch_holds_up_no_other_and_doubles_none(own_server, warm):
+    gate, bank = warm
+    own_server.control(fail_on="POISON", delay=0.5)
+    names = "abcdefghijkl"  # Hindsight 1.2 starts the last four only after the failure.
+    for name in names:
+        bank.append(name, "POISON" if name == "b" else "once")
+    gate.drain(55)  # Hindsight would first retry after 60 s.
+    assert [bank.on(own_server).text(name) for name in names] == ["first\nonce", None, *["once"] * 10]
+    assert [(w["document"], w["attempts"]) for w in gate.admin("writes?set_aside=true")["items"]] == [("b", 2)]
+    assert not [each for each in bank.operations() if each["status"] == "failed"]
+
+
+def test_no_model_call_follows_a_pause(own_server, warm):
+    gate, bank = warm
+    own_server.control(fail_on="POISON", delay=1, reset=True)
+    bank.append("d", "POISON")
+    gate.admin("flush")
+    wait_for(own_server.calls)
+    gate.admin("pause")
+    wait_for(lambda: gate.metric("drain_failed_total"))
+    assert len(own_server.calls()) == 1
+    assert [each["status"] for each in bank.operations() if each["status"] != "completed"] == []
+
+
+@both_releases
+def test_hindsights_retries_of_a_batch_double_nothing(server, gate, bank):
+    bank.append("a", "first")
+    gate.drain()
+    server.control(fail_on="POISON", delay=0.3, reset=True)
+    for name, text in (("a", "once"), ("b", "POISON")):
+        bank.append(name, text)
+    gate.admin("flush")
+    wait_for(lambda: gate.metric("submitted_total") == 2)
+    gate.stop(signal.SIGKILL)
+    bank.on(server).settle()
+    gate.start()
+    gate.drain()
+    assert bank.on(server).text("a") == "first\nonce"
+
+
+@pytest.mark.parametrize("call", ["extraction", "consolidation"])
+def test_work_that_a_restart_orphans_holds_up_no_other_and_can_be_released(own_server, warm, call):
+    gate, bank = warm
+    own_server.control(delay=3, reset=True)
+    bank.append("a", "once")
+    gate.admin("flush")
+    wait_for(lambda: own_server.calls(call))
+    time.sleep(1.5)  # A process's start is known only to the second.
+    own_server.stop()
+    own_server.control(delay=0)
+    own_server.start(HINDSIGHT_API_WORKER_ID=f"worker-of-{bank.name}")
+    bank.append("other", "goes on")
+    wait_for(lambda: gate.flush() or bank.on(own_server).text("other"))
+    assert f"Stuck       {'retain' if call == 'extraction' else call} of {bank.name}" in gate.cli("status").stdout
+
+    released = gate.cli("release")
+    if own_server.version == OLDEST:
+        assert (released.returncode, "cannot cancel running work" in released.stdout) == (4, True)
+        return
+    assert released.returncode == 0, released
+    gate.drain()
+    bank.on(own_server).settle()
+    assert (bank.on(own_server).text("a"), gate.admin("status")["stuck"]) == ("first\nonce", [])
+
+
+def test_a_bank_is_consolidated_where_its_settings_cannot_be_read(tmp_path):
+    off = {"HINDSIGHT_API_ENABLE_BANK_CONFIG_API": "false", "HINDSIGHT_API_ENABLE_AUTO_CONSOLIDATION": "false"}
+    with Rig(OLDEST, off) as rig, GateProcess(tmp_path, rig.url, drain=QUICK | {"consolidate": True}) as gate:
+        (bank := Bank(gate.http)).submit("d", "text")
+        gate.flush()
+        assert len(rig.calls("consolidation")) == 1
+        bank.document("DELETE", "d").raise_for_status()
+        wait_for(lambda: gate.metric("consolidations_owed") == 1)
