@@ -196,7 +196,7 @@ def drop(
 @scoped
 @reporting
 def release(bank: str | None, document: str | None, as_json: bool) -> None:
-    """Cancel work that is stuck in Hindsight, and send its writes again once that is safe."""
+    """Cancel work that is stuck in Hindsight, and queue its writes again, where that is safe."""
     done = _api().post("release", bank=bank, document=document)
     lines = [
         f"Left the {render.stuck(work)}. {work['left']}" if work["left"] else f"Released the {render.stuck(work)}."

@@ -98,6 +98,8 @@ def judge_each(
         pairs = zip(runs, stored, strict=True)
         return [judge(run, report.status, each, arrived=has_arrived, patient=patient) for run, each in pairs]
 
+    if report.ran_again and patient and not in_turn:  # Each attempt may have left a copy of any document running.
+        return [Verdict.IN_DOUBT] * len(runs)
     if report.status in (Status.DONE, Status.REFUSED):
         verdicts = each_alone(True)
         return [Verdict.BLAMELESS if verdict is Verdict.FAILED else verdict for verdict in verdicts]

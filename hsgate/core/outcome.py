@@ -37,6 +37,8 @@ class Report:
     running_since: float | None = None
     """When a worker last showed a sign of it, if one has it."""
     no_facts: bool = False
+    ran_again: bool = False
+    """Hindsight has made more than one attempt at it."""
     carrier: str | None = None
     """The id under which Hindsight keeps it."""
     submitted_bytes: int = 0
@@ -68,9 +70,10 @@ def read_status(reply: Json) -> Report:
         extraction_errors=(reply.get("result_metadata") or {}).get("extraction_errors_count") or 0,
         no_facts=(reply.get("result_metadata") or {}).get("unit_ids_count") == 0,
         running_since=min(filter(None, map(running_since, children or [reply])), default=None),
+        ran_again=any((child.get("retry_count") or 0) > _was_cancelled_while_parked(child) for child in children),
         created_at=reply.get("created_at"),
         children=tuple(child["operation_id"] for child in children if "operation_id" in child),
-        parked={c["operation_id"]: epoch(c["next_retry_at"]) for c in children if _is_parked(c)},
+        parked={c["operation_id"]: epoch(c["next_retry_at"]) for c in children or [reply] if _is_parked(c)},
     )
 
 

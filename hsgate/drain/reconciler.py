@@ -55,9 +55,9 @@ class Reconciler:
             verdicts = await self._verify(operation, report, kind)
             if Verdict.UNSENT in verdicts:
                 return None
-            if report.status is Status.FAILED or (
-                report.status is Status.STOPPING and Verdict.IN_DOUBT not in verdicts
-            ):
+            # A record that shows more than that it failed is kept for as long as anything is in doubt.
+            needed = Verdict.IN_DOUBT in verdicts and (report.status is Status.STOPPING or report.ran_again)
+            if report.status in (Status.FAILED, Status.STOPPING) and not needed:
                 await self.database.write(operations.abandon, operation, clean(report.error[:2000]))
                 if not await kind.abandon(operation, report):
                     return Running()

@@ -17,8 +17,8 @@ from hsgate.telemetry import logs
 
 _LONGEST_ATTEMPT = 3600  # Hindsight ends an attempt after this long.
 _MAY_BE_RUNNING = (
-    "Hindsight may still be storing it, so it stays held until it lands or that can no longer happen. "
-    "To be sure sooner, restart Hindsight and release it again."
+    "Hindsight may still be storing it, so sending it again could store it twice. "
+    "Release it once it is an hour old, or after restarting Hindsight."
 )
 _CANNOT_CANCEL = (
     "This Hindsight cannot cancel running work. Start it under its old HINDSIGHT_API_WORKER_ID, "
@@ -63,13 +63,13 @@ class Stuck:
         kind = self.kinds[operation.kind]
         report, sent = await kind.poll(operation), self.clock.to_wall(operation.opened_at)
         last_sign = report.running_since or (epoch(report.created_at) if report.created_at else sent)
+        if self.clock.wall() < last_sign + _LONGEST_ATTEMPT and not await self.server.has_restarted_since(last_sign):
+            return _MAY_BE_RUNNING
         if report.status is Status.RUNNING:
             for name in report.children or (operation.id,):
                 await self.hindsight.cancel_operation(operation.caller, operation.bank, name)
             if (await kind.poll(operation)).status is Status.RUNNING:
                 return _CANNOT_CANCEL
-        if self.clock.wall() < last_sign + _LONGEST_ATTEMPT and not await self.server.has_restarted_since(last_sign):
-            return _MAY_BE_RUNNING
         await self.database.write(operations.release, operation)
         return None
 

@@ -138,9 +138,8 @@ class Hindsight:
     async def operation(self, caller: Caller, bank: str, operation: str, timeout: float | None = None) -> Report:
         if (found := await self.get_operation(caller, bank, operation, timeout)) is None:
             return Report(Status.MISSING)
-        for child in found.get("child_operations") or ():
-            if child.get("status") in ("pending", "processing", "cancelled"):  # Only its own record has its times.
-                child |= await self.get_operation(caller, bank, child["operation_id"], timeout) or {}
+        for child in found.get("child_operations") or ():  # Only its own record has its times and its retries.
+            child |= await self.get_operation(caller, bank, child["operation_id"], timeout) or {}
         return replace(read_status(found), carrier=operation)
 
     async def cancel_operation(self, caller: Caller, bank: str, operation: str) -> bool:

@@ -43,7 +43,8 @@ both_releases = pytest.mark.parametrize("server", ["newest", "oldest"], indirect
 
 @pytest.fixture
 def gate(server, tmp_path):
-    with GateProcess(tmp_path, server.url, drain=QUICK | {"retry_backoff_seconds": 0.1, "max_attempts": 3}) as gate:
+    drain = QUICK | {"retry_backoff_seconds": 0.1, "max_attempts": 3, "op_deadline_seconds": 20}
+    with GateProcess(tmp_path, server.url, drain=drain) as gate:
         yield gate
     assert "Traceback" not in gate.log
     assert "_error " not in gate.log

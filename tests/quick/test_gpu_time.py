@@ -232,3 +232,19 @@ def test_a_change_to_stored_facts_calls_for_a_consolidation(method, body):
     h.document(method, "d", body)
     h.flush()
     assert h.metric("consolidations_total") == 2
+
+
+def test_hindsight_does_not_retry_the_gates_own_consolidation():
+    h = Harness(drain={"consolidate": True})
+    h.hindsight.configs["b"], h.hindsight.consolidation_delay = {"enable_auto_consolidation": False}, 500
+    h.replace("d", "text")
+    h.admin("flush")
+    h.run(60, until=lambda: consolidations(h))
+    (parked,) = consolidations(h)
+    parked.retry_at = h.now + 60
+    h.run(10)
+    assert (bool(parked.child_cancelled_at), h.admin("status")["running"], h.metric("consolidations_owed")) == (
+        True,
+        None,
+        1,
+    )

@@ -344,7 +344,7 @@ class FakeHindsight:
             self.retry(op)
         elif verb == "delete":
             setattr(op, "child_deleted" if child else "forgotten", True)
-        elif child or alone:
+        elif child or alone or not op.body:
             op.child_cancelled_at = self.now()
             if self._is_parked(op):
                 self._running.remove(op)
@@ -367,6 +367,7 @@ class FakeHindsight:
             "status": "cancelled" if op.child_cancelled_at else running if op.status == "pending" else op.status,
             "error_message": op.error,
             "next_retry_at": op.retry_at and stamp(op.retry_at),
+            "retry_count": op.retries,
             "updated_at": stamp(op.child_cancelled_at or max(op.created, op.retry_at or 0)),
             "result_metadata": {"document_ids": op.documents},
         }
@@ -385,6 +386,7 @@ class FakeHindsight:
             "status": "cancelled" if op.cancelled or op.child_cancelled_at else status,
             "created_at": stamp(op.created),
             "updated_at": stamp(op.created),
+            "next_retry_at": None if op.body else op.retry_at and stamp(op.retry_at),
             "error_message": op.error if op.status == "failed" else None,
             "result_metadata": {"extraction_errors_count": self.extraction_errors, "unit_ids_count": op.facts},
             "child_operations": [] if op.child_deleted else [child] if op.body else None,

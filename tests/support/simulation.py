@@ -59,6 +59,7 @@ class Simulation:
         self.history = defaultdict(list)
         self.receipts = []
         self.uploaded = set()
+        self.uploads = {}
         self.numbers = itertools.count()
         self.faulty = True
         self.faults = 0
@@ -192,6 +193,7 @@ class Simulation:
         before = db.execute(newest).fetchone()[0]
         answer = self.h.upload(document, item["content"], bank, self.key(bank), tags=item["tags"])
         if (seq := db.execute(newest).fetchone()[0]) > before:
+            self.uploads[seq] = item["content"]
             self.history[bank, document].append(Step("replace", [item["content"]], item["tags"], seq))
         assert seq > before or not answer or answer.status in (404, 503), answer
 
@@ -378,9 +380,7 @@ class Simulation:
             assert not unnamed, f"{bank} also holds {unnamed}"
         for write in self.h.set_aside():
             # A synchronous request that is cut off spends an attempt, or one that is too slow would never end.
-            texts = [
-                step.texts for step in self.history[write["bank"], write["document"]] if step.seq == write["write"]
-            ]
+            texts = self.uploads.get(write["write"])
             assert "POISON" in str([write["content"], texts]) or "cut off" in write["error"], (
                 f"set aside for nothing: {write}"
             )

@@ -15,8 +15,8 @@ class BatchKind(RetainKind):
     server: ServerInfo
 
     async def verify_all(self, operation: Operation, report: Report, now: float) -> list[Verdict]:
-        drain, failed = self.settings().drain, report.status is Status.FAILED
-        patience = batches.patience(operation, drain, now) if failed else drain.op_deadline_seconds
+        drain, ended = self.settings().drain, report.status in (Status.FAILED, Status.DONE)
+        patience = batches.patience(operation, drain, now) if ended else drain.op_deadline_seconds
         return batches.judge_each(
             operation.runs,
             [await self._read(operation, run, report) for run in operation.runs],
@@ -28,4 +28,4 @@ class BatchKind(RetainKind):
         )
 
     def is_over(self, report: Report) -> bool:
-        return report.status is Status.DONE
+        return report.status is Status.DONE and not report.ran_again

@@ -69,6 +69,9 @@ class ConsolidationKind:
             return Idle()
         try:
             report = await self.hindsight.operation(pending.caller, pending.bank, pending.operation)
+            if report.parked:  # Hindsight would retry it for ever, at any hour.
+                await self.hindsight.cancel_operation(pending.caller, pending.bank, pending.operation)
+                return Running()
             if report.status is Status.RUNNING:
                 return Running(orphaned=await self.follow_on.is_blocked(pending.caller, pending.bank))
         except KeyRefused:
