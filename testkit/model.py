@@ -50,7 +50,8 @@ def answer(request):
 
 
 def think(kind, prompt):
-    call = {"start": time.time(), "end": None, "kind": kind, "prompt_chars": len(prompt), "tail": prompt[-3000:]}
+    tail = prompt if kind == "reflect" else prompt[-3000:]
+    call = {"start": time.time(), "end": None, "kind": kind, "prompt_chars": len(prompt), "tail": tail}
     CALLS.append(call)
     time.sleep(CONTROL["delay"] + CONTROL["seconds_per_char"] * len(prompt))
     call["end"] = time.time()

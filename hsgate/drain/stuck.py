@@ -61,9 +61,10 @@ class Stuck:
     async def _release(self, operation: Operation) -> str | None:
         """Its writes go again only when it is cancelled and no worker can still have it."""
         kind = self.kinds[operation.kind]
-        report, sent = await kind.poll(operation), self.clock.to_wall(operation.opened_at)
-        last_sign = report.running_since or (epoch(report.created_at) if report.created_at else sent)
-        if self.clock.wall() < last_sign + _LONGEST_ATTEMPT and not await self.server.has_restarted_since(last_sign):
+        report = await kind.poll(operation)
+        last_sign = report.running_since or (epoch(report.created_at) if report.created_at else None)
+        age = min(self.clock.seconds() - operation.opened_at, self.clock.wall() - (last_sign or 0))
+        if age < _LONGEST_ATTEMPT and not await self.server.has_restarted_since(last_sign):
             return _MAY_BE_RUNNING
         if report.status is Status.RUNNING:
             for name in report.children or (operation.id,):

@@ -77,7 +77,7 @@ class _Index:
             document.tags += [tags_of(body | {"items": [item]}) for item in body["items"]]
 
     def search(self, bank: str, query: list[str], allows: TagFilter) -> Iterator[Passage]:
-        """Best first. Of a long query, the rarest terms decide the order, and the others would take most of the time."""
+        """Best first. A long query's rarest terms decide the order, and the others would take most of the time."""
         if len(query) > _TERMS_RANKED:
             count = "SELECT count(*) FROM words WHERE words MATCH ?"
             found = {term: self.db.execute(count, (terms.match_any([term]),)).fetchone()[0] for term in query}

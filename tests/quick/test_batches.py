@@ -110,8 +110,7 @@ def test_what_hindsights_retries_add_again_while_the_gate_is_down_is_taken_out(t
     h.run(600)
     assert h.text("good").count("once") == 4
     h.restart()
-    h.flush()
-    h.run(600)
+    h.run(HOUR)
     h.flush()
     assert (h.text("good"), h.text("deleted")) == (turn, None)
 
