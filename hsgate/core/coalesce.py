@@ -65,8 +65,9 @@ def compose(run: Sequence[Write], stored: RemoteDocument | None, *, oversized: b
     once = replace(run[0], body=submission.body).applied_to(None)
     marks = replace(submission.fingerprint, alone=[digest(once)], date=date_of(items[0]["timestamp"]))
     if marks.twice:
-        twice = appended(once, [once])
-        marks = replace(marks, alone=[*marks.alone, digest(twice)], steps=[*marks.steps, len(twice) - len(once)])
+        as_turns = len(appended("[{}]", [once])) - len("[{}]")
+        steps = sorted({len(items[0]["content"]) + 1, as_turns})
+        marks = replace(marks, alone=[*marks.alone, digest(appended(once, [once]))], steps=steps)
     return Submission(submission.body, marks)
 
 
@@ -146,13 +147,11 @@ def _body(run: Sequence[Write], stored: RemoteDocument | None, text: str, mode: 
 
 
 def _fingerprint(mode: Mode, stored: RemoteDocument | None, after: str, added: str | None = None) -> Fingerprint:
-    twice = appended(after, [added]) if added else None
     return Fingerprint(
         after=digest(after),
         length=len(after),
         before=(stored.digest if stored else digest("")) if mode is Mode.APPEND else None,
-        twice=twice and digest(twice),
-        steps=[len(twice) - len(after)] if twice else [],
+        twice=digest(appended(after, [added])) if added else None,
     )
 
 

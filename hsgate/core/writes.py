@@ -80,7 +80,7 @@ class Fingerprint:
     date: str | None = None
     """Its timestamp, by which its text is known even when Hindsight has redacted it."""
     steps: Sequence[int] = ()
-    """The characters that each further copy of an append adds, to the stored text and to `alone`."""
+    """The characters that each further copy of an append adds, as a line or as turns."""
 
 
 @dataclass(frozen=True, slots=True)

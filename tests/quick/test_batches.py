@@ -96,7 +96,7 @@ def test_only_the_bad_writes_of_a_failed_batch_are_sent_again(straggle, bad):
     assert [(write["document"], write["attempts"]) for write in h.set_aside()] == [(name, 5) for name in bad]
 
 
-@pytest.mark.parametrize("turn", ["once", '[{"said": "once"}]'])
+@pytest.mark.parametrize("turn", ["once", '[{"said":"once"}]'])
 def test_what_hindsights_retries_add_again_while_the_gate_is_down_is_taken_out(turn):
     h = warm()
     h.hindsight.fail_on = "POISON"
