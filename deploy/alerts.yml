@@ -42,3 +42,10 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The queue is over 80% of its limit, at which retains are refused.
+
+      - alert: HsgateWorkStuck
+        expr: hindsight_gate_stuck > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Work is stuck in Hindsight. `hsgate status` names it, and `hsgate release` frees it.

@@ -14,6 +14,7 @@ from hsgate.core.writes import Kind
 from hsgate.drain.controls import Controls
 from hsgate.drain.delivery import Delivery
 from hsgate.drain.follow_on import FollowOn
+from hsgate.drain.history import History
 from hsgate.drain.kinds.batch import BatchKind
 from hsgate.drain.kinds.consolidation import ConsolidationKind
 from hsgate.drain.kinds.no_id_batch import NoIdBatchKind
@@ -48,9 +49,12 @@ from hsgate.memory.uploads import Uploads
 from hsgate.store import meta
 from hsgate.store.database import Database, Pool, Reserve
 from hsgate.telemetry.metrics import Metrics
+from hsgate.telemetry.refusals import Refusals
 from hsgate.telemetry.tracing import Tracer
 from hsgate.telemetry.unpaced import Unpaced
 from hsgate.web.admin.api import Admin
+from hsgate.web.admin.gauges import Gauges
+from hsgate.web.admin.lists import Lists
 from hsgate.web.admin.monitoring import Monitoring
 from hsgate.web.admin.status import Status
 from hsgate.web.mcp import Mcp
@@ -121,8 +125,9 @@ class Gate(MultiService):
         consolidations = ConsolidationKind(database=database, hindsight=hindsight, banks=banks, keys=keys,
                                            follow_on=follow_on, settings=settings, clock=clock, metrics=metrics)
         workers: dict[Kind, Worker] = {**dict.fromkeys(kinds, delivery), Kind.CONSOLIDATION: consolidations}
+        history = History(database=database, scheduler=scheduler, clock=clock)
         drain = Drain(scheduler=scheduler, workers=workers, follow_on=follow_on, settings=settings, clock=clock,
-                      telemetry=telemetry)
+                      history=history, telemetry=telemetry)
         stuck = Stuck(database=database, hindsight=hindsight, server=server, kinds=kinds, follow_on=follow_on,
                       clock=clock)
 
@@ -142,23 +147,26 @@ class Gate(MultiService):
         memory = Memory(retains=retains, uploads=uploads, documents=documents, listing=listing, operations=operations,
                         order=order, recall=recall)
 
-        rest, unpaced = Rest(memory=memory, server=server, offload=world.offload), Unpaced()
+        rest, unpaced, refusals = Rest(memory=memory, server=server, offload=world.offload), Unpaced(), Refusals(clock)
         mcp = Mcp(memory=memory, banks=banks, new_id=world.new_id)
         status = Status(database=database, drain=drain, scheduler=scheduler, server=server, unpaced=unpaced,
-                        stuck=stuck, settings=settings)
+                        refusals=refusals, stuck=stuck, settings=settings)
+        lists = Lists(database=database, drain=drain, status=status)
+        gauges = Gauges(database=database, drain=drain, status=status, stuck=stuck, server=server, settings=settings)
         admin = Admin(database=database, controls=controls, drain=drain, status=status, token=world.token,
-                      stuck=stuck, server=server, settings=settings, clock=clock)
-        monitoring = Monitoring(database=database, drain=drain, status=status, metrics=metrics, clock=clock)
+                      lists=lists, stuck=stuck, server=server, settings=settings, clock=clock)
+        monitoring = Monitoring(database=database, drain=drain, gauges=gauges, metrics=metrics, clock=clock)
         proxy = Proxy(world.proxy_agent, base_url, timeout=lambda: settings().proxy_timeout_seconds, clock=clock)
         router = Router(own={Action.ADMIN: admin.app.resource(), Action.MONITORING: monitoring.app.resource()},
                         rest=rest, mcp=mcp, proxy=proxy, hindsight=hindsight, server=server, banks=banks,
                         scheduler=scheduler, failed_reads=failed_reads, settings=settings, clock=clock,
-                        consolidations=consolidations, metrics=metrics, unpaced=unpaced)
+                        consolidations=consolidations, metrics=metrics, refusals=refusals, unpaced=unpaced)
 
         self.site = GateSite(router.handle, limits=lambda: settings().limits, most_connections=world.most_connections,
                              clock=clock)
         self.database, self.drain, self.scheduler = database, drain, scheduler
-        self._loaders = [part.load for part in (database, keys, banks, controls, scheduler, server, retains, documents)]
+        loaded = (database, keys, banks, controls, scheduler, history, server, retains, documents)
+        self._loaders = [part.load for part in loaded]
         tasks = maintenance.services(database=database, server=server, banks=banks, memory=memory, settings=settings,
                                      follow_on=follow_on, clock=clock)
         for service in (*tasks, drain):

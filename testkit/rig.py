@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import platformdirs
@@ -125,4 +126,5 @@ class Rig:
             os.chown(self._data, 65534, 65534)
             options |= {"user": 65534, "group": 65534, "extra_groups": []}
         subprocess.run([pg0, "start", "--port", str(self._database_port)], check=True, **options)
-        stack.callback(subprocess.run, [pg0, "stop"], **options)
+        self.stop_database = partial(subprocess.run, [pg0, "stop"], **options)
+        stack.callback(self.stop_database)

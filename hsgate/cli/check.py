@@ -8,7 +8,6 @@ from typing import Any
 from twisted.internet.defer import Deferred
 from twisted.internet.task import react
 
-from hsgate.cli import render
 from hsgate.config.settings import Settings
 from hsgate.core.text import printable
 from hsgate.core.times import iso
@@ -61,4 +60,5 @@ def describe(report: Json) -> Iterator[str]:
         f"does not answer: {hindsight['error']}" if hindsight["error"] else f"answers, version {hindsight['version']}"
     )
     yield printable(f"Hindsight   {hindsight['url']} {said}")
-    yield from render.signals(report)
+    for signal in (*report["probes"], *report["window_signals"]):
+        yield f"Signal      {printable(signal['text'])}"

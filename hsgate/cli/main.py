@@ -16,6 +16,8 @@ from hsgate.cli import render
 from hsgate.cli.api import Api
 from hsgate.config import loading
 from hsgate.config.settings import Settings
+from hsgate.core.prose import count
+from hsgate.core.text import printable
 from hsgate.core.writes import Json, Scope
 from hsgate.store import backup as backups
 from hsgate.store.file import StoreError
@@ -130,7 +132,7 @@ def flush(bank: str | None, document: str | None, wait: bool, as_json: bool) -> 
             time.sleep(0.25)
         bar.update(max(before["writes"] - now["writes"] - bar.pos, 0))
     left = now["writes"] + max(now["set_aside"] - before["set_aside"], 0)
-    _print(now, as_json, [f"{render.count(left, 'write')} did not go; see `hsgate status`." if left else "Flushed."])
+    _print(now, as_json, [f"{count(left, 'write')} did not go; see `hsgate status`." if left else "Flushed."])
     sys.exit(_WRITES_LEFT if left else 0)
 
 
@@ -139,15 +141,14 @@ def flush(bank: str | None, document: str | None, wait: bool, as_json: bool) -> 
 @reporting
 def pause(duration: float | None, as_json: bool) -> None:
     """Start nothing more, until resumed or for a DURATION such as 2h."""
-    answer = _api().post("pause", seconds=duration)
-    _print(answer, as_json, [f"Paused until {render.moment(answer['until'])}." if duration else "Paused."])
+    _print_done(_api().post("pause", seconds=duration), as_json)
 
 
 @main.command()
 @reporting
 def resume(as_json: bool) -> None:
     """End a pause."""
-    _print(_api().post("resume"), as_json, ["Resumed."])
+    _print_done(_api().post("resume"), as_json)
 
 
 @main.command()
@@ -166,7 +167,7 @@ def retry(
         # Never an argument, where other users and the shell's history would see it.
         key = click.prompt("New key", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.readline().strip()
     done = api.post("retry", bank=bank, document=document, write=write, caller=caller, key=key)
-    _print_done(done, as_json, "Queued again", "they would overwrite newer content. Export or drop them")
+    _print_done(done, as_json)
 
 
 @main.command()
@@ -183,13 +184,19 @@ def drop(
     if bank is None and write is None and not everything:
         raise click.UsageError("Name a BANK or a --write, or say --all.")
     api = _api()
-    waiting = waiting or write is not None
+    chosen: Json = {
+        "bank": bank,
+        "document": document,
+        "write": write,
+        "waiting": waiting or write is not None,
+        "all": everything,
+    }
     if not yes:
-        tally = api.get("tally", bank=bank, document=document)
-        what = f"write {write}" if write else render.count(tally["set_aside"] + waiting * tally["writes"], "write")
-        click.confirm(f"The gate holds the only copy. Drop {what}?", abort=True, err=True)
-    done = api.post("drop", bank=bank, document=document, write=write, waiting=waiting, all=everything)
-    _print_done(done, as_json, "Dropped", "Hindsight may be working on them")
+        asked = api.post("drop", **chosen, dry_run=True)
+        if asked["writes"]:
+            click.confirm(printable(asked["text"]), abort=True, err=True)
+        chosen["up_to"] = asked["up_to"]  # What arrives while the question is open stays.
+    _print_done(api.post("drop", **chosen), as_json)
 
 
 @main.command()
@@ -197,13 +204,7 @@ def drop(
 @reporting
 def release(bank: str | None, document: str | None, as_json: bool) -> None:
     """Cancel work that is stuck in Hindsight, and queue its writes again, where that is safe."""
-    done = _api().post("release", bank=bank, document=document)
-    lines = [
-        f"Left the {render.stuck(work)}. {work['left']}" if work["left"] else f"Released the {render.stuck(work)}."
-        for work in done["items"]
-    ]
-    _print(done, as_json, lines or ["Nothing is stuck."])
-    sys.exit(_WRITES_LEFT if any(work["left"] for work in done["items"]) else 0)
+    _print_done(_api().post("release", bank=bank, document=document), as_json)
 
 
 @main.command()
@@ -222,7 +223,7 @@ def backup(file: Path, as_json: bool) -> None:
     """Copy the queue to a new FILE. The copy holds content and keys."""
     with _file_errors():
         writes = backups.backup(_folder().queue, file, time.time())
-    _print({"file": str(file), "writes": writes}, as_json, [f"Copied {render.count(writes, 'write')}."])
+    _print({"file": str(file), "writes": writes}, as_json, [f"Copied {count(writes, 'write')}."])
 
 
 @main.command()
@@ -241,6 +242,10 @@ def page() -> None:
     """Print the address of the operator's page, token included, and open it on a desktop."""
     api = _api()
     api.get("status")
+    if api.address.startswith("unix:"):
+        raise click.ClickException(
+            "The gate listens on a unix socket, which no browser opens. Put a reverse proxy before it."
+        )
     url = f"{api.address}/admin/#token={api.token}"
     click.echo(url)
     if sys.stdout.isatty():
@@ -291,7 +296,6 @@ def _print_page(page: Json, as_json: bool, table: Callable[[list[Json]], Iterabl
     _print(page, as_json, [*table(page["items"]), *more] if page["items"] else ["Nothing."])
 
 
-def _print_done(done: Json, as_json: bool, verb: str, why_left: str) -> None:
-    left = [f"Left {render.count(done['left'], 'write')}: {why_left}."] if done["left"] else []
-    _print(done, as_json, [f"{verb}: {render.count(done['changed'], 'write')}.", *left])
-    sys.exit(_WRITES_LEFT if left else 0)
+def _print_done(done: Json, as_json: bool) -> None:
+    _print(done, as_json, [printable(done["text"])])
+    sys.exit(_WRITES_LEFT if done.get("left") else 0)

@@ -24,18 +24,23 @@ _GRACE_IN_BATCHES = 5
 
 def fill(first: Go, others: Sequence[Work], situation: Situation) -> Go:
     """With those of `others` that may go for the same reason, as far as the time allows."""
-    forecast, work = situation.forecasts[Kind.RETAIN.label], first.work
-    if not forecast.weight:  # Nothing is known of the model's speed.
-        return first
+    work = first.work
     for other in others:
         size = size_together([work.size, other.size])
         larger = replace(work, size=size, others=(*work.others, other.document))
-        too_long = max(forecast.at_most(size), forecast.at_the_usual_rate(size)) > situation.drain.batch_seconds
-        if too_long or (first.trigger is Trigger.WINDOW and not policy.ends_in_window(larger, situation)):
+        if not is_short_enough(size, situation) or (
+            first.trigger is Trigger.WINDOW and not policy.ends_in_window(larger, situation)
+        ):
             continue
         if policy.decide(other, situation) == Go(other, first.trigger):
             work = larger
     return Go(work, first.trigger)
+
+
+def is_short_enough(size: int, situation: Situation) -> bool:
+    """Never while nothing is known of the model's speed."""
+    forecast, most = policy.forecast_for(Kind.RETAIN, situation), situation.drain.batch_seconds
+    return bool(forecast.weight and most) and max(forecast.at_most(size), forecast.at_the_usual_rate(size)) <= most
 
 
 def can_share(first: Write, submission: Submission, stored: RemoteDocument | None, *, screened: bool) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from hsgate.core.drain_settings import DrainSettings
 from hsgate.core.writes import Run
 
+KEY_REFUSED = "Hindsight refused the key"
 _FAILURES_THAT_MEAN_OUTAGE = 3
 _PERMANENT = re.compile("blocked by Memory Defense|Failed to parse file")
 _TRANSIENT = re.compile(r"connect|timeout|timed out|rate.?limit|unavailable|(code:|HTTP) (429|5\d\d)", re.IGNORECASE)

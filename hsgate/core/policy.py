@@ -33,6 +33,8 @@ class Work:
     submitted: bool = False
     """Hindsight may have it already, so the drain may only have to poll it."""
     bank_has_documents: bool = False
+    stuck: bool = False
+    """It is in an operation that the drain has moved on from."""
     others: tuple[str, ...] = ()
     """Further documents of the bank that may go in the same operation."""
 
@@ -56,11 +58,16 @@ class Trigger(StrEnum):
     RESUMED = "resumed"
 
 
+OFF_PEAK = (Trigger.WINDOW, Trigger.IDLE)
+"""The triggers that yield to people."""
+
+
 class WaitReason(StrEnum):
     EMPTY = "empty"
     PAUSED = "paused"
     OUTAGE = "outage"
     RETRY = "retry"
+    STUCK = "stuck"
     COOLDOWN = "resting"
     OUTSIDE_WINDOW = "outside_window"
     DOES_NOT_FIT = "does_not_fit"
@@ -116,6 +123,8 @@ def choose(documents: Sequence[Work], situation: Situation) -> Go | Wait:
 def decide(work: Work, situation: Situation) -> Go | Wait:
     now, drain = situation.now, situation.drain
     flushing = is_flushing(work, situation.flushes)
+    if work.stuck:
+        return Wait(WaitReason.STUCK)
     if now < situation.paused_until and not flushing:
         return Wait(WaitReason.PAUSED, situation.paused_until if isfinite(situation.paused_until) else None)
 
@@ -155,16 +164,15 @@ def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
     if now < situation.cooldown_until:
         return Wait(WaitReason.COOLDOWN, situation.cooldown_until)
 
+    settled_at = -inf if work.kind is Kind.CONSOLIDATION else work.last_at + drain.settle_seconds
+    idle_at = max(gpu.idle_since + drain.idle_seconds, settled_at) if drain.idle_seconds else inf
     if window and _fits(work, window, situation):
         trigger = Trigger.WINDOW
-    elif (
-        drain.idle_seconds
-        and now >= gpu.idle_since + drain.idle_seconds
-        and (work.kind is Kind.CONSOLIDATION or now >= work.last_at + drain.settle_seconds)
-    ):
+    elif now >= idle_at:
         trigger = Trigger.IDLE
     else:
-        return Wait(WaitReason.DOES_NOT_FIT if window else WaitReason.OUTSIDE_WINDOW, opening)
+        reason = WaitReason.DOES_NOT_FIT if window else WaitReason.OUTSIDE_WINDOW
+        return Wait(reason, idle_at if idle_at < (opening or inf) else opening)
 
     if now < (until := gpu.not_busy_since + drain.quiet_seconds):
         return Wait(WaitReason.BUSY, until if isfinite(until) else None)
@@ -201,10 +209,14 @@ def _goes_first(work: Work, window: Span, situation: Situation) -> bool:
     return needed > _USABLE_SHARE * situation.schedule.longest(now) or now - work.first_at > _LONGEST_WAIT_FOR_A_FIT
 
 
+def forecast_for(kind: Kind, situation: Situation) -> Forecast:
+    """Until other work has been timed, it is taken to be as slow as a retain."""
+    forecast = situation.forecasts.get(kind.label, Forecast())
+    return forecast if forecast.weight else situation.forecasts.get(Kind.RETAIN.label, forecast)
+
+
 def _seconds_for(work: Work, situation: Situation) -> float:
-    forecast = situation.forecasts.get(work.kind.label, Forecast())
-    if work.kind is Kind.CONSOLIDATION and not forecast.weight:
-        forecast = situation.forecasts.get(Kind.RETAIN.label, forecast)
+    forecast = forecast_for(work.kind, situation)
     return max(forecast.at_most(work.size), forecast.at_the_usual_rate(work.size) if work.others else 0)
 
 

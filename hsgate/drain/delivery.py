@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hsgate.clock import Clock
+from hsgate.core.failures import KEY_REFUSED
 from hsgate.core.lifecycle import OperationState
 from hsgate.core.machine import Event, Idle, Running
 from hsgate.core.outcome import Report, Status
@@ -86,7 +87,7 @@ class Delivery:
         try:
             return await step
         except KeyRefused as refusal:
-            reason = f"Hindsight refused the key (HTTP {refusal.reply.status}). Retry with a new one."
+            reason = f"{KEY_REFUSED} (HTTP {refusal.reply.status}). Retry with a new one."
             count = await self.database.write(
                 operations.refuse_key, work.bank, work.document, refusal.caller.id, reason, self.clock.wall()
             )

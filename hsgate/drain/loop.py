@@ -1,6 +1,7 @@
 """The LoopingCall that drives the state machine."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,6 +17,7 @@ from hsgate.core.errors import StoreUnavailable
 from hsgate.core.policy import Situation, WaitReason, Work
 from hsgate.core.writes import Kind
 from hsgate.drain.follow_on import FollowOn
+from hsgate.drain.history import History
 from hsgate.drain.scheduler import Scheduler
 from hsgate.drain.telemetry import DrainTelemetry
 from hsgate.hindsight.http import Unavailable
@@ -37,6 +39,7 @@ class Drain(Service):
     scheduler: Scheduler
     workers: Mapping[Kind, Worker]
     follow_on: FollowOn
+    history: History
     settings: Callable[[], Settings]
     clock: Clock
     telemetry: DrainTelemetry
@@ -131,10 +134,18 @@ class Drain(Service):
                 self.telemetry.job_ended(state, self.scheduler.schedule.current(state.job.started))
                 if isinstance(state, m.AwaitingFollowOn) and isinstance(event, m.Idle) and state.ended.succeeded:
                     await self.scheduler.learn(state.job, state.ended.size)
+            await self._keep_history(state)
         except Exception as error:  # Nothing may stop the drain for good.
             if not isinstance(error, CancelledError | StoreUnavailable):
                 logs.crash("drain_error", error)
             self._advance(m.Crashed())
+
+    async def _keep_history(self, before: m.State) -> None:
+        with suppress(StoreUnavailable):  # A full disk must not stop the drain that would empty it.
+            if isinstance(before, m.Choosing):
+                await self.history.observe(self.machine)
+            elif not (self.job or before.job.work.stuck):
+                await self.history.add_time(self.clock.seconds() - before.job.started)
 
     async def _act_or_fail(self) -> m.Event:
         try:

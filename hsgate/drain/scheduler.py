@@ -7,12 +7,12 @@ from math import inf
 
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings, Signal
-from hsgate.core import batches, policy
+from hsgate.core import batches, outlook, policy
 from hsgate.core.busy import FREE_GPU, Gpu, Traffic
 from hsgate.core.forecast import Forecast
 from hsgate.core.machine import Job, Machine
 from hsgate.core.outcome import Report, Verdict
-from hsgate.core.policy import Demand, Go, Situation, Trigger, Wait, WaitReason
+from hsgate.core.policy import Demand, Go, Situation, Trigger, Wait, WaitReason, Work
 from hsgate.core.windows import Schedule
 from hsgate.core.writes import Kind
 from hsgate.drain import signals
@@ -23,8 +23,7 @@ from hsgate.store.database import Database
 from hsgate.telemetry import logs
 
 _OUTAGES_THAT_END_A_FLUSH = 6  # Or it would start again by itself, in the middle of some later day.
-_OFF_PEAK = (Trigger.WINDOW, Trigger.IDLE)
-_READ_WHEN_EMPTY_SECONDS = 60
+_SLOW_READ_SECONDS = 60
 
 
 @dataclass(kw_only=True)
@@ -104,14 +103,18 @@ class Scheduler:
             return Go(found.in_flight, Trigger.RESUMED)
 
         situation = await self.situation(machine)
-        ready = [work for work in (*found.documents, *situation.pending_consolidations) if work.not_before <= now]
+        ready = [
+            work
+            for work in (*found.documents, *situation.pending_consolidations)
+            if work.not_before <= now and not work.stuck
+        ]
         await self.controls.end_flushes([s for s in flushes if not any(policy.is_flushing(w, [s]) for w in ready)])
 
         answer = policy.choose(found.documents, replace(situation, gpu=FREE_GPU))
-        if (isinstance(answer, Wait) or answer.trigger in _OFF_PEAK) and await self._read_if_due(bool(ready)):
+        if (isinstance(answer, Wait) or answer.trigger in policy.OFF_PEAK) and await self._read_if_due(bool(ready)):
             situation = await self.situation(machine)
             answer = policy.choose(found.documents, replace(situation, gpu=FREE_GPU))
-        if isinstance(answer, Go) and answer.trigger in _OFF_PEAK and self.settings().busy:
+        if isinstance(answer, Go) and answer.trigger in policy.OFF_PEAK and self.settings().busy:
             readings = await self._read(self.settings().busy)
             busy, failed = any(each.busy for each in readings), any(each.error for each in readings)
             self._gpu = self._gpu.sampled(self.clock.seconds(), busy=busy, failed=failed)
@@ -128,12 +131,15 @@ class Scheduler:
             answer = batches.fill(answer, others, situation)
         return answer
 
-    async def explain(self, situation: Situation) -> Go | Wait:
-        """The same answer as `next`, without acting on anything."""
-        found = await self.database.read(
-            backlog.candidates, situation.now, situation.flushes, list(self._demands), situation.turns
-        )
-        return policy.choose(found.documents, situation)
+    async def candidates(self, situation: Situation) -> list[Work]:
+        """What `next` would choose from."""
+        arguments = (situation.now, situation.flushes, list(self._demands), situation.turns)
+        return (await self.database.read(backlog.candidates, *arguments)).documents
+
+    def next_start(self, works: Sequence[Work], situation: Situation) -> outlook.Start | None:
+        readings = self.readings(self.settings().busy)
+        busy = any(each.busy for each in readings) if self.settings().busy else None
+        return outlook.next_start(works, situation, busy=busy, failed=any(each.error for each in readings))
 
     async def note_outages(self, count: int) -> None:
         if count >= _OUTAGES_THAT_END_A_FLUSH:
@@ -159,12 +165,12 @@ class Scheduler:
             await self.database.write(meta.put, f"{label}_forecast", asdict(self.forecasts[label]))
 
     async def _read_if_due(self, work_waits: bool) -> bool:
-        """The windows' signals, and any signal that has never been read, so that a fault in it shows at once."""
+        """The windows' signals, and any that is new or failing, so that status shows a fault and its end."""
         settings, now = self.settings(), self.clock.seconds()
         due = [signal for signal in (*settings.busy, *settings.window_signals) if not self.readings([signal])]
-        if now >= self._windows_read_at + (
-            settings.drain.poll_interval_seconds if work_waits else _READ_WHEN_EMPTY_SECONDS
-        ):
+        failing = [each for each in self.readings(settings.busy) if each.error and not each.too_slow]
+        due += [each.signal for each in failing if now >= each.at + _SLOW_READ_SECONDS]
+        if now >= self._windows_read_at + (settings.drain.poll_interval_seconds if work_waits else _SLOW_READ_SECONDS):
             self._windows_read_at = now
             due += settings.window_signals
         return bool(due and await self._read(due))
@@ -176,5 +182,8 @@ class Scheduler:
                 logs.warn(
                     "probe_failed" if reading.error else "probe_back", metric=reading.signal.name, cause=reading.error
                 )
-            self._readings = [reading, *(each for each in self._readings if each.signal != reading.signal)]
+            self._readings = [
+                replace(reading, at=self.clock.seconds()),
+                *(each for each in self._readings if each.signal != reading.signal),
+            ]
         return readings

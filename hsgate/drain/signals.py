@@ -10,12 +10,14 @@ from urllib.parse import urljoin, urlsplit
 from twisted.internet.defer import Deferred, gatherResults
 
 from hsgate.config.settings import Signal
+from hsgate.core.prose import duration
 from hsgate.core.signals import Selector, Value, found_in, series_on
 from hsgate.core.writes import Json
 from hsgate.hindsight.http import HttpClient, Reply, Unavailable
 
 _MOST_REDIRECTS = 3
 _LONGEST_SHOWN = 40
+_STILL_FRESH_SECONDS = 90
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,29 +27,27 @@ class Reading:
     holds: bool = False
     error: str | None = None
     too_slow: bool = False
+    at: float = 0
 
     @property
     def busy(self) -> bool:
         """A server that is too slow to answer is at work. One that refuses the connection is not running."""
         return self.holds or self.too_slow
 
-    def summary(self, *, for_window: bool) -> Json:
-        value = (
-            self.value
-            if isinstance(self.value, float) and isfinite(self.value)
-            else self.value and str(self.value)[:_LONGEST_SHOWN]
-        )
-        state = ("shut", "open")[self.holds] if for_window else ("idle", "busy")[self.busy]
-        shown = f"{value:g}" if isinstance(value, float) else value
-        said = f"fails: {self.error}" if self.error else f"is {shown}"
-        return {
-            "metric": self.signal.name,
-            "value": value,
-            "open" if for_window else "busy": self.holds if for_window else self.busy,
-            "error": self.error,
-            "text": f"{self.signal.name} {said}"
-            + (f", so the window is {state}" if for_window else "" if self.error and not self.busy else f", {state}"),
-        }
+    def summary(self, *, for_window: bool, now: float = 0) -> Json:
+        value = self.value
+        if value is not None and not (isinstance(value, float) and isfinite(value)):
+            value = str(value)[:_LONGEST_SHOWN]
+        said = f"fails: {self.error}" if self.error else f"is {value:g}" if isinstance(value, float) else f"is {value}"
+        if for_window:
+            verdict = {"open": self.holds}
+            said += f", so the window is {'open' if self.holds else 'shut'}"
+        else:
+            verdict = {"busy": self.busy}
+            said += ", busy" if self.busy else "" if self.error else ", idle"
+        age = f" (read {duration(now - self.at)} ago)" * (now - self.at > _STILL_FRESH_SECONDS)
+        name = self.signal.name
+        return {"metric": name, "value": value, **verdict, "error": self.error, "text": f"{name} {said}{age}"}
 
 
 def reading_from(page: bytes, signal: Signal) -> Reading:

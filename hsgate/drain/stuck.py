@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hsgate.clock import Clock
+from hsgate.core import prose
 from hsgate.core.outcome import Status
 from hsgate.core.times import epoch
 from hsgate.core.writes import Json, Kind, Operation, Scope
@@ -36,8 +37,9 @@ class Stuck:
     clock: Clock
 
     async def report(self) -> list[Json]:
+        """One that is in doubt is not yet stuck while the drain is waiting for it."""
         held = await self.database.read(operations.stuck)
-        return [*map(self._describe, held), *map(_describe_task, self.follow_on.stuck.values())]
+        return [*map(self._describe, held), *map(self._describe_task, self.follow_on.stuck.values())]
 
     async def release(self, scope: Scope) -> list[Json]:
         """Each stuck piece of work in `scope`, with why it was `left` if it could not be released."""
@@ -50,7 +52,7 @@ class Stuck:
                 await self.hindsight.cancel_operation(task.caller, task.bank, task.id)
                 await self.follow_on.forget_ended(task.bank)
                 done.append(
-                    _describe_task(task) | {"left": _CANNOT_CANCEL if task.id in self.follow_on.stuck else None}
+                    self._describe_task(task) | {"left": _CANNOT_CANCEL if task.id in self.follow_on.stuck else None}
                 )
         await self.database.write(backlog.release, scope)
         logs.info(
@@ -75,22 +77,13 @@ class Stuck:
         return None
 
     def _describe(self, operation: Operation) -> Json:
-        return {
-            "id": operation.id,
-            "kind": operation.kind.label,
-            "bank": operation.bank,
-            "documents": [run.document for run in operation.runs],
-            "since": self.clock.to_wall(operation.opened_at),
-            "in_doubt": operation.in_doubt_since is not None,
-        }
+        documents, since = [run.document for run in operation.runs], self.clock.to_wall(operation.opened_at)
+        return self._entry(operation.id, operation.kind.label, operation.bank, documents, since)
 
+    def _describe_task(self, task: StuckTask) -> Json:
+        return self._entry(task.id, task.task, task.bank, [], task.since)
 
-def _describe_task(task: StuckTask) -> Json:
-    return {
-        "id": task.id,
-        "kind": task.task,
-        "bank": task.bank,
-        "documents": [],
-        "since": task.since,
-        "in_doubt": False,
-    }
+    def _entry(self, name: str, kind: str, bank: str, documents: list[str], since: float) -> Json:
+        age = prose.duration(self.clock.wall() - since)
+        text = f"{kind.replace('_', ' ')} of {prose.place(bank, documents)}, begun {age} ago"
+        return {"id": name, "kind": kind, "bank": bank, "documents": documents, "since": since, "text": text}

@@ -10,6 +10,9 @@ from contextlib import suppress
 from math import inf
 from urllib.parse import quote, unquote, urlsplit
 
+from twisted.internet.defer import CancelledError, Deferred
+from twisted.internet.task import deferLater
+
 from hsgate.core.callers import ANYONE
 from hsgate.core.errors import StoreUnavailable
 from hsgate.hindsight.client import Hindsight, Release, path_of
@@ -20,6 +23,7 @@ from hsgate.telemetry import logs
 
 _CHECKS_BETWEEN_REFUSALS = 20
 _MOST_BASE_PATHS = 8
+_HEALTH_SECONDS, _HEALTH_TIMEOUT_SECONDS, _WAIT_FOR_HEALTH = 3, 10, 1
 _START_REMEMBERED_SECONDS = 10
 _TIMEOUT_SECONDS = 2  # Clients give up soon, and the last answer is nearly as good as a new one.
 
@@ -36,6 +40,8 @@ class ServerInfo:
         self.last_good: bytes | None = None
         self.release = Release()
         self.reachable: bool | None = None
+        self.healthy = True
+        self._health_asked = -inf
 
     async def load(self) -> None:
         self._base_paths.update(await self._database.read(meta.get, "base_paths", []))
@@ -56,6 +62,27 @@ class ServerInfo:
             with suppress(StoreUnavailable):
                 await self._database.write(meta.put, "version", reply.body.decode())
         return reply
+
+    async def refresh_health(self) -> None:
+        """`/version` answers even when Hindsight's database is down. This waits only briefly for `/health`."""
+        clock = self._hindsight.clock
+        if clock.seconds() >= self._health_asked + _HEALTH_SECONDS:
+            self._health_asked = clock.seconds()
+            pause: Deferred[None] = deferLater(clock, _WAIT_FOR_HEALTH)
+            Deferred.fromCoroutine(self._ask_health()).addBoth(lambda _: pause.cancel())
+            with suppress(CancelledError):
+                await pause
+
+    async def _ask_health(self) -> None:
+        try:
+            reply = await self._hindsight.call("GET", "/health", timeout=_HEALTH_TIMEOUT_SECONDS)
+        except Unavailable as failure:
+            self.healthy = not failure.timed_out
+            if not failure.timed_out:
+                self._note(False, failure.cause)
+        else:
+            self.healthy = reply.json().get("status") != "unhealthy"
+            self._note(reply.status < 500 or not self.healthy, f"HTTP {reply.status}")
 
     async def has_restarted_since(self, moment: float | None) -> bool:
         """`moment` is by Hindsight's clock. False where its metrics do not say."""

@@ -16,7 +16,8 @@ _SHORT_WAIT = 5
 _OBSTACLES = {
     WaitReason.PAUSED: "the drain is paused. Run `hsgate resume` or `hsgate flush`",
     WaitReason.OUTAGE: "Hindsight or its model is failing. Try again when it is back",
-    WaitReason.RETRY: "they have failed or are overdue. See `hsgate list`, then flush or drop them",
+    WaitReason.RETRY: "they have failed. See `hsgate list`, then flush or drop them",
+    WaitReason.STUCK: "they are stuck in Hindsight. See `hsgate status`",
 }
 _TOO_LONG = "they take longer than hsgate may hold a request. Run `hsgate flush --wait`, then try again"
 

@@ -39,7 +39,9 @@ def candidates(
     banks = sorted((row["bank"] for row in heads), key=lambda bank: turns.get(bank, 0) >= TURNS_PER_ROUND)
 
     found = _documents(db, f"urgent AND {_READY} ORDER BY position LIMIT 1", now)
-    found += _documents(db, "not_before > ? ORDER BY not_before LIMIT 1", now)
+    for held in ("IN", "NOT IN"):  # What an operation holds must not hide what is merely backing off.
+        in_runs = f"(bank, document) {held} (SELECT bank, document FROM runs)"
+        found += _documents(db, f"not_before > ? AND {in_runs} ORDER BY not_before LIMIT 1", now)
     for bank in banks[:_BANKS_CONSIDERED]:
         found += _documents(db, f"bank = ? AND {_READY} ORDER BY position LIMIT {_LOOKAHEAD}", bank, now)
     for condition, parameters in map(rows.within, flushes):
@@ -50,7 +52,7 @@ def candidates(
     resumed = (
         db.execute(
             # Polling a stuck operation, or taking a deleted document out again, does not wait for a window.
-            f"""SELECT w.kind, r.bank, r.document FROM runs r CROSS JOIN operations ON id = r.operation
+            f"""SELECT w.kind, r.bank, r.document, NOT polled FROM runs r CROSS JOIN operations ON id = r.operation
             CROSS JOIN documents USING (bank, document)
             CROSS JOIN writes w ON w.operation = id AND w.document = r.document AND w.{rows.LIVE}
             WHERE polled OR ((w.{rows.DELETED} OR {rows.STUCK}) AND NOT {_UNSENT_BATCH} AND {_READY})
@@ -58,10 +60,12 @@ def candidates(
             (now,),
         ).fetchone()
         or db.execute(
-            "SELECT ?, bank, '' FROM pending_consolidations WHERE operation IS NOT NULL", (Kind.CONSOLIDATION,)
+            "SELECT ?, bank, '', 0 FROM pending_consolidations WHERE operation IS NOT NULL", (Kind.CONSOLIDATION,)
         ).fetchone()
     )
-    return Candidates(resumed and Work(Kind(resumed[0]), resumed[1], resumed[2], submitted=True), found)
+    return Candidates(
+        resumed and Work(Kind(resumed[0]), resumed[1], resumed[2], submitted=True, stuck=bool(resumed[3])), found
+    )
 
 
 def batchable(db: Connection, first: Work, demands: Sequence[Demand], now: float, limit: int) -> list[Work]:
@@ -125,7 +129,8 @@ def work_of(db: Connection, bank: str, document: str) -> Work | None:
 
 def _documents(db: Connection, condition: str, *parameters: object) -> list[Work]:
     found = db.execute(
-        f"""SELECT d.*, w.kind, w.mode, w.size AS first_size, w.operation
+        f"""SELECT d.*, w.kind, w.mode, w.size AS first_size, w.operation,
+                   (SELECT NOT polled AND {rows.STUCK} FROM operations WHERE id = w.operation) AS stuck
             FROM (SELECT * FROM documents WHERE {condition}) d CROSS JOIN writes w ON w.seq = d.first_seq""",
         parameters,
     )
@@ -145,6 +150,7 @@ def _work(row: Row) -> Work:
         not_before=row["not_before"] or -inf,
         urgent=bool(row["urgent"]),
         submitted=row["operation"] is not None,
+        stuck=bool(row["stuck"]),
     )
 
 

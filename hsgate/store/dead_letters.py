@@ -26,10 +26,21 @@ class Selection:
     write: int | None = None
     caller: str | None = None
     waiting_too: bool = False
+    up_to: int | None = None
+    """Only the writes up to this number."""
 
 
 def select(db: Connection, chosen: Selection) -> list[list[int]]:
     return rows.batches(db, *_condition(chosen))
+
+
+def totals(db: Connection, chosen: Selection) -> Json:
+    condition, parameters = _condition(chosen)
+    query = f"""SELECT count(*) AS writes, count(DISTINCT json_array(bank, document)) AS documents,
+                       count(DISTINCT bank) AS banks, min(bank) AS bank, min(document) AS document,
+                       total(size) AS bytes, coalesce(max(seq), 0) AS up_to
+                FROM writes WHERE {condition} AND {rows.SHOWN}"""
+    return dict(db.execute(query, parameters).fetchone())
 
 
 def callers(db: Connection, chosen: Selection) -> list[Json]:
@@ -76,8 +87,9 @@ def drop(db: Connection, batch: Sequence[int], now: float) -> Done:
 def _condition(chosen: Selection) -> tuple[str, tuple[object, ...]]:
     inside, names = rows.within(chosen.scope)
     conditions = [inside, "1" if chosen.waiting_too else rows.SET_ASIDE]
-    given = {name: value for name, value in (("seq", chosen.write), ("caller", chosen.caller)) if value is not None}
-    return " AND ".join([*conditions, *(f"{name} = ?" for name in given)]), (*names, *given.values())
+    tests = {"seq = ?": chosen.write, "caller = ?": chosen.caller, "seq <= ?": chosen.up_to}
+    given = {test: value for test, value in tests.items() if value is not None}
+    return " AND ".join([*conditions, *given]), (*names, *given.values())
 
 
 def _would_overwrite(row: Row) -> bool:

@@ -10,7 +10,7 @@ from hsgate.core import lifecycle
 from hsgate.core.failures import BackOff, Narrow, SetAside
 from hsgate.core.lifecycle import Change, OperationState, WriteState
 from hsgate.core.writes import Fingerprint, Json, Kind, Mode, Operation, Run, Scope, Write
-from hsgate.store import meta, rows, versions
+from hsgate.store import history, meta, rows, versions
 
 _BYTES_READ_PER_TOKEN = 64  # Counts each write's envelope too. It only bounds what is read to form a run.
 _LARGEST_FOLDED_REPLACE = 16 << 20
@@ -71,7 +71,9 @@ def in_bank(db: Connection, bank: str) -> list[Operation]:
 
 def stuck(db: Connection, limit: int = -1) -> list[Operation]:
     """Those that the drain has moved on from, and that hold their documents."""
-    names = db.execute(f"SELECT id FROM operations WHERE {rows.STUCK} ORDER BY rowid LIMIT ?", (limit,)).fetchall()
+    names = db.execute(
+        f"SELECT id FROM operations WHERE NOT polled AND {rows.STUCK} ORDER BY rowid LIMIT ?", (limit,)
+    ).fetchall()
     return [operation for (name,) in names if (operation := load(db, name))]
 
 
@@ -206,6 +208,7 @@ def deliver(db: Connection, run: Run, now: float, extraction_errors: int, carrie
         db, writes=count, bytes_accepted=size, operations=request is not None, bytes_submitted=request or 0
     )
     meta.put(db, "last_drain", now)
+    history.add(db, delivered=count)
     rows.move(db, ended, Change.DELIVER, now)
     return sum(int(write["size"]) for write in writes)
 
@@ -219,6 +222,7 @@ def require_repair(db: Connection, run: Run, now: float) -> None:
 def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAside, now: float) -> None:
     spent = choice.spends_attempt if isinstance(choice, BackOff) else isinstance(choice, SetAside)
     _update(db, run, "error = ?, attempts = attempts + ?", error, spent)
+    history.add(db, failures=1)
     match choice:
         case SetAside():
             return give_up(db, run, error, now)
@@ -256,6 +260,7 @@ def _set_aside(db: Connection, writes: Sequence[Row], change: Change, reason: st
         "UPDATE writes SET error = ?, absent_since = coalesce(absent_since, ?) WHERE seq = ?",
         [(reason, now, write["seq"]) for write in writes],
     )
+    history.add(db, set_aside=len(writes))
     versions.move(db, writes, change, now)
     return len(writes)
 

@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass
 from sqlite3 import Connection, Row
 
-from hsgate.core import lifecycle
+from hsgate.core import lifecycle, prose
+from hsgate.core.failures import KEY_REFUSED
 from hsgate.core.writes import Json, Scope
 from hsgate.store import meta, rows
 
@@ -57,49 +58,81 @@ def tally(db: Connection, scope: Scope) -> Json:
     return dict(db.execute(f"SELECT {_TOTALS} FROM {source} WHERE {condition}", parameters).fetchone())
 
 
-def banks(db: Connection, limit: int = -1) -> list[Json]:
+def failing(db: Connection) -> int:
+    return int(db.execute("SELECT count(*) FROM documents WHERE not_before IS NOT NULL AND failures").fetchone()[0])
+
+
+def banks(db: Connection, limit: int = -1, *, after: str | None = None, search: str = "") -> list[Json]:
+    """The largest first or, with `after`, by name."""
     found = db.execute(
-        f"""SELECT bank, coalesce(documents, 0) AS documents, {_TOTALS}, {_BYTES}
-            FROM counters LEFT JOIN banks USING (bank) GROUP BY bank ORDER BY bytes DESC LIMIT ?""",
-        (limit,),
+        f"""SELECT bank AS cursor, bank, coalesce(documents, 0) AS documents, {_TOTALS}, {_BYTES}
+            FROM counters LEFT JOIN banks USING (bank) WHERE coalesce(bank > ?, 1) AND {_matches("bank")}
+            GROUP BY bank ORDER BY {"bytes DESC" if after is None else "bank"} LIMIT ?""",
+        (after, search, limit),
     )
     return [dict(row) for row in found]
 
 
 def savings(db: Connection) -> Json:
-    """Over the writes that have left the queue: what came in, and what went out in its position."""
+    """Over the writes that have left the queue: what came in, and what went out in their place."""
     saved = meta.get(db, "savings", {})
     return {name: saved.get(name, 0) for name in ("writes", "operations", "bytes_accepted", "bytes_submitted")}
 
 
-def documents(db: Connection, scope: Scope, after: int, limit: int) -> list[Json]:
+def documents(db: Connection, scope: Scope, after: int, limit: int, search: str = "") -> list[Json]:
     condition, parameters = rows.within(scope)
     found = db.execute(
         f"""SELECT position AS cursor, d.bank, d.document, writes, d.size AS bytes, first_at,
                    attempts, error, operation
-            FROM (SELECT * FROM documents WHERE {condition} AND position > ? ORDER BY position LIMIT ?) d
+            FROM (SELECT * FROM documents WHERE {condition} AND position > ? AND {_matches("document")}
+                  ORDER BY position LIMIT ?) d
             CROSS JOIN writes ON seq = first_seq ORDER BY position""",
-        (*parameters, after, limit),
+        (*parameters, after, search, limit),
     )
     return [dict(row) for row in found]
 
 
-def writes(db: Connection, scope: Scope, after: int, limit: int, *, set_aside: bool, content: bool) -> list[Json]:
+def writes(
+    db: Connection, scope: Scope, after: int, limit: int, *, set_aside: bool, content: bool, search: str = ""
+) -> list[Json]:
     condition, parameters = rows.within(scope)
     found = db.execute(
         f"""SELECT * FROM writes WHERE {rows.SET_ASIDE if set_aside else rows.SHOWN} AND {condition} AND seq > ?
-            ORDER BY seq LIMIT ?""",
-        (*parameters, after, limit),
+            AND {_matches("document")} ORDER BY seq LIMIT ?""",
+        (*parameters, after, search, limit),
     ).fetchall()
-    return [_describe(row) | ({"content": rows.load_write(db, row).body} if content else {}) for row in found]
+    return [_describe(db, row) | (_content(db, row) if content else {}) for row in found]
 
 
-def _describe(row: Row) -> Json:
+def _matches(column: str) -> str:
+    return f"instr(lower({column}), lower(?))"
+
+
+def _content(db: Connection, row: Row) -> Json:
+    write = rows.load_write(db, row)
+    file = write.body.get("file")
+    return {
+        "content": write.body,
+        "content_text": f"An uploaded file of {prose.size(file['size'])}." if file else "\n".join(write.texts),
+    }
+
+
+def _describe(db: Connection, row: Row) -> Json:
+    earlier = f"SELECT count(*) FROM writes WHERE bank = ? AND document = ? AND seq < ? AND {rows.SET_ASIDE}"
+    set_aside = row["state"] in lifecycle.SET_ASIDE
     return {
         "cursor": row["seq"],
         "write": row["seq"],
         "state": lifecycle.NAMES[row["state"]].operator,
         "bytes": row["size"],
         "tags": json.loads(row["tags"]),
-        **{key: row[key] for key in ("bank", "document", "mode", "accepted_at", "attempts", "error", "operation")},
+        "key_refused": set_aside and (row["error"] or "").startswith(KEY_REFUSED),
+        "earlier_set_aside": (
+            set_aside and db.execute(earlier, (row["bank"], row["document"], row["seq"])).fetchone()[0]
+        )
+        or 0,
+        **{
+            key: row[key]
+            for key in ("bank", "document", "caller", "mode", "accepted_at", "attempts", "error", "operation")
+        },
     }

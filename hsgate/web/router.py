@@ -21,6 +21,7 @@ from hsgate.hindsight.table import Action, Handling
 from hsgate.memory.failed_reads import FailedReads
 from hsgate.telemetry import logs
 from hsgate.telemetry.metrics import Metrics
+from hsgate.telemetry.refusals import Refusals
 from hsgate.telemetry.unpaced import Unpaced
 from hsgate.web.call import Call
 from hsgate.web.exchange import credentials_of, json_reply, reply_to_error, send
@@ -49,6 +50,7 @@ class Router:
     settings: Callable[[], Settings]
     clock: Clock
     metrics: Metrics
+    refusals: Refusals
     unpaced: Unpaced
 
     def handle(self, request: GateRequest) -> None:
@@ -109,6 +111,7 @@ class Router:
             self.metrics.retain_seconds.observe(seconds)
             if request.code >= 400:
                 self.metrics.refused.labels(request.code).inc()
+                self.refusals.note(request.code)
         else:
             self.metrics.passthrough_seconds.labels(method, target.template).observe(seconds)
         if target.entry.model and status and (status < 400 or status == 500):

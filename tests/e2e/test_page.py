@@ -1,78 +1,188 @@
 """The operator's page in headless Chromium. Set HSGATE_SCREENSHOTS to a folder to keep what it looked like."""
 
 import os
+import re
+import shutil
+import signal
+import sqlite3
+import time
+from contextlib import closing
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from hsgate.store import meta
 from testkit.bank import Bank
+from testkit.processes import GateProcess, wait_for
+from testkit.rig import Rig
 from tests.e2e.conftest import program
 from tests.e2e.test_clients import in_a_thread
 from tests.support.servers import serving
 
-MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script> & #%"
+PHONE = {"color_scheme": "dark", "viewport": {"width": 360, "height": 700}}
 
 
 @pytest.fixture
 def browse(tmp_path):
+    """Runs `use(page)` on the gate's page. No script may fail, and nothing may come from elsewhere."""
     chromium = program("chromium")
 
-    def browse(use, **options):
+    def browse(gate, use, *, signed_in=True, **options):
+        requested, errors = [], []
+
         def run():
             with sync_playwright() as playwright:
                 browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
-                use(browser.new_page(**options))
+                page = browser.new_page(**{"viewport": {"width": 1000, "height": 700}} | options)
+                page.on("request", lambda request: requested.append(request.url))
+                page.on("pageerror", lambda error: errors.append(error))
+                page.on("console", lambda said: "Failed to load" in said.text or errors.append(said.text))
+                page.keep = lambda name: keep(page, name)
+                page.goto(f"{gate.url}/admin/#token={gate.token}" if signed_in else f"{gate.url}/admin")
+                use(page)
 
         in_a_thread(run)
+        assert errors == []
+        assert all(url.startswith("http://127.0.0.1:") for url in requested)
+
+    def keep(page, name):
+        assert page.evaluate("() => document.documentElement.scrollWidth") <= page.viewport_size["width"]
+        page.screenshot(path=Path(os.environ.get("HSGATE_SCREENSHOTS", tmp_path)) / f"{name}.png", full_page=True)
 
     return browse
 
 
-@pytest.mark.parametrize(("scheme", "width"), [("light", 1000), ("dark", 360)])
-def test_the_page_shows_the_queue_and_acts_on_it(server, gate, bank, browse, tmp_path, scheme, width):
+def button(within, name):
+    return within.get_by_role("button", name=name, exact=True)
+
+
+def set_aside(server, gate, bank, *documents):
     server.control(fail_on="POISON")
-    bank.submit(MARKUP, "POISON")
+    gate.configure(drain=gate.settings["drain"] | {"max_attempts": 1, "batch_seconds": 0})
+    gate.reload()
+    for number, document in enumerate(documents):
+        bank.append(document, f"POISON {number}", context=f"{number}")
     gate.drain()
     server.control(fail_on=None)
-    Bank(gate.http, "<b>bank").submit("d", "text")
-    requested, problems = [], []
+
+
+@pytest.mark.parametrize(("name", "options"), [("desktop", {}), ("phone", PHONE)])
+def test_an_operator_finds_a_document_and_acts_on_it(server, gate, bank, browse, name, options):
+    set_aside(server, gate, bank, MARKUP)
+    bank.retain(*({"document_id": f"note {number}", "content": f"<b>text {number}"} for number in range(30)))
 
     def use(page):
-        page.on("request", lambda request: requested.append(request.url))
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(error))
-        page.goto(gate.cli("page").stdout.strip())
-        expect(page.locator("#reason")).to_contain_text("No window is open")
-        expect(page.locator("#aside-list")).to_contain_text(MARKUP)
-        expect(page.locator("#banks")).to_contain_text("<b>bank")
+        expect(page.locator("#verdict")).to_contain_text("1 write could not be delivered")
+        expect(page.locator("#summary")).to_contain_text("only on a flush")
+        expect(page.locator("#aside")).to_contain_text(MARKUP)
         assert (page.locator("main img, main script").count(), page.url) == (0, f"{gate.url}/admin/")
-        assert page.evaluate("() => document.documentElement.scrollWidth") <= width
-        page.screenshot(path=Path(os.environ.get("HSGATE_SCREENSHOTS", tmp_path)) / f"{scheme}.png", full_page=True)
+        page.keep(f"{name}-overview")
 
-        for button, state in (("Pause", "paused"), ("Resume", "waiting")):
-            page.get_by_role("button", name=button).click()
-            expect(page.locator("#state")).to_have_text(state)
-        page.get_by_role("button", name="Retry").click()
-        expect(page.locator("#waiting")).to_have_text("2 documents")
-        page.get_by_role("button", name="Flush now").click()
-        expect(page.locator("#waiting")).to_have_text("0 documents", timeout=20_000)
+        page.locator("#banks").get_by_role("link", name=bank.name).click()
+        expect(page.locator("#documents li")).to_have_count(25)
+        page.locator("#documents").get_by_role("link", name="Next page").click()
+        expect(page.locator("#documents li")).to_have_count(5)
+        page.get_by_role("searchbox").fill("NOTE 17")
+        page.keyboard.press("Enter")
+        expect(page.locator("#documents li")).to_have_count(1)
+        page.keep(f"{name}-bank")
+        page.get_by_role("link", name="note 17").click()
+        page.reload()
+        button(page, "Show text").click()
+        expect(page.locator("pre")).to_have_text("<b>text 17")
+        page.keep(f"{name}-document")
+        button(page, "Send this document now").click()
+        expect(page.locator("#writes")).to_contain_text("Nothing is queued", timeout=20_000)
+        page.go_back()
+        expect(page.get_by_role("searchbox")).to_have_value("NOTE 17")
 
-    browse(use, color_scheme=scheme, viewport={"width": width, "height": 700})
-    assert (bank.on(server).text(MARKUP), problems) == ("POISON", [])
-    assert all(url.startswith(gate.url) for url in requested)
+        button(page, "Drop all its writes…").click()
+        expect(page.get_by_role("dialog")).to_contain_text(re.compile(f"Drop 30 writes .* 30 documents in {bank.name}"))
+        page.keep(f"{name}-drop")
+        page.keyboard.press("Escape")
+        expect(button(page, "Drop all its writes…")).to_be_focused()
+        assert gate.metric("queue_depth") == 29
+        page.keyboard.press("Enter")
+        button(page, "Drop for good").click()
+        expect(page.get_by_text("Dropped: 30 writes.")).to_be_in_viewport()
+
+    browse(gate, use, **options)
+    assert (bank.on(server).ids(), gate.metric("queue_writes"), gate.metric("queue_dead")) == ({"note 17"}, 0, 0)
 
 
-def test_without_the_token_it_names_no_bank_and_another_site_can_do_nothing(gate, bank, browse):
+def test_a_double_click_does_one_thing_and_a_refresh_keeps_focus_and_selection(server, gate, bank, browse):
+    set_aside(server, gate, bank, "first", "second", "second", "overtaken")
+    bank.submit("overtaken", "newer")
+    gate.drain()
+
+    def use(page):
+        rows = page.locator("#aside li")
+        button(rows.first, "Retry").dblclick(delay=150)
+        expect(rows.first).to_contain_text("Queued again: 1 write.")
+        button(page, "Pause").dblclick(delay=150)
+        expect(page.locator("#state")).to_have_text("paused")
+        assert (gate.metric("queue_dead"), gate.metric("paused")) == (3, 1)
+
+        button(rows.last, "Retry").click()
+        expect(rows.last.get_by_text("Not applied.")).to_be_in_viewport()
+        button(rows.nth(2), "Retry, after 1 earlier").focus()
+        page.keyboard.press("Enter")
+        expect(rows.nth(2)).to_contain_text("Queued again: 2 writes.")
+        page.evaluate("name => getSelection().selectAllChildren(name)", page.locator("#banks a").element_handle())
+        Bank(gate.http, "a new bank").submit("d", "text")
+        expect(page.locator("#banks li")).to_have_count(2)
+        expect(button(page, "Retry, after 1 earlier")).to_be_focused()
+        assert page.evaluate("() => getSelection().toString()") == bank.name
+        page.keep("outcomes")
+
+    browse(gate, use, **PHONE)
+
+
+def test_a_frozen_or_dead_gate_shows_and_its_errors_go_when_it_is_back(gate, browse):
+    def use(page):
+        expect(page.locator("#verdict")).to_have_text("Healthy.")
+        gate.process.send_signal(signal.SIGSTOP)
+        try:
+            expect(page.locator("#state")).to_have_text("stale", timeout=5000)
+        finally:
+            gate.process.send_signal(signal.SIGCONT)
+        expect(page.locator("#state")).to_have_text("idle")
+
+        gate.stop(signal.SIGKILL)
+        button(page, "Pause").click()
+        expect(page.locator("header")).to_contain_text("Not applied. The gate does not answer.")
+        expect(page.locator("#stale")).to_contain_text("What is shown is from")
+        page.keep("stale")
+        page.route("**/admin/flush", lambda route: route.fulfill(status=502, body="<html>Bad gateway"))
+        button(page, "Flush now").click()
+        expect(page.locator("header")).to_contain_text("Not applied. The gate does not answer.")
+        gate.start()
+        expect(page.locator("header")).not_to_contain_text("Not applied", timeout=10_000)
+        expect(page.locator("#stale")).to_be_empty()
+
+    browse(gate, use)
+
+
+def test_names_need_the_token_and_another_site_can_do_nothing(gate, bank, browse):
     bank.submit("d", "text")
 
     def use(page):
-        page.goto(f"{gate.url}/admin")
-        expect(page.locator("#waiting")).to_have_text("1 document")
+        expect(page.locator("#summary")).to_contain_text("1 write to 1 document")
         assert bank.name not in page.content()
-        page.get_by_label("need the token").fill(gate.token)
-        page.get_by_role("button", name="Show them").click()
-        expect(page.locator("#banks")).to_contain_text(bank.name)
+        for typed, said in (("wrong", "does not accept"), (f"“{gate.token}”", "quotes"), (gate.token, bank.name)):
+            page.get_by_label("need the token").fill(typed)
+            button(page, "Show them").click()
+            expect(page.locator("body")).to_contain_text(said)
+
+        gate.stop()
+        (gate.data / "admin.token").unlink()
+        gate.start()
+        expect(page.locator("#sign-in")).to_contain_text("may have been changed")
+        assert bank.name not in page.content()
+        page.keep("signed-out")
 
         form = f'<form method="post" action="{gate.url}/admin/pause"><button>go</button></form>'.encode()
         with serving(lambda request: request.reply(200, form, ("Content-Type", "text/html"))) as other_site:
@@ -81,5 +191,70 @@ def test_without_the_token_it_names_no_bank_and_another_site_can_do_nothing(gate
                 page.get_by_role("button").click()
         assert answer.value.status == 403
 
-    browse(use)
+    browse(gate, use, signed_in=False)
     assert gate.metric("paused") == 0
+
+
+def test_a_write_whose_key_was_refused_is_retried_with_a_new_one(locked_server, tmp_path, browse):
+    with GateProcess(tmp_path, "http://127.0.0.1:1") as gate:  # It has never reached Hindsight, so it takes any key.
+        (bank := Bank(gate.http, key="old-key")).submit("d", "text")
+    gate.configure(hindsight_base_url=locked_server.url)
+
+    def use(page):
+        button(page, "Retry with a new key…").click()
+        page.get_by_role("textbox", name="The new key").fill("right-key")
+        page.keep("new-key")
+        page.keyboard.press("Enter")
+        expect(page.locator("#aside")).to_contain_text("Queued again: 1 write.")
+
+    with gate:
+        gate.flush()
+        browse(gate, use)
+        gate.flush()
+    assert Bank(locked_server.http, bank.name, "right-key").text("d") == "text"
+
+
+def test_a_week_is_drawn_in_a_zone_that_has_no_name(server, tmp_path, browse):
+    """With a made-up week. The README's picture is of this."""
+    shutil.copy(files("tzdata") / "zoneinfo/Europe/Berlin", zone := tmp_path / "my zone")
+    gate = GateProcess(
+        tmp_path, server.url, {"TZ": str(zone)}, timezone=None, windows=[{"start": "1:00", "end": "7:00"}]
+    )
+    gate.start().stop()
+    now = int(time.time())
+    with closing(sqlite3.connect(gate.data / "queue.db")) as db, db:
+        db.execute("DELETE FROM periods")
+        meta.put(db, "retain_forecast", {"weight": 19, "chunks": 6, "seconds": 48})
+        meta.add_savings(db, writes=2723, operations=364, bytes_accepted=9_400_000, bytes_submitted=3_100_000)
+        for day in range(-7, 1):
+            opening, writes = now - now % 86400 + day * 86400, 300 + day * 37 % 200
+            if opening + 6 * 3600 < now:
+                row = ("window", opening, opening + 6 * 3600, 1, writes, writes * 9)
+                db.execute(
+                    "INSERT INTO periods VALUES (NULL, ?, ?, ?, ?, ?, 0, 0, ?, 0, NULL)",
+                    row,
+                )
+            for at in range(opening - 86400 + 6 * 3600, min(opening + 6 * 3600, now), 600):
+                share = min((at - opening + 18 * 3600) / (16 * 3600), 1) if at < opening else 1 - (at - opening) / 3600
+                db.execute("INSERT OR REPLACE INTO samples VALUES (?, ?)", (at, int(writes * max(share, 0))))
+
+    def use(page):
+        expect(page.locator(".chart rect.window").nth(5)).to_be_attached()
+        expect(page.locator("#summary")).to_contain_text(re.compile("CES?T"))
+        expect(page.locator("#banks li")).to_have_count(2)
+        page.keep("week")
+        page.get_by_text("earlier").click()
+        expect(page.locator("#history li").nth(5)).to_be_visible()
+
+    with gate:
+        for name, count in (("assistant", 38), ("notes", 7)):
+            for number in range(count):
+                Bank(gate.http, name).append(f"chat {number % 4}", "A turn of the conversation. " * 20)
+        browse(gate, use)
+
+
+def test_status_says_when_hindsight_has_lost_its_database(tmp_path):
+    with Rig() as rig, GateProcess(tmp_path, rig.url) as gate:
+        assert gate.cli("status").stdout.startswith("Healthy.")
+        rig.stop_database()
+        wait_for(lambda: gate.admin("status")["verdict"]["code"] == "unhealthy")

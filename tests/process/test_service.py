@@ -120,7 +120,7 @@ def test_with_an_activated_socket_a_client_waits_through_a_restart(new_gate):
 def test_the_command_line_finds_a_gate_on_a_unix_socket(new_gate):
     gate = new_gate(listen="unix:gate.sock")
     gate.spawn()
-    assert wait_for(lambda: gate.cli("status").stdout).startswith("State")
+    assert wait_for(lambda: gate.cli("status").stdout).startswith("Healthy")
 
 
 @pytest.fixture

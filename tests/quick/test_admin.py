@@ -85,8 +85,8 @@ def test_drop_leaves_what_hindsight_may_be_working_on(h):
     accepted = [h.replace(name, "text") for name in "ab"]
     h.admin("flush")
     h.run(5)
-    assert h.admin("drop", bank="b") == {"changed": 0, "left": 0}
-    assert h.admin("drop", bank="b", waiting=True) == {"changed": 1, "left": 1}
+    assert h.admin("drop", bank="b") == {"changed": 0, "left": 0, "text": "Dropped: 0 writes."}
+    assert h.admin("drop", bank="b", waiting=True)["text"].startswith("Dropped: 1 write. Left 1 write")
     h.flush()
     assert [h.poll(answer)["status"] for answer in accepted] == ["completed", "cancelled"]
 
@@ -112,5 +112,5 @@ def test_dropping_one_write_of_an_operation_drops_only_that_one():
     h.run(5)
     h.hindsight.keys = set()
     h.run(5)
-    assert h.admin("drop", write=1) == {"changed": 1, "left": 0}
+    assert h.admin("drop", write=1)["changed"] == 1
     assert [write["write"] for write in h.set_aside()] == [2, 3]

@@ -134,7 +134,7 @@ IDLE = DrainSettings(idle_seconds=600)
         (CLOSED, {}, {"drain": DrainSettings(max_age_seconds=CLOSED)}, Trigger.MAX_AGE),
         (CLOSED, {}, {"drain": DrainSettings(max_age_seconds=40_000)}, Wait(WaitReason.OUTSIDE_WINDOW, 40_000)),
         (CLOSED, {}, {"drain": IDLE, "gpu": Gpu(0, 0)}, Trigger.IDLE),
-        (CLOSED, {"last_at": CLOSED}, {"drain": IDLE, "gpu": Gpu(0, 0)}, Wait(WaitReason.OUTSIDE_WINDOW, OPENING)),
+        (CLOSED, {"last_at": CLOSED}, {"drain": IDLE, "gpu": Gpu(0, 0)}, Wait(WaitReason.OUTSIDE_WINDOW, CLOSED + 300)),
         (CLOSING, {}, {"forecasts": {"retain": SLOW}}, Wait(WaitReason.DOES_NOT_FIT, OPENING)),
         (CLOSING, {"submitted": True}, {"forecasts": {"retain": SLOW}}, Trigger.WINDOW),
         (OPEN, {}, {"gpu": Gpu()}, Wait(WaitReason.BUSY)),

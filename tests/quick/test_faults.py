@@ -255,7 +255,7 @@ def test_a_retry_never_overwrites_newer_content(old, new, retried, stored):
     h.hindsight.fail_on = None
     h.replace("d", "new", update_mode=new, tags=["new"])
     h.flush()
-    assert h.admin("retry") == {"changed": retried, "left": 1 - retried}
+    assert [h.admin("retry")["changed"], len(h.set_aside())] == [retried, 1 - retried]
     h.flush()
     assert (h.text("d"), h.hindsight.banks["b"]["d"]["tags"]) == (stored, ["new"])
 
@@ -425,3 +425,12 @@ def test_a_banks_settings_are_not_asked_for_at_each_retain():
     for _ in range(20):
         h.append("d", "more")
     assert len(h.wire.requests) == before
+
+
+def test_several_bad_synchronous_batches_are_not_an_outage(h):
+    h.hindsight.fail_on = "POISON"
+    for name in "abc":
+        h.bank("POST", "/memories", {"items": [{"content": "POISON", "document_id": name}] * 2})
+    for _ in range(5):
+        h.flush()
+    assert len(h.set_aside()) == 3

@@ -73,6 +73,7 @@ class FakeHindsight:
         self.fail_status = 400
         self.extraction_errors = 0
         self.runs_twice = False
+        self.healthy = True
         self.straggle = 0
         """Seconds by which the documents after a failing one outlive their operation."""
         self.no_facts_in = "nothing to say"
@@ -131,6 +132,8 @@ class FakeHindsight:
         path, query = unquote(raw_path), parse_qs(query)
         if path == "/version":
             return 200, {"api_version": self.version, "features": {}}
+        if path == "/health":
+            return (200, {"status": "healthy"}) if self.healthy else (503, {"status": "unhealthy"})
         if path == "/metrics":
             return 200, f"process_start_time_seconds {self.started}\n".encode()
         if path == "/v1/default/banks":

@@ -18,8 +18,9 @@ class SameIdBatchKind(RetainKind):
         try:
             return await self.hindsight.submit(operation, to_json(body | {"async": False}), Status.DONE, deadline)
         except Unavailable as failure:
-            if failure.reply and failure.reply.status == 500:  # This is how extraction fails.
-                return Report(Status.FAILED, error_of(failure.reply))
+            # Any failed extraction gives a 500, so that is no sign of an outage.
+            if failure.reply and failure.reply.status == 500:
+                return Report(Status.FAILED, error_of(failure.reply).removeprefix("HTTP 500: "))
             if failure.reply and failure.reply.status in (429, 503) and "detail" in failure.reply.json():
                 failure.never_sent = True  # Hindsight itself turned it away.
             raise

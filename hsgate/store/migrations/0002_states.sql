@@ -79,6 +79,22 @@ CREATE TABLE chunks (file TEXT NOT NULL, number INTEGER NOT NULL, data BLOB NOT 
 -- The ids of the callers whose keys Hindsight has accepted.
 CREATE TABLE accepted_keys (caller TEXT PRIMARY KEY) WITHOUT ROWID;
 
+-- The last week's windows and flushes, as core/periods.py explains them, and the backlog over that time.
+CREATE TABLE periods (
+    id         INTEGER PRIMARY KEY,
+    kind       TEXT NOT NULL,
+    started_at REAL NOT NULL,
+    until      REAL NOT NULL,
+    ended      INTEGER NOT NULL DEFAULT 0,
+    delivered  INTEGER NOT NULL DEFAULT 0,
+    failures   INTEGER NOT NULL DEFAULT 0,
+    set_aside  INTEGER NOT NULL DEFAULT 0,
+    seconds    REAL NOT NULL DEFAULT 0,
+    "left"     INTEGER NOT NULL DEFAULT 0,
+    shortfall  TEXT
+);
+CREATE TABLE samples (at INTEGER PRIMARY KEY, writes INTEGER NOT NULL);
+
 -- Running counts, so that metrics and status cost the same whatever the backlog.
 CREATE TABLE counters (
     bank   TEXT NOT NULL,

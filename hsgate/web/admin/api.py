@@ -11,6 +11,7 @@ from twisted.web.http_headers import Headers
 
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
+from hsgate.core import prose, sentences
 from hsgate.core.drain_settings import PositiveSeconds, Section
 from hsgate.core.errors import Refusal
 from hsgate.core.writes import Json, Scope
@@ -25,6 +26,7 @@ from hsgate.store.dead_letters import Done, Selection
 from hsgate.telemetry import logs
 from hsgate.web.admin.access import Access, require
 from hsgate.web.admin.endpoints import endpoint, json_app
+from hsgate.web.admin.lists import Lists
 from hsgate.web.admin.status import Status
 from hsgate.web.exchange import json_reply, query_of
 from hsgate.web.site import GateRequest
@@ -32,6 +34,8 @@ from hsgate.web.site import GateRequest
 M = TypeVar("M", bound=BaseModel)
 _LARGEST_ROW_ID = 2**63 - 1
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_STATIC = files("hsgate.web.admin") / "static"
+_SCRIPTS_AND_STYLES = [file.name for file in _STATIC.iterdir() if file.name.endswith((".js", ".css"))]
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
 )
@@ -57,10 +61,18 @@ class Page(Scoped):
     limit: int = Field(default=50, ge=1, le=1000)
     set_aside: bool = False
     content: bool = False
+    q: str = ""
+
+
+class BankPage(Section):
+    after: str = ""
+    limit: int = Field(default=50, ge=1, le=1000)
+    q: str = ""
 
 
 class Chosen(Scoped):
     write: int | None = Field(default=None, ge=0, le=_LARGEST_ROW_ID)
+    up_to: int | None = Field(default=None, ge=0, le=_LARGEST_ROW_ID)
 
 
 class Retry(Chosen):
@@ -72,6 +84,7 @@ class Drop(Chosen):
     waiting: bool = False
     """Also drop writes that are not set aside."""
     all: bool = False
+    dry_run: bool = False
 
     @model_validator(mode="after")
     def _says_what(self) -> Self:
@@ -90,6 +103,7 @@ class Admin:
     controls: Controls
     drain: Drain
     status: Status
+    lists: Lists
     stuck: Stuck
     server: ServerInfo
     token: str
@@ -104,11 +118,11 @@ class Admin:
         return Reply(308, b"", Headers({"location": ["admin/"]}))
 
     @app.route("/admin/", methods=["GET"])
-    @app.route("/admin/<any(page.css, page.js):name>", methods=["GET"])
+    @app.route(f"/admin/<any({', '.join(_SCRIPTS_AND_STYLES)}):name>", methods=["GET"])
     @endpoint
     async def _page(self, request: GateRequest, name: str = "index.html") -> Reply:
         """The page's files hold no data. Its script asks the routes below, with the token."""
-        file = files("hsgate.web.admin").joinpath("static", name)
+        file = _STATIC / name
         media_type = f"{_MEDIA_TYPES[name.rpartition('.')[2]]}; charset=utf-8"
         return Reply(
             200, file.read_bytes(), Headers({"content-type": [media_type], "content-security-policy": [_POLICY]})
@@ -133,16 +147,28 @@ class Admin:
     async def _documents(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
         page = _arguments(request, Page)
-        found = await self.database.read(reports.documents, page.scope, page.after, page.limit + 1)
-        return _paged(await self.status.waits(found), page.limit)
+        return _paged(await self.lists.documents(page.scope, page.after, page.limit + 1, page.q), page.limit)
+
+    @app.route("/admin/banks", methods=["GET"])
+    @endpoint
+    async def _banks(self, request: GateRequest) -> Reply:
+        self._require(request, Access.TOKEN)
+        page = _arguments(request, BankPage)
+        return _paged(await self.lists.banks(page.after, page.limit + 1, page.q), page.limit)
+
+    @app.route("/admin/history", methods=["GET"])
+    @endpoint
+    async def _history(self, request: GateRequest) -> Reply:
+        self._require(request, Access.TRUSTED)
+        return json_reply(await self.lists.history())
 
     @app.route("/admin/writes", methods=["GET"])
     @endpoint
     async def _writes(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
         page = _arguments(request, Page)
-        found = await self.database.scan(
-            reports.writes, page.scope, page.after, page.limit + 1, set_aside=page.set_aside, content=page.content
+        found = await self.lists.writes(
+            page.scope, page.after, page.limit + 1, page.q, set_aside=page.set_aside, content=page.content
         )
         return _paged(found, page.limit)
 
@@ -164,7 +190,7 @@ class Admin:
             self._require(request, Access.TOKEN)
         await self.controls.flush(scope)
         self.drain.wake(reset_backoff=True)
-        return json_reply({"flushing": True})
+        return json_reply({"flushing": True, "text": "Flush started."})
 
     @app.route("/admin/pause", methods=["POST"])
     @endpoint
@@ -173,7 +199,9 @@ class Admin:
         seconds = _arguments(request, Pause).seconds
         await self.controls.pause(seconds)
         self.drain.wake()
-        return json_reply({"paused": True, "until": seconds and self.clock.to_wall(self.controls.paused_until)})
+        until = seconds and self.clock.to_wall(self.controls.paused_until)
+        text = f"Paused until {prose.moment(until, self.settings().schedule.zone)}." if until else "Paused."
+        return json_reply({"paused": True, "until": until, "text": text})
 
     @app.route("/admin/resume", methods=["POST"])
     @endpoint
@@ -181,14 +209,14 @@ class Admin:
         await self._require_control(request)
         await self.controls.resume()
         self.drain.wake()
-        return json_reply({"paused": False})
+        return json_reply({"paused": False, "text": "Resumed."})
 
     @app.route("/admin/retry", methods=["POST"])
     @endpoint
     async def _retry(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
         retry, done = _arguments(request, Retry), Done()
-        chosen = Selection(retry.scope, retry.write, retry.caller)
+        chosen = Selection(retry.scope, retry.write, retry.caller, up_to=retry.up_to)
         if retry.key and len(await self.database.scan(dead_letters.callers, chosen)) > 1:
             raise Refusal(
                 409, "These writes were made with several keys. Name one `caller`; /admin/callers lists them."
@@ -197,19 +225,23 @@ class Admin:
             done += await self.database.write(dead_letters.retry, batch, retry.key, self.clock.wall())
         logs.info("retried", writes=done.changed, left=done.left)
         self.drain.wake()
-        return json_reply(asdict(done))
+        return _done(done, "Queued again", "newer content would be overwritten. Export or drop what is left")
 
     @app.route("/admin/drop", methods=["POST"])
     @endpoint
     async def _drop(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
         drop, done = _arguments(request, Drop), Done()
-        chosen = Selection(drop.scope, drop.write, waiting_too=drop.waiting)
+        chosen = Selection(drop.scope, drop.write, waiting_too=drop.waiting, up_to=drop.up_to)
+        if drop.dry_run:
+            totals = await self.database.scan(dead_letters.totals, chosen)
+            question = sentences.drop_question(totals, write=drop.write, waiting=drop.waiting)
+            return json_reply({"writes": totals["writes"], "up_to": totals["up_to"], "text": question})
         for batch in await self.database.scan(dead_letters.select, chosen):
             done += await self.database.write(dead_letters.drop, batch, self.clock.wall())
         logs.warn("dropped", writes=done.changed, left=done.left)
         self.drain.wake()
-        return json_reply(asdict(done))
+        return _done(done, "Dropped", "Hindsight may be working on what is left")
 
     @app.route("/admin/release", methods=["POST"])
     @endpoint
@@ -217,7 +249,11 @@ class Admin:
         self._require(request, Access.TOKEN)
         done = await self.stuck.release(_arguments(request, Scoped).scope)
         self.drain.wake(reset_backoff=True)
-        return json_reply({"items": done})
+        said = [f"Left the {w['text']}. {w['left']}" if w["left"] else f"Released the {w['text']}." for w in done]
+        left = sum(bool(work["left"]) for work in done)
+        return json_reply(
+            {"items": done, "changed": len(done) - left, "left": left, "text": " ".join(said) or "Nothing is stuck."}
+        )
 
     async def _require_control(self, request: GateRequest) -> None:
         """The gate is no more open than the server behind it."""
@@ -239,6 +275,10 @@ def _arguments(request: GateRequest, model: type[M]) -> M:
         raise Refusal(422, detail) from None
     except (ValueError, TypeError):
         raise Refusal(422, "The body must be a JSON object.") from None
+
+
+def _done(done: Done, verb: str, why_left: str) -> Reply:
+    return json_reply(asdict(done) | {"text": sentences.done(verb, done.changed, done.left, why_left)})
 
 
 def _paged(found: list[Json], limit: int) -> Reply:

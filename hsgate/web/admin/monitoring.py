@@ -13,7 +13,7 @@ from hsgate.hindsight.http import Reply
 from hsgate.store.database import Database
 from hsgate.telemetry.metrics import Metrics
 from hsgate.web.admin.endpoints import endpoint, json_app
-from hsgate.web.admin.status import Status
+from hsgate.web.admin.gauges import Gauges
 from hsgate.web.exchange import json_reply
 from hsgate.web.site import GateRequest
 
@@ -24,7 +24,7 @@ _VERSION = version("hsgate")
 class Monitoring:
     database: Database
     drain: Drain
-    status: Status
+    gauges: Gauges
     metrics: Metrics
     clock: Clock
 
@@ -47,5 +47,5 @@ class Monitoring:
     @app.route("/metrics", methods=["GET"])
     @endpoint
     async def scrape(self, request: GateRequest) -> Reply:
-        page = self.metrics.page(await self.status.gauges())
+        page = self.metrics.page(await self.gauges.read())
         return Reply(200, page, Headers({"content-type": [CONTENT_TYPE_PLAIN_0_0_4]}))

@@ -1,0 +1,45 @@
+// The questions that come before an action.
+import { html } from "./html.js";
+import { Button } from "./parts.js";
+import { send, state, update } from "./state.js";
+
+// It is closed before it is removed, so that the browser gives the focus back.
+const close = () => document.querySelector("dialog").close();
+const open = (dialog) => dialog && !dialog.open && dialog.showModal();
+
+function Drop({ dialog: { key, text, chosen } }) {
+  const drop = () => {
+    close();
+    send(key, "drop", chosen);
+  };
+  return html`<p id="question">${text}</p>
+    <div class="actions"><${Button} onPress=${close}>Keep<//><${Button} danger onPress=${drop}>Drop for good<//></div>`;
+}
+
+function NewKey({ dialog: { key, row, inOrder } }) {
+  const scopes = { write: inOrder, document: { bank: row.bank, document: row.document }, all: {} };
+  const retry = (event) => {
+    event.preventDefault();
+    const { scope, secret } = event.target.elements;
+    close();
+    send(key, "retry", { ...scopes[scope.value], caller: row.caller, key: secret.value.trim() });
+  };
+  return html`<form onSubmit=${retry}>
+    <label id="question">The new key <input name="secret" type="password" autocomplete="off" required /></label>
+    <label>Use it for
+      <select name="scope">
+        <option value="all">all writes made with the old key</option>
+        <option value="document">this document's</option>
+        <option value="write">this write</option>
+      </select>
+    </label>
+    <div class="actions"><${Button} onPress=${close}>Cancel<//><button>Retry with it</button></div>
+  </form>`;
+}
+
+export function Dialog() {
+  const { dialog } = state;
+  return dialog && html`<dialog ref=${open} aria-labelledby="question" onClose=${() => state.dialog === dialog && update({ dialog: null })}>
+    <${dialog.kind === "drop" ? Drop : NewKey} dialog=${dialog} />
+  </dialog>`;
+}

@@ -1,0 +1,33 @@
+// Calls to the admin API.
+
+export class Silence extends Error {
+  constructor(timedOut) {
+    super("The gate does not answer.");
+    this.timedOut = timedOut;
+  }
+}
+export class Unauthorized extends Error {}
+
+export const token = {
+  get: () => sessionStorage.getItem("token"),
+  set: (value) => sessionStorage.setItem("token", value),
+  clear: () => sessionStorage.removeItem("token"),
+};
+
+export const query = (values) => new URLSearchParams(Object.entries(values).filter(([, value]) => value));
+export const get = (path, values = {}) => call(`${path}?${query(values)}`, {}, 10);
+export const post = (path, values = {}) => call(path, { method: "POST", body: JSON.stringify(values) }, 8);
+
+async function call(path, options, seconds) {
+  const headers = token.get() ? { Authorization: `Bearer ${token.get()}` } : {};
+  let response, answer;
+  try {
+    response = await fetch(path, { ...options, headers, signal: AbortSignal.timeout(seconds * 1000) });
+    answer = await response.json(); // A proxy with no gate behind it answers with a page of its own.
+  } catch (error) {
+    throw new Silence(error.name === "TimeoutError" || response?.status === 504);
+  }
+  if (response.status === 401) throw new Unauthorized("It needs the token.");
+  if (!response.ok) throw answer.detail ? new Error(answer.detail) : new Silence(false);
+  return answer;
+}

@@ -1,0 +1,92 @@
+// Banks, documents and writes, with what can be done to each.
+import { html } from "./html.js";
+import { Actions, Button, Paged, Search, address } from "./parts.js";
+import { askToDrop, keyOf, send, state, toggleText, update } from "./state.js";
+
+function Write({ row, named }) {
+  const { write, bank, document, gone, earlier_set_aside: earlier } = row;
+  const key = keyOf(row), text = state.texts.get(write);
+  const inOrder = earlier ? { bank, document, up_to: write } : { write };
+  return html`<li class=${gone && "gone"}>
+    <b>Write ${write}</b>${named && html` to <a href=${address({ bank, document })}>${bank} / ${document}</a>`}
+    <p class="muted">${row.text}</p>
+    ${row.error && html`<p class="error">${row.error}</p>`}
+    <${Actions} id=${key}>
+      ${row.state === "set_aside" && html`<${Button} off=${gone} onPress=${() => send(key, "retry", inOrder)}>${earlier ? `Retry, after ${earlier} earlier` : "Retry"}<//>`}
+      ${row.key_refused && html`<${Button} off=${gone} onPress=${() => update({ dialog: { kind: "key", key, row, inOrder } })}>Retry with a new key…<//>`}
+      <${Button} off=${gone && text === undefined} onPress=${() => toggleText(row)}>${text === undefined ? "Show text" : "Hide text"}<//>
+      <${Button} off=${gone} danger onPress=${() => askToDrop(key, { write, waiting: true })}>Drop…<//>
+    <//>
+    ${text !== undefined && html`<pre tabindex="0">${text}</pre>`}
+  </li>`;
+}
+
+export function SetAside() {
+  const { bank, q, aside_after } = state.route, page = state.lists.aside;
+  if (!(page?.items.length || aside_after || state.outcomes.has("aside"))) return null;
+  const where = bank ? " in this bank" : "";
+  return html`<section id="aside">
+    <h2>Set aside${bank ? q && ", of those that match" : `: ${state.status.counts.set_aside}`}</h2>
+    <${Actions} id="aside">
+      <${Button} onPress=${() => send("aside", "retry", { bank })}>Retry all${where}<//>
+      <${Button} danger onPress=${() => askToDrop("aside", { bank, all: true })}>Drop all${where}…<//>
+    <//>
+    <${Paged} page=${page} cursor="aside_after" empty="Nothing is set aside.">
+      ${page?.items.map((row) => html`<${Write} key=${row.write} row=${row} named />`)}
+    <//>
+  </section>`;
+}
+
+function Queued({ row }) {
+  const { bank, document, gone } = row, key = keyOf(row);
+  return html`<li class="row ${gone && "gone"}">
+    <div>
+      <a href=${address({ bank, document })}>${document ?? bank}</a>
+      <p class="muted">${gone ? "No longer waiting." : row.text}</p>
+      ${!gone && row.why && html`<p>${row.why}</p>`}
+      ${!gone && row.error && html`<p class="error">${row.error}</p>`}
+    </div>
+    <${Actions} id=${key}>
+      <${Button} off=${gone || !row.writes} label="Send now: ${document ?? bank}" onPress=${() => send(key, "flush", { bank, document })}>Send now<//>
+    <//>
+  </li>`;
+}
+
+export function Backlog({ what }) {
+  const page = state.lists[what];
+  return html`<section id=${what}>
+    <h2>Waiting, by ${what.slice(0, -1)}</h2>
+    <${Search} what=${what} />
+    <${Paged} page=${page} cursor="after" empty=${state.route.q ? "No name matches." : "Nothing is waiting."}>
+      ${page?.items.map((row) => html`<${Queued} key=${keyOf(row)} row=${row} />`)}
+    <//>
+  </section>`;
+}
+
+export function Place() {
+  const { bank, document } = state.route, scope = { bank, document };
+  const queued = document && state.lists.documents?.items[0];
+  const setAside = state.lists.writes?.items.some((row) => row.state === "set_aside" && !row.gone);
+  return html`<section>
+    <nav aria-label="Place"><a href="#">Overview</a> / ${document ? html`<a href=${address({ bank })}>${bank}</a> / document` : "bank"}</nav>
+    <h2 class="name" tabindex="-1" key=${address(scope)} ref=${takeFocus}>${document ?? bank}</h2>
+    ${queued && html`<p>${queued.why}</p>`}
+    <${Actions} id="place">
+      <${Button} onPress=${() => send("place", "flush", scope)}>Send this ${document ? "document" : "bank"} now<//>
+      ${document && html`<${Button} off=${!setAside} onPress=${() => send("place", "retry", scope)}>Retry what is set aside<//>`}
+      <${Button} danger onPress=${() => askToDrop("place", { ...scope, waiting: true })}>Drop all its writes…<//>
+    <//>
+  </section>`;
+}
+
+const takeFocus = (heading) => heading?.focus();
+
+export function Writes() {
+  const page = state.lists.writes;
+  return html`<section id="writes">
+    <h2>Its writes, oldest first</h2>
+    <${Paged} page=${page} cursor="after" empty="Nothing is queued for this document.">
+      ${page?.items.map((row) => html`<${Write} key=${row.write} row=${row} />`)}
+    <//>
+  </section>`;
+}

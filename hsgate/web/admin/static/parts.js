@@ -1,0 +1,43 @@
+// What several views share.
+import { query } from "./gate.js";
+import { html, withCode } from "./html.js";
+import { state } from "./state.js";
+
+export const address = (route) => `#${query(route)}`;
+
+// An unavailable button keeps the focus, which a disabled one would lose. A double click's second half does nothing.
+export function Button({ onPress, off, danger, label, children }) {
+  const press = (event) => off || event.detail > 1 || onPress();
+  return html`<button type="button" class=${danger && "danger"} aria-disabled=${Boolean(off)} aria-label=${label} onClick=${press}>${children}</button>`;
+}
+
+export function Actions({ id, children }) {
+  const outcome = state.outcomes.get(id);
+  return html`<div class="actions" data-key=${id}>
+    ${children}
+    <p role="status" class="outcome ${outcome?.kind}">${outcome && withCode(outcome.text)}</p>
+  </div>`;
+}
+
+export function Search({ what }) {
+  const search = (event) => {
+    event.preventDefault();
+    location.hash = address({ bank: state.route.bank, q: event.target.q.value });
+  };
+  return html`<form role="search" class="actions" onSubmit=${search}>
+    <input name="q" type="search" aria-label="Search ${what}" placeholder="Search ${what}" defaultValue=${state.route.q ?? ""} key=${state.route.q} />
+    <button>Search</button>
+  </form>`;
+}
+
+// `cursor` names the part of the address that says where this list's page begins.
+export function Paged({ page, cursor, empty, children }) {
+  if (!page) return html`<p class="muted">Loading…</p>`;
+  const from = (after) => address({ ...state.route, [cursor]: after });
+  return html`
+    ${page.items.length ? html`<ul>${children}</ul>` : html`<p class="muted">${empty}</p>`}
+    <nav class="pages" aria-label="Pages">
+      ${state.route[cursor] && html`<a href=${from(null)}>First page</a>`}
+      ${page.next && html`<a href=${from(page.next)}>Next page</a>`}
+    </nav>`;
+}

@@ -1,0 +1,165 @@
+// What the page knows, and how that changes. The address says which view is shown.
+import { Silence, Unauthorized, get, post, token } from "./gate.js";
+
+const REFRESH_MS = 1500;
+const STALE_MS = 4000;
+const HISTORY_MS = 10_000;
+const SHOWN_MS = { applied: 15_000, refused: 30_000, unanswered: 3000 };
+const PAGE = 25;
+
+export const state = {
+  route: {},
+  status: null,
+  history: null,
+  lists: {}, // By name: a page of the API, for this route.
+  outcomes: new Map(), // By the thing acted on.
+  texts: new Map(), // By write, where its text has been asked for.
+  dialog: null,
+  problem: "", // Why the last refresh failed.
+  tokenProblem: "",
+  locked: false, // Even the counts need the token.
+  answeredAt: 0,
+  pauseFor: "3600",
+};
+export const isStale = () => Boolean(state.problem) || (state.answeredAt > 0 && Date.now() > state.answeredAt + STALE_MS);
+export const isSignedIn = () => Boolean(state.status?.banks);
+
+let draw, timer, latest = 0, historyAt = 0;
+
+export function update(changes = {}) {
+  Object.assign(state, changes);
+  draw();
+}
+
+export function start(drawing) {
+  draw = drawing;
+  addEventListener("hashchange", navigate);
+  document.addEventListener("visibilitychange", () => document.hidden || refresh());
+  setInterval(draw, 500); // A frozen gate causes no event.
+  navigate();
+}
+
+function navigate() {
+  const address = new URLSearchParams(location.hash.slice(1));
+  if (address.has("token")) {
+    useToken(address.get("token"));
+    address.delete("token");
+    history.replaceState(null, "", address.size ? `#${address}` : location.pathname);
+  }
+  update({ route: Object.fromEntries(address), lists: {}, outcomes: new Map(), texts: new Map(), dialog: null });
+  refresh();
+}
+
+function useToken(typed) {
+  const valid = /^[\w-]+$/.test(typed.trim());
+  state.tokenProblem = valid ? "" : "That is not a token: it holds quotes, spaces or other characters that no token has.";
+  if (valid) token.set(typed.trim());
+}
+
+export function signIn(typed) {
+  useToken(typed);
+  refresh();
+}
+
+function signOut() {
+  if (token.get()) state.tokenProblem = "The gate does not accept that token. It may have been changed.";
+  token.clear();
+  Object.assign(state, { lists: {}, texts: new Map(), dialog: null });
+}
+
+function requestsFor({ bank, document, q, after, aside_after }) {
+  if (document) return { writes: ["writes", { bank, document, after }], documents: ["documents", { bank, document }] };
+  const aside = ["writes", { bank, set_aside: true, after: aside_after, q: bank && q }];
+  return bank ? { aside, documents: ["documents", { bank, q, after }] } : { aside, banks: ["banks", { q, after }] };
+}
+
+async function load() {
+  const status = await get("status");
+  const requests = Object.entries(status.banks ? requestsFor(state.route) : {});
+  const [history, ...pages] = await Promise.all([
+    Date.now() > historyAt + HISTORY_MS || status.state !== state.status?.state ? get("history") : null,
+    ...requests.map(([, [path, values]]) => get(path, { ...values, limit: PAGE })),
+  ]);
+  if (history) historyAt = Date.now();
+  return { status, history: history ?? state.history, lists: Object.fromEntries(requests.map(([name], n) => [name, pages[n]])) };
+}
+
+async function refresh() {
+  const mine = ++latest;
+  clearTimeout(timer);
+  try {
+    const loaded = await load();
+    if (mine !== latest) return;
+    if (!loaded.status.banks) signOut();
+    forgetOldOutcomes();
+    update({ ...loaded, lists: withRowsActedOn(loaded.lists), problem: "", answeredAt: Date.now() });
+  } catch (error) {
+    if (mine !== latest) return;
+    if (error instanceof Unauthorized) {
+      signOut();
+      update({ status: null, history: null, problem: "", answeredAt: 0, locked: true });
+    } else update({ problem: error.message });
+  }
+  timer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
+}
+
+function forgetOldOutcomes() {
+  const focused = document.activeElement?.closest("[data-key]")?.dataset.key;
+  for (const [key, { kind, at }] of state.outcomes) {
+    if (Date.now() > at + SHOWN_MS[kind] && !(kind === "applied" && key === focused)) state.outcomes.delete(key);
+  }
+}
+
+export const keyOf = (row) => JSON.stringify(row.write ?? [row.bank, row.document]);
+
+// A row that an action has removed stays for a while, so that its outcome is beside it and no other row moves under the pointer.
+function withRowsActedOn(lists) {
+  for (const [name, page] of Object.entries(lists)) {
+    const present = new Set(page.items.map(keyOf));
+    (state.lists[name]?.items ?? []).forEach((row, place) => {
+      if (!present.has(keyOf(row)) && state.outcomes.has(keyOf(row))) page.items.splice(place, 0, { ...row, gone: true });
+    });
+  }
+  return lists;
+}
+
+// Runs one request for the thing named `key`, and keeps its outcome. `then` takes the answer in place of showing it.
+export async function act(key, request, then) {
+  if (state.outcomes.get(key)?.kind === "working") return;
+  const note = (kind, text) => state.outcomes.set(key, { kind, text, at: Date.now() });
+  note("working", "Working…");
+  update({ dialog: null });
+  try {
+    const answer = await request();
+    if (then) {
+      state.outcomes.delete(key);
+      return then(answer);
+    }
+    const nothing = answer.changed === 0;
+    note(nothing || answer.left ? "refused" : "applied", nothing ? `Not applied. ${answer.text}` : answer.text);
+  } catch (error) {
+    if (error.timedOut) note("unanswered", "No answer from the gate. It may still be applied.");
+    else note(error instanceof Silence ? "unanswered" : "refused", `Not applied. ${error.message}`);
+  }
+  historyAt = 0;
+  update();
+  refresh();
+}
+
+export const send = (key, path, values) => act(key, () => post(path, values));
+
+export function askToDrop(key, chosen) {
+  act(key, () => post("drop", { ...chosen, dry_run: true }), ({ writes, up_to, text }) => {
+    if (!writes) state.outcomes.set(key, { kind: "refused", text, at: Date.now() });
+    update({ dialog: writes ? { kind: "drop", key, text, chosen: { ...chosen, up_to } } : null });
+  });
+}
+
+export function toggleText(row) {
+  if (state.texts.delete(row.write)) return update();
+  const one = { bank: row.bank, document: row.document, after: row.write - 1, limit: 1, content: true };
+  act(keyOf(row), () => get("writes", one), ({ items: [found] }) => {
+    state.texts.set(row.write, found?.write === row.write ? found.content_text : "It has left the queue.");
+    update();
+  });
+}
