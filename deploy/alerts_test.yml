@@ -74,3 +74,16 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: The queue is over 80% of its limit, at which retains are refused.
+
+  - name: work that stays stuck
+    interval: 1m
+    input_series:
+      - {series: hindsight_gate_stuck, values: 1x60}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: HsgateWorkStuck}
+      - eval_time: 40m
+        alertname: HsgateWorkStuck
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Work is stuck in Hindsight. `hsgate status` names it, and `hsgate release` frees it.

@@ -84,12 +84,14 @@ class Sentences:
         if seconds is None:
             return "How long the backlog takes is known after the first operation."
         done = f", and should be done by {self.moment(done_at)}" if done_at else ""
-        return f"The backlog needs about {prose.duration(max(seconds, 1))} in {prose.count(operations, 'operation')}{done}."
+        needed = f"{prose.duration(max(seconds, 1))} in {prose.count(operations, 'operation')}"
+        return f"The backlog needs about {needed}{done}."
 
     def queue(self, counts: Json, oldest_at: float | None) -> str:
         queued = f"{prose.count(counts['writes'], 'write')} to {prose.count(counts['documents'], 'document')}"
         oldest = f"; the oldest came {prose.duration(self.situation.now - oldest_at)} ago" if oldest_at else ""
-        pending = f"; {prose.count(counts['consolidations'], 'consolidation')} pending" * bool(counts["consolidations"])
+        banks = counts["consolidations"]
+        pending = f"; {prose.count(banks, 'consolidation')} pending" * bool(banks)
         return f"{queued}, {prose.size(counts['bytes'])}{oldest}{pending}."
 
 

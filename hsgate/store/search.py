@@ -57,16 +57,20 @@ class _Index:
         self.changes, self.oldest, self.newest = -1, 0, 0
 
     def update(self, queue: Connection, name: str, found: Sequence[Row]) -> None:
-        """`found` are the document's writes. Each block is one transaction, so being cut short does no harm."""
+        """`found` are the document's writes. A passage that a growing replace repeats is not indexed again."""
         document = self.documents.setdefault(name, _Document())
         wanted = {f"{block[0]['seq']}-{block[-1]['seq']}-{len(block)}": block for block in _blocks(found)}
-        for key in document.blocks - wanted.keys():
-            self._remove(key)
-            document.blocks.remove(key)
-        for key in wanted.keys() - document.blocks:
-            writes = rows.numbered(queue, [row["seq"] for row in wanted[key]])
-            self._add(key, [rows.load_write(queue, row) for row in writes])
-            document.blocks.add(key)
+        with self.db:
+            old: dict[bytes, list[int]] = defaultdict(list)
+            for key in document.blocks - wanted.keys():
+                self.db.execute("DELETE FROM sources WHERE block = ?", (key,))
+                for rowid, packed in self.db.execute("SELECT id, text FROM passages WHERE block = ?", (key,)):
+                    old[packed].append(rowid)
+            for key in wanted.keys() - document.blocks:
+                writes = rows.numbered(queue, [row["seq"] for row in wanted[key]])
+                self._add(key, [rows.load_write(queue, row) for row in writes], old)
+            self._remove(old)
+        document.blocks = set(wanted)
         if not found:
             del self.documents[name]
             return
@@ -100,7 +104,7 @@ class _Index:
                     f"queued-{identity}", text, name, item["date"], item["context"], candidates[0], item["metadata"]
                 )
 
-    def _add(self, key: str, writes: Sequence[Write]) -> None:
+    def _add(self, key: str, writes: Sequence[Write], old: dict[bytes, list[int]]) -> None:
         def apart(source: tuple[Write, int, Json, str]) -> object:
             """A passage has one date, one context and one set of tags."""
             write, number, item, _ = source
@@ -109,11 +113,14 @@ class _Index:
         sources = [
             (w, n, item, text) for w in writes for n, (item, text) in enumerate(zip(w.items, w.texts, strict=True))
         ]
-        with self.db:
-            for _, group in groupby(sources, apart):
-                for source, text in pack(line for each in group for line in self._lines(key, *each)):
-                    row = (key, source, zlib.compress(text.encode(), 1))
-                    rowid = self.db.execute("INSERT INTO passages VALUES (NULL, ?, ?, ?)", row).lastrowid
+        for _, group in groupby(sources, apart):
+            for source, text in pack(line for each in group for line in self._lines(key, *each)):
+                packed = zlib.compress(text.encode(), 1)
+                same = old[packed].pop() if old.get(packed) else None
+                rowid = self.db.execute(
+                    "REPLACE INTO passages VALUES (?, ?, ?, ?)", (same, key, source, packed)
+                ).lastrowid
+                if same is None:
                     self.db.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", (rowid, terms.indexed(text)))
 
     def _lines(self, key: str, write: Write, number: int, item: Json, text: str) -> Iterator[tuple[int, str]]:
@@ -129,13 +136,12 @@ class _Index:
             if (excess := excess - len(line)) < 0:
                 yield source or 0, line
 
-    def _remove(self, key: str) -> None:
-        with self.db:
-            for rowid, packed in self.db.execute("SELECT id, text FROM passages WHERE block = ?", (key,)).fetchall():
+    def _remove(self, passages: dict[bytes, list[int]]) -> None:
+        for packed, rowids in passages.items():
+            for rowid in rowids:
                 text = terms.indexed(zlib.decompress(packed).decode())
                 self.db.execute("INSERT INTO words (words, rowid, text) VALUES ('delete', ?, ?)", (rowid, text))
-            self.db.execute("DELETE FROM passages WHERE block = ?", (key,))
-            self.db.execute("DELETE FROM sources WHERE block = ?", (key,))
+                self.db.execute("DELETE FROM passages WHERE id = ?", (rowid,))
 
 
 class Search:

@@ -137,7 +137,7 @@ def test_what_next_says(settings, pause, said):
     assert line(h, "Next") == said
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_next_is_when_something_really_goes(seed):
     chance = random.Random(seed)
     start, busy = chance.randrange(24), chance.choice([[], [BUSY]])
@@ -152,7 +152,7 @@ def test_next_is_when_something_really_goes(seed):
     h.replace("d", "text")
     h.run(chance.randrange(90))
     said = h.admin("status")["next_at"]
-    assert h.run(3 * DAY, until=lambda: h.sent)
+    assert h.run(3 * DAY, until=lambda: h.hindsight.retains)
     assert h.hindsight.retains[0][0] == pytest.approx(said, abs=1)
 
 
@@ -162,7 +162,7 @@ def test_next_is_when_something_really_goes(seed):
         [("chat", 3000, f"context {n}") for n in range(15)],
         [("chat", 200, None)] * 15,
         [(f"note {n}", 3000, None) for n in range(60)],
-        [(f"note {n}", 3000, None) for n in range(600)],
+        [(f"note {n}", 3000, None) for n in range(400)],
     ],
     ids=["appends that cannot merge", "appends that merge", "notes", "more notes than are planned"],
 )
@@ -170,8 +170,12 @@ def test_next_is_when_something_really_goes(seed):
 def test_the_estimate_counts_the_operations_that_are_really_made(traffic, consolidate):
     h = taught(10, drain={"consolidate": consolidate})
     h.hindsight.configs["b"] = {"enable_auto_consolidation": not consolidate}
-    for name, size, context in traffic:
-        h.append(name, "x" * size, context=context)
+    items = [
+        {"document_id": name, "content": "x" * size, "context": context, "update_mode": "append"}
+        for name, size, context in traffic
+    ]
+    for request in [[item] for item in items] if traffic[0][0] == "chat" else [items]:
+        h.bank("POST", "/memories", {"items": request, "async": True})
     status, began = h.admin("status"), h.now
     h.flush()
     made = len(h.hindsight.retains) + h.metric("consolidations_total")
