@@ -9,13 +9,17 @@ from bench.common import HERE, baseline, hsgate, percentile, scratch, table, win
 from bench.day import day, final_documents, sentence
 from testkit.bank import Bank
 from testkit.processes import client, wait_for
-from testkit.rig import Rig
+from testkit.rig import OWN_DEFAULTS, Rig
 
 CONSOLIDATING = "hsgate with `drain.consolidate`"
 GATES = {
     "baseline": baseline,
     "hsgate": hsgate,
     CONSOLIDATING: lambda *args, **settings: hsgate(*args, drain={"consolidate": True}, **settings),
+}
+MODELS = {
+    "side by side": {"serial": False, "delay": 2, "seconds_per_char": 2e-5},
+    "in turn": {"serial": True, "delay": 0.2, "seconds_per_char": 2e-5},
 }
 
 
@@ -105,18 +109,21 @@ def chart(work):
 
 
 def main():
-    with Rig() as rig, scratch() as folder:
+    with Rig(env=OWN_DEFAULTS) as rig, scratch() as folder:
         folders = (folder / str(number) for number in range(99))
         work = {mode: model_work(rig, next(folders), mode) for mode in ("direct", *GATES, "floor")}
+        chart(work)
+        for name, model in MODELS.items():
+            rig.control(**model)
+            work[f"hsgate, with a model that serves calls {name}"] = model_work(rig, next(folders), "hsgate")
         calls, chars = work["floor"]
         table(
             f"Model work for {len(day())} retains to {len(final_documents(day()))} documents",
             ["Sent", "Model calls", "÷ floor", "Prompt characters", "÷ floor"],
             [(mode, n, f"{n / calls:.2f}", f"{size:,}", f"{size / chars:.2f}") for mode, (n, size) in work.items()],
         )
-        chart(work)
 
-        rig.control(serial=True, delay=0.2, seconds_per_char=2e-5)
+        rig.control(**MODELS["in turn"])
         taken = {
             mode: waits(rig, next(folders), mode) for mode in ("no memory traffic", "direct", "baseline", "hsgate")
         }
@@ -131,6 +138,8 @@ def main():
         )
 
         shares = {mode: overrun(rig, next(folders), mode) for mode in GATES}
+        rig.control(**MODELS["side by side"])
+        shares["hsgate, with calls side by side"] = overrun(rig, next(folders), "hsgate")
         table(
             "A one-minute window with more backlog than fits",
             ["Gate", "Model time outside it", "Model seconds", "Documents delivered"],

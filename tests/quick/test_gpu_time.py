@@ -121,6 +121,8 @@ def test_a_busy_bank_does_not_crowd_out_the_others():
 def test_it_waits_for_a_quiet_gpu_and_asks_only_when_there_is_work():
     h = Harness(windows=ALWAYS, busy=[PROBE])
     gpu(h, 2)
+    h.wire.requests.clear()
+    h.restart()
     h.run(600)
     assert [target for _, target, _ in h.wire.requests].count(PROBE["url"]) == 1, "once, to show a fault at the start"
     h.replace("a", "text")
