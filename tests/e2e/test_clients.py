@@ -112,7 +112,7 @@ def test_a_synchronous_urgent_retain_can_be_recalled_at_once(gate, bank):
 @pytest.mark.parametrize("consolidate", [False, True])
 def test_the_model_has_one_job_at_a_time(server, gate, bank, consolidate):
     bank.consolidates_by_itself(not consolidate)
-    gate.configure(drain=QUICK | {"consolidate": consolidate})
+    gate.configure(drain=QUICK | {"consolidate": consolidate, "batch_seconds": 0})
     gate.reload()
     server.control(delay=0.2, reset=True)
     for number in range(4):
