@@ -47,6 +47,8 @@ class ServerInfo:
         self._base_paths.update(await self._database.read(meta.get, "base_paths", []))
         if text := await self._database.read(meta.get, "version"):
             self.last_good, self.release = text.encode(), Release.of(json.loads(text))
+        # At the first start. A request that came before the answer would be taken for a caller of its own.
+        await self.needs_key()
 
     async def ask(self, headers: list[tuple[str, str]] | None = None) -> Reply:
         try:

@@ -46,6 +46,8 @@ def test_an_old_document_goes_with_no_window(server, gate, bank):
 
 
 def test_a_busy_bank_gives_way(gate, bank):
+    gate.configure(drain=QUICK | {"batch_seconds": 0})
+    gate.reload()
     for number in range(6):
         bank.submit(f"d{number}", "text")
     Bank(gate.http).submit("late", "text")

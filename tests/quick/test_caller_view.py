@@ -396,3 +396,12 @@ def test_writes_are_due_only_while_a_request_waits_for_them(h):
     cloning.leave()
     h.run(100)
     assert len(h.sent) == 1
+
+
+def test_it_takes_no_request_before_it_has_asked_whether_callers_differ(h):
+    h.disk.db.execute("DELETE FROM meta WHERE name = 'needs_key'")
+    h.wire.meddle = lambda method, target, deliver: deferLater(h.clock, 0.5, deliver)
+    h.restart()
+    assert not h.gate.running
+    h.run(5, until=lambda: h.gate.running)
+    assert h.meta("needs_key") is False

@@ -31,7 +31,7 @@ class Gauges:
             lambda db: (reports.counts(db), reports.banks(db) if labelled else [], meta.get(db, "last_drain", 0))
         )
         now, wait = situation.now, (await self.status.activity(situation)).wait
-        schedule, probes = situation.schedule, self._by_label(settings.busy)
+        schedule, busy_signals = situation.schedule, self._by_label(settings.busy)
         window_signals = self._by_label(settings.window_signals)
         gauges = {
             "hindsight_gate_queue_depth": ("Documents waiting plus operations out.", counts.pending + counts.inflight),
@@ -58,9 +58,9 @@ class Gauges:
             "hindsight_gate_upstream_up": ("Whether Hindsight answered when last asked.", self.server.reachable),
         }
         waiting = {reason.value: bool(wait and wait.reason is reason) for reason in WaitReason}
-        up = {label: not reading.error for label, reading in probes.items()}
+        up = {label: not reading.error for label, reading in busy_signals.items()}
         up |= {f"window {label}": not reading.error for label, reading in window_signals.items()}
-        busy = {label: reading.busy for label, reading in probes.items()}
+        busy = {label: reading.busy for label, reading in busy_signals.items()}
         documents, set_aside, size = ({b["bank"]: b[key] for b in banks} for key in ("documents", "set_aside", "bytes"))
         return [
             *(Gauge(name, text, value or 0) for name, (text, value) in gauges.items()),
