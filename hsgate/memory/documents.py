@@ -9,11 +9,14 @@ from hsgate.core.text import clean
 from hsgate.core.writes import Json, Scope
 from hsgate.drain.revocations import Revocations
 from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.http import Refused
 from hsgate.memory import Forward
 from hsgate.memory.order import Order
 from hsgate.store import caller_view, deletions, receipts
 from hsgate.store.database import Database
 from hsgate.store.deletions import Deletion
+
+_REPEATS_AFTER_DEADLOCK = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +79,7 @@ class Documents:
             await self.order.deliver(caller, bank, [document])
         up_to = await self.database.read(caller_view.newest_seq)
         async with self.banks.lock(bank):
-            stored = await forward()
+            stored = await _despite_deadlock(forward)
             sent = json.loads(body)  # Hindsight has checked it.
             changes = {key: sent[key] for key in ("tags", "observation_scopes") if sent.get(key) is not None}
             changes = json.loads(clean(json.dumps(changes, ensure_ascii=False)))
@@ -87,7 +90,7 @@ class Documents:
         """Returns whether the document existed."""
         deletion = await self._deletion(caller, Scope(bank, document))
         async with self.banks.lock(bank):
-            stored = await forward()
+            stored = await _despite_deadlock(forward)
             queued = await self.database.read(caller_view.exists, bank, document, caller.id, deletion.up_to)
             await self._carry_out(deletion)
         return stored is not None if queued is None else queued
@@ -99,7 +102,7 @@ class Documents:
         elif bank := await self.order.overlaid(caller, name):
             deletion = await self._deletion(caller, Scope(bank))
             async with self.banks.lock(bank):
-                await forward()
+                await _despite_deadlock(forward)
                 await self._carry_out(deletion)
 
     async def delete_bank(self, caller: Caller, name: str, forward: Forward) -> None:
@@ -108,7 +111,7 @@ class Documents:
         async with self.banks.lock(bank):
             # Hindsight forgets the bank's operations, so this is the last chance to learn that one is over.
             ended = await self.revocations.ended_operations(caller, bank)
-            await forward()
+            await _despite_deadlock(forward)
             self.banks.forget(bank)
             await self._carry_out(deletion)
             await self.revocations.discard(ended)
@@ -127,3 +130,14 @@ class Documents:
         while below:
             below = await self.database.write(receipts.delete_of_bank, deletion.bank, deletion.caller, below)
         await self.database.write(deletions.end, deletion)
+
+
+async def _despite_deadlock(change: Forward) -> Json | None:
+    """Hindsight's database may roll a change back in favour of the drain's own operation."""
+    for _ in range(_REPEATS_AFTER_DEADLOCK):
+        try:
+            return await change()
+        except Refused as refusal:
+            if b"deadlock detected" not in refusal.reply.body:
+                raise
+    return await change()

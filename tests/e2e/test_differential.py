@@ -9,7 +9,7 @@ import pytest
 
 from testkit.bank import Bank
 from testkit.mcp import Mcp
-from testkit.processes import GateProcess
+from testkit.processes import QUICK, GateProcess
 from testkit.rig import OLDEST
 from tests.e2e.conftest import both_releases
 from tests.support.bodies import ACCEPTED, REFUSED
@@ -130,7 +130,8 @@ def alike(ours, theirs):
 def test_random_traffic_is_shown_and_stored_alike(server, tmp_path, seed):
     """Every other seed has an identity header, so that the gate takes its two clients for two callers."""
     chance, direct = random.Random(seed), Bank(server.http)
-    with GateProcess(tmp_path, server.url, identity_headers=["X-User"] * (seed % 2)) as gate:
+    drain = QUICK | {"op_deadline_seconds": 20}  # A clear can make a batch fail, whose documents are then held.
+    with GateProcess(tmp_path, server.url, drain=drain, identity_headers=["X-User"] * (seed % 2)) as gate:
         clients = [first := Bank(gate.http), Bank(gate.http, first.name, "Bearer another")]
         for each in (direct, first):
             each.consolidates_by_itself(False)

@@ -405,3 +405,13 @@ def test_it_takes_no_request_before_it_has_asked_whether_callers_differ(h):
     assert not h.gate.running
     h.run(5, until=lambda: h.gate.running)
     assert h.meta("needs_key") is False
+
+
+def test_a_clear_that_deadlocks_with_the_drain_is_made_again(h):
+    h.replace("d", "unwanted")
+    start(h, delay=10)
+    detail = "Failed to delete agent data: DeadlockDetectedError: deadlock detected"
+    h.on_next("DELETE", "/memories", answer_with(500, {"detail": detail}))
+    assert h.bank("DELETE", "/memories").status == 200
+    h.flush()
+    assert h.text("d") is None
