@@ -1,36 +1,12 @@
-"""`twistd hsgate`: the real world that the gate is built in."""
+"""`twistd hsgate`."""
 
-import ctypes
-import os
-import platform
-import resource
-import sqlite3
-import sys
-import time
-import uuid
-from contextlib import suppress
-from typing import Any, ClassVar
+import gc
+from typing import ClassVar
 
-from twisted.internet.error import ReactorNotRunning
-from twisted.internet.threads import deferToThread
+from twisted.application.service import Service
 from twisted.python import usage
 
-from hsgate.app import Gate, World
-from hsgate.config import loading
-from hsgate.hindsight import tokens
-from hsgate.hindsight.connections import Connections
-from hsgate.service import GateService
-from hsgate.store import file
-from hsgate.store.database import open_pool
-from hsgate.store.folder import Folder
-from hsgate.systemd import Notifier
-from hsgate.telemetry.tracing import tracer_for
-
-_M_MMAP_THRESHOLD = -3
-_READERS = 3
-_MOST_CONNECTIONS = 1000
-_FILES_PER_CONNECTION = 3  # The client's socket, one to Hindsight, and a temporary file for a large body.
-_OTHER_FILES = 400
+_ALLOCATIONS_PER_COLLECTION = 10_000  # Python's 700 is a few requests' worth, and costs a tenth of their time.
 
 
 class Options(usage.Options):
@@ -43,67 +19,10 @@ class Options(usage.Options):
             self.parent["pidfile"] = ""
 
 
-def makeService(options: Options) -> GateService:
-    from twisted.internet import reactor as installed  # Only now has twistd chosen it.
+def makeService(options: Options) -> Service:
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    from hsgate.world import make_service  # Only now, since importing allocates the most.
 
-    reactor: Any = installed
-    path, folder = loading.config_path(options["config"], os.environ), Folder(loading.data_folder(os.environ))
-    try:
-        settings = loading.load(path, os.environ)
-        folder.claim()
-        file.prepare(folder.queue, file.migrations())
-        token = folder.admin_token()
-    except (loading.ConfigError, file.StoreError) as error:
-        sys.exit(f"hsgate: {error}")
-    except (OSError, sqlite3.Error) as error:
-        sys.exit(f"hsgate: cannot use {folder.path} ({error}); set HINDSIGHT_GATE_DATA to a folder that it can write")
-
-    def fail(message: str) -> None:
-        """twistd gives a running service no way to exit with an error."""
-        print(f"hsgate: {message}", file=sys.__stderr__, flush=True)
-        reactor.addSystemEventTrigger("after", "shutdown", os._exit, 1)
-        with suppress(ReactorNotRunning):
-            reactor.stop()
-
-    _limit_heap_growth()
-    connections = Connections(reactor)
-    # The reactor's own timers follow the wall clock, so a step back of an hour would stop them for an hour.
-    reactor.seconds = lambda: time.clock_gettime(time.CLOCK_BOOTTIME)
-    sys.setswitchinterval(0.001)  # A long read in a thread would add the default, 5 ms, to each step of a retain.
-    world = World(
-        monotonic=reactor,
-        wall=time.time,
-        new_id=lambda: str(uuid.uuid4()),
-        pool=open_pool(folder.queue),
-        readers=open_pool(folder.queue, _READERS),
-        reserve=folder,
-        agent=connections.agent(),
-        proxy_agent=connections.verbatim_agent(settings.hindsight_base_url),
-        count_within_limit=tokens.count_within_limit,
-        offload=deferToThread,
-        tracer=tracer_for(os.environ),
-        token=token,
-        most_connections=_most_connections(),
-        on_damage=lambda: fail(file.damaged(folder.queue)),
-    )
-    return GateService(
-        gate=Gate(settings, world),
-        folder=folder,
-        read_settings=lambda: loading.load(path, os.environ),
-        notifier=Notifier(os.environ),
-        fail=fail,
-        reactor=reactor,
-    )
-
-
-def _most_connections() -> int:
-    wanted = _MOST_CONNECTIONS * _FILES_PER_CONNECTION + _OTHER_FILES
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (files := max(soft, min(wanted, hard)), hard))
-    return max(min((files - _OTHER_FILES) // _FILES_PER_CONNECTION, _MOST_CONNECTIONS), 16)
-
-
-def _limit_heap_growth() -> None:
-    """Once it has seen a large body, glibc keeps blocks of that size for good, in every thread."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    service = make_service(options["config"])
+    gc.freeze()
+    return service

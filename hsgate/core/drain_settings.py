@@ -12,7 +12,7 @@ PositiveSeconds = Annotated[float, Field(gt=0, le=_TEN_YEARS)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class DrainSettings(Section):

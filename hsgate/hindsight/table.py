@@ -5,6 +5,7 @@ Nothing that comes through the gate overtakes a queued write. What the table lac
 
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from functools import cached_property
 
 BANK = "/v1/default/banks/{bank_id}"
 
@@ -47,7 +48,7 @@ class Action(Enum):
     ADMIN = auto()
     MONITORING = auto()
 
-    @property
+    @cached_property
     def handling(self) -> Handling:
         if self in (Action.RETAIN, Action.UPLOAD):
             return Handling.QUEUED

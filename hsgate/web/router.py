@@ -1,7 +1,7 @@
 """Sends each request to whatever answers it, and records what all routes have in common."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from urllib.parse import unquote_to_bytes
 
 from twisted.internet.defer import CancelledError, Deferred
@@ -136,4 +136,6 @@ class Router:
     def _caller(self, request: GateRequest) -> Caller:
         identity_headers = self.settings().identity_headers
         caller = Caller.of(credentials_of(request, identity_headers))
-        return replace(caller, id=ANYONE) if self.hindsight.keys.needed is False and not identity_headers else caller
+        return (
+            Caller(ANYONE, caller.headers) if self.hindsight.keys.needed is False and not identity_headers else caller
+        )

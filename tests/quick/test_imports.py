@@ -6,7 +6,7 @@ from testkit.processes import ROOT
 
 LAYERS = [
     *("core", "clock", "config", "telemetry", "store", "hindsight", "drain", "memory", "web"),
-    *("maintenance", "app", "systemd", "service", "tap", "cli"),
+    *("maintenance", "app", "systemd", "service", "world", "tap", "cli"),
 ]
 IMPURE = {"twisted", "treq", "klein", "sqlite3", "time", "os", "pathlib", "random", "socket"}
 
