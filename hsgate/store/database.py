@@ -20,7 +20,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Transaction = Callable[Concatenate[sqlite3.Connection, P], T]
 
-_PAGES_FREED_AT_ONCE = 512
+_PAGES_FREED_AT_ONCE = 64  # For each, SQLite may search all the free pages, and retains wait meanwhile.
 _ROOM_FOR_A_RETAIN = 64 << 10
 
 
