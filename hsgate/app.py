@@ -110,7 +110,7 @@ class Gate(MultiService):
         kinds = {
             Kind.RETAIN: RetainKind(hindsight, settings),
             Kind.BATCH: BatchKind(hindsight, settings, server),
-            Kind.SAME_ID_BATCH: SameIdBatchKind(hindsight, settings),
+            Kind.SAME_ID_BATCH: SameIdBatchKind(hindsight, settings, database),
             Kind.NO_ID_BATCH: NoIdBatchKind(hindsight, settings),
             Kind.UPLOAD: UploadKind(hindsight, settings, database),
         }

@@ -159,7 +159,7 @@ class Operation:
     in_doubt_since: float | None = None
     error: str = field(default="", repr=False)
     remote: Json = field(default_factory=dict)
-    """How to find it again, where Hindsight picks the id."""
+    """How to find it again, where Hindsight does not know it by the gate's id."""
 
     def seconds_in_doubt(self, now: float) -> float:
         return 0 if self.in_doubt_since is None else now - self.in_doubt_since

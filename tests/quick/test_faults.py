@@ -434,3 +434,11 @@ def test_several_bad_synchronous_batches_are_not_an_outage(h):
     for _ in range(5):
         h.flush()
     assert len(h.set_aside()) == 3
+
+
+def test_a_synchronous_batch_whose_reply_is_lost_is_sent_once_whatever_the_clock(h):
+    h.skew += HOUR
+    h.bank("POST", "/memories", {"items": [{"content": "text", "document_id": "d"}] * 2})
+    h.on_next("POST", "/memories", lose_reply)
+    h.flush()
+    assert (len(h.sent), h.metric("queue_writes")) == (1, 0)

@@ -118,7 +118,7 @@ class FakeHindsight:
         """What it was running stays `processing` for good."""
         self.advance()
         self._running = [op for op in self._running if self._is_parked(op)]
-        self.started = self.now()
+        self.started = self.now() - 0.001  # A real one takes a while before it can take up work.
 
     def resume(self, **saved):
         op = self.ops[saved["id"]] = Op(**saved)

@@ -1,5 +1,7 @@
 """Items that share a document id. Hindsight takes them only synchronously, and keeps no record of the operation."""
 
+from dataclasses import dataclass
+
 from pydantic_core import to_json
 
 from hsgate.core.lifecycle import OperationState
@@ -8,13 +10,23 @@ from hsgate.core.writes import Json, Operation, RemoteDocument, Run
 from hsgate.drain.kinds.retain import RetainKind
 from hsgate.hindsight.client import error_of
 from hsgate.hindsight.http import Unavailable
+from hsgate.store import operations
+from hsgate.store.database import Database
 
 
+@dataclass(frozen=True)
 class SameIdBatchKind(RetainKind):
+    database: Database
     synchronous = True
 
     async def submit(self, operation: Operation, body: Json) -> Report:
-        deadline = self.settings().drain.op_deadline_seconds
+        deadline, (run,) = self.settings().drain.op_deadline_seconds, operation.runs
+        try:
+            stored = await self.hindsight.document(operation.caller, run.bank, run.document)
+        except Unavailable as failure:
+            failure.never_sent = True
+            raise
+        await self.database.write(operations.note_remote, operation, {"updated_at": stored.updated_at if stored else 0})
         try:
             return await self.hindsight.submit(operation, to_json(body | {"async": False}), Status.DONE, deadline)
         except Unavailable as failure:
@@ -49,6 +61,6 @@ class SameIdBatchKind(RetainKind):
     def _is_whole(self, operation: Operation, run: Run, stored: RemoteDocument) -> bool:
         """Within its limit on tokens, Hindsight stores a text and its facts together or not at all."""
         text, limit = stored.text or "", self.settings().drain.max_append_tokens
-        rewritten = stored.updated_at >= self.hindsight.clock.to_wall(operation.opened_at)
+        rewritten = stored.updated_at != operation.remote.get("updated_at", stored.updated_at)
         ours = stored.digest == run.fingerprint.after and stored.date == run.fingerprint.date
         return rewritten and ours and len(text.encode()) <= limit
