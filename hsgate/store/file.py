@@ -52,6 +52,7 @@ def configure(db: sqlite3.Connection) -> None:
     db.execute("PRAGMA synchronous = FULL")  # With NORMAL, a power cut can take back an acknowledged write.
     db.execute("PRAGMA secure_delete = ON")
     db.execute("PRAGMA temp_store = MEMORY")
+    db.execute("PRAGMA cache_size = -512")  # KiB, for each of four connections. The system caches the file too.
     db.execute("PRAGMA busy_timeout = 100")  # Only a backup or an export can be in the way, and only of a vacuum.
     db.execute(f"PRAGMA journal_size_limit = {8 << 20}")
 
