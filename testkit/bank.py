@@ -67,10 +67,13 @@ class Bank:
         return self.call("GET", "/operations", params={"limit": 100}).json()["operations"]
 
     def settle(self, seconds=60):
-        def busy(status):
-            return self.call("GET", "/operations", params={"status": status}).json().get("operations")
+        """One listing shows one moment. Asking for each status in turn can miss work that hands on to the next."""
 
-        wait_for(lambda: not (busy("pending") or busy("processing") or busy("pending")), seconds)
+        def busy(**query):
+            listed = self.call("GET", "/operations", params=query).json().get("operations", ())
+            return any(operation["status"] in ("pending", "processing") for operation in listed)
+
+        wait_for(lambda: not (busy(limit=20) or busy(status="pending") or busy(status="processing")), seconds)
 
     def configure(self, **updates):
         self.call("PUT", json={}).raise_for_status()
