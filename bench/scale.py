@@ -165,7 +165,9 @@ def main():
             ("Resident memory at their peak, and after them", f"{peak:.0f} MB, {after:.0f} MB"),
         ]
 
-        large.configure(hindsight_base_url=upstream, drain=QUICK | {"op_poll_interval_seconds": 0.0001})
+        # With no model to wait for, counting each batch's tokens would take nearly all of the time.
+        drain = QUICK | {"op_poll_interval_seconds": 0.0001, "max_append_tokens": 500_000}
+        large.configure(hindsight_base_url=upstream, drain=drain)
         with large:
             full = file_mb(large)
             large.admin("flush")
