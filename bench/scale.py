@@ -107,14 +107,14 @@ def last_append_over_first(gate):
 
 
 def large_replaces(gate):
-    """Recall's p99 without and with them, and how much the file grew."""
+    """Recall's p99 without and with them, which go to another bank, and how much the file grew."""
     body, replacing, done = json.dumps(retain("session", 8_000_000)).encode(), threading.Event(), threading.Event()
     recall, before = Stopwatch(gate), file_mb(gate)
 
     def replace():
         watch, count = Stopwatch(gate), 0
         while replacing.wait() and not done.is_set():
-            count += bool(watch(RETAIN, body))
+            count += bool(watch(RETAIN.replace("bank-0", "bank-1"), body))
         return count
 
     def recalls():
@@ -156,11 +156,13 @@ def main():
                 bank.outcome(bank.submit("d", "Alice keeps bees"))
                 alone, beside, count, growth = large_replaces(large)
                 peak, after = (resident_mb(large.process.pid, field) for field in ("VmHWM", "VmRSS"))
+                indexing = Stopwatch(large)("/v1/default/banks/bank-1/memories/recall", {"query": "bees"})
         rows += [
             (
                 "Recall's p99 alone, and beside back-to-back 8 MB replaces",
                 f"{alone * 1e3:.0f} ms, {beside * 1e3:.0f} ms",
             ),
+            ("The next recall in their own bank, which indexes the 8 MB", f"{indexing:.1f} s"),
             (f"Growth of the file after {count} of them", f"{growth:.1f} MB"),
             ("Resident memory at their peak, and after them", f"{peak:.0f} MB, {after:.0f} MB"),
         ]
