@@ -168,13 +168,13 @@ def main():
         ]
 
         # With no model to wait for, counting each batch's tokens would take nearly all of the time.
-        drain = QUICK | {"op_poll_interval_seconds": 0.0001, "max_append_tokens": 500_000}
+        drain = QUICK | {"op_poll_interval_seconds": 0.0001, "max_append_tokens": 2_000_000}
         large.configure(hindsight_base_url=upstream, drain=drain)
         with large:
             full = file_mb(large)
             large.admin("flush")
             wait_for(lambda: time.sleep(5) or not large.admin("tally")["flushing"], 3600)
             assert large.metric("queue_writes") == 0
-            rows.append(("The file before and after the drain", f"{full:,.0f} MB, {file_mb(large):,.0f} MB"))
+            rows.append(("The file before the drain, and the moment that it ends", f"{full:,.0f} MB, {file_mb(large):,.0f} MB"))
             rows.append(("Peak resident memory while draining", f"{resident_mb(large.process.pid, 'VmHWM'):.0f} MB"))
         table(f"With {LARGE:,} documents queued", ["Measure", "Result"], rows)
