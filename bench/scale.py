@@ -175,6 +175,8 @@ def main():
             large.admin("flush")
             wait_for(lambda: time.sleep(5) or not large.admin("tally")["flushing"], 3600)
             assert large.metric("queue_writes") == 0
-            rows.append(("The file before the drain, and the moment that it ends", f"{full:,.0f} MB, {file_mb(large):,.0f} MB"))
+            rows.append(
+                ("The file before the drain, and the moment that it ends", f"{full:,.0f} MB, {file_mb(large):,.0f} MB")
+            )
             rows.append(("Peak resident memory while draining", f"{resident_mb(large.process.pid, 'VmHWM'):.0f} MB"))
         table(f"With {LARGE:,} documents queued", ["Measure", "Result"], rows)
