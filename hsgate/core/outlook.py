@@ -40,12 +40,8 @@ def next_start(works: Sequence[Work], situation: Situation, *, busy: bool | None
     `busy` is None where there are no busy signals. They are taken to stay as they are while they are being read,
     and otherwise to be idle when they are next read.
     """
-    situation = replace(
-        situation,
-        traffic=replace(situation.traffic, running=0, last=situation.now)
-        if situation.traffic.running
-        else situation.traffic,
-    )
+    if situation.traffic.running:
+        situation = replace(situation, traffic=replace(situation.traffic, running=0, last=situation.now))
     for _ in range(_MOST_WAITS):
         answer = policy.choose(works, replace(situation, gpu=FREE_GPU))
         if isinstance(answer, Go) and answer.trigger in policy.OFF_PEAK and busy is not None:
@@ -68,14 +64,17 @@ def operations_for(documents: Sequence[PlannedDocument], situation: Situation, l
         waiting = deque(deque(document.runs) for document in group if document.runs)
         while waiting:
             taken = [waiting.popleft()]
-            runs = [taken[0].popleft()]
-            while waiting and len(runs) < limit and runs[0].kind is waiting[0][0].kind is Kind.RETAIN:
-                sizes = [run.size for run in (*runs, waiting[0][0])]
-                if sum(sizes) > most_bytes or not batches.is_short_enough(size_together(sizes), situation):
+            first = taken[0].popleft()
+            sent, size = first.size, size_together([first.size])
+            while waiting and len(taken) < limit and first.kind is waiting[0][0].kind is Kind.RETAIN:
+                added = waiting[0][0].size
+                larger = size_together([size, added])
+                if sent + added > most_bytes or not batches.is_short_enough(larger, situation):
                     break
                 taken.append(waiting.popleft())
-                runs.append(taken[-1].popleft())
-            planned.append(PlannedRun(runs[0].kind, size_together(run.size for run in runs)))
+                taken[-1].popleft()
+                sent, size = sent + added, larger
+            planned.append(PlannedRun(first.kind, size))
             waiting.extend(filter(None, taken))
     return planned
 

@@ -45,7 +45,7 @@ class History:
 
         def record(db: Connection) -> Period | None:
             writes = reports.tally(db, Scope())["writes"]
-            if not (changed and silent):  # The gate was not running, so the last period ended at its last sample.
+            if changed and not silent:  # After a silence the gate was down, and the period ended at its last sample.
                 history.sample(db, writes, wall)
             if changed and last:
                 left = sum(reports.tally(db, scope)["writes"] for scope in scopes)

@@ -157,9 +157,8 @@ class Status:
         whole, part = counts.size + chunk * counts.documents, sample.size + chunk * len(sample.documents)
         scale = max(whole / part, 1) if part and sample.writes < counts.writes else 1
         first, second = (outlook.seconds_for(each, situation) for each in (retains, others))
-        return round(len(retains) * scale) + len(
-            others
-        ), None if first is None or second is None else first * scale + second
+        seconds = None if first is None or second is None else first * scale + second
+        return round(len(retains) * scale) + len(others), seconds
 
     async def _problems(self, counts: reports.Counts, stuck: int, last: Period | None) -> list[health.Problem]:
         settings = self.settings()
