@@ -143,7 +143,8 @@ class Gate(MultiService):
         listing = Listing(database=database, banks=banks, hindsight=hindsight, server=server, documents=documents,
                           order=order)
         operations = Operations(database=database, banks=banks, drain=drain, settings=settings, clock=clock)
-        recall = Recall(database=database, banks=banks, count_tokens=tokens.count, settings=settings)
+        recall = Recall(database=database, banks=banks, documents=documents, count_tokens=tokens.count,
+                        settings=settings)
         memory = Memory(retains=retains, uploads=uploads, documents=documents, listing=listing, operations=operations,
                         order=order, recall=recall)
 

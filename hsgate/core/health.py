@@ -29,6 +29,8 @@ HEALTHY = Problem("healthy", "Healthy.")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Symptoms:
     full: bool = False
+    wrong_server: str | None = None
+    """Why what answers is taken for something other than Hindsight."""
     unreachable: bool = False
     unhealthy: bool = False
     outage: bool = False
@@ -47,10 +49,12 @@ def problems(seen: Symptoms) -> Iterator[Problem]:
     if seen.full:
         advice = "Flush, free some disk, or raise `limits.queue_bytes`."
         yield Problem("full", "The queue or its disk is full, so clients' retains are being refused.", advice)
-    if seen.unreachable:
-        yield Problem(
-            "unreachable", f"Hindsight does not answer.{queued}", "Start it, or correct `hindsight_base_url`."
-        )
+    if seen.wrong_server:
+        text = f"What answers at Hindsight's address is not Hindsight: {seen.wrong_server}.{queued}"
+        yield Problem("not_hindsight", text, "See `hsgate check`, correct the address, and restart the gate.")
+    elif seen.unreachable:
+        advice = "Start it. `hsgate check` shows where the gate looks for it."
+        yield Problem("unreachable", f"Hindsight does not answer.{queued}", advice)
     elif seen.unhealthy:
         yield Problem("unhealthy", f"Hindsight says that it is unhealthy.{queued}", "Check its database and its log.")
     if seen.failed_flush:

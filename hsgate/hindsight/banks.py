@@ -96,7 +96,7 @@ class Banks:
         if reply.ok:
             return await self._remember(caller, name, reply, BankSettings.of(reply.json().get("config") or {}))
         if reply.status == 403:  # A key may be allowed to retain, yet not to read the settings.
-            aliases = await self._call(caller, "GET", path_of(name, "aliases"), None)
+            aliases = await self._call(caller, "GET", path_of(name, "aliases"), None, optional=True)
             return await self._remember(caller, name, aliases, UNREADABLE)
         return Bank(name, BankSettings())
 
@@ -175,12 +175,20 @@ class Banks:
         return await self._remember(caller, name, config if config.ok else named, settings)
 
     async def _call(
-        self, caller: Caller, method: str, path: str, timeout: float | None, body: bytes | None = None
+        self,
+        caller: Caller,
+        method: str,
+        path: str,
+        timeout: float | None,
+        body: bytes | None = None,
+        *,
+        optional: bool = False,
     ) -> Reply:
+        """An `optional` route is one that older releases lack."""
         reply = await self._hindsight.call_as(caller, method, path, body, timeout)
         if reply.status in (400, 401):
             raise Refused(reply)
-        if not (reply.allowed or reply.status == 403):
+        if not (reply.allowed or reply.status == 403 or (optional and reply.status == 404)):
             raise Unavailable(f"HTTP {reply.status}", reply=reply, retry_after=reply.retry_after(self._clock.wall()))
         if reply.status == 403:  # Hindsight knows the key, or it would have said 401.
             self._keys.note(caller, 200)

@@ -15,7 +15,7 @@ from hsgate.core.schema import date_of
 from hsgate.core.text import digest
 from hsgate.core.times import epoch
 from hsgate.core.writes import Json, Operation, RemoteDocument
-from hsgate.hindsight.http import HttpClient, Refused, Reply, Unavailable
+from hsgate.hindsight.http import VIA, HttpClient, Refused, Reply, Unavailable
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.multipart import MultipartBody
 
@@ -32,6 +32,7 @@ class KeyRefused(Refused):
 class Release:
     """Where Hindsight's releases differ. One that has not said what it is, is taken to be the newest."""
 
+    supported: bool = True
     shared_ids: bool = True
     content_blocks: bool = True
     lists_by_update: bool = True
@@ -46,11 +47,12 @@ class Release:
         if not number:
             return Release()
         return Release(
+            supported=number >= (0, 8, 6),
             shared_ids=number >= (0, 9, 1),
             content_blocks=number >= (0, 10, 0),
             lists_by_update=number >= (0, 9, 0),
             lists_by_time=number >= (0, 10, 1),
-            documents_in_turn=number < (0, 9, 0),
+            documents_in_turn=number < (0, 10, 0),
             searches_text=number >= (1, 1, 0),
             uploads=(version_reply.get("features") or {}).get("file_upload_api") is not False,
         )
@@ -82,7 +84,8 @@ class Hindsight:
         timeout: float | None = None,
     ) -> Reply:
         """Any request, and any answer to it."""
-        return await self.http.request(method, self.base_url + path, timeout or self.timeout(), headers, body)
+        url, headers = self.base_url + path, [*headers, ("via", VIA)]
+        return await self.http.request(method, url, timeout or self.timeout(), headers, body)
 
     async def call_as(
         self,
@@ -210,7 +213,7 @@ class Hindsight:
     async def needs_consolidating(self, caller: Caller, bank: str) -> bool:
         """Where the bank's settings cannot be read, it is taken to need it: with nothing to do, that costs nothing."""
         reply = await self.call_as(caller, "GET", path_of(bank, "config"))
-        if reply.absent or reply.status == 403:
+        if reply.status in (403, 404):
             return "not found" not in str(reply.json().get("detail"))
         config = self._checked(caller, reply).json().get("config", {})
         return config.get("enable_auto_consolidation") is not True and config.get("enable_observations") is not False

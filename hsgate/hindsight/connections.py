@@ -1,9 +1,14 @@
-"""Outgoing connections, in one pool."""
+"""Outgoing connections, in one pool.
+
+Twisted holds every host name to IDNA, which refuses names that Docker allows, such as `hindsight_api`.
+The gate's URLs are ASCII, so their names are used as they are.
+"""
 
 from typing import Any
 
+from twisted.internet.abstract import isIPAddress, isIPv6Address
 from twisted.internet.endpoints import HostnameEndpoint, wrapClientTLS
-from twisted.internet.interfaces import IStreamClientEndpoint
+from twisted.internet.interfaces import IOpenSSLClientConnectionCreator, IStreamClientEndpoint
 from twisted.internet.ssl import optionsForClientTLS
 from twisted.web.client import URI, Agent, HTTPConnectionPool, ProxyAgent
 from twisted.web.iweb import IAgent, IAgentEndpointFactory
@@ -35,8 +40,20 @@ class Connections:
         key = (uri.scheme, uri.host, uri.port)
         if key not in self._endpoints:
             host = uri.host.decode()
-            plain = HostnameEndpoint(
+            plain = _AnyNameEndpoint(
                 self._reactor, host, uri.port, _CONNECT_SECONDS, attemptDelay=_NEXT_ADDRESS_SECONDS
             )
-            self._endpoints[key] = wrapClientTLS(optionsForClientTLS(host), plain) if uri.scheme == b"https" else plain
+            self._endpoints[key] = wrapClientTLS(_tls_for(host), plain) if uri.scheme == b"https" else plain
         return self._endpoints[key]
+
+
+class _AnyNameEndpoint(HostnameEndpoint):
+    @staticmethod
+    def _hostAsBytesAndText(host: Any) -> tuple[bool, bytes, str]:
+        return False, host.encode(), host
+
+
+def _tls_for(host: str) -> IOpenSSLClientConnectionCreator:
+    options: Any = optionsForClientTLS(host if isIPAddress(host) or isIPv6Address(host) else "name.invalid")
+    options._hostnameBytes, options._hostnameASCII = host.encode(), host  # What is sent, and what is verified.
+    return IOpenSSLClientConnectionCreator(options)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 import treq
 from twisted.internet.defer import CancelledError, Deferred, TimeoutError
@@ -11,7 +12,13 @@ from twisted.internet.error import ConnectError, DNSLookupError
 from twisted.internet.interfaces import IReactorTime
 from twisted.web.http import stringToDatetime
 from twisted.web.http_headers import Headers
-from twisted.web.iweb import IAgent, IBodyProducer
+from twisted.web.iweb import IAgent, IBodyProducer, IResponse
+from zope.interface import implementer
+
+VIA = "1.1 hsgate"
+"""On every request to Hindsight. A gate that receives it answers `LOOP_DETECTED`."""
+LOOP_DETECTED = 508
+_ANY_ORIGIN = "http://origin"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +41,8 @@ class Reply:
 
     @property
     def absent(self) -> bool:
-        """Hindsight's own 404, as opposed to that of a proxy with nothing behind it."""
-        return self.status == 404 and "detail" in self.json()
+        """Hindsight's own 404, as opposed to that for an unknown route, or from a proxy with nothing behind it."""
+        return self.status == 404 and self.json().get("detail", "Not Found") != "Not Found"
 
     @property
     def allowed(self) -> bool:
@@ -97,10 +104,10 @@ class HttpClient:
             sent.addRawHeader(name, value.encode("latin-1"))
 
         async def exchange() -> Reply:
+            origin = "{}://{}".format(*urlsplit(url))
+            agent, target = _AtOrigin(self._agent, origin), _ANY_ORIGIN + url[len(origin) :]
             # treq.request makes a client for each call, so no cookie passes from one caller to the next.
-            response = await treq.request(
-                method, url, headers=sent, data=body, agent=self._agent, allow_redirects=False
-            )
+            response = await treq.request(method, target, headers=sent, data=body, agent=agent, allow_redirects=False)
             return Reply(response.code, await response.content(), response.headers)
 
         # Twisted reports a cancelled request as a network error. A caller that cancels must get CancelledError.
@@ -117,3 +124,17 @@ class HttpClient:
                 raise Unavailable(f"no answer in {timeout:g} s", timed_out=True) from None
             never_sent = isinstance(error, ConnectError | DNSLookupError)
             raise Unavailable(type(error).__name__, never_sent=never_sent) from None
+
+
+@implementer(IAgent)
+@dataclass(frozen=True)
+class _AtOrigin:
+    """treq refuses host names that Docker allows, so it is given `_ANY_ORIGIN`, and this puts the real one back."""
+
+    agent: IAgent
+    origin: str
+
+    def request(
+        self, method: bytes, uri: bytes, headers: Headers | None = None, bodyProducer: IBodyProducer | None = None
+    ) -> Deferred[IResponse]:
+        return self.agent.request(method, self.origin.encode() + uri[len(_ANY_ORIGIN) :], headers, bodyProducer)

@@ -6,6 +6,8 @@ from urllib.parse import unquote
 
 from hsgate.hindsight.table import BANK, ROUTES, Action, Entry
 
+_MCP = "/mcp/*"
+
 
 @dataclass(frozen=True, slots=True)
 class Target:
@@ -22,9 +24,13 @@ class Target:
     def action(self) -> Action:
         return self.entry.action
 
+    @property
+    def over_mcp(self) -> bool:
+        return self.template == _MCP
+
 
 UNKNOWN = Target(Entry(Action.OTHER), "/*")
-_PARTS = re.compile(r"(.*?)(?:/v1/default/banks/([^/]+)(.*)|(/mcp)(?:/([^/]*)/?)?|(/version))", re.DOTALL)
+_PARTS = re.compile(r"(.*?)(?:/v1/default/banks/([^/]+)(.*)|(/mcp)(?:/([^/]*)/?)?|((?:/v1)?/version))", re.DOTALL)
 _PARAMETER = re.compile(r"\{(\w+)\}")
 
 
@@ -53,7 +59,7 @@ def classify(verb: bytes, uri: bytes) -> Target:
 
     prefix, bank, rest, mcp, mcp_bank, version = parts.groups()
     if mcp:
-        return Target(Entry(Action.MCP if method == "POST" else Action.OTHER), "/mcp/*", mcp_bank or "", "", prefix)
+        return Target(Entry(Action.MCP if method == "POST" else Action.OTHER), _MCP, mcp_bank or "", "", prefix)
     if version:
         return Target(ROUTES.get(f"{method} {version}", UNKNOWN.entry), version, prefix=prefix)
     if "{" not in rest and (entry := ROUTES.get(f"{method} {BANK}{rest}")):

@@ -1,12 +1,13 @@
-"""Whether Hindsight answers and needs a key, and its last good answer to `/version`.
+"""Whether Hindsight answers at its address and needs a key, and its last good answer to `/version`.
 
 Clients turn features off when that route fails.
 """
 
 import json
 import re
-import uuid
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from math import inf
 from urllib.parse import quote, unquote, urlsplit
 
@@ -15,8 +16,9 @@ from twisted.internet.task import deferLater
 
 from hsgate.core.callers import ANYONE
 from hsgate.core.errors import StoreUnavailable
-from hsgate.hindsight.client import Hindsight, Release, path_of
-from hsgate.hindsight.http import Reply, Unavailable
+from hsgate.hindsight import identity
+from hsgate.hindsight.client import Hindsight, Release
+from hsgate.hindsight.http import LOOP_DETECTED, Reply, Unavailable
 from hsgate.store import caller_view, meta
 from hsgate.store.database import Database
 from hsgate.telemetry import logs
@@ -39,9 +41,15 @@ class ServerInfo:
         self._started_at = self._started_asked = -inf
         self.last_good: bytes | None = None
         self.release = Release()
-        self.reachable: bool | None = None
+        self.wrong_server: str | None = None
+        """Why what answers at Hindsight's address is taken for something else."""
         self.healthy = True
+        self._answers: bool | None = None
         self._health_asked = -inf
+
+    @property
+    def reachable(self) -> bool | None:
+        return False if self.wrong_server else self._answers
 
     async def load(self) -> None:
         self._base_paths.update(await self._database.read(meta.get, "base_paths", []))
@@ -50,16 +58,17 @@ class ServerInfo:
         # At the first start. A request that came before the answer would be taken for a caller of its own.
         await self.needs_key()
 
-    async def ask(self, headers: list[tuple[str, str]] | None = None) -> Reply:
+    async def ask(self, path: str = "/version", headers: Sequence[tuple[str, str]] = ()) -> Reply:
         try:
             reply = await self._hindsight.call(
-                "GET", "/version", headers or (), timeout=_TIMEOUT_SECONDS if self.last_good else None
+                "GET", path, headers, timeout=_TIMEOUT_SECONDS if self.last_good else None
             )
         except Unavailable as failure:
+            self.wrong_server = None
             self._note(False, failure.cause)
             raise
         self._note(reply.status < 500, f"HTTP {reply.status}")
-        if reply.ok and reply.body != self.last_good and reply.json():
+        if reply.ok and reply.body != self.last_good and "api_version" in reply.json():
             self.last_good, self.release = reply.body, Release.of(reply.json())
             with suppress(StoreUnavailable):
                 await self._database.write(meta.put, "version", reply.body.decode())
@@ -85,6 +94,9 @@ class ServerInfo:
         else:
             self.healthy = reply.json().get("status") != "unhealthy"
             self._note(reply.status < 500 or not self.healthy, f"HTTP {reply.status}")
+            if self.wrong_server:
+                with suppress(Unavailable, StoreUnavailable):
+                    await self._try_without_a_key()
 
     async def has_restarted_since(self, moment: float | None) -> bool:
         """`moment` is by Hindsight's clock. False where its metrics do not say."""
@@ -106,7 +118,12 @@ class ServerInfo:
         """With `HINDSIGHT_API_BASE_PATH`, Hindsight answers both with that path and without it."""
         if not re.fullmatch(r"(/[\w-][\w.-]*){1,8}", prefix) or len(self._base_paths) > _MOST_BASE_PATHS:
             return False
-        if "api_version" not in (await self._hindsight.call("GET", f"{quote(prefix)}/version")).json():
+        ask_version = partial(self._hindsight.call, "GET", f"{quote(prefix)}/version")
+        if "api_version" not in (await ask_version()).json():
+            return False
+        if await identity.wrong_server(
+            await self._hindsight.call("GET", quote(prefix) + identity.NO_SUCH_OPERATION), ask_version
+        ):
             return False
         self._base_paths.add(prefix)
         await self._database.write(meta.put, "base_paths", sorted(self._base_paths))
@@ -114,13 +131,14 @@ class ServerInfo:
 
     async def check(self) -> bool:
         was_reachable = self.reachable
-        if not (await self.ask()).ok:
+        if (status := (await self.ask()).status) >= 500 and status != LOOP_DETECTED:
+            self.wrong_server = None
             return False
         # Where keys are needed each try is a 401, which a firewall may count, so it is made seldom.
         self._checks += 1
         if not (self._hindsight.keys.needed and was_reachable and self._checks % _CHECKS_BETWEEN_REFUSALS):
             await self._try_without_a_key()
-        return True
+        return bool(self.reachable)
 
     async def needs_key(self) -> bool:
         if self._hindsight.keys.needed is None:
@@ -130,9 +148,11 @@ class ServerInfo:
 
     async def _try_without_a_key(self) -> None:
         """And with a made-up one: a server that takes no key but refuses a wrong one still tells callers apart."""
-        path, keys = path_of("hsgate", "operations", str(uuid.UUID(int=0))), self._hindsight.keys
+        keys = self._hindsight.keys
         for headers in ([], [("authorization", "Bearer hsgate-asks-whether-keys-are-checked")]):
-            reply = await self._hindsight.call("GET", path, headers, timeout=_TIMEOUT_SECONDS)
+            reply = await self._hindsight.call("GET", identity.NO_SUCH_OPERATION, headers, timeout=_TIMEOUT_SECONDS)
+            if await self._is_wrong_server(reply):
+                return
             if not reply.allowed:
                 keys.set_needed(reply.status in (401, 403) or keys.needed)
                 return
@@ -140,7 +160,14 @@ class ServerInfo:
             await self._database.write(caller_view.merge_callers)
         keys.set_needed(False)
 
-    def _note(self, reachable: bool, cause: str) -> None:
-        if reachable != self.reachable:
-            logs.info("hindsight_up") if reachable else logs.warn("hindsight_down", cause=cause)
-        self.reachable = reachable
+    async def _is_wrong_server(self, reply: Reply) -> bool:
+        cause = await identity.wrong_server(reply, self.ask)
+        if cause != self.wrong_server:
+            logs.warn("not_hindsight", cause=cause) if cause else logs.info("hindsight_up")
+        self.wrong_server = cause
+        return bool(cause)
+
+    def _note(self, answers: bool, cause: str) -> None:
+        if answers != self._answers and not self.wrong_server:
+            logs.info("hindsight_up") if answers else logs.warn("hindsight_down", cause=cause)
+        self._answers = answers

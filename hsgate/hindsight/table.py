@@ -80,6 +80,7 @@ _ROUTES = {
     "POST ~/memories/recall": Entry(A.RECALL),
     "POST ~/reflect": Entry(A.REFLECT, "reflect"),
     "GET /version": Entry(A.VERSION),
+    "GET /v1/version": Entry(A.VERSION),
     "GET ~/stats": Entry(A.STATS),
     "GET ~/documents": Entry(A.LIST_DOCUMENTS),
     "GET ~/documents/{document_id}/chunks": Entry(A.USE_DOCUMENT),

@@ -17,6 +17,8 @@ from hsgate.core.recall import CountTokens, Passage
 from hsgate.core.writes import Json
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Refused, Unavailable
+from hsgate.memory import Forward
+from hsgate.memory.documents import Documents
 from hsgate.store.database import Database
 from hsgate.store.search import Search
 from hsgate.telemetry import logs
@@ -39,6 +41,7 @@ class Found:
 class Recall:
     database: Database
     banks: Banks
+    documents: Documents
     count_tokens: CountTokens
     settings: Callable[[], Settings]
     _search: Search = field(default_factory=Search)
@@ -49,10 +52,20 @@ class Recall:
     def free_memory(self) -> None:
         self._search.keep_only(self.database.banks_with_writes)
 
-    async def find(self, caller: Caller, name: str, request: Json) -> Found | None:
+    async def answer(
+        self, caller: Caller, name: str, request: Json, forward: Forward, type_field: str
+    ) -> tuple[Json, int] | None:
+        """Hindsight's answer with passages before its results, and their number. None if there are none to add."""
+        if not (found := await self._find(caller, name, request)):
+            await self.documents.hide_deleted(caller, name, forward)
+            return None
+        answer = await self.documents.read(caller, name, forward)
+        return self._merge(found, answer, type_field) if answer else None
+
+    async def _find(self, caller: Caller, name: str, request: Json) -> Found | None:
         """Nothing that it finds may be shown unless Hindsight then accepts the request."""
         try:
-            return await self._find(caller, name, request)
+            return await self._search_for(caller, name, request)
         except CancelledError:
             raise
         except (Refused, Unavailable, StoreUnavailable):
@@ -61,8 +74,7 @@ class Recall:
             logs.crash("search_error", error)
             return None
 
-    def merge(self, found: Found, answer: Json, type_field: str) -> tuple[Json, int]:
-        """Hindsight's answer with the passages before its results, and their number."""
+    def _merge(self, found: Found, answer: Json, type_field: str) -> tuple[Json, int] | None:
         passages, results = recall.share(
             found.passages, answer["results"], found.max_tokens, found.terms, self.count_tokens
         )
@@ -83,18 +95,18 @@ class Recall:
             }
             for passage in passages
         ]
-        return answer | {"results": [*queued, *results]}, len(queued)
+        return (answer | {"results": [*queued, *results]}, len(queued)) if queued else None
 
     async def context(self, caller: Caller, name: str, request: Json) -> str | None:
         """A reflect's `context`, with the best passages after it. None if there are none."""
-        found = await self.find(caller, name, request | {"max_tokens": REFLECT_TOKENS})
+        found = await self._find(caller, name, request | {"max_tokens": REFLECT_TOKENS})
         if not found or not isinstance(own := request.get("context") or "", str):
             return None
         passages, _ = recall.within(found.passages, REFLECT_TOKENS, found.terms, self.count_tokens)
         dated = [f"({passage.date[:10]})\n{passage.text}" if passage.date else passage.text for passage in passages]
         return "\n\n".join(filter(None, [own, _INTRODUCTION, *dated]))
 
-    async def _find(self, caller: Caller, name: str, request: Json) -> Found | None:
+    async def _search_for(self, caller: Caller, name: str, request: Json) -> Found | None:
         query, allows, types = request.get("query"), tags.filter_of(request), request.get("types") or ["world"]
         max_tokens = str(request.get("max_tokens", 4096))
         floors = request.get("min_scores") or {}  # A passage has none of the scores that they are for.

@@ -1,13 +1,15 @@
 """A client's request, as the REST and MCP adapters put it to Hindsight."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from pydantic_core import to_json
 
 from hsgate.core.callers import Caller
 from hsgate.core.writes import Json
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import Refused, Reply
-from hsgate.web.exchange import headers_to_ask_with
+from hsgate.web.exchange import headers_to_ask_with, json_reply
 from hsgate.web.site import GateRequest
 
 
@@ -36,6 +38,18 @@ class Call:
         if not reply.allowed:
             raise Refused(reply)
         return reply.json() if reply.ok else None
+
+    def answer(self, value: Json | None) -> Reply | None:
+        """`value` in the place of Hindsight's answer. Without one, Hindsight's stands."""
+        if value is None:
+            return self.reply
+        return replace(self.reply, status=200, body=to_json(value)) if self.reply else json_reply(value)
+
+    def answer_recall(self, merged: tuple[Json, int] | None) -> Reply | None:
+        value, passages = merged or (None, 0)
+        if (reply := self.answer(value)) and passages:
+            reply.headers.setRawHeaders("x-hindsight-gate-queued", [str(passages)])
+        return reply
 
     async def forward(self) -> Reply:
         self.reply = await self.send(headers_to_ask_with(self.request), self.body)

@@ -214,13 +214,8 @@ class Mcp:
         return await self._other(call)
 
     async def _recall(self, call: McpCall) -> Reply | None:
-        if not (found := await self.memory.recall.find(call.caller, call.bank, _question(call.tool))):
-            return await self._other(call)
-        answer = await self.memory.documents.read(call.caller, call.bank, call)
-        merged, count = self.memory.recall.merge(found, answer, "fact_type") if answer else ({}, 0)
-        if count and call.reply:
-            call.reply.headers.setRawHeaders("x-hindsight-gate-queued", [str(count)])
-        return call.answer(merged if count else None)
+        question = _question(call.tool)
+        return call.answer_recall(await self.memory.recall.answer(call.caller, call.bank, question, call, "fact_type"))
 
     async def _reflect(self, call: McpCall) -> Reply | None:
         await self._other(call)

@@ -15,7 +15,7 @@ from twisted.web.http_headers import Headers
 from twisted.web.iweb import UNKNOWN_LENGTH, IAgent, IBodyProducer, IResponse
 from zope.interface import implementer
 
-from hsgate.hindsight.http import Unavailable
+from hsgate.hindsight.http import VIA, Unavailable
 from hsgate.web.exchange import NOT_FORWARDED, end_to_end, reply_to_error, send
 from hsgate.web.site import GateRequest
 
@@ -38,6 +38,7 @@ class Proxy:
         headers = Headers({b"Host": [self._host]})
         for name, values in end_to_end(request.requestHeaders, NOT_FORWARDED):
             headers.setRawHeaders(name, values)
+        headers.addRawHeader(b"via", VIA)
         pending = self._agent.request(request.method, self._prefix + request.uri, headers, _body_of(request))
         _Exchange(request, pending, self._base_url, self._timeout(), self._clock)
 

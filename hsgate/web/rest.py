@@ -3,21 +3,24 @@
 import json
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 from twisted.web.http_headers import Headers
 
+from hsgate.core.callers import Caller
 from hsgate.core.writes import Json
 from hsgate.hindsight.http import Reply, Unavailable
 from hsgate.hindsight.server_info import ServerInfo
 from hsgate.hindsight.table import Action
+from hsgate.memory import Forward
 from hsgate.memory.bank import Memory
 from hsgate.memory.retains import Body, Offload
 from hsgate.telemetry.unpaced import Cause
 from hsgate.web.call import Call
 from hsgate.web.exchange import header, headers_to_ask_with, json_reply, query_of, read_form, traceparent_of
 
+_OnOperation = Callable[[Caller, str, str, Forward], Awaitable[Json | None]]
 _NOT_FOUND = json_reply({"detail": "Document not found"}, 404)
 _LARGEST_QUESTION = 256 << 10
 _NO_USAGE = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
@@ -43,10 +46,10 @@ class Rest:
             Action.DELETE_DOCUMENT: self._delete_document,
             Action.CLEAR_BANK: self._clear_bank,
             Action.DELETE_BANK: self._delete_bank,
-            Action.GET_OPERATION: lambda call: _overlay(call, operations.poll(call.caller, call.bank, call.name, call)),
-            Action.CANCEL_OPERATION: lambda c: _overlay(c, operations.cancel(c.caller, c.bank, c.name, c)),
-            Action.RETRY_OPERATION: lambda c: _overlay(c, operations.retry(c.caller, c.bank, c.name, c)),
-            Action.DELETE_OPERATION: lambda c: _overlay(c, operations.delete(c.caller, c.bank, c.name, c)),
+            Action.GET_OPERATION: partial(self._by_id, operations.poll),
+            Action.CANCEL_OPERATION: partial(self._by_id, operations.cancel),
+            Action.RETRY_OPERATION: partial(self._by_id, operations.retry),
+            Action.DELETE_OPERATION: partial(self._by_id, operations.delete),
             Action.USE_DOCUMENT: self._use_document,
             Action.USE_FACT: self._use_fact,
             Action.TRANSFER: self._transfer,
@@ -63,7 +66,7 @@ class Rest:
         return await self._handlers.get(call.request.target.action, self._other)(call)
 
     async def _other(self, call: Call) -> Reply | None:
-        if call.bank and call.request.target.template != "/mcp/*":
+        if call.bank and not call.request.target.over_mcp:
             repeatable = call.request.method == b"GET" or call.request.target.action is Action.RECALL
             call.body = (call.request.body() or None) if repeatable else None
             await self.memory.documents.hide_deleted(call.caller, call.bank, call if repeatable else None)
@@ -104,7 +107,7 @@ class Rest:
     async def _list_documents(self, call: Call) -> Reply | None:
         if not (bank := await self.memory.order.overlaid(call.caller, call.bank)):
             return await self._other(call)
-        return await _overlay(call, self.memory.listing.page(call.caller, bank, query_of(call.request), call))
+        return call.answer(await self.memory.listing.page(call.caller, bank, query_of(call.request), call))
 
     async def _patch_document(self, call: Call) -> Reply | None:
         if not (bank := await self.memory.order.overlaid(call.caller, call.bank, call.name)):
@@ -130,6 +133,9 @@ class Rest:
         await self.memory.documents.delete_bank(call.caller, call.bank, call)
         return call.reply
 
+    async def _by_id(self, act: _OnOperation, call: Call) -> Reply | None:
+        return call.answer(await act(call.caller, call.bank, call.name, call))
+
     async def _use_document(self, call: Call) -> Reply | None:
         await self.memory.order.deliver(call.caller, call.bank, [call.name])
         return await self._other(call)
@@ -148,16 +154,10 @@ class Rest:
         return None
 
     async def _recall(self, call: Call) -> Reply | None:
-        request = self._question(call)
-        if not (request and (found := await self.memory.recall.find(call.caller, call.bank, request))):
+        if not (question := self._question(call)):
             return await self._other(call)
         call.body = call.request.body()
-        answer = await self.memory.documents.read(call.caller, call.bank, call)
-        merged, count = self.memory.recall.merge(found, answer, "type") if answer else ({}, 0)
-        if not (count and call.reply):
-            return call.reply
-        call.reply.headers.setRawHeaders("x-hindsight-gate-queued", [str(count)])
-        return replace(call.reply, body=json.dumps(merged).encode())
+        return call.answer_recall(await self.memory.recall.answer(call.caller, call.bank, question, call, "type"))
 
     async def _reflect(self, call: Call) -> Reply | None:
         await self._other(call)
@@ -176,11 +176,11 @@ class Rest:
         return None
 
     async def _stats(self, call: Call) -> Reply | None:
-        return await _overlay(call, self.memory.operations.stats(call.caller, call.bank, call))
+        return call.answer(await self.memory.operations.stats(call.caller, call.bank, call))
 
     async def _version(self, call: Call) -> Reply:
         try:
-            reply = await self.server.ask(headers_to_ask_with(call.request))
+            reply = await self.server.ask(call.request.target.template, headers_to_ask_with(call.request))
         except Unavailable:
             if self.server.last_good is None:
                 raise
@@ -189,8 +189,3 @@ class Rest:
                 return reply
         headers = Headers({"content-type": ["application/json"], "x-hindsight-gate": ["remembered"]})
         return Reply(200, self.server.last_good, headers)
-
-
-async def _overlay(call: Call, answering: Awaitable[Json | None]) -> Reply | None:
-    value = await answering
-    return call.reply if value is None else json_reply(value)

@@ -14,7 +14,7 @@ from hsgate.drain.kinds.consolidation import ConsolidationKind
 from hsgate.drain.scheduler import Scheduler
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
-from hsgate.hindsight.http import Reply
+from hsgate.hindsight.http import LOOP_DETECTED, VIA, Reply
 from hsgate.hindsight.routes import UNKNOWN
 from hsgate.hindsight.server_info import ServerInfo
 from hsgate.hindsight.table import Action, Handling
@@ -31,6 +31,7 @@ from hsgate.web.rest import Rest
 from hsgate.web.site import GateRequest
 
 _METHODS = {method.encode(): method for method in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")}
+_LOOP = "hsgate's `hindsight_base_url` leads to an hsgate, and not to Hindsight."
 _FOR_A_PERSON = (Action.RECALL, Action.REFLECT)
 _ONLY_READ = (*_FOR_A_PERSON, Action.LIST_DOCUMENTS, Action.GET_DOCUMENT)
 
@@ -59,6 +60,8 @@ class Router:
             request.render(self.own[request.target.action])
         elif not request.uri.startswith(b"/"):
             send(request, json_reply({"detail": "The request's target must be a path."}, 400))
+        elif any(VIA in via for via in request.requestHeaders.getRawHeaders("via", ())):
+            send(request, json_reply({"detail": _LOOP}, LOOP_DETECTED))
         elif self.server.is_base_path(request.target.prefix):
             self._dispatch(request)
         else:
@@ -106,7 +109,7 @@ class Router:
 
     def _ended(self, lost: object, request: GateRequest, began: float) -> None:
         target, seconds, status = request.target, self.clock.seconds() - began, request.hindsight_status
-        method, over_rest = _METHODS.get(request.method, "other"), target.template != "/mcp/*"
+        method = _METHODS.get(request.method, "other")
         if target.action.handling is Handling.QUEUED:
             self.metrics.retain_seconds.observe(seconds)
             if request.code >= 400:
@@ -126,7 +129,7 @@ class Router:
             self.failed_reads.note(self._caller(request), target.bank, target.name, failed=failed)
         elif target.action in (Action.CHANGE_BANK, Action.DELETE_BANK):
             self.banks.forget(target.bank or None)
-        if status and target.bank and over_rest and method != "OPTIONS":  # A preflight needs no key.
+        if status and target.bank and not target.over_mcp and method != "OPTIONS":  # A preflight needs no key.
             self.hindsight.keys.note(self._caller(request), status)
         if target.entry.changes_facts and target.bank and status and status < 300:
             Deferred.fromCoroutine(self.consolidations.add(self._caller(request), target.bank))

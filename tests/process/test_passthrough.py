@@ -81,7 +81,13 @@ def test_a_request_and_its_reply_go_verbatim(connection, upstream):
         reply = connection.getresponse()
         assert (reply.status, reply.read()) == (418, packed)
         assert sorted(reply.getheaders()) == sorted([*returned, ("Content-Length", str(len(packed)))])
-        forwarded = [("Content-Length", "3"), ("Host", upstream.url[7:]), ("X-Twice", "1"), ("X-Twice", "2")]
+        forwarded = [
+            ("Content-Length", "3"),
+            ("Host", upstream.url[7:]),
+            ("Via", "1.1 hsgate"),
+            ("X-Twice", "1"),
+            ("X-Twice", "2"),
+        ]
         assert upstream.seen.get(timeout=5) == ("PROPFIND", "/prefix" + target, forwarded, b"\x00\xff!")
 
 

@@ -130,7 +130,7 @@ class FakeHindsight:
         self.advance()
         raw_path, _, query = target.partition("?")
         path, query = unquote(raw_path), parse_qs(query)
-        if path == "/version":
+        if path in ("/version", "/v1/version"):
             return 200, {"api_version": self.version, "features": {}}
         if path == "/health":
             return (200, {"status": "healthy"}) if self.healthy else (503, {"status": "unhealthy"})
@@ -201,6 +201,8 @@ class FakeHindsight:
                 if error := self._model_error(body["content"]):
                     raise Refused(500, error)
                 return {"facts": []}
+            case "POST", "memories/dry-run-extract":
+                raise Refused(404, "Dry-run extraction is disabled.")
         raise Refused(404, "Not Found")
 
     def _retain(self, bank, body):

@@ -81,5 +81,5 @@ class FakeRig:
         headers, body = {name.lower(): value for name, value in request.headers.items()}, request.body()
         with self._lock:
             status, value = self.hindsight.handle(request.command, request.path, headers, body)
-            data = json.dumps(value).encode()
+            data = value if isinstance(value, bytes) else json.dumps(value).encode()
         request.reply(status, data, ("Content-Type", "application/json"))

@@ -26,7 +26,7 @@ class Gauges:
 
     async def read(self) -> list[Gauge]:
         settings, situation = self.settings(), await self.drain.situation()
-        labelled = settings.monitoring.bank_labels
+        labelled, stamp = settings.monitoring.bank_labels, self.drain.clock.stamp
         counts, banks, last_drain = await self.database.read(
             lambda db: (reports.counts(db), reports.banks(db) if labelled else [], meta.get(db, "last_drain", 0))
         )
@@ -44,14 +44,14 @@ class Gauges:
             "hindsight_gate_consolidations_owed": ("Banks with a pending consolidation.", counts.consolidations),
             "hindsight_gate_oldest_write_timestamp_seconds": (
                 "Arrival of the oldest write, or 0.",
-                self._wall(counts.oldest_at),
+                stamp(counts.oldest_at),
             ),
             "hindsight_gate_next_window_timestamp_seconds": (
                 "Next opening, or 0.",
-                self._wall(schedule.next_opening(now)),
+                stamp(schedule.next_opening(now)),
             ),
             "hindsight_gate_last_drain_timestamp_seconds": ("End of the last completed operation, or 0.", last_drain),
-            "hindsight_gate_last_tick_timestamp_seconds": ("Last tick of the drain.", self._wall(self.drain.last_tick)),
+            "hindsight_gate_last_tick_timestamp_seconds": ("Last tick of the drain.", stamp(self.drain.last_tick)),
             "hindsight_gate_stuck": ("Operations and follow-on work that are stuck.", len(await self.stuck.report())),
             "hindsight_gate_paused": ("Whether the drain is paused.", self.drain.scheduler.controls.paused),
             "hindsight_gate_in_window": ("Whether a window is open.", schedule.current(now) is not None),
@@ -76,6 +76,3 @@ class Gauges:
         return {
             f"{n}:{reading.signal.name}": reading for n, reading in enumerate(self.drain.scheduler.readings(signals))
         }
-
-    def _wall(self, seconds: float | None) -> float | None:
-        return None if seconds is None else self.drain.clock.to_wall(seconds)

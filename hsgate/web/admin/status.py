@@ -1,6 +1,6 @@
 """The gate's state, as the admin API shows it. It gathers the facts, and `core/` has the verdict and the sentences."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from math import isfinite
 
@@ -24,6 +24,8 @@ from hsgate.telemetry.refusals import Refusals
 from hsgate.telemetry.unpaced import Unpaced
 
 _BANKS_SHOWN = 50
+_COUNTS_SHOWN = ("documents", "writes", "inflight", "set_aside", "consolidations")
+_PARTLY_SEARCHED = f"Only the newest {search.SEARCHABLE_BYTES / 1e6:g} MB of the queued text is searched."
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,16 @@ class Activity:
     def state(self) -> str:
         states = {WaitReason.PAUSED: "paused", WaitReason.EMPTY: "idle", WaitReason.SPACING: "draining"}
         return states.get(self.wait.reason, "waiting") if self.wait else "draining"
+
+
+@dataclass(frozen=True, slots=True)
+class Prospect:
+    """When the backlog will begin to go, what it will take, and when it will be done."""
+
+    start: Start | None
+    operations: int
+    seconds: float | None
+    done_at: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,81 +67,40 @@ class Status:
         counts, savings, text_bytes, periods = await self.database.read(
             lambda db: (reports.counts(db), reports.savings(db), search.text_bytes(db), history.periods(db, 1))
         )
-        situation, stuck, settings = await self.drain.situation(), await self.stuck.report(), self.settings()
-        activity, say, last = await self.activity(situation), self.sentences(situation), next(iter(periods), None)
-        now, schedule, wait = situation.now, situation.schedule, activity.wait
-        start = (
-            self.scheduler.next_start(activity.works, situation)
-            if wait or not activity.job
-            else Start(now, activity.job.trigger)
-        )
-        operations, seconds = await self._estimate(counts, situation)
-        done_at = outlook.done_by(start, seconds, situation) if start and seconds is not None else None
-        next_end = next(
-            (span.end for span in schedule.upcoming(now) if span.start > now or not isfinite(span.end)), None
-        )
+        situation, stuck, last = await self.drain.situation(), await self.stuck.report(), next(iter(periods), None)
+        activity, say, stamp = await self.activity(situation), self.sentences(situation), self.drain.clock.stamp
+        prospect, wait = await self._prospect(activity, counts, situation), activity.wait
         problems = await self._problems(counts, len(stuck), last)
-        verdict = problems[0] if problems else health.HEALTHY
-        shown = {
-            key: getattr(counts, key) for key in ("documents", "writes", "inflight", "set_aside", "consolidations")
-        }
-        exceeded = settings.recall_queued and text_bytes > search.SEARCHABLE_BYTES
+        exceeded = self.settings().recall_queued and text_bytes > search.SEARCHABLE_BYTES
         report: Json = {
-            "verdict": asdict(verdict),
+            "verdict": asdict(problems[0] if problems else health.HEALTHY),
             "problems": [asdict(problem) for problem in problems],
-            "now": self._wall(now),
-            "timezone": str(schedule.zone),
             "state": activity.state,
             "reason": wait and wait.reason,
             "explanation": say.explanation(wait, running=bool(activity.job)),
-            "until": self._wall(wait.until if wait else None),
-            "next_at": self._wall(start.at if start else None),
-            "done_at": self._wall(done_at),
+            "until": stamp(wait.until if wait else None),
             "paused": self.scheduler.controls.paused,
             "flushing": bool(situation.flushes),
             "hindsight_reachable": self.server.reachable,
-            "in_window": schedule.current(now) is not None,
-            "next_window": self._wall(schedule.next_opening(now)),
-            "windows": [
-                {"start": self._wall(max(span.start, now - DAY)), "end": self._wall(min(span.end, now + DAY))}
-                for span in schedule.upcoming(now - DAY / 4)
-                if span.start < now + DAY
-            ],
-            "counts": shown | {"bytes": counts.size},
-            "oldest_write_at": self._wall(counts.oldest_at),
-            "estimated_operations": operations,
-            "estimated_seconds": seconds,
-            "fits_next_window": None
-            if seconds is None or next_end is None
-            else not operations or (done_at is not None and done_at <= next_end),
+            **self._times(situation, prospect),
+            "counts": {key: getattr(counts, key) for key in _COUNTS_SHOWN} | {"bytes": counts.size},
+            "oldest_write_at": stamp(counts.oldest_at),
             "savings": savings,
             "searchable": {"limit_bytes": search.SEARCHABLE_BYTES, "exceeded": exceeded},
             "unpaced": self.unpaced.report(),
         }
-        lines = [
-            ("Next", wait and wait.reason is not WaitReason.SPACING and say.next(wait, start)),
-            ("Queue", operations and say.queue(report["counts"], counts.oldest_at)),
-            ("Estimate", say.estimate(operations, seconds, done_at)),
-            ("Last", last and f"{last.title(schedule.zone)}: {last.outcome()}"),
+        lines: list[tuple[str, object]] = [
+            ("Next", wait and wait.reason is not WaitReason.SPACING and say.next(wait, prospect.start)),
+            ("Queue", prospect.operations and say.queue(report["counts"], counts.oldest_at)),
+            ("Estimate", say.estimate(prospect.operations, prospect.seconds, prospect.done_at)),
+            ("Last", last and f"{last.title(situation.schedule.zone)}: {last.outcome()}"),
             ("Savings", sentences.savings(savings)),
-            (
-                "Recall",
-                exceeded and f"Only the newest {search.SEARCHABLE_BYTES / 1e6:g} MB of the queued text is searched.",
-            ),
-            *(
-                ("Unpaced", f"{prose.count(each['requests'], 'request')}. {each['explanation']}")
-                for each in report["unpaced"]
-            ),
+            ("Recall", exceeded and _PARTLY_SEARCHED),
+            *(("Unpaced", _describe_unpaced(each)) for each in report["unpaced"]),
         ]
         if with_names:
             report |= await self._names(activity.job) | {"stuck": stuck}
-            lines = [
-                ("Running", report["running"] and _describe_job(report["running"], report["now"], activity.job)),
-                *(("Stuck", work["text"]) for work in stuck),
-                *lines,
-                *(("Signal", each["text"]) for each in (*report["probes"], *report["window_signals"])),
-                ("No facts", _describe_no_facts(report["no_facts"])),
-            ]
+            lines = _with_names(lines, report, activity.job)
         return report | {"lines": [{"label": label, "text": text} for label, text in lines if text]}
 
     async def activity(self, situation: Situation) -> Activity:
@@ -146,6 +117,38 @@ class Status:
 
     def sentences(self, situation: Situation) -> Sentences:
         return Sentences(situation, bool(self.settings().windows), bool(self.settings().window_signals))
+
+    async def _prospect(self, activity: Activity, counts: reports.Counts, situation: Situation) -> Prospect:
+        running = None if activity.wait else activity.job
+        start = (
+            Start(situation.now, running.trigger) if running else self.scheduler.next_start(activity.works, situation)
+        )
+        operations, seconds = await self._estimate(counts, situation)
+        done_at = outlook.done_by(start, seconds, situation) if start and seconds is not None else None
+        return Prospect(start, operations, seconds, done_at)
+
+    def _times(self, situation: Situation, prospect: Prospect) -> Json:
+        now, schedule, stamp, done_at = situation.now, situation.schedule, self.drain.clock.stamp, prospect.done_at
+        ends = (span.end for span in schedule.upcoming(now) if span.start > now or not isfinite(span.end))
+        fits = None
+        if prospect.seconds is not None and (end := next(ends, None)) is not None:
+            fits = not prospect.operations or (done_at is not None and done_at <= end)
+        return {
+            "now": stamp(now),
+            "timezone": str(schedule.zone),
+            "in_window": schedule.current(now) is not None,
+            "next_window": stamp(schedule.next_opening(now)),
+            "windows": [
+                {"start": stamp(max(span.start, now - DAY)), "end": stamp(min(span.end, now + DAY))}
+                for span in schedule.upcoming(now - DAY / 4)
+                if span.start < now + DAY
+            ],
+            "next_at": stamp(prospect.start.at if prospect.start else None),
+            "done_at": stamp(done_at),
+            "estimated_operations": prospect.operations,
+            "estimated_seconds": prospect.seconds,
+            "fits_next_window": fits,
+        }
 
     async def _estimate(self, counts: reports.Counts, situation: Situation) -> tuple[int, float | None]:
         """Operations and seconds. The oldest documents are planned, and stand for the rest."""
@@ -165,6 +168,7 @@ class Status:
         signals = self.scheduler.readings([*settings.busy, *settings.window_signals])
         symptoms = health.Symptoms(
             full=not await self.database.can_accept(),
+            wrong_server=self.server.wrong_server,
             unreachable=self.server.reachable is False,
             unhealthy=not self.server.healthy,
             outage=bool(self.drain.machine.outages and (counts.writes or counts.consolidations)),
@@ -187,7 +191,7 @@ class Status:
                 "bank": job.work.bank,
                 "document": job.work.document or None,
                 "why": job.trigger,
-                "since": self._wall(job.started),
+                "since": self.drain.clock.stamp(job.started),
             },
             "banks": await self.database.read(reports.banks, _BANKS_SHOWN),
             "probes": [each.summary(for_window=False, now=now) for each in readings(settings.busy)],
@@ -195,8 +199,19 @@ class Status:
             "no_facts": await self.database.read(no_facts.get),
         }
 
-    def _wall(self, seconds: float | None) -> float | None:
-        return None if seconds is None else self.drain.clock.to_wall(seconds)
+
+def _with_names(lines: Sequence[tuple[str, object]], report: Json, job: Job | None) -> list[tuple[str, object]]:
+    return [
+        ("Running", report["running"] and _describe_job(report["running"], report["now"], job)),
+        *(("Stuck", work["text"]) for work in report["stuck"]),
+        *lines,
+        *(("Signal", each["text"]) for each in (*report["probes"], *report["window_signals"])),
+        ("No facts", _describe_no_facts(report["no_facts"])),
+    ]
+
+
+def _describe_unpaced(cause: Json) -> str:
+    return f"{prose.count(cause['requests'], 'request')}. {cause['explanation']}"
 
 
 def _describe_job(running: Json, now: float, job: Job | None) -> str:
