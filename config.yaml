@@ -1,13 +1,13 @@
 # hsgate's settings. Every value shown is the default, so any line can be left out.
 # SIGHUP reloads all of them but listen, hindsight_base_url and identity_headers.
 
-# HOST:PORT, or a Twisted endpoint string such as unix:/run/hsgate.sock.
+# HOST:PORT, or a Twisted endpoint string such as unix:/run/hsgate/hsgate.sock.
 listen: 127.0.0.1:8889
 
-# http or https. It may have a path prefix.
+# Hindsight's API, without /v1. http or https; it may have a path prefix.
 hindsight_base_url: http://127.0.0.1:8888
 
-# The IANA zone that the windows are in. Left out, it is the machine's.
+# The IANA zone that the windows are in, or an offset such as UTC+8. Left out, it is the machine's.
 # timezone: Europe/Berlin
 
 # How long Hindsight may stay silent on a request that is passed through. A slow reflect takes 1,800 s.

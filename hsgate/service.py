@@ -16,8 +16,8 @@ from twisted.internet.endpoints import serverFromString
 from twisted.internet.task import deferLater
 
 from hsgate.app import Gate
-from hsgate.config.loading import ConfigError
-from hsgate.config.settings import NEEDS_RESTART, Settings
+from hsgate.config import loading
+from hsgate.config.settings import NEEDS_RESTART
 from hsgate.core.errors import StoreUnavailable
 from hsgate.core.times import iso
 from hsgate.store.folder import Folder
@@ -32,7 +32,7 @@ _STALE_TICK_SECONDS = 30
 class GateService(Service):
     gate: Gate
     folder: Folder
-    read_settings: Callable[[], Settings]
+    config: Path | None
     notifier: Notifier
     fail: Callable[[str], None]
     reactor: Any
@@ -66,8 +66,7 @@ class GateService(Service):
 
         address = _url_of(self._port.getHost(), secure=settings.listen.startswith(("ssl:", "tls:")))
         with suppress(OSError):  # A full disk must not stop the drain that would empty it.
-            self.folder.address.touch(mode=0o600)
-            self.folder.address.write_text(address + "\n")
+            self.folder.note_start(address, self.config)
         now = self.gate.clock.seconds()
         opening = (schedule := self.gate.scheduler.schedule).next_opening(now)
         when = (
@@ -100,8 +99,8 @@ class GateService(Service):
     def _reload(self) -> None:
         old = self.gate.settings
         try:
-            new = self.read_settings()
-        except ConfigError as error:
+            new = loading.load(self.config, os.environ)
+        except loading.ConfigError as error:
             logs.warn("reload_refused", problem=error, settings="unchanged")
             return
         fixed = {key: getattr(old, key) for key in NEEDS_RESTART if getattr(old, key) != getattr(new, key)}

@@ -45,7 +45,7 @@ def make_service(config: str | None) -> GateService:
     except (loading.ConfigError, file.StoreError) as error:
         sys.exit(f"hsgate: {error}")
     except (OSError, sqlite3.Error) as error:
-        sys.exit(f"hsgate: cannot use {folder.path} ({error}); set HINDSIGHT_GATE_DATA to a folder that it can write")
+        sys.exit(f"hsgate: cannot use {folder.path} ({error}); see that this user owns it, and that its disk has room")
 
     def fail(message: str) -> None:
         """twistd gives a running service no way to exit with an error."""
@@ -78,7 +78,7 @@ def make_service(config: str | None) -> GateService:
     return GateService(
         gate=Gate(settings, world),
         folder=folder,
-        read_settings=lambda: loading.load(path, os.environ),
+        config=path,
         notifier=Notifier(os.environ),
         fail=fail,
         reactor=reactor,

@@ -41,10 +41,10 @@ class Api:
         try:
             self.token = folder.token.read_text().strip()
             address = folder.address.read_text().strip() if folder.address.exists() else ""
-        except PermissionError:
-            raise click.ClickException(f"{folder.path} is private. Run this as the gate's user.") from None
-        except OSError:
-            raise NotRunning(f"No gate has run in {folder.path}. Start one, or set HINDSIGHT_GATE_DATA.") from None
+        except FileNotFoundError:
+            raise NotRunning(
+                f"No gate has run in {folder.path}. Start yours, or name its data folder in HINDSIGHT_GATE_DATA."
+            ) from None
         address = address or re.sub(r"tcp:(\d+):interface=(.*)", r"http://\2:\1", configured_endpoint())
         self.address = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("[::]", "[::1]")
 

@@ -1,64 +1,75 @@
 """`hsgate check`: what a gate would find with these settings."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from math import isfinite
 from typing import Any
 
 from twisted.internet.defer import Deferred
 from twisted.internet.task import react
 
+from hsgate.cli.install import Install
+from hsgate.config import loading
 from hsgate.config.settings import Settings
+from hsgate.core import advice
 from hsgate.core.text import printable
 from hsgate.core.times import iso
 from hsgate.core.writes import Json
 from hsgate.drain import signals
 from hsgate.hindsight.connections import Connections
-from hsgate.hindsight.http import HttpClient, Unavailable
+from hsgate.hindsight.http import HttpClient
+from hsgate.hindsight.survey import Survey
 
-_TIMEOUT_SECONDS = 5
 _WINDOWS_SHOWN = 5
 
 
-def run(settings: Settings, show: Callable[[Json], None]) -> None:
-    """Shows the report, and exits."""
-    react(lambda reactor: Deferred.fromCoroutine(_examine(settings, reactor)).addCallback(show))
+def run(settings: Settings, install: Install) -> Json:
+    reports: list[Json] = []
+    with suppress(SystemExit):  # `react` ends with one.
+        react(lambda reactor: Deferred.fromCoroutine(_examine(settings, install, reactor)).addCallback(reports.append))
+    return reports[0]
 
 
-async def _examine(settings: Settings, reactor: Any) -> Json:
+async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
     def moment(at: float) -> str | None:
         return iso(at, settings.schedule.zone) if isfinite(at) else None
 
-    http = HttpClient(Connections(reactor).agent(), reactor)
-    try:
-        reply = await http.request("GET", f"{settings.hindsight_base_url}/version", _TIMEOUT_SECONDS)
-        version = reply.json().get("api_version")
-        error = None if version else f"HTTP {reply.status}, with no version"
-    except Unavailable as failure:
-        version, error = None, failure.cause
+    http, url, environ = HttpClient(Connections(reactor).agent(), reactor), settings.hindsight_base_url, install.environ
+    found = await Survey(http, url, environ.get("HINDSIGHT_API_KEY", "").strip()).findings()
+    busy, windows = [await signals.read_all(http, each, environ) for each in (settings.busy, settings.window_signals)]
     spans = settings.schedule.upcoming(time.time())[:_WINDOWS_SHOWN]
+    address_setting = loading.source_of("hindsight_base_url", environ)
     return {
-        "valid": True,
+        "valid": not found.wrong_server,
+        "config": install.config and str(install.config),
         "timezone": str(settings.schedule.zone),
         "windows": [{"start": moment(span.start), "end": moment(span.end)} for span in spans],
-        "hindsight": {"url": settings.hindsight_base_url, "version": version, "error": error},
-        "probes": [each.summary(for_window=False) for each in await signals.read_all(http, settings.busy)],
-        "window_signals": [
-            each.summary(for_window=True) for each in await signals.read_all(http, settings.window_signals)
-        ],
+        "hindsight": {"url": url, "version": found.version, "error": found.wrong_server or found.unreachable},
+        "probes": [each.summary(for_window=False) for each in busy],
+        "window_signals": [each.summary(for_window=True) for each in windows],
+        "not_seen": list(advice.unknowns(found)),
+        "changes": list(
+            advice.changes(found, address_setting=address_setting, gate_consolidates=settings.drain.consolidate)
+        ),
     }
 
 
 def describe(report: Json) -> Iterator[str]:
-    yield "Config      valid"
+    return (f"{label:<12}{printable(text)}" for label, text in _lines(report))
+
+
+def _lines(report: Json) -> Iterator[tuple[str, str]]:
+    yield "Config", report["config"] or "no file, so these are the defaults; name yours with --config"
     for window in report["windows"]:
-        yield f"Window      {window['start']} to {window['end']}" if window["start"] else "Window      always open"
+        yield "Window", f"{window['start']} to {window['end']}" if window["start"] else "always open"
     if not (report["windows"] or report["window_signals"]):
-        yield "Window      none: the queue drains only on flush"
-    hindsight = report["hindsight"]
-    said = (
-        f"does not answer: {hindsight['error']}" if hindsight["error"] else f"answers, version {hindsight['version']}"
-    )
-    yield printable(f"Hindsight   {hindsight['url']} {said}")
-    for signal in (*report["probes"], *report["window_signals"]):
-        yield f"Signal      {printable(signal['text'])}"
+        yield "Window", "none: the queue drains only on flush"
+    yield from (("Signal", signal["text"]) for signal in (*report["probes"], *report["window_signals"]))
+    url, version, error = report["hindsight"].values()
+    if error:
+        yield "Hindsight", f"{url} {'does not answer' if report['valid'] else 'is not Hindsight'}: {error}"
+    else:
+        yield "Hindsight", f"{url} answers, version {version or 'unknown'}"
+    yield from (("Not seen", text) for text in report["not_seen"])
+    yield from (("Change", text) for text in report["changes"] or ["Nothing."])

@@ -5,8 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +13,7 @@ import click
 
 from hsgate.cli import render
 from hsgate.cli.api import Api
+from hsgate.cli.install import Install
 from hsgate.config import loading
 from hsgate.config.settings import Settings
 from hsgate.core.prose import count
@@ -21,7 +21,6 @@ from hsgate.core.text import printable
 from hsgate.core.writes import Json, Scope
 from hsgate.store import backup as backups
 from hsgate.store.file import StoreError
-from hsgate.store.folder import Folder
 
 F = TypeVar("F", bound=Callable[..., None])
 _WRITES_LEFT = 4
@@ -32,8 +31,21 @@ class BadConfig(click.ClickException):
     exit_code = 2
 
 
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:
+            raise
+        except PermissionError as error:
+            message = f"This user may not use {error.filename}. Run this with sudo, or as the gate's user."
+            raise click.ClickException(message) from None
+        except (OSError, StoreError) as error:
+            raise click.ClickException(str(error)) from None
+
+
 def _remember_config(context: click.Context, _: object, path: str | None) -> None:
-    context.obj = loading.config_path(path, os.environ)
+    context.obj = path
 
 
 def _seconds(_: object, __: object, text: str | None) -> float | None:
@@ -65,13 +77,13 @@ paged = _all_of(
 )
 
 
-@click.group()
+@click.group(cls=_Commands)
 @click.version_option(package_name="hsgate")
 def main() -> None:
     """See what hsgate has queued, and act on it.
 
-    Finds the gate through its data folder, $HINDSIGHT_GATE_DATA. Exits with 1 on an error, 2 on bad
-    usage or config, 3 if the gate does not answer, and 4 if writes were left undone.
+    Finds this user's gate or the systemd service, or else the one whose data folder is $HINDSIGHT_GATE_DATA.
+    Exits with 1 on an error, 2 on bad usage or config, 3 if the gate does not answer, and 4 if writes were left undone.
     """
 
 
@@ -210,10 +222,13 @@ def release(bank: str | None, document: str | None, as_json: bool) -> None:
 @main.command()
 @reporting
 def check(as_json: bool) -> None:
-    """Validate the config, and see whether Hindsight and the signals answer."""
+    """Validate the config, try Hindsight and the signals, and say what to change."""
     from hsgate.cli.check import describe, run  # Twisted is slow to import, and only this command needs it.
 
-    run(_settings(), lambda report: _print(report, as_json, describe(report)))
+    install = _install()
+    report = run(_settings(install), install)
+    _print(report, as_json, describe(report))
+    sys.exit(0 if report["valid"] else BadConfig.exit_code)
 
 
 @main.command()
@@ -221,8 +236,7 @@ def check(as_json: bool) -> None:
 @reporting
 def backup(file: Path, as_json: bool) -> None:
     """Copy the queue to a new FILE. The copy holds content and keys."""
-    with _file_errors():
-        writes = backups.backup(_folder().queue, file, time.time())
+    writes = backups.backup(_queue(), file, time.time())
     _print({"file": str(file), "writes": writes}, as_json, [f"Copied {count(writes, 'write')}."])
 
 
@@ -231,9 +245,8 @@ def backup(file: Path, as_json: bool) -> None:
 @configured
 def export(bank: str | None, document: str | None) -> None:
     """Print writes as JSON Lines, without keys: each line is a retain to post to its `path`."""
-    with _file_errors():
-        for line in backups.export(_folder().queue, Scope(bank, document)):
-            click.echo(json.dumps(line))
+    for line in backups.export(_queue(), Scope(bank, document)):
+        click.echo(json.dumps(line))
 
 
 @main.command()
@@ -262,29 +275,25 @@ def _choose_caller(callers: list[Json]) -> str | None:
     return str(callers[number - 1]["caller"])
 
 
-def _folder() -> Folder:
-    return Folder(loading.data_folder(os.environ))
+def _install() -> Install:
+    return Install(click.get_current_context().obj, os.environ)
 
 
-def _settings() -> Settings:
+def _queue() -> Path:
+    (queue := _install().folder.queue).stat()  # SQLite would not say why it cannot open it.
+    return queue
+
+
+def _settings(install: Install) -> Settings:
     try:
-        return loading.load(click.get_current_context().obj, os.environ)
+        return loading.load(install.config, install.environ)
     except loading.ConfigError as error:
         raise BadConfig(str(error)) from None
 
 
 def _api() -> Api:
-    return Api(_folder(), lambda: _settings().listen)
-
-
-@contextmanager
-def _file_errors() -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except (OSError, StoreError) as error:
-        raise click.ClickException(str(error)) from None
+    install = _install()
+    return Api(install.folder, lambda: _settings(install).listen)
 
 
 def _print(answer: Json, as_json: bool, lines: Iterable[str]) -> None:

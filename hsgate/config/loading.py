@@ -3,17 +3,16 @@
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import platformdirs
 import yaml
-from pydantic import (
-    ValidationError,
-)
+from pydantic import BaseModel, ValidationError
 
 from hsgate.config.settings import Settings
 from hsgate.core.text import printable
 
+DATA, CONFIG = "HINDSIGHT_GATE_DATA", "HINDSIGHT_GATE_CONFIG"
 _OVERRIDES = {
     "hindsight_base_url": "HINDSIGHT_GATE_UPSTREAM",
     "timezone": "HINDSIGHT_GATE_TZ",
@@ -27,12 +26,17 @@ class ConfigError(Exception):
 
 
 def config_path(option: str | None, environ: Mapping[str, str]) -> Path | None:
-    chosen = option or environ.get("HINDSIGHT_GATE_CONFIG")
+    chosen = option or environ.get(CONFIG)
     return Path(chosen).expanduser().absolute() if chosen else None
 
 
 def data_folder(environ: Mapping[str, str]) -> Path:
-    return Path(environ.get("HINDSIGHT_GATE_DATA") or platformdirs.user_state_dir("hsgate")).expanduser().absolute()
+    return Path(environ.get(DATA) or platformdirs.user_state_dir("hsgate")).expanduser().absolute()
+
+
+def source_of(key: str, environ: Mapping[str, str]) -> str:
+    """What a person must change: the variable if it is set, since it overrides the key."""
+    return _OVERRIDES[key] if environ.get(_OVERRIDES.get(key, ""), "").strip() else key
 
 
 def load(path: Path | None, environ: Mapping[str, str]) -> Settings:
@@ -105,9 +109,7 @@ def _read_yaml(content: bytes, source: str) -> dict[str, Any]:
 
 def _fix_for(kind: str, message: str, location: tuple[int | str, ...]) -> str:
     if kind == "extra_forbidden":
-        keys = _keys_at(location[:-1])
-        guess = get_close_matches(str(location[-1]).lower(), keys, 1)
-        return f"unknown key; did you mean {guess[0]}?" if guess else f"unknown key; use one of {', '.join(keys)}"
+        return _fix_for_unknown_key(str(location[-1]).lower(), location[:-1])
     if kind in ("tuple_type", "frozen_set_type"):
         return "write a list, such as [a, b], or one `- entry` on each line"
     if kind == "dict_type":
@@ -119,13 +121,29 @@ def _fix_for(kind: str, message: str, location: tuple[int | str, ...]) -> str:
     return message.removeprefix("Value error, ").replace("Input should be", "must be")
 
 
+def _fix_for_unknown_key(key: str, location: tuple[int | str, ...]) -> str:
+    """It guesses only at a slip of the keyboard. A key that is merely alike is another setting."""
+    keys = _keys_at(location)
+    homes = [f"under {name}" for name in Settings.model_fields if key in _keys_at((name,)) and not _is_list(name)]
+    homes += ["at the top, with no indent"] * (key in Settings.model_fields)
+    if homes and key not in keys:
+        return f"this key belongs {' or '.join(homes)}"
+    guesses = [each for each in get_close_matches(key, keys, cutoff=0.8) if abs(len(each) - len(key)) <= 1]
+    return f"unknown key; did you mean {guesses[0]}?" if guesses else f"unknown key; use one of {', '.join(keys)}"
+
+
+def _is_list(name: str) -> bool:
+    return get_origin(Settings.model_fields[name].annotation) is tuple
+
+
 def _keys_at(location: tuple[int | str, ...]) -> list[str]:
     section: Any = Settings
     for part in location:
         if isinstance(part, str):
             section = section.model_fields[part].annotation
             section = next(iter(get_args(section)), section)  # What a list or an optional key holds.
-    return [field.alias or name for name, field in section.model_fields.items()]
+    is_section = isinstance(section, type) and issubclass(section, BaseModel)
+    return [field.alias or name for name, field in section.model_fields.items()] if is_section else []
 
 
 def _one_line(text: str) -> str:

@@ -1,13 +1,11 @@
 """Every setting, with its default and its check. `config.yaml` explains each one."""
 
 import re
-from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
 from ipaddress import ip_network
 from typing import Annotated, Self
 from urllib.parse import urlsplit
-from zoneinfo import ZoneInfo, available_timezones
 
 import jmespath
 import tzlocal
@@ -22,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from hsgate.config.zones import zone_named
 from hsgate.core.drain_settings import DrainSettings, PositiveSeconds, Section
 from hsgate.core.signals import Selector, Test
 from hsgate.core.windows import EVERY_DAY, MINUTES_PER_DAY, Schedule, Window
@@ -48,7 +47,7 @@ def _weekday(value: object) -> int:
 def _http_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"[^!-~]", url):
-        raise ValueError("write a URL such as http://127.0.0.1:8888")
+        raise ValueError("write a URL as http://HOST:PORT, in ASCII and with no spaces")
     if parts.username is not None:
         raise ValueError("leave the user name and password out of the URL")
     return url
@@ -61,11 +60,7 @@ def _base_url(url: str) -> str:
 
 
 def _zone_name(name: str) -> str:
-    try:
-        ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
-        guess = get_close_matches(name.title(), available_timezones(), 1, 0.5) or ["Europe/Berlin"]
-        raise ValueError(f"write an IANA time zone such as {guess[0]}") from None
+    zone_named(name)
     return name
 
 
@@ -127,7 +122,7 @@ class Signal(Section):
         if self.equals is not None and (self.above, self.below) != (None, None):
             raise ValueError("test with equals, or with above and below")
         if self.above is not None and self.below is not None and self.above >= self.below:
-            raise ValueError("no value is both above and below these; swap them")
+            raise ValueError("no value is both above and below these; for either one, write two signals")
         return self
 
     @property
@@ -230,13 +225,13 @@ class Settings(Section):
         try:
             _ = self.schedule
         except (KeyError, ValueError):
-            raise ValueError("timezone: the machine's own is not clear; set one, such as Europe/Berlin") from None
+            raise ValueError("timezone: the machine's own is not clear; set yours, as Area/City") from None
         return self
 
     @cached_property
     def schedule(self) -> Schedule:
         """Without the windows that wait for a signal."""
-        zone = ZoneInfo(self.timezone) if self.timezone else tzlocal.get_localzone()
+        zone = zone_named(self.timezone) if self.timezone else tzlocal.get_localzone()
         return Schedule(tuple(window.times for window in self.windows if not window.when), zone)
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import isfinite
 from urllib.parse import urljoin, urlsplit
@@ -63,11 +63,13 @@ def reading_from(page: bytes, signal: Signal) -> Reading:
     return Reading(signal, (passing or values)[0], holds=bool(passing))
 
 
-async def read_all(client: HttpClient, signals: Sequence[Signal]) -> list[Reading]:
+async def read_all(
+    client: HttpClient, signals: Sequence[Signal], environ: Mapping[str, str] = os.environ
+) -> list[Reading]:
     """Signals on the same page share one request."""
     pages = [(signal.url, signal.headers, signal.timeout_seconds) for signal in signals]
     firsts = sorted({pages.index(page) for page in pages})
-    asking = [Deferred.fromCoroutine(_fetch(client, signals[first])) for first in firsts]
+    asking = [Deferred.fromCoroutine(_fetch(client, signals[first], environ)) for first in firsts]
     answers = dict(zip(firsts, await gatherResults(asking, consumeErrors=True), strict=True))
     return [_read(answers[pages.index(page)], signal) for page, signal in zip(pages, signals, strict=True)]
 
@@ -78,9 +80,9 @@ def _read(answer: Reply | Unavailable, signal: Signal) -> Reading:
     return reading_from(answer.body, signal) if answer.ok else Reading(signal, error=f"HTTP {answer.status}")
 
 
-async def _fetch(client: HttpClient, signal: Signal) -> Reply | Unavailable:
+async def _fetch(client: HttpClient, signal: Signal, environ: Mapping[str, str]) -> Reply | Unavailable:
     try:
-        url, headers = signal.url, _headers(signal)
+        url, headers = signal.url, _headers(signal, environ)
         for _ in range(_MOST_REDIRECTS + 1):
             reply = await client.request("GET", url, signal.timeout_seconds, headers)
             url = urljoin(url, reply.headers.getRawHeaders("location", [""])[0])
@@ -93,9 +95,9 @@ async def _fetch(client: HttpClient, signal: Signal) -> Reply | Unavailable:
     return reply
 
 
-def _headers(signal: Signal) -> list[tuple[str, str]]:
+def _headers(signal: Signal, environ: Mapping[str, str]) -> list[tuple[str, str]]:
     def from_environment(reference: re.Match[str]) -> str:
-        if not (value := os.environ.get(reference[1], "").strip()):
+        if not (value := environ.get(reference[1], "").strip()):
             raise Unavailable(f"{reference[1]} is not set in the environment")
         return value
 

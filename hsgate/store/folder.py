@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 from hsgate.store.file import StoreError
@@ -18,7 +19,9 @@ class Folder:
         self.queue = path / "queue.db"
         self.token = path / "admin.token"
         self.address = path / "address"
+        self._config = path / "config"
         self._reserve = path / "reserve"
+        self._lock = path / "queue.lock"
 
     def claim(self) -> None:
         """Make the folder private, and this process its only gate for as long as it lives, as a daemon too."""
@@ -28,9 +31,28 @@ class Folder:
         if shutil.disk_usage(self.path).free < _RESERVE_BYTES // 8:  # Even opening the queue takes room.
             self.spend_reserve()
         try:
-            fcntl.flock(os.open(self.path / "queue.lock", os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(os.open(self._lock, os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise StoreError(f"Another gate is using {self.queue}. Stop it, or change HINDSIGHT_GATE_DATA.") from None
+            raise StoreError(
+                f"Another gate is using {self.queue}. Stop it, or give this one a HINDSIGHT_GATE_DATA of its own."
+            ) from None
+
+    def is_claimed(self) -> bool:
+        """Whether a gate is running. Trying the lock could fail one that is just starting, so this reads the list."""
+        with suppress(FileNotFoundError):
+            return f":{self._lock.stat().st_ino} " in Path("/proc/locks").read_text()
+        return False
+
+    def note_start(self, address: str, config: Path | None) -> None:
+        """For the command line."""
+        for file, text in ((self.address, address), (self._config, config or "")):
+            file.touch(mode=0o600)
+            file.write_text(f"{text}\n")
+
+    def last_config(self) -> Path | None:
+        """The file that the gate was last started with."""
+        name = self._config.read_text().removesuffix("\n") if self._config.exists() else ""
+        return Path(name) if name else None
 
     def admin_token(self) -> str:
         self.token.touch(mode=0o600)

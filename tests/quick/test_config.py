@@ -1,4 +1,5 @@
 from contextlib import suppress
+from datetime import datetime
 
 import pytest
 from hypothesis import given
@@ -51,6 +52,14 @@ def test_listen(written, endpoint):
     assert parse(f"listen: {written}").listen == endpoint
 
 
+@pytest.mark.parametrize(
+    ("written", "hours"), [("UTC+8", 8), ("gmt-5", -5), ("+05:30", 5.5), ("UTC \u22120330", -3.5), ("Etc/GMT+8", -8)]
+)
+def test_an_offset_means_what_people_mean_by_it(written, hours):
+    zone = parse("", HINDSIGHT_GATE_TZ=written).schedule.zone
+    assert datetime.now(zone).utcoffset().total_seconds() == hours * 3600
+
+
 def test_the_environment_overrides_the_file():
     settings = parse("timezone: UTC", HINDSIGHT_GATE_TZ="Asia/Tokyo", HINDSIGHT_GATE_UPSTREAM="https://h/api/")
     assert (settings.timezone, settings.hindsight_base_url) == ("Asia/Tokyo", "https://h/api")
@@ -71,6 +80,14 @@ def test_the_environment_overrides_the_file():
         ("windows: [01:00-07:00]", "windows[0]: write `key: value` pairs here, out of start, end, days"),
         ("windows:", "write [] to drain only on flush"),
         ("timezone: europe/berlin", "timezone: write an IANA time zone such as Europe/Berlin"),
+        ("timezone: new york", "such as America/New_York"),
+        ("timezone: Asia/Beijing", "as Area/City"),
+        ("timezone: PST", "as Area/City"),
+        ("timezone: UTC+25", "as Area/City"),
+        ("consolidate: true", "consolidate: this key belongs under drain"),
+        ("drain: {timezone: UTC}", "drain.timezone: this key belongs at the top"),
+        ("drain: {timeout_seconds: 5}", "unknown key; use one of"),
+        ("drain: {deadline_seconds: 5}", "unknown key; use one of"),
         ("hindsight_base_url: localhost:8888", "hindsight_base_url: write a URL"),
         ("hindsight_base_url: http://u:secret@h", "leave the user name and password out"),
         ("drain: {spacing_seconds: -1}", "drain.spacing_seconds: must be greater than or equal to 0"),

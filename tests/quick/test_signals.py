@@ -65,7 +65,7 @@ def test_reading_a_page(page, signal, value, holds):
         ("metric: m, json: state", "either a metric"),
         ("json: 'a b'", "JMESPath"),
         ("metric: 'm{a=1}'", "write a series"),
-        ("json: s, above: 2, below: 1", "swap them"),
+        ("json: s, above: 2, below: 1", "write two signals"),
         ("json: s, above: 2, equals: 3", "test with equals"),
         ("jsn: s", "did you mean json"),
         ("json: s, headers: Bearer SECRET", "name: value"),

@@ -1,0 +1,46 @@
+"""Which gate the command line is about: the user's own, or the one that `deploy/hsgate.service` runs."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+from dotenv import dotenv_values
+
+from hsgate.config import loading
+from hsgate.store.folder import Folder
+
+
+class Install:
+    """What the user names comes first, then a gate of their own that is running, then the service."""
+
+    def __init__(self, config: str | None, environ: Mapping[str, str], root: Path = Path("/")) -> None:
+        self._option = config
+        self._given = {name: value for name, value in environ.items() if value}
+        self._service_config, self._service_data = root / "etc/hsgate/config.yaml", root / "var/lib/hsgate"
+
+    @cached_property
+    def folder(self) -> Folder:
+        return Folder(loading.data_folder(self._given if loading.DATA in self._given else self.environ))
+
+    @cached_property
+    def config(self) -> Path | None:
+        return loading.config_path(self._option, self.environ) or self.folder.last_config()
+
+    @cached_property
+    def environ(self) -> Mapping[str, str]:
+        """As the gate itself has it. The service's may be for root alone to read."""
+        if not self._is_service():
+            return self._given
+        from_file = dotenv_values(self._service_config.with_name("env"), interpolate=False)
+        return {
+            loading.DATA: str(self._service_data),
+            **{name: value for name, value in from_file.items() if value},
+            loading.CONFIG: str(self._service_config),
+            **self._given,
+        }
+
+    def _is_service(self) -> bool:
+        if not self._service_config.exists():
+            return False
+        own = Folder(loading.data_folder(self._given))
+        return own.path == self._service_data if loading.DATA in self._given else not own.is_claimed()

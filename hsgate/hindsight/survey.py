@@ -1,0 +1,70 @@
+"""What `hsgate check` learns of the server at an address, without changing anything there."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from urllib.parse import urlsplit
+
+from hsgate.core.advice import Findings
+from hsgate.hindsight import identity
+from hsgate.hindsight.client import Release, path_of
+from hsgate.hindsight.http import VIA, HttpClient, Reply, Unavailable
+
+_TIMEOUT_SECONDS = 5
+_MOST_BANKS = 20
+
+
+@dataclass(frozen=True)
+class Survey:
+    http: HttpClient
+    url: str
+    key: str | None = None
+
+    async def findings(self) -> Findings:
+        try:
+            if cause := await self._wrong_server():
+                return Findings(wrong_server=cause, found_at=await self._found_at())
+            return await self._of_hindsight()
+        except Unavailable as failure:
+            return Findings(unreachable=failure.cause)
+
+    async def _wrong_server(self) -> str | None:
+        reply = await self._get(identity.NO_SUCH_OPERATION)
+        cause = await identity.wrong_server(reply, lambda: self._get("/version"))
+        if not cause and reply.status >= 500 and not (await self._get("/version")).ok:
+            raise Unavailable(f"HTTP {reply.status}")
+        return cause
+
+    async def _found_at(self) -> str | None:
+        for shorter in _with_shorter_paths(self.url):
+            with suppress(Unavailable):
+                if not await replace(self, url=shorter)._wrong_server():
+                    return shorter
+        return None
+
+    async def _of_hindsight(self) -> Findings:
+        version = (await self._get("/version")).json()
+        key = [("authorization", f"Bearer {self.key}")] if self.key else []
+        listing = await self._get("/v1/default/banks", key)
+        consolidating = {}
+        for bank in [each["bank_id"] for each in listing.json().get("banks", ())][:_MOST_BANKS]:
+            config = (await self._get(path_of(bank, "config"), key)).json().get("config") or {}
+            if "enable_auto_consolidation" in config and config.get("enable_observations") is not False:
+                consolidating[bank] = bool(config["enable_auto_consolidation"])
+        return Findings(
+            version=version.get("api_version"),
+            supported=Release.of(version).supported,
+            healthy=(await self._get("/health")).json().get("status") != "unhealthy",
+            has_worker=(version.get("features") or {}).get("worker") is not False,
+            shows_restarts=b"process_start_time_seconds" in (await self._get("/metrics")).body,
+            needs_key=listing.status in (401, 403),
+            consolidating=consolidating,
+        )
+
+    async def _get(self, path: str, headers: Sequence[tuple[str, str]] = ()) -> Reply:
+        return await self.http.request("GET", self.url + path, _TIMEOUT_SECONDS, [*headers, ("via", VIA)])
+
+
+def _with_shorter_paths(url: str) -> Iterator[str]:
+    while urlsplit(url).path:
+        yield (url := url.rpartition("/")[0])
