@@ -4,20 +4,23 @@ from collections.abc import Awaitable, Callable
 
 from twisted.application.internet import TimerService
 from twisted.internet.defer import CancelledError, Deferred
+from twisted.internet.task import deferLater
 
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.core.errors import StoreUnavailable
+from hsgate.core.windows import DAY
 from hsgate.drain.follow_on import FollowOn
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Unavailable
 from hsgate.hindsight.server_info import ServerInfo
 from hsgate.memory.bank import Memory
-from hsgate.store import meta, receipts
+from hsgate.store import file, meta, receipts
 from hsgate.store.database import Database
 from hsgate.telemetry import logs
 
 _QUEUE_BYTES_PER_RECEIPT = 4096  # So that receipts take about a twentieth of the queue at most.
+_FIRST_CHECK_SECONDS = 60  # The requests that waited through a restart go first.
 
 
 class Periodic(TimerService):
@@ -79,5 +82,10 @@ def services(
         while await database.write(receipts.expire, clock.wall(), kept):
             pass
 
-    tasks = ((2, vacuum), (2, save_skew), (30, check_hindsight), (600, expire_receipts))
+    async def check_queue() -> None:
+        """Damage stops the gate, as it would when met, and before more writes are entrusted to that file."""
+        await deferLater(clock, _FIRST_CHECK_SECONDS)
+        await database.scan(file.verify)
+
+    tasks = ((2, vacuum), (2, save_skew), (30, check_hindsight), (600, expire_receipts), (DAY, check_queue))
     return [Periodic(seconds, task, clock) for seconds, task in tasks]

@@ -36,6 +36,8 @@ class Report:
     """Children that have failed, each with the time at which Hindsight will try it again."""
     running_since: float | None = None
     """When a worker last showed a sign of it, if one has it."""
+    changed_at: float | None = None
+    """Its record's last change. A worker that took it up did so no later than this."""
     no_facts: bool = False
     ran_again: bool = False
     """Hindsight has made more than one attempt at it."""
@@ -63,6 +65,7 @@ def read_status(reply: Json) -> Report:
         status = Status.STOPPING
     else:
         status = Status.FAILED
+    changes = (each.get("updated_at") or each.get("created_at") for each in (*children, reply))
     errors = (each.get("error_message") for each in (*children, reply))
     return Report(
         status,
@@ -70,6 +73,7 @@ def read_status(reply: Json) -> Report:
         extraction_errors=(reply.get("result_metadata") or {}).get("extraction_errors_count") or 0,
         no_facts=(reply.get("result_metadata") or {}).get("unit_ids_count") == 0,
         running_since=min(filter(None, map(running_since, children or [reply])), default=None),
+        changed_at=max(map(epoch, filter(None, changes)), default=None),
         ran_again=any((child.get("retry_count") or 0) > _was_cancelled_while_parked(child) for child in children),
         created_at=reply.get("created_at"),
         children=tuple(child["operation_id"] for child in children if "operation_id" in child),

@@ -8,7 +8,7 @@ from itertools import groupby
 from hsgate.core import batches, policy
 from hsgate.core.busy import FREE_GPU, Gpu
 from hsgate.core.forecast import size_together
-from hsgate.core.policy import Go, Situation, Trigger, Wait, WaitReason, Work
+from hsgate.core.policy import Go, Situation, Trigger, Work
 from hsgate.core.writes import Kind
 
 _MOST_WAITS = 100
@@ -44,10 +44,10 @@ def next_start(works: Sequence[Work], situation: Situation, *, busy: bool | None
         situation = replace(situation, traffic=replace(situation.traffic, running=0, last=situation.now))
     for _ in range(_MOST_WAITS):
         answer = policy.choose(works, replace(situation, gpu=FREE_GPU))
-        if isinstance(answer, Go) and answer.trigger in policy.OFF_PEAK and busy is not None:
+        if policy.needs_signals(answer) and busy is not None:
             situation = replace(situation, gpu=situation.gpu.sampled(situation.now, busy=busy, failed=failed))
             answer = policy.choose(works, situation)
-        elif isinstance(answer, Wait) and answer.reason not in (WaitReason.SPACING, WaitReason.RECALL):
+        elif policy.lets_signals_lapse(answer):
             situation, busy = replace(situation, gpu=Gpu()), None if busy is None else False
         if isinstance(answer, Go):
             return Start(situation.now, answer.trigger)

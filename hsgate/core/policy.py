@@ -152,6 +152,16 @@ def decide(work: Work, situation: Situation) -> Go | Wait:
     return Go(work, trigger)
 
 
+def needs_signals(answer: Go | Wait) -> bool:
+    """Whether the busy signals alone stand between some work and its start. `answer` is for a free GPU."""
+    return isinstance(answer, Go) and answer.trigger in OFF_PEAK
+
+
+def lets_signals_lapse(answer: Go | Wait) -> bool:
+    """Whether the signals will now go unread for so long that their last readings no longer count."""
+    return isinstance(answer, Wait) and answer.reason not in (WaitReason.SPACING, WaitReason.RECALL)
+
+
 def after_turn(turns: Mapping[str, int], bank: str) -> dict[str, int]:
     """A bank goes beyond its share only when no other can go, and that starts a new round."""
     taken = turns.get(bank, 0)

@@ -29,21 +29,21 @@ class FollowOn:
     stuck: dict[str, StuckTask] = field(default_factory=dict)
     """By id. While a bank has one, the drain does not wait for that bank's follow-on work."""
 
-    async def is_running(self, caller: Caller, bank: str, since: float, *, overdue: bool = False) -> bool:
-        """Whether there is work to wait for that began after `since`. If it is `overdue`, it is stuck."""
+    async def running(self, caller: Caller, bank: str, since: float) -> list[Json]:
+        """The work that began after `since`, and is worth waiting for."""
         try:
             # One listing, newest first: asking for each status in turn could miss work that hands on to the next.
             listed = await self.hindsight.latest_operations(caller, bank)
             tasks = [
                 each for each in _unfinished(listed) if epoch(each["created_at"]) >= since and not _has_failed(each)
             ]
-            if not tasks or await self.is_blocked(caller, bank):
-                return False
+            return [] if tasks and await self.is_blocked(caller, bank) else tasks
         except KeyRefused:  # A key may be allowed to retain, yet not to list operations.
-            return False
-        for task in tasks if overdue else ():
+            return []
+
+    async def mark_stuck(self, caller: Caller, bank: str, since: float = 0) -> None:
+        for task in await self.running(caller, bank, since):
             self._note(task, caller, bank)
-        return not overdue
 
     async def is_blocked(self, caller: Caller, bank: str) -> bool:
         """Hindsight runs one consolidation in a bank at a time, so an orphaned one holds up all later ones."""

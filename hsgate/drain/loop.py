@@ -173,6 +173,8 @@ class Drain(Service):
                 await self.workers[job.work.kind].postpone(job.work, until, overdue=overdue)
                 return m.Idle()
             case m.AwaitingFollowOn(job, ended, deadline):
-                overdue = self.clock.seconds() >= deadline and self.settings().drain.follow_on_deadline_seconds > 0
-                running = await self.follow_on.is_running(ended.caller, job.work.bank, ended.since, overdue=overdue)
+                if self.clock.seconds() >= deadline and self.settings().drain.follow_on_deadline_seconds > 0:
+                    await self.follow_on.mark_stuck(ended.caller, job.work.bank, ended.since)
+                    return m.Idle()
+                running = await self.follow_on.running(ended.caller, job.work.bank, ended.since)
                 return m.Running() if running else m.Idle()

@@ -12,7 +12,7 @@ from hsgate.core.busy import FREE_GPU, Gpu, Traffic
 from hsgate.core.forecast import Forecast
 from hsgate.core.machine import Job, Machine
 from hsgate.core.outcome import Report, Verdict
-from hsgate.core.policy import Demand, Go, Situation, Trigger, Wait, WaitReason, Work
+from hsgate.core.policy import Demand, Go, Situation, Trigger, Wait, Work
 from hsgate.core.windows import Schedule
 from hsgate.core.writes import Kind
 from hsgate.drain import signals
@@ -111,17 +111,17 @@ class Scheduler:
         await self.controls.end_flushes([s for s in flushes if not any(policy.is_flushing(w, [s]) for w in ready)])
 
         answer = policy.choose(found.documents, replace(situation, gpu=FREE_GPU))
-        if (isinstance(answer, Wait) or answer.trigger in policy.OFF_PEAK) and await self._read_if_due(bool(ready)):
+        if (isinstance(answer, Wait) or policy.needs_signals(answer)) and await self._read_if_due(bool(ready)):
             situation = await self.situation(machine)
             answer = policy.choose(found.documents, replace(situation, gpu=FREE_GPU))
-        if isinstance(answer, Go) and answer.trigger in policy.OFF_PEAK and self.settings().busy:
+        if policy.needs_signals(answer) and self.settings().busy:
             readings = await self._read(self.settings().busy)
             busy, failed = any(each.busy for each in readings), any(each.error for each in readings)
             self._gpu = self._gpu.sampled(self.clock.seconds(), busy=busy, failed=failed)
             situation = await self.situation(machine)
             answer = policy.choose(found.documents, situation)
-        elif isinstance(answer, Wait) and answer.reason not in (WaitReason.SPACING, WaitReason.RECALL):
-            self._gpu = Gpu()  # The signals are not being read, so their last readings go stale.
+        elif policy.lets_signals_lapse(answer):
+            self._gpu = Gpu()
         if isinstance(answer, Go):
             self._turns = policy.after_turn(self._turns, answer.work.bank)
         if isinstance(answer, Go) and answer.work.kind is Kind.RETAIN:

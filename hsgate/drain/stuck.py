@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from hsgate.clock import Clock
 from hsgate.core import prose
 from hsgate.core.outcome import Status
-from hsgate.core.times import epoch
 from hsgate.core.writes import Json, Kind, Operation, Scope
 from hsgate.drain.follow_on import FollowOn, StuckTask
 from hsgate.drain.kinds.retain import RetainKind
@@ -64,7 +63,7 @@ class Stuck:
         """Its writes go again only when it is cancelled and no worker can still have it."""
         kind = self.kinds[operation.kind]
         report = await kind.poll(operation)
-        last_sign = report.running_since or (epoch(report.created_at) if report.created_at else None)
+        last_sign = report.running_since or report.changed_at
         age = min(self.clock.seconds() - operation.opened_at, self.clock.wall() - (last_sign or 0))
         if age < _LONGEST_ATTEMPT and not await self.server.has_restarted_since(last_sign):
             return _MAY_BE_RUNNING

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 _APPLICATION_ID = int.from_bytes(b"hsgt")
-_CHECKED_WHOLE_UP_TO = 8 << 20  # Reading a larger file through would make start-up grow with the backlog.
+_CHECKED_WHOLE_UP_TO = 8 << 20  # A larger file is checked once the gate runs, or start-up would grow with the backlog.
 _DISK_FAULTS = {getattr(sqlite3, f"SQLITE_{name}") for name in ("FULL", "IOERR", "CANTOPEN", "READONLY", "BUSY")}
 _KEPT = "It has not been changed."
 

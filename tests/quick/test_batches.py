@@ -180,6 +180,21 @@ def test_releasing_what_may_still_be_running_sends_nothing_twice():
     assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)
 
 
+def test_work_that_was_resumed_after_a_restart_and_then_cancelled_is_not_released():
+    h = Harness(windows=ALWAYS)
+    h.hindsight.delay = 1000
+    h.append("d", "once")
+    h.run(20)
+    h.hindsight.delay, h.hindsight.started = 0, h.now
+    h.run(20)
+    (op,) = [op for op in h.hindsight.ops.values() if op.body]
+    op.child_cancelled_at = h.now
+    h.run(200)
+    assert "may still be storing it" in h.admin("release")["items"][0]["left"]
+    h.run(2 * HOUR)
+    assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)
+
+
 @pytest.mark.parametrize("restarted", [True, False])
 def test_a_stuck_consolidation_is_said_once_and_waited_for_at_most_once(restarted, log):
     h = Harness(windows=ALWAYS, drain={"batch_seconds": 0})

@@ -107,6 +107,19 @@ def test_damage_that_shows_later_stops_the_gate(path):
     assert (h.replace("e", "text").status, h.damaged) == (503, True)
 
 
+def test_damage_that_nothing_has_met_is_found_soon_after_the_start(path):
+    h = on_disk(path)
+    h.replace("d", "x" * 9_000_000)
+    h.run(3)
+    with path.open("r+b") as queue:
+        queue.seek(5_000_000 // 4096 * 4096)
+        queue.write(b"\xff" * 4096)
+    h = on_disk(path)
+    assert (h.replace("e", "text").status, h.damaged) == (200, False)
+    h.run(61)
+    assert h.damaged
+
+
 def test_the_folder_is_private(tmp_path):
     folder = Folder(tmp_path / "data")
     folder.claim()

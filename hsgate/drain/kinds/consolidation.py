@@ -95,8 +95,8 @@ class ConsolidationKind:
             if overdue:  # Another would only queue behind it.
                 until += self.settings().drain.op_deadline_seconds
                 with suppress(Unavailable):
-                    await self.follow_on.is_running(
-                        self.keys.credentials(pending.caller.id) or pending.caller, work.bank, 0, overdue=True
+                    await self.follow_on.mark_stuck(
+                        self.keys.credentials(pending.caller.id) or pending.caller, work.bank
                     )
             await self.database.write(pending_consolidations.postpone, pending, until)
 
