@@ -1,4 +1,4 @@
-"""What the gate relies on in Hindsight. The fake and both real releases must pass all of it.
+"""What the gate relies on in Hindsight. The fake and each real release must pass all of it.
 
 The quick and end-to-end suites import these tests, and give them `server` and `locked_server`.
 """
@@ -12,9 +12,10 @@ from hsgate.core.failures import came_before_storing
 from hsgate.core.outcome import Status, read_status
 from hsgate.core.schema import date_of
 from hsgate.core.text import appended, digest
+from hsgate.hindsight.client import Release
+from hsgate.hindsight.identity import NO_SUCH_OPERATION
 from testkit.bank import SECRET, Bank, defense, prose
 from testkit.processes import wait_for
-from testkit.rig import OLDEST
 
 
 @pytest.fixture
@@ -71,6 +72,11 @@ def test_an_unknown_operation_is_200_not_found(bank):
     assert bank.call("DELETE", f"/operations/{uuid.uuid4()}").status_code == 404
 
 
+def test_it_can_be_told_from_another_server(server):
+    assert server.http.get(NO_SUCH_OPERATION).json()["status"] == "not_found"
+    assert server.http.get(f"/v1{NO_SUCH_OPERATION}").json() == {"detail": "Not Found"}
+
+
 def test_a_failed_append_stores_nothing_and_its_id_is_spent(bank, server):
     bank.outcome(bank.append("d", "one"))
     server.control(fail_on="POISON")
@@ -120,8 +126,9 @@ def test_items_with_no_id_become_one_document_that_the_child_names(bank):
 def test_items_share_an_id_only_in_a_synchronous_request(bank, server):
     items = [{"content": text, "document_id": "d", "tags": [text]} for text in ("one", "two")]
     assert bank.retain(*items).status_code == 400
-    assert bank.retain(*items, **{"async": False}).status_code == (400 if server.version == OLDEST else 200)
-    assert bank.text("d") == (None if server.version == OLDEST else "one\ntwo")
+    allowed = Release.of(server.http.get("/version").json()).shared_ids
+    assert bank.retain(*items, **{"async": False}).status_code == (200 if allowed else 400)
+    assert bank.text("d") == ("one\ntwo" if allowed else None)
 
 
 def test_documents_are_read_patched_listed_and_deleted_by_any_id(bank):
@@ -173,6 +180,7 @@ def test_a_key_is_bare_or_bearer_and_version_needs_none(locked_server):
 
     assert [status(key) for key in ("right-key", "Bearer right-key", "wrong", None)] == [200, 200, 401, 401]
     assert "api_version" in locked_server.http.get("/version").json()
+    assert locked_server.http.get(NO_SUCH_OPERATION).json()["detail"].startswith("Authentication failed")
 
 
 def parked_child(bank, server):

@@ -1,3 +1,4 @@
+import os
 import shutil
 import time
 
@@ -6,6 +7,8 @@ import pytest
 from testkit.bank import Bank
 from testkit.processes import QUICK, GateProcess, wait_for
 from testkit.rig import NEWEST, OLDEST, WITH_KEY, Rig
+
+RELEASES = os.environ.get("HSGATE_RELEASES", f"{NEWEST} {OLDEST}").split()
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +23,7 @@ def oldest():
         yield rig
 
 
-@pytest.fixture(scope="session", params=[NEWEST, OLDEST])
+@pytest.fixture(scope="session", params=RELEASES)
 def locked_server(request):
     with Rig(request.param, WITH_KEY) as rig:
         yield rig
