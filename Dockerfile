@@ -1,4 +1,5 @@
-FROM python:3.13-slim
+ARG BASE=python:3.13-slim
+FROM ${BASE}
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY hsgate /src/hsgate
@@ -8,7 +9,7 @@ RUN pip install --no-cache-dir /src \
     && rm -r /src \
     && twistd --help >/dev/null \
     && sed -i 's|^listen: .*|listen: 0.0.0.0:8889|; s|^hindsight_base_url: .*|hindsight_base_url: http://hindsight:8888|' /app/config.yaml \
-    && useradd --system --uid 10001 --no-create-home hsgate \
+    && useradd --uid 10001 --no-create-home hsgate \
     && install -d -o hsgate -m 700 /data
 
 # The address is set here too, so that a mounted config.yaml cannot leave the gate on the container's loopback.
@@ -20,5 +21,5 @@ WORKDIR /app
 VOLUME /data
 EXPOSE 8889
 HEALTHCHECK --interval=30s --timeout=5s \
-    CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8889); c.request('GET', '/healthz'); exit(c.getresponse().status != 200)"]
+    CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.environ['HINDSIGHT_GATE_LISTEN'].split(':')[-1])); c.request('GET', '/healthz'); exit(c.getresponse().status != 200)"]
 CMD ["twistd", "-n", "--pidfile=", "hsgate"]
