@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test quick demo bench
+.PHONY: run test quick demo bench vm image releases
 
 run: .venv/.gate
 	$(BIN)/twistd -n hsgate --config config.yaml
@@ -17,6 +17,12 @@ demo: .venv/.e2e
 
 bench: .venv/.bench
 	$(BIN)/python -m bench $(ONLY)
+
+vm image: .venv/.e2e
+	$(BIN)/pytest -x -v -s tests/install/test_$@.py
+
+releases: .venv/.e2e
+	HSGATE_RELEASES="0.8.6 0.9.2 0.10.3 1.0.0 1.1.0 1.2.0" $(BIN)/pytest -q tests/e2e/test_contract.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
