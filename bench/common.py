@@ -13,6 +13,7 @@ from itertools import chain
 from pathlib import Path
 
 from hsgate.core.drain_settings import DrainSettings
+from hsgate.hindsight.identity import NO_SUCH_OPERATION
 from testkit.processes import GateProcess, client, free_port, wait_for
 
 HERE = Path(__file__).parent
@@ -73,7 +74,8 @@ def nginx(folder, location):
 def instant_hindsight(folder):
     """Answers anything at once with 4 KB, in which every operation is completed."""
     answer = json.dumps({"status": "completed", "padding": "x" * 4000})
-    return nginx(folder, f"location / {{ return 200 '{answer}'; }}")
+    identity = f"""location = {NO_SUCH_OPERATION} {{ return 200 '{{"status": "not_found"}}'; }}"""
+    return nginx(folder, f"{identity} location / {{ return 200 '{answer}'; }}")
 
 
 class Stopwatch:

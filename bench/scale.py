@@ -93,6 +93,15 @@ def idle_share(gate, seconds=60):
     return (cpu_seconds(gate) - before) / seconds
 
 
+def slowest_beside_the_check(gate):
+    """A minute after its start, the gate checks the whole file."""
+    gate.stop()
+    gate.start()
+    time.sleep(55)
+    watch = Stopwatch(gate)
+    return max(time.sleep(0.02) or watch(RETAIN, retain("note", 2000)) for _ in range(1200))
+
+
 def last_append_over_first(gate):
     """Each of the last appends to one document is paired with a first append to another."""
     watch = Stopwatch(gate)
@@ -142,7 +151,8 @@ def main():
             fill(gate, [(str(uuid.uuid4()), TEXT, "replace") for _ in range(count)])
         with small, large:
             table("Median cost", ["Work", f"{SMALL:,} documents, ms", f"{LARGE:,}, ms", "Ratio"], costs(small, large))
-            rows = [("The 10,000th append ÷ a first", f"{last_append_over_first(large):.2f}")]
+            rows = [("The slowest retain while the file is checked", f"{slowest_beside_the_check(large) * 1e3:.0f} ms")]
+            rows.append(("The 10,000th append ÷ a first", f"{last_append_over_first(large):.2f}"))
             time.sleep(3)
             rows.append(("CPU while waiting for the window", f"{idle_share(large):.2%} of a core"))
             rows.append(

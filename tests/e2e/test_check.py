@@ -1,8 +1,11 @@
 """`hsgate check` and status, on what they find at Hindsight's address."""
 
+import re
+import subprocess
+
 from testkit.bank import Bank
-from testkit.processes import GateProcess, wait_for
-from tests.e2e.conftest import both_releases
+from testkit.processes import BIN, ROOT, GateProcess, wait_for
+from tests.e2e.conftest import both_releases, program
 
 
 def last_line(gate):
@@ -37,3 +40,16 @@ def test_it_ends_with_what_to_change(locked_server, tmp_path):
     assert "Set HINDSIGHT_API_ENABLE_AUTO_CONSOLIDATION=false" in last_line(gate)
     gate.configure(drain={})
     assert last_line(gate) == "Change      Nothing."
+
+
+def test_the_readmes_first_commands(server, tmp_path):
+    program("curl")
+    commands = re.search(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    with GateProcess(tmp_path, server.url) as gate:
+        commands = commands.replace(".venv/bin", str(BIN)).replace(":8889", f":{gate.port}")
+        said = subprocess.run(["sh", "-ec", commands], env=gate.env, capture_output=True, text=True, check=True).stdout
+    for expected in ("config.yaml", "Change  ", '"queued":true', "1 write to 1 document", "Flushed."):
+        assert expected in said
+    bank = Bank(server.http, "demo")
+    assert [bank.text(name) for name in bank.ids()] == ["Alice keeps bees."]
+    bank.settle()
