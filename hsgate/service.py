@@ -90,7 +90,7 @@ class GateService(Service):
         await maybeDeferred(self._port.stopListening)
         await self.gate.stopService()
         with suppress(TimeoutError):
-            await self.gate.site.finish_requests().addTimeout(_GRACE_SECONDS, self.reactor)
+            await Deferred.fromCoroutine(self.gate.site.finish_requests()).addTimeout(_GRACE_SECONDS, self.reactor)
         await deferLater(self.reactor, 0.05)  # The last answers are still in their sockets' buffers.
         with suppress(StoreUnavailable):
             await self.gate.database.vacuum()

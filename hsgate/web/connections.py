@@ -47,6 +47,10 @@ class Connections:
     def remove(self, channel: "Channel") -> None:
         self._last_heard.pop(channel, None)
 
+    def close_all(self) -> None:
+        for channel in list(self._last_heard):
+            channel.loseConnection()
+
 
 class Channel(http.HTTPChannel):
     MAX_LENGTH = totalHeadersSize = _LARGEST_HEAD

@@ -5,8 +5,9 @@ from io import BytesIO
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
-from twisted.internet.defer import CancelledError, Deferred, succeed
+from twisted.internet.defer import CancelledError
 from twisted.internet.interfaces import IReactorTime
+from twisted.internet.task import deferLater
 from twisted.python.failure import Failure
 from twisted.web import server
 from twisted.web.resource import Resource
@@ -22,6 +23,7 @@ _KEPT_IN_MEMORY = 1 << 20
 _LARGEST_ADMIN_BODY = 64 << 10
 _IDLE_SECONDS = 300
 _LINGER_SECONDS = 5
+_TIME_TO_SEND = 0.25
 
 
 class GateRequest(server.Request):
@@ -131,7 +133,7 @@ class GateSite(server.Site):
         self.connections = Connections(most_connections, clock)
         self.clock = clock
         self.in_progress: set[GateRequest] = set()
-        self.closing: Deferred[None] | None = None
+        self.closing = False
         self._limits = limits
 
     def largest_body(self, target: Target) -> int:
@@ -143,15 +145,17 @@ class GateSite(server.Site):
 
     def ended(self, request: GateRequest) -> None:
         self.in_progress.discard(request)
-        if self.closing and not self.in_progress and not self.closing.called:
-            self.closing.callback(None)
 
-    def finish_requests(self) -> Deferred[None]:
-        """Fires when no request is in progress."""
-        self.closing = Deferred() if self.in_progress else succeed(None)
-        for request in [request for request in self.in_progress if request.endless]:
-            request.transport.abortConnection()
-        return self.closing
+    async def finish_requests(self) -> None:
+        """Then closes every connection. A client that had only just connected first gets time to send its request."""
+        self.closing = True
+        while True:
+            for request in [request for request in self.in_progress if request.endless]:
+                request.transport.abortConnection()
+            await deferLater(self.clock, _TIME_TO_SEND)
+            if not self.in_progress:
+                self.connections.close_all()
+                return
 
     def acceptableProtocols(self) -> list[bytes]:
         return [b"http/1.1"]

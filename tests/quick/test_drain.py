@@ -209,3 +209,15 @@ def test_a_step_of_the_wall_clock_moves_windows_and_stamps_but_no_timer(step):
     assert [at - began for at, _, _ in h.hindsight.retains] == pytest.approx([600, 700])
     assert h.sent[1]["timestamp"] == iso(began + 100 + step)
     assert h.admin("status")["next_window"] == pytest.approx(NIGHT)
+
+
+def test_a_stop_waits_for_a_request_that_comes_just_after_it(h):
+    stopping, reply = Deferred.fromCoroutine(h.gate.site.finish_requests()), Deferred()
+    h.run(0.1)
+    h.on_next("GET", "/health", lambda deliver: reply.addCallback(lambda _: deliver()))
+    answer = h.begin("GET", "/health")
+    h.run(10)
+    assert not stopping.called
+    reply.callback(None)
+    h.run(1)
+    assert (stopping.called, answer().status) == (True, 200)
