@@ -48,7 +48,7 @@ class Connections:
         self._last_heard.pop(channel, None)
 
     def close_all(self) -> None:
-        for channel in list(self._last_heard):
+        for channel in [each for each in self._last_heard if not each.transport.disconnecting]:
             channel.loseConnection()
 
 

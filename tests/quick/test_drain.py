@@ -220,4 +220,4 @@ def test_a_stop_waits_for_a_request_that_comes_just_after_it(h):
     assert not stopping.called
     reply.callback(None)
     h.run(1)
-    assert (stopping.called, answer().status) == (True, 200)
+    assert (stopping.result, answer().status) == (None, 200)
