@@ -166,7 +166,7 @@ class Gate(MultiService):
         self.site = GateSite(router.handle, limits=lambda: settings().limits, most_connections=world.most_connections,
                              clock=clock)
         self.database, self.drain, self.scheduler = database, drain, scheduler
-        loaded = (database, keys, banks, controls, scheduler, history, server, retains, documents)
+        loaded = (database, keys, banks, controls, scheduler, history, server, submitter, retains, documents)
         self._loaders = [part.load for part in loaded]
         tasks = maintenance.services(database=database, server=server, banks=banks, memory=memory, settings=settings,
                                      follow_on=follow_on, clock=clock)

@@ -81,6 +81,9 @@ class Delivery:
         if report.status is Status.RUNNING:
             orphaned = await self.server.has_restarted_since(report.running_since)
             return Running(overdue_before=operation.state is OperationState.OVERDUE, orphaned=orphaned)
+        failed = report.status in (Status.FAILED, Status.STOPPING) and report.carrier == operation.id
+        if failed and self.submitter.may_be_in_transit(operation):  # Deleting it would free its id for that try.
+            return Running()
         return await self.reconciler.judge_and_record(operation, report, self.kinds[operation.kind], allowed)
 
     async def _unless_key_refused(self, work: Work, step: Coroutine[Any, Any, Event]) -> Event:

@@ -54,7 +54,7 @@ class Request:
         return bodies[0] | {"items": [item for body in bodies for item in body["items"]]}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Submitter:
     database: Database
     hindsight: Hindsight
@@ -64,6 +64,15 @@ class Submitter:
     settings: Callable[[], Settings]
     clock: Clock
     metrics: Metrics
+    _sent_again_at: float = 0
+
+    async def load(self) -> None:
+        self._sent_again_at = self.clock.seconds()  # For all that this process knows.
+
+    def may_be_in_transit(self, operation: Operation) -> bool:
+        """Whether an earlier try at it, to which no answer came, may yet reach Hindsight."""
+        until = self._sent_again_at + self.settings().drain.submit_timeout_seconds
+        return operation.opened_at <= self._sent_again_at and self.clock.seconds() < until
 
     async def prepare(self, work: Work) -> Request | None:
         """An operation that Hindsight never got keeps its id and its writes."""
@@ -95,6 +104,8 @@ class Submitter:
         return await self.database.write(operations.begin, request.operation, writes, unchanged)
 
     async def submit(self, request: Request, kind: RetainKind) -> Report:
+        if not request.first_try:
+            self._sent_again_at = self.clock.seconds()
         try:
             report = await kind.submit(request.operation, request.body)
         except (KeyRefused, Unavailable) as failure:

@@ -442,3 +442,25 @@ def test_a_synchronous_batch_whose_reply_is_lost_is_sent_once_whatever_the_clock
     h.on_next("POST", "/memories", lose_reply)
     h.flush()
     assert (len(h.sent), h.metric("queue_writes")) == (1, 0)
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_failed_operation_keeps_its_id_while_an_earlier_try_may_still_arrive(restarted):
+    def arrive_late(deliver):
+        h.clock.callLater(25, deliver)
+        return fail(ConnectionLost())
+
+    h = Harness(drain={"retry_backoff_seconds": 1})
+    h.run(1)
+    h.hindsight.fail_on = "once"
+    h.append("d", "once")
+    h.on_next("POST", "/memories", arrive_late)
+    h.admin("flush")
+    h.run(60, until=lambda: h.hindsight.retains)
+    if restarted:
+        h.restart()
+    h.run(10)
+    h.hindsight.fail_on = None
+    h.run(60)
+    h.flush()
+    assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)

@@ -72,6 +72,7 @@ def test_a_failed_flush_says_what_did_not_go_and_why_even_after_a_restart(h):
 
 def test_failing_writes_show_and_then_show_as_set_aside():
     h = Harness(windows=ALWAYS)
+    h.run(1)
     h.hindsight.fail_on = "POISON"
     h.replace("d", "POISON")
     assert verdict(h) == "failing"
