@@ -290,7 +290,7 @@ class Simulation:
             answer = self.h.bank("GET", "/documents", bank=bank, key=key)
         else:
             answer = self.h.bank("POST", "/memories/recall", {"query": "turn", "max_tokens": 100_000}, bank, key)
-        if not answer or answer.status not in (200, 404) or self.doubled or self.is_cut_off(bank, document):
+        if not answer or answer.status not in (200, 404) or self.doubled or (bank, document) in self.cut_off():
             return
         texts = {before, self.expected(bank, document)[0]}  # A write may be set aside during the read.
         if route == "document":
@@ -336,10 +336,10 @@ class Simulation:
         texts = (doc["original_text"] for bank in self.h.hindsight.banks.values() for doc in bank.values())
         return any(len(words := WORD.findall(text)) > len(set(words)) for text in texts)
 
-    def is_cut_off(self, bank, document):
+    def cut_off(self):
         """A long synchronous batch whose reply is lost each time ends up stored, and is set aside all the same."""
-        query = "SELECT 1 FROM writes WHERE (bank, document, state) = (?, ?, 'set_aside') AND error LIKE '%cut off%'"
-        return bool(self.h.disk.db.execute(query, (bank, document)).fetchone())
+        query = "SELECT bank, document FROM writes WHERE state = 'set_aside' AND error LIKE '%cut off%'"
+        return set(map(tuple, self.h.disk.db.execute(query)))
 
     def expected(self, bank, document):
         """Its text and tags, had Hindsight been sent directly all but the writes that were cancelled or failed."""
@@ -370,7 +370,7 @@ class Simulation:
         raise AssertionError("the queue never emptied")
 
     def check(self):
-        for bank in {"b", "c"} - {bank for bank, document in DOCUMENTS if self.is_cut_off(bank, document)}:
+        for bank in {"b", "c"} - {bank for bank, _ in self.cut_off()}:
             stored = self.h.hindsight.banks.get(bank, {})
             unnamed = [(each["original_text"], []) for name, each in stored.items() if len(name) == 36]
             for name in {name for its, name in self.history if its == bank} | {n for n in stored if len(n) != 36}:
