@@ -11,7 +11,7 @@ from math import ceil
 from hsgate.core import policy
 from hsgate.core.coalesce import Submission
 from hsgate.core.drain_settings import DrainSettings
-from hsgate.core.failures import came_before_storing, is_transient
+from hsgate.core.failures import came_before_storing, is_deadlock, is_transient
 from hsgate.core.forecast import size_together
 from hsgate.core.outcome import Effect, Report, Status, Verdict, effect_on, is_redacted_form, judge
 from hsgate.core.policy import Go, Situation, Trigger, Work
@@ -115,7 +115,9 @@ def judge_each(
         return each_alone(False)
     at_fault = None
     if report.status is Status.FAILED and absent and (in_turn or len(absent) == 1):
-        at_fault = absent[0] if came_before_storing(report.error) or not patient else None
+        at_fault = (
+            absent[0] if came_before_storing(report.error) or not (patient or is_deadlock(report.error)) else None
+        )
     over = not patient or at_fault is not None or (in_turn and report.status is Status.FAILED)
 
     def verdict(run: Run, document: RemoteDocument | None, found: bool) -> Verdict:

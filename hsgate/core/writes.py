@@ -159,7 +159,11 @@ class Operation:
     in_doubt_since: float | None = None
     error: str = field(default="", repr=False)
     remote: Json = field(default_factory=dict)
-    """How to find it again, where Hindsight does not know it by the gate's id."""
+    """How to find it again, where Hindsight does not know it by the gate's id, and what its record has shown."""
+
+    def has_changed_in_doubt(self, changed_at: float | None) -> bool:
+        """Whether Hindsight's record of it is not the one that it was found to be in doubt with."""
+        return bool(changed_at) and not self.released and self.remote.get("changed_at", changed_at) != changed_at
 
     def seconds_in_doubt(self, now: float) -> float:
         return 0 if self.in_doubt_since is None else now - self.in_doubt_since

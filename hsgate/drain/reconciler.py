@@ -45,7 +45,7 @@ class Reconciler:
         self, polled: Operation, report: Report, kind: RetainKind, allowed: Callable[[], bool]
     ) -> Event | None:
         """None if the operation is yet to be sent. The model is asked nothing unless that is `allowed`."""
-        outage = False
+        report, outage = await self._allow_for_a_rerun(polled, report), False
         if report.status is Status.FAILED and Verdict.FAILED in await self._verify(polled, report, kind):
             outage = await self._is_outage(polled, report, allowed)  # The bank is not locked for a call to the model.
         async with self.banks.lock(polled.bank):
@@ -80,6 +80,12 @@ class Reconciler:
         succeeded = report.status is not Status.FAILED and set(verdicts) == {Verdict.DELIVERED}
         return Ended(operation.caller, since, succeeded, size_together(run.size for run in operation.runs))
 
+    async def _allow_for_a_rerun(self, operation: Operation, report: Report) -> Report:
+        """Anyone can retry an operation that is in doubt, which resets its count of retries. The wait starts over."""
+        if changed := operation.has_changed_in_doubt(report.changed_at):
+            await self.database.write(operations.renew_doubt, operation, self.clock.seconds(), report.changed_at)
+        return replace(report, ran_again=True) if changed or operation.remote.get("ran_again") else report
+
     async def _verify(self, operation: Operation, report: Report, kind: RetainKind) -> list[Verdict]:
         verdicts = await kind.verify_all(operation, report, self.clock.seconds())
         return [Verdict.BLAMELESS if operation.released and each is Verdict.FAILED else each for each in verdicts]
@@ -103,7 +109,7 @@ class Reconciler:
 
         def record(db: Connection) -> list[bool]:
             if len(settled) < len(verdicts):
-                operations.mark_in_doubt(db, operation, self.clock.seconds())
+                operations.mark_in_doubt(db, operation, self.clock.seconds(), report.changed_at)
             return [self._record(db, operation, run, verdict, report, outage) for run, verdict in settled]
 
         if settled or operation.in_doubt_since is None:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 
 from hsgate.clock import Clock
 from hsgate.core.callers import Caller
+from hsgate.core.failures import is_deadlock
 from hsgate.core.text import clean
 from hsgate.core.writes import Json, Scope
 from hsgate.drain.revocations import Revocations
@@ -138,6 +139,6 @@ async def _despite_deadlock(change: Forward) -> Json | None:
         try:
             return await change()
         except Refused as refusal:
-            if b"deadlock detected" not in refusal.reply.body:
+            if not is_deadlock(refusal.reply.body.decode(errors="replace")):
                 raise
     return await change()

@@ -137,9 +137,17 @@ def note_remote(db: Connection, operation: Operation, remote: Json) -> None:
     db.execute("UPDATE operations SET remote = ? WHERE id = ?", (json.dumps(remote), operation.id))
 
 
-def mark_in_doubt(db: Connection, operation: Operation, now: float) -> None:
+def mark_in_doubt(db: Connection, operation: Operation, now: float, changed_at: float | None) -> None:
+    """`changed_at` is that of Hindsight's record, if it has one."""
     db.execute("UPDATE operations SET in_doubt_since = coalesce(in_doubt_since, ?) WHERE id = ?", (now, operation.id))
+    if changed_at:
+        note_remote(db, operation, operation.remote | {"changed_at": changed_at})
     _advance(db, operation, Change.DOUBT)
+
+
+def renew_doubt(db: Connection, operation: Operation, now: float, changed_at: float | None) -> None:
+    db.execute("UPDATE operations SET in_doubt_since = ? WHERE id = ?", (now, operation.id))
+    note_remote(db, operation, operation.remote | {"changed_at": changed_at, "ran_again": True})
 
 
 def release(db: Connection, operation: Operation) -> None:

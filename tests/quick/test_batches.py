@@ -115,6 +115,38 @@ def test_what_hindsights_retries_add_again_while_the_gate_is_down_is_taken_out(t
     assert (h.text("good"), h.text("deleted")) == (turn, None)
 
 
+def test_a_batch_that_somebody_retries_while_it_is_in_doubt_is_waited_for_again():
+    h = warm(drain={"op_deadline_seconds": 400})
+    h.hindsight.fail_on, h.hindsight.straggle = "POISON", 100
+    append_to_each(h, "ab", bad="a")
+    h.admin("flush")
+    h.run(10, until=lambda: h.hindsight.retains)
+    h.wire.down = True
+    h.run(300)
+    h.wire.down = False
+    h.run(HOUR, until=lambda: h.disk.db.execute("SELECT in_doubt_since FROM operations").fetchone()[0])
+    h.run(370)
+    h.hindsight.max_retries = 0
+    h.hindsight.retry(next(op for op in h.hindsight.ops.values() if op.status == "failed"))
+    h.admin("flush")
+    h.run(100)
+    for _ in range(2):
+        h.flush()
+        h.run(HOUR)
+    assert h.text("b") == "once"
+
+
+def test_a_deadlock_between_a_batchs_documents_is_no_fault_of_the_loser():
+    h, errors = warm(windows=ALWAYS), iter([None, "DeadlockDetectedError: deadlock detected"])
+    h.admin("pause")
+    append_to_each(h, "ab")
+    h.hindsight._model_error = lambda _: next(errors, None)
+    h.admin("resume")
+    h.run(HOUR)
+    assert (operations(h), h.text("a"), h.text("b")) == (["ab", "b"], "once", "once")
+    assert h.hindsight.retains[1][0] - h.hindsight.retains[0][0] < 300 + 60  # The hold, with no backoff after it.
+
+
 def test_a_delete_or_a_patch_of_one_document_touches_no_other():
     h = warm(10)
     append_to_each(h, "abc")
