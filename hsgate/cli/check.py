@@ -1,8 +1,7 @@
 """`hsgate check`: what a gate would find with these settings."""
 
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from math import isfinite
 from typing import Any
 
@@ -24,11 +23,9 @@ from hsgate.hindsight.survey import Survey
 _WINDOWS_SHOWN = 5
 
 
-def run(settings: Settings, install: Install) -> Json:
-    reports: list[Json] = []
-    with suppress(SystemExit):  # `react` ends with one.
-        react(lambda reactor: Deferred.fromCoroutine(_examine(settings, install, reactor)).addCallback(reports.append))
-    return reports[0]
+def run(settings: Settings, install: Install, show: Callable[[Json], None]) -> None:
+    """Shows the report, and exits."""
+    react(lambda reactor: Deferred.fromCoroutine(_examine(settings, install, reactor)).addCallback(show))
 
 
 async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:

@@ -225,10 +225,12 @@ def check(as_json: bool) -> None:
     """Validate the config, try Hindsight and the signals, and say what to change."""
     from hsgate.cli.check import describe, run  # Twisted is slow to import, and only this command needs it.
 
+    def show_and_exit(report: Json) -> None:
+        _print(report, as_json, describe(report))
+        sys.exit(0 if report["valid"] else BadConfig.exit_code)
+
     install = _install()
-    report = run(_settings(install), install)
-    _print(report, as_json, describe(report))
-    sys.exit(0 if report["valid"] else BadConfig.exit_code)
+    run(_settings(install), install, show_and_exit)
 
 
 @main.command()

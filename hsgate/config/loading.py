@@ -36,7 +36,11 @@ def data_folder(environ: Mapping[str, str]) -> Path:
 
 def source_of(key: str, environ: Mapping[str, str]) -> str:
     """What a person must change: the variable if it is set, since it overrides the key."""
-    return _OVERRIDES[key] if environ.get(_OVERRIDES.get(key, ""), "").strip() else key
+    return _OVERRIDES[key] if key in _overrides(environ) else key
+
+
+def _overrides(environ: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, name in _OVERRIDES.items() if (value := environ.get(name, "").strip())}
 
 
 def load(path: Path | None, environ: Mapping[str, str]) -> Settings:
@@ -51,7 +55,7 @@ def load(path: Path | None, environ: Mapping[str, str]) -> Settings:
 
 
 def parse(content: bytes, environ: Mapping[str, str], source: str = "config") -> Settings:
-    overrides = {key: value for key, name in _OVERRIDES.items() if (value := environ.get(name, "").strip())}
+    overrides = _overrides(environ)
     try:
         return Settings.model_validate(_read_yaml(content, source) | overrides)
     except ValidationError as error:
