@@ -13,7 +13,7 @@ from hsgate.core.coalesce import Submission
 from hsgate.core.drain_settings import DrainSettings
 from hsgate.core.failures import came_before_storing, is_deadlock, is_transient
 from hsgate.core.forecast import size_together
-from hsgate.core.outcome import Effect, Report, Status, Verdict, effect_on, is_redacted_form, judge
+from hsgate.core.outcome import Effect, Outcome, Report, Status, effect_on, is_redacted_form, judge
 from hsgate.core.policy import Go, Situation, Trigger, Work
 from hsgate.core.writes import Kind, Operation, RemoteDocument, Run, Write
 
@@ -56,14 +56,14 @@ def common_part(submission: Submission) -> object:
     return envelope, submission.body["items"][0].get("strategy")
 
 
-def next_limit(limit: int, verdicts: Sequence[Verdict], report: Report) -> int:
+def next_limit(limit: int, outcomes: Sequence[Outcome], report: Report) -> int:
     """How many documents the next operations may hold. A timeout or an outage cuts it, and it grows back by half."""
-    count = len(verdicts)
+    count = len(outcomes)
     if report.status is Status.DONE:
         return max(limit, min(count + count // 2 + 1, MOST_DOCUMENTS))
     if is_transient(report.error):
         limit = min(limit, count // 4)
-    if unsettled := verdicts.count(Verdict.BLAMELESS):  # Halving finds the bad writes among them.
+    if unsettled := outcomes.count(Outcome.BLAMELESS):  # Halving finds the bad writes among them.
         limit = min(limit, unsettled // 2)
     return max(limit, 1)
 
@@ -96,42 +96,40 @@ def judge_each(
     arrived: bool,
     patient: bool,
     in_turn: bool,
-) -> list[Verdict]:
-    """The verdicts on a batch that is not running. `in_turn` says that Hindsight stops at the first failure."""
+) -> list[Outcome]:
+    """The outcomes of a batch that is not running. `in_turn` says that Hindsight stops at the first failure."""
 
-    def each_alone(has_arrived: bool) -> list[Verdict]:
+    def each_alone(has_arrived: bool) -> list[Outcome]:
         pairs = zip(runs, stored, strict=True)
         return [judge(run, report.status, each, arrived=has_arrived, patient=patient) for run, each in pairs]
 
     if report.ran_again and patient and not in_turn:  # Each attempt may have left a copy of any document running.
-        return [Verdict.IN_DOUBT] * len(runs)
+        return [Outcome.IN_DOUBT] * len(runs)
     if report.status in (Status.DONE, Status.REFUSED):
-        verdicts = each_alone(True)
-        return [Verdict.BLAMELESS if verdict is Verdict.FAILED else verdict for verdict in verdicts]
+        outcomes = each_alone(True)
+        return [Outcome.BLAMELESS if outcome is Outcome.FAILED else outcome for outcome in outcomes]
 
     landed = [has_landed(run, each, sent_at) for run, each in zip(runs, stored, strict=True)]
     absent = [run for run, found in zip(runs, landed, strict=True) if not found]
     if report.status is Status.MISSING and not arrived and not any(landed):
         return each_alone(False)
-    at_fault = None
-    if report.status is Status.FAILED and absent and (in_turn or len(absent) == 1):
-        at_fault = (
-            absent[0] if came_before_storing(report.error) or not (patient or is_deadlock(report.error)) else None
-        )
+    failed_run_is_known = report.status is Status.FAILED and absent and (in_turn or len(absent) == 1)
+    is_to_blame = came_before_storing(report.error) or not (patient or is_deadlock(report.error))
+    at_fault = absent[0] if failed_run_is_known and is_to_blame else None
     over = not patient or at_fault is not None or (in_turn and report.status is Status.FAILED)
 
-    def verdict(run: Run, document: RemoteDocument | None, found: bool) -> Verdict:
+    def outcome(run: Run, document: RemoteDocument | None, found: bool) -> Outcome:
         alone = judge(run, Status.STOPPING, document, arrived=True, patient=not over)
         if run.revoked:
             return alone
         if found:
             doubled = document and effect_on(document.text, run.fingerprint) is Effect.DOUBLED
-            return Verdict.REPAIR if doubled else Verdict.DELIVERED
+            return Outcome.REPAIR if doubled else Outcome.DELIVERED
         if not over:
-            return Verdict.IN_DOUBT
-        return Verdict.BLAMELESS if alone is Verdict.FAILED and run is not at_fault else alone
+            return Outcome.IN_DOUBT
+        return Outcome.BLAMELESS if alone is Outcome.FAILED and run is not at_fault else alone
 
-    verdicts = [verdict(*each) for each in zip(runs, stored, landed, strict=True)]
-    if report.status is Status.STOPPING and Verdict.IN_DOUBT in verdicts:  # Until it is deleted, it can be retried.
-        return [Verdict.IN_DOUBT] * len(verdicts)
-    return verdicts
+    outcomes = [outcome(*each) for each in zip(runs, stored, landed, strict=True)]
+    if report.status is Status.STOPPING and Outcome.IN_DOUBT in outcomes:  # Until it is deleted, it can be retried.
+        return [Outcome.IN_DOUBT] * len(outcomes)
+    return outcomes

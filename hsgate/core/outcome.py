@@ -147,7 +147,7 @@ def is_stored_by(stored: RemoteDocument | None, fingerprint: Fingerprint) -> boo
     return any(each in own for each in found) or is_redacted_form(stored, fingerprint)
 
 
-class Verdict(Enum):
+class Outcome(Enum):
     DELIVERED = auto()
     DISCARD = auto()
     """Its writes were deleted on request."""
@@ -169,8 +169,8 @@ def needs_document(run: Run, status: Status) -> bool:
     return status is not Status.REFUSED and (status is not Status.DONE or run.fingerprint.twice is not None)
 
 
-def judge(run: Run, status: Status, stored: RemoteDocument | None, *, arrived: bool, patient: bool) -> Verdict:
-    """The verdict on a run whose operation is not running.
+def judge(run: Run, status: Status, stored: RemoteDocument | None, *, arrived: bool, patient: bool) -> Outcome:
+    """The outcome of a run whose operation is not running.
 
     Unless it is known to have `arrived`, a missing operation was never sent. While the drain is
     `patient`, one that is missing or stopping may yet land.
@@ -178,19 +178,19 @@ def judge(run: Run, status: Status, stored: RemoteDocument | None, *, arrived: b
     text, known_digest = (stored.text, stored.digest) if stored else ("", None)
     redacted = stored and is_redacted_form(stored, run.fingerprint)
     effect = Effect.LANDED if redacted else effect_on(text, run.fingerprint, known_digest)
-    repair = Verdict.UNKNOWABLE if text is None else Verdict.REPAIR
+    repair = Outcome.UNKNOWABLE if text is None else Outcome.REPAIR
     may_yet_land = patient and status in (Status.STOPPING, Status.MISSING)
 
     if run.revoked:
-        return Verdict.IN_DOUBT if may_yet_land and not is_stored_by(stored, run.fingerprint) else Verdict.DISCARD
+        return Outcome.IN_DOUBT if may_yet_land and not is_stored_by(stored, run.fingerprint) else Outcome.DISCARD
     if status is Status.REFUSED:
-        return Verdict.FAILED
+        return Outcome.FAILED
     if status is Status.DONE:
-        return repair if effect is Effect.DOUBLED else Verdict.DELIVERED
+        return repair if effect is Effect.DOUBLED else Outcome.DELIVERED
     if run.fingerprint.before is not None and effect in (Effect.LANDED, Effect.DOUBLED):
         return repair
     if status is Status.MISSING and not arrived:
-        return Verdict.UNSENT
+        return Outcome.UNSENT
     if may_yet_land and effect is not Effect.LANDED:
-        return Verdict.IN_DOUBT
-    return Verdict.UNKNOWABLE if effect is Effect.UNCLEAR else Verdict.FAILED
+        return Outcome.IN_DOUBT
+    return Outcome.UNKNOWABLE if effect is Effect.UNCLEAR else Outcome.FAILED

@@ -10,7 +10,7 @@ from hsgate.config.settings import Settings
 from hsgate.core.failures import SetAside, after_failure, is_outage, is_permanent
 from hsgate.core.forecast import size_together
 from hsgate.core.machine import Ended, Event, Idle, InDoubt, Running
-from hsgate.core.outcome import Report, Status, Verdict
+from hsgate.core.outcome import Outcome, Report, Status
 from hsgate.core.text import clean
 from hsgate.core.times import epoch
 from hsgate.core.writes import Kind, Operation, Run
@@ -46,38 +46,38 @@ class Reconciler:
     ) -> Event | None:
         """None if the operation is yet to be sent. The model is asked nothing unless that is `allowed`."""
         report, outage = await self._allow_for_a_rerun(polled, report), False
-        if report.status is Status.FAILED and Verdict.FAILED in await self._verify(polled, report, kind):
+        if report.status is Status.FAILED and Outcome.FAILED in await self._verify(polled, report, kind):
             outage = await self._is_outage(polled, report, allowed)  # The bank is not locked for a call to the model.
         async with self.banks.lock(polled.bank):
             operation = await self.database.read(operations.load, polled.id)  # Its caller may have deleted or patched.
             if operation is None:
                 return Idle()
-            verdicts = await self._verify(operation, report, kind)
-            if Verdict.UNSENT in verdicts:
+            outcomes = await self._verify(operation, report, kind)
+            if Outcome.UNSENT in outcomes:
                 return None
             # A record that shows more than that it failed is kept for as long as anything is in doubt.
-            needed = Verdict.IN_DOUBT in verdicts and (report.status is Status.STOPPING or report.ran_again)
+            needed = Outcome.IN_DOUBT in outcomes and (report.status is Status.STOPPING or report.ran_again)
             if report.status in (Status.FAILED, Status.STOPPING) and not needed:
                 await self.database.write(operations.abandon, operation, clean(report.error[:2000]))
                 if not await kind.abandon(operation, report):
                     return Running()
                 # Until that moment, somebody could have run it again. Hindsight no longer knows it by its id.
                 report = replace(report, carrier=None)
-                verdicts = await self._verify(operation, replace(report, status=Status.FAILED), kind)
-            if operation.in_doubt_since is None or Verdict.BLAMELESS in verdicts:
-                self.scheduler.note_verdicts(verdicts, report)
-            await self._settle(operation, verdicts, report, kind, outage)
-        await self._count_without_facts(operation, verdicts, report)
-        if Verdict.DELIVERED in verdicts:
+                outcomes = await self._verify(operation, replace(report, status=Status.FAILED), kind)
+            if operation.in_doubt_since is None or Outcome.BLAMELESS in outcomes:
+                self.scheduler.note_outcomes(outcomes, report)
+            await self._settle(operation, outcomes, report, kind, outage)
+        await self._count_without_facts(operation, outcomes, report)
+        if Outcome.DELIVERED in outcomes:
             self._failing.clear()
-        if Verdict.IN_DOUBT in verdicts:
+        if Outcome.IN_DOUBT in outcomes:
             return InDoubt(operation.seconds_in_doubt(self.clock.seconds()))
 
-        self.telemetry.operation_ended(operation, verdicts, report)
+        self.telemetry.operation_ended(operation, outcomes, report)
         if outage:
             raise Unavailable("its models do not answer")
         since = epoch(report.created_at) if report.created_at else self.clock.to_wall(operation.opened_at)
-        succeeded = report.status is not Status.FAILED and set(verdicts) == {Verdict.DELIVERED}
+        succeeded = report.status is not Status.FAILED and set(outcomes) == {Outcome.DELIVERED}
         return Ended(operation.caller, since, succeeded, size_together(run.size for run in operation.runs))
 
     async def _allow_for_a_rerun(self, operation: Operation, report: Report) -> Report:
@@ -86,9 +86,9 @@ class Reconciler:
             await self.database.write(operations.renew_doubt, operation, self.clock.seconds(), report.changed_at)
         return replace(report, ran_again=True) if changed or operation.remote.get("ran_again") else report
 
-    async def _verify(self, operation: Operation, report: Report, kind: RetainKind) -> list[Verdict]:
-        verdicts = await kind.verify_all(operation, report, self.clock.seconds())
-        return [Verdict.BLAMELESS if operation.released and each is Verdict.FAILED else each for each in verdicts]
+    async def _verify(self, operation: Operation, report: Report, kind: RetainKind) -> list[Outcome]:
+        outcomes = await kind.verify_all(operation, report, self.clock.seconds())
+        return [Outcome.BLAMELESS if operation.released and each is Outcome.FAILED else each for each in outcomes]
 
     async def _is_outage(self, operation: Operation, report: Report, allowed: Callable[[], bool]) -> bool:
         if is_permanent(report.error):
@@ -100,27 +100,27 @@ class Reconciler:
         return is_outage(report.error, models_answer, len(self._failing))
 
     async def _settle(
-        self, operation: Operation, verdicts: Sequence[Verdict], report: Report, kind: RetainKind, outage: bool
+        self, operation: Operation, outcomes: Sequence[Outcome], report: Report, kind: RetainKind, outage: bool
     ) -> None:
-        """In one transaction, since a batch's verdicts depend on which of its runs are left."""
-        settled = [pair for pair in zip(operation.runs, verdicts, strict=True) if pair[1] is not Verdict.IN_DOUBT]
+        """In one transaction, since a batch's outcomes depend on which of its runs are left."""
+        settled = [pair for pair in zip(operation.runs, outcomes, strict=True) if pair[1] is not Outcome.IN_DOUBT]
         for run, _ in settled:
             await self._repeat_changes(operation, run, report, kind)
 
         def record(db: Connection) -> list[bool]:
-            if len(settled) < len(verdicts):
+            if len(settled) < len(outcomes):
                 operations.mark_in_doubt(db, operation, self.clock.seconds(), report.changed_at)
-            return [self._record(db, operation, run, verdict, report, outage) for run, verdict in settled]
+            return [self._record(db, operation, run, outcome, report, outage) for run, outcome in settled]
 
         if settled or operation.in_doubt_since is None:
-            for (run, verdict), set_aside in zip(settled, await self.database.write(record), strict=True):
-                self.telemetry.run_ended(operation, run, verdict, report, set_aside=set_aside)
-        for run, verdict in zip(operation.runs, verdicts, strict=True):
-            if verdict is Verdict.IN_DOUBT and operation.in_doubt_since is None:
+            for (run, outcome), set_aside in zip(settled, await self.database.write(record), strict=True):
+                self.telemetry.run_ended(operation, run, outcome, report, set_aside=set_aside)
+        for run, outcome in zip(operation.runs, outcomes, strict=True):
+            if outcome is Outcome.IN_DOUBT and operation.in_doubt_since is None:
                 logs.warn("operation_unsure", id=operation.id, bank=run.bank, document=run.document)
 
-    async def _count_without_facts(self, operation: Operation, verdicts: Sequence[Verdict], report: Report) -> None:
-        names = [run.document for run, each in zip(operation.runs, verdicts, strict=True) if each is Verdict.DELIVERED]
+    async def _count_without_facts(self, operation: Operation, outcomes: Sequence[Outcome], report: Report) -> None:
+        names = [run.document for run, each in zip(operation.runs, outcomes, strict=True) if each is Outcome.DELIVERED]
         if not (report.no_facts or operation.kind is Kind.BATCH):  # Hindsight counts facts only for the whole.
             return
         with suppress(Unavailable, KeyRefused):  # They have been delivered all the same.
@@ -137,25 +137,25 @@ class Reconciler:
                 await self.hindsight.patch_document(operation.caller, run.bank, name, run.patch)
 
     def _record(
-        self, db: Connection, operation: Operation, run: Run, verdict: Verdict, report: Report, outage: bool
+        self, db: Connection, operation: Operation, run: Run, outcome: Outcome, report: Report, outage: bool
     ) -> bool:
         """Returns whether the run was set aside."""
         now, drain = self.clock.wall(), self.settings().drain
-        match verdict:
-            case Verdict.DELIVERED:
+        match outcome:
+            case Outcome.DELIVERED:
                 size = operations.deliver(db, run, now, report.extraction_errors, report.carrier)
                 if drain.consolidate:
                     pending_consolidations.add(db, run.bank, operation.caller, size, self.clock.seconds())
-            case Verdict.DISCARD:
+            case Outcome.DISCARD:
                 operations.withdraw(db, [run], now)
-            case Verdict.BLAMELESS:
+            case Outcome.BLAMELESS:
                 operations.requeue(db, run, now)
-            case Verdict.REPAIR:
+            case Outcome.REPAIR:
                 operations.require_repair(db, run, now)
-            case Verdict.UNKNOWABLE:
+            case Outcome.UNKNOWABLE:
                 operations.give_up(db, run, _UNKNOWABLE, now)
-            case Verdict.FAILED:
+            case Outcome.FAILED:
                 choice = after_failure(run, report.error, drain, self.clock.seconds(), outage=outage)
                 operations.fail(db, run, clean(report.error[:2000]), choice, now)
                 return isinstance(choice, SetAside)
-        return verdict is Verdict.UNKNOWABLE
+        return outcome is Outcome.UNKNOWABLE

@@ -11,7 +11,7 @@ from hsgate.core import batches, outlook, policy
 from hsgate.core.busy import FREE_GPU, Gpu, Traffic
 from hsgate.core.forecast import Forecast
 from hsgate.core.machine import Job, Machine
-from hsgate.core.outcome import Report, Verdict
+from hsgate.core.outcome import Outcome, Report
 from hsgate.core.policy import Demand, Go, Situation, Trigger, Wait, Work
 from hsgate.core.windows import Schedule
 from hsgate.core.writes import Kind
@@ -155,8 +155,8 @@ class Scheduler:
             or self.schedule.current(self.clock.seconds()) is not None
         )
 
-    def note_verdicts(self, verdicts: Sequence[Verdict], report: Report) -> None:
-        self.batch_limit = batches.next_limit(self.batch_limit, verdicts, report)
+    def note_outcomes(self, outcomes: Sequence[Outcome], report: Report) -> None:
+        self.batch_limit = batches.next_limit(self.batch_limit, outcomes, report)
 
     async def learn(self, job: Job, size: int | None) -> None:
         label, seconds = job.work.kind.label, self.clock.seconds() - job.started

@@ -40,14 +40,14 @@ class Reading:
             value = str(value)[:_LONGEST_SHOWN]
         said = f"fails: {self.error}" if self.error else f"is {value:g}" if isinstance(value, float) else f"is {value}"
         if for_window:
-            verdict = {"open": self.holds}
+            meaning = {"open": self.holds}
             said += f", so the window is {'open' if self.holds else 'shut'}"
         else:
-            verdict = {"busy": self.busy}
+            meaning = {"busy": self.busy}
             said += ", busy" if self.busy else "" if self.error else ", idle"
         age = f" (read {duration(now - self.at)} ago)" * (now - self.at > _STILL_FRESH_SECONDS)
         name = self.signal.name
-        return {"metric": name, "value": value, **verdict, "error": self.error, "text": f"{name} {said}{age}"}
+        return {"metric": name, "value": value, **meaning, "error": self.error, "text": f"{name} {said}{age}"}
 
 
 def reading_from(page: bytes, signal: Signal) -> Reading:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hsgate.clock import Clock
 from hsgate.core.machine import AwaitingFollowOn, Event, Job, Postponing
-from hsgate.core.outcome import Report, Verdict
+from hsgate.core.outcome import Outcome, Report
 from hsgate.core.policy import Trigger, Wait, WaitReason
 from hsgate.core.times import iso
 from hsgate.core.windows import Span
@@ -14,7 +14,7 @@ from hsgate.telemetry import logs
 from hsgate.telemetry.metrics import Metrics
 from hsgate.telemetry.tracing import Tracer
 
-_GOOD = {Verdict.DELIVERED, Verdict.DISCARD}
+_GOOD = {Outcome.DELIVERED, Outcome.DISCARD}
 
 
 @dataclass
@@ -33,25 +33,25 @@ class DrainTelemetry:
             self.waiting = None
             logs.info("draining", why=job.trigger)
 
-    def run_ended(self, operation: Operation, run: Run, verdict: Verdict, report: Report, *, set_aside: bool) -> None:
-        delivered = run.writes if verdict is Verdict.DELIVERED else 0
+    def run_ended(self, operation: Operation, run: Run, outcome: Outcome, report: Report, *, set_aside: bool) -> None:
+        delivered = run.writes if outcome is Outcome.DELIVERED else 0
         self.metrics.coalesced.inc(max(delivered - 1, 0))
-        (logs.info if verdict in _GOOD and not report.extraction_errors else logs.warn)(
+        (logs.info if outcome in _GOOD and not report.extraction_errors else logs.warn)(
             "operation",
             id=operation.id,
             bank=run.bank,
             document=run.document,
-            outcome=verdict.name.lower(),
+            outcome=outcome.name.lower(),
             writes=delivered or None,
             set_aside=run.writes if set_aside else None,
             extraction_errors=report.extraction_errors or None,
             seconds=round(self.clock.seconds() - operation.opened_at, 3),
         )
 
-    def operation_ended(self, operation: Operation, verdicts: Sequence[Verdict], report: Report) -> None:
-        worst = min(verdicts, key=lambda verdict: verdict in _GOOD)
+    def operation_ended(self, operation: Operation, outcomes: Sequence[Outcome], report: Report) -> None:
+        worst = min(outcomes, key=lambda outcome: outcome in _GOOD)
         self.metrics.failed.inc(worst not in _GOOD)
-        if worst is Verdict.DELIVERED:
+        if worst is Outcome.DELIVERED:
             self.metrics.drained.inc()
             self.metrics.extraction_errors.inc(report.extraction_errors)
         began, now, outcome = self.clock.to_wall(operation.opened_at), self.clock.wall(), worst.name.lower()

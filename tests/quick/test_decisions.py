@@ -14,7 +14,7 @@ from hsgate.core.drain_settings import DrainSettings
 from hsgate.core.failures import BackOff, Narrow, SetAside, after_failure
 from hsgate.core.forecast import Forecast
 from hsgate.core.lifecycle import Change, WriteState
-from hsgate.core.outcome import Status, Verdict, judge
+from hsgate.core.outcome import Outcome, Status, judge
 from hsgate.core.policy import Go, Situation, Trigger, Wait, WaitReason, Work, decide
 from hsgate.core.text import digest
 from hsgate.core.windows import Schedule, Window
@@ -76,31 +76,31 @@ REVOKED = replace(APPEND, revoked=True)
 
 
 @pytest.mark.parametrize(
-    ("run", "status", "text", "known", "verdict"),
+    ("run", "status", "text", "known", "outcome"),
     [
-        (APPEND, Status.DONE, "a\nb", "arrived", Verdict.DELIVERED),
-        (APPEND, Status.DONE, "a\nb\nb", "arrived", Verdict.REPAIR),
-        (APPEND, Status.REFUSED, None, "", Verdict.FAILED),
-        (APPEND, Status.FAILED, "a", "arrived", Verdict.FAILED),
-        (APPEND, Status.FAILED, "a\nb", "arrived", Verdict.REPAIR),
-        (APPEND, Status.FAILED, "a\nb\ntheirs", "arrived", Verdict.REPAIR),
-        (APPEND, Status.FAILED, "theirs", "arrived", Verdict.UNKNOWABLE),
-        (APPEND, Status.MISSING, "a", "patient", Verdict.UNSENT),
-        (APPEND, Status.MISSING, "a\nb", "patient", Verdict.REPAIR),
-        (APPEND, Status.MISSING, "a", "arrived patient", Verdict.IN_DOUBT),
-        (APPEND, Status.STOPPING, "a", "arrived patient", Verdict.IN_DOUBT),
-        (APPEND, Status.STOPPING, "a", "arrived", Verdict.FAILED),
-        (REPLACE, Status.FAILED, "b", "arrived", Verdict.FAILED),
-        (REPLACE, Status.MISSING, "b", "arrived patient", Verdict.FAILED),
-        (REPLACE, Status.MISSING, "old", "arrived patient", Verdict.IN_DOUBT),
-        (REVOKED, Status.DONE, "a\nb", "arrived", Verdict.DISCARD),
-        (REVOKED, Status.MISSING, None, "arrived patient", Verdict.IN_DOUBT),
-        (REVOKED, Status.MISSING, None, "arrived", Verdict.DISCARD),
+        (APPEND, Status.DONE, "a\nb", "arrived", Outcome.DELIVERED),
+        (APPEND, Status.DONE, "a\nb\nb", "arrived", Outcome.REPAIR),
+        (APPEND, Status.REFUSED, None, "", Outcome.FAILED),
+        (APPEND, Status.FAILED, "a", "arrived", Outcome.FAILED),
+        (APPEND, Status.FAILED, "a\nb", "arrived", Outcome.REPAIR),
+        (APPEND, Status.FAILED, "a\nb\ntheirs", "arrived", Outcome.REPAIR),
+        (APPEND, Status.FAILED, "theirs", "arrived", Outcome.UNKNOWABLE),
+        (APPEND, Status.MISSING, "a", "patient", Outcome.UNSENT),
+        (APPEND, Status.MISSING, "a\nb", "patient", Outcome.REPAIR),
+        (APPEND, Status.MISSING, "a", "arrived patient", Outcome.IN_DOUBT),
+        (APPEND, Status.STOPPING, "a", "arrived patient", Outcome.IN_DOUBT),
+        (APPEND, Status.STOPPING, "a", "arrived", Outcome.FAILED),
+        (REPLACE, Status.FAILED, "b", "arrived", Outcome.FAILED),
+        (REPLACE, Status.MISSING, "b", "arrived patient", Outcome.FAILED),
+        (REPLACE, Status.MISSING, "old", "arrived patient", Outcome.IN_DOUBT),
+        (REVOKED, Status.DONE, "a\nb", "arrived", Outcome.DISCARD),
+        (REVOKED, Status.MISSING, None, "arrived patient", Outcome.IN_DOUBT),
+        (REVOKED, Status.MISSING, None, "arrived", Outcome.DISCARD),
     ],
 )
-def test_judge(run, status, text, known, verdict):
+def test_judge(run, status, text, known, outcome):
     stored = text and RemoteDocument(text, digest(text), [], None, 0)
-    assert judge(run, status, stored, arrived="arrived" in known, patient="patient" in known) is verdict
+    assert judge(run, status, stored, arrived="arrived" in known, patient="patient" in known) is outcome
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hsgate.core import batches
 from hsgate.core.lifecycle import OperationState
-from hsgate.core.outcome import Report, Status, Verdict
+from hsgate.core.outcome import Outcome, Report, Status
 from hsgate.core.writes import Operation
 from hsgate.drain.kinds.retain import RetainKind
 from hsgate.hindsight.server_info import ServerInfo
@@ -14,7 +14,7 @@ from hsgate.hindsight.server_info import ServerInfo
 class BatchKind(RetainKind):
     server: ServerInfo
 
-    async def verify_all(self, operation: Operation, report: Report, now: float) -> list[Verdict]:
+    async def verify_all(self, operation: Operation, report: Report, now: float) -> list[Outcome]:
         drain, ended = self.settings().drain, report.status in (Status.FAILED, Status.DONE)
         patience = batches.patience(operation, drain, now) if ended else drain.op_deadline_seconds
         return batches.judge_each(

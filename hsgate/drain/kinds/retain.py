@@ -8,7 +8,7 @@ from pydantic_core import to_json
 
 from hsgate.config.settings import Settings
 from hsgate.core.lifecycle import OperationState
-from hsgate.core.outcome import Report, Status, Verdict, is_stored_by, judge, needs_document
+from hsgate.core.outcome import Outcome, Report, Status, is_stored_by, judge, needs_document
 from hsgate.core.writes import Json, Operation, RemoteDocument, Run
 from hsgate.hindsight.client import Hindsight
 
@@ -46,14 +46,14 @@ class RetainKind:
             await self.hindsight.delete_operation(caller, bank, operation.id)
         return True
 
-    async def verify_all(self, operation: Operation, report: Report, now: float) -> list[Verdict]:
+    async def verify_all(self, operation: Operation, report: Report, now: float) -> list[Outcome]:
         return [await self.verify(operation, run, report, now) for run in operation.runs]
 
     def is_over(self, report: Report) -> bool:
         """Whether it can store nothing more."""
         return report.status in (Status.DONE, Status.FAILED)
 
-    async def verify(self, operation: Operation, run: Run, report: Report, now: float) -> Verdict:
+    async def verify(self, operation: Operation, run: Run, report: Report, now: float) -> Outcome:
         return self._judge(operation, run, report, await self._read(operation, run, report), now)
 
     async def documents(self, operation: Operation, run: Run, report: Report) -> list[str]:
@@ -86,7 +86,7 @@ class RetainKind:
 
     def _judge(
         self, operation: Operation, run: Run, report: Report, stored: RemoteDocument | None, now: float
-    ) -> Verdict:
+    ) -> Outcome:
         patient = operation.seconds_in_doubt(now) < self.settings().drain.op_deadline_seconds
         arrived = operation.state is not OperationState.PREPARED
         return judge(run, report.status, stored, arrived=arrived, patient=patient)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pydantic_core import to_json
 
 from hsgate.core.lifecycle import OperationState
-from hsgate.core.outcome import Report, Status, Verdict, judge
+from hsgate.core.outcome import Outcome, Report, Status, judge
 from hsgate.core.writes import Json, Operation, RemoteDocument, Run
 from hsgate.drain.kinds.retain import RetainKind
 from hsgate.hindsight.client import error_of
@@ -46,17 +46,17 @@ class SameIdBatchKind(RetainKind):
     async def abandon(self, operation: Operation, report: Report) -> bool:
         return True
 
-    async def verify(self, operation: Operation, run: Run, report: Report, now: float) -> Verdict:
+    async def verify(self, operation: Operation, run: Run, report: Report, now: float) -> Outcome:
         drain = self.settings().drain
         # Hindsight drops synchronous work with its connection, and a replace does no harm twice.
         patience = drain.submit_timeout_seconds if run.fingerprint.before is None else drain.op_deadline_seconds
         stored = await self._read(operation, run, report)
-        verdict = judge(run, report.status, stored, arrived=True, patient=operation.seconds_in_doubt(now) < patience)
+        outcome = judge(run, report.status, stored, arrived=True, patient=operation.seconds_in_doubt(now) < patience)
         if report.status is Status.MISSING and not run.revoked and stored and self._is_whole(operation, run, stored):
-            return Verdict.DELIVERED  # Only the reply was lost.
-        if verdict is Verdict.REPAIR:  # A repair is one item, and would give every fact the same tags.
-            return Verdict.UNKNOWABLE if report.status is Status.FAILED else Verdict.DELIVERED
-        return verdict
+            return Outcome.DELIVERED  # Only the reply was lost.
+        if outcome is Outcome.REPAIR:  # A repair is one item, and would give every fact the same tags.
+            return Outcome.UNKNOWABLE if report.status is Status.FAILED else Outcome.DELIVERED
+        return outcome
 
     def _is_whole(self, operation: Operation, run: Run, stored: RemoteDocument) -> bool:
         """Within its limit on tokens, Hindsight stores a text and its facts together or not at all."""

@@ -7,7 +7,7 @@ its own. The extraction is the retain that was created in the transaction that c
 from dataclasses import dataclass, replace
 
 from hsgate.core.lifecycle import OperationState
-from hsgate.core.outcome import Report, Status, Verdict, read_status
+from hsgate.core.outcome import Outcome, Report, Status, read_status
 from hsgate.core.times import epoch
 from hsgate.core.writes import Json, Operation, Run
 from hsgate.drain.kinds.retain import RetainKind
@@ -43,7 +43,7 @@ class UploadKind(RetainKind):
             report = await self._poll(operation)
         return self._as_abandoned(operation, report)
 
-    async def verify(self, operation: Operation, run: Run, report: Report, now: float) -> Verdict:
+    async def verify(self, operation: Operation, run: Run, report: Report, now: float) -> Outcome:
         drain = self.settings().drain
         # A request that Hindsight has read becomes an operation at once. One that it has not is dropped.
         unsent = report.status is Status.MISSING and "id" not in operation.remote
@@ -52,10 +52,10 @@ class UploadKind(RetainKind):
             operation, run, report
         )
         if uncertain and operation.seconds_in_doubt(now) < patience:
-            return Verdict.IN_DOUBT
+            return Outcome.IN_DOUBT
         if run.revoked:
-            return Verdict.DISCARD
-        return Verdict.DELIVERED if report.status is Status.DONE else Verdict.FAILED
+            return Outcome.DISCARD
+        return Outcome.DELIVERED if report.status is Status.DONE else Outcome.FAILED
 
     async def own_documents(self, operation: Operation, run: Run, report: Report) -> list[str]:
         """The gate never sees the file's text, so it goes by the timestamp."""
