@@ -12,7 +12,7 @@ from hsgate.core.failures import came_before_storing
 from hsgate.core.outcome import Status, read_status
 from hsgate.core.schema import date_of
 from hsgate.core.text import appended, digest
-from hsgate.hindsight.client import Release
+from hsgate.hindsight.about import Release
 from hsgate.hindsight.identity import NO_SUCH_OPERATION
 from testkit.bank import SECRET, Bank, defense, prose
 from testkit.processes import wait_for

@@ -1,4 +1,4 @@
-"""The settings of a bank that change what a retain means."""
+"""The settings of a bank that change what a retain means, or what follows it."""
 
 import re
 from dataclasses import dataclass
@@ -18,9 +18,13 @@ class BankSettings:
     screens_secrets: bool = False
     """It redacts or blocks them, so the text that was sent is not what it would show."""
     blocks_secrets: bool = False
+    keeps_observations: bool = True
+    consolidates_by_itself: bool | None = None
+    """None where Hindsight does not say."""
 
     @staticmethod
-    def of(config: Json) -> "BankSettings":
+    def of(config_reply: Json) -> "BankSettings":
+        config = config_reply.get("config") or {}
         defense = config.get("memory_defense") or {}
         actions = {rule.get("action") for rule in defense.get("rules") or ()} if defense.get("enabled") else set()
         return BankSettings(
@@ -28,6 +32,8 @@ class BankSettings:
             stores_text=config.get("store_document_text") is not False,
             screens_secrets=bool(actions - {"allow"}),
             blocks_secrets="block" in actions,
+            keeps_observations=config.get("enable_observations") is not False,
+            consolidates_by_itself=config.get("enable_auto_consolidation"),
         )
 
 

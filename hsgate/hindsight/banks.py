@@ -83,9 +83,8 @@ class Banks:
             bank = self._fresh(caller, name) or await self._ask(caller, name, None)
         except Refused:  # The drain will be refused too, and set them aside.
             return Bank(name)
-        await self._move_writes(
-            caller, name, bank.id
-        )  # A write may have been on its way to disk when the id was learnt.
+        # A write may have been on its way to disk when the id was learnt.
+        await self._move_writes(caller, name, bank.id)
         return bank
 
     async def find(self, caller: Caller, name: str) -> Bank:
@@ -94,7 +93,7 @@ class Banks:
             return bank
         reply = await self._call(caller, "GET", path_of(name, "config"), None)
         if reply.ok:
-            return await self._remember(caller, name, reply, BankSettings.of(reply.json().get("config") or {}))
+            return await self._remember(caller, name, reply, BankSettings.of(reply.json()))
         if reply.status == 403:  # A key may be allowed to retain, yet not to read the settings.
             aliases = await self._call(caller, "GET", path_of(name, "aliases"), None, optional=True)
             return await self._remember(caller, name, aliases, UNREADABLE)
@@ -171,7 +170,7 @@ class Banks:
             if config.absent:
                 config = await self._call(caller, "GET", path_of(name, "config"), timeout)
         # Before 1.0, the route can be switched off. Banks then have no settings of their own.
-        settings = BankSettings.of(config.json().get("config") or {}) if config.allowed else UNREADABLE
+        settings = BankSettings.of(config.json()) if config.allowed else UNREADABLE
         return await self._remember(caller, name, config if config.ok else named, settings)
 
     async def _call(

@@ -1,6 +1,5 @@
 """Hindsight's routes and reply shapes, in one place."""
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from urllib.parse import quote, urlencode
@@ -9,6 +8,7 @@ from pydantic_core import to_json
 from twisted.web.iweb import IBodyProducer
 
 from hsgate.clock import Clock
+from hsgate.core.bank_settings import BankSettings
 from hsgate.core.callers import Caller
 from hsgate.core.outcome import Report, Status, read_status
 from hsgate.core.schema import date_of
@@ -26,36 +26,6 @@ class KeyRefused(Refused):
     def __init__(self, caller: Caller, reply: Reply) -> None:
         super().__init__(reply)
         self.caller = caller
-
-
-@dataclass(frozen=True, slots=True)
-class Release:
-    """Where Hindsight's releases differ. One that has not said what it is, is taken to be the newest."""
-
-    supported: bool = True
-    shared_ids: bool = True
-    content_blocks: bool = True
-    lists_by_update: bool = True
-    lists_by_time: bool = True
-    searches_text: bool = True
-    uploads: bool = True
-    documents_in_turn: bool = False
-
-    @staticmethod
-    def of(version_reply: Json) -> "Release":
-        number = tuple(map(int, re.findall(r"[0-9]{1,9}", str(version_reply.get("api_version")))[:3]))
-        if not number:
-            return Release()
-        return Release(
-            supported=number >= (0, 8, 6),
-            shared_ids=number >= (0, 9, 1),
-            content_blocks=number >= (0, 10, 0),
-            lists_by_update=number >= (0, 9, 0),
-            lists_by_time=number >= (0, 10, 1),
-            documents_in_turn=number < (0, 10, 0),
-            searches_text=number >= (1, 1, 0),
-            uploads=(version_reply.get("features") or {}).get("file_upload_api") is not False,
-        )
 
 
 def path_of(bank: str, *rest: str, query: Sequence[tuple[str, str]] = ()) -> str:
@@ -215,8 +185,8 @@ class Hindsight:
         reply = await self.call_as(caller, "GET", path_of(bank, "config"))
         if reply.status in (403, 404):
             return "not found" not in str(reply.json().get("detail"))
-        config = self._checked(caller, reply).json().get("config", {})
-        return config.get("enable_auto_consolidation") is not True and config.get("enable_observations") is not False
+        settings = BankSettings.of(self._checked(caller, reply).json())
+        return settings.keeps_observations and not settings.consolidates_by_itself
 
     async def consolidate(self, caller: Caller, bank: str) -> str:
         reply = self._checked(caller, await self.call_as(caller, "POST", path_of(bank, "consolidate"), b"{}"))

@@ -7,17 +7,17 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from math import inf
 from urllib.parse import quote, unquote, urlsplit
 
-from twisted.internet.defer import CancelledError, Deferred
+from twisted.internet.defer import CancelledError, Deferred, succeed
 from twisted.internet.task import deferLater
 
 from hsgate.core.callers import ANYONE
 from hsgate.core.errors import StoreUnavailable
 from hsgate.hindsight import identity
-from hsgate.hindsight.client import Hindsight, Release
+from hsgate.hindsight.about import Release, is_healthy, started_at
+from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import LOOP_DETECTED, Reply, Unavailable
 from hsgate.store import caller_view, meta
 from hsgate.store.database import Database
@@ -92,7 +92,7 @@ class ServerInfo:
             if not failure.timed_out:
                 self._note(False, failure.cause)
         else:
-            self.healthy = reply.json().get("status") != "unhealthy"
+            self.healthy = is_healthy(reply)
             self._note(reply.status < 500 or not self.healthy, f"HTTP {reply.status}")
             if self.wrong_server:
                 with suppress(Unavailable, StoreUnavailable):
@@ -106,9 +106,8 @@ class ServerInfo:
         if now >= self._started_asked + _START_REMEMBERED_SECONDS:
             self._started_asked = now
             with suppress(Unavailable):
-                page = (await self._hindsight.call("GET", "/metrics", timeout=_TIMEOUT_SECONDS)).body
-                if found := re.search(rb"^process_start_time_seconds ([0-9.]+(e\+[0-9]+)?)$", page, re.MULTILINE):
-                    self._started_at = float(found[1])
+                metrics = await self._hindsight.call("GET", "/metrics", timeout=_TIMEOUT_SECONDS)
+                self._started_at = started_at(metrics) or self._started_at
         return moment < self._started_at
 
     def is_base_path(self, prefix: str) -> bool:
@@ -118,12 +117,11 @@ class ServerInfo:
         """With `HINDSIGHT_API_BASE_PATH`, Hindsight answers both with that path and without it."""
         if not re.fullmatch(r"(/[\w-][\w.-]*){1,8}", prefix) or len(self._base_paths) > _MOST_BASE_PATHS:
             return False
-        ask_version = partial(self._hindsight.call, "GET", f"{quote(prefix)}/version")
-        if "api_version" not in (await ask_version()).json():
+        version = await self._hindsight.call("GET", f"{quote(prefix)}/version")
+        if "api_version" not in version.json():
             return False
-        if await identity.wrong_server(
-            await self._hindsight.call("GET", quote(prefix) + identity.NO_SUCH_OPERATION), ask_version
-        ):
+        reply = await self._hindsight.call("GET", quote(prefix) + identity.NO_SUCH_OPERATION)
+        if await identity.wrong_server(reply, lambda: succeed(version)):
             return False
         self._base_paths.add(prefix)
         await self._database.write(meta.put, "base_paths", sorted(self._base_paths))

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 from hsgate.core.advice import Findings
+from hsgate.core.bank_settings import BankSettings
 from hsgate.hindsight import identity
-from hsgate.hindsight.client import Release, path_of
+from hsgate.hindsight.about import Release, is_healthy, started_at
+from hsgate.hindsight.client import path_of
 from hsgate.hindsight.http import VIA, HttpClient, Reply, Unavailable
 
 _TIMEOUT_SECONDS = 5
@@ -48,15 +50,15 @@ class Survey:
         listing = await self._get("/v1/default/banks", key)
         consolidating = {}
         for bank in [each["bank_id"] for each in listing.json().get("banks", ())][:_MOST_BANKS]:
-            config = (await self._get(path_of(bank, "config"), key)).json().get("config") or {}
-            if "enable_auto_consolidation" in config and config.get("enable_observations") is not False:
-                consolidating[bank] = bool(config["enable_auto_consolidation"])
+            settings = BankSettings.of((await self._get(path_of(bank, "config"), key)).json())
+            if settings.keeps_observations and settings.consolidates_by_itself is not None:
+                consolidating[bank] = settings.consolidates_by_itself
         return Findings(
             version=version.get("api_version"),
             supported=Release.of(version).supported,
-            healthy=(await self._get("/health")).json().get("status") != "unhealthy",
+            healthy=is_healthy(await self._get("/health")),
             has_worker=(version.get("features") or {}).get("worker") is not False,
-            shows_restarts=b"process_start_time_seconds" in (await self._get("/metrics")).body,
+            shows_restarts=started_at(await self._get("/metrics")) is not None,
             needs_key=listing.status in (401, 403),
             consolidating=consolidating,
         )

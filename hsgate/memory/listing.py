@@ -14,8 +14,9 @@ from hsgate.core.callers import Caller
 from hsgate.core.filters import Filter
 from hsgate.core.times import epoch
 from hsgate.core.writes import Json
+from hsgate.hindsight.about import Release
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.client import Hindsight, Release
+from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.server_info import ServerInfo
 from hsgate.memory import Forward
 from hsgate.memory.documents import Documents

@@ -39,9 +39,8 @@ class RetainKind:
         for child in reversed(report.children):
             if not await self.hindsight.delete_operation(caller, bank, child):
                 return False
-        if not await self.hindsight.delete_operation(
-            caller, bank, operation.id
-        ):  # Before 1.0, it may still be pending.
+        if not await self.hindsight.delete_operation(caller, bank, operation.id):
+            # Before 1.0, it may still be pending.
             await self.hindsight.cancel_operation(caller, bank, operation.id)
             await self.hindsight.delete_operation(caller, bank, operation.id)
         return True
