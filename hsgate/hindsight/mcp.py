@@ -68,10 +68,10 @@ def value_of(result: Json) -> Json | None:
     return value if isinstance(value, dict) else None
 
 
-def answer(call: ToolCall, like: Reply, value: Json, *, wrapped: bool | None = None, failed: bool = False) -> Reply:
+def answer(call: ToolCall, like: Reply, value: Json, *, failed: bool = False) -> Reply:
     """A tool's result, framed as `like`, Hindsight's reply to another request on the same session, is."""
     model = result_of(like) or {}
-    wrapped = _is_wrapped(model) if wrapped is None else wrapped
+    wrapped = _is_wrapped(model)
     text = json.dumps(
         value, ensure_ascii=False, indent=2 if wrapped else None, separators=None if wrapped else (",", ":")
     )

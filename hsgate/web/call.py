@@ -39,11 +39,11 @@ class Call:
             raise Refused(reply)
         return reply.json() if reply.ok else None
 
-    def answer(self, value: Json | None) -> Reply | None:
-        """`value` in the place of Hindsight's answer. Without one, Hindsight's stands."""
+    def answer(self, value: Json | None, status: int = 200) -> Reply | None:
+        """`value` in the place of Hindsight's answer, under its headers. Without one, Hindsight's stands."""
         if value is None:
             return self.reply
-        return replace(self.reply, status=200, body=to_json(value)) if self.reply else json_reply(value)
+        return replace(self.reply, status=status, body=to_json(value)) if self.reply else json_reply(value, status)
 
     def answer_recall(self, merged: tuple[Json, int] | None) -> Reply | None:
         value, passages = merged or (None, 0)

@@ -24,7 +24,7 @@ _ABSENT = re.compile(r"(Document|Bank|Operation) .* not found", re.DOTALL)
 _TO_A_DOCUMENT = (Action.RETAIN, Action.GET_DOCUMENT, Action.DELETE_DOCUMENT)
 _TO_A_BANK = (Action.LIST_DOCUMENTS, Action.CLEAR_BANK, Action.DELETE_BANK, Action.USE_FACT)
 _MAY_DELIVER = (*_TO_A_DOCUMENT, *_TO_A_BANK)
-_BY_ID = (Action.GET_OPERATION, Action.CANCEL_OPERATION)
+_EVEN_WITH_NOTHING_QUEUED = (Action.RETAIN, Action.DELETE_BANK, Action.GET_OPERATION, Action.CANCEL_OPERATION)
 _OPERATION_FIELDS = ("progress", "child_operations", "task_payload", "details", "mental_model_id")
 
 
@@ -44,11 +44,12 @@ class McpCall(Call):
         self.value = value
         return None if "error" in value or value.get("document_deleted") == 0 else value
 
-    def answer(self, value: Json | None) -> Reply | None:
+    def answer(self, value: Json | None, status: int = 200) -> Reply | None:
+        """A tool's result has no status of its own."""
         return self.reply if value is None or self.reply is None else mcp.answer(self.tool, self.reply, value)
 
-    async def parameters(self, new_id: Callable[[], str]) -> Json | None:
-        """The tool's, or None if Hindsight would not run it. Its list of tools shows that, with no side effect."""
+    async def is_allowed(self, new_id: Callable[[], str]) -> bool:
+        """Whether Hindsight would run the tool. Its list of tools shows that, with no side effect."""
         headers = [
             (name, "tools/list" if name.lower() == "mcp-method" else value)
             for name, value in headers_to_ask_with(self.request)
@@ -58,8 +59,7 @@ class McpCall(Call):
         tools = (mcp.result_of(self.listing) or {}).get("tools")
         if tools is None and self.listing.status not in range(400, 500):
             raise Refusal(502, "Hindsight did not list its tools, so hsgate cannot tell whether this call is allowed.")
-        schema = next((tool["inputSchema"] for tool in tools or () if tool["name"] == self.tool.name), None)
-        return schema and schema.get("properties", {})
+        return any(tool["name"] == self.tool.name for tool in tools or ())
 
 
 def read_call(request: GateRequest) -> ToolCall | None:
@@ -110,11 +110,12 @@ class Mcp:
 
     async def answer(self, call: McpCall) -> Reply | None:
         action, call.body = call.request.target.action, call.request.body()
-        # Before anything is queued or made due, Hindsight must have shown that it would run the tool.
-        acts = action is Action.RETAIN or (action in _MAY_DELIVER and self.memory.order.anything_queued)
-        if not (acts or action is Action.DELETE_BANK or action in _BY_ID or self.memory.order.anything_queued):
+        queued = self.memory.order.anything_queued
+        if not (queued or action in _EVEN_WITH_NOTHING_QUEUED):
             return None
-        if acts and await call.parameters(self.new_id) is None:
+        # Before anything is queued or made due, Hindsight must have shown that it would run the tool.
+        acts = action is Action.RETAIN or (queued and action in _MAY_DELIVER)
+        if acts and not await call.is_allowed(self.new_id):
             call.request.target = replace(call.request.target, entry=Entry(Action.OTHER))
             return None
         try:

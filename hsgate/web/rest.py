@@ -21,7 +21,7 @@ from hsgate.web.call import Call
 from hsgate.web.exchange import header, headers_to_ask_with, json_reply, query_of, read_form, traceparent_of
 
 _OnOperation = Callable[[Caller, str, str, Forward], Awaitable[Json | None]]
-_NOT_FOUND = json_reply({"detail": "Document not found"}, 404)
+_NOT_FOUND = {"detail": "Document not found"}
 _LARGEST_QUESTION = 256 << 10
 _NO_USAGE = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 
@@ -102,7 +102,7 @@ class Rest:
         if not (bank := await self.memory.order.overlaid(call.caller, call.bank, call.name)):
             return await self._other(call)
         document = await self.memory.documents.get(call.caller, bank, call.name, call)
-        return json_reply(document) if document else _NOT_FOUND
+        return call.answer(document) if document else call.answer(_NOT_FOUND, 404)
 
     async def _list_documents(self, call: Call) -> Reply | None:
         if not (bank := await self.memory.order.overlaid(call.caller, call.bank)):
@@ -114,16 +114,16 @@ class Rest:
             return await self._other(call)
         call.body = body = call.request.body()
         exists = await self.memory.documents.patch(call.caller, bank, call.name, body, call)
-        return json_reply({"success": True}) if exists else _NOT_FOUND
+        return call.answer({"success": True}) if exists else call.answer(_NOT_FOUND, 404)
 
     async def _delete_document(self, call: Call) -> Reply | None:
         if not (bank := await self.memory.order.overlaid(call.caller, call.bank, call.name)):
             return await self._other(call)
         if not await self.memory.documents.delete(call.caller, bank, call.name, call):
-            return _NOT_FOUND
+            return call.answer(_NOT_FOUND, 404)
         message = f"Document '{call.name}' and 0 associated memory units deleted successfully"
         queued_only = {"success": True, "message": message, "document_id": call.name, "memory_units_deleted": 0}
-        return json_reply(queued_only) if call.reply and call.reply.absent else call.reply
+        return call.answer(queued_only) if call.reply and call.reply.absent else call.reply
 
     async def _clear_bank(self, call: Call) -> Reply | None:
         await self.memory.documents.clear(call.caller, call.bank, dict(query_of(call.request)).get("type"), call)
