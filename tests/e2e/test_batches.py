@@ -117,6 +117,25 @@ def test_work_that_a_restart_orphans_holds_up_no_other_and_can_be_released(own_s
     assert (bank.on(own_server).text("a"), gate.admin("status")["stuck"]) == ("first\nonce", [])
 
 
+def test_work_that_a_restart_has_resumed_is_not_released(tmp_path):
+    with Rig(NEWEST, {"HINDSIGHT_API_WORKER_ID": "fixed"}) as rig, GateProcess(tmp_path, rig.url) as gate:
+        direct = (bank := Bank(gate.http)).on(rig)
+        rig.control(delay=600)
+        bank.append("d", "once")
+        gate.admin("flush")
+        wait_for(lambda: rig.calls("extraction"))
+        time.sleep(1.5)  # A process's start is known only to the second.
+        rig.stop()
+        rig.start()
+        wait_for(lambda: len(rig.calls("extraction")) == 2)
+        (running,) = [each["id"] for each in direct.operations() if each["status"] == "processing"]
+        direct.call("DELETE", f"/operations/{running}").raise_for_status()
+        gate.admin("flush")
+        wait_for(lambda: time.sleep(1) or gate.admin("status")["stuck"], 180)
+        released = gate.cli("release")
+        assert (released.returncode, "may still be storing it" in released.stdout) == (4, True)
+
+
 def test_a_bank_is_consolidated_where_its_settings_cannot_be_read(tmp_path):
     off = {"HINDSIGHT_API_ENABLE_BANK_CONFIG_API": "false", "HINDSIGHT_API_ENABLE_AUTO_CONSOLIDATION": "false"}
     with Rig(OLDEST, off) as rig, GateProcess(tmp_path, rig.url, drain=QUICK | {"consolidate": True}) as gate:

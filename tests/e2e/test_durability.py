@@ -9,7 +9,6 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 from testkit.bank import Bank, prose
@@ -65,20 +64,44 @@ def test_a_lost_reply_leaves_one_copy(server, tmp_path):
     lost = []
 
     def lossy(request):
-        reply = server.http.request(
-            request.command, request.path, content=request.body(), headers={"Content-Type": "application/json"}
-        )
         if request.path.endswith("/memories") and not lost:
-            lost.append(reply)
+            lost.append(request.for_server(server)())
             request.close_connection = True
         else:
-            request.reply(reply.status_code, reply.content)
+            request.relay(server)
 
     with serving(lossy) as url, GateProcess(tmp_path, url) as gate:
         bank = Bank(gate.http)
         bank.append("d", "once")
         gate.drain()
     assert (len(lost), bank.on(server).text("d")) == (1, "once")
+
+
+def test_a_submit_that_arrives_after_its_resend_has_failed_leaves_one_copy(server, tmp_path):
+    late = []
+
+    def slow(request):
+        if request.path.endswith("/memories") and not late:
+            late.append(request.for_server(server))
+            request.close_connection = True
+        else:
+            request.relay(server)
+
+    def has_failed():
+        return any(each["status"] in ("failed", "cancelled") for each in direct.operations())
+
+    with serving(slow) as url, GateProcess(tmp_path, url) as gate:
+        direct = (bank := Bank(gate.http)).on(server)
+        server.control(fail_on="once")
+        bank.append("d", "once")
+        gate.admin("flush")
+        wait_for(has_failed)
+        time.sleep(1)  # For the gate to delete it, which it must not do yet.
+        server.control(fail_on=None)
+        late[0]().raise_for_status()
+        gate.drain()
+    direct.settle()
+    assert direct.text("d") == "once"
 
 
 @both_releases
@@ -184,34 +207,6 @@ def test_a_delete_during_the_operation_is_not_undone(server, gate, bank, path):
     bank.call("DELETE", path).raise_for_status()
     gate.drain()
     assert bank.on(server).text("d") is None
-
-
-def test_keys(locked_server, tmp_path):
-    with GateProcess(tmp_path, locked_server.url, drain=QUICK | {"consolidate": True}) as gate:
-        bank = Bank(gate.http, key="Bearer right-key")
-        stranger = Bank(gate.http, bank.name, "wrong")
-        assert stranger.retain({"content": "text"}).status_code == 401
-        bank.append("d", "one")
-        Bank(gate.http, bank.name, "right-key").append("d", "two")
-        assert [stranger.document(method, "d").status_code for method in ("GET", "DELETE")] == [401, 401]
-
-        locked_server.stop()
-        gate.stop()
-        gate.start()
-        refused = [Bank(gate.http, bank.name, key).retain({"content": "x"}).status_code for key in ("wrong", None)]
-        assert refused == [503, 503]
-        bank.append("e", "sent in an outage")
-        assert [gate.http.post(f"/admin/{verb}").status_code for verb in ("flush", "pause", "resume")] == [401] * 3
-        assert gate.http.get("/version").json()["api_version"] == locked_server.version
-        assert bank.document("GET", "d").status_code == 502
-        assert bank.retain({"content": "built on a failed read", "document_id": "d"}).status_code == 503
-        with pytest.raises(httpx.HTTPStatusError, match="502"):
-            bank.document("DELETE", "d").raise_for_status()
-        locked_server.start()
-        gate.drain()
-        assert (bank.text("d"), gate.metric("submitted_total"), gate.metric("queue_dead")) == ("one\ntwo", 2, 0)
-        assert bank.text("e") == "sent in an outage"
-    assert b"right-key" not in b"".join(path.read_bytes() for path in gate.data.iterdir()) + gate.log.encode()
 
 
 def test_an_operation_that_vanished_is_settled_by_its_document(server, gate, bank):

@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from testkit.processes import client
@@ -38,6 +39,15 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self, status, body, *headers):
         self.head(status, ("Content-Length", len(body)), *headers)
         self.wfile.write(body)
+
+    def for_server(self, server):
+        """A function that sends this request to `server`, now or later."""
+        headers = {"Content-Type": "application/json"}
+        return partial(server.http.request, self.command, self.path, content=self.body(), headers=headers)
+
+    def relay(self, server):
+        reply = self.for_server(server)()
+        self.reply(reply.status_code, reply.content)
 
 
 @contextmanager

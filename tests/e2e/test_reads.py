@@ -1,0 +1,69 @@
+"""What a read of queued documents asks of Hindsight, and what it keeps of the answer."""
+
+import threading
+import time
+from http.client import HTTPConnection
+
+import pytest
+
+from testkit.bank import Bank
+from testkit.processes import GateProcess, wait_for
+from tests.e2e.conftest import both_releases
+from tests.support.servers import serving
+
+
+@both_releases
+def test_a_listing_takes_a_few_calls_however_much_is_queued(server, tmp_path):
+    calls = []
+
+    def counting(request):
+        calls.append(request.path)
+        request.relay(server)
+
+    with serving(counting) as url, GateProcess(tmp_path, url) as gate:
+        direct = (bank := Bank(gate.http)).on(server)
+        stored = [{"content": "stored", "document_id": f"d{number}"} for number in range(0, 300, 10)]
+        direct.retain(*stored).raise_for_status()
+        direct.settle()
+        for number in range(300):
+            bank.append(f"d{number}", "queued", tags=["t"])
+        for query in ({}, {"q": "d"}, {"tags": "t"}):
+            calls.clear()
+            page = bank.call("GET", "/documents", params=query).json()
+            assert (page["total"], len(page["items"])) == (300, 100)
+            assert sum(bank.name in path for path in calls) <= 12
+
+
+def test_a_listing_holds_up_nothing_and_ends_when_its_client_leaves(server, tmp_path):
+    listings, go_on = [], threading.Event()
+
+    def holding(request):
+        if "/documents?" in request.path:
+            listings.append(request.path)
+            go_on.wait(60)
+        request.relay(server)
+
+    with serving(holding) as url, GateProcess(tmp_path, url) as gate:
+        bank = Bank(gate.http)
+        for name in ("deleted", "drained", "left"):
+            bank.submit(name, "text")
+        client = HTTPConnection("127.0.0.1", gate.port)
+        client.request("GET", f"/v1/default/banks/{bank.name}/documents?q=text")
+        wait_for(lambda: listings)
+        bank.document("DELETE", "deleted").raise_for_status()
+        gate.cli("flush", bank.name, "drained", "--wait", check=True, timeout=30)
+        client.close()
+        gate.http.get("/healthz")  # By its answer, the gate has seen the client go.
+        go_on.set()
+        time.sleep(1)
+        assert (len(listings), bank.on(server).ids()) == (1, {"drained"})
+    bank.on(server).settle()
+
+
+@both_releases
+@pytest.mark.parametrize("method", ["GET", "PATCH", "DELETE"])
+def test_an_answer_about_a_queued_document_keeps_hindsights_headers(server, bank, method):
+    bank.submit("d", "text")
+    request = {"params": {"unknown": 1}, "json": {"tags": []} if method == "PATCH" else None}
+    direct, reply = (each.document(method, "d", **request) for each in (bank.on(server), bank))
+    assert (reply.status_code, reply.headers["x-ignored-params"]) == (200, direct.headers["x-ignored-params"])
