@@ -87,6 +87,12 @@ def file_mb(gate):
     return sum(path.stat().st_size for path in gate.data.glob("queue.db*")) / 1e6
 
 
+def shrunk(gate):
+    """Waits until the file has no free pages."""
+    with file.read_only(gate.data / "queue.db") as db:
+        wait_for(lambda: time.sleep(1) or not db.execute("PRAGMA freelist_count").fetchall()[0][0], 3600)
+
+
 def idle_share(gate, seconds=60):
     before = cpu_seconds(gate)
     time.sleep(seconds)
@@ -187,6 +193,12 @@ def main():
             assert large.metric("queue_writes") == 0
             rows.append(
                 ("The file before the drain, and the moment that it ends", f"{full:,.0f} MB, {file_mb(large):,.0f} MB")
+            )
+            rows.append(
+                (
+                    "How long it then shrinks, and to what",
+                    f"{timed(lambda: shrunk(large)):.0f} s, {file_mb(large):.0f} MB",
+                )
             )
             rows.append(("Peak resident memory while draining", f"{resident_mb(large.process.pid, 'VmHWM'):.0f} MB"))
         table(f"With {LARGE:,} documents queued", ["Measure", "Result"], rows)
