@@ -13,7 +13,7 @@ from hsgate.core.coalesce import Submission
 from hsgate.core.drain_settings import DrainSettings
 from hsgate.core.failures import came_before_storing, is_deadlock, is_transient
 from hsgate.core.forecast import size_together
-from hsgate.core.outcome import Effect, Outcome, Report, Status, effect_on, is_redacted_form, judge
+from hsgate.core.outcome import Effect, Outcome, Report, Status, effect_on, has_date_of, is_redacted_form, judge
 from hsgate.core.policy import Go, Situation, Trigger, Work
 from hsgate.core.writes import Kind, Operation, RemoteDocument, Run, Write
 
@@ -83,7 +83,7 @@ def has_landed(run: Run, stored: RemoteDocument | None, sent_at: float) -> bool:
     marks, effect = run.fingerprint, effect_on(stored.text, run.fingerprint, stored.digest)
     if marks.before is not None:
         return effect in (Effect.LANDED, Effect.DOUBLED)
-    rewritten = stored.updated_at >= sent_at and (stored.date or "unset") == (marks.date or "unset")
+    rewritten = stored.updated_at >= sent_at and has_date_of(stored, marks)
     return rewritten and (effect is Effect.LANDED or is_redacted_form(stored, marks))
 
 

@@ -134,7 +134,7 @@ def _with_fewer_copies(text: str, fingerprint: Fingerprint) -> Iterator[str]:
 
 def is_redacted_form(stored: RemoteDocument, fingerprint: Fingerprint) -> bool:
     """No digest matches a text that Hindsight has redacted. The last write to it is known by its timestamp."""
-    same_date = fingerprint.date is not None and (stored.date or "unset") == fingerprint.date
+    same_date = fingerprint.date is not None and has_date_of(stored, fingerprint)
     return same_date and "[REDACTED" in (stored.text or "") and stored.digest != fingerprint.before
 
 
@@ -165,8 +165,19 @@ class Outcome(Enum):
     """Nothing shows whether it landed. The operator must decide."""
 
 
+def may_have_been_skipped(run: Run) -> bool:
+    """Hindsight takes a patch that comes as it begins a retain for newer content. It stores nothing, and completes."""
+    return run.patch is not None
+
+
+def has_date_of(stored: RemoteDocument | None, fingerprint: Fingerprint) -> bool:
+    return stored is not None and (stored.date or "unset") == (fingerprint.date or "unset")
+
+
 def needs_document(run: Run, status: Status) -> bool:
-    return status is not Status.REFUSED and (status is not Status.DONE or run.fingerprint.twice is not None)
+    if status is Status.DONE:
+        return run.fingerprint.twice is not None or may_have_been_skipped(run)
+    return status is not Status.REFUSED
 
 
 def judge(run: Run, status: Status, stored: RemoteDocument | None, *, arrived: bool, patient: bool) -> Outcome:
@@ -186,6 +197,10 @@ def judge(run: Run, status: Status, stored: RemoteDocument | None, *, arrived: b
     if status is Status.REFUSED:
         return Outcome.FAILED
     if status is Status.DONE:
+        # A replace may have the text that was there before it.
+        not_rewritten = run.fingerprint.before is None and not has_date_of(stored, run.fingerprint)
+        if may_have_been_skipped(run) and (effect is Effect.ABSENT or not_rewritten):
+            return Outcome.BLAMELESS
         return repair if effect is Effect.DOUBLED else Outcome.DELIVERED
     if run.fingerprint.before is not None and effect in (Effect.LANDED, Effect.DOUBLED):
         return repair

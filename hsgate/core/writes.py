@@ -141,7 +141,7 @@ class Run:
     repair: bool = False
     revoked: bool = False
     patch: Json | None = None
-    """The caller patched the document meanwhile, so whatever lands must be patched again."""
+    """The caller patched the document meanwhile, so whatever lands must be patched again. Empty if it only tried."""
 
 
 @dataclass(frozen=True, slots=True)

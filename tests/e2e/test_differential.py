@@ -140,7 +140,7 @@ def test_random_traffic_is_shown_and_stored_alike(server, tmp_path, seed):
             expected = take(direct)
             direct.settle()  # Also for its own upkeep, which can deadlock with a later clear.
             found = take(chance.choices(clients, [9, 1])[0])
-            assert alike(found, expected), (number, step, found, expected)
+            assert alike(found, expected), f"step {number}: {step}\n{found}\n{expected}"
             if chance.random() < 0.08:
                 gate.admin("flush")  # The traffic goes on while it drains.
             elif chance.random() < 0.2:

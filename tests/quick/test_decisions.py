@@ -73,6 +73,8 @@ def test_outages_back_off_until_they_are_reset():
 APPEND = Run("op", "b", "d", Fingerprint(digest("a\nb"), 3, before=digest("a"), twice=digest("a\nb\nb")))
 REPLACE = Run("op", "b", "d", Fingerprint(digest("b"), 1))
 REVOKED = replace(APPEND, revoked=True)
+PATCHED_APPEND, PATCHED_REPLACE = replace(APPEND, patch={}), replace(REPLACE, patch={})
+REDATED = replace(PATCHED_REPLACE, fingerprint=replace(REPLACE.fingerprint, date="2026-01-01T00:00:00+00:00"))
 
 
 @pytest.mark.parametrize(
@@ -93,6 +95,11 @@ REVOKED = replace(APPEND, revoked=True)
         (REPLACE, Status.FAILED, "b", "arrived", Outcome.FAILED),
         (REPLACE, Status.MISSING, "b", "arrived patient", Outcome.FAILED),
         (REPLACE, Status.MISSING, "old", "arrived patient", Outcome.IN_DOUBT),
+        (PATCHED_APPEND, Status.DONE, "a", "arrived", Outcome.BLAMELESS),
+        (PATCHED_APPEND, Status.DONE, "a\nb", "arrived", Outcome.DELIVERED),
+        (PATCHED_REPLACE, Status.DONE, "old", "arrived", Outcome.BLAMELESS),
+        (PATCHED_REPLACE, Status.DONE, "b", "arrived", Outcome.DELIVERED),
+        (REDATED, Status.DONE, "b", "arrived", Outcome.BLAMELESS),
         (REVOKED, Status.DONE, "a\nb", "arrived", Outcome.DISCARD),
         (REVOKED, Status.MISSING, None, "arrived patient", Outcome.IN_DOUBT),
         (REVOKED, Status.MISSING, None, "arrived", Outcome.DISCARD),

@@ -464,3 +464,18 @@ def test_a_failed_operation_keeps_its_id_while_an_earlier_try_may_still_arrive(r
     h.run(60)
     h.flush()
     assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)
+
+
+@pytest.mark.parametrize("mode", ["append", "replace"])
+def test_a_write_that_a_patch_made_hindsight_skip_goes_again_even_if_the_patch_got_no_answer(h, mode):
+    h.replace("d", "one")
+    h.flush()
+    h.hindsight.delay = 10
+    h.replace("d", "two", update_mode=mode)
+    h.admin("flush")
+    h.run(2)
+    h.on_next("PATCH", "/documents/d", lose_reply)
+    assert h.document("PATCH", "d", {"tags": ["t"]}).status == 502
+    list(h.hindsight.ops.values())[-1].body = {"items": []}
+    h.flush()
+    assert (h.text("d"), h.metric("queue_writes")) == ("one\ntwo" if mode == "append" else "two", 0)
