@@ -7,7 +7,7 @@ its own. The extraction is the retain that was created in the transaction that c
 from dataclasses import dataclass, replace
 
 from hsgate.core.lifecycle import OperationState
-from hsgate.core.outcome import Outcome, Report, Status, may_have_been_skipped, read_status
+from hsgate.core.outcome import Outcome, Report, Status, has_date_of, may_have_been_skipped, read_status
 from hsgate.core.times import epoch
 from hsgate.core.writes import Json, Operation, Run
 from hsgate.drain.kinds.retain import RetainKind
@@ -63,7 +63,7 @@ class UploadKind(RetainKind):
     async def own_documents(self, operation: Operation, run: Run, report: Report) -> list[str]:
         """The gate never sees the file's text, so it goes by the timestamp."""
         stored = await self.hindsight.document(operation.caller, run.bank, run.document)
-        return [run.document] if stored and (stored.date or "unset") == run.fingerprint.date else []
+        return [run.document] if has_date_of(stored, run.fingerprint) else []
 
     async def _poll(self, operation: Operation) -> Report:
         caller, bank = operation.caller, operation.bank
