@@ -35,8 +35,9 @@ def install(version):
     return venv
 
 
-OWN_DEFAULTS = {  # What the rig changes to make tests quick, put back.
-    "HINDSIGHT_API_WORKER_TASK_RETRY_BACKOFF_SECONDS": "60",
+OWN_BACKOFF = {"HINDSIGHT_API_WORKER_TASK_RETRY_BACKOFF_SECONDS": "60"}
+# For benchmarks, and not for a test that counts model calls: the first sweep comes at random in the first minute.
+OWN_DEFAULTS = OWN_BACKOFF | {
     "HINDSIGHT_API_WORKER_POLL_INTERVAL_MS": "500",
     "HINDSIGHT_API_CONSOLIDATION_RECONCILE_INTERVAL_SECONDS": "300",
 }

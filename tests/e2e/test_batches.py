@@ -7,14 +7,14 @@ import pytest
 
 from testkit.bank import Bank
 from testkit.processes import QUICK, GateProcess, wait_for
-from testkit.rig import NEWEST, OLDEST, OWN_DEFAULTS, Rig
+from testkit.rig import NEWEST, OLDEST, OWN_BACKOFF, Rig
 from tests.e2e.conftest import both_releases
 
 
 @pytest.fixture(scope="module", params=[NEWEST, OLDEST])
 def own_server(request):
     """With Hindsight's own retries. These tests restart it."""
-    with Rig(request.param, OWN_DEFAULTS | {"HINDSIGHT_API_WORKER_POLL_INTERVAL_MS": "50"}) as rig:
+    with Rig(request.param, OWN_BACKOFF) as rig:
         yield rig
 
 
