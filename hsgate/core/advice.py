@@ -33,7 +33,7 @@ def changes(found: Findings, *, address_setting: str, gate_consolidates: bool) -
     if not found.supported:
         yield "Upgrade Hindsight to 0.8.6 or later. Before that, a write whose reply is lost can be stored twice."
     if not found.healthy:
-        yield "Mend Hindsight's database: its /health says unhealthy."
+        yield "Check Hindsight's database and its log: it runs, but is unhealthy or slow to answer."
     if not found.has_worker:
         yield "Unless a separate hindsight-worker runs, set HINDSIGHT_API_WORKER_ENABLED=true, or nothing is stored."
     if not found.shows_restarts:

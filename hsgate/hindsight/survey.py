@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from hsgate.core.advice import Findings
 from hsgate.core.bank_settings import BankSettings
+from hsgate.core.writes import Json
 from hsgate.hindsight import identity
 from hsgate.hindsight.about import Release, is_healthy, started_at
 from hsgate.hindsight.client import path_of
@@ -23,11 +24,15 @@ class Survey:
     key: str | None = None
 
     async def findings(self) -> Findings:
+        version: Json = {}
         try:
+            version = (await self._get("/version")).json()
             if cause := await self._wrong_server():
                 return Findings(wrong_server=cause, found_at=await self._found_at())
-            return await self._of_hindsight()
+            return await self._of_hindsight(version)
         except Unavailable as failure:
+            if "api_version" in version:  # That route needs no database, and without one the others hang.
+                return replace(_from_version(version), healthy=False)
             return Findings(unreachable=failure.cause)
 
     async def _wrong_server(self) -> str | None:
@@ -44,8 +49,7 @@ class Survey:
                     return shorter
         return None
 
-    async def _of_hindsight(self) -> Findings:
-        version = (await self._get("/version")).json()
+    async def _of_hindsight(self, version: Json) -> Findings:
         key = [("authorization", f"Bearer {self.key}")] if self.key else []
         listing = await self._get("/v1/default/banks", key)
         consolidating = {}
@@ -53,11 +57,9 @@ class Survey:
             settings = BankSettings.of((await self._get(path_of(bank, "config"), key)).json())
             if settings.keeps_observations and settings.consolidates_by_itself is not None:
                 consolidating[bank] = settings.consolidates_by_itself
-        return Findings(
-            version=version.get("api_version"),
-            supported=Release.of(version).supported,
+        return replace(
+            _from_version(version),
             healthy=is_healthy(await self._get("/health")),
-            has_worker=(version.get("features") or {}).get("worker") is not False,
             shows_restarts=started_at(await self._get("/metrics")) is not None,
             needs_key=listing.status in (401, 403),
             consolidating=consolidating,
@@ -65,6 +67,11 @@ class Survey:
 
     async def _get(self, path: str, headers: Sequence[tuple[str, str]] = ()) -> Reply:
         return await self.http.request("GET", self.url + path, _TIMEOUT_SECONDS, [*headers, ("via", VIA)])
+
+
+def _from_version(version: Json) -> Findings:
+    has_worker = (version.get("features") or {}).get("worker") is not False
+    return Findings(version=version.get("api_version"), supported=Release.of(version).supported, has_worker=has_worker)
 
 
 def _with_shorter_paths(url: str) -> Iterator[str]:

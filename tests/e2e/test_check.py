@@ -5,11 +5,15 @@ import subprocess
 
 from testkit.bank import Bank
 from testkit.processes import BIN, ROOT, GateProcess, wait_for
+from testkit.rig import Rig
 from tests.e2e.conftest import both_releases, program
+from tests.support.servers import serving
+
+CHECK = ("check", "--config", "config.yaml")
 
 
 def last_line(gate):
-    return gate.cli("check", "--config", "config.yaml").stdout.splitlines()[-1]
+    return gate.cli(*CHECK).stdout.splitlines()[-1]
 
 
 @both_releases
@@ -28,18 +32,35 @@ def test_an_address_that_ends_in_v1(server, tmp_path):
 
 
 def test_the_address_of_the_model_server(server, tmp_path):
-    checked = GateProcess(tmp_path, server.model_url).cli("check", "--config", "config.yaml")
+    checked = GateProcess(tmp_path, server.model_url).cli(*CHECK)
     assert (checked.returncode, "is not Hindsight" in checked.stdout) == (2, True)
 
 
 def test_it_ends_with_what_to_change(locked_server, tmp_path):
     Bank(locked_server.http, key="right-key").call("PUT", json={}).raise_for_status()
     gate = GateProcess(tmp_path, locked_server.url, drain={"consolidate": True})
-    assert "HINDSIGHT_API_KEY" in gate.cli("check", "--config", "config.yaml").stdout
+    assert "HINDSIGHT_API_KEY" in gate.cli(*CHECK).stdout
     gate.env["HINDSIGHT_API_KEY"] = "right-key"
     assert "Set HINDSIGHT_API_ENABLE_AUTO_CONSOLIDATION=false" in last_line(gate)
     gate.configure(drain={})
     assert last_line(gate) == "Change      Nothing."
+
+
+def test_it_names_a_missing_worker_and_a_lost_database(tmp_path):
+    with Rig(env={"HINDSIGHT_API_WORKER_ENABLED": "false"}) as rig:
+        gate = GateProcess(tmp_path, rig.url)
+        assert "set HINDSIGHT_API_WORKER_ENABLED=true" in last_line(gate)
+        rig.stop_database()
+        said = gate.cli(*CHECK).stdout
+        assert ("Check Hindsight's database" in said, "hindsight_base_url" in said) == (True, False)
+
+
+def test_it_names_metrics_that_a_proxy_hides(server, tmp_path):
+    def proxy(request):
+        request.reply(404, b"") if request.path == "/metrics" else request.relay(server)
+
+    with serving(proxy) as url:
+        assert "Let the gate reach Hindsight's /metrics" in GateProcess(tmp_path, url).cli(*CHECK).stdout
 
 
 def test_the_readmes_first_commands(server, tmp_path):
