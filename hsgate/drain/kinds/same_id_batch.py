@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pydantic_core import to_json
 
 from hsgate.core.lifecycle import OperationState
-from hsgate.core.outcome import Outcome, Report, Status, judge
+from hsgate.core.outcome import Outcome, Report, Status, has_date_of, judge
 from hsgate.core.writes import Json, Operation, RemoteDocument, Run
 from hsgate.drain.kinds.retain import RetainKind
 from hsgate.hindsight.client import error_of
@@ -62,5 +62,5 @@ class SameIdBatchKind(RetainKind):
         """Within its limit on tokens, Hindsight stores a text and its facts together or not at all."""
         text, limit = stored.text or "", self.settings().drain.max_append_tokens
         rewritten = stored.updated_at != operation.remote.get("updated_at", stored.updated_at)
-        ours = stored.digest == run.fingerprint.after and stored.date == run.fingerprint.date
+        ours = stored.digest == run.fingerprint.after and has_date_of(stored, run.fingerprint)
         return rewritten and ours and len(text.encode()) <= limit
