@@ -48,6 +48,7 @@ class Rig:
         self.version = version
         self.port, self._model_port, self._database_port = free_port(), free_port(), free_port()
         self.url, self.model_url = f"http://127.0.0.1:{self.port}", f"http://127.0.0.1:{self._model_port}"
+        self._database_url = f"postgresql://postgres:postgres@127.0.0.1:{self._database_port}/postgres"
         self.http, self._model = client(self.url), client(self.model_url)
         self._env = env or {}
         self._server = None
@@ -71,7 +72,7 @@ class Rig:
     def start(self, **env):
         model = f"{self.model_url}/v1"
         settings = {
-            "DATABASE_URL": f"postgresql://postgres:postgres@127.0.0.1:{self._database_port}/postgres",
+            "DATABASE_URL": self._database_url,
             "LLM_PROVIDER": "openai",
             "LLM_BASE_URL": model,
             "LLM_API_KEY": "unused",
@@ -116,6 +117,13 @@ class Rig:
 
     def calls(self, kind=None):
         return [call for call in self._model.get("/_calls").json() if kind in (None, call["kind"])]
+
+    def postdate(self, bank, document, seconds):
+        """To a retain that begins within `seconds`, the document looks as if it had been patched at that moment."""
+        update = "UPDATE documents SET updated_at = now() + :s * interval '1 s' WHERE (bank_id, id) = (:'b', :'d')"
+        psql = [next(self._data.glob(".pg0/installation/*/bin/psql")), self._database_url, "-v", "ON_ERROR_STOP=1"]
+        values = [f"--set=s={seconds}", f"--set=b={bank}", f"--set=d={document}"]
+        assert subprocess.check_output([*psql, *values], input=update, text=True) == "UPDATE 1\n"
 
     def _packaged(self, path):
         return next(self._venv.glob("lib/python*/site-packages")) / path

@@ -95,6 +95,24 @@ def test_a_failed_oversized_append_changes_the_text_all_the_same(bank, server):
     assert len(bank.text("d")) > 50_000
 
 
+def test_a_retain_whose_document_changes_as_it_begins_is_skipped_and_completed(bank, server):
+    bank.outcome(bank.submit("d", "one"))
+    before = bank.document("GET", "d").json()["updated_at"]
+    bank.document("PATCH", "d", json={"tags": ["t"]}).raise_for_status()
+    assert bank.document("GET", "d").json()["updated_at"] > before
+    server.postdate(bank.name, "d", 600)
+    assert (bank.outcome(bank.submit("d", "two")), bank.text("d")) == ("completed", "one")
+
+
+@pytest.mark.parametrize("text", ["text", "nothing to say"])
+def test_the_same_text_again_renews_the_timestamp_and_the_metadata(bank, text):
+    for day, metadata in ((15, {"k": "v"}), (16, {"k": "v"}), (16, {"k": "w"}), (16, None)):
+        stamp = f"2024-01-{day}T10:30:00+00:00"
+        bank.outcome(bank.submit("d", text, timestamp=stamp, metadata=metadata))
+        document = bank.document("GET", "d").json()
+        assert (date_of(document["retain_params"]["event_date"]), document["document_metadata"]) == (stamp, metadata)
+
+
 def test_a_cancelled_operation_runs_on(bank, server):
     server.control(delay=0.5)
     operation = bank.append("d", "once")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import takewhile
 
-from hsgate.core.outcome import Effect, effect_on
+from hsgate.core.outcome import Effect, effect_on, has_date_of, is_redacted_form
 from hsgate.core.schema import date_of, parse_timestamp
 from hsgate.core.text import appended, digest, turns_of
 from hsgate.core.writes import Fingerprint, Json, Kind, Mode, RemoteDocument, Write
@@ -68,7 +68,22 @@ def compose(run: Sequence[Write], stored: RemoteDocument | None, *, oversized: b
         as_turns = len(appended("[{}]", [once])) - len("[{}]")
         steps = sorted({len(items[0]["content"]) + 1, as_turns})
         marks = replace(marks, alone=[*marks.alone, digest(appended(once, [once]))], steps=steps)
+    if stored:
+        marks = replace(marks, prior=stored.revision, revises=_revises(stored, run[0].kind, items[0], marks))
     return Submission(submission.body, marks)
+
+
+def sent_again(submission: Submission, earlier: Fingerprint) -> Submission:
+    """The earlier try may have landed a moment ago, so only the revision before that one shows a skip."""
+    return Submission(submission.body, replace(submission.fingerprint, prior=earlier.prior, revises=earlier.revises))
+
+
+def _revises(stored: RemoteDocument, kind: Kind, item: Json, marks: Fingerprint) -> bool:
+    """Only Hindsight knows what it makes of a file, an attachment or a secret. Then the timestamp alone can tell."""
+    plain = kind is not Kind.UPLOAD and isinstance(item["content"], str)
+    foreseen = plain and stored.text is not None and not is_redacted_form(stored, marks)
+    differs = (stored.digest, stored.metadata or {}) != (marks.after, item.get("metadata") or {})
+    return (foreseen and differs) or not has_date_of(stored, marks)
 
 
 def _compose(run: Sequence[Write], stored: RemoteDocument | None, oversized: bool) -> Submission:

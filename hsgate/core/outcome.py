@@ -165,9 +165,13 @@ class Outcome(Enum):
     """Nothing shows whether it landed. The operator must decide."""
 
 
-def may_have_been_skipped(run: Run) -> bool:
-    """Hindsight takes a patch that comes as it begins a retain for newer content. It stores nothing, and completes."""
-    return run.patch is not None
+def was_skipped(run: Run, stored: RemoteDocument | None) -> bool:
+    """Hindsight takes a patch that comes as it begins a retain for newer content. It stores nothing, and completes.
+
+    A run that repeats what was there leaves no sign either way, so it counts as skipped if the gate saw a patch.
+    """
+    unrevised = stored is not None and stored.revision == run.fingerprint.prior
+    return unrevised and (run.fingerprint.revises or run.patch is not None)
 
 
 def has_date_of(stored: RemoteDocument | None, fingerprint: Fingerprint) -> bool:
@@ -176,7 +180,7 @@ def has_date_of(stored: RemoteDocument | None, fingerprint: Fingerprint) -> bool
 
 def needs_document(run: Run, status: Status) -> bool:
     if status is Status.DONE:
-        return run.fingerprint.twice is not None or may_have_been_skipped(run)
+        return bool(run.fingerprint.twice or run.fingerprint.prior)
     return status is not Status.REFUSED
 
 
@@ -197,10 +201,8 @@ def judge(run: Run, status: Status, stored: RemoteDocument | None, *, arrived: b
     if status is Status.REFUSED:
         return Outcome.FAILED
     if status is Status.DONE:
-        # A replace may have the text that was there before it.
-        not_rewritten = run.fingerprint.before is None and not has_date_of(stored, run.fingerprint)
-        if may_have_been_skipped(run) and (effect is Effect.ABSENT or not_rewritten):
-            return Outcome.BLAMELESS
+        if was_skipped(run, stored):  # With no cause in sight it spends an attempt, or it might go round for ever.
+            return Outcome.FAILED if run.patch is None else Outcome.BLAMELESS
         return repair if effect is Effect.DOUBLED else Outcome.DELIVERED
     if run.fingerprint.before is not None and effect in (Effect.LANDED, Effect.DOUBLED):
         return repair

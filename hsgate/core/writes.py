@@ -1,5 +1,6 @@
 """The things that the queue holds."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import tzinfo
@@ -9,7 +10,7 @@ from typing import Any
 
 from hsgate.core.callers import Caller
 from hsgate.core.lifecycle import OperationState, WriteState
-from hsgate.core.text import appended, as_conversation, text_of
+from hsgate.core.text import appended, as_conversation, digest, text_of
 from hsgate.core.times import iso
 
 Json = dict[str, Any]
@@ -81,6 +82,10 @@ class Fingerprint:
     """Its timestamp, by which its text is known even when Hindsight has redacted it."""
     steps: Sequence[int] = ()
     """The characters that each further copy of an append adds, as a line or as turns."""
+    prior: str | None = None
+    """The document's revision before it, if there was a document to be read."""
+    revises: bool = False
+    """It is known to leave another revision than that."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,7 +146,7 @@ class Run:
     repair: bool = False
     revoked: bool = False
     patch: Json | None = None
-    """The caller patched the document meanwhile, so whatever lands must be patched again. Empty if it only tried."""
+    """The caller patched the document meanwhile, so whatever lands must be patched again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,6 +190,11 @@ class RemoteDocument:
     updated_at: float
     date: str | None = None
     """The timestamp of the last write to it."""
+
+    @property
+    def revision(self) -> str:
+        """A digest of what a retain writes and a patch leaves alone."""
+        return digest(json.dumps([self.digest, self.date, self.metadata or {}], sort_keys=True))
 
 
 def dated(write: Write, zone: tzinfo) -> Write:

@@ -26,6 +26,7 @@ from hsgate.store.database import Database
 from hsgate.telemetry import logs
 
 _UNKNOWABLE = "Nothing shows whether all of this write reached the document. Look at it, then retry or drop the write."
+_SKIPPED = "Hindsight reported this write as completed, but the document did not change."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,7 +156,8 @@ class Reconciler:
             case Outcome.UNKNOWABLE:
                 operations.give_up(db, run, _UNKNOWABLE, now)
             case Outcome.FAILED:
-                choice = after_failure(run, report.error, drain, self.clock.seconds(), outage=outage)
-                operations.fail(db, run, clean(report.error[:2000]), choice, now)
+                error = _SKIPPED if report.status is Status.DONE else report.error
+                choice = after_failure(run, error, drain, self.clock.seconds(), outage=outage)
+                operations.fail(db, run, clean(error[:2000]), choice, now)
                 return isinstance(choice, SetAside)
         return outcome is Outcome.UNKNOWABLE

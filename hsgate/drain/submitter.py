@@ -153,12 +153,10 @@ class Submitter:
 
     async def _share(self, writes: list[Write], bank: BankSettings, unsent: Operation | None) -> _Share | None:
         writes = [dated(write, ZoneInfo(bank.zone)) for write in writes]
-        head, stored = writes[0], None
-        if head.mode is Mode.APPEND or head.absent_since is not None:
-            stored = await self.hindsight.document(head.caller, head.bank, head.document)
+        head, stored = writes[0], await self._stored(writes[0])
+        tried = [run for run in unsent.runs if run.document == head.document] if unsent else []
         if conflict := coalesce.conflict(head, stored):
-            own = [run for run in unsent.runs if run.document == head.document] if unsent else []
-            await self.database.write(operations.withdraw, own, self.clock.wall())
+            await self.database.write(operations.withdraw, tried, self.clock.wall())
             await self.database.write(operations.hold_back, head, conflict, self.clock.wall())
             logs.warn("set_aside", bank=head.bank, document=head.document, writes=1, cause="newer_content")
             return None
@@ -168,7 +166,18 @@ class Submitter:
         run = run if unsent else run[: max(count, 1)]
         unchanged = head.absent_since is not None and not coalesce.has_changed_since(head, stored)
         submission = coalesce.compose(run, stored, oversized=count < len(run))
+        if tried:
+            submission = coalesce.sent_again(submission, tried[0].fingerprint)
         return _Share(run, submission, unchanged, can_share(head, submission, stored, screened=bank.screens_secrets))
+
+    async def _stored(self, write: Write) -> RemoteDocument | None:
+        """A key may be allowed to retain, yet not to read. A new replace can go all the same."""
+        try:
+            return await self.hindsight.document(write.caller, write.bank, write.document)
+        except KeyRefused:
+            if write.mode is Mode.APPEND or write.absent_since is not None:
+                raise
+            return None
 
     async def _count_within_limit(self, run: Sequence[Write], stored: RemoteDocument | None) -> int:
         """How many of the run's writes stay within the limit on an append's tokens."""

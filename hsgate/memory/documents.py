@@ -80,7 +80,6 @@ class Documents:
             await self.order.deliver(caller, bank, [document])
         up_to = await self.database.read(caller_view.newest_seq)
         async with self.banks.lock(bank):
-            await self.database.write(caller_view.begin_patch, bank, document)
             stored = await _despite_deadlock(forward)
             sent = json.loads(body)  # Hindsight has checked it.
             changes = {key: sent[key] for key in ("tags", "observation_scopes") if sent.get(key) is not None}

@@ -102,11 +102,6 @@ def newest_seq(db: Connection) -> int:
     return int(db.execute("SELECT total(seq) FROM sqlite_sequence WHERE name = 'writes'").fetchone()[0])
 
 
-def begin_patch(db: Connection, bank: str, name: str) -> None:
-    """Before Hindsight is sent it, since it may get there though no answer comes back."""
-    db.execute("UPDATE runs SET patch = '{}' WHERE bank = ? AND document = ? AND patch IS NULL", (bank, name))
-
-
 def patch(db: Connection, bank: str, name: str, caller: str, changes: Json, up_to: int) -> bool | None:
     """Returns what `exists` does."""
     chosen = f"bank = ?2 AND document = ?3 AND caller = ?4 AND seq <= ?5 AND NOT {rows.DELETED}"

@@ -209,27 +209,6 @@ def test_a_delete_during_the_operation_is_not_undone(server, gate, bank, path):
     assert bank.on(server).text("d") is None
 
 
-@both_releases
-@pytest.mark.parametrize("way", ["append", "replace", "upload"])
-def test_a_patch_during_the_operation_loses_no_write(server, gate, bank, way):
-    """Hindsight skips a retain whose document is patched in its first milliseconds, and reports it as completed."""
-    bank.submit("d", expected := "turn")
-    gate.drain()
-    for number in range(8):
-        text = f"turn {number}"
-        if way == "upload":
-            bank.upload(text.encode(), document_id="d").raise_for_status()
-        else:
-            bank.submit("d", text, update_mode=way)
-        expected = f"{expected}\n{text}" if way == "append" else text
-        gate.admin("flush")
-        for _ in range(25):
-            bank.document("PATCH", "d", json={"tags": [text]}).raise_for_status()
-        gate.drain()
-        stored = bank.on(server).document("GET", "d").json()
-        assert (stored["original_text"], stored["tags"]) == (expected, [text])
-
-
 def test_an_operation_that_vanished_is_settled_by_its_document(server, gate, bank):
     direct = bank.on(server)
     server.control(delay=1)

@@ -73,8 +73,15 @@ def test_outages_back_off_until_they_are_reset():
 APPEND = Run("op", "b", "d", Fingerprint(digest("a\nb"), 3, before=digest("a"), twice=digest("a\nb\nb")))
 REPLACE = Run("op", "b", "d", Fingerprint(digest("b"), 1))
 REVOKED = replace(APPEND, revoked=True)
-PATCHED_APPEND, PATCHED_REPLACE = replace(APPEND, patch={}), replace(REPLACE, patch={})
-REDATED = replace(PATCHED_REPLACE, fingerprint=replace(REPLACE.fingerprint, date="2026-01-01T00:00:00+00:00"))
+
+
+def holding(text):
+    return RemoteDocument(text, digest(text), [], None, 0)
+
+
+def over(text, run, revises=True, **changes):
+    marks = replace(run.fingerprint, prior=holding(text).revision, revises=revises)
+    return replace(run, fingerprint=marks, **changes)
 
 
 @pytest.mark.parametrize(
@@ -95,18 +102,21 @@ REDATED = replace(PATCHED_REPLACE, fingerprint=replace(REPLACE.fingerprint, date
         (REPLACE, Status.FAILED, "b", "arrived", Outcome.FAILED),
         (REPLACE, Status.MISSING, "b", "arrived patient", Outcome.FAILED),
         (REPLACE, Status.MISSING, "old", "arrived patient", Outcome.IN_DOUBT),
-        (PATCHED_APPEND, Status.DONE, "a", "arrived", Outcome.BLAMELESS),
-        (PATCHED_APPEND, Status.DONE, "a\nb", "arrived", Outcome.DELIVERED),
-        (PATCHED_REPLACE, Status.DONE, "old", "arrived", Outcome.BLAMELESS),
-        (PATCHED_REPLACE, Status.DONE, "b", "arrived", Outcome.DELIVERED),
-        (REDATED, Status.DONE, "b", "arrived", Outcome.BLAMELESS),
+        (over("a", APPEND), Status.DONE, "a", "arrived", Outcome.FAILED),
+        (over("a", APPEND, patch={}), Status.DONE, "a", "arrived", Outcome.BLAMELESS),
+        (over("a", APPEND, patch={}), Status.DONE, "a\nb", "arrived", Outcome.DELIVERED),
+        (over("old", REPLACE), Status.DONE, "old", "arrived", Outcome.FAILED),
+        (over("old", REPLACE), Status.DONE, "theirs", "arrived", Outcome.DELIVERED),
+        (over("old", REPLACE), Status.DONE, None, "arrived", Outcome.DELIVERED),
+        (over("b", REPLACE, revises=False), Status.DONE, "b", "arrived", Outcome.DELIVERED),
+        (over("b", REPLACE, revises=False, patch={}), Status.DONE, "b", "arrived", Outcome.BLAMELESS),
         (REVOKED, Status.DONE, "a\nb", "arrived", Outcome.DISCARD),
         (REVOKED, Status.MISSING, None, "arrived patient", Outcome.IN_DOUBT),
         (REVOKED, Status.MISSING, None, "arrived", Outcome.DISCARD),
     ],
 )
 def test_judge(run, status, text, known, outcome):
-    stored = text and RemoteDocument(text, digest(text), [], None, 0)
+    stored = text and holding(text)
     assert judge(run, status, stored, arrived="arrived" in known, patient="patient" in known) is outcome
 
 

@@ -1,13 +1,14 @@
 """Doubt, replays, failures and keys."""
 
 import uuid
-from itertools import pairwise
+from itertools import count, pairwise
 
 import pytest
-from twisted.internet.defer import fail
+from twisted.internet.defer import fail, succeed
 from twisted.internet.error import ConnectionLost
 
-from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness, answer_with, lose_reply
+from tests.support.fake_hindsight import stamp
+from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness, Response, answer_with, lose_reply
 
 SLOW = {"op_poll_interval_seconds": 10, "poll_interval_seconds": 60}
 
@@ -93,7 +94,7 @@ def test_an_append_that_hindsight_itself_ran_twice_is_mended(h, first, second, s
 
 def test_a_failure_beside_someone_elses_write_is_left_to_the_operator(h):
     submitted(h, 5)
-    h.hindsight.banks["b"]["d"] = {"original_text": "theirs"}
+    h.hindsight.banks["b"]["d"] = {"original_text": "theirs", "updated_at": stamp(h.now)}
     h.hindsight.fail_on = "once"
     h.run(600)
     assert "Nothing shows whether" in h.set_aside()[0]["error"]
@@ -467,15 +468,56 @@ def test_a_failed_operation_keeps_its_id_while_an_earlier_try_may_still_arrive(r
 
 
 @pytest.mark.parametrize("mode", ["append", "replace"])
-def test_a_write_that_a_patch_made_hindsight_skip_goes_again_even_if_the_patch_got_no_answer(h, mode):
+@pytest.mark.parametrize("answered", [True, False])
+def test_a_write_that_a_patch_made_hindsight_skip_goes_again(h, mode, answered):
     h.replace("d", "one")
     h.flush()
-    h.hindsight.delay = 10
+    h.hindsight.delay = h.hindsight.slow_start = 10
     h.replace("d", "two", update_mode=mode)
     h.admin("flush")
     h.run(2)
-    h.on_next("PATCH", "/documents/d", lose_reply)
-    assert h.document("PATCH", "d", {"tags": ["t"]}).status == 502
-    list(h.hindsight.ops.values())[-1].body = {"items": []}
+    if not answered:
+        h.on_next("PATCH", "/documents/d", lose_reply)
+    assert h.document("PATCH", "d", {"tags": ["t"]}).status == (200 if answered else 502)
+    h.run(120)
     h.flush()
     assert (h.text("d"), h.metric("queue_writes")) == ("one\ntwo" if mode == "append" else "two", 0)
+    assert len(h.hindsight.retains) == 3
+
+
+@pytest.mark.parametrize("read", [1, 2, 3])
+def test_a_try_that_lands_just_before_the_next_is_not_taken_for_a_skipped_one(h, read):
+    h.append("d", "one")
+    h.flush()
+    h.append("d", "two")
+    late = []
+
+    def hold(deliver):
+        late.append(deliver)
+        return fail(ConnectionLost())
+
+    h.on_next("POST", "/memories", hold)
+    h.admin("flush")
+    h.run(60, until=lambda: late)
+    reads = count(1)
+
+    def land_before_that_read(method, target, deliver):
+        if method == "GET" and target.endswith("/documents/d") and next(reads) == read:
+            late.pop()()
+
+    h.wire.meddle = land_before_that_read
+    for _ in range(3):
+        h.run(120)
+        h.flush()
+    assert (late, h.text("d"), h.metric("queue_writes")) == ([], "one\ntwo", 0)
+
+
+def test_a_key_that_may_not_read_can_replace(h):
+    def refuse_reads(method, target, deliver):
+        return succeed(Response(403, {"detail": "no"})) if "/documents" in target else None
+
+    h.wire.meddle = refuse_reads
+    for text in ("one", "two"):
+        h.replace("d", text)
+        h.flush()
+    assert (h.text("d"), h.set_aside()) == ("two", [])

@@ -29,6 +29,10 @@ def take_a_failure_for_a_delivery(patch):
     patch.setattr(operations, "fail", fail)
 
 
+def believe_every_completion(patch):
+    patch.setattr("hsgate.core.outcome.was_skipped", lambda *_: False)
+
+
 def ignore_the_windows(patch):
     patch.setattr("hsgate.core.windows.Schedule.current", lambda self, now: self.upcoming(now)[0])
 
@@ -39,6 +43,7 @@ def ignore_the_windows(patch):
         forget_an_operation_whose_submit_failed,
         never_look_at_the_document,
         take_a_failure_for_a_delivery,
+        believe_every_completion,
         ignore_the_windows,
     ],
 )

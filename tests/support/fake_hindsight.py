@@ -40,6 +40,8 @@ class Op:
     error: str | None = None
     documents: list = field(default_factory=list)
     facts: int | None = None
+    skips: set = field(default_factory=set)
+    """Documents that changed as it began."""
 
 
 def join(parts):
@@ -76,6 +78,10 @@ class FakeHindsight:
         self.healthy = True
         self.straggle = 0
         """Seconds by which the documents after a failing one outlive their operation."""
+        self.slow_start = 0
+        """Seconds for which a patch makes an operation skip its document. In Hindsight they are milliseconds."""
+        self.skips_next = False
+        """As if each document of the next operation were patched as it begins."""
         self.no_facts_in = "nothing to say"
         self.started = now() - 1
         self.max_retries, self.retry_backoff = 3, 60
@@ -95,9 +101,9 @@ class FakeHindsight:
             if op.kind == "file_convert_retain":
                 self._convert(op)
                 continue
-            op.error = self._apply(op.bank, op.body, op.due, op.documents) if op.body else None
+            op.error = self._apply(op.bank, op.body, op.due, op.documents, op.skips) if op.body else None
             if op.body and self.runs_twice:
-                self._apply(op.bank, op.body, op.due, op.documents)
+                self._apply(op.bank, op.body, op.due, op.documents, op.skips)
             op.facts = sum(
                 self.banks.get(op.bank, {}).get(name, {}).get("memory_unit_count", 0) for name in op.documents
             )
@@ -110,9 +116,14 @@ class FakeHindsight:
     def start(self, bank, kind, seconds, body=None, op_id=None, at=None):
         at = self.now() if at is None else at
         op = Op(op_id or str(uuid.UUID(int=len(self.ops))), bank, kind, at, at + seconds, body)
+        if body and self.skips_next:
+            op.skips, self.skips_next = {item.get("document_id") for item in body["items"]}, False
         self.ops[op.id] = op
         self._running.append(op)
         return op
+
+    def postdate(self, bank, document, seconds):
+        self.banks[bank][document]["updated_at"] = stamp(self.now() + seconds)
 
     def restart_as_another_worker(self):
         """What it was running stays `processing` for good."""
@@ -255,7 +266,7 @@ class FakeHindsight:
         failing = self.fail_on and self.fail_on in f" {text}"
         return f"Fact extraction failed: Error code: {self.fail_status}" if failing else None
 
-    def _apply(self, bank, body, at, made):
+    def _apply(self, bank, body, at, made, skips=()):
         documents, groups = self.banks.setdefault(bank, {}), {}
         shared_name = None if any(item.get("document_id") for item in body["items"]) else str(uuid.uuid4())
         for item in body["items"]:
@@ -269,6 +280,8 @@ class FakeHindsight:
                 continue
             texts = [re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]", "", item["content"]) for item in items]
             old, appends = documents.get(name, {}), items[0].get("update_mode") == "append"
+            if old and (name in skips or datetime.fromisoformat(old["updated_at"]).timestamp() > at + 0.001):
+                continue
             error = self._model_error("\n".join(texts))
             if "block" in defense and all(map(SECRET.search, texts)):
                 error = f"all {len(texts)} items blocked by Memory Defense policy"
@@ -308,7 +321,10 @@ class FakeHindsight:
         if method == "GET":
             return documents[name]
         if changes:
-            documents[name] |= changes
+            documents[name] |= changes | {"updated_at": stamp(self.now())}
+            for op in self._running:
+                if op.bank == bank and self.now() < op.created + self.slow_start:
+                    op.skips.add(name)
         else:
             del documents[name]
         return {"success": True}

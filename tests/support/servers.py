@@ -87,6 +87,9 @@ class FakeRig:
     def control(self, reset=False, **changes):
         vars(self.hindsight).update(changes)
 
+    def postdate(self, bank, document, seconds):
+        self.hindsight.postdate(bank, document, seconds)
+
     def _answer(self, request):
         headers, body = {name.lower(): value for name, value in request.headers.items()}, request.body()
         with self._lock:

@@ -27,6 +27,7 @@ from tests.support.harness import HOUR, TOKEN, Harness, Response
 DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "chat"), ("c", "notes")]
 WINDOWS = [{"start": f"{hour}:00", "end": f"{hour}:30"} for hour in range(24)]
 WORD = re.compile(r"turn-\d+")
+UPSETS = ["down", "model down", "cancel", "vanish", "twice", "skip", "retry", "restart"]
 QUICK_MODEL = {"weight": 19, "chunks": 1, "seconds": 1}
 DRAIN = {
     "op_deadline_seconds": 200,
@@ -71,6 +72,7 @@ class Simulation:
         h.disk.before = h.disk.after = self.maybe_crash
         h.hindsight.fail_on = "POISON"
         h.hindsight.consolidation_delay = 10
+        h.hindsight.slow_start = 500 * (seed % 2)
         h.hindsight.straggle = self.random.choice([0, 5, 100])
         if seed % 4:  # As if it had learnt that the model is quick, so that it sends batches from the start.
             h.disk.db.execute("INSERT INTO meta VALUES ('retain_forecast', ?)", [json.dumps(QUICK_MODEL)])
@@ -143,7 +145,7 @@ class Simulation:
         h, hindsight = self.h, self.h.hindsight
         running = [op for op in hindsight.ops.values() if op.body and op.status == "pending"]
         ended = [op for op in hindsight.ops.values() if op.body and op.status != "pending"]
-        match self.random.choice(["down", "model down", "cancel", "vanish", "twice", "retry", "restart", "fix", "fix"]):
+        match self.random.choice([*UPSETS, "fix", "fix"]):
             case "down":
                 h.wire.down = True
             case "model down":
@@ -158,6 +160,8 @@ class Simulation:
                         hindsight.retry(op)
             case "restart":
                 hindsight.restart_as_another_worker()
+            case "skip":
+                hindsight.skips_next = True
             case "twice":
                 hindsight.runs_twice = True
             case _:

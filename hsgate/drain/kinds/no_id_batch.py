@@ -3,8 +3,6 @@
 Hindsight names their documents, and only its record of the operation has the names.
 """
 
-from dataclasses import replace
-
 from hsgate.core.outcome import Outcome, Report, Status
 from hsgate.core.writes import Operation, Run
 from hsgate.drain.kinds.retain import RetainKind
@@ -12,8 +10,7 @@ from hsgate.drain.kinds.retain import RetainKind
 
 class NoIdBatchKind(RetainKind):
     async def verify(self, operation: Operation, run: Run, report: Report, now: float) -> Outcome:
-        # A client's patch names none of its documents, and so cannot have made Hindsight skip one.
-        outcome = self._judge(operation, replace(run, patch=None), report, None, now)
+        outcome = self._judge(operation, run, report, None, now)
         if outcome is Outcome.FAILED and report.status is Status.MISSING:
             return Outcome.UNKNOWABLE
         if outcome in (Outcome.FAILED, Outcome.DISCARD):

@@ -7,7 +7,7 @@ its own. The extraction is the retain that was created in the transaction that c
 from dataclasses import dataclass, replace
 
 from hsgate.core.lifecycle import OperationState
-from hsgate.core.outcome import Outcome, Report, Status, has_date_of, may_have_been_skipped, read_status
+from hsgate.core.outcome import Outcome, Report, Status, has_date_of, read_status
 from hsgate.core.times import epoch
 from hsgate.core.writes import Json, Operation, Run
 from hsgate.drain.kinds.retain import RetainKind
@@ -55,10 +55,7 @@ class UploadKind(RetainKind):
             return Outcome.IN_DOUBT
         if run.revoked:
             return Outcome.DISCARD
-        if report.status is not Status.DONE:
-            return Outcome.FAILED
-        skipped = may_have_been_skipped(run) and not await self.own_documents(operation, run, report)
-        return Outcome.BLAMELESS if skipped else Outcome.DELIVERED
+        return await super().verify(operation, run, report, now) if report.status is Status.DONE else Outcome.FAILED
 
     async def own_documents(self, operation: Operation, run: Run, report: Report) -> list[str]:
         """The gate never sees the file's text, so it goes by the timestamp."""
