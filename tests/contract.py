@@ -113,6 +113,11 @@ def test_the_same_text_again_renews_the_timestamp_and_the_metadata(bank, text):
         assert (date_of(document["retain_params"]["event_date"]), document["document_metadata"]) == (stamp, metadata)
 
 
+def test_an_unset_timestamp_is_stored_as_none(bank):
+    bank.outcome(bank.submit("d", "text", timestamp="unset"))
+    assert (bank.document("GET", "d").json()["retain_params"] or {}).get("event_date") is None
+
+
 def test_a_cancelled_operation_runs_on(bank, server):
     server.control(delay=0.5)
     operation = bank.append("d", "once")

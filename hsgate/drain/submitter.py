@@ -171,13 +171,14 @@ class Submitter:
         return _Share(run, submission, unchanged, can_share(head, submission, stored, screened=bank.screens_secrets))
 
     async def _stored(self, write: Write) -> RemoteDocument | None:
-        """A key may be allowed to retain, yet not to read. A new replace can go all the same."""
+        """A new replace can go unread: a key may be allowed only to retain, or a proxy may refuse the id as a path."""
         try:
             return await self.hindsight.document(write.caller, write.bank, write.document)
-        except KeyRefused:
-            if write.mode is Mode.APPEND or write.absent_since is not None:
-                raise
-            return None
+        except (KeyRefused, Unavailable) as failure:
+            refused = failure.reply and failure.reply.status < 500 and failure.reply.status != 429
+            if refused and write.mode is Mode.REPLACE and write.absent_since is None:
+                return None
+            raise
 
     async def _count_within_limit(self, run: Sequence[Write], stored: RemoteDocument | None) -> int:
         """How many of the run's writes stay within the limit on an append's tokens."""

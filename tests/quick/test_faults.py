@@ -437,9 +437,10 @@ def test_several_bad_synchronous_batches_are_not_an_outage(h):
     assert len(h.set_aside()) == 3
 
 
-def test_a_synchronous_batch_whose_reply_is_lost_is_sent_once_whatever_the_clock(h):
+@pytest.mark.parametrize("timestamp", [None, "unset"])
+def test_a_synchronous_batch_whose_reply_is_lost_is_sent_once_whatever_the_clock(h, timestamp):
     h.skew += HOUR
-    h.bank("POST", "/memories", {"items": [{"content": "text", "document_id": "d"}] * 2})
+    h.bank("POST", "/memories", {"items": [{"content": "text", "document_id": "d", "timestamp": timestamp}] * 2})
     h.on_next("POST", "/memories", lose_reply)
     h.flush()
     assert (len(h.sent), h.metric("queue_writes")) == (1, 0)
@@ -512,9 +513,10 @@ def test_a_try_that_lands_just_before_the_next_is_not_taken_for_a_skipped_one(h,
     assert (late, h.text("d"), h.metric("queue_writes")) == ([], "one\ntwo", 0)
 
 
-def test_a_key_that_may_not_read_can_replace(h):
+@pytest.mark.parametrize("status", [403, 404, 414])
+def test_a_document_that_may_not_be_read_can_be_replaced(h, status):
     def refuse_reads(method, target, deliver):
-        return succeed(Response(403, {"detail": "no"})) if "/documents" in target else None
+        return succeed(Response(status, b"<html>")) if "/documents" in target else None
 
     h.wire.meddle = refuse_reads
     for text in ("one", "two"):

@@ -292,6 +292,7 @@ class FakeHindsight:
             before = [old["original_text"]] if old.get("original_text") else []
             text = join(before + texts) if appends else "\n".join(texts)
             tags = {tag for item in items for tag in item.get("tags") or ()} | set(body.get("document_tags") or ())
+            date = items[0].get("timestamp")
             documents.pop(name, None)
             documents[name] = {
                 "id": name,
@@ -303,7 +304,7 @@ class FakeHindsight:
                 "memory_unit_count": int(self.no_facts_in not in text),
                 "tags": sorted(tags),
                 "document_metadata": items[0].get("metadata") or None,
-                "retain_params": {"event_date": date} if (date := items[0].get("timestamp")) else None,
+                "retain_params": {"event_date": date} if date not in (None, "unset") else None,
             }
         if errors:
             return errors[0]
