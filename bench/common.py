@@ -72,10 +72,11 @@ def nginx(folder, location):
 
 
 def instant_hindsight(folder):
-    """Answers anything at once with 4 KB, in which every operation is completed."""
+    """Answers anything at once with 4 KB, in which every operation is completed. It has no documents."""
     answer = json.dumps({"status": "completed", "padding": "x" * 4000})
     identity = f"""location = {NO_SUCH_OPERATION} {{ return 200 '{{"status": "not_found"}}'; }}"""
-    return nginx(folder, f"{identity} location / {{ return 200 '{answer}'; }}")
+    documents = """location ~ /documents/ { return 404 '{"detail": "Document not found"}'; }"""
+    return nginx(folder, f"{identity} {documents} location / {{ return 200 '{answer}'; }}")
 
 
 class Stopwatch:
