@@ -28,6 +28,7 @@ DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "cha
 WINDOWS = [{"start": f"{hour}:00", "end": f"{hour}:30"} for hour in range(24)]
 WORD = re.compile(r"turn-\d+")
 UPSETS = ["down", "model down", "cancel", "vanish", "twice", "skip", "retry", "restart"]
+CUT_OFF = "error LIKE '%cut off%'"
 QUICK_MODEL = {"weight": 19, "chunks": 1, "seconds": 1}
 DRAIN = {
     "op_deadline_seconds": 200,
@@ -61,6 +62,7 @@ class Simulation:
         self.receipts = []
         self.uploaded = set()
         self.uploads = {}
+        self.once_cut_off = set()
         self.numbers = itertools.count()
         self.faulty = True
         self.faults = 0
@@ -119,6 +121,7 @@ class Simulation:
         submit = method == "POST" and target.endswith(("/memories", "/files/retain"))
         if submit:
             self.check_allowed()
+            self.note_cut_off()
             h.hindsight.delay = self.random.choice([0, 0, 15, 15, 50, 500]) if self.faulty else 0
         if method == "DELETE" and target.count("/") == 4:
             # With its bank gone, an operation is given up at the deadline, as Hindsight itself gives it up.
@@ -195,6 +198,7 @@ class Simulation:
         item, newest = self.item(document, "replace"), "SELECT coalesce(max(seq), 0) FROM receipts"
         self.uploaded.update(WORD.findall(item["content"]))
         before = db.execute(newest).fetchone()[0]
+        self.h.skew += 0.001  # The gate knows an upload by its time of arrival, and a real clock moves.
         answer = self.h.upload(document, item["content"], bank, self.key(bank), tags=item["tags"])
         if (seq := db.execute(newest).fetchone()[0]) > before:
             self.uploads[seq] = item["content"]
@@ -340,9 +344,12 @@ class Simulation:
         texts = (doc["original_text"] for bank in self.h.hindsight.banks.values() for doc in bank.values())
         return any(len(words := WORD.findall(text)) > len(set(words)) for text in texts)
 
+    def note_cut_off(self):
+        self.once_cut_off |= {seq for (seq,) in self.h.disk.db.execute(f"SELECT seq FROM writes WHERE {CUT_OFF}")}
+
     def cut_off(self):
         """A long synchronous batch whose reply is lost each time ends up stored, and is set aside all the same."""
-        query = "SELECT bank, document FROM writes WHERE state = 'set_aside' AND error LIKE '%cut off%'"
+        query = f"SELECT bank, document FROM writes WHERE state = 'set_aside' AND {CUT_OFF}"
         return set(map(tuple, self.h.disk.db.execute(query)))
 
     def expected(self, bank, document):
@@ -385,10 +392,11 @@ class Simulation:
                 found = (stored[name]["original_text"], stored[name]["tags"]) if name in stored else (None, None)
                 assert found == expected, f"{bank}/{name} holds {found}, not {expected}"
             assert not unnamed, f"{bank} also holds {unnamed}"
+        self.note_cut_off()
         for write in self.h.set_aside():
-            # A synchronous request that is cut off spends an attempt, or one that is too slow would never end.
+            # An upload or a synchronous request that is cut off spends an attempt, or one too large would never end.
             texts = self.uploads.get(write["write"])
-            assert "POISON" in str([write["content"], texts]) or "cut off" in write["error"], (
+            assert "POISON" in str([write["content"], texts]) or write["write"] in self.once_cut_off, (
                 f"set aside for nothing: {write}"
             )
         for table in ("documents", "banks", "operations", "runs"):
