@@ -23,6 +23,7 @@ from hsgate.drain.kinds.same_id_batch import SameIdBatchKind
 from hsgate.drain.kinds.upload import UploadKind
 from hsgate.drain.loop import Drain, Worker
 from hsgate.drain.reconciler import Reconciler
+from hsgate.drain.resends import Resends
 from hsgate.drain.revocations import Revocations
 from hsgate.drain.scheduler import Scheduler
 from hsgate.drain.stuck import Stuck
@@ -114,13 +115,15 @@ class Gate(MultiService):
             Kind.NO_ID_BATCH: NoIdBatchKind(hindsight, settings),
             Kind.UPLOAD: UploadKind(hindsight, settings, database),
         }
+        resends = Resends(database=database, settings=settings, clock=clock)
         submitter = Submitter(database=database, hindsight=hindsight, banks=banks, settings=settings, clock=clock,
-                              count_within_limit=world.count_within_limit, new_id=world.new_id, metrics=metrics)
+                              count_within_limit=world.count_within_limit, new_id=world.new_id, metrics=metrics,
+                              resends=resends)
         revocations = Revocations(database=database, hindsight=hindsight, banks=banks, kinds=kinds, clock=clock)
         reconciler = Reconciler(database=database, hindsight=hindsight, banks=banks, settings=settings, clock=clock,
                                 revocations=revocations, scheduler=scheduler, telemetry=telemetry)
         delivery = Delivery(database=database, banks=banks, kinds=kinds, submitter=submitter, reconciler=reconciler,
-                            server=server, clock=clock)
+                            resends=resends, server=server, clock=clock)
         follow_on = FollowOn(hindsight=hindsight, server=server)
         consolidations = ConsolidationKind(database=database, hindsight=hindsight, banks=banks, keys=keys,
                                            follow_on=follow_on, settings=settings, clock=clock, metrics=metrics)
@@ -139,10 +142,12 @@ class Gate(MultiService):
         order = Order(database=database, banks=banks, hindsight=hindsight, deliver_first=deliver_first)
         uploads = Uploads(database=database, banks=banks, server=server, retains=retains, order=order,
                           new_id=world.new_id, clock=clock)
-        documents = Documents(database=database, banks=banks, revocations=revocations, order=order, clock=clock)
+        documents = Documents(database=database, banks=banks, revocations=revocations, resends=resends, order=order,
+                              clock=clock)
         listing = Listing(database=database, banks=banks, hindsight=hindsight, server=server, documents=documents,
                           order=order)
-        operations = Operations(database=database, banks=banks, drain=drain, settings=settings, clock=clock)
+        operations = Operations(database=database, banks=banks, drain=drain, resends=resends, settings=settings,
+                                clock=clock)
         recall = Recall(database=database, banks=banks, documents=documents, count_tokens=tokens.count,
                         settings=settings)
         memory = Memory(retains=retains, uploads=uploads, documents=documents, listing=listing, operations=operations,
@@ -166,7 +171,7 @@ class Gate(MultiService):
         self.site = GateSite(router.handle, limits=lambda: settings().limits, most_connections=world.most_connections,
                              clock=clock)
         self.database, self.drain, self.scheduler = database, drain, scheduler
-        loaded = (database, keys, banks, controls, scheduler, history, server, submitter, retains, documents)
+        loaded = (database, keys, banks, controls, scheduler, history, server, resends, retains, documents)
         self._loaders = [part.load for part in loaded]
         tasks = maintenance.services(database=database, server=server, banks=banks, memory=memory, settings=settings,
                                      follow_on=follow_on, clock=clock)

@@ -14,6 +14,7 @@ from hsgate.core.policy import Work
 from hsgate.core.writes import Kind, Operation
 from hsgate.drain.kinds.retain import RetainKind
 from hsgate.drain.reconciler import Reconciler
+from hsgate.drain.resends import Resends
 from hsgate.drain.submitter import Submitter
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import KeyRefused
@@ -29,6 +30,7 @@ class Delivery:
     banks: Banks
     kinds: Mapping[Kind, RetainKind]
     submitter: Submitter
+    resends: Resends
     reconciler: Reconciler
     server: ServerInfo
     clock: Clock
@@ -82,7 +84,7 @@ class Delivery:
             orphaned = await self.server.has_restarted_since(report.running_since)
             return Running(overdue_before=operation.state is OperationState.OVERDUE, orphaned=orphaned)
         failed = report.status in (Status.FAILED, Status.STOPPING) and report.carrier == operation.id
-        if failed and self.submitter.may_be_in_transit(operation):  # Deleting it would free its id for that try.
+        if failed and self.resends.may_be_in_transit(operation):  # Deleting it would free its id for that try.
             return Running()
         return await self.reconciler.judge_and_record(operation, report, self.kinds[operation.kind], allowed)
 

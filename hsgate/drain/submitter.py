@@ -14,6 +14,7 @@ from hsgate.core.policy import Work
 from hsgate.core.text import text_of
 from hsgate.core.writes import Json, Kind, Mode, Operation, RemoteDocument, Run, Write, dated
 from hsgate.drain.kinds.retain import RetainKind
+from hsgate.drain.resends import Resends
 from hsgate.hindsight import tokens
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight, KeyRefused
@@ -54,25 +55,17 @@ class Request:
         return bodies[0] | {"items": [item for body in bodies for item in body["items"]]}
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Submitter:
     database: Database
     hindsight: Hindsight
     banks: Banks
+    resends: Resends
     count_within_limit: tokens.CountWithinLimit
     new_id: Callable[[], str]
     settings: Callable[[], Settings]
     clock: Clock
     metrics: Metrics
-    _sent_again_at: float = 0
-
-    async def load(self) -> None:
-        self._sent_again_at = self.clock.seconds()  # For all that this process knows.
-
-    def may_be_in_transit(self, operation: Operation) -> bool:
-        """Whether an earlier try at it, to which no answer came, may yet reach Hindsight."""
-        until = self._sent_again_at + self.settings().drain.submit_timeout_seconds
-        return operation.opened_at <= self._sent_again_at and self.clock.seconds() < until
 
     async def prepare(self, work: Work) -> Request | None:
         """An operation that Hindsight never got keeps its id and its writes."""
@@ -105,7 +98,7 @@ class Submitter:
 
     async def submit(self, request: Request, kind: RetainKind) -> Report:
         if not request.first_try:
-            self._sent_again_at = self.clock.seconds()
+            await self.resends.note()
         try:
             report = await kind.submit(request.operation, request.body)
         except (KeyRefused, Unavailable) as failure:

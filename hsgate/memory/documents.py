@@ -8,6 +8,7 @@ from hsgate.core.callers import Caller
 from hsgate.core.failures import is_deadlock
 from hsgate.core.text import clean
 from hsgate.core.writes import Json, Scope
+from hsgate.drain.resends import Resends
 from hsgate.drain.revocations import Revocations
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Refused
@@ -25,6 +26,7 @@ class Documents:
     database: Database
     banks: Banks
     revocations: Revocations
+    resends: Resends
     order: Order
     clock: Clock
 
@@ -110,7 +112,8 @@ class Documents:
         bank = await self.order.overlaid(caller, name) or await self.banks.id_of(caller, name)
         deletion = await self._deletion(caller, Scope(bank), with_receipts=True)
         async with self.banks.lock(bank):
-            # Hindsight forgets the bank's operations, so this is the last chance to learn that one is over.
+            # Hindsight forgets the bank's operations, which frees their ids and leaves no sign that one is over.
+            await self.resends.wait_until_none_in_transit()
             ended = await self.revocations.ended_operations(caller, bank)
             await _despite_deadlock(forward)
             self.banks.forget(bank)

@@ -12,6 +12,7 @@ from hsgate.core.policy import Wait, Work, decide
 from hsgate.core.times import iso
 from hsgate.core.writes import Json, Kind
 from hsgate.drain.loop import Drain
+from hsgate.drain.resends import Resends
 from hsgate.hindsight.banks import Banks
 from hsgate.memory import Forward
 from hsgate.store import backlog, caller_view, dead_letters, receipts
@@ -29,6 +30,7 @@ class Operations:
     database: Database
     banks: Banks
     drain: Drain
+    resends: Resends
     settings: Callable[[], Settings]
     clock: Clock
 
@@ -79,6 +81,7 @@ class Operations:
 
     async def delete(self, caller: Caller, name: str, operation: str, forward: Forward) -> Json | None:
         """As in Hindsight, the content of a failed one goes with it."""
+        await self.resends.wait_until_none_in_transit()  # Hindsight lists the drain's own operations too.
         if await forward() is not None or not (receipt := await self._find(caller, name, operation)):
             return None
         if self._shown(receipt) == "pending":

@@ -468,6 +468,26 @@ def test_a_failed_operation_keeps_its_id_while_an_earlier_try_may_still_arrive(r
     assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)
 
 
+@pytest.mark.parametrize("restarted", [False, True])
+@pytest.mark.parametrize("deleted", ["bank", "operation"])
+def test_a_delete_frees_no_id_while_an_earlier_try_may_still_arrive(deleted, restarted):
+    def arrive_late(deliver):
+        h.clock.callLater(25, deliver)
+        return fail(ConnectionLost())
+
+    h = Harness()
+    h.append("d", "once")
+    h.on_next("POST", "/memories", arrive_late)
+    h.admin("flush")
+    h.run(10)
+    (sent,) = [op.id for op in h.hindsight.ops.values() if op.body]
+    if restarted:
+        h.restart()
+    assert h.bank("DELETE", "" if deleted == "bank" else f"/operations/{sent}/delete").status == 200
+    h.run(60)
+    assert h.text("d") == (None if deleted == "bank" else "once")
+
+
 @pytest.mark.parametrize("mode", ["append", "replace"])
 @pytest.mark.parametrize("answered", [True, False])
 def test_a_write_that_a_patch_made_hindsight_skip_goes_again(h, mode, answered):
