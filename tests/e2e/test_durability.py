@@ -77,9 +77,7 @@ def test_a_lost_reply_leaves_one_copy(server, tmp_path):
     assert (len(lost), bank.on(server).text("d")) == (1, "once")
 
 
-def test_a_submit_that_arrives_after_its_resend_has_failed_leaves_one_copy(server, tmp_path):
-    late = []
-
+def holding_the_first_submit(server, late):
     def slow(request):
         if request.path.endswith("/memories") and not late:
             late.append(request.for_server(server))
@@ -87,10 +85,30 @@ def test_a_submit_that_arrives_after_its_resend_has_failed_leaves_one_copy(serve
         else:
             request.relay(server)
 
+    return serving(slow)
+
+
+def test_a_submit_that_arrives_late_does_not_undo_a_banks_delete(server, tmp_path):
+    late = []
+    with holding_the_first_submit(server, late) as url, GateProcess(tmp_path, url) as gate:
+        (bank := Bank(gate.http)).append("d", "once")
+        gate.drain()
+        with ThreadPoolExecutor() as threads:
+            deleted = threads.submit(bank.call, "DELETE")
+            time.sleep(1)  # For the gate to forward it, which it must not do yet.
+            late[0]().raise_for_status()
+        deleted.result().raise_for_status()
+    bank.on(server).settle()
+    assert bank.on(server).text("d") is None
+
+
+def test_a_submit_that_arrives_after_its_resend_has_failed_leaves_one_copy(server, tmp_path):
+    late = []
+
     def has_failed():
         return any(each["status"] in ("failed", "cancelled") for each in direct.operations())
 
-    with serving(slow) as url, GateProcess(tmp_path, url) as gate:
+    with holding_the_first_submit(server, late) as url, GateProcess(tmp_path, url) as gate:
         direct = (bank := Bank(gate.http)).on(server)
         server.control(fail_on="once")
         bank.append("d", "once")
