@@ -168,7 +168,7 @@ class Submitter:
         try:
             return await self.hindsight.document(write.caller, write.bank, write.document)
         except (KeyRefused, Unavailable) as failure:
-            refused = failure.reply and failure.reply.status < 500 and failure.reply.status != 429
+            refused = failure.reply and not failure.reply.unavailable
             if refused and write.mode is Mode.REPLACE and write.absent_since is None:
                 return None
             raise

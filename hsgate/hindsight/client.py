@@ -204,7 +204,7 @@ class Hindsight:
                 reply = await self.call_as(caller, "POST", path, to_json(body), timeout)
             except Unavailable:
                 return False
-            if reply.status >= 500 or reply.status == 429:
+            if reply.unavailable:
                 return False
         return True if "facts" in reply.json() else None
 

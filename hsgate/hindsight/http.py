@@ -49,6 +49,11 @@ class Reply:
         """Hindsight let the caller ask, whether or not it had the thing."""
         return self.ok or self.absent
 
+    @property
+    def unavailable(self) -> bool:
+        """The server has failed or is busy, which says nothing about the request."""
+        return self.status >= 500 or self.status == 429
+
     def retry_after(self, now: float) -> float | None:
         (value, *_) = self.headers.getRawHeaders(b"retry-after", [b""])
         try:

@@ -19,7 +19,7 @@ async def wrong_server(reply: Reply, ask_version: Callable[[], Awaitable[Reply]]
         return "it is an hsgate"
     if said.get("status") == "not_found" or str(said.get("detail")).startswith("Authentication failed"):
         return None
-    if reply.status >= 500 or reply.status == 429:
+    if reply.unavailable:
         return None
     if reply.absent or reply.status in (400, 401, 403, 422):  # An extension or a proxy may refuse in its own words.
         version = await ask_version()
