@@ -1,17 +1,22 @@
-"""What queued recall finds, and what it costs. Set LOCOMO to the path of a LoCoMo file for the first part.
+"""What queued recall finds, what it harms, and what it costs.
 
-The file is a list of conversations. Each has `sessions`, which are lists of turns with `id`, `speaker` and `text`,
-and `questions`, each with its `question` and the ids of its `evidence`.
+LOCOMO is the path of a list of conversations. Each has `sessions`, which are lists of turns with `id`, `speaker` and
+`text`, and `questions`, each with its `question` and the ids of its `evidence`. `recall_harm.py` explains PROMPTS.
+A part is skipped if it lacks its file.
 """
 
 import json
 import os
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
 from statistics import mean, median
 
+import wordfreq
+
+from bench import recall_harm
 from bench.common import Stopwatch, hsgate, scratch, table
 from bench.scale import fill
 from testkit.bank import Bank
@@ -41,17 +46,22 @@ def evidence_found(gate, conversations, shape):
     return f"{mean(shares):.1%}", len(shares)
 
 
-def zipf_words(seed):
-    """Words as common and as rare as those of prose, less the hundred commonest, which a query leaves out."""
-    chance, vocabulary = random.Random(seed), [f"w{number:x}q" for number in range(30_000)]
-    weights = list(accumulate(1 / (rank + 100) for rank in range(len(vocabulary))))
-    return lambda count: " ".join(chance.choices(vocabulary, cum_weights=weights, k=count))
+def prose(seed):
+    """Sentences of English words, each as common as it is in general."""
+    chance, frequencies = random.Random(seed), wordfreq.get_frequency_dict("en", "small")
+    vocabulary, weights = list(frequencies), list(accumulate(frequencies.values()))
+
+    def words(count):
+        chosen = chance.choices(vocabulary, cum_weights=weights, k=count)
+        return ". ".join(" ".join(chosen[at : at + 14]) for at in range(0, count, 14))
+
+    return words
 
 
 def cost(rig, folder, documents):
     """Against a second gate with nothing queued, in turns. The bank has one stored fact."""
-    words, path = zipf_words(0), "/v1/default/banks/bank-0/memories"
-    texts = [words(1430) for _ in range(min(documents, 2000))]
+    words, path = prose(0), "/v1/default/banks/bank-0/memories"
+    texts = [words(1800) for _ in range(min(documents, 2000))]
     gate, empty = hsgate(folder / f"{documents}", rig.url), hsgate(folder / f"{documents}-empty", rig.url)
     fill(gate, [(f"d{number}", texts[number % len(texts)], "replace") for number in range(documents)], banks=1)
     with gate, empty:
@@ -64,21 +74,61 @@ def cost(rig, folder, documents):
                     watches[1](
                         path, {"items": [{"content": words(30), "document_id": "chat", "update_mode": "append"}]}
                     )
-                question = {"query": words(length), "max_tokens": 1024}
+                question = {"query": words(length) + "?", "max_tokens": 1024}
                 times.append([watch(f"{path}/recall", question) for watch in watches])
             alone, queued = map(median, zip(*times, strict=True))
             return f"{(queued - alone) * 1e3:.1f}"
 
-        first = watches[1](f"{path}/recall", {"query": words(5)})
-        row = [f"{documents / 100:,.0f}", added(5), added(5, retaining=True), added(70), f"{first:.1f}"]
+        first = watches[1](f"{path}/recall", {"query": words(8)})
+        row = [f"{documents / 100:,.0f}", added(8), added(8, retaining=True), added(70), f"{first:.1f}"]
         time.sleep(1)
         return [*row, f"{resident_mb(gate.process.pid, 'VmHWM'):.0f}"]
 
 
+def heavy_texts():
+    words, size = prose(1), 20_000_000
+    turn = json.dumps({"role": "user", "content": words(40)})
+    turns = ", ".join(json.dumps({"role": "user", "content": words(40)}) for _ in range(size // len(turn)))
+    return {
+        "20 MB of JSON: turns": f"[{turns}]",
+        "20 MB of JSON: numbers": json.dumps([number / 7 for number in range(size // 19)]),
+        "20 MB of JSON: tiny records": json.dumps([{"n": number} for number in range(size // 15)]),
+        "7 MB of Chinese": "".join(random.Random(0).choices(wordfreq.top_n_list("zh", 20_000), k=1_400_000)),
+    }
+
+
+def beside_indexing(rig, folder, name, text):
+    """One bank's first recall, while another bank is written to, read and recalled in a loop."""
+    with hsgate(folder, rig.url) as gate, ThreadPoolExecutor(1) as pool:
+        heavy, watch, path = Bank(gate.http), Stopwatch(gate), "/v1/default/banks/bank-0"
+        requests = [
+            (f"{path}/memories", {"items": [{"content": "Bob keeps wasps", "document_id": "note"}]}),
+            (f"{path}/documents/note", None),
+            (f"{path}/memories/recall", {"query": "Who keeps wasps?"}),
+        ]
+        for request in requests:
+            watch(*request)
+        heavy.submit("heavy", text)
+        recalling = pool.submit(Stopwatch(gate), f"/v1/default/banks/{heavy.name}/memories/recall", {"query": "garden"})
+        slowest = 0
+        while not recalling.done():
+            slowest = max(slowest, *(watch(*request) for request in requests))
+        return (
+            name,
+            f"{recalling.result():.1f}",
+            f"{slowest * 1e3:.0f}",
+            f"{resident_mb(gate.process.pid, 'VmHWM'):.0f}",
+        )
+
+
 def main():
+    conversations, prompts = (
+        json.loads(Path(path).read_text()) if (path := os.environ.get(name)) else None for name in ("LOCOMO", "PROMPTS")
+    )
+    if conversations and prompts:
+        recall_harm.main(prompts, conversations[0])
     with Rig() as rig, scratch() as folder:
-        if path := os.environ.get("LOCOMO"):
-            conversations = json.loads(Path(path).read_text())
+        if conversations:
             with hsgate(folder / "locomo", rig.url) as gate:
                 rows = [(name, *evidence_found(gate, conversations, shape)) for name, shape in SHAPES.items()]
             table("LoCoMo's evidence turns found in 1,024 tokens", ["Queued as", "Found", "Questions"], rows)
@@ -86,6 +136,11 @@ def main():
         bank.outcome(bank.submit("d", "Alice keeps bees"))
         table(
             "Added to recall's p50, ms",
-            ["Queued, MB", "5 words", "After each retain", "70 words", "The first recall, s", "Peak memory, MB"],
+            ["Queued, MB", "8 words", "After each retain", "70 words", "The first recall, s", "Peak memory, MB"],
             [cost(rig, folder, documents) for documents in (100, 100_000)],
+        )
+        table(
+            "Indexing one large write",
+            ["Text", "Its bank's recall, s", "Another bank's slowest request, ms", "Peak memory, MB"],
+            [beside_indexing(rig, folder / name, name, text) for name, text in heavy_texts().items()],
         )

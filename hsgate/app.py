@@ -44,9 +44,11 @@ from hsgate.memory.failed_reads import FailedReads
 from hsgate.memory.listing import Listing
 from hsgate.memory.operations import Operations
 from hsgate.memory.order import Order
-from hsgate.memory.recall import Recall
 from hsgate.memory.retains import Offload, Retains
 from hsgate.memory.uploads import Uploads
+from hsgate.recall.answers import Recall
+from hsgate.recall.search import Search
+from hsgate.recall.stale import StaleFacts
 from hsgate.store import meta
 from hsgate.store.database import Database, Pool, Reserve
 from hsgate.telemetry.metrics import Metrics
@@ -148,15 +150,18 @@ class Gate(MultiService):
                           order=order)
         operations = Operations(database=database, banks=banks, drain=drain, resends=resends, settings=settings,
                                 clock=clock)
-        recall = Recall(database=database, banks=banks, documents=documents, count_tokens=tokens.count,
-                        settings=settings)
         memory = Memory(retains=retains, uploads=uploads, documents=documents, listing=listing, operations=operations,
-                        order=order, recall=recall)
+                        order=order)
+        search = Search(database, clock)
+        stale_facts = StaleFacts(database=database, hindsight=hindsight, offload=world.offload)
+        recall = Recall(database=database, hindsight=hindsight, banks=banks, documents=documents, search=search,
+                        stale_facts=stale_facts, count_tokens=tokens.count, settings=settings, clock=clock)
 
-        rest, unpaced, refusals = Rest(memory=memory, server=server, offload=world.offload), Unpaced(), Refusals(clock)
-        mcp = Mcp(memory=memory, banks=banks, new_id=world.new_id)
+        unpaced, refusals = Unpaced(), Refusals(clock)
+        rest = Rest(memory=memory, recall=recall, server=server, offload=world.offload)
+        mcp = Mcp(memory=memory, recall=recall, banks=banks, new_id=world.new_id)
         status = Status(database=database, drain=drain, scheduler=scheduler, server=server, unpaced=unpaced,
-                        refusals=refusals, stuck=stuck, settings=settings)
+                        refusals=refusals, stuck=stuck, search=search, settings=settings)
         lists = Lists(database=database, drain=drain, status=status)
         gauges = Gauges(database=database, drain=drain, status=status, stuck=stuck, server=server, settings=settings)
         admin = Admin(database=database, controls=controls, drain=drain, status=status, token=world.token,
@@ -174,7 +179,7 @@ class Gate(MultiService):
         loaded = (database, keys, banks, controls, scheduler, history, server, resends, retains, documents)
         self._loaders = [part.load for part in loaded]
         tasks = maintenance.services(database=database, server=server, banks=banks, memory=memory, settings=settings,
-                                     follow_on=follow_on, clock=clock)
+                                     search=search, follow_on=follow_on, clock=clock)
         for service in (*tasks, drain):
             service.setServiceParent(self)
     # fmt: on

@@ -15,6 +15,7 @@ from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Unavailable
 from hsgate.hindsight.server_info import ServerInfo
 from hsgate.memory.bank import Memory
+from hsgate.recall.search import Search
 from hsgate.store import file, meta, receipts
 from hsgate.store.database import Database
 from hsgate.telemetry import logs
@@ -54,6 +55,7 @@ def services(
     server: ServerInfo,
     banks: Banks,
     memory: Memory,
+    search: Search,
     follow_on: FollowOn,
     settings: Callable[[], Settings],
     clock: Clock,
@@ -62,7 +64,7 @@ def services(
 
     async def vacuum() -> None:
         if database.needs_vacuum:
-            memory.recall.free_memory()
+            search.free_memory()
             await memory.uploads.remove_unused()
             await database.vacuum()
 

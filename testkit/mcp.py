@@ -22,7 +22,7 @@ class Mcp:
 
     def result(self, method, **params):
         text = self.post(method, params).raise_for_status().text
-        return json.loads(text.rpartition("data: ")[2] if text.startswith("event:") else text)["result"]
+        return json.loads(text if text.startswith("{") else text.rpartition("\ndata: ")[2])["result"]
 
     def __call__(self, tool, **arguments):
         """What the tool returned, or the text of its error."""

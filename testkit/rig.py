@@ -20,16 +20,24 @@ WITH_KEY = {
     "HINDSIGHT_API_TENANT_EXTENSION": "hindsight_api.extensions.builtin.tenant:ApiKeyTenantExtension",
     "HINDSIGHT_API_TENANT_API_KEY": "right-key",
 }
+REAL_EMBEDDINGS = {
+    "HINDSIGHT_API_EMBEDDINGS_PROVIDER": "onnx",
+    "HINDSIGHT_API_EMBEDDINGS_ONNX_MODEL_ID": "Xenova/all-MiniLM-L6-v2",
+    "HINDSIGHT_API_EMBEDDINGS_ONNX_QUERY_PREFIX": " ",
+    "HINDSIGHT_API_EMBEDDINGS_ONNX_PASSAGE_PREFIX": " ",
+}
+"""It needs the extra `local-onnx`, and downloads the model from Hugging Face."""
 
 
-def install(version):
-    venv = platformdirs.user_cache_path("hsgate-tests", ensure_exists=True) / f"hindsight-{version}"
+def install(version, extras=()):
+    name = "-".join(["hindsight", version, *extras])
+    venv = platformdirs.user_cache_path("hsgate-tests", ensure_exists=True) / name
     with FileLock(f"{venv}.lock"):
         if not (venv / "installed").exists():
             uv = [sys.executable, "-m", "uv", "--quiet"]
             subprocess.run([*uv, "venv", "--clear", "--python", os.path.realpath(sys.executable), venv], check=True)
             # Hindsight does not start with openai 3, which rejects its httpx.Timeout.
-            packages = [f"hindsight-api-slim[embedded-db]=={version}", "openai<3"]
+            packages = [f"hindsight-api-slim[{','.join(['embedded-db', *extras])}]=={version}", "openai<3"]
             subprocess.run([*uv, "pip", "install", "--python", venv, *packages], check=True)
             (venv / "installed").touch()
     return venv
@@ -44,8 +52,8 @@ OWN_DEFAULTS = OWN_BACKOFF | {
 
 
 class Rig:
-    def __init__(self, version=NEWEST, env=None):
-        self.version = version
+    def __init__(self, version=NEWEST, env=None, extras=()):
+        self.version, self._extras = version, extras
         self.port, self._model_port, self._database_port = free_port(), free_port(), free_port()
         self.url, self.model_url = f"http://127.0.0.1:{self.port}", f"http://127.0.0.1:{self._model_port}"
         self._database_url = f"postgresql://postgres:postgres@127.0.0.1:{self._database_port}/postgres"
@@ -54,7 +62,7 @@ class Rig:
         self._server = None
 
     def __enter__(self):
-        self._venv = install(self.version)
+        self._venv = install(self.version, self._extras)
         with ExitStack() as stack:
             self._data = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hindsight-")))
             self._start_database(stack)

@@ -21,6 +21,8 @@ class BankSettings:
     keeps_observations: bool = True
     consolidates_by_itself: bool | None = None
     """None where Hindsight does not say."""
+    label_tags: frozenset[str] = frozenset()
+    """The keys of the entity labels that extraction turns into tags, under any strategy."""
 
     @staticmethod
     def of(config_reply: Json) -> "BankSettings":
@@ -34,11 +36,20 @@ class BankSettings:
             blocks_secrets="block" in actions,
             keeps_observations=config.get("enable_observations") is not False,
             consolidates_by_itself=config.get("enable_auto_consolidation"),
+            label_tags=frozenset().union(
+                *map(_label_tags, [config, *(config.get("retain_strategies") or {}).values()])
+            ),
         )
 
 
 UNREADABLE = BankSettings(screens_secrets=True)
 """For a bank whose settings the gate has not been able to read."""
+
+
+def _label_tags(config: Json) -> set[str]:
+    labels = config.get("entity_labels") or []
+    groups = labels.get("attributes") or [] if isinstance(labels, dict) else labels
+    return {group["key"].lower() for group in groups if group.get("tag") and group.get("key")}
 
 
 def may_hold_secret(text: str) -> bool:

@@ -1,11 +1,15 @@
 """Hindsight's tag filters."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from hsgate.core.writes import Json
 
 TagFilter = Callable[[Collection[str]], bool]
+_Test = Callable[[set[str]], set[bool]]
+"""Gives the outcomes that are possible."""
+_ANOTHER_LABEL = "\0"
 
 
 def matches(wanted: Collection[str], how: str, tags: Collection[str]) -> bool:
@@ -13,28 +17,45 @@ def matches(wanted: Collection[str], how: str, tags: Collection[str]) -> bool:
     return _leaf(set(wanted), how, set(tags)) if wanted or how == "exact" else True
 
 
-def filter_of(request: Json) -> TagFilter | None:
-    """That of a recall or a reflect. None if only Hindsight can evaluate it."""
+def filter_of(request: Json, labels: Collection[str] = ()) -> TagFilter | None:
+    """That of a recall or a reflect. None if only Hindsight can evaluate it.
+
+    `labels` are the keys of the tags that extraction may add. Tags then pass only if they would whatever it adds.
+    """
     try:
         wanted, how = _texts(request.get("tags") or []), _match(request.get("tags_match", "any"))
-        groups = [_group(group) for group in request.get("tag_groups") or ()]
+        tests = [_group(group, labels) for group in request.get("tag_groups") or ()]
     except (ValueError, TypeError, RecursionError):
         return None
-    return lambda tags: matches(wanted, how, tags) and all(group(tags) for group in groups)
+    if wanted or how == "exact":
+        tests.append(partial(_outcomes, wanted, how, labels))
+    return lambda tags: all(test(set(tags)) == {True} for test in tests)
 
 
-def _group(group: Any) -> TagFilter:
+def is_label(tag: str, labels: Collection[str]) -> bool:
+    key, colon, _ = tag.partition(":")
+    return bool(colon) and key.lower() in labels
+
+
+def _group(group: Any, labels: Collection[str]) -> _Test:
     match group:
         case {"tags": wanted} if group.get("resolve", "exact") == "exact":
-            names, how = _texts(wanted), _match(group.get("match", "any_strict"))
-            return lambda tags: _leaf(names, how, set(tags))
+            return partial(_outcomes, _texts(wanted), _match(group.get("match", "any_strict")), labels)
         case {"and": list(parts), **others} | {"or": list(parts), **others} if parts and not others:
-            filters, combine = [_group(part) for part in parts], all if "and" in group else any
-            return lambda tags: combine(each(tags) for each in filters)
+            tests, combine = [_group(part, labels) for part in parts], all if "and" in group else any
+            return lambda tags: {combine(extreme(test(tags)) for test in tests) for extreme in (min, max)}
         case {"not": part, **others} if not others:
-            inner = _group(part)
-            return lambda tags: not inner(tags)
+            inner = _group(part, labels)
+            return lambda tags: {not outcome for outcome in inner(tags)}
     raise ValueError("a fuzzy or unknown group")
+
+
+def _outcomes(wanted: set[str], how: str, labels: Collection[str], tags: set[str]) -> set[bool]:
+    """Extraction may add no tag, the wanted ones, or another."""
+    added: list[set[str]] = [set()]
+    if labels:
+        added += [{tag for tag in wanted if is_label(tag, labels)}, {_ANOTHER_LABEL}]
+    return {_leaf(wanted, how, tags | more) for more in added}
 
 
 def _leaf(wanted: set[str], how: str, tags: set[str]) -> bool:

@@ -1,7 +1,7 @@
 """HTTP calls whose replies the gate reads."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -102,8 +102,12 @@ class HttpClient:
         timeout: float,
         headers: Iterable[tuple[str, str]] = (),
         body: bytes | IBodyProducer | None = None,
+        on_head: Callable[[Reply], None] | None = None,
     ) -> Reply:
-        """One deadline covers the request and the whole reply; treq's own ends with the headers."""
+        """One deadline covers the request and the whole reply; treq's own ends with the headers.
+
+        `on_head` is given the reply without its body, as soon as that much has come.
+        """
         sent = Headers()
         for name, value in headers:
             sent.addRawHeader(name, value.encode("latin-1"))
@@ -113,6 +117,8 @@ class HttpClient:
             agent, target = _AtOrigin(self._agent, origin), _ANY_ORIGIN + url[len(origin) :]
             # treq.request makes a client for each call, so no cookie passes from one caller to the next.
             response = await treq.request(method, target, headers=sent, data=body, agent=agent, allow_redirects=False)
+            if on_head:
+                on_head(Reply(response.code, b"", response.headers))
             return Reply(response.code, await response.content(), response.headers)
 
         # Twisted reports a cancelled request as a network error. A caller that cancels must get CancelledError.

@@ -10,6 +10,8 @@ from hsgate.hindsight.http import Reply
 
 LARGEST_MESSAGE = 4 << 20
 """Hindsight's MCP library refuses anything larger."""
+PING, PING_SECONDS = b": ping\r\n\r\n", 15
+_INTERNAL_ERROR = -32603
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +57,7 @@ class ToolCall:
 def result_of(reply: Reply) -> Json | None:
     """None for anything but a JSON-RPC result."""
     events = (line[5:] for line in reply.body.splitlines() if line.startswith(b"data:"))
-    for message in map(_loads, events if _is_stream(reply) else [reply.body]):
+    for message in map(_loads, events if is_stream(reply) else [reply.body]):
         if reply.ok and isinstance(message, dict) and isinstance(result := message.get("result"), dict):
             return result
     return None
@@ -81,7 +83,22 @@ def answer(call: ToolCall, like: Reply, value: Json, *, failed: bool = False) ->
         **({} if failed else {"structuredContent": {"result": text} if wrapped else value}),
     }
     message = json.dumps({"jsonrpc": "2.0", "id": call.id, "result": result}).encode()
-    return replace(like, body=b"event: message\r\ndata: %b\r\n\r\n" % message if _is_stream(like) else message)
+    return replace(like, body=_event(message) if is_stream(like) else message)
+
+
+def as_events(call: ToolCall, reply: Reply) -> bytes:
+    """Any reply to the call, for a stream that has already begun, and so can no longer carry its status."""
+    if is_stream(reply):
+        return reply.body
+    message = reply.json()
+    if "jsonrpc" not in message:
+        why = message.get("detail") or message.get("error") or f"HTTP {reply.status}"
+        message = {"jsonrpc": "2.0", "error": {"code": _INTERNAL_ERROR, "message": str(why)}}
+    return _event(json.dumps(message | {"id": call.id}).encode())
+
+
+def _event(message: bytes) -> bytes:
+    return b"event: message\r\ndata: %b\r\n\r\n" % message
 
 
 def _is_wrapped(result: Json) -> bool:
@@ -89,7 +106,7 @@ def _is_wrapped(result: Json) -> bool:
     return isinstance(content, dict) and list(content) == ["result"] and isinstance(content["result"], str)
 
 
-def _is_stream(reply: Reply) -> bool:
+def is_stream(reply: Reply) -> bool:
     return reply.headers.getRawHeaders(b"content-type", [b""])[0].startswith(b"text/event-stream")
 
 

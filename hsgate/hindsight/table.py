@@ -39,6 +39,8 @@ class Action(Enum):
     RETRY_OPERATION = auto()
     DELETE_OPERATION = auto()
     USE_DOCUMENT = auto()
+    GET_FACT = auto()
+    FACT_HISTORY = auto()
     USE_FACT = auto()
     TRANSFER = auto()
     CHANGE_BANK = auto()
@@ -54,7 +56,7 @@ class Action(Enum):
             return Handling.QUEUED
         if self in (Action.USE_DOCUMENT, Action.USE_FACT, Action.TRANSFER):
             return Handling.DELIVERED_FIRST
-        forwarded = (Action.CHANGE_BANK, Action.MCP, Action.OTHER)
+        forwarded = (Action.CHANGE_BANK, Action.FACT_HISTORY, Action.MCP, Action.OTHER)
         return Handling.FORWARDED if self in forwarded else Handling.OVERLAID
 
 
@@ -95,6 +97,8 @@ _ROUTES = {
     "DELETE ~/operations/{operation_id}": Entry(A.CANCEL_OPERATION),
     "POST ~/operations/{operation_id}/retry": Entry(A.RETRY_OPERATION, "retry"),
     "DELETE ~/operations/{operation_id}/delete": Entry(A.DELETE_OPERATION),
+    "GET ~/memories/{memory_id}": Entry(A.GET_FACT),
+    "GET ~/memories/{memory_id}/history": Entry(A.FACT_HISTORY),
     "PATCH ~/memories/{memory_id}": Entry(A.USE_FACT, "curation", changes_facts=True),
     "DELETE ~/memories/{memory_id}/observations": Entry(A.USE_FACT, "curation", changes_facts=True),
     "POST ~/clone": Entry(A.TRANSFER, "clone"),
@@ -122,7 +126,7 @@ _ROUTES = {
     **_forwarded("GET", "/health", "/health/ready", "/health/live", "/v1/default/banks", "/v1/bank-template-schema"),
     **_forwarded("GET", "/v1/default/chunks/{chunk_id}", "/v1/default/files/download/{key}"),
     **_forwarded("GET", "~/graph", "~/tags", "~/config", "~/export", "~/operations", "~/stats/memories-timeseries"),
-    **_forwarded("GET", "~/memories/list", "~/memories/{memory_id}", "~/memories/{memory_id}/history"),
+    **_forwarded("GET", "~/memories/list"),
     **_forwarded("GET", "~/entities", "~/entities/graph", "~/entities/{entity_id}", "~/observations/scopes"),
     **_forwarded("GET", "~/mental-models", "~/mental-models/{mental_model_id}/history"),
     **_forwarded("GET", "~/knowledge-base/tree", "~/knowledge-base/export", "~/knowledge-base/search"),
@@ -154,14 +158,13 @@ TOOLS = {
     "delete_bank": Entry(A.DELETE_BANK),
     "get_operation": Entry(A.GET_OPERATION),
     "cancel_operation": Entry(A.CANCEL_OPERATION),
+    "get_memory": Entry(A.GET_FACT),
     "update_memory": Entry(A.USE_FACT, "mcp", changes_facts=True),
     "invalidate_memory": Entry(A.USE_FACT, "mcp", changes_facts=True),
     "create_bank": Entry(A.CHANGE_BANK),
     "update_bank": Entry(A.CHANGE_BANK),
     **dict.fromkeys(["create_mental_model", "refresh_mental_model", "create_knowledge_page"], Entry(A.OTHER, "mcp")),
-    **dict.fromkeys(
-        ["list_banks", "get_bank", "list_operations", "list_tags", "list_memories", "get_memory"], _FORWARDED
-    ),
+    **dict.fromkeys(["list_banks", "get_bank", "list_operations", "list_tags", "list_memories"], _FORWARDED),
     **dict.fromkeys(["list_mental_models", "get_mental_model", "update_mental_model"], _FORWARDED),
     **dict.fromkeys(["delete_mental_model", "clear_mental_model"], _FORWARDED),
     **dict.fromkeys(["list_directives", "create_directive", "delete_directive"], _FORWARDED),

@@ -6,7 +6,6 @@ from hsgate.memory.documents import Documents
 from hsgate.memory.listing import Listing
 from hsgate.memory.operations import Operations
 from hsgate.memory.order import Order
-from hsgate.memory.recall import Recall
 from hsgate.memory.retains import Retains
 from hsgate.memory.uploads import Uploads
 
@@ -19,4 +18,3 @@ class Memory:
     listing: Listing
     operations: Operations
     order: Order
-    recall: Recall

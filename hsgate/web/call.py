@@ -58,4 +58,7 @@ class Call:
 
     async def send(self, headers: Iterable[tuple[str, str]], body: bytes | None) -> Reply:
         method, path = self.request.method.decode(), self.request.uri.decode("latin-1")
-        return await self.hindsight.call(method, path, headers, body, self.timeout)
+        return await self.hindsight.call(method, path, headers, body, self.timeout, self.on_head)
+
+    def on_head(self, head: Reply) -> None:
+        """Hindsight has begun to answer."""

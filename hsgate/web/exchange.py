@@ -113,6 +113,7 @@ def write_head(request: GateRequest, reply: Reply) -> None:
 
 def send(request: GateRequest, reply: Reply) -> None:
     if not request.gone:
-        write_head(request, reply)
+        if not request.startedWriting:
+            write_head(request, reply)
         request.write(reply.body)
         request.finish()

@@ -3,21 +3,27 @@
 import json
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+
+from twisted.internet.defer import CancelledError, Deferred
 
 from hsgate.core.errors import Refusal
 from hsgate.core.writes import Json
 from hsgate.hindsight import mcp
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.http import Refused, Reply
+from hsgate.hindsight.http import Refused, Reply, Unavailable
 from hsgate.hindsight.mcp import ToolCall
 from hsgate.hindsight.table import TOOLS, Action, Entry
 from hsgate.memory.bank import Memory
 from hsgate.memory.retains import Body
+from hsgate.recall import passages
+from hsgate.recall.answers import Recall, refusal_to_change
 from hsgate.telemetry.unpaced import Cause
 from hsgate.web.call import Call
-from hsgate.web.exchange import header, headers_to_ask_with, traceparent_of
+from hsgate.web.event_stream import EventStream
+from hsgate.web.exchange import header, headers_to_ask_with, reply_to_error, traceparent_of
 from hsgate.web.site import GateRequest
 
 _ABSENT = re.compile(r"(Document|Bank|Operation) .* not found", re.DOTALL)
@@ -34,6 +40,10 @@ class McpCall(Call):
     value: Json = field(default_factory=dict)
     """What the tool returned, when it was last forwarded."""
     listing: Reply | None = None
+    stream: EventStream = field(kw_only=True)
+
+    def on_head(self, head: Reply) -> None:
+        self.stream.follow(head)
 
     async def __call__(self) -> Json | None:
         reply = await self.forward()
@@ -47,6 +57,10 @@ class McpCall(Call):
     def answer(self, value: Json | None, status: int = 200) -> Reply | None:
         """A tool's result has no status of its own."""
         return self.reply if value is None or self.reply is None else mcp.answer(self.tool, self.reply, value)
+
+    async def ask_for_a_head(self, new_id: Callable[[], str]) -> None:
+        with suppress(Refusal, Unavailable):  # The call itself will meet the same.
+            await self.is_allowed(new_id)
 
     async def is_allowed(self, new_id: Callable[[], str]) -> bool:
         """Whether Hindsight would run the tool. Its list of tools shows that, with no side effect."""
@@ -85,6 +99,7 @@ class Mcp:
     """A handler that returns None leaves the request to the proxy."""
 
     memory: Memory
+    recall: Recall
     banks: Banks
     new_id: Callable[[], str]
 
@@ -99,6 +114,7 @@ class Mcp:
             Action.DELETE_BANK: self._delete_bank,
             Action.GET_OPERATION: self._get_operation,
             Action.CANCEL_OPERATION: self._cancel_operation,
+            Action.GET_FACT: self._get_fact,
             Action.USE_FACT: self._use_fact,
             Action.RECALL: self._recall,
             Action.REFLECT: self._reflect,
@@ -109,16 +125,34 @@ class Mcp:
         return action in self._handlers or self.memory.documents.any_revoked
 
     async def answer(self, call: McpCall) -> Reply | None:
+        """If the call has had to wait, its stream has begun, and the answer goes there."""
+        call.stream.begin(lambda: Deferred.fromCoroutine(call.ask_for_a_head(self.new_id)))
+        try:
+            reply = await self._answer(call)
+            if reply is None and call.stream.is_open:
+                reply = await call.forward()
+        except Exception as error:
+            if isinstance(error, CancelledError) or not call.stream.is_open:
+                raise
+            reply = reply_to_error(error)
+        finally:
+            call.stream.end()
+        return replace(reply, body=mcp.as_events(call.tool, reply)) if reply and call.stream.is_open else reply
+
+    async def _answer(self, call: McpCall) -> Reply | None:
         action, call.body = call.request.target.action, call.request.body()
         queued = self.memory.order.anything_queued
-        if not (queued or action in _EVEN_WITH_NOTHING_QUEUED):
+        names_a_passage = action in (Action.GET_FACT, Action.USE_FACT) and bool(passages.document_of(call.name))
+        if not (queued or names_a_passage or action in _EVEN_WITH_NOTHING_QUEUED):
             return None
-        # Before anything is queued or made due, Hindsight must have shown that it would run the tool.
-        acts = action is Action.RETAIN or (queued and action in _MAY_DELIVER)
+        # Before anything is queued, made due or shown, Hindsight must have shown that it would run the tool.
+        acts = action is Action.RETAIN or names_a_passage or (queued and action in _MAY_DELIVER)
         if acts and not await call.is_allowed(self.new_id):
             call.request.target = replace(call.request.target, entry=Entry(Action.OTHER))
             return None
         try:
+            if names_a_passage and action is Action.USE_FACT:
+                raise refusal_to_change(call.name)
             cause = Cause.MCP_BANK if not call.bank else None if await self._works_on_rest(call) else Cause.MCP_KEY
             return await (self._deliver_first(call, cause) if cause else self._handlers.get(action, self._other)(call))
         except Refusal as refusal:
@@ -210,20 +244,26 @@ class Mcp:
             return call.answer({"error": f"Operation validation failed: {refusal.detail}"})
         return call.answer(done and done | {"bank_id": call.bank})
 
+    async def _get_fact(self, call: McpCall) -> Reply | None:
+        if not (call.listing and passages.document_of(call.name)):
+            return await self._other(call)
+        passage = await self.recall.passage(call.caller, call.bank, call.name, "type")
+        like = await call.forward()  # Hindsight's error for this id shows how the tool frames its result.
+        return mcp.answer(call.tool, like, passage)
+
     async def _use_fact(self, call: McpCall) -> Reply | None:
         await self.memory.order.deliver_for_fact(call.caller, call.bank, call.name)
         return await self._other(call)
 
     async def _recall(self, call: McpCall) -> Reply | None:
         question = _question(call.tool)
-        return call.answer_recall(await self.memory.recall.answer(call.caller, call.bank, question, call, "fact_type"))
+        return call.answer_recall(await self.recall.answer(call.caller, call.bank, question, call, "fact_type"))
 
     async def _reflect(self, call: McpCall) -> Reply | None:
         await self._other(call)
-        if not (context := await self.memory.recall.context(call.caller, call.bank, _question(call.tool))):
-            return None
-        call.body = call.tool.with_arguments(context=context)
-        return await call.forward()
+        if context := await self.recall.context(call.caller, call.bank, _question(call.tool)):
+            call.request.replace_body(call.tool.with_arguments(context=context))
+        return None
 
     async def _stats(self, call: McpCall) -> Reply | None:
         return call.answer(await self.memory.operations.stats(call.caller, call.bank, call))

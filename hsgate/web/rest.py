@@ -16,6 +16,8 @@ from hsgate.hindsight.table import Action
 from hsgate.memory import Forward
 from hsgate.memory.bank import Memory
 from hsgate.memory.retains import Body, Offload
+from hsgate.recall import passages
+from hsgate.recall.answers import Recall, refusal_to_change
 from hsgate.telemetry.unpaced import Cause
 from hsgate.web.call import Call
 from hsgate.web.exchange import header, headers_to_ask_with, json_reply, query_of, read_form, traceparent_of
@@ -31,6 +33,7 @@ class Rest:
     """A handler that returns None leaves the request to the proxy."""
 
     memory: Memory
+    recall: Recall
     server: ServerInfo
     offload: Offload
 
@@ -51,6 +54,8 @@ class Rest:
             Action.RETRY_OPERATION: partial(self._by_id, operations.retry),
             Action.DELETE_OPERATION: partial(self._by_id, operations.delete),
             Action.USE_DOCUMENT: self._use_document,
+            Action.GET_FACT: self._get_fact,
+            Action.FACT_HISTORY: self._fact_history,
             Action.USE_FACT: self._use_fact,
             Action.TRANSFER: self._transfer,
             Action.RECALL: self._recall,
@@ -140,7 +145,19 @@ class Rest:
         await self.memory.order.deliver(call.caller, call.bank, [call.name])
         return await self._other(call)
 
+    async def _get_fact(self, call: Call) -> Reply | None:
+        if passages.document_of(call.name):
+            return call.answer(await self.recall.passage(call.caller, call.bank, call.name, "type"))
+        return await self._other(call)
+
+    async def _fact_history(self, call: Call) -> Reply | None:
+        if passages.document_of(call.name):
+            raise refusal_to_change(call.name)
+        return await self._other(call)
+
     async def _use_fact(self, call: Call) -> Reply | None:
+        if passages.document_of(call.name):
+            raise refusal_to_change(call.name)
         await self.memory.order.deliver_for_fact(call.caller, call.bank, call.name)
         return await self._other(call)
 
@@ -157,19 +174,18 @@ class Rest:
         if not (question := self._question(call)):
             return await self._other(call)
         call.body = call.request.body()
-        return call.answer_recall(await self.memory.recall.answer(call.caller, call.bank, question, call, "type"))
+        return call.answer_recall(await self.recall.answer(call.caller, call.bank, question, call, "type"))
 
     async def _reflect(self, call: Call) -> Reply | None:
         await self._other(call)
         request = self._question(call)
-        if not (request and (context := await self.memory.recall.context(call.caller, call.bank, request))):
-            return None
-        call.body = json.dumps(request | {"context": context}).encode()
-        return await call.forward()
+        if request and (context := await self.recall.context(call.caller, call.bank, request)):
+            call.request.replace_body(json.dumps(request | {"context": context}).encode())
+        return None
 
     def _question(self, call: Call) -> Json | None:
         """The body of a recall or reflect, if the queue may have something to add."""
-        if not self.memory.recall.may_find(call.caller) or call.request.size > _LARGEST_QUESTION:
+        if not self.recall.may_find(call.caller) or call.request.size > _LARGEST_QUESTION:
             return None
         with suppress(ValueError, RecursionError):
             return request if isinstance(request := json.loads(call.request.body()), dict) else None

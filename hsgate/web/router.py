@@ -24,6 +24,7 @@ from hsgate.telemetry.metrics import Metrics
 from hsgate.telemetry.refusals import Refusals
 from hsgate.telemetry.unpaced import Unpaced
 from hsgate.web.call import Call
+from hsgate.web.event_stream import EventStream
 from hsgate.web.exchange import credentials_of, json_reply, reply_to_error, send
 from hsgate.web.mcp import Mcp, McpCall, read_call
 from hsgate.web.proxy import Proxy
@@ -89,7 +90,10 @@ class Router:
             return
         parts = (request, self._caller(request), self.hindsight, self.settings().proxy_timeout_seconds)
         gone = request.notifyFinish()
-        answering = self.mcp.answer(McpCall(*parts, tool=tool)) if tool else self.rest.answer(Call(*parts))
+        if tool:
+            answering = self.mcp.answer(McpCall(*parts, tool=tool, stream=EventStream(request, self.clock)))
+        else:
+            answering = self.rest.answer(Call(*parts))
         sending = Deferred.fromCoroutine(self._send(request, answering))
         # A read ends when its client leaves. A change goes on: one that reached Hindsight must reach the queue.
         read = request.method == b"GET" or action in _ONLY_READ or action.handling is Handling.DELIVERED_FIRST

@@ -102,6 +102,10 @@ class GateRequest(server.Request):
         self.content.seek(0)
         return bytes(self.content.read())
 
+    def replace_body(self, body: bytes) -> None:
+        self.content.close()
+        self.content = BytesIO(body)
+
     def _refuse_size(self) -> None:
         self._refuse(413, f"The body is larger than hsgate's limit of {self._limit} bytes.")
 

@@ -1,6 +1,7 @@
 """Queued recall, with real Hindsight as the judge of filters."""
 
 import random
+from urllib.parse import quote
 
 from testkit.bank import SECRET, defense
 from testkit.mcp import Mcp
@@ -84,3 +85,101 @@ def test_passages_reach_reflects_prompt(server, bank):
         assert reflect()["text"]
         prompt = server.calls("reflect")[0]["tail"]
         assert [words in prompt for words in ("own context", "on the roof", "in secret")] == [True, True, False]
+
+
+def recalled(bank, query, **request):
+    answer = bank.call("POST", "/memories/recall", json={"query": query, **request}).raise_for_status().json()
+    return sorted(result["text"] for result in answer["results"] if "queued" not in result)
+
+
+def deliver(gate, bank, **documents):
+    """Each paragraph becomes a fact."""
+    bank.configure(retain_extraction_mode="chunks", retain_chunk_size=40, enable_auto_consolidation=False)
+    for name, text in documents.items():
+        bank.submit(name, text, tags=["shared"])
+    gate.drain()
+
+
+CODE, RED, BEES = "The door code is 4711 for now.", "The door was painted red in May.", "The bees are behind the door."
+
+
+@both_releases
+def test_a_queued_replace_takes_the_facts_that_the_drain_will_take_and_no_others(gate, bank):
+    deliver(gate, bank, note=f"{CODE}\n\n{RED}", other=BEES)
+    bank.submit("note", f"Something new comes first here.\n\n{CODE}\n\n{RED}", tags=["shared"])
+    assert recalled(bank, "door") == [BEES, CODE, RED]
+    bank.submit("note", RED, tags=["shared"])
+    with_chunks = bank.call("POST", "/memories/recall", json={"query": "door", "include": {"chunks": {}}})
+    assert "4711" not in with_chunks.text + str(Mcp(bank)("recall", query="door"))
+    assert len(with_chunks.json()["chunks"]) == 2
+    before = recalled(bank, "door")
+    gate.drain()
+    assert before == recalled(bank, "door") == [BEES, RED]
+
+
+@both_releases
+def test_stored_facts_are_filtered_by_the_tags_that_they_will_have(gate, bank):
+    deliver(gate, bank, replaced=CODE, appended=RED, untouched=BEES)
+    bank.submit("replaced", CODE, tags=["alice-only"])
+    bank.append("appended", "More", tags=["alice-only"])
+    filters = [{"tags": ["shared"], "tags_match": "any_strict"}, {"tag_groups": [{"not": {"tags": ["alice-only"]}}]}]
+    assert [recalled(bank, "door", **each) for each in filters] == [[BEES], [BEES]]
+    unfiltered = bank.call("POST", "/memories/recall", json={"query": "door"}).json()["results"]
+    tags = {result["document_id"]: result["tags"] for result in unfiltered}
+    assert tags == {"replaced": ["alice-only"], "appended": ["alice-only"], "untouched": ["shared"]}
+    gate.drain()
+    assert [recalled(bank, "door", **each) for each in filters] == [[BEES], [BEES]]
+
+
+@both_releases
+def test_a_passages_id_gives_the_passage_or_says_how_to_forget_it(gate, bank):
+    bank.submit("Home/bees.md", "Alice keeps bees")
+    (passage,) = bank.call("POST", "/memories/recall", json={"query": "Alice"}).json()["results"]
+    path, single, multi = f"/memories/{quote(passage['id'])}", Mcp(bank), Mcp(bank, "/mcp", x_bank_id=bank.name)
+    got = [bank.call("GET", path).json(), *(mcp("get_memory", memory_id=passage["id"]) for mcp in (single, multi))]
+    assert [(each["text"], each["document_id"]) for each in got] == [("Alice keeps bees", "Home/bees.md")] * 3
+
+    def errors():
+        replies = [
+            bank.call("PATCH", path, json={"state": "invalidated"}),
+            bank.call("DELETE", f"{path}/observations"),
+            bank.call("GET", f"{path}/history"),
+        ]
+        assert [reply.status_code for reply in replies] == [409] * 3
+        return [*(reply.text for reply in replies), single("invalidate_memory", memory_id=passage["id"])]
+
+    said = errors()
+    assert gate.admin("tally")["writes"] == 1
+    gate.drain()
+    said += [*errors(), bank.call("GET", path).text, single("get_memory", memory_id=passage["id"])]
+    assert [text for text in said if "'Home/bees.md'. To forget it, delete that document" not in text] == []
+
+
+def streamed(mcp, tool, **arguments):
+    """The reply to a call, with its body yet to be read."""
+    message = {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": {"name": tool, "arguments": arguments}}
+    return mcp.http.stream("POST", mcp.path, json=message, headers=mcp.headers)
+
+
+def test_an_mcp_reflect_with_a_passage_has_its_headers_and_pings_while_the_model_works(server, bank):
+    bank.submit("d", "Alice keeps bees on the roof")
+    server.control(delay=17)
+    with streamed(Mcp(bank), "reflect", query="Who keeps bees?") as reply:
+        lines = reply.iter_lines()
+        assert next(lines).startswith(": ping")
+        (call,) = server.calls("reflect")
+        assert (call["end"], "on the roof" in call["tail"]) == (None, True)
+        server.control(delay=0)
+        assert "An answer" in "".join(lines)
+
+
+def test_an_mcp_call_that_waits_for_a_delivery_streams_meanwhile(server, gate, bank):
+    bank.consolidates_by_itself(False)
+    bank.upload(b"Alice keeps bees", document_id="d").raise_for_status()
+    server.control(delay=17)
+    with streamed(Mcp(bank), "get_document", document_id="d") as reply:
+        assert reply.headers["content-type"] == "text/event-stream"
+        assert [call for call in server.calls() if call["end"]] == []
+        lines = reply.iter_lines()
+        assert (next(lines), [call["end"] for call in server.calls("extraction")]) == (": ping", [None])
+        assert "Alice keeps bees" in "".join(lines)

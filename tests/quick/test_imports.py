@@ -5,7 +5,7 @@ import ast
 from testkit.processes import ROOT
 
 LAYERS = [
-    *("core", "clock", "config", "telemetry", "store", "hindsight", "drain", "memory", "web"),
+    *("core", "clock", "config", "telemetry", "store", "hindsight", "drain", "memory", "recall", "web"),
     *("maintenance", "app", "systemd", "service", "world", "tap", "cli"),
 ]
 IMPURE = {"twisted", "treq", "klein", "sqlite3", "time", "os", "pathlib", "random", "socket"}

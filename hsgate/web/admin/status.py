@@ -18,14 +18,16 @@ from hsgate.drain.loop import Drain
 from hsgate.drain.scheduler import Scheduler
 from hsgate.drain.stuck import Stuck
 from hsgate.hindsight.server_info import ServerInfo
-from hsgate.store import history, no_facts, plan, reports, search
+from hsgate.recall.search import Search
+from hsgate.recall.searchable import SEARCHABLE_BYTES
+from hsgate.store import history, no_facts, plan, reports
 from hsgate.store.database import Database
 from hsgate.telemetry.refusals import Refusals
 from hsgate.telemetry.unpaced import Unpaced
 
 _BANKS_SHOWN = 50
 _COUNTS_SHOWN = ("documents", "writes", "inflight", "set_aside", "consolidations")
-_PARTLY_SEARCHED = f"Only the newest {search.SEARCHABLE_BYTES / 1e6:g} MB of the queued text is searched."
+_PARTLY_SEARCHED = f"Only the newest {SEARCHABLE_BYTES / 1e6:g} MB of a bank's queued text is searched."
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,19 +61,20 @@ class Status:
     server: ServerInfo
     refusals: Refusals
     unpaced: Unpaced
+    search: Search
     settings: Callable[[], Settings]
 
     async def report(self, *, with_names: bool) -> Json:
         """Without names, it holds nothing that says whose memories are queued."""
         await self.server.refresh_health()
-        counts, savings, text_bytes, periods = await self.database.read(
-            lambda db: (reports.counts(db), reports.savings(db), search.text_bytes(db), history.periods(db, 1))
+        counts, savings, periods = await self.database.read(
+            lambda db: (reports.counts(db), reports.savings(db), history.periods(db, 1))
         )
         situation, stuck, last = await self.drain.situation(), await self.stuck.report(), next(iter(periods), None)
         activity, say, stamp = await self.activity(situation), self.sentences(situation), self.drain.clock.stamp
         prospect, wait = await self._prospect(activity, counts, situation), activity.wait
         problems = await self._problems(counts, len(stuck), last)
-        exceeded = self.settings().recall_queued and text_bytes > search.SEARCHABLE_BYTES
+        exceeded = self.settings().recall_queued and self.search.any_full
         report: Json = {
             "verdict": asdict(problems[0] if problems else health.HEALTHY),
             "problems": [asdict(problem) for problem in problems],
@@ -86,7 +89,7 @@ class Status:
             "counts": {key: getattr(counts, key) for key in _COUNTS_SHOWN} | {"bytes": counts.size},
             "oldest_write_at": stamp(counts.oldest_at),
             "savings": savings,
-            "searchable": {"limit_bytes": search.SEARCHABLE_BYTES, "exceeded": exceeded},
+            "searchable": {"limit_bytes": SEARCHABLE_BYTES, "exceeded": exceeded},
             "unpaced": self.unpaced.report(),
         }
         lines: list[tuple[str, object]] = [

@@ -6,24 +6,16 @@ import random
 
 import pytest
 import toktok
-from hypothesis import given
-from hypothesis import strategies as st
+from twisted.internet.defer import Deferred, succeed
+from twisted.internet.task import deferLater
 
-from hsgate.core.passages import lines_of
 from hsgate.core.times import iso
-from hsgate.store import search
-from tests.support.harness import Harness
+from hsgate.recall import transcripts
+from tests.quick.recall.asking import found, recall
+from tests.support.harness import Harness, Response
 
 
-def recall(h, query, key=None, **request):
-    return h.bank("POST", "/memories/recall", {"query": query, **request}, key=key)
-
-
-def found(h, query, **request):
-    return [result["text"] for result in recall(h, query, **request).json()["results"] if result.get("queued")]
-
-
-def test_a_passage_is_an_ordinary_result_that_comes_first(h):
+def test_a_passage_is_an_ordinary_result(h):
     h.replace("old", "a stored fact")
     h.flush()
     h.replace("d", "Alice keeps bees", tags=["t"], context="chat", metadata={"k": "v"})
@@ -47,7 +39,7 @@ def test_a_passage_is_an_ordinary_result_that_comes_first(h):
     ("request_", "settings"),
     [
         ({"query": "wasps"}, {}),
-        ({"query": "what is the"}, {}),
+        ({"query": "what is the ..."}, {}),
         ({"tag_groups": [{"tags": ["t"], "resolve": "fuzzy"}]}, {}),
         ({"tag_groups": [{"near": "t"}]}, {}),
         ({"min_scores": {"semantic": 0.5}}, {}),
@@ -60,33 +52,6 @@ def test_with_nothing_to_add_the_reply_is_hindsights(request_, settings):
     h.replace("d", "what is the matter with the bees", tags=["t"])
     answer = recall(h, **{"query": "bees"} | request_)
     assert (answer.body, "x-hindsight-gate-queued" in answer.headers) == (b'{"results": []}', False)
-
-
-TURNS = [
-    {"role": "user", "content": 'I keep "bees"\nin Köln'},
-    {"role": "assistant", "content": [{"type": "text", "text": "Good"}]},
-]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        json.dumps(TURNS),
-        json.dumps([TURNS]),
-        "\n".join(map(json.dumps, TURNS)),
-        json.dumps({"messages": TURNS}, indent=2),
-    ],
-)
-def test_a_conversation_reads_as_prose(text):
-    assert list(lines_of(text)) == ['user: I keep "bees"', "user: in Köln", "assistant: Good"]
-
-
-@given(
-    st.text()
-    | st.recursive(st.text(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner)).map(json.dumps)
-)
-def test_any_text_gives_lines_that_fit_a_passage(text):
-    assert all(0 < len(line.encode().decode()) <= 600 for line in lines_of(text * 3 + "\n" + text))
 
 
 def test_only_the_present_text_is_found():
@@ -115,45 +80,26 @@ def test_only_the_present_text_is_found():
 
 
 def test_a_patch_and_a_later_append_move_the_wall(h):
-    h.append("d", "bees", tags=["public"])
-    assert found(h, "bees", tags=["public"]) == ["bees"]
+    h.append("d", "my bees", tags=["public"])
+    assert found(h, "bees", tags=["public"]) == ["my bees"]
     h.document("PATCH", "d", {"tags": ["private"]})
     assert found(h, "bees", tags=["public"]) == []
     h.append("d", "honey", tags=["public"])
-    assert found(h, "bees", tags=["public"]) == ["bees\nhoney"]
+    assert found(h, "bees", tags=["public"]) == ["my bees\nhoney"]
 
 
 def test_a_search_that_fails_does_not_fail_the_recall(h, log, monkeypatch):
-    h.replace("d", "bees")
-    monkeypatch.setattr(search, "lines_of", lambda _: 1 / 0)
+    h.replace("d", "my bees")
+    monkeypatch.setattr(transcripts, "lines_of", lambda _: 1 / 0)
     assert recall(h, "bees").json() == {"results": []}
     assert [line.split()[0] for line in log if "error" in line] == ["event=search_error"]
     log.clear()
     monkeypatch.undo()
-    assert found(h, "bees") == ["bees"]
-
-
-@pytest.mark.parametrize(
-    ("text", "query"),
-    [
-        ("Alice keeps bees", 'NOT "bees* OR (col:x) NEAR/3 ^ -{a b} \\ \x00 \ud800'),
-        ("Alice keeps bees", "Please help with the following task. " * 21 + "Who has bees?"),
-        ("我姐姐在屋顶上养蜜蜂。", "谁养蜜蜂"),
-        ("私は猫が好きです", "猫"),
-        ("พี่สาวเลี้ยงผึ้งบนหลังคา", "ใครเลี้ยงผึ้ง"),
-        ("언니는 지붕에서 꿀벌을 키웁니다", "꿀벌"),
-        ("मेरी बहन मधुमक्खी पालती है", "मधुमक्खी"),
-        ("Café in Köln", "koln"),
-    ],
-)
-def test_any_query_is_text_in_any_script(h, text, query):
-    h.replace("d", text)
-    h.replace("e", "something else, 别的东西")
-    assert found(h, query) == [text]
+    assert found(h, "bees") == ["my bees"]
 
 
 @pytest.mark.parametrize("script", ["prose", "chinese", "base64"])
-@pytest.mark.parametrize(("stored", "max_tokens"), [(0, 1024), (8, 1024), (60, 1024), (60, 90)])
+@pytest.mark.parametrize(("stored", "max_tokens"), [(0, 1024), (8, 1024), (60, 1024), (60, 150)])
 def test_the_whole_answer_stays_within_max_tokens(h, script, stored, max_tokens):
     chance = random.Random(0)
     line = {
@@ -173,10 +119,51 @@ def test_the_whole_answer_stays_within_max_tokens(h, script, stored, max_tokens)
         assert (sum("queued" not in result for result in results), queued > max_tokens / 3) == (stored, True)
 
 
-def test_the_newest_text_is_searchable_and_status_says_when_there_is_more(h, monkeypatch):
-    monkeypatch.setattr(search, "SEARCHABLE_BYTES", 1000)
-    for number in range(20):
-        h.replace(f"d{number}", f"bees {number} " + "x" * 100)
-        assert f"bees {number} " in str(found(h, str(number)))
-    assert sorted(int(text.split()[1]) for text in found(h, "bees")) == [14, 15, 16, 17, 18, 19]
-    assert h.admin("status")["searchable"]["exceeded"]
+@pytest.mark.parametrize(
+    ("filters", "is_shown"),
+    [
+        ({}, True),
+        ({"tags": ["mine"]}, True),
+        ({"tags": ["mine"], "tags_match": "exact"}, False),
+        ({"tag_groups": [{"not": {"tags": ["theirs"]}}]}, True),
+        ({"tag_groups": [{"not": {"tags": ["topic:health"]}}]}, False),
+        ({"tag_groups": [{"not": {"tags": ["mood:sad"]}}]}, False),
+        ({"tag_groups": [{"not": {"tags": ["place:home"]}}]}, True),
+        ({"tag_groups": [{"or": [{"tags": ["topic:health"]}, {"tags": ["mine"]}]}]}, True),
+    ],
+)
+def test_a_passage_is_shown_only_if_no_label_that_extraction_may_add_would_hide_it(h, filters, is_shown):
+    h.hindsight.configs["b"] = {
+        "entity_labels": [{"key": "Topic", "tag": True}, {"key": "place"}],
+        "retain_strategies": {"diary": {"entity_labels": {"attributes": [{"key": "mood", "tag": True}]}}},
+    }
+    h.replace("d", "my bees", tags=["mine"])
+    assert bool(found(h, "bees", **filters)) == is_shown
+
+
+def test_another_key_cannot_read_a_passage_by_its_id():
+    h = Harness(keys={"k", "other"})
+    h.replace("d", "my bees", key="k")
+    h.replace("e", "wasps", key="other")
+    (passage,) = recall(h, "bees", key="k").json()["results"]
+    answers = [h.bank("GET", f"/memories/{passage['id']}", key=key) for key in ("k", "other", "wrong")]
+    assert [(each.status, b"my bees" in each.body) for each in answers] == [(200, True), (404, False), (401, False)]
+
+
+def test_an_mcp_call_that_waits_before_hindsight_has_seen_it_gets_headers_and_pings(h):
+    def mcp(_):
+        return succeed(Response(200, next(replies), {"content-type": ["text/event-stream"]}))
+
+    results = [{"tools": [{"name": "recall"}]}, {"structuredContent": {"results": []}}]
+    replies = (b"data: %b\r\n\r\n" % json.dumps({"jsonrpc": "2.0", "result": each}).encode() for each in results)
+    h.wire.pages["/mcp/b/"] = mcp
+    h.replace("d", "my bees")
+    scan = h.gate.database.scan
+    h.gate.database.scan = lambda *args: deferLater(h.clock, 40, lambda: Deferred.fromCoroutine(scan(*args)))
+    call = {"name": "recall", "arguments": {"query": "bees"}}
+    answer = h.begin("POST", "/mcp/b/", {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": call})
+    assert h.run(2, until=answer.ready)
+    h.run(60)
+    whole = answer()
+    assert (whole.headers["content-type"], whole.body.count(b": ping")) == ("text/event-stream", 2)
+    assert b"my bees" in whole.body

@@ -1,0 +1,117 @@
+"""What queued recall costs an agent and what it gives, on real Hindsight with real embeddings.
+
+PROMPTS is the path of a JSON file with `facts`, each a long-term `fact` and a `question` that it answers, and
+`long_prompts` and `fillers`, which nothing that is queued bears on. The day's chat is LOCOMO's first conversation.
+"""
+
+import ast
+import importlib
+import inspect
+import json
+import re
+from itertools import cycle, product
+from statistics import mean
+
+import yaml
+
+from bench.common import HERE, hsgate, scratch, table
+from testkit.bank import Bank
+from testkit.rig import REAL_EMBEDDINGS, Rig
+
+CASES = yaml.safe_load((HERE / "recall_cases.yaml").read_text())
+MODULES = ["argparse", "logging.handlers", "http.client", "smtplib", "tarfile", "configparser", "asyncio.base_events"]
+
+
+def other_facts():
+    for (number, person), statement in product(enumerate(CASES["people"]), CASES["statements"]):
+        before, choices, after = re.split(r"[{}]", statement)
+        yield f"The user's {person} {before}{choices.split(', ')[number % 5]}{after}"
+
+
+def coding_turns(module):
+    """A session about a module of Python's: a question on each function, a look at its source, and its docstring."""
+    source = inspect.getsource(importlib.import_module(module))
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef) and (explanation := ast.get_docstring(node)):
+            call = {"type": "tool_use", "name": "Read", "input": {"file_path": f"{module}.py", "offset": node.lineno}}
+            output = {"type": "tool_result", "content": "\n".join(source.splitlines()[node.lineno - 1 :][:25])}
+            yield [
+                {"role": "user", "content": f"What does {node.name} do, and can we simplify it?"},
+                {"role": "assistant", "content": [call]},
+                {"role": "user", "content": [output]},
+                {"role": "assistant", "content": " ".join(explanation.split())},
+            ]
+
+
+def day(conversation, told):
+    """Each document's turns. What is `told` is said in passing, all through the chat."""
+    documents = {f"session-{number}": list(coding_turns(module)) for number, module in enumerate(MODULES)}
+    chat = [
+        [{"role": role, "content": turn["text"]}]
+        for role, turn in zip(cycle(["user", "assistant"]), (t for each in conversation["sessions"] for t in each))
+    ]
+    asides = [*told, *CASES["small_talk"]]
+    for number, text in enumerate(asides):
+        chat.insert(number * len(chat) // len(asides), [{"role": "user", "content": text}])
+    return documents | {"chat": chat}
+
+
+def store(bank, facts):
+    bank.configure(retain_extraction_mode="chunks", enable_auto_consolidation=False)  # Each text becomes its own fact.
+    items = [{"content": fact, "document_id": f"fact-{number}"} for number, fact in enumerate(facts)]
+    for start in range(0, len(items), 40):
+        bank.retain(*items[start : start + 40], **{"async": False}).raise_for_status()
+
+
+def queue(bank, documents):
+    for name, turns in documents.items():
+        for turn in turns:
+            bank.append(name, json.dumps(turn, ensure_ascii=False), context="conversation")
+
+
+def recall(bank, query):
+    return bank.call("POST", "/memories/recall", json={"query": query, "max_tokens": 1024}).json()["results"]
+
+
+def found(bank, cases, first=None):
+    return sum(any(text in result["text"] for result in recall(bank, query)[:first]) for text, query in cases)
+
+
+def in_long_prompts(long_prompts):
+    """Half are the goal of a template, and half an aside in the middle of another request."""
+    for number, ((told, aside), prompt) in enumerate(zip(CASES["topics"], cycle(long_prompts))):
+        first, _, rest = prompt.partition(". ")
+        yield told, CASES["template"].format(aside) if number % 2 else f"{first}. {aside} {rest}"
+
+
+def measure(direct, gated, prompts):
+    facts = [(each["fact"], each["question"]) for each in prompts["facts"]]
+    unrelated = [question for _, question in facts] + prompts["long_prompts"] + prompts["fillers"] + CASES["unrelated"]
+    topics = list(in_long_prompts(prompts["long_prompts"]))
+
+    def against_direct(first):
+        through, alone = found(gated, facts, first), found(direct, facts, first)
+        return f"{through / alone:.2f}", f"{through} and {alone} of {len(facts)}"
+
+    def share(hits):
+        return f"{mean(hits):.0%}", f"{sum(hits)} of {len(hits)}"
+
+    given_a_passage = [any("queued" in result for result in recall(gated, prompt)) for prompt in unrelated]
+    return [
+        ("The right long-term fact is first, ÷ direct", *against_direct(1)),
+        ("It is in the first three, ÷ direct", *against_direct(3)),
+        ("Unrelated prompts that get any passage", *share(given_a_passage)),
+        ("Facts told today that are in the first three", *share([found(gated, [case], 3) for case in CASES["today"]])),
+        ("Today's topic inside a long prompt is found", *share([found(gated, [case]) for case in topics])),
+    ]
+
+
+def main(prompts, conversation):
+    with Rig(env=REAL_EMBEDDINGS, extras=["local-onnx"]) as rig, scratch() as folder, hsgate(folder, rig.url) as gate:
+        direct = Bank(rig.http)
+        long_term = [*(each["fact"] for each in prompts["facts"]), *other_facts()]
+        store(direct, long_term)
+        documents = day(conversation, [told for told, _ in CASES["today"] + CASES["topics"]])
+        queue(direct.on(gate), documents)
+        title = f"{len(long_term)} facts stored, and {len(json.dumps(documents)) / 1000:.0f} KB queued"
+        table(title, ["Measure", "Result", "Cases"], measure(direct, direct.on(gate), prompts))

@@ -1,0 +1,1 @@
+"""Recall and reflect over what is still queued. It matches words, and needs no model."""

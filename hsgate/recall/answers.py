@@ -1,0 +1,184 @@
+"""Adding the queue to the answer of a recall, to the context of a reflect, and to a request for a passage.
+
+The queue is searched before Hindsight is asked, so a write that is delivered meanwhile is in one or both.
+Nothing that is found may be shown unless Hindsight then accepts the request.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from sqlite3 import Connection
+from typing import TypeVar
+
+from twisted.internet.defer import CancelledError
+
+from hsgate.clock import Clock
+from hsgate.config.settings import Settings
+from hsgate.core import tags
+from hsgate.core.bank_settings import BankSettings
+from hsgate.core.callers import Caller
+from hsgate.core.errors import Refusal, StoreUnavailable
+from hsgate.core.writes import Json
+from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.client import Hindsight
+from hsgate.hindsight.http import Refused, Unavailable
+from hsgate.memory import Forward
+from hsgate.memory.documents import Documents
+from hsgate.recall import passages, queued, ranking
+from hsgate.recall.frequencies import Frequencies
+from hsgate.recall.passages import Passage
+from hsgate.recall.query import Query
+from hsgate.recall.ranking import CountTokens, Match
+from hsgate.recall.search import Search
+from hsgate.recall.searchable import Searchable
+from hsgate.recall.stale import StaleFacts, facts_in
+from hsgate.store.database import Database
+from hsgate.telemetry import logs
+
+T = TypeVar("T")
+REFLECT_TOKENS = 1024
+_TOKENS_PER_CANDIDATE = 32  # Most passages have over a hundred, so this leaves enough to choose from.
+_FEWEST_CANDIDATES, _MOST_CANDIDATES = 20, 1000
+_INTRODUCTION = "Recent notes and conversation that are not yet among the stored memories:"
+
+
+@dataclass(frozen=True, slots=True)
+class _Bank:
+    id: str
+    settings: BankSettings
+
+
+@dataclass(frozen=True, slots=True)
+class _Found:
+    query: Query
+    matches: list[Match]
+    max_tokens: int
+    fact_type: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recall:
+    database: Database
+    hindsight: Hindsight
+    banks: Banks
+    documents: Documents
+    search: Search
+    stale_facts: StaleFacts
+    count_tokens: CountTokens
+    settings: Callable[[], Settings]
+    clock: Clock
+
+    def may_find(self, caller: Caller) -> bool:
+        return self.settings().recall_queued and caller.id in self.database.banks_with_writes
+
+    async def answer(
+        self, caller: Caller, name: str, request: Json, forward: Forward, type_field: str
+    ) -> tuple[Json, int] | None:
+        """Hindsight's answer as the queue changes it, and the number of passages in it. None if it is unchanged."""
+        if not (bank := await _or_none(self._bank(caller, name))):
+            await self.documents.hide_deleted(caller, name, forward)
+            return None
+        found = await _or_none(self._find(caller, bank, request))
+        own, answer = await self._ask_hindsight(caller, bank, request, forward)
+        if answer is None:
+            return None
+        merged: Sequence[Passage | Json] = answer["results"]
+        if found:
+            merged = ranking.merge(found.matches, answer["results"], found.query, found.max_tokens, self.count_tokens)
+            results = [
+                each.as_result(type_field, found.fact_type) if isinstance(each, Passage) else each for each in merged
+            ]
+            answer = answer | {"results": results}
+        return None if answer == own else (answer, sum(isinstance(each, Passage) for each in merged))
+
+    async def context(self, caller: Caller, name: str, request: Json) -> str | None:
+        """A reflect's `context`, with the best passages after it. None if there are none."""
+        bank, own = await _or_none(self._bank(caller, name)), request.get("context") or ""
+        if not bank or not isinstance(own, str):
+            return None
+        if not (found := await _or_none(self._find(caller, bank, request | {"max_tokens": REFLECT_TOKENS}))):
+            return None
+        chosen = ranking.merge(found.matches, [], found.query, REFLECT_TOKENS, self.count_tokens)
+        dated = [f"({p.date[:10]})\n{p.text}" if p.date else p.text for p in chosen if isinstance(p, Passage)]
+        return "\n\n".join(filter(None, [own, _INTRODUCTION, *dated]))
+
+    async def passage(self, caller: Caller, name: str, passage_id: str, type_field: str) -> Json:
+        """For a request that reads a fact, and names a passage."""
+        document = passages.document_of(passage_id) or ""
+        await self.hindsight.get_document(caller, name, document)  # Hindsight judges the caller's access.
+        bank, found = await self._bank(caller, name), None
+        if bank and not bank.settings.screens_secrets:
+            found = await self.search.read(bank.id, caller.id, lambda db, index: index.get(db, document, passage_id))
+        if found is None:
+            raise Refusal(404, f"{passage_id} is no longer queued. It was {_about(document)}")
+        return found.as_result(type_field, "world") | {"entities": [], "date": found.date or "", "state": "valid"}
+
+    async def _bank(self, caller: Caller, name: str) -> _Bank | None:
+        """None unless the caller has writes queued there."""
+        if not self.may_find(caller):
+            return None
+        bank = await self.banks.id_of(caller, name)
+        if bank not in self.database.banks_with_writes.get(caller.id, ()):
+            return None
+        return _Bank(bank, (await self.banks.find(caller, bank)).settings)
+
+    async def _find(self, caller: Caller, bank: _Bank, request: Json) -> _Found | None:
+        text, types = request.get("query"), request.get("types") or ["world"]
+        allows, max_tokens = tags.filter_of(request, bank.settings.label_tags), str(request.get("max_tokens", 4096))
+        floors = request.get("min_scores") or {}  # A passage has none of the scores that they are for.
+        well_formed = isinstance(types, list) and isinstance(floors, dict) and max_tokens.isdecimal()
+        if not (isinstance(text, str) and allows and well_formed) or any(floors.values()):
+            return None
+        if bank.settings.screens_secrets:
+            return None
+        most = min(max(int(max_tokens) // _TOKENS_PER_CANDIDATE, _FEWEST_CANDIDATES), _MOST_CANDIDATES)
+
+        def search(db: Connection, index: Searchable) -> _Found | None:
+            query = Query.of(text, Frequencies)
+            if not (matches := index.search(db, query, allows, most)):
+                return None
+            self.count_tokens([])  # This loads the vocabulary. To count here would cost each thread a cache of 16 MB.
+            return _Found(query, matches, int(max_tokens), str(types[0]))
+
+        return await self.search.read(bank.id, caller.id, search)
+
+    async def _ask_hindsight(
+        self, caller: Caller, bank: _Bank, request: Json, forward: Forward, *, again: bool = True
+    ) -> tuple[Json | None, Json | None]:
+        """Its own answer, and the same without the facts that a queued edit will remove or hide."""
+        began = self.clock.wall()
+        own = await self.documents.read(caller, bank.id, forward)
+        names = {name for fact in facts_in(own) if (name := fact.get("document_id"))} if own else ()
+        if not (own and names):
+            return own, own
+        edits, delivered = await self.database.scan(
+            lambda db: (queued.edits(db, bank.id, caller.id, names), queued.any_delivered(db, bank.id, began))
+        )
+        if delivered and again:  # The answer may be from before an edit that has just left the queue.
+            return await self._ask_hindsight(caller, bank, request, forward, again=False)
+        allows, labels = tags.filter_of(request), bank.settings.label_tags
+        return own, await self.stale_facts.remove(caller, bank.id, own, edits, allows, labels) if edits else own
+
+
+def refusal_to_change(passage_id: str) -> Refusal:
+    """For a request that would change a fact, or read its history, and names a passage."""
+    return Refusal(409, f"{passage_id} is not a fact. It is {_about(passages.document_of(passage_id) or '')}")
+
+
+def _about(document: str) -> str:
+    return (
+        f"a passage of the document {document!r}. To forget it, delete that document, or retain it again without that "
+        "text. Once the document has been delivered, its facts have ids of their own."
+    )
+
+
+async def _or_none(looking: Awaitable[T | None]) -> T | None:
+    """The request goes on without the queue, and Hindsight answers it or refuses it."""
+    try:
+        return await looking
+    except CancelledError:
+        raise
+    except (Refused, Unavailable, StoreUnavailable):
+        return None
+    except Exception as error:
+        logs.crash("search_error", error)
+        return None

@@ -1,0 +1,120 @@
+"""A query as words, each of which weighs as much as it is rare in the query's language."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Protocol
+
+import regex
+
+from hsgate.recall.words import UNSPACED, is_question, sentences_of, terms_of
+
+# A word's weight is how far it lies below `_TOP` on the Zipf scale: 0.5 for "live", 1.4 for "cat", and 3.4 at most.
+_TOP = 6.4
+_WEIGHTLESS = 5.95
+"""From here up, a word only holds a sentence together: "where", "der", "что"."""
+_LIGHT = 0.5
+_PER_DIGIT, _MOST_DIGITS = 0.7, 5
+_ROLES = frozenset(terms_of("user assistant"))
+"""A transcript is full of these, and so are facts."""
+
+_LONGEST_QUERY = 8000
+_MOST_WORDS = 400
+_LONGEST_UNSPACED_WORD = 6
+_IS_UNSPACED = regex.compile(f"[{UNSPACED}]").fullmatch
+_IS_KATAKANA = regex.compile(r"[\p{Katakana}ー]").fullmatch
+_SPEAKER = re.compile(r"^(?:user|assistant): ", re.MULTILINE | re.IGNORECASE)
+
+
+class Lexicon(Protocol):
+    def __contains__(self, word: str) -> bool: ...
+    def zipf(self, word: str) -> float: ...
+
+
+LexiconFor = Callable[[Iterable[str]], Lexicon]
+"""Gives that of the language that some words are in."""
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Query:
+    weights: Mapping[str, float]
+    """Of its words. A word is one term, or several in a row, joined by spaces."""
+    sentences_with: Mapping[str, Sequence[int]]
+    """For each word, the numbers of the sentences that hold it."""
+    pairs_with: Mapping[str, set[str]]
+    """For each term, the pairs that it makes with the terms beside it."""
+    sentences: frozenset[str]
+    """The terms of each."""
+    is_remark: bool
+    """It is several words that ask nothing, as "ok thanks" is."""
+    is_all_common: bool
+    """It has only the commonest words, as "Where do I work?" has, so its words are their pairs."""
+
+    @staticmethod
+    def of(text: str, lexicon_for: LexiconFor) -> "Query":
+        written = sentences_of(_SPEAKER.sub("", text[:_LONGEST_QUERY]))
+        sentences = [terms for sentence in written if (terms := terms_of(sentence))]
+        pairs_with: dict[str, set[str]] = {}
+        for pair in (pair for terms in sentences for pair in pairwise(terms)):
+            for term in pair:
+                pairs_with.setdefault(term, set()).add(" ".join(pair))
+        unspaced_pairs = [pair for term, pairs in pairs_with.items() if _IS_UNSPACED(term) for pair in pairs]
+        lexicon = lexicon_for(sorted({*(term for terms in sentences for term in terms), *unspaced_pairs}))
+
+        is_remark = bool(pairs_with) and not any(map(is_question, written))
+        weighed = [_weighed(terms, lexicon) for terms in sentences]
+        is_all_common = not any(weighed) and not is_remark
+        if is_all_common:
+            weighed = [_common_pairs(terms, lexicon) for terms in sentences]
+        weights: dict[str, float] = {}
+        sentences_with: dict[str, list[int]] = {}
+        for number, words in enumerate(weighed):
+            for word, weight in words.items():
+                if word in weights or len(weights) < _MOST_WORDS:
+                    weights[word] = weight
+                    sentences_with.setdefault(word, []).append(number)
+        return Query(weights, sentences_with, pairs_with, frozenset(map(" ".join, sentences)), is_remark, is_all_common)
+
+
+def _weighed(terms: Sequence[str], lexicon: Lexicon) -> dict[str, float]:
+    weights: dict[str, float] = {}
+    for unspaced, run in groupby(terms, lambda term: bool(_IS_UNSPACED(term))):
+        alike = list(run)
+        weights |= _words_in(alike, lexicon) if unspaced else {term: _weight(term, lexicon) for term in alike}
+    return {word: weight for word, weight in weights.items() if weight}
+
+
+def _weight(word: str, lexicon: Lexicon) -> float:
+    if word.isdigit():  # The lists count all numbers of one length as one word.
+        return _PER_DIGIT * min(len(word), _MOST_DIGITS)
+    zipf = lexicon.zipf(word)
+    return 0 if zipf >= _WEIGHTLESS or word in _ROLES else _TOP - zipf
+
+
+def _common_pairs(terms: Sequence[str], lexicon: Lexicon) -> dict[str, float]:
+    """Those with a term that is not among the very commonest. A term that stands alone is a word too."""
+    runs: list[Sequence[str]] = list(pairwise(terms)) or [terms]
+    return {" ".join(run): _LIGHT for run in runs if min(map(lexicon.zipf, run)) < _TOP}
+
+
+def _words_in(characters: list[str], lexicon: Lexicon) -> dict[str, float]:
+    """The longest words that the lexicon knows, from the left. What it does not know is matched in pairs."""
+    weights, at = {}, 0
+    while at < len(characters):
+        if length := _word_length(characters, at, lexicon):
+            word = " ".join(characters[at : at + length])
+            weights[word] = _weight(word, lexicon)
+        elif at + 1 < len(characters) or at == 0:
+            weights[" ".join(characters[at : at + 2])] = _LIGHT
+        at += length or 1
+    return weights
+
+
+def _word_length(characters: list[str], at: int, lexicon: Lexicon) -> int:
+    """A run of katakana is one word, and often a foreign one that no list has."""
+    end = at
+    while end < len(characters) and _IS_KATAKANA(characters[end]):
+        end += 1
+    lengths = range(min(_LONGEST_UNSPACED_WORD, len(characters) - at), 0, -1)
+    return end - at or next((n for n in lengths if " ".join(characters[at : at + n]) in lexicon), 0)

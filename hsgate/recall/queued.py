@@ -1,0 +1,121 @@
+"""The queries by which recall reads the queue."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from sqlite3 import Connection, Row
+from typing import NamedTuple
+
+from hsgate.core.schema import date_of
+from hsgate.core.writes import Kind, Mode, tags_of
+from hsgate.store import caller_view, rows
+
+_SHOWN = f"{rows.LIVE} AND NOT {rows.DELETED}"
+# SQLite picks the text out of a body, so that no attachment is loaded and the interpreter is free meanwhile.
+_ITEMS = """
+    SELECT seq, key, json_remove(item.value, '$.content'),
+           iif(json_type(item.value, '$.content') = 'text',
+               json_extract(item.value, '$.content'),
+               (SELECT group_concat(json_extract(block.value, '$.text'), char(10))
+                FROM json_each(item.value, '$.content') block WHERE json_extract(block.value, '$.type') = 'text'))
+    FROM bodies, json_each(CAST(body AS TEXT), '$.items') item
+    WHERE seq IN (SELECT value FROM json_each(?)) ORDER BY seq, key"""
+
+
+class Queued(NamedTuple):
+    """A write, without its content."""
+
+    seq: int
+    document: str
+    size: int
+    replaces: bool
+    is_batch: bool
+    tags: str
+    """As JSON."""
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """One item of a write, without its text."""
+
+    seq: int
+    number: int
+    date: str | None
+    context: str | None = field(repr=False)
+    entities: tuple[str, ...] = field(repr=False)
+    metadata: dict[str, str] | None = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Tags:
+    """The tags that a document's facts will have, which its newest write decides."""
+
+    seq: int
+    of_document: list[str]
+    of_items: Sequence[list[str]] = ()
+    """Where that write is a batch, its own facts have their item's tags, and older ones may get any of these."""
+
+    def possible(self, source: Source | None = None) -> list[list[str]]:
+        if self.of_items and source and source.seq == self.seq:
+            return [self.of_items[source.number]]
+        return [self.of_document, *self.of_items]
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    """What is queued for a document that Hindsight already has."""
+
+    tags: Tags
+    replacement: tuple[int, ...]
+    """The writes that will be its whole text. Empty if they only append, or if that text is a file's."""
+
+
+def writes_since(db: Connection, bank: str, caller: str, seq: int) -> tuple[list[Queued], int]:
+    """Oldest first, and the number of the queue's newest write."""
+    query = f"""SELECT seq, document, size, mode = ?, kind = ?, tags FROM writes NOT INDEXED
+                WHERE seq >= ? AND bank = ? AND caller = ? AND {_SHOWN} ORDER BY seq"""
+    found = db.execute(query, (Mode.REPLACE, Kind.SAME_ID_BATCH, seq, bank, caller))
+    return [Queued(*row) for row in found], caller_view.newest_seq(db)
+
+
+def texts(db: Connection, seqs: Sequence[int]) -> list[tuple[Source, str]]:
+    found = []
+    for seq, number, fields, text in db.execute(_ITEMS, (json.dumps(seqs),)):
+        item = json.loads(fields)
+        date = date_of(item["timestamp"])
+        entities = tuple(entity["text"] for entity in item.get("entities") or ())
+        shown_date = None if date == "unset" else date
+        found.append((Source(seq, number, shown_date, item.get("context"), entities, item.get("metadata")), text or ""))
+    return found
+
+
+def tags_after(db: Connection, seq: int) -> Tags | None:
+    """None if the write has left the queue."""
+    return next((_tags_after(db, row) for row in rows.numbered(db, [seq])), None)
+
+
+def edits(db: Connection, bank: str, caller: str, documents: Collection[str]) -> dict[str, Edit]:
+    found = {}
+    own = f"FROM writes WHERE bank = ? AND caller = ? AND document = ? AND {_SHOWN}"
+    for name in documents:
+        key = (bank, caller, name)
+        if not (newest := db.execute(f"SELECT * {own} ORDER BY seq DESC LIMIT 1", key).fetchone()):
+            continue
+        first = db.execute(f"SELECT mode, file {own} ORDER BY seq LIMIT 1", key).fetchone()
+        replaced = first["mode"] == Mode.REPLACE and first["file"] is None
+        writes = db.execute(f"SELECT seq {own} ORDER BY seq", key) if replaced else ()
+        found[name] = Edit(_tags_after(db, newest), tuple(row["seq"] for row in writes))
+    return found
+
+
+def any_delivered(db: Connection, bank: str, after: float) -> bool:
+    query = "SELECT 1 FROM receipts WHERE ended_at > ? AND bank = ? AND status = 'completed'"
+    return db.execute(query, (after, bank)).fetchone() is not None
+
+
+def _tags_after(db: Connection, newest: Row) -> Tags:
+    of_items = []
+    if newest["kind"] == Kind.SAME_ID_BATCH:
+        body = rows.load_write(db, newest).body
+        of_items = [tags_of(body | {"items": [item]}) for item in body["items"]]
+    return Tags(newest["seq"], json.loads(newest["tags"]), of_items)

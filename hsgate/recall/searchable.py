@@ -1,0 +1,183 @@
+"""Keeping one bank's index in step with the queue, in short steps.
+
+A search first brings the index up to date, so retains pay nothing for it, and a bank that is never recalled is never
+indexed. Writes are indexed in blocks. A block depends only on the numbers of its own writes, so a change to the queue
+redoes the blocks that it touches and no others.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+from sqlite3 import Connection
+
+from hsgate.core.tags import TagFilter
+from hsgate.recall import queued
+from hsgate.recall.index import Hit, Index, Segment
+from hsgate.recall.passages import Passage
+from hsgate.recall.query import Query
+from hsgate.recall.queued import Queued, Source, Tags
+from hsgate.recall.ranking import Match
+
+SEARCHABLE_BYTES = 8_000_000
+"""Of each bank's newest text."""
+_WRITES_PER_BLOCK = 32
+_LARGE_WRITE = 16_000
+"""A write of more bytes is a block by itself."""
+_SEGMENTS_PER_STEP = 24
+
+Block = tuple[int, ...]
+"""The numbers of its writes."""
+
+
+@dataclass(slots=True)
+class _Document:
+    newest: Queued
+    blocks: dict[Block, list[Segment]] = field(default_factory=dict)
+
+
+class Searchable:
+    """One thread at a time may use it. Each step is handed the connection to the queue that it may use."""
+
+    def __init__(self, bank: str, caller: str) -> None:
+        self._bank, self._caller = bank, caller
+        self._index = Index()
+        self._documents: dict[str, _Document] = {}
+        self._queue: Connection
+        self._work: Iterator[None] | None = None
+        self._changes = -1
+        self._oldest = 0
+        """Writes before this one were left out, for lack of room."""
+        self._newest = 0
+        self.size = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.size >= SEARCHABLE_BYTES
+
+    def step(self, queue: Connection, changes: int) -> bool:
+        """Whether it is now up to date. `changes` counts the queue's transactions, other than those of retains."""
+        self._queue = queue
+        self._work = self._work or self._update(changes)
+        if len(list(islice(self._work, _SEGMENTS_PER_STEP))) < _SEGMENTS_PER_STEP:
+            self._work = None
+        return self._work is None
+
+    def search(self, queue: Connection, query: Query, allows: TagFilter, most: int) -> list[Match]:
+        tags: dict[str, Tags | None] = {}
+
+        def possible_tags(document: str, source: Source) -> list[list[str]]:
+            if document not in tags:
+                tags[document] = self._tags(queue, document)
+            return known.possible(source) if (known := tags[document]) else []
+
+        def is_allowed(document: str, source: Source) -> bool:
+            return bool(possible := possible_tags(document, source)) and all(map(allows, possible))
+
+        hits = self._index.search(query, is_allowed, most)
+        return [Match(_passage(hit, possible_tags(hit.document, hit.source)[0]), hit.score) for hit in hits]
+
+    def get(self, queue: Connection, document: str, passage_id: str) -> Passage | None:
+        if document not in self._documents or not (tags := self._tags(queue, document)):
+            return None
+        found = (_passage(hit, tags.possible(hit.source)[0]) for hit in self._index.of_document(document))
+        return next((passage for passage in found if passage.id == passage_id), None)
+
+    def _tags(self, queue: Connection, document: str) -> Tags | None:
+        newest = self._documents[document].newest
+        return queued.tags_after(queue, newest.seq) if newest.is_batch else Tags(newest.seq, json.loads(newest.tags))
+
+    def _update(self, changes: int) -> Iterator[None]:
+        if changes != self._changes:
+            yield from self._read_from(self._oldest, every_document=True)
+        else:  # Only retains have come, and they touch only their own documents.
+            yield from self._read_from(max(self._oldest, _start_of_block(self._newest)), every_document=False)
+        if self._oldest and not self.is_full:  # There is room for older text again.
+            self._oldest = 0
+            yield from self._read_from(0, every_document=True)
+        self._changes = changes
+
+    def _read_from(self, start: int, *, every_document: bool) -> Iterator[None]:
+        writes, self._newest = queued.writes_since(self._queue, self._bank, self._caller, start)
+        by_document: dict[str, list[Queued]] = defaultdict(list)
+        for write in writes:
+            by_document[write.document].append(write)
+        wanted = {block: name for name, own in by_document.items() for block in _blocks(own)}
+
+        reusable: dict[bytes, list[Segment]] = defaultdict(list)
+        touched = list(self._documents if every_document else by_document.keys() & self._documents.keys())
+        for name in touched:
+            replaced = any(write.replaces for write in by_document[name])
+            for block in list(self._documents[name].blocks):
+                if wanted.get(block) != name and (every_document or replaced or block[-1] >= start):
+                    for segment in self._take(name, block):
+                        reusable[segment.digest].append(segment)
+
+        sizes, room = {write.seq: write.size for write in writes}, SEARCHABLE_BYTES
+        for block in sorted(wanted, key=max, reverse=True):
+            name = wanted[block]
+            if room <= 0:
+                break
+            document = self._documents.setdefault(name, _Document(by_document[name][-1]))
+            if block not in document.blocks:
+                if sizes[block[0]] > _LARGE_WRITE:  # Loading it may take a while, so it waits for its turn.
+                    yield from [None] * min(sizes[block[0]] // _LARGE_WRITE, _SEGMENTS_PER_STEP)
+                yield from self._add(name, block, reusable)
+            room -= sum(segment.size for segment in document.blocks[block])
+
+        for name in touched:
+            if not self._documents[name].blocks:
+                del self._documents[name]
+            elif by_document[name]:
+                self._documents[name].newest = by_document[name][-1]
+        for segment in [*self._take_oldest(), *(each for alike in reusable.values() for each in alike)]:
+            self._index.remove(segment)
+            yield
+
+    def _add(self, name: str, block: Block, reusable: dict[bytes, list[Segment]]) -> Iterator[None]:
+        segments = self._documents[name].blocks[block] = []
+        most = self.size + 2 * SEARCHABLE_BYTES  # Labels can make a text's passages far longer than the text.
+        for segment in self._index.add(name, queued.texts(self._queue, block), reusable, SEARCHABLE_BYTES):
+            segments.append(segment)
+            self.size += segment.size
+            yield
+            if self.size > most:
+                return
+
+    def _take(self, name: str, block: Block) -> list[Segment]:
+        segments = self._documents[name].blocks.pop(block)
+        self.size -= sum(segment.size for segment in segments)
+        return segments
+
+    def _take_oldest(self) -> list[Segment]:
+        """The blocks that the newest `SEARCHABLE_BYTES` do not reach."""
+        if not self.is_full:
+            return []
+        blocks = [(block[-1], block, name) for name, document in self._documents.items() for block in document.blocks]
+        taken, room, oldest = [], SEARCHABLE_BYTES, self._newest
+        for _, block, name in sorted(blocks, reverse=True):
+            if room > 0:
+                room -= sum(segment.size for segment in self._documents[name].blocks[block])
+                oldest = min(oldest, block[0])
+                continue
+            taken += self._take(name, block)
+            if not self._documents[name].blocks:
+                del self._documents[name]
+        self._oldest = max(_start_of_block(oldest), 1)  # Never 0, which would say that nothing was left out.
+        return taken
+
+
+def _start_of_block(seq: int) -> int:
+    return seq // _WRITES_PER_BLOCK * _WRITES_PER_BLOCK
+
+
+def _blocks(writes: Sequence[Queued]) -> list[Block]:
+    def block_of(write: Queued) -> tuple[int, int]:
+        return _start_of_block(write.seq), write.seq if write.size > _LARGE_WRITE else 0
+
+    return [tuple(write.seq for write in block) for _, block in groupby(writes, block_of)]
+
+
+def _passage(hit: Hit, tags: list[str]) -> Passage:
+    return Passage(hit.text, hit.document, hit.source.date, hit.source.context, tags, hit.source.metadata)

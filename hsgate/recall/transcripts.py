@@ -1,0 +1,216 @@
+"""Queued text as lines of prose, each labelled with who said it.
+
+Clients send plain text, JSON, JSON Lines, and turns between `[role: user]` and `[user:end]`. Text is never parsed
+whole: a record is parsed only if it is small, and a larger one is searched for the records inside it. So no step
+takes long, and a text can be cut between any two records and read in parts.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+TOOL_CALL, TOOL_OUTPUT = "tool call", "tool output"
+PART_CHARS = 4000
+LARGEST_RECORD = 256_000
+MOST_RECORDS = 100_000
+"""Of one text, or about so many. Each costs as much as a few hundred characters of prose."""
+_MOST_UNREADABLE_RECORDS = 64  # Each may cost a parse of `LARGEST_RECORD`.
+_LONGEST_LABEL = 200
+_LONGEST_LIST_OF_NUMBERS = 64  # A longer one is a vector, which is encoded data.
+
+_STARTS_AS_JSON = re.compile(r'\s*(?:\[\s*[\[{"\d-]|\{\s*")')
+_RECORD_IN_JSON = re.compile(r'\{\s*"')
+_RECORD_IN_TEXT = re.compile(r'^(?:\[*\{"|\[role: (?P<role>[\w ]{1,40})\]$)', re.MULTILINE)
+_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
+_LETTERS = re.compile(r"[^\W\d_e]")
+_JSON_PUNCTUATION = '[]{},:" \t\r\n'
+_BASE64 = r"[A-Za-z0-9+/=_-]"
+_ENCODED_CELL, _CELL_CHARS = re.compile(f"{_BASE64}+"), 512
+_NOT_TEXT = re.compile(rf"(?<!{_BASE64}){_BASE64}{{200,}}|⟦hs-att:\w+⟧|[\ud800-\udfff]")
+
+_SPEAKER_KEYS = ("role", "speaker", "author", "sender", "from")
+_KIND_KEYS = ("role", "type", "part_kind", "from")
+_SAID_KEYS = frozenset({"content", "text", "message", "parts", "value"})
+_SPEAKERS_AS_TYPES = frozenset({"user", "assistant", "system", "human", "ai"})
+_PLAIN_TYPES = frozenset({"text", "input_text", "output_text", "message"})
+_ID_KEY = re.compile(r"(?:^|[_-])(?i:u?u?ids?)$|[a-z](?:Ids?|IDs?|Uuid)$")
+# As Anthropic, OpenAI, Gemini, Bedrock, LangChain, Pydantic AI, Vercel's SDK and the coding agents name them.
+_OUTPUT_NAME = re.compile(r"(?:tool|function|call).*(?:result|output|return|response)s?$", re.IGNORECASE)
+_CALL_NAME = re.compile(r"(?:tool|function|shell|search)[_-]?(?:use|call|invocation)s?$|^tool-", re.IGNORECASE)
+_TOOL_ROLES = {"tool": TOOL_OUTPUT, "function": TOOL_OUTPUT, "ipython": TOOL_OUTPUT, "action": TOOL_CALL}
+_DECODER = json.JSONDecoder()
+
+
+class Line(NamedTuple):
+    label: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Some whole records of a text, and what stands between them."""
+
+    text: str
+    is_json: bool
+    """Whether the text that it was cut from starts as JSON."""
+
+
+def parts_of(text: str, most: int) -> Iterator[Part]:
+    """The last `most` characters that are not encoded data. A text that has only grown is cut at the same places."""
+    is_json = bool(_STARTS_AS_JSON.match(text))
+    cells = (text[at : at + _CELL_CHARS] for at in range(0, len(text), _CELL_CHARS))
+    text = "".join(cell for cell in cells if len(cell) < _CELL_CHARS or not _ENCODED_CELL.fullmatch(cell))
+    most = most * MOST_RECORDS // max(text.count("{", -most), MOST_RECORDS)
+    start = max(len(text) - most, 0) // PART_CHARS * PART_CHARS
+    for end, _ in _records(text, start, is_json):
+        if end // PART_CHARS > start // PART_CHARS or end == len(text):
+            yield Part(text[start:end], is_json)
+            start = end
+
+
+def lines_of(part: Part) -> Iterator[Line]:
+    for _, record in _records(part.text, 0, part.is_json):
+        if not isinstance(record, str):
+            found = _lines_of_record(record)
+        else:
+            found = iter([Line("", _text_of(_between_records(record) if part.is_json else record))])
+        for label, text in found:
+            label = " ".join(_text_of(label).split())[:_LONGEST_LABEL]
+            yield from (Line(label, line.strip()) for line in text.splitlines() if line.strip())
+
+
+def _records(text: str, at: int, is_json: bool) -> Iterator[tuple[int, Any]]:
+    """Each record, and each stretch of other text, with the offset of its end."""
+    opening, search_from, unreadable = _RECORD_IN_JSON if is_json else _RECORD_IN_TEXT, at, 0
+    while at < len(text):
+        stop = _end_of_stretch(text, at)
+        found = opening.search(text, search_from, stop) if unreadable < _MOST_UNREADABLE_RECORDS else None
+        if found is None:
+            yield stop, text[at:stop]
+            at = search_from = stop
+        elif parsed := _record_at(text, found):
+            if found.start() > at:
+                yield found.start(), text[at : found.start()]
+            yield parsed
+            at = search_from = parsed[0]
+        else:
+            search_from, unreadable = found.end(), unreadable + 1
+
+
+def _end_of_stretch(text: str, at: int) -> int:
+    """After the next multiple of `PART_CHARS`, at the end of a line if one is near, or else of a word."""
+    least = (at // PART_CHARS + 1) * PART_CHARS
+    for mark in ("\n", ". ", "。", ",", " "):
+        if (found := text.find(mark, least, least + PART_CHARS // 4)) >= 0:
+            return found + len(mark)
+    return min(least, len(text))
+
+
+def _record_at(text: str, opening: re.Match[str]) -> tuple[int, Any] | None:
+    start = opening.start()
+    if opening.lastgroup == "role":
+        closing = f"\n[{opening['role']}:end]"
+        end = text.find(closing, opening.end(), start + LARGEST_RECORD)
+        turn = {"role": opening["role"], "content": text[opening.end() : max(end, 0)]}
+        return (end + len(closing), turn) if end >= 0 else None
+    for size in (PART_CHARS, LARGEST_RECORD):  # Most records are short, and each try copies what it may parse.
+        try:
+            record, length = _DECODER.raw_decode(text[start : start + size])
+        except (ValueError, RecursionError):
+            continue
+        return start + length, record
+    return None
+
+
+def _between_records(text: str) -> str:
+    """Brackets and commas, or a piece of a record that is too large to parse."""
+    if len(text) > PART_CHARS // 4 and not _LETTERS.search(text):
+        return ""
+    return _ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), text).strip(_JSON_PUNCTUATION)
+
+
+def _lines_of_record(record: Any) -> Iterator[Line]:
+    """In the record's own order. It keeps a stack and does not recurse, since a record may nest very deeply."""
+    stack: list[tuple[str, str, Any]] = [("", "", record)]
+    while stack:
+        label, key, value = stack.pop()
+        if isinstance(value, dict):
+            stack += reversed(_members(label, key, value))
+        elif isinstance(value, list) and not _is_flat(value):
+            stack += [(label, key, element) for element in reversed(value)]
+        elif text := _text_of(value):
+            yield Line(label, f"{_text_of(key)}: {text}" if key else text)
+
+
+def _members(outer: str, key: str, record: dict[str, Any]) -> list[tuple[str, str, Any]]:
+    """What a record holds, each with its label and its key. Its short fields share a line."""
+    label, understood = _label_of(record, outer)
+    if label != outer:  # The label says more than the key under which the record stands.
+        key = ""
+    fields = {name: value for name, value in record.items() if name not in understood and not _ID_KEY.search(name)}
+    short, members = {}, []
+    for name, value in fields.items():
+        tool = None if _is_tool(label) else _tool_label(name)
+        if tool or (name in _SAID_KEYS and (label or not _is_flat(value) or len(fields) == 1)):
+            members.append((tool or label, "" if tool else key, value))
+        elif not _is_flat(value):
+            members.append((label, name, value))
+        elif text := _text_of(value):
+            short[name] = text
+    line = ", ".join(f"{name}: {text}" for name, text in short.items())
+    said = bool(members) and members[0][0] == label and isinstance(members[0][2], str)
+    if label and line and said and len(label) + len(line) < _LONGEST_LABEL // 2:  # Such as a turn's timestamp.
+        return [(f"{label} ({line})", *members[0][1:]), *members[1:]]
+    return [(label, key, line), *members]
+
+
+def _label_of(record: dict[str, Any], outer: str) -> tuple[str, set[str]]:
+    """Who said what the record holds, and the fields that only say so. All that is inside a tool's is the tool's."""
+    named = {key: value for key in (*_KIND_KEYS, *_SPEAKER_KEYS) if isinstance(value := record.get(key), str)}
+    kind = named.get("type", "")
+    understood = {"type"} if kind in _PLAIN_TYPES or kind in record else set()
+    if _is_tool(outer):
+        return outer, understood
+    for key in _KIND_KEYS:
+        name = named.get(key, "")
+        is_role = key != "type" or name == "tool"
+        if tool := _tool_label(name) or (_TOOL_ROLES.get(name.lower()) if is_role else None):
+            return tool, {key, "role", *understood}
+    if record.get("tool_call_id") or record.get("tool_use_id"):
+        return TOOL_OUTPUT, {"role", *understood}
+    for key in _SPEAKER_KEYS:
+        if named.get(key) and not _SAID_KEYS.isdisjoint(record) and len(named[key]) < _LONGEST_LABEL // 2:
+            return named[key], {key, *understood}
+    if kind in _SPEAKERS_AS_TYPES:
+        return kind, {"type"}
+    return outer, understood
+
+
+def _tool_label(name: str) -> str | None:
+    if len(name) > _LONGEST_LABEL:
+        return None
+    if _OUTPUT_NAME.search(name):
+        return TOOL_OUTPUT
+    return TOOL_CALL if _CALL_NAME.search(name) else None
+
+
+def _is_tool(label: str) -> bool:
+    return label in (TOOL_CALL, TOOL_OUTPUT)
+
+
+def _is_flat(value: Any) -> bool:
+    if isinstance(value, list):
+        return not any(isinstance(element, list | dict) for element in value)
+    return not isinstance(value, dict)
+
+
+def _text_of(value: Any) -> str:
+    if isinstance(value, str):
+        return _NOT_TEXT.sub("", value)
+    if not isinstance(value, list):
+        return "" if value is None else json.dumps(value)
+    if len(value) > _LONGEST_LIST_OF_NUMBERS and not any(isinstance(element, str) for element in value):
+        return ""
+    return ", ".join(filter(None, map(_text_of, value)))

@@ -1,0 +1,156 @@
+"""Which passages are added, and where."""
+
+import json
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hsgate.recall import ranking
+from hsgate.recall.frequencies import Frequencies
+from hsgate.recall.passages import Passage
+from hsgate.recall.query import Query
+from hsgate.recall.relevance import score
+from tests.quick.recall.asking import found, shown, stored
+
+LONG = (
+    "I have guests on Sunday and only a small oven, so please plan three courses. {} Then write a shopping list, "
+    "and tell me what I can prepare the day before. One of them does not eat gluten, and another hates fish."
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "query"),
+    [
+        ("I live in Lisbon now.", "Where do I live?"),
+        ("I work at the harbour.", "Where do I work?"),
+        ("My car is green.", "car"),
+        ("I am at work until six.", "work"),
+        ("Alice keeps bees.", "Does Alice keep bees?"),
+        ("The greenhouse thermostat is set to eight degrees.", LONG.format("And check the greenhouse thermostat.")),
+        ("What is the wifi password?\nIt is sunflower.", "What is the wifi password?"),
+        ("Der Kuchen ist fertig.", "Ist der Kuchen fertig?"),
+        ("Alice keeps bees", 'NOT "bees* OR (col:x) NEAR/3 ^ -{a b} \\ \x00 \ud800 Alice keeps'),
+        ("我姐姐在屋顶上养蜜蜂。", "谁养蜜蜂"),
+        ("私は猫が好きです", "猫"),
+        ("新しいエスプレッソマシンを買いました", "エスプレッソはどうですか？"),  # noqa: RUF001
+        ("พี่สาวเลี้ยงผึ้งบนหลังคา", "ใครเลี้ยงผึ้ง"),
+        ("언니는 지붕에서 꿀벌을 키웁니다", "꿀벌"),
+        ("मेरी बहन मधुमक्खी पालती है", "मधुमक्खी"),
+    ],
+)
+def test_a_passage_that_bears_on_the_query_is_found(h, text, query):
+    h.replace("d", text)
+    h.replace("e", "something else, 别的东西")
+    assert found(h, query) == [text]
+
+
+@pytest.mark.parametrize(
+    ("text", "query"),
+    [
+        ("Café in Köln", "koln"),
+        (unicodedata.normalize("NFD", "Back from Köln"), "Köln"),
+        ("Back from Köln", unicodedata.normalize("NFD", "KÖLN")),
+        ("I ❤️Lisbon", "Lisbon"),
+        ("Die Straße ist nass", "STRASSE"),
+        ("İstanbul'a gittim", "istanbul"),
+        ("The ﬁreplace of \uff2c\uff29\uff33\uff22\uff2f\uff2e", "fireplace lisbon"),
+        ("ذَهَبْتُ إِلَى الْمَكْتَبَةِ", "المكتبة"),
+        ("ذهبت إلى المكتبة", "الْمَكْتَبَةِ"),
+        ("אני אוהב שׁוֹקוֹלָד", "שוקולד"),
+        (unicodedata.normalize("NFD", "지붕의 꿀벌"), "꿀벌"),
+        ("ｺｰﾋｰを飲む", "コーヒー"),
+    ],
+)
+def test_text_is_matched_across_forms_case_and_marks(h, text, query):
+    h.replace("d", text)
+    assert found(h, query) == [text]
+
+
+@pytest.mark.parametrize(
+    ("text", "query"),
+    [
+        ("The retry handler is called twice on timeout.", "What is my cat called?"),
+        ("Der Kuchen ist fertig, und das Wetter ist heute mild.", "Wo ist der Schlüssel?"),
+        ("Le train est en retard et il y a du monde dans la gare.", "Est-ce que le dentiste est dans la rue ?"),
+        ("Nie wiem, gdzie jest najbliższa piekarnia.", "Gdzie jest moja ładowarka?"),
+        ("Я не знаю, где это и что это такое.", "Где мои очки?"),
+        ("我不知道我们应该去哪里吃饭。", "我的护照在哪里？"),  # noqa: RUF001
+        ("Where do you keep the cups?", "Where do I work?"),
+        ("The plan is to write a small list of tests before lunch.", LONG.format("")),
+        ("Who keeps bees?", "who keeps BEES"),
+        (json.dumps([{"role": "user", "content": "Who keeps bees?", "timestamp": "2026-06-01"}]), "Who keeps bees?"),
+        (
+            json.dumps(
+                [{"role": "user", "content": "Who keeps bees?"}, {"role": "assistant", "content": "Alice does."}]
+            ),
+            "Prior context:\n\nuser: Who keeps bees?\nassistant: Alice does.\n\nAnd wasps?",
+        ),
+    ],
+)
+def test_a_passage_that_shares_only_common_words_or_repeats_the_query_is_not_added(h, text, query):
+    h.replace("d", text)
+    assert found(h, query) == []
+
+
+def test_small_talk_finds_nothing_in_a_chat_that_is_full_of_it(h):
+    for number in range(8):
+        h.replace(f"d{number}", f"Ok thanks, I will move the car to space {number}.")
+    assert (found(h, "ok thanks"), len(found(h, "Where is the car?"))) == ([], 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "item"),
+    [
+        ("Home/Espresso machine.md", {}),
+        ("d", {"context": "espresso machine upkeep"}),
+        ("d", {"entities": [{"text": "Espresso machine"}]}),
+    ],
+)
+def test_a_note_is_found_once_by_its_name_context_or_entities(h, name, item):
+    h.replace(name, "\n".join(f"Descale it in month {number}. " * 9 for number in range(9)), **item)
+    assert len(found(h, "espresso machine")) == 1
+
+
+def test_a_passage_goes_above_only_the_results_that_match_less_well(h):
+    stored(h, "The user likes tea", "The user's cat is called Miso", "The user has a bicycle")
+    h.replace("d", "The cat was sick")
+    assert shown(h, "What is my cat called?").index("The cat was sick") == 2
+    assert shown(h, "Was the cat sick?").index("The cat was sick") == 0
+
+
+def test_a_long_passage_needs_more_than_the_same_words():
+    query = Query.of("Which toner does the printer need?", Frequencies)
+    fact = "The printer takes toner."
+    assert score(query, "Printer toner") == score(query, fact) > score(query, fact + " It is in the hall." * 20)
+
+
+def test_a_passage_that_shares_one_word_is_left_out_where_hindsight_has_the_answer(h):
+    h.replace("d", "The pottery workshop was fun")
+    assert found(h, "Who is the landlord of my workshop?") == ["The pottery workshop was fun"]
+    stored(h, "The landlord of the workshop is Herr Brandt")
+    assert found(h, "Who is the landlord of my workshop?") == []
+
+
+TEXTS = st.lists(st.sampled_from(["bees", "honey", "wax", "roof", "and", "so"]), min_size=1, max_size=40).map(" ".join)
+
+
+@given(st.lists(TEXTS, max_size=8), st.lists(TEXTS, max_size=12), st.integers(0, 100))
+def test_whatever_is_found_hindsights_results_keep_their_order_and_the_best_their_place(texts, facts, spare):
+    def count(each):
+        return [len(text.split()) for text in each]
+
+    query = Query.of("bees honey wax", Frequencies)
+    results, budget = [{"id": at, "text": fact} for at, fact in enumerate(facts)], sum(count(facts)) + spare
+    matches = [ranking.Match(Passage(t, str(at), None, None, [], None), score(query, t)) for at, t in enumerate(texts)]
+    merged = ranking.merge(matches, results, query, budget, count)
+
+    own = [each for each in merged if isinstance(each, dict)]
+    assert own == results[: len(own)]
+    assert [each for each in merged[:5] if isinstance(each, dict)][:3] == results[:3]
+    assert sum(count([each["text"] if isinstance(each, dict) else each.text for each in merged])) <= budget
+    for at, passage in enumerate(merged):
+        if isinstance(passage, Passage):
+            below = [each for each in results if each not in merged[:at]]
+            assert [each for each in below if score(query, each["text"]) >= matches[int(passage.document)].score] == []

@@ -1,0 +1,129 @@
+"""How much is searchable, and what it costs other banks."""
+
+import base64
+import json
+import random
+
+import pytest
+from twisted.internet.defer import Deferred
+
+from hsgate.recall import index, search, searchable, transcripts
+from testkit.bank import prose
+from tests.quick.recall.asking import found
+
+
+@pytest.fixture
+def little_room(monkeypatch):
+    monkeypatch.setattr(searchable, "SEARCHABLE_BYTES", 1000)
+
+
+@pytest.fixture
+def indexed(monkeypatch):
+    """The characters of each segment that is parsed and indexed."""
+    sizes, insert = [], index.Index._insert
+
+    def counting(self, segment, title, parts):
+        sizes.append(sum(len(part.text) for part in parts))
+        return insert(self, segment, title, parts)
+
+    monkeypatch.setattr(index.Index, "_insert", counting)
+    return sizes
+
+
+def numbers(h, **request):
+    return sorted(int(text.split()[1]) for text in found(h, "bees", **request))
+
+
+def test_the_newest_text_is_searchable_and_status_says_when_there_is_more(h, little_room):
+    for number in range(20):
+        assert h.admin("status")["searchable"]["exceeded"] == (number > 5)
+        h.replace(f"d{number}", f"bees {number} " + "x" * 160)
+        assert numbers(h) == list(range(max(number - 5, 0), number + 1))
+    for number in (19, 18):
+        h.document("DELETE", f"d{number}")
+    assert numbers(h) == [12, 13, 14, 15, 16, 17]
+
+
+def test_another_bank_pushes_nothing_out(h, little_room):
+    h.replace("d", "bees 1")
+    for number in range(5):
+        h.replace(f"d{number}", f"bees {number} " + "word " * 300, bank="other")
+    assert (numbers(h, bank="other")[-1], numbers(h)) == (4, [1])
+
+
+def test_only_text_counts(h, little_room):
+    image = base64.b64encode(random.Random(0).randbytes(30_000)).decode()
+    source = {"type": "base64", "media_type": "image/png", "data": image}
+    h.replace("first", "bees 1")
+    h.replace("blocks", [{"type": "text", "text": "bees 2"}, {"type": "image", "source": source}])
+    h.replace("vector", json.dumps(list(range(20_000))))
+    h.replace("raw", image)
+    h.upload("file", "word " * 9000)
+    assert (numbers(h), h.admin("status")["searchable"]["exceeded"]) == ([1, 2], False)
+
+
+@pytest.mark.parametrize("mode", ["append", "replace"])
+def test_a_turn_costs_little_even_once_its_document_is_past_the_limit(h, monkeypatch, indexed, mode):
+    monkeypatch.setattr(searchable, "SEARCHABLE_BYTES", 60_000)
+    turns, costs = [], []
+    for number in range(150):
+        turns.append({"role": "user", "content": f"{prose(800, number)} The marker{number}"})
+        h.replace("d", json.dumps(turns if mode == "replace" else turns[-1:]), update_mode=mode)
+        indexed.clear()
+        assert f"marker{number}" in found(h, f"marker{number}")[0]
+        costs.append(sum(indexed))
+    assert max(costs) < 3 * transcripts.PART_CHARS
+    assert (found(h, "marker3"), len(found(h, "marker100"))) == ([], 1)
+
+
+def test_long_indexing_holds_one_thread_in_short_steps_and_others_go_between(h, indexed):
+    for bank in ("x", "y", "z"):
+        h.replace("d", prose(600_000) + " My bees", bank=bank)
+    h.replace("d", "bees 1")
+    waiting, run = [], h.life.runWithConnection
+
+    class Threads:
+        def runWithConnection(self, work):
+            waiting.append(Deferred().addCallback(lambda _: run(work)))
+            return waiting[-1]
+
+    h.gate.database._readers = Threads()
+    heavy = [h.begin("POST", f"/v1/default/banks/{bank}/memories/recall", {"query": "bees"}) for bank in "xyz"]
+    for _ in range(3):
+        waiting.pop(0).callback(None)
+    assert len(waiting) == 1
+    light = h.begin("POST", "/v1/default/banks/b/memories/recall", {"query": "bees"})
+    waiting.pop().callback(None)
+    assert (light().json()["results"][0]["text"], [each.ready() for each in heavy]) == ("bees 1", [False] * 3)
+    while waiting:
+        indexed.clear()
+        waiting.pop(0).callback(None)
+        assert sum(indexed) < 150_000
+    assert [len(each().json()["results"]) for each in heavy] == [1, 1, 1]
+
+
+def test_an_index_that_was_dropped_for_room_is_built_again(h, monkeypatch):
+    monkeypatch.setattr(search, "_KEPT_BYTES", 10)
+    for bank in ("b", "other"):
+        h.replace("d", "bees 1", bank=bank)
+    assert [numbers(h, bank=bank) for bank in ("b", "other", "b")] == [[1], [1], [1]]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_index_that_is_kept_up_finds_what_the_queue_holds(h, seed):
+    chance, held = random.Random(seed), {}
+    for number in range(120):
+        name, text = f"d{chance.randrange(4)}", f"bees {number} " + prose(chance.choice([0, 0, 0, 20_000]), number)
+        verb = chance.choice(["append"] * 8 + ["replace", "delete", "flush"])
+        if verb in ("append", "replace"):
+            h.replace(name, text, update_mode=verb)
+            held[name] = [*held.get(name, ()), number] if verb == "append" else [number]
+        else:
+            if verb == "flush":
+                h.flush(bank="b", document=name)
+            h.document("DELETE", name)
+            held.pop(name, None)
+        if chance.random() < 0.5:
+            lines = "\n".join(found(h, "bees", max_tokens=100_000)).split("\n")
+            seen = sorted(int(line.split()[1]) for line in lines if line.startswith("bees"))
+            assert seen == sorted(each for own in held.values() for each in own)
