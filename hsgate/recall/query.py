@@ -47,7 +47,7 @@ class Query:
     sentences: frozenset[str]
     """The terms of each."""
     is_remark: bool
-    """It is several words that ask nothing, as "ok thanks" is."""
+    """It is neither a question nor a bare keyword. Many are small talk, as "ok thanks" and "Great!" are."""
     is_all_common: bool
     """It has only the commonest words, as "Where do I work?" has, so its words are their pairs."""
 
@@ -62,7 +62,8 @@ class Query:
         unspaced_pairs = [pair for term, pairs in pairs_with.items() if _IS_UNSPACED(term) for pair in pairs]
         lexicon = lexicon_for(sorted({*(term for terms in sentences for term in terms), *unspaced_pairs}))
 
-        is_remark = bool(pairs_with) and not any(map(is_question, written))
+        is_keyword = not pairs_with and text.strip()[-1:].isalnum()
+        is_remark = not is_keyword and not any(map(is_question, written))
         weighed = [_weighed(terms, lexicon) for terms in sentences]
         is_all_common = not any(weighed) and not is_remark
         if is_all_common:

@@ -97,7 +97,7 @@ def test_a_passage_that_shares_only_common_words_or_repeats_the_query_is_not_add
 def test_small_talk_finds_nothing_in_a_chat_that_is_full_of_it(h):
     for number in range(8):
         h.replace(f"d{number}", f"Ok thanks, I will move the car to space {number}.")
-    assert (found(h, "ok thanks"), len(found(h, "Where is the car?"))) == ([], 8)
+    assert (found(h, "ok thanks"), found(h, "Thanks!"), len(found(h, "Where is the car?"))) == ([], [], 8)
 
 
 @pytest.mark.parametrize(
