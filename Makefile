@@ -1,16 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable
 
-.PHONY: run test quick demo bench vm image releases
+.PHONY: run test test-all lint quick demo bench vm image releases
 
 run: .venv/.gate
 	$(BIN)/twistd -n hsgate --config config.yaml
 
-test: .venv/.tox
-	$(BIN)/tox
+test: .venv/.dev
+	$(MAKE) --no-print-directory --jobs=2 --output-sync lint quick
 
-quick: .venv/.test
-	$(BIN)/pytest -q
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+quick: .venv/.dev
+	$(BIN)/pytest -q -n auto tests/quick tests/process
+
+test-all: .venv/.dev
+	$(BIN)/tox
 
 demo: .venv/.e2e
 	$(BIN)/python -m bench.demo
@@ -27,14 +36,13 @@ releases: .venv/.e2e
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+$(BIN)/uv: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+
 .venv/.gate: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.tox: | $(BIN)/pip
-	$(BIN)/pip install --quiet tox
-	touch $@
-
-.venv/.test .venv/.e2e .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[$*]"
+.venv/.dev .venv/.e2e .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/uv
+	$(INSTALL) ".[$*]"
 	touch $@

@@ -18,6 +18,8 @@ class Clock:
     def __init__(self, monotonic: IReactorTime, wall: Callable[[], float]) -> None:
         self._monotonic = monotonic
         self.wall = wall
+        self.on_step: Callable[[], None] = lambda: None
+        """Called when a step of the wall clock is noticed."""
         self.resume(skew=0)
 
     def resume(self, skew: float) -> None:
@@ -30,9 +32,13 @@ class Clock:
 
     @property
     def skew(self) -> float:
+        self.notice_step()
+        return self._skew
+
+    def notice_step(self) -> None:
         if abs((skew := self.wall() - self.seconds()) - self._skew) > _SMALLEST_STEP:
             self._skew = skew
-        return self._skew
+            self.on_step()
 
     def to_wall(self, seconds: float) -> float:
         return seconds + self.skew

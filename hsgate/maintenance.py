@@ -2,8 +2,9 @@
 
 from collections.abc import Awaitable, Callable
 
-from twisted.application.internet import TimerService
+from twisted.application.service import Service
 from twisted.internet.defer import CancelledError, Deferred
+from twisted.internet.interfaces import IDelayedCall
 from twisted.internet.task import deferLater
 
 from hsgate.clock import Clock
@@ -21,32 +22,57 @@ from hsgate.store.database import Database
 from hsgate.telemetry import logs
 
 _QUEUE_BYTES_PER_RECEIPT = 4096  # So that receipts take about a twentieth of the queue at most.
+_GATHERING_SECONDS = 2  # What wakes a task tends to come in bursts.
 _FIRST_CHECK_SECONDS = 60  # The requests that waited through a restart go first.
 
 
-class Periodic(TimerService):
-    """Outlives its task's errors, and cancels the task when it is stopped."""
+class Task(Service):
+    """Runs at the start, again after `every` seconds, and soon after it is woken. It outlives its own errors."""
 
-    def __init__(self, seconds: float, task: Callable[[], Awaitable[None]], clock: Clock) -> None:
-        super().__init__(seconds, self._begin, task)
-        self.clock = clock
+    def __init__(self, run: Callable[[], Awaitable[None]], clock: Clock, *, every: float | None = None) -> None:
+        self._run, self._clock, self._every = run, clock, every
+        self._timer: IDelayedCall | None = None
+        self._running: Deferred[None] | None = None
+        self._woken = False
 
-    def stopService(self) -> Deferred[None]:
-        stopped: Deferred[None] = super().stopService()
-        self._running.cancel()
-        return stopped
+    def startService(self) -> None:
+        super().startService()
+        self._begin()
 
-    def _begin(self, task: Callable[[], Awaitable[None]]) -> Deferred[None]:
-        async def guarded() -> None:
-            try:
-                await task()
-            except (CancelledError, StoreUnavailable, Unavailable):  # The last two are logged where they arise.
-                pass
-            except Exception as error:
-                logs.crash("maintenance_error", error)
+    def stopService(self) -> None:
+        super().stopService()
+        if self._timer and self._timer.active():
+            self._timer.cancel()
+        if self._running:
+            self._running.cancel()
 
-        self._running = Deferred.fromCoroutine(guarded())
-        return self._running
+    def wake(self) -> None:
+        self._woken = True
+        self._schedule()
+
+    def _begin(self) -> None:
+        self._woken = False
+        self._running = running = Deferred.fromCoroutine(self._guarded())
+        running.addBoth(self._ended)
+
+    def _ended(self, _: object) -> None:
+        self._running = None
+        self._schedule()
+
+    def _schedule(self) -> None:
+        wait = _GATHERING_SECONDS if self._woken else self._every
+        if self.running and wait and not self._running and not (self._timer and self._timer.active()):
+            self._timer = self._clock.callLater(wait, self._begin)
+
+    async def _guarded(self) -> None:
+        try:
+            await self._run()
+        except StoreUnavailable:  # It is logged where it arises, and may pass.
+            self._woken = self._every is None
+        except (CancelledError, Unavailable):
+            pass
+        except Exception as error:
+            logs.crash("maintenance_error", error)
 
 
 def services(
@@ -59,14 +85,13 @@ def services(
     follow_on: FollowOn,
     settings: Callable[[], Settings],
     clock: Clock,
-) -> list[Periodic]:
+) -> list[Task]:
     saved_skew = clock.skew
 
     async def vacuum() -> None:
-        if database.needs_vacuum:
-            search.free_memory()
-            await memory.uploads.remove_unused()
-            await database.vacuum()
+        search.free_memory()
+        await memory.uploads.remove_unused()
+        await database.vacuum()
 
     async def save_skew() -> None:
         nonlocal saved_skew
@@ -89,5 +114,7 @@ def services(
         await deferLater(clock, _FIRST_CHECK_SECONDS)
         await database.scan(file.verify)
 
-    tasks = ((2, vacuum), (2, save_skew), (30, check_hindsight), (600, expire_receipts), (DAY, check_queue))
-    return [Periodic(seconds, task, clock) for seconds, task in tasks]
+    vacuuming, saving_skew = Task(vacuum, clock), Task(save_skew, clock)
+    database.on_garbage, clock.on_step = vacuuming.wake, saving_skew.wake
+    periodic = ((check_hindsight, 30), (expire_receipts, 600), (check_queue, DAY))
+    return [vacuuming, saving_skew, *(Task(run, clock, every=seconds) for run, seconds in periodic)]

@@ -1,12 +1,13 @@
 """Real processes on loopback: the gate through `twistd`, and what it takes to wait for one."""
 
+import atexit
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
@@ -15,17 +16,22 @@ import yaml
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 QUICK = {"spacing_seconds": 0, "op_poll_interval_seconds": 0.03, "poll_interval_seconds": 0.1, "quiet_seconds": 0}
-_given_out = set()
+_claims = ExitStack()
+atexit.register(_claims.close)
 
 
 def free_port():
-    """One below the range that outgoing connections take theirs from, so that it stays free across a restart."""
+    """One below the range that outgoing connections take theirs from, so that it stays free across a restart.
+
+    It is claimed for as long as this process lives, since tests run side by side.
+    """
     for port in range(20000 + os.getpid() % 100 * 100, 32000):
-        with suppress(OSError), socket.socket() as probe:
-            if port not in _given_out:
-                probe.bind(("127.0.0.1", port))
-                _given_out.add(port)
-                return port
+        with suppress(OSError), socket.socket() as probe, ExitStack() as unless_claimed:
+            claim = unless_claimed.enter_context(socket.socket(socket.AF_UNIX))
+            claim.bind(f"\0hsgate-tests-{port}")
+            probe.bind(("127.0.0.1", port))
+            _claims.push(unless_claimed.pop_all())
+            return port
     raise OSError("no free port")
 
 

@@ -4,7 +4,8 @@ A window is open whenever the clock on the wall reads a time inside it. That one
 daylight saving: an hour that is skipped is never open, and an hour that repeats is open twice.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta, tzinfo
 from functools import lru_cache
@@ -49,17 +50,22 @@ class Schedule:
 
     def upcoming(self, now: float) -> list[Span]:
         """The open span, if any, and those of the next two weeks."""
-        spans = _spans_around(self.windows, self.zone, int((now + self.skew) // DAY))
-        return [Span(span.start - self.skew, span.end - self.skew) for span in spans if span.end - self.skew > now]
+        return list(self._from(now))
 
     def current(self, now: float) -> Span | None:
-        return next((span for span in self.upcoming(now)[:1] if span.start <= now), None)
+        first = next(self._from(now), None)
+        return first if first and first.start <= now else None
 
     def next_opening(self, now: float) -> float | None:
-        return next((span.start for span in self.upcoming(now) if span.start > now), None)
+        return next((span.start for span in self._from(now) if span.start > now), None)
 
     def longest(self, now: float) -> float:
-        return max((span.end - span.start for span in self.upcoming(now)), default=0)
+        return max((span.end - span.start for span in self._from(now)), default=0)
+
+    def _from(self, now: float) -> Iterator[Span]:
+        spans = _spans_around(self.windows, self.zone, int((now + self.skew) // DAY))
+        ended = bisect_right(spans, now, key=lambda span: span.end - self.skew)
+        return (Span(span.start - self.skew, span.end - self.skew) for span in spans[ended:])
 
 
 @lru_cache(maxsize=8)

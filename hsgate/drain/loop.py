@@ -95,6 +95,7 @@ class Drain(Service):
     def _tick(self, *, due: bool = False) -> None:
         now = self.clock.seconds()
         self.last_tick = now
+        self.clock.notice_step()
         self._tell_listeners()
         if self._step is None and (due or now >= self.machine.due):
             self._woken = False

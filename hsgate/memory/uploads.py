@@ -49,7 +49,7 @@ class Uploads:
             await self.retains.commit(upload, caller, bank.id, now, traceparent)
         finally:
             self._arriving.difference_update(upload.receipts)
-            self.database.needs_vacuum = True
+            self.database.note_garbage()
         return upload.receipts
 
     async def remove_unused(self) -> None:

@@ -66,8 +66,9 @@ class Database:
         self._damaged = False
         self._reserved = False
         self._refusing = False
-        self.needs_vacuum = True
-        """Something may have been deleted since the last `vacuum`."""
+        self._needs_vacuum = True
+        self.on_garbage: Callable[[], None] = lambda: None
+        """Called when something may have been deleted, so that there is work for `vacuum`."""
         self.banks_with_writes: dict[str, set[str]] = {}
         """For each caller, the banks in which it has writes. Requests elsewhere need no look at the database."""
         self.writers: dict[str, set[str]] = {}
@@ -120,7 +121,7 @@ class Database:
             value, counters = result
             self._note_use(counters)
             self.changes += 1
-            self.needs_vacuum = True
+            self.note_garbage()
             return value
 
         return self._run(run, done)
@@ -160,10 +161,15 @@ class Database:
             blocked = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
             return bool(blocked), bool(db.execute("PRAGMA freelist_count").fetchone()[0])
 
-        self.needs_vacuum, more = False, self.needs_vacuum
-        while more and not self.needs_vacuum:
+        self._needs_vacuum, more = False, self._needs_vacuum
+        while more and not self._needs_vacuum:  # It gives way to other changes, and goes on after them.
             blocked, more = await self._run(step)
-            self.needs_vacuum |= blocked
+            if blocked:
+                self.note_garbage()
+
+    def note_garbage(self) -> None:
+        self._needs_vacuum = True
+        self.on_garbage()
 
     def _note_use(self, counters: list[sqlite3.Row]) -> None:
         self.banks_with_writes, self.writers = {}, {}
@@ -190,7 +196,8 @@ class Database:
 
         def note(results: list[Accepted]) -> list[Accepted]:
             for arrival, accepted in zip(arrivals, results, strict=True):
-                self.needs_vacuum |= accepted.superseded > 0
+                if accepted.superseded:
+                    self.note_garbage()
                 if accepted.result is Result.STORED:
                     self.banks_with_writes.setdefault(arrival.caller.id, set()).add(arrival.bank)
                     self.writers.setdefault(arrival.bank, set()).add(arrival.caller.id)

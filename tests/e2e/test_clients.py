@@ -118,6 +118,7 @@ def test_the_model_has_one_job_at_a_time(server, gate, bank, consolidate):
     for number in range(4):
         bank.submit(f"d{number}", f"note {number}")
     gate.flush()
+    assert len(server.calls("extraction")) == 4
     assert all(call["end"] <= later["start"] for call, later in pairwise(server.calls()))
     consolidations = [op["status"] for op in bank.operations() if op["task_type"] == "consolidation"]
     assert consolidations == ["completed"] * (1 if consolidate else 4)

@@ -30,10 +30,10 @@ def test_any_name_that_docker_allows_works(new_gate, rig, names, name):
     url = rig.url.replace("127.0.0.1", name)
     gate = new_gate(url, env=names, busy=[{"url": f"{url}/health", "json": "status", "equals": "busy"}]).start()
     bank = Bank(gate.http)
-    bank.submit("d", "text")
+    bank.submit("d", "some text")
     assert bank.call("POST", "/memories/recall", json={"query": "text"}).json()["results"][0]["queued"]
     gate.drain()
-    assert (bank.on(rig).text("d"), gate.http.get("/health").status_code) == ("text", 200)
+    assert (bank.on(rig).text("d"), gate.http.get("/health").status_code) == ("some text", 200)
     checked = gate.cli("check").stdout
     assert "answers, version 1.2.0" in checked
     assert "status is healthy, idle" in checked

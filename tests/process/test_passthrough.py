@@ -233,9 +233,10 @@ def test_idle_connections_make_room_and_busy_ones_are_left(new_gate):
         gate = new_gate(url).start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024)))
         busy = HTTPConnection("127.0.0.1", gate.port)
         busy.request("GET", "/slow")
-        for _ in range(2000):
-            sockets.enter_context(socket.create_connection(("127.0.0.1", gate.port)))
-        assert gate.http.get("/healthz").status_code == 200
+        for _ in range(50):  # A few at a time, or the kernel would make those beyond its backlog wait for a second.
+            for _ in range(40):
+                sockets.enter_context(socket.create_connection(("127.0.0.1", gate.port)))
+            assert gate.http.get("/healthz", headers={"Connection": "close"}).status_code == 200
         go_on.set()
         assert busy.getresponse().status == 200
     assert len(gate.log.splitlines()) < 20

@@ -1,17 +1,16 @@
-import os
-
 import pytest
 
 from hsgate.core.outcome import Effect
 from hsgate.store import operations
 from tests.support.simulation import simulate
 
-SEEDS = int(os.environ.get("HSGATE_SEEDS", 10))
+SEEDS = range(60)
+"""The gate must pass the very seeds on which each planted bug must be caught."""
 
 
-def test_the_promise_holds_under_faults():
-    for seed in range(SEEDS):
-        simulate(seed)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_promise_holds_under_faults(seed):
+    simulate(seed)
 
 
 def forget_an_operation_whose_submit_failed(patch):
@@ -50,5 +49,5 @@ def ignore_the_windows(patch):
 def test_it_catches_a_planted_bug(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=r"^seed \d+: "):
-        for seed in range(100):
+        for seed in SEEDS:
             simulate(seed)

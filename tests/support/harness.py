@@ -6,6 +6,7 @@ import sqlite3
 import uuid
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from urllib.parse import quote
 
 from twisted.internet.address import IPv4Address
@@ -151,6 +152,13 @@ def count_by_length(texts, as_lines, limit):
 
 
 def memory_database():
+    db = sqlite3.connect(":memory:", isolation_level=None)
+    _empty_queue().backup(db)
+    return db
+
+
+@cache
+def _empty_queue():
     db = sqlite3.connect(":memory:", isolation_level=None)
     db.executescript("PRAGMA auto_vacuum = INCREMENTAL;" + "".join(file.migrations()))
     return db

@@ -8,6 +8,7 @@ writes add up to, less those that the operator can see set aside.
 
 import itertools
 import json
+import multiprocessing
 import random
 import re
 import sys
@@ -28,7 +29,6 @@ DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "cha
 WINDOWS = [{"start": f"{hour}:00", "end": f"{hour}:30"} for hour in range(24)]
 WORD = re.compile(r"turn-\d+")
 UPSETS = ["down", "model down", "cancel", "vanish", "twice", "skip", "retry", "restart"]
-CUT_OFF = "error LIKE '%cut off%'"
 QUICK_MODEL = {"weight": 19, "chunks": 1, "seconds": 1}
 DRAIN = {
     "op_deadline_seconds": 200,
@@ -62,7 +62,6 @@ class Simulation:
         self.receipts = []
         self.uploaded = set()
         self.uploads = {}
-        self.once_cut_off = set()
         self.numbers = itertools.count()
         self.faulty = True
         self.faults = 0
@@ -106,8 +105,14 @@ class Simulation:
     def maybe_crash(self):
         if self.crash_in is not None:
             self.crash_in -= 1
-            if self.crash_in < 0:
+            if self.crash_in < 0 and not self.is_on_last_attempt():
                 self.h.life.dead, self.crash_in = True, None
+
+    def is_on_last_attempt(self):
+        """An upload or a synchronous request spends an attempt each time that it is cut off, so the last is spared."""
+        query = "SELECT seq, body FROM writes JOIN bodies USING (seq) WHERE kind != 'retain' AND attempts = ?"
+        found = self.h.disk.db.execute(query, (DRAIN["max_attempts"] - 1,))
+        return any("POISON" not in f"{body}{self.uploads.get(seq)}" for seq, body in found)
 
     def plan_crash(self):
         self.crash_in = self.random.randrange(40)
@@ -121,7 +126,6 @@ class Simulation:
         submit = method == "POST" and target.endswith(("/memories", "/files/retain"))
         if submit:
             self.check_allowed()
-            self.note_cut_off()
             h.hindsight.delay = self.random.choice([0, 0, 15, 15, 50, 500]) if self.faulty else 0
         if method == "DELETE" and target.count("/") == 4:
             # With its bank gone, an operation is given up at the deadline, as Hindsight itself gives it up.
@@ -134,6 +138,8 @@ class Simulation:
         fault = self.random.choice(["lost request", "lost reply", "late reply", "late request", "503", "bad gateway"])
         if fault == "503":
             return succeed(Response(503, {"detail": "busy"}, {"retry-after": ["7"]}))
+        if submit and self.is_on_last_attempt():
+            return None
         if fault == "late request" and submit:
             h.clock.callLater(self.random.uniform(1, 25), deliver)
             return Deferred()
@@ -184,7 +190,7 @@ class Simulation:
                 self.h.skew += self.random.uniform(60, 3 * HOUR)
             case "back":
                 self.h.skew -= self.random.uniform(60, HOUR)
-        self.calmly(lambda: self.h.run(3))  # A step is taken for time that passed if the gate dies before it notices.
+        self.calmly(lambda: self.h.run(8))  # A step is taken for time that passed if the gate dies before it notices.
 
     # Clients and the operator.
 
@@ -298,7 +304,7 @@ class Simulation:
             answer = self.h.bank("GET", "/documents", bank=bank, key=key)
         else:
             answer = self.h.bank("POST", "/memories/recall", {"query": "turn", "max_tokens": 100_000}, bank, key)
-        if not answer or answer.status not in (200, 404) or self.doubled or (bank, document) in self.cut_off():
+        if not answer or answer.status not in (200, 404) or self.doubled:
             return
         texts = {before, self.expected(bank, document)[0]}  # A write may be set aside during the read.
         if route == "document":
@@ -344,14 +350,6 @@ class Simulation:
         texts = (doc["original_text"] for bank in self.h.hindsight.banks.values() for doc in bank.values())
         return any(len(words := WORD.findall(text)) > len(set(words)) for text in texts)
 
-    def note_cut_off(self):
-        self.once_cut_off |= {seq for (seq,) in self.h.disk.db.execute(f"SELECT seq FROM writes WHERE {CUT_OFF}")}
-
-    def cut_off(self):
-        """A long synchronous batch whose reply is lost each time ends up stored, and is set aside all the same."""
-        query = f"SELECT bank, document FROM writes WHERE state = 'set_aside' AND {CUT_OFF}"
-        return set(map(tuple, self.h.disk.db.execute(query)))
-
     def expected(self, bank, document):
         """Its text and tags, had Hindsight been sent directly all but the writes that were cancelled or failed."""
         left_out = dict(self.h.disk.db.execute("SELECT seq, 1 FROM receipts WHERE status IN ('failed', 'cancelled')"))
@@ -381,7 +379,7 @@ class Simulation:
         raise AssertionError("the queue never emptied")
 
     def check(self):
-        for bank in {"b", "c"} - {bank for bank, _ in self.cut_off()}:
+        for bank in ("b", "c"):
             stored = self.h.hindsight.banks.get(bank, {})
             unnamed = [(each["original_text"], []) for name, each in stored.items() if len(name) == 36]
             for name in {name for its, name in self.history if its == bank} | {n for n in stored if len(n) != 36}:
@@ -392,13 +390,8 @@ class Simulation:
                 found = (stored[name]["original_text"], stored[name]["tags"]) if name in stored else (None, None)
                 assert found == expected, f"{bank}/{name} holds {found}, not {expected}"
             assert not unnamed, f"{bank} also holds {unnamed}"
-        self.note_cut_off()
         for write in self.h.set_aside():
-            # An upload or a synchronous request that is cut off spends an attempt, or one too large would never end.
-            texts = self.uploads.get(write["write"])
-            assert "POISON" in str([write["content"], texts]) or write["write"] in self.once_cut_off, (
-                f"set aside for nothing: {write}"
-            )
+            assert "POISON" in str([write["content"], self.uploads.get(write["write"])]), f"set aside: {write}"
         for table in ("documents", "banks", "operations", "runs"):
             assert not self.h.disk.db.execute(f"SELECT 1 FROM {table}").fetchone(), f"rows are left in {table}"
         pending = self.h.disk.db.execute("SELECT count(*) FROM receipts WHERE status = 'pending'").fetchone()[0]
@@ -424,14 +417,20 @@ def simulate(seed):
         globalLogPublisher.removeObserver(observe)
 
 
+def failure_of(seed):
+    try:
+        simulate(seed)
+    except Exception as error:
+        return f"{error}"[:600] if isinstance(error, AssertionError) else f"seed {seed}: {error!r}"
+    return None
+
+
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     failures = 0
-    for seed in range(first, first + count):
-        try:
-            simulate(seed)
-        except AssertionError as failure:
+    with multiprocessing.Pool() as pool:
+        for failure in filter(None, pool.imap_unordered(failure_of, range(first, first + count), 10)):
             failures += 1
-            print(str(failure)[:600], flush=True)
+            print(failure, flush=True)
     print(f"{count - failures} passed, {failures} failed")
     sys.exit(bool(failures))
