@@ -12,8 +12,8 @@ from http.client import HTTPConnection
 from itertools import chain
 from pathlib import Path
 
-from hsgate.core.drain_settings import DrainSettings
-from hsgate.hindsight.identity import NO_SUCH_OPERATION
+from hsgate.config.settings import DrainSettings
+from hsgate.hindsight.probe import NO_SUCH_OPERATION
 from testkit.processes import GateProcess, client, free_port, wait_for
 
 HERE = Path(__file__).parent

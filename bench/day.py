@@ -3,7 +3,7 @@
 import json
 import random
 
-from hsgate.core.text import appended
+from hsgate.queue.text import appended
 
 WORDS = """the a we should move deploy garden budget review meeting train server backup friday kitchen because after
     report invoice sister bicycle library window recipe doctor plan fix test release notes about with

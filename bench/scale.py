@@ -13,9 +13,10 @@ from statistics import median
 
 from bench.common import Stopwatch, hsgate, instant_hindsight, percentile, scratch, table
 from hsgate.config.settings import Settings
-from hsgate.core import parsing, policy
-from hsgate.core.callers import Caller
-from hsgate.store import backlog, file, intake
+from hsgate.queue import file, intake, parse
+from hsgate.queue.model import Caller
+from hsgate.schedule import backlog, policy
+from hsgate.schedule.windows import Schedule
 from testkit.bank import Bank
 from testkit.processes import QUICK, resident_mb, wait_for
 from testkit.rig import Rig
@@ -33,12 +34,12 @@ def fill(gate, writes, banks=BANKS):
     """Through the gate's own intake, but without HTTP, which would take minutes."""
     gate.data.mkdir()
     file.prepare(gate.data / "queue.db", file.migrations())
-    rules = parsing.Rules(64, 100, 1 << 20)
+    rules = parse.Rules(64, 100, 1 << 20)
     with closing(sqlite3.connect(gate.data / "queue.db")) as db, db:
         db.row_factory = sqlite3.Row
         for number, (name, text, mode) in enumerate(writes):
             body = json.dumps(retain(name, 0, content=text, update_mode=mode)).encode()
-            parsed = parsing.parse_retain(body, "application/json", rules, time.time(), lambda: str(uuid.uuid4()))
+            parsed = parse.parse_retain(body, "application/json", rules, time.time(), lambda: str(uuid.uuid4()))
             intake.accept(
                 db, [intake.Arrival(parsed, f"bank-{number % banks}", Caller.of([]), time.time(), time.time())], 1 << 40
             )
@@ -52,7 +53,7 @@ def timed(work):
 
 def choosing(gate):
     settings = Settings(windows=[{"start": "00:00", "end": "24:00"}])
-    situation = policy.Situation(time.time(), settings.schedule, settings.drain)
+    situation = policy.Situation(time.time(), Schedule.of(settings), settings.drain)
     with file.read_only(gate.data / "queue.db") as db:
         return min(
             timed(lambda: policy.choose(backlog.candidates(db, time.time(), [], [], {}).documents, situation))

@@ -8,63 +8,56 @@ from twisted.internet.interfaces import IReactorTime
 from twisted.web.iweb import IAgent
 
 from hsgate import maintenance
+from hsgate.bank.documents import Documents
+from hsgate.bank.listing import Listing
+from hsgate.bank.memory import Memory
+from hsgate.bank.order import DeliverFirst, Order
+from hsgate.bank.polls import Operations
+from hsgate.bank.retain import FailedReads, Retains, Uploads
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.core.writes import Kind
-from hsgate.drain.controls import Controls
-from hsgate.drain.delivery import Delivery
+from hsgate.drain.consolidation import ConsolidationKind
+from hsgate.drain.deletes import Revocations
+from hsgate.drain.deliver import Delivery
+from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.follow_on import FollowOn
-from hsgate.drain.history import History
-from hsgate.drain.kinds.batch import BatchKind
-from hsgate.drain.kinds.consolidation import ConsolidationKind
-from hsgate.drain.kinds.no_id_batch import NoIdBatchKind
-from hsgate.drain.kinds.retain import RetainKind
-from hsgate.drain.kinds.same_id_batch import SameIdBatchKind
-from hsgate.drain.kinds.upload import UploadKind
 from hsgate.drain.loop import Drain, Worker
+from hsgate.drain.periods import History
 from hsgate.drain.reconciler import Reconciler
 from hsgate.drain.resends import Resends
-from hsgate.drain.revocations import Revocations
-from hsgate.drain.scheduler import Scheduler
 from hsgate.drain.stuck import Stuck
 from hsgate.drain.submitter import Submitter
-from hsgate.drain.telemetry import DrainTelemetry
+from hsgate.drain.transports import BatchKind, NoIdBatchKind, RetainKind, SameIdBatchKind, UploadKind
 from hsgate.hindsight import tokens
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import HttpClient
 from hsgate.hindsight.keys import Keys
-from hsgate.hindsight.server_info import ServerInfo
-from hsgate.hindsight.table import Action
+from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.routes import Action
 from hsgate.hindsight.tokens import CountWithinLimit
-from hsgate.memory.bank import Memory
-from hsgate.memory.deliver_first import DeliverFirst
-from hsgate.memory.documents import Documents
-from hsgate.memory.failed_reads import FailedReads
-from hsgate.memory.listing import Listing
-from hsgate.memory.operations import Operations
-from hsgate.memory.order import Order
-from hsgate.memory.retains import Offload, Retains
-from hsgate.memory.uploads import Uploads
+from hsgate.locks import Offload
+from hsgate.queue import meta
+from hsgate.queue.database import Database, Pool, Reserve
+from hsgate.queue.model import Kind
 from hsgate.recall.answers import Recall
 from hsgate.recall.search import Search
 from hsgate.recall.stale import StaleFacts
-from hsgate.store import meta
-from hsgate.store.database import Database, Pool, Reserve
+from hsgate.schedule.controls import Controls
+from hsgate.schedule.scheduler import Scheduler
+from hsgate.status.counts import Refusals, Unpaced
+from hsgate.status.gauges import Gauges
+from hsgate.status.lists import Lists
+from hsgate.status.snapshot import Status
 from hsgate.telemetry.metrics import Metrics
-from hsgate.telemetry.refusals import Refusals
 from hsgate.telemetry.tracing import Tracer
-from hsgate.telemetry.unpaced import Unpaced
 from hsgate.web.admin.api import Admin
-from hsgate.web.admin.gauges import Gauges
-from hsgate.web.admin.lists import Lists
 from hsgate.web.admin.monitoring import Monitoring
-from hsgate.web.admin.status import Status
-from hsgate.web.mcp import Mcp
-from hsgate.web.proxy import Proxy
-from hsgate.web.rest import Rest
+from hsgate.web.mcp_call import Mcp
+from hsgate.web.relay import Proxy
+from hsgate.web.rest_call import Rest
 from hsgate.web.router import Router
-from hsgate.web.site import GateSite
+from hsgate.web.server import GateSite
 
 
 @dataclass(frozen=True)

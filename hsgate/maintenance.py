@@ -7,19 +7,19 @@ from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.interfaces import IDelayedCall
 from twisted.internet.task import deferLater
 
+from hsgate.bank.memory import Memory
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.core.errors import StoreUnavailable
-from hsgate.core.windows import DAY
 from hsgate.drain.follow_on import FollowOn
+from hsgate.errors import StoreUnavailable
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Unavailable
-from hsgate.hindsight.server_info import ServerInfo
-from hsgate.memory.bank import Memory
+from hsgate.hindsight.monitor import ServerInfo
+from hsgate.queue import file, meta, receipts
+from hsgate.queue.database import Database
 from hsgate.recall.search import Search
-from hsgate.store import file, meta, receipts
-from hsgate.store.database import Database
 from hsgate.telemetry import logs
+from hsgate.times import DAY
 
 _QUEUE_BYTES_PER_RECEIPT = 4096  # So that receipts take about a twentieth of the queue at most.
 _GATHERING_SECONDS = 2  # What wakes a task tends to come in bursts.

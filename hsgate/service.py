@@ -1,8 +1,9 @@
-"""The process's life: listening, reloading, and stopping in the right order."""
+"""The process's life: listening, reloading, telling systemd, and stopping in the right order."""
 
 import os
 import signal
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,14 +19,26 @@ from twisted.internet.task import deferLater
 from hsgate.app import Gate
 from hsgate.config import loading
 from hsgate.config.settings import NEEDS_RESTART
-from hsgate.core.errors import StoreUnavailable
-from hsgate.core.times import iso
-from hsgate.store.folder import Folder
-from hsgate.systemd import Notifier
+from hsgate.errors import StoreUnavailable
+from hsgate.queue.folder import Folder
 from hsgate.telemetry import logs
+from hsgate.times import iso
 
 _GRACE_SECONDS = 60
 _STALE_TICK_SECONDS = 30
+
+
+class Notifier:
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        address = environ.get("NOTIFY_SOCKET", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        self.watchdog_seconds = int(environ.get("WATCHDOG_USEC") or 0) / 1e6
+
+    def send(self, message: str) -> None:
+        if self._address:
+            with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+                sender.setblocking(False)
+                sender.sendto(message.encode(), self._address)
 
 
 @dataclass(kw_only=True, eq=False)

@@ -18,11 +18,10 @@ from hsgate.app import Gate, World
 from hsgate.config import loading
 from hsgate.hindsight import tokens
 from hsgate.hindsight.connections import Connections
-from hsgate.service import GateService
-from hsgate.store import file
-from hsgate.store.database import open_pool
-from hsgate.store.folder import Folder
-from hsgate.systemd import Notifier
+from hsgate.queue import file
+from hsgate.queue.database import open_pool
+from hsgate.queue.folder import Folder
+from hsgate.service import GateService, Notifier
 from hsgate.telemetry.tracing import tracer_for
 
 _M_MMAP_THRESHOLD = -3

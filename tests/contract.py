@@ -8,12 +8,12 @@ import uuid
 
 import pytest
 
-from hsgate.core.failures import came_before_storing
-from hsgate.core.outcome import Status, read_status
-from hsgate.core.schema import date_of
-from hsgate.core.text import appended, digest
-from hsgate.hindsight.about import Release
-from hsgate.hindsight.identity import NO_SUCH_OPERATION
+from hsgate.drain.failures import came_before_storing
+from hsgate.hindsight.capabilities import Release
+from hsgate.hindsight.probe import NO_SUCH_OPERATION
+from hsgate.hindsight.reports import Status, read_status
+from hsgate.queue.schema import date_of
+from hsgate.queue.text import appended, digest
 from testkit.bank import SECRET, Bank, defense, prose
 from testkit.processes import wait_for
 

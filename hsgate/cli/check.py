@@ -8,17 +8,18 @@ from typing import Any
 from twisted.internet.defer import Deferred
 from twisted.internet.task import react
 
+from hsgate.cli import advice
 from hsgate.cli.install import Install
 from hsgate.config import loading
 from hsgate.config.settings import Settings
-from hsgate.core import advice
-from hsgate.core.text import printable
-from hsgate.core.times import iso
-from hsgate.core.writes import Json
-from hsgate.drain import signals
+from hsgate.gpu import signals
 from hsgate.hindsight.connections import Connections
 from hsgate.hindsight.http import HttpClient
-from hsgate.hindsight.survey import Survey
+from hsgate.hindsight.probe import Survey
+from hsgate.prose import printable
+from hsgate.queue.model import Json
+from hsgate.schedule.windows import Schedule
+from hsgate.times import iso
 
 _WINDOWS_SHOWN = 5
 
@@ -30,17 +31,17 @@ def run(settings: Settings, install: Install, show: Callable[[Json], None]) -> N
 
 async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
     def moment(at: float) -> str | None:
-        return iso(at, settings.schedule.zone) if isfinite(at) else None
+        return iso(at, settings.zone) if isfinite(at) else None
 
     http, url, environ = HttpClient(Connections(reactor).agent(), reactor), settings.hindsight_base_url, install.environ
     found = await Survey(http, url, environ.get("HINDSIGHT_API_KEY", "").strip()).findings()
     busy, windows = [await signals.read_all(http, each, environ) for each in (settings.busy, settings.window_signals)]
-    spans = settings.schedule.upcoming(time.time())[:_WINDOWS_SHOWN]
+    spans = Schedule.of(settings).upcoming(time.time())[:_WINDOWS_SHOWN]
     address_setting = loading.source_of("hindsight_base_url", environ)
     return {
         "valid": not found.wrong_server,
         "config": install.config and str(install.config),
-        "timezone": str(settings.schedule.zone),
+        "timezone": str(settings.zone),
         "windows": [{"start": moment(span.start), "end": moment(span.end)} for span in spans],
         "hindsight": {"url": url, "version": found.version, "error": found.wrong_server or found.unreachable},
         "probes": [each.summary(for_window=False) for each in busy],

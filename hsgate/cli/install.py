@@ -7,7 +7,7 @@ from pathlib import Path
 from dotenv import dotenv_values
 
 from hsgate.config import loading
-from hsgate.store.folder import Folder
+from hsgate.queue.folder import Folder
 
 
 class Install:

@@ -12,15 +12,14 @@ from typing import Any, TypeVar
 import click
 
 from hsgate.cli import render
-from hsgate.cli.api import Api
+from hsgate.cli.admin_client import Api
 from hsgate.cli.install import Install
 from hsgate.config import loading
 from hsgate.config.settings import Settings
-from hsgate.core.prose import count
-from hsgate.core.text import printable
-from hsgate.core.writes import Json, Scope
-from hsgate.store import backup as backups
-from hsgate.store.file import StoreError
+from hsgate.prose import count, printable
+from hsgate.queue import backup as backups
+from hsgate.queue.file import StoreError
+from hsgate.queue.model import Json, Scope
 
 F = TypeVar("F", bound=Callable[..., None])
 _WRITES_LEFT = 4
@@ -223,7 +222,10 @@ def release(bank: str | None, document: str | None, as_json: bool) -> None:
 @reporting
 def check(as_json: bool) -> None:
     """Validate the config, try Hindsight and the signals, and say what to change."""
-    from hsgate.cli.check import describe, run  # Twisted is slow to import, and only this command needs it.
+    from hsgate.cli.check import (
+        describe,
+        run,  # Twisted is slow to import, and only this command needs it.
+    )
 
     def show_and_exit(report: Json) -> None:
         _print(report, as_json, describe(report))

@@ -3,9 +3,8 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from hsgate.core.prose import moment, size
-from hsgate.core.text import printable
-from hsgate.core.writes import Json
+from hsgate.prose import moment, printable, size
+from hsgate.queue.model import Json
 
 
 def status(report: Json) -> Iterator[str]:

@@ -10,7 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from hsgate.config.settings import Settings
-from hsgate.core.text import printable
+from hsgate.prose import printable
 
 DATA, CONFIG = "HINDSIGHT_GATE_DATA", "HINDSIGHT_GATE_CONFIG"
 _OVERRIDES = {

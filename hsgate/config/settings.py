@@ -1,6 +1,7 @@
 """Every setting, with its default and its check. `config.yaml` explains each one."""
 
 import re
+from datetime import tzinfo
 from fnmatch import fnmatchcase
 from functools import cached_property
 from ipaddress import ip_network
@@ -12,21 +13,66 @@ import tzlocal
 from jmespath.exceptions import JMESPathError
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
     ByteSize,
+    ConfigDict,
     Field,
     IPvAnyNetwork,
     SecretStr,
     model_validator,
 )
 
+from hsgate.config.conditions import Selector, Test
+from hsgate.config.window import EVERY_DAY, MINUTES_PER_DAY, Window
 from hsgate.config.zones import zone_named
-from hsgate.core.drain_settings import DrainSettings, PositiveSeconds, Section
-from hsgate.core.signals import Selector, Test
-from hsgate.core.windows import EVERY_DAY, MINUTES_PER_DAY, Schedule, Window
+
+_TEN_YEARS = 10 * 365 * 86400
+_LONGEST_RETRY_WAIT = 3600
+
+Seconds = Annotated[float, Field(ge=0, le=_TEN_YEARS)]
+PositiveSeconds = Annotated[float, Field(gt=0, le=_TEN_YEARS)]
 
 NEEDS_RESTART = ("listen", "hindsight_base_url", "identity_headers")
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class DrainSettings(Section):
+    batch_seconds: Seconds = 60
+    spacing_seconds: Seconds = 1
+    submit_timeout_seconds: PositiveSeconds = 30
+    op_poll_interval_seconds: PositiveSeconds = 1
+    op_deadline_seconds: PositiveSeconds = 3600
+    follow_on_deadline_seconds: Seconds = 1800
+    poll_interval_seconds: PositiveSeconds = 5
+    retry_backoff_seconds: PositiveSeconds = 60
+    max_attempts: int = Field(default=5, ge=1)
+    max_append_tokens: int = Field(default=10_000, ge=1)
+    consolidate: bool = False
+    quiet_seconds: Seconds = 30
+    idle_seconds: PositiveSeconds | None = None
+    settle_seconds: Seconds = 300
+    max_age_seconds: PositiveSeconds | None = None
+
+    def poll_wait(self, elapsed: float) -> float:
+        """Short at first, so that a short operation does not cost a whole interval."""
+        return min(max(elapsed / 4, self.op_poll_interval_seconds / 16), self.op_poll_interval_seconds)
+
+    def retry_wait(self, failures: int) -> float:
+        """How long a document waits after its nth failure in a row."""
+        return _doubling(self.retry_backoff_seconds, failures, max(self.retry_backoff_seconds, _LONGEST_RETRY_WAIT))
+
+    def outage_wait(self, failures: int) -> float:
+        """How long the whole drain waits after Hindsight's nth failure in a row."""
+        return _doubling(1, failures, self.retry_backoff_seconds)
+
+
+def _doubling(first: float, count: int, most: float) -> float:
+    return min(first * 2.0 ** min(count - 1, 40), most)
 
 
 def _minutes(value: object) -> int:
@@ -223,16 +269,14 @@ class Settings(Section):
     @model_validator(mode="after")
     def _has_a_zone(self) -> Self:
         try:
-            _ = self.schedule
+            _ = self.zone
         except (KeyError, ValueError):
             raise ValueError("timezone: the machine's own is not clear; set yours, as Area/City") from None
         return self
 
     @cached_property
-    def schedule(self) -> Schedule:
-        """Without the windows that wait for a signal."""
-        zone = zone_named(self.timezone) if self.timezone else tzlocal.get_localzone()
-        return Schedule(tuple(window.times for window in self.windows if not window.when), zone)
+    def zone(self) -> tzinfo:
+        return zone_named(self.timezone) if self.timezone else tzlocal.get_localzone()
 
     @cached_property
     def window_signals(self) -> list[Signal]:

@@ -1,1 +1,1 @@
-"""Carries out what the state machine in `core.machine` decides."""
+"""Delivering queued writes to Hindsight, one operation at a time."""

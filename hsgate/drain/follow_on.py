@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from hsgate.core.callers import Caller
-from hsgate.core.outcome import running_since
-from hsgate.core.times import epoch
-from hsgate.core.writes import Json
 from hsgate.hindsight.client import Hindsight, KeyRefused
-from hsgate.hindsight.server_info import ServerInfo
+from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.reports import running_since
+from hsgate.queue.model import Caller, Json
 from hsgate.telemetry import logs
+from hsgate.times import epoch
 
 _TASKS = ("consolidation", "refresh_mental_model")
 

@@ -12,15 +12,15 @@ from twisted.internet.task import LoopingCall
 
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.core import machine as m
-from hsgate.core.errors import StoreUnavailable
-from hsgate.core.policy import Situation, WaitReason, Work
-from hsgate.core.writes import Kind
+from hsgate.drain import machine as m
+from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.follow_on import FollowOn
-from hsgate.drain.history import History
-from hsgate.drain.scheduler import Scheduler
-from hsgate.drain.telemetry import DrainTelemetry
+from hsgate.drain.periods import History
+from hsgate.errors import StoreUnavailable
 from hsgate.hindsight.http import Unavailable
+from hsgate.queue.model import Kind
+from hsgate.schedule.policy import Job, Situation, WaitReason, Work
+from hsgate.schedule.scheduler import Scheduler
 from hsgate.telemetry import logs
 
 _LONGEST_TICK = 5
@@ -55,7 +55,7 @@ class Drain(Service):
         self.started = self.last_tick = self.clock.seconds()
 
     @property
-    def job(self) -> m.Job | None:
+    def job(self) -> Job | None:
         return None if isinstance(self.machine.state, m.Choosing) else self.machine.state.job
 
     def startService(self) -> None:

@@ -7,23 +7,24 @@ from sqlite3 import Connection
 
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.core.failures import SetAside, after_failure, is_outage, is_permanent
-from hsgate.core.forecast import size_together
-from hsgate.core.machine import Ended, Event, Idle, InDoubt, Running
-from hsgate.core.outcome import Outcome, Report, Status
-from hsgate.core.text import clean
-from hsgate.core.times import epoch
-from hsgate.core.writes import Kind, Operation, Run
-from hsgate.drain.kinds.retain import RetainKind
-from hsgate.drain.revocations import Revocations
-from hsgate.drain.scheduler import Scheduler
-from hsgate.drain.telemetry import DrainTelemetry
+from hsgate.drain import no_facts, operations, pending_consolidations
+from hsgate.drain.deletes import Revocations
+from hsgate.drain.events import DrainTelemetry
+from hsgate.drain.failures import SetAside, after_failure, is_outage, is_permanent
+from hsgate.drain.judge import Outcome, next_limit
+from hsgate.drain.machine import Ended, Event, Idle, InDoubt, Running
+from hsgate.drain.transports import RetainKind
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import Unavailable
-from hsgate.store import no_facts, operations, pending_consolidations
-from hsgate.store.database import Database
+from hsgate.hindsight.reports import Report, Status
+from hsgate.queue.database import Database
+from hsgate.queue.model import Kind, Operation, Run
+from hsgate.queue.text import clean
+from hsgate.schedule.durations import size_together
+from hsgate.schedule.scheduler import Scheduler
 from hsgate.telemetry import logs
+from hsgate.times import epoch
 
 _UNKNOWABLE = "Nothing shows whether all of this write reached the document. Look at it, then retry or drop the write."
 _SKIPPED = "Hindsight reported this write as completed, but the document did not change."
@@ -66,7 +67,7 @@ class Reconciler:
                 report = replace(report, carrier=None)
                 outcomes = await self._verify(operation, replace(report, status=Status.FAILED), kind)
             if operation.in_doubt_since is None or Outcome.BLAMELESS in outcomes:
-                self.scheduler.note_outcomes(outcomes, report)
+                self.scheduler.batch_limit = next_limit(self.scheduler.batch_limit, outcomes, report)
             await self._settle(operation, outcomes, report, kind, outage)
         await self._count_without_facts(operation, outcomes, report)
         if Outcome.DELIVERED in outcomes:

@@ -11,9 +11,9 @@ from twisted.internet.task import deferLater
 
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.core.writes import Operation
-from hsgate.store import meta
-from hsgate.store.database import Database
+from hsgate.queue import meta
+from hsgate.queue.database import Database
+from hsgate.queue.model import Operation
 
 
 @dataclass(kw_only=True)

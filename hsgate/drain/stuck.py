@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hsgate import prose
 from hsgate.clock import Clock
-from hsgate.core import prose
-from hsgate.core.outcome import Status
-from hsgate.core.writes import Json, Kind, Operation, Scope
+from hsgate.drain import operations
 from hsgate.drain.follow_on import FollowOn, StuckTask
-from hsgate.drain.kinds.retain import RetainKind
+from hsgate.drain.transports import RetainKind
 from hsgate.hindsight.client import Hindsight
-from hsgate.hindsight.server_info import ServerInfo
-from hsgate.store import backlog, operations
-from hsgate.store.database import Database
+from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.reports import Status
+from hsgate.queue.database import Database
+from hsgate.queue.model import Json, Kind, Operation, Scope
+from hsgate.schedule import backlog
 from hsgate.telemetry import logs
 
 _LONGEST_ATTEMPT = 3600  # Hindsight ends an attempt after this long.

@@ -6,21 +6,21 @@ from zoneinfo import ZoneInfo
 
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.core import coalesce
-from hsgate.core.bank_settings import BankSettings
-from hsgate.core.batches import can_share, common_part
-from hsgate.core.outcome import Report
-from hsgate.core.policy import Work
-from hsgate.core.text import text_of
-from hsgate.core.writes import Json, Kind, Mode, Operation, RemoteDocument, Run, Write, dated
-from hsgate.drain.kinds.retain import RetainKind
+from hsgate.drain import operations
 from hsgate.drain.resends import Resends
+from hsgate.drain.transports import RetainKind
 from hsgate.hindsight import tokens
+from hsgate.hindsight.bank_settings import BankSettings
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import Unavailable
-from hsgate.store import operations
-from hsgate.store.database import Database
+from hsgate.hindsight.reports import Report
+from hsgate.queue import merge
+from hsgate.queue.database import Database
+from hsgate.queue.merge import can_share, common_part
+from hsgate.queue.model import Json, Kind, Mode, Operation, RemoteDocument, Run, Write, dated
+from hsgate.queue.text import text_of
+from hsgate.schedule.policy import Work
 from hsgate.telemetry import logs
 from hsgate.telemetry.metrics import Metrics
 
@@ -33,7 +33,7 @@ class _Share:
     """One document's share of a request."""
 
     writes: list[Write]
-    submission: coalesce.Submission
+    submission: merge.Submission
     unchanged: bool
     """Its first write is back from being set aside or backed up, and the document has not changed since."""
     can_share: bool
@@ -148,19 +148,19 @@ class Submitter:
         writes = [dated(write, ZoneInfo(bank.zone)) for write in writes]
         head, stored = writes[0], await self._stored(writes[0])
         tried = [run for run in unsent.runs if run.document == head.document] if unsent else []
-        if conflict := coalesce.conflict(head, stored):
+        if conflict := merge.conflict(head, stored):
             await self.database.write(operations.withdraw, tried, self.clock.wall())
             await self.database.write(operations.hold_back, head, conflict, self.clock.wall())
             logs.warn("set_aside", bank=head.bank, document=head.document, writes=1, cause="newer_content")
             return None
 
-        run = writes if unsent else coalesce.first_run(writes, stored)
+        run = writes if unsent else merge.first_run(writes, stored)
         count = await self._count_within_limit(run, stored)
         run = run if unsent else run[: max(count, 1)]
-        unchanged = head.absent_since is not None and not coalesce.has_changed_since(head, stored)
-        submission = coalesce.compose(run, stored, oversized=count < len(run))
+        unchanged = head.absent_since is not None and not merge.has_changed_since(head, stored)
+        submission = merge.compose(run, stored, oversized=count < len(run))
         if tried:
-            submission = coalesce.sent_again(submission, tried[0].fingerprint)
+            submission = merge.sent_again(submission, tried[0].fingerprint)
         return _Share(run, submission, unchanged, can_share(head, submission, stored, screened=bank.screens_secrets))
 
     async def _stored(self, write: Write) -> RemoteDocument | None:
@@ -175,13 +175,13 @@ class Submitter:
 
     async def _count_within_limit(self, run: Sequence[Write], stored: RemoteDocument | None) -> int:
         """How many of the run's writes stay within the limit on an append's tokens."""
-        if not coalesce.is_plain_append(run):
+        if not merge.is_plain_append(run):
             return len(run)
-        return await self._count_joined([write.texts[0] for write in run], as_lines=coalesce.joins_as_lines(stored))
+        return await self._count_joined([write.texts[0] for write in run], as_lines=merge.joins_as_lines(stored))
 
     async def _count_joined(self, texts: Sequence[str], *, as_lines: bool) -> int:
         limit = self.settings().drain.max_append_tokens
-        if len(coalesce.joined(texts, as_lines).encode()) <= limit:  # No token is shorter than a byte.
+        if len(merge.joined(texts, as_lines).encode()) <= limit:  # No token is shorter than a byte.
             return len(texts)
         if len(texts[0]) > limit * _BYTES_PER_TOKEN_AT_MOST:
             return 0

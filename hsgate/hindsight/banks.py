@@ -5,16 +5,16 @@ from math import inf
 from urllib.parse import urlencode
 
 from hsgate.clock import Clock
-from hsgate.core.bank_settings import UNREADABLE, BankSettings
-from hsgate.core.callers import Caller
-from hsgate.core.errors import Refusal
-from hsgate.core.outcome import Status
+from hsgate.errors import Refusal
+from hsgate.hindsight.bank_settings import UNREADABLE, BankSettings
 from hsgate.hindsight.client import Hindsight, KeyRefused, path_of
 from hsgate.hindsight.http import Refused, Reply, Unavailable
 from hsgate.hindsight.keys import Keys
-from hsgate.hindsight.locks import Locks
-from hsgate.store import caller_view
-from hsgate.store.database import Database
+from hsgate.hindsight.reports import Status
+from hsgate.locks import Locks
+from hsgate.queue import rows
+from hsgate.queue.database import Database
+from hsgate.queue.model import Caller
 
 _FRESH_SECONDS = 30  # Also how long a revoked key may go on being acknowledged.
 _TIMEOUT_SECONDS = 2  # A client is waiting for its acknowledgement.
@@ -139,7 +139,7 @@ class Banks:
                     continue
                 writers = self._database.writers.get(name, set())  # Callers may have been merged since.
                 for writer in [caller_id] if caller_id in writers else list(writers):
-                    if caller := await self._database.read(caller_view.credentials, name, writer):
+                    if caller := await self._database.read(rows.credentials, name, writer):
                         await self._resolve(caller, name)
                 self._unresolved.discard((caller_id, name))
 
@@ -203,4 +203,4 @@ class Banks:
 
     async def _move_writes(self, caller: Caller, name: str, bank: str) -> None:
         if bank != name and name in self._database.banks_with_writes.get(caller.id, ()):
-            await self._database.write(caller_view.rename_bank, name, bank, caller.id)
+            await self._database.write(rows.rename_bank, name, bank, caller.id)

@@ -8,16 +8,15 @@ from pydantic_core import to_json
 from twisted.web.iweb import IBodyProducer
 
 from hsgate.clock import Clock
-from hsgate.core.bank_settings import BankSettings
-from hsgate.core.callers import Caller
-from hsgate.core.outcome import Report, Status, read_status
-from hsgate.core.schema import date_of
-from hsgate.core.text import digest
-from hsgate.core.times import epoch
-from hsgate.core.writes import Json, Operation, RemoteDocument
+from hsgate.hindsight.bank_settings import BankSettings
 from hsgate.hindsight.http import VIA, HttpClient, Refused, Reply, Unavailable
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.multipart import MultipartBody
+from hsgate.hindsight.reports import Report, Status, read_status
+from hsgate.queue.model import Caller, Json, Operation, RemoteDocument
+from hsgate.queue.schema import date_of
+from hsgate.queue.text import digest
+from hsgate.times import epoch
 
 _JSON = ("content-type", "application/json")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import toktok
 
-from hsgate.core.coalesce import joined
+from hsgate.queue.merge import joined
 
 _ENCODINGS = ("o200k_base", "cl100k_base")  # Hindsight 1.2 counts with the first, and 0.8 with the second.
 

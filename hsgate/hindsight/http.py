@@ -1,7 +1,7 @@
 """HTTP calls whose replies the gate reads."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,10 +15,14 @@ from twisted.web.http_headers import Headers
 from twisted.web.iweb import IAgent, IBodyProducer, IResponse
 from zope.interface import implementer
 
+from hsgate.queue.model import Json
+
 VIA = "1.1 hsgate"
 """On every request to Hindsight. A gate that receives it answers `LOOP_DETECTED`."""
 LOOP_DETECTED = 508
 _ANY_ORIGIN = "http://origin"
+
+Forward = Callable[[], Awaitable[Json | None]]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,13 +1,14 @@
 """Whether Hindsight needs a key, and which keys it has accepted. That decides who is acknowledged while it is down."""
 
 from contextlib import suppress
+from sqlite3 import Connection
 
 from twisted.internet.defer import Deferred
 
-from hsgate.core.callers import Caller
-from hsgate.core.errors import StoreUnavailable
-from hsgate.store import accepted_keys, meta
-from hsgate.store.database import Database
+from hsgate.errors import StoreUnavailable
+from hsgate.queue import meta
+from hsgate.queue.database import Database
+from hsgate.queue.model import Caller
 
 _MOST_IN_MEMORY = 10_000
 
@@ -22,7 +23,7 @@ class Keys:
 
     async def load(self) -> None:
         self.needed = await self._database.read(meta.get, "needs_key")
-        self._accepted = await self._database.read(accepted_keys.load)
+        self._accepted = await self._database.read(load)
 
     def accepts(self, caller: Caller) -> bool:
         """As far as the gate knows."""
@@ -53,7 +54,7 @@ class Keys:
     def _set_accepted(self, caller: Caller, accepted: bool) -> None:
         if accepted != (caller.id in self._accepted):
             self._accepted ^= {caller.id}
-            self._save(self._database.write(accepted_keys.put, caller.id, accepted))
+            self._save(self._database.write(put, caller.id, accepted))
 
     def _save(self, writing: Deferred[None]) -> None:
         """Nothing waits for it. Transactions run in order, so it is on disk before any retain that relies on it."""
@@ -63,3 +64,14 @@ class Keys:
                 await writing
 
         Deferred.fromCoroutine(wait())
+
+
+def load(db: Connection) -> set[str]:
+    return {row[0] for row in db.execute("SELECT caller FROM accepted_keys")}
+
+
+def put(db: Connection, caller: str, accepted: bool) -> None:
+    change = (
+        "INSERT OR IGNORE INTO accepted_keys VALUES (?)" if accepted else "DELETE FROM accepted_keys WHERE caller = ?"
+    )
+    db.execute(change, (caller,))

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hsgate.core.writes import Json
 from hsgate.hindsight.http import Reply
+from hsgate.queue.model import Json
 
 LARGEST_MESSAGE = 4 << 20
 """Hindsight's MCP library refuses anything larger."""

@@ -10,7 +10,7 @@ from twisted.internet.interfaces import IConsumer
 from twisted.web.iweb import IBodyProducer
 from zope.interface import implementer
 
-from hsgate.core.writes import Json
+from hsgate.queue.model import Json
 
 
 @implementer(IBodyProducer)

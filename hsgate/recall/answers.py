@@ -11,18 +11,17 @@ from typing import TypeVar
 
 from twisted.internet.defer import CancelledError
 
+from hsgate.bank import tags
+from hsgate.bank.documents import Documents
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.core import tags
-from hsgate.core.bank_settings import BankSettings
-from hsgate.core.callers import Caller
-from hsgate.core.errors import Refusal, StoreUnavailable
-from hsgate.core.writes import Json
+from hsgate.errors import Refusal, StoreUnavailable
+from hsgate.hindsight.bank_settings import BankSettings
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
-from hsgate.hindsight.http import Refused, Unavailable
-from hsgate.memory import Forward
-from hsgate.memory.documents import Documents
+from hsgate.hindsight.http import Forward, Refused, Unavailable
+from hsgate.queue.database import Database
+from hsgate.queue.model import Caller, Json
 from hsgate.recall import passages, queued, ranking
 from hsgate.recall.frequencies import Frequencies
 from hsgate.recall.passages import Passage
@@ -31,7 +30,6 @@ from hsgate.recall.ranking import CountTokens, Match
 from hsgate.recall.search import Search
 from hsgate.recall.searchable import Searchable
 from hsgate.recall.stale import StaleFacts, facts_in
-from hsgate.store.database import Database
 from hsgate.telemetry import logs
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from hsgate.core.writes import Json
+from hsgate.queue.model import Json
 from hsgate.recall.transcripts import Line
 
 PASSAGE_CHARS = 600

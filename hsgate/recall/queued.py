@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from sqlite3 import Connection, Row
 from typing import NamedTuple
 
-from hsgate.core.schema import date_of
-from hsgate.core.writes import Kind, Mode, tags_of
-from hsgate.store import caller_view, rows
+from hsgate.queue import rows
+from hsgate.queue.model import Kind, Mode, tags_of
+from hsgate.queue.schema import date_of
 
 _SHOWN = f"{rows.LIVE} AND NOT {rows.DELETED}"
 # SQLite picks the text out of a body, so that no attachment is loaded and the interpreter is free meanwhile.
@@ -75,7 +75,7 @@ def writes_since(db: Connection, bank: str, caller: str, seq: int) -> tuple[list
     query = f"""SELECT seq, document, size, mode = ?, kind = ?, tags FROM writes NOT INDEXED
                 WHERE seq >= ? AND bank = ? AND caller = ? AND {_SHOWN} ORDER BY seq"""
     found = db.execute(query, (Mode.REPLACE, Kind.SAME_ID_BATCH, seq, bank, caller))
-    return [Queued(*row) for row in found], caller_view.newest_seq(db)
+    return [Queued(*row) for row in found], rows.newest_seq(db)
 
 
 def texts(db: Connection, seqs: Sequence[int]) -> list[tuple[Source, str]]:

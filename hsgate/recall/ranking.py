@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from hsgate.core.writes import Json
+from hsgate.queue.model import Json
 from hsgate.recall.passages import Passage
 from hsgate.recall.query import Query
 from hsgate.recall.relevance import score

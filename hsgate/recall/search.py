@@ -7,9 +7,9 @@ from typing import TypeVar
 from twisted.internet.defer import Deferred, DeferredLock
 
 from hsgate.clock import Clock
-from hsgate.hindsight.locks import Locks
+from hsgate.locks import Locks
+from hsgate.queue.database import Database
 from hsgate.recall.searchable import SEARCHABLE_BYTES, Searchable
-from hsgate.store.database import Database
 
 T = TypeVar("T")
 _KEPT_BYTES = 8 * SEARCHABLE_BYTES

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import groupby, islice
 from sqlite3 import Connection
 
-from hsgate.core.tags import TagFilter
+from hsgate.bank.tags import TagFilter
 from hsgate.recall import queued
 from hsgate.recall.index import Hit, Index, Segment
 from hsgate.recall.passages import Passage

@@ -5,17 +5,16 @@ from dataclasses import dataclass, field
 
 from cachetools import LRUCache
 
-from hsgate.core.callers import Caller
-from hsgate.core.tags import TagFilter, is_label
-from hsgate.core.writes import Json
+from hsgate.bank.tags import TagFilter, is_label
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import Refused, Unavailable
-from hsgate.memory.retains import Offload
+from hsgate.locks import Offload
+from hsgate.queue.database import Database
+from hsgate.queue.model import Caller, Json
 from hsgate.recall import edits, queued
 from hsgate.recall.edits import Removal
 from hsgate.recall.frequencies import Frequencies
 from hsgate.recall.queued import Edit
-from hsgate.store.database import Database
 
 _COMPARISONS_KEPT = 4_000_000
 """In characters of the texts that were compared."""

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 from pydantic_core import to_json
 
-from hsgate.core.callers import Caller
-from hsgate.core.writes import Json
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import Refused, Reply
+from hsgate.queue.model import Caller, Json
 from hsgate.web.exchange import headers_to_ask_with, json_reply
-from hsgate.web.site import GateRequest
+from hsgate.web.server import GateRequest
 
 
 @dataclass

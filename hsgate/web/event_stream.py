@@ -7,7 +7,7 @@ from twisted.internet.interfaces import IDelayedCall, IReactorTime
 from hsgate.hindsight import mcp
 from hsgate.hindsight.http import Reply
 from hsgate.web.exchange import write_head
-from hsgate.web.site import GateRequest
+from hsgate.web.server import GateRequest
 
 _GRACE_SECONDS = 0.25
 """An answer that comes this soon is sent whole, and so can have a status and headers of its own."""

@@ -14,11 +14,11 @@ from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.formparser import FormDataParser
 from werkzeug.http import parse_options_header
 
-from hsgate.core.errors import Refusal
-from hsgate.core.uploads import File
+from hsgate.errors import Refusal
 from hsgate.hindsight.http import Refused, Reply, Unavailable
+from hsgate.queue.parse import File
 from hsgate.telemetry import logs
-from hsgate.web.site import GateRequest
+from hsgate.web.server import GateRequest
 
 _HOP_BY_HOP = frozenset(
     {b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"}

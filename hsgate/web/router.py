@@ -7,29 +7,27 @@ from urllib.parse import unquote_to_bytes
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.web.resource import IResource
 
+from hsgate.bank.retain import FailedReads
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.core.callers import ANYONE, Caller
-from hsgate.drain.kinds.consolidation import ConsolidationKind
-from hsgate.drain.scheduler import Scheduler
+from hsgate.drain.consolidation import ConsolidationKind
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import LOOP_DETECTED, VIA, Reply
-from hsgate.hindsight.routes import UNKNOWN
-from hsgate.hindsight.server_info import ServerInfo
-from hsgate.hindsight.table import Action, Handling
-from hsgate.memory.failed_reads import FailedReads
+from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.routes import UNKNOWN, Action, Handling
+from hsgate.queue.model import ANYONE, Caller
+from hsgate.schedule.scheduler import Scheduler
+from hsgate.status.counts import Refusals, Unpaced
 from hsgate.telemetry import logs
 from hsgate.telemetry.metrics import Metrics
-from hsgate.telemetry.refusals import Refusals
-from hsgate.telemetry.unpaced import Unpaced
 from hsgate.web.call import Call
 from hsgate.web.event_stream import EventStream
 from hsgate.web.exchange import credentials_of, json_reply, reply_to_error, send
-from hsgate.web.mcp import Mcp, McpCall, read_call
-from hsgate.web.proxy import Proxy
-from hsgate.web.rest import Rest
-from hsgate.web.site import GateRequest
+from hsgate.web.mcp_call import Mcp, McpCall, read_call
+from hsgate.web.relay import Proxy
+from hsgate.web.rest_call import Rest
+from hsgate.web.server import GateRequest
 
 _METHODS = {method.encode(): method for method in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")}
 _LOOP = "hsgate's `hindsight_base_url` leads to an hsgate, and not to Hindsight."

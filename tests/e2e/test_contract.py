@@ -2,7 +2,7 @@
 
 import pytest
 
-from hsgate.hindsight.about import Release
+from hsgate.hindsight.capabilities import Release
 from testkit.processes import wait_for
 from testkit.rig import NEWEST, OLDEST, Rig
 from tests.contract import *  # noqa: F403

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from hsgate.hindsight.table import ROUTES, TOOLS
+from hsgate.hindsight.routes import ROUTES, TOOLS
 from testkit.bank import Bank
 from testkit.mcp import Mcp
 from testkit.processes import GateProcess, resident_mb, wait_for

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from hsgate.store import meta
+from hsgate.queue import meta
 from testkit.bank import Bank
 from testkit.processes import GateProcess, wait_for
 from testkit.rig import Rig

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hsgate.core import advice
-from hsgate.core.advice import Findings
+from hsgate.cli import advice
+from hsgate.hindsight.probe import Findings
 from tests.support.harness import ALWAYS, Harness, answer_with
 
 OTHERS = {

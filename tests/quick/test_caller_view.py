@@ -4,7 +4,7 @@ import pytest
 from twisted.internet.task import deferLater
 
 from hsgate.config.settings import Settings
-from hsgate.core.text import digest
+from hsgate.queue.text import digest
 from tests.support.harness import HOUR, NIGHT, Harness, answer_with
 
 

@@ -9,8 +9,8 @@ import toktok
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hsgate.core.text import appended
 from hsgate.hindsight import tokens
+from hsgate.queue.text import appended
 from tests.support.fake_hindsight import join
 from tests.support.harness import Harness
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hsgate.config import loading
 from hsgate.config.loading import ConfigError
 from hsgate.config.settings import Settings
+from hsgate.schedule.windows import Schedule
 from testkit.processes import ROOT
 
 EXAMPLE = (ROOT / "config.yaml").read_text()
@@ -56,7 +57,7 @@ def test_listen(written, endpoint):
     ("written", "hours"), [("UTC+8", 8), ("gmt-5", -5), ("+05:30", 5.5), ("UTC \u22120330", -3.5), ("Etc/GMT+8", -8)]
 )
 def test_an_offset_means_what_people_mean_by_it(written, hours):
-    zone = parse("", HINDSIGHT_GATE_TZ=written).schedule.zone
+    zone = parse("", HINDSIGHT_GATE_TZ=written).zone
     assert datetime.now(zone).utcoffset().total_seconds() == hours * 3600
 
 
@@ -149,4 +150,4 @@ def test_no_file_gives_a_traceback(edits):
     for at, length, junk in edits:
         text = text[: at % len(text)] + junk + text[at % len(text) + length :]
     with suppress(ConfigError):
-        assert parse(text).schedule.longest(1.8e9) >= 0
+        assert Schedule.of(parse(text)).longest(1.8e9) >= 0

@@ -6,23 +6,24 @@ from math import inf
 
 import pytest
 
-from hsgate.core import lifecycle
-from hsgate.core import machine as m
-from hsgate.core.busy import Gpu, Traffic
-from hsgate.core.callers import Caller
-from hsgate.core.drain_settings import DrainSettings
-from hsgate.core.failures import BackOff, Narrow, SetAside, after_failure
-from hsgate.core.forecast import Forecast
-from hsgate.core.lifecycle import Change, WriteState
-from hsgate.core.outcome import Outcome, Status, judge
-from hsgate.core.policy import Go, Situation, Trigger, Wait, WaitReason, Work, decide
-from hsgate.core.text import digest
-from hsgate.core.windows import Schedule, Window
-from hsgate.core.writes import Fingerprint, Kind, RemoteDocument, Run, Scope
+from hsgate.config.settings import DrainSettings
+from hsgate.config.window import Window
+from hsgate.drain import machine as m
+from hsgate.drain.failures import BackOff, Narrow, SetAside, after_failure
+from hsgate.drain.judge import Outcome, judge
+from hsgate.gpu.activity import Gpu, Traffic
+from hsgate.hindsight.reports import Status
+from hsgate.queue import lifecycle
+from hsgate.queue.lifecycle import Change, WriteState
+from hsgate.queue.model import Caller, Fingerprint, Kind, RemoteDocument, Run, Scope
+from hsgate.queue.text import digest
+from hsgate.schedule.durations import Forecast
+from hsgate.schedule.policy import Go, Job, Situation, Trigger, Wait, WaitReason, Work, decide
+from hsgate.schedule.windows import Schedule
 
 DRAIN = DrainSettings()
 WORK = Work(Kind.RETAIN, "b", "d", size=3000)
-JOB = m.Job(WORK, Trigger.WINDOW, started=0)
+JOB = Job(WORK, Trigger.WINDOW, started=0)
 DISTURBED = replace(JOB, undisturbed=False)
 ENDED = m.Ended(Caller.of([]), since=0, succeeded=True)
 OPENING = 90_000

@@ -3,11 +3,11 @@
 import pytest
 from twisted.internet.defer import Deferred
 
-from hsgate.core.coalesce import compose
-from hsgate.core.outcome import Status, read_status
-from hsgate.core.times import iso
-from hsgate.core.writes import Kind, Operation, Run
-from hsgate.store import operations
+from hsgate.drain import operations
+from hsgate.hindsight.reports import Status, read_status
+from hsgate.queue.merge import compose
+from hsgate.queue.model import Kind, Operation, Run
+from hsgate.times import iso
 from tests.support.bodies import ID
 from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness
 

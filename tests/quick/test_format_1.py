@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from hsgate.core.writes import Scope
-from hsgate.store import backup, file
+from hsgate.queue import backup, file
+from hsgate.queue.model import Scope
 from tests.support.bodies import ID
 from tests.support.harness import Harness
 

@@ -1,39 +1,74 @@
-"""Imports point one way."""
+"""Imports point one way, and the modules that decide do no I/O."""
 
 import ast
+from collections import Counter
+
+import pytest
 
 from testkit.processes import ROOT
 
-LAYERS = [
-    *("core", "clock", "config", "telemetry", "store", "hindsight", "drain", "memory", "recall", "web"),
-    *("maintenance", "app", "systemd", "service", "world", "tap", "cli"),
+PACKAGES = [
+    *("errors", "times", "prose", "clock", "locks", "twisted_private", "telemetry", "config", "queue", "hindsight"),
+    *("gpu", "schedule", "drain", "bank", "recall", "status", "web", "maintenance", "app", "service", "world"),
+    *("tap", "cli"),
 ]
+PURE = {
+    *("errors", "times", "prose", "config.conditions", "config.settings", "config.window", "config.zones"),
+    *("queue.fingerprints", "queue.lifecycle", "queue.merge", "queue.model", "queue.parse", "queue.schema"),
+    *("queue.text", "hindsight.bank_settings", "hindsight.capabilities", "hindsight.reports", "hindsight.routes"),
+    *("gpu.activity", "schedule.batches", "schedule.durations", "schedule.policy", "schedule.windows"),
+    *("drain.failures", "drain.judge", "drain.machine", "bank.overlay", "bank.tags"),
+    *("recall.edits", "recall.passages", "recall.query", "recall.ranking", "recall.relevance", "recall.transcripts"),
+    *("recall.words", "status.estimate", "status.sentences", "status.verdict"),
+}
 IMPURE = {"twisted", "treq", "klein", "sqlite3", "time", "os", "pathlib", "random", "socket"}
+MODULES = {
+    ".".join(path.relative_to(ROOT / "hsgate").with_suffix("").parts): path for path in (ROOT / "hsgate").rglob("*.py")
+}
 
 
-def imports():
-    for path in (ROOT / "hsgate").rglob("*.py"):
-        module = path.relative_to(ROOT / "hsgate").with_suffix("")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((module, (prefix + alias.name).split(".")) for alias in node.names)
+def imports(module):
+    """The gate's own modules that it imports, and the top-level names of all others."""
+    own, others = set(), set()
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for name in (prefix + alias.name for alias in node.names):
+                top, _, rest = name.partition(".")
+                if top == "hsgate":
+                    own.add(rest if rest in MODULES else rest.rpartition(".")[0])
+                else:
+                    others.add(top)
+    return own, others
 
 
-def test_a_layer_imports_only_those_before_it():
-    own = {(path.parts[0], name[1]) for path, name in imports() if name[0] == "hsgate"}
-    assert own
-    assert [pair for pair in own if LAYERS.index(pair[0]) < LAYERS.index(pair[1])] == []
+def package_of(module):
+    return module.partition(".")[0]
 
 
-def test_the_core_does_no_io():
-    assert {name[0] for path, name in imports() if path.parts[0] == "core"} & IMPURE == set()
+def test_a_package_imports_only_those_before_it():
+    pairs = {(package_of(module), package_of(used)) for module in MODULES for used in imports(module)[0]}
+    assert len(pairs) > 50
+    assert [pair for pair in pairs if PACKAGES.index(pair[0]) < PACKAGES.index(pair[1])] == []
 
 
-def test_within_the_web_only_the_admin_api_touches_the_store():
-    assert {path.parts[1] for path, name in imports() if path.parts[0] == "web" and name[1:2] == ["store"]} == {"admin"}
+@pytest.mark.parametrize("module", sorted(PURE))
+def test_a_pure_module_imports_only_pure_ones(module):
+    own, others = imports(module)
+    assert (own - PURE, others & IMPURE) == (set(), set())
 
 
-def test_memory_knows_no_protocol():
-    used = {".".join(name) for path, name in imports() if path.parts[0] == "memory"}
-    assert not [name for name in used if name.startswith(("twisted.web", "klein", "treq")) or name.endswith(".Reply")]
+def test_no_two_modules_share_a_name():
+    names = Counter(module.rpartition(".")[2] for module in MODULES)
+    assert [name for name, count in names.items() if count > 1] == ["__init__"]
+
+
+def test_within_the_web_only_the_admin_api_touches_the_database():
+    users = {module for module in MODULES if package_of(module) == "web" and "queue.database" in imports(module)[0]}
+    assert {module.split(".")[1] for module in users} == {"admin"}
+
+
+def test_a_bank_knows_no_protocol():
+    sources = [MODULES[module].read_text() for module in MODULES if package_of(module) in ("bank", "recall")]
+    assert sources
+    assert [word for word in ("twisted.web", "klein", "treq", "Reply") if word in "".join(sources)] == []

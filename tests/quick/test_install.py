@@ -3,7 +3,7 @@
 import pytest
 
 from hsgate.cli.install import Install
-from hsgate.store.folder import Folder
+from hsgate.queue.folder import Folder
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hsgate.core import coalesce, overlay, parsing
-from hsgate.core.callers import Caller
-from hsgate.core.errors import Refusal
-from hsgate.core.writes import Write
+from hsgate.bank import overlay
+from hsgate.errors import Refusal
+from hsgate.queue import merge, parse
+from hsgate.queue.model import Caller, Write
 from tests.support.bodies import ACCEPTED, REFUSED
 from tests.support.harness import Harness
 
@@ -120,10 +120,10 @@ REQUEST = st.fixed_dictionaries(
 @given(REQUEST.map(lambda request: json.dumps(request).encode()) | st.binary())
 def test_whatever_is_admitted_can_be_shown_and_sent(body):
     with suppress(Refusal):
-        for new in parsing.parse_retain(
-            body, "application/json", parsing.Rules(64, 100, 1 << 20), 0, lambda: str(uuid.uuid4())
+        for new in parse.parse_retain(
+            body, "application/json", parse.Rules(64, 100, 1 << 20), 0, lambda: str(uuid.uuid4())
         ).writes:
             write = Write(1, "b", new.document, Caller.of([]), new.kind, new.mode, json.loads(new.body), 0)
             shown = overlay.document_after(None, [write], None)
-            sent = coalesce.compose(coalesce.first_run([write], None), None)
+            sent = merge.compose(merge.first_run([write], None), None)
             assert sent.fingerprint.after == shown["content_hash"]

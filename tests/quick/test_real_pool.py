@@ -12,14 +12,14 @@ from twisted.internet.task import deferLater
 
 from hsgate.app import Gate, World
 from hsgate.config.settings import Settings
-from hsgate.core import machine
-from hsgate.core.callers import Caller
-from hsgate.core.parsing import Rules, parse_retain
-from hsgate.core.writes import Scope
-from hsgate.store import file, meta, reports
-from hsgate.store.database import open_pool
-from hsgate.store.folder import Folder
-from hsgate.store.intake import Arrival
+from hsgate.drain import machine
+from hsgate.queue import file, meta
+from hsgate.queue.database import open_pool
+from hsgate.queue.folder import Folder
+from hsgate.queue.intake import Arrival
+from hsgate.queue.model import Caller, Scope
+from hsgate.queue.parse import Rules, parse_retain
+from hsgate.status import queries
 from hsgate.telemetry.tracing import Tracer
 from testkit.processes import QUICK
 from tests.support.fake_hindsight import FakeHindsight
@@ -73,7 +73,7 @@ def append(gate, text):
 async def drain(gate):
     gate.startService()
     await gate.scheduler.controls.flush(Scope())
-    while (await gate.database.read(reports.counts)).writes:
+    while (await gate.database.read(queries.counts)).writes:
         gate.drain.wake()
         await gate.scheduler.controls.flush(Scope())
         await deferLater(reactor, 0.02)
@@ -122,7 +122,7 @@ async def test_it_stops_in_any_state_leaves_no_timer_and_goes_on_afterwards(new_
     await reached
     await gate.stopService()
     made = len(wire.requests)
-    await gate.database.read(reports.counts)
+    await gate.database.read(queries.counts)
     assert (set(reactor.getDelayedCalls()) - timers, len(wire.requests)) == (set(), made)
     await drain(await new_gate())
     assert (wire.hindsight.text("b", "d"), len(wire.hindsight.retains)) == ("once", 1)

@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from hsgate.hindsight.routes import classify
-from hsgate.hindsight.table import BANK, ROUTES, TOOLS, Action, Handling
+from hsgate.hindsight.routes import BANK, ROUTES, TOOLS, Action, Handling, classify
 from testkit.processes import ROOT
 
 PAGE, MARK = ROOT / "docs/clients.md", "<!-- table -->\n"

@@ -7,7 +7,7 @@ from twisted.internet.defer import Deferred, succeed
 
 from hsgate.config.loading import ConfigError, parse
 from hsgate.config.settings import Signal
-from hsgate.drain.signals import reading_from
+from hsgate.gpu.signals import reading_from
 from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness, Response, answer_with
 
 URL = "http://home/api/states/sensor.price"

@@ -1,7 +1,7 @@
 import pytest
 
-from hsgate.core.outcome import Effect
-from hsgate.store import operations
+from hsgate.drain import operations
+from hsgate.queue.fingerprints import Effect
 from tests.support.simulation import simulate
 
 SEEDS = range(60)
@@ -18,7 +18,7 @@ def forget_an_operation_whose_submit_failed(patch):
 
 
 def never_look_at_the_document(patch):
-    patch.setattr("hsgate.core.outcome.effect_on", lambda *_: Effect.ABSENT)
+    patch.setattr("hsgate.drain.judge.effect_on", lambda *_: Effect.ABSENT)
 
 
 def take_a_failure_for_a_delivery(patch):
@@ -29,11 +29,11 @@ def take_a_failure_for_a_delivery(patch):
 
 
 def believe_every_completion(patch):
-    patch.setattr("hsgate.core.outcome.was_skipped", lambda *_: False)
+    patch.setattr("hsgate.drain.judge.was_skipped", lambda *_: False)
 
 
 def ignore_the_windows(patch):
-    patch.setattr("hsgate.core.windows.Schedule.current", lambda self, now: self.upcoming(now)[0])
+    patch.setattr("hsgate.schedule.windows.Schedule.current", lambda self, now: self.upcoming(now)[0])
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ from contextlib import closing
 import pytest
 from twisted.internet.defer import Deferred
 
-from hsgate.core.writes import Scope
-from hsgate.store import backup, file
-from hsgate.store.file import StoreError
-from hsgate.store.folder import Folder
+from hsgate.queue import backup, file
+from hsgate.queue.file import StoreError
+from hsgate.queue.folder import Folder
+from hsgate.queue.model import Scope
 from tests.support.harness import Harness
 
 

@@ -5,8 +5,8 @@ import pytest
 from twisted.internet.defer import fail
 from twisted.internet.error import ConnectionLost
 
-from hsgate.core.writes import Scope
-from hsgate.store import backup, file
+from hsgate.queue import backup, file
+from hsgate.queue.model import Scope
 from tests.support.harness import Harness, answer_with, lose_reply
 
 

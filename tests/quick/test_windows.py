@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hsgate.core.windows import Schedule, Span, Window
+from hsgate.config.window import Window
+from hsgate.schedule.windows import Schedule, Span
 
 BERLIN = ZoneInfo("Europe/Berlin")
 

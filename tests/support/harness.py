@@ -20,8 +20,8 @@ from twisted.web.http_headers import Headers
 
 from hsgate.app import Gate, World
 from hsgate.config.settings import Settings
-from hsgate.core.coalesce import joined
-from hsgate.store import file
+from hsgate.queue import file
+from hsgate.queue.merge import joined
 from hsgate.telemetry.tracing import Tracer
 from tests.support.fake_hindsight import FakeHindsight
 

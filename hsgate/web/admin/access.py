@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 from twisted.internet.address import UNIXAddress
 
-from hsgate.core.errors import Refusal
+from hsgate.errors import Refusal
 from hsgate.web.exchange import header
-from hsgate.web.site import GateRequest
+from hsgate.web.server import GateRequest
 
 
 class Access(IntEnum):

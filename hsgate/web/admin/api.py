@@ -9,27 +9,27 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_core import from_json
 from twisted.web.http_headers import Headers
 
+from hsgate import prose
 from hsgate.clock import Clock
-from hsgate.config.settings import Settings
-from hsgate.core import prose, sentences
-from hsgate.core.drain_settings import PositiveSeconds, Section
-from hsgate.core.errors import Refusal
-from hsgate.core.writes import Json, Scope
-from hsgate.drain.controls import Controls
+from hsgate.config.settings import PositiveSeconds, Section, Settings
 from hsgate.drain.loop import Drain
 from hsgate.drain.stuck import Stuck
+from hsgate.errors import Refusal
 from hsgate.hindsight.http import Reply
-from hsgate.hindsight.server_info import ServerInfo
-from hsgate.store import dead_letters, reports
-from hsgate.store.database import Database
-from hsgate.store.dead_letters import Done, Selection
+from hsgate.hindsight.monitor import ServerInfo
+from hsgate.queue import dead_letters, rows
+from hsgate.queue.database import Database
+from hsgate.queue.dead_letters import Done, Selection
+from hsgate.queue.model import Json, Scope
+from hsgate.schedule.controls import Controls
+from hsgate.status import sentences
+from hsgate.status.lists import Lists
+from hsgate.status.snapshot import Status
 from hsgate.telemetry import logs
 from hsgate.web.admin.access import Access, require
 from hsgate.web.admin.endpoints import endpoint, json_app
-from hsgate.web.admin.lists import Lists
-from hsgate.web.admin.status import Status
 from hsgate.web.exchange import json_reply, query_of
-from hsgate.web.site import GateRequest
+from hsgate.web.server import GateRequest
 
 M = TypeVar("M", bound=BaseModel)
 _LARGEST_ROW_ID = 2**63 - 1
@@ -140,7 +140,7 @@ class Admin:
         self._require(request, Access.TOKEN)
         scope = _arguments(request, Scoped).scope
         flushing = scope in self.controls.flushes
-        return json_reply(await self.database.read(reports.tally, scope) | {"flushing": flushing})
+        return json_reply(await self.database.read(rows.tally, scope) | {"flushing": flushing})
 
     @app.route("/admin/documents", methods=["GET"])
     @endpoint
@@ -200,7 +200,7 @@ class Admin:
         await self.controls.pause(seconds)
         self.drain.wake()
         until = seconds and self.clock.to_wall(self.controls.paused_until)
-        text = f"Paused until {prose.moment(until, self.settings().schedule.zone)}." if until else "Paused."
+        text = f"Paused until {prose.moment(until, self.settings().zone)}." if until else "Paused."
         return json_reply({"paused": True, "until": until, "text": text})
 
     @app.route("/admin/resume", methods=["POST"])

@@ -7,15 +7,15 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from twisted.web.http_headers import Headers
 
 from hsgate.clock import Clock
-from hsgate.core.errors import Refusal
 from hsgate.drain.loop import Drain
+from hsgate.errors import Refusal
 from hsgate.hindsight.http import Reply
-from hsgate.store.database import Database
+from hsgate.queue.database import Database
+from hsgate.status.gauges import Gauges
 from hsgate.telemetry.metrics import Metrics
 from hsgate.web.admin.endpoints import endpoint, json_app
-from hsgate.web.admin.gauges import Gauges
 from hsgate.web.exchange import json_reply
-from hsgate.web.site import GateRequest
+from hsgate.web.server import GateRequest
 
 _VERSION = version("hsgate")
 

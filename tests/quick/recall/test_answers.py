@@ -9,8 +9,8 @@ import toktok
 from twisted.internet.defer import Deferred, succeed
 from twisted.internet.task import deferLater
 
-from hsgate.core.times import iso
 from hsgate.recall import transcripts
+from hsgate.times import iso
 from tests.quick.recall.asking import found, recall
 from tests.support.harness import Harness, Response
 

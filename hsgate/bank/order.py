@@ -1,0 +1,138 @@
+"""The rule of order: which queued writes must be delivered before a request may go to Hindsight.
+
+An overlay covers a caller's own writes. Another key's cannot be shown or changed, yet may be to the
+same bank, so they are delivered first. So are all writes that a request with no overlay touches.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from hsgate.clock import Clock
+from hsgate.config.settings import Settings
+from hsgate.drain.loop import Drain
+from hsgate.errors import Refusal
+from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.client import Hindsight
+from hsgate.hindsight.http import Refused
+from hsgate.queue import rows
+from hsgate.queue.database import Database
+from hsgate.queue.model import Caller, Scope
+from hsgate.schedule import backlog
+from hsgate.schedule.policy import Demand, Go, Wait, WaitReason
+
+_SHORT_WAIT = 5
+_OBSTACLES = {
+    WaitReason.PAUSED: "the drain is paused. Run `hsgate resume` or `hsgate flush`",
+    WaitReason.OUTAGE: "Hindsight or its model is failing. Try again when it is back",
+    WaitReason.RETRY: "they have failed. See `hsgate list`, then flush or drop them",
+    WaitReason.STUCK: "they are stuck in Hindsight. See `hsgate status`",
+}
+_TOO_LONG = "they take longer than hsgate may hold a request. Run `hsgate flush --wait`, then try again"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeliverFirst:
+    database: Database
+    drain: Drain
+    settings: Callable[[], Settings]
+    clock: Clock
+
+    async def deliver(self, scope: Scope, callers: Sequence[str] | None = None) -> None:
+        """Make the writes that are queued in `scope` due, and wait for them. Refuses if they cannot go."""
+        give_up = self.clock.seconds() + self.settings().proxy_timeout_seconds
+        demand = Demand(scope, await self.database.read(rows.newest_seq), callers)
+        if not await self.database.read(backlog.holds_up, demand):
+            return
+        with self.drain.scheduler.demanding(demand):
+            self.drain.wake(reset_backoff=True)
+            while True:
+                changed = self.drain.changed()
+                if not await self.database.read(backlog.holds_up, demand):
+                    return
+                if obstacle := await self._obstacle(demand, give_up):
+                    break
+                await changed
+        count = await self.database.scan(backlog.count_demanded, demand)
+        raise Refusal(503, f"{count} queued write(s) must reach Hindsight before this request, but {obstacle}.", 60)
+
+    async def _obstacle(self, demand: Demand, give_up: float) -> str | None:
+        situation = await self.drain.situation()
+        if situation.now >= give_up or not self.drain.running:
+            return _TOO_LONG
+        answer = await self.drain.scheduler.prospects(demand, situation)
+        if isinstance(answer, Go) or _is_brief(answer, situation.now):
+            return None
+        job = self.drain.job  # A pause does not stop the operation that is running.
+        running = job and any(
+            demand.scope.covers(job.work.bank, each) for each in (job.work.document, *job.work.others)
+        )
+        return None if running and answer.reason is WaitReason.PAUSED else _OBSTACLES.get(answer.reason)
+
+
+def _is_brief(wait: Wait, now: float) -> bool:
+    return wait.reason is WaitReason.RETRY and wait.until is not None and wait.until < now + _SHORT_WAIT
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    database: Database
+    banks: Banks
+    hindsight: Hindsight
+    deliver_first: DeliverFirst
+
+    @property
+    def anything_queued(self) -> bool:
+        return bool(self.database.banks_with_writes)
+
+    async def overlaid(self, caller: Caller, name: str, document: str | None = None) -> str | None:
+        """Deliver other keys' writes. Returns the bank's id if the caller has writes of its own there to overlay."""
+        if not self.anything_queued:
+            return None
+        scope = Scope(await self.banks.id_of(caller, name), document)
+        await self._deliver(caller, scope, own=False)
+        if scope.bank not in self.database.banks_with_writes.get(caller.id, ()):
+            return None
+        return scope.bank if await self.database.read(rows.holds, scope, caller.id) else None
+
+    async def deliver(self, caller: Caller, name: str, documents: Sequence[str] | None = None) -> None:
+        """To some documents, or to the whole bank."""
+        if self.anything_queued:
+            bank = await self.banks.id_of(caller, name)
+            for scope in [Scope(bank)] if documents is None else [Scope(bank, document) for document in documents]:
+                await self._deliver(caller, scope, own=True)
+
+    async def deliver_for_fact(self, caller: Caller, name: str, fact: str) -> None:
+        if self.anything_queued and (document := await self.hindsight.document_of_fact(caller, name, fact)):
+            await self.deliver(caller, name, [document])
+
+    async def deliver_all(self, name: str | None, document: str | None) -> None:
+        """For a request about which the gate cannot ask Hindsight: every write that it may touch."""
+        await self.banks.resolve_queued()
+        for caller_id, banks in [(who, set(banks)) for who, banks in self.database.banks_with_writes.items()]:
+            for bank in banks if name is None else banks & await self._meanings(name, caller_id, banks):
+                await self.deliver_first.deliver(Scope(bank, document), [caller_id])
+
+    async def _meanings(self, name: str, caller_id: str, banks: set[str]) -> set[str]:
+        """It may be an alias, which a caller that has queued writes can look up."""
+        for bank in banks:
+            if writer := await self.database.read(rows.credentials, bank, caller_id):
+                with suppress(Refused):
+                    return {name, (await self.banks.find(writer, name)).id}
+        return {name}
+
+    async def _deliver(self, caller: Caller, scope: Scope, *, own: bool) -> None:
+        callers = [caller.id] if own else []
+        for other in self.database.writers.get(scope.bank or "", set()) - {caller.id}:
+            if await self.database.read(rows.holds, scope, other) and await self._may_share(caller, other, scope):
+                callers.append(other)
+        if callers:
+            await self.deliver_first.deliver(scope, callers)
+
+    async def _may_share(self, caller: Caller, other: str, scope: Scope) -> bool:
+        """Two keys may be two tenants, each with a bank of that name. Those were made at different times."""
+        assert scope.bank
+        await self.banks.find(caller, scope.bank)  # A wrong key is refused here, and sets nothing off.
+        writer = await self.database.read(rows.credentials, scope.bank, other)
+        theirs = writer and await self.banks.created_at(writer, scope.bank)
+        return not theirs or await self.banks.created_at(caller, scope.bank) in (None, theirs)

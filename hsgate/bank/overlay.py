@@ -1,0 +1,125 @@
+"""Documents as they will be once the queue has drained, in Hindsight's shapes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import groupby
+
+from hsgate.bank.tags import matches
+from hsgate.queue.fingerprints import Effect, effect_on
+from hsgate.queue.model import Json, Kind, Mode, Run, Write, tags_of
+from hsgate.queue.schema import parse_timestamp
+from hsgate.queue.text import appended, as_conversation, digest
+from hsgate.times import epoch, iso
+
+_RETAIN_PARAMS = ("context", "metadata", "entities", "observation_scopes", "strategy")
+
+_LISTED = (
+    "id",
+    "bank_id",
+    "content_hash",
+    "created_at",
+    "updated_at",
+    "memory_unit_count",
+    "tags",
+    "retain_params",
+    "document_metadata",
+)
+
+
+def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None) -> Json | None:
+    """`stored` with a caller's queued writes applied. Those of `run` may be in it already."""
+    if run and run.revoked:
+        stored, writes = None, [write for write in writes if write.operation != run.operation]
+    if not writes:
+        return stored
+
+    text = stored.get("original_text") if stored else None
+    unapplied = [write for write in writes if not write.landed]
+    if run and effect_on(text, run.fingerprint) in (Effect.LANDED, Effect.DOUBLED):
+        unapplied = [write for write in unapplied if write.operation != run.operation]
+    text = _applied(text, unapplied)
+
+    newest = writes[-1]
+    first_item = newest.items[0]
+    labelled = newest.body
+    if newest.mode is Mode.APPEND and newest.kind is Kind.SAME_ID_BATCH and as_conversation([text]):
+        labelled = labelled | {"items": [first_item]}  # Items that join into a conversation become the first.
+    params = {key: first_item[key] for key in _RETAIN_PARAMS if first_item.get(key)}
+    moment = parse_timestamp(first_item["timestamp"])
+    params["event_date"] = moment.isoformat() if isinstance(moment, datetime) else None
+    unwritten = {
+        "id": newest.document,
+        "bank_id": newest.bank,
+        "created_at": iso(writes[0].accepted_at),
+        "memory_unit_count": 0,
+        "nodes_by_fact_type": {"world": 0, "experience": 0, "observation": 0},
+        "attachments": None,
+    }
+    return (stored or unwritten) | {
+        "original_text": text,
+        "content_hash": digest(text),
+        "updated_at": iso(newest.accepted_at),
+        "tags": tags_of(labelled),
+        "document_metadata": params.get("metadata"),
+        "retain_params": params,
+        "observation_scopes": params.get("observation_scopes"),
+    }
+
+
+def row_after(stored: Json | None, writes: Sequence[Write], run: Run | None, *, appends: bool) -> Json | None:
+    """The same for a listing's row, which has no text. After `appends` to one, the hash is not known."""
+    document = document_after(stored and stored | {"original_text": None}, writes, run)
+    row = document and row_of(document)
+    if row and stored and appends:
+        return row | {"content_hash": None, "text_length": (stored["text_length"] or 0) + 1 + row["text_length"]}
+    return row
+
+
+def _applied(text: str | None, writes: Sequence[Write]) -> str:
+    for simple, group in groupby(writes, lambda write: write.mode is Mode.APPEND and write.kind is Kind.RETAIN):
+        if simple:
+            text = appended(text, [write.texts[0] for write in group])
+        else:
+            for write in group:
+                text = write.applied_to(text)
+    return text or ""
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """The conditions of `GET .../documents`, less those that the Hindsight behind the gate ignores."""
+
+    tags: frozenset[str] = frozenset()
+    tags_match: str = "any_strict"
+    search: str = ""
+    searches_text: bool = True
+    time_field: str = "updated_at"
+    start: float | None = None
+    end: float | None = None
+
+    @property
+    def needs_only_search(self) -> bool:
+        return not self.tags and self.tags_match != "exact" and self.start is None and self.end is None
+
+    def admits(self, tags: Sequence[str], moment: float) -> bool:
+        """Apart from the search."""
+        in_time = (self.start is None or moment >= self.start) and (self.end is None or moment < self.end)
+        return in_time and matches(self.tags, self.tags_match, tags)
+
+    def matched_fields(self, name: str, *, in_text: bool) -> list[str]:
+        found = {"id": self.search.lower() in name.lower(), "original_text": self.searches_text and in_text}
+        return [field for field, matched in found.items() if matched and self.search]
+
+    def row(self, document: Json) -> Json:
+        in_text = self.search.lower() in (document["original_text"] or "").lower()
+        return row_of(document) | {"matched_fields": self.matched_fields(document["id"], in_text=in_text)}
+
+    def holds(self, row: Json) -> bool:
+        return self.admits(row["tags"], epoch(row[self.time_field])) and bool(row["matched_fields"] or not self.search)
+
+
+def row_of(document: Json) -> Json:
+    """A document as a listing shows it."""
+    length = len(document["original_text"]) if document["original_text"] else document.get("text_length") or 0
+    return {key: document.get(key) for key in _LISTED} | {"text_length": length}

@@ -1,0 +1,249 @@
+"""Accepting a retain or an upload: check it, commit it, and only then answer."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from typing import IO
+
+from twisted.internet.defer import DeferredLock
+from twisted.internet.interfaces import IReactorTime
+
+from hsgate.bank.order import DeliverFirst, Order
+from hsgate.clock import Clock
+from hsgate.config.settings import Settings
+from hsgate.drain.loop import Drain
+from hsgate.errors import QueueFull, Refusal
+from hsgate.hindsight.bank_settings import BankSettings
+from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.monitor import ServerInfo
+from hsgate.locks import Offload
+from hsgate.queue import chunks, meta, receipts
+from hsgate.queue.database import Database
+from hsgate.queue.intake import Accepted, Arrival, Result
+from hsgate.queue.model import Caller, Mode, Scope
+from hsgate.queue.parse import File, Retain, Rules, parse_retain, parse_upload
+from hsgate.telemetry.metrics import Metrics
+from hsgate.telemetry.tracing import Tracer
+from hsgate.times import DAY
+
+GUARD_SECONDS = 15
+
+
+_LARGE = 256 << 10
+_NO_TEXT = (
+    "update_mode='append' is not supported when document text storage (store_document_text) is disabled: "
+    "there is no stored text to append to. Use update_mode='replace' instead."
+)
+
+
+class FailedReads:
+    def __init__(self, clock: IReactorTime) -> None:
+        self._clock = clock
+        self._failed_at: dict[tuple[str, str, str], float] = {}  # Oldest first.
+
+    def note(self, caller: Caller, bank: str, document: str, *, failed: bool) -> None:
+        now = self._clock.seconds()
+        self._failed_at.pop((caller.id, bank, document), None)
+        while self._failed_at and now - self._failed_at[oldest := next(iter(self._failed_at))] > GUARD_SECONDS:
+            del self._failed_at[oldest]
+        if failed:
+            self._failed_at[caller.id, bank, document] = now
+
+    def just_failed(self, caller: Caller, bank: str, document: str) -> bool:
+        failed_at = self._failed_at.get((caller.id, bank, document))
+        return failed_at is not None and self._clock.seconds() - failed_at <= GUARD_SECONDS
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """A retain in Hindsight's JSON, which is also how the queue keeps it. It is read only when its turn comes."""
+
+    size: int
+    read: Callable[[], bytes]
+    media_type: str = "application/json"
+
+
+@dataclass(frozen=True, slots=True)
+class Acknowledgement:
+    outcome: str
+    """`queued`, `applied`, `replay` or `empty`; or `forward`, if it was not stored and Hindsight must judge it."""
+    bank: str
+    items_count: int
+    asynchronous: bool
+    receipts: list[str]
+    due: frozenset[str] = frozenset()
+    """The documents that must be delivered before it is answered."""
+
+
+@dataclass(kw_only=True)
+class Retains:
+    database: Database
+    banks: Banks
+    server: ServerInfo
+    failed_reads: FailedReads
+    deliver_first: DeliverFirst
+    drain: Drain
+    offload: Offload
+    new_id: Callable[[], str]
+    settings: Callable[[], Settings]
+    clock: Clock
+    metrics: Metrics
+    tracer: Tracer
+    _first_started: float = 0
+    _large: DeferredLock = field(default_factory=DeferredLock)
+
+    async def load(self) -> None:
+        self._first_started = await self.database.read(meta.get, "first_started", 0)
+        if not self._first_started:
+            self._first_started = self.clock.seconds()
+            await self.database.write(meta.put, "first_started", self._first_started)
+
+    async def accept(self, caller: Caller, name: str, body: Body, traceparent: str | None) -> Acknowledgement:
+        # A body takes several times its size in memory from when it is read until it is on disk.
+        async with self._large if body.size > _LARGE else nullcontext():
+            done = await self._store(caller, name, body, traceparent)
+        if done.outcome == "forward":
+            await self._deliver(done)
+        elif done.due:
+            with suppress(Refusal):  # On an error, the client would send again what is already queued.
+                await self._deliver(done)
+                receipt = await self.database.read(receipts.find, done.receipts[0], done.bank, caller.id)
+                return replace(done, outcome="applied") if receipt and receipt.status == "completed" else done
+        return done
+
+    async def _deliver(self, done: Acknowledgement) -> None:
+        for document in done.due:
+            await self.deliver_first.deliver(Scope(done.bank, document))
+
+    async def _store(self, caller: Caller, name: str, body: Body, traceparent: str | None) -> Acknowledgement:
+        now = self.clock.wall()
+        retain = await self._parse(body, now)
+
+        def answer(outcome: str, bank: str, count: int, due: frozenset[str] = frozenset()) -> Acknowledgement:
+            return Acknowledgement(outcome, bank, count, retain.asynchronous, retain.receipts, due)
+
+        if not retain.writes:
+            return answer("empty", name, 0)
+        replaced = (write.document for write in retain.writes if write.mode is Mode.REPLACE)
+        if any(self.failed_reads.just_failed(caller, name, document) for document in replaced):
+            raise Refusal(
+                503, "Reading this document has just failed. Read it again before replacing it.", GUARD_SECONDS
+            )
+        bank = await self.banks.ensure_bank(caller, name)
+        if _must_be_judged(retain, bank.settings):
+            return answer("forward", bank.id, 0, frozenset(write.document for write in retain.writes))
+        if await self._sent_directly(retain, caller, bank.id):
+            return answer("replay", bank.id, retain.items_count)
+
+        accepted, urgent = await self.commit(retain, caller, bank.id, now, traceparent)
+        if accepted.result is Result.REPLAY:
+            return answer("replay", bank.id, accepted.items_count)
+        return answer("queued", bank.id, retain.items_count, frozenset() if retain.asynchronous else urgent)
+
+    async def commit(
+        self, retain: Retain, caller: Caller, bank: str, now: float, traceparent: str | None
+    ) -> tuple[Accepted, frozenset[str]]:
+        """Also returns the documents that an `urgent` rule has made due."""
+        urgent = frozenset(
+            write.document
+            for rule in self.settings().urgent
+            for write in retain.writes
+            if rule.matches(bank, write.tags, not retain.asynchronous)
+        )
+        accepted = await self._accept(Arrival(retain, bank, caller, now, self.clock.seconds(), traceparent, urgent))
+        if accepted.result is Result.STORED:
+            self.metrics.received.inc()
+            self.metrics.accepted_bytes.inc(sum(len(write.body) + write.file_size for write in retain.writes))
+            if accepted.superseded:
+                self.metrics.coalesced.inc(accepted.superseded)
+            self.tracer.record(
+                "hsgate.accept", traceparent, now, self.clock.wall(), bank=bank, items=retain.items_count
+            )
+            self.drain.write_arrived(urgent=bool(urgent))
+        return accepted, urgent
+
+    async def _accept(self, arrival: Arrival) -> Accepted:
+        accepted = await self.database.accept(arrival)
+        earlier = accepted.earlier
+        # Hindsight forgets an id with its operation, as when a bank is deleted by another key or around the gate.
+        if (
+            earlier
+            and earlier.carrier
+            and await self.banks.has_operation(arrival.caller, earlier.bank, earlier.carrier) is False
+        ):
+            await self.database.write(receipts.delete, earlier)
+            accepted = await self.database.accept(arrival)
+        if accepted.result is Result.NO_ROOM:
+            raise QueueFull
+        if accepted.result is Result.ID_IN_USE:
+            raise Refusal(409, f"operation_id {arrival.retain.chosen_id} is already in use")
+        return accepted
+
+    async def _parse(self, body: Body, now: float) -> Retain:
+        limits, release = self.settings().limits, self.server.release
+        rules = Rules(
+            max_depth=limits.json_depth,
+            max_items=limits.retain_items,
+            max_bytes=limits.retain_body_bytes,
+            shared_ids=release.shared_ids if self.server.last_good else None,
+            content_blocks=release.content_blocks,
+        )
+        content = body.read()
+        if body.size <= _LARGE:
+            return parse_retain(content, body.media_type, rules, now, self.new_id)
+        return await self.offload(lambda: parse_retain(content, body.media_type, rules, now, self.new_id))
+
+    async def _sent_directly(self, retain: Retain, caller: Caller, bank: str) -> bool:
+        """Clients replay their ids for hours, so at first a replay's original may have gone straight to Hindsight."""
+        if not (retain.chosen_id and retain.asynchronous and self.clock.seconds() < self._first_started + DAY):
+            return False
+        return bool(await self.banks.has_operation(caller, bank, retain.chosen_id))
+
+
+def _must_be_judged(retain: Retain, bank: BankSettings) -> bool:
+    """Refuses what the bank's settings would. Only Hindsight knows whether it would block a text."""
+    if not bank.stores_text and any(write.mode is Mode.APPEND for write in retain.writes):
+        raise Refusal(400, _NO_TEXT)
+    # An asynchronous retain is acknowledged either way, and fails later.
+    return bank.blocks_secrets and not retain.asynchronous and retain.may_hold_secret
+
+
+@dataclass(frozen=True, kw_only=True)
+class Uploads:
+    database: Database
+    banks: Banks
+    server: ServerInfo
+    retains: Retains
+    order: Order
+    new_id: Callable[[], str]
+    clock: Clock
+    _arriving: set[str] = field(default_factory=set)
+
+    async def accept(
+        self, caller: Caller, name: str, options: str, sent: Sequence[tuple[File, IO[bytes]]], traceparent: str | None
+    ) -> list[str] | None:
+        """An operation id for each file, or None if Hindsight must judge the upload. It is then next in order."""
+        if not self.server.release.uploads:
+            return None
+        now = self.clock.wall()
+        upload = parse_upload(options, [file for file, _ in sent], now, self.new_id)
+        if not isinstance(upload, Retain):
+            await self.order.deliver(caller, name, upload)
+            return None
+        bank = await self.banks.ensure_bank(caller, name, create=False)
+        self._arriving.update(upload.receipts)
+        try:
+            for write, (_, stream) in zip(upload.writes, sent, strict=True):
+                number = 0
+                while data := stream.read(chunks.CHUNK_BYTES):
+                    await self.database.add(len(data), chunks.add, write.receipt, number, data)
+                    number += 1
+            await self.retains.commit(upload, caller, bank.id, now, traceparent)
+        finally:
+            self._arriving.difference_update(upload.receipts)
+            self.database.note_garbage()
+        return upload.receipts
+
+    async def remove_unused(self) -> None:
+        for chunk in await self.database.read(chunks.unused, list(self._arriving)):
+            await self.database.write(chunks.remove, chunk)

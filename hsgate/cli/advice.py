@@ -1,0 +1,42 @@
+"""What to change on a Hindsight, or in the gate's address for it, so that the two work together."""
+
+from collections.abc import Iterator
+
+from hsgate.hindsight.probe import Findings
+
+_BANKS_NAMED = 3
+
+
+def changes(found: Findings, *, address_setting: str, gate_consolidates: bool) -> Iterator[str]:
+    if found.found_at:
+        yield f"Set {address_setting} to {found.found_at}, where Hindsight answers."
+    elif found.wrong_server:
+        yield f"Set {address_setting} to Hindsight's API, not to its control plane, a model server or a gate."
+    elif found.unreachable:
+        yield f"Start Hindsight, or set {address_setting} to where it runs."
+    if not found.supported:
+        yield "Upgrade Hindsight to 0.8.6 or later. Before that, a write whose reply is lost can be stored twice."
+    if not found.healthy:
+        yield "Check Hindsight's database and its log: it runs, but is unhealthy or slow to answer."
+    if not found.has_worker:
+        yield "Unless a separate hindsight-worker runs, set HINDSIGHT_API_WORKER_ENABLED=true, or nothing is stored."
+    if not found.shows_restarts:
+        yield "Let the gate reach Hindsight's /metrics. It learns of a restart there, and otherwise waits an hour."
+
+    mismatched = [bank for bank, by_itself in found.consolidating.items() if by_itself == gate_consolidates]
+    banks = ", ".join(mismatched[:_BANKS_NAMED]) + " and others" * (len(mismatched) > _BANKS_NAMED)
+    if mismatched and gate_consolidates:
+        yield (
+            f"Set HINDSIGHT_API_ENABLE_AUTO_CONSOLIDATION=false, and see that no bank's own config switches it on: "
+            f"drain.consolidate is on, yet Hindsight consolidates {banks} after every retain."
+        )
+    elif mismatched:
+        yield f"Switch on the gate's drain.consolidate, unless you consolidate {banks} yourself: Hindsight does not."
+
+
+def unknowns(found: Findings) -> Iterator[str]:
+    """What matters, but could not be seen."""
+    if found.needs_key:
+        yield "How its banks are consolidated. To have that checked, put a key that it accepts in HINDSIGHT_API_KEY."
+    if not (found.unreachable or found.wrong_server):
+        yield "Its worker's id. In a container, it resumes work after a restart only with HINDSIGHT_API_WORKER_ID set."

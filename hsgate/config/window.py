@@ -1,0 +1,22 @@
+"""A window's times."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+MINUTES_PER_DAY = 1440
+EVERY_DAY = frozenset(range(7))
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """Minutes after midnight, end excluded. One that wraps belongs to the day on which it starts; Monday is 0."""
+
+    start: int
+    end: int
+    days: frozenset[int] = EVERY_DAY
+
+    def holds(self, wall: datetime) -> bool:
+        minute, day = wall.hour * 60 + wall.minute, wall.weekday()
+        if self.start < self.end:
+            return day in self.days and self.start <= minute < self.end
+        return (day in self.days and minute >= self.start) or ((day - 1) % 7 in self.days and minute < self.end)

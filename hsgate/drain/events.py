@@ -1,0 +1,77 @@
+"""What the drain does, told to the log, the metrics and the traces."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hsgate.clock import Clock
+from hsgate.drain.judge import Outcome
+from hsgate.drain.machine import AwaitingFollowOn, Event, Postponing
+from hsgate.hindsight.reports import Report
+from hsgate.queue.model import Operation, Run
+from hsgate.schedule.policy import Job, Trigger, Wait, WaitReason
+from hsgate.schedule.windows import Span
+from hsgate.telemetry import logs
+from hsgate.telemetry.metrics import Metrics
+from hsgate.telemetry.tracing import Tracer
+from hsgate.times import iso
+
+_GOOD = {Outcome.DELIVERED, Outcome.DISCARD}
+
+
+@dataclass
+class DrainTelemetry:
+    metrics: Metrics
+    tracer: Tracer
+    clock: Clock
+    waiting: WaitReason | None = None
+
+    def stepped(self, event: Event, job: Job | None) -> None:
+        """Logs a line when the drain starts or stops waiting, or waits for another reason."""
+        if isinstance(event, Wait) and event.reason not in (WaitReason.SPACING, self.waiting):
+            self.waiting = event.reason
+            logs.info("waiting", reason=event.reason, until=event.until and iso(round(self.clock.to_wall(event.until))))
+        elif self.waiting and job and job.trigger is not Trigger.RESUMED:
+            self.waiting = None
+            logs.info("draining", why=job.trigger)
+
+    def run_ended(self, operation: Operation, run: Run, outcome: Outcome, report: Report, *, set_aside: bool) -> None:
+        delivered = run.writes if outcome is Outcome.DELIVERED else 0
+        self.metrics.coalesced.inc(max(delivered - 1, 0))
+        (logs.info if outcome in _GOOD and not report.extraction_errors else logs.warn)(
+            "operation",
+            id=operation.id,
+            bank=run.bank,
+            document=run.document,
+            outcome=outcome.name.lower(),
+            writes=delivered or None,
+            set_aside=run.writes if set_aside else None,
+            extraction_errors=report.extraction_errors or None,
+            seconds=round(self.clock.seconds() - operation.opened_at, 3),
+        )
+
+    def operation_ended(self, operation: Operation, outcomes: Sequence[Outcome], report: Report) -> None:
+        worst = min(outcomes, key=lambda outcome: outcome in _GOOD)
+        self.metrics.failed.inc(worst not in _GOOD)
+        if worst is Outcome.DELIVERED:
+            self.metrics.drained.inc()
+            self.metrics.extraction_errors.inc(report.extraction_errors)
+        began, now, outcome = self.clock.to_wall(operation.opened_at), self.clock.wall(), worst.name.lower()
+        self.tracer.record("hsgate.drain", operation.traceparent, began, now, bank=operation.bank, outcome=outcome)
+
+    def gave_no_facts(self, bank: str, documents: Sequence[str]) -> None:
+        self.metrics.no_facts.inc(len(documents))
+        for document in documents:
+            logs.info("no_facts", bank=bank, document=document)
+
+    def job_ended(self, last: AwaitingFollowOn | Postponing, window: Span | None) -> None:
+        """`window` is the one in which the job started."""
+        job, work, now = last.job, last.job.work, self.clock.seconds()
+        seconds = now - job.started
+        self.metrics.draining.inc(seconds)
+        if job.trigger is Trigger.WINDOW and window:
+            self.metrics.overrun.inc(max(now - window.end, 0))
+        if isinstance(last, AwaitingFollowOn):
+            self.metrics.operation_seconds.labels(work.kind.label).observe(seconds)
+        elif last.overdue and not last.again:
+            self.metrics.timed_out.inc()
+            logs.warn("overdue", bank=work.bank, document=work.document or None)

@@ -1,0 +1,67 @@
+"""Whose fault a failed operation is, and what then becomes of its writes."""
+
+import re
+from dataclasses import dataclass
+
+from hsgate.config.settings import DrainSettings
+from hsgate.queue.model import Run
+
+KEY_REFUSED = "Hindsight refused the key"
+_FAILURES_THAT_MEAN_OUTAGE = 3
+_PERMANENT = re.compile("blocked by Memory Defense|Failed to parse file")
+_TRANSIENT = re.compile(r"connect|timeout|timed out|rate.?limit|unavailable|(code:|HTTP) (429|5\d\d)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Narrow:
+    """Send fewer of the writes together, to find the bad one."""
+
+    max_run: int
+
+
+@dataclass(frozen=True, slots=True)
+class BackOff:
+    until: float
+    spends_attempt: bool
+
+
+@dataclass(frozen=True, slots=True)
+class SetAside:
+    pass
+
+
+def is_permanent(error: str) -> bool:
+    """The write's own fault, and no retry would mend it."""
+    return _PERMANENT.search(error) is not None
+
+
+def is_transient(error: str) -> bool:
+    return _TRANSIENT.search(error) is not None
+
+
+def is_deadlock(error: str) -> bool:
+    """Hindsight's database has rolled one of two transactions back. Neither is at fault."""
+    return "deadlock detected" in error
+
+
+def came_before_storing(error: str) -> bool:
+    """The document that brought it on has stored nothing."""
+    return is_permanent(error) or "Fact extraction failed" in error
+
+
+def is_outage(error: str, models_answer: bool | None, documents_failing: int) -> bool:
+    """Whether a failure is Hindsight's and not the write's. `models_answer` is None where that cannot be asked."""
+    signs = (is_transient(error), documents_failing >= _FAILURES_THAT_MEAN_OUTAGE)
+    if models_answer is None:
+        return any(signs)
+    return not models_answer or all(signs)
+
+
+def after_failure(
+    run: Run, error: str, drain: DrainSettings, now: float, *, outage: bool
+) -> Narrow | BackOff | SetAside:
+    if not outage and run.writes > 1 and not run.repair:  # A repair sends the whole document, however few its writes.
+        return Narrow(run.writes // 2)
+    if not outage and (run.attempts + 1 >= drain.max_attempts or is_permanent(error)):
+        return SetAside()
+    return BackOff(now + drain.retry_wait(run.failures + 1), spends_attempt=not outage)

@@ -1,0 +1,180 @@
+"""The drain's state machine.
+
+The drain does one thing at a time. Each state names that thing, the shell does it when `due`
+comes and reports an event, and `advance` gives the next state.
+
+    Choosing --Go--> Starting --Running--> Polling --Ended--> AwaitingFollowOn --Idle--> Choosing
+                                              `--stuck--> Postponing --Idle--> Choosing
+
+Nothing here needs to survive a crash. The queue records any operation that Hindsight may have,
+and Choosing resumes that before anything else.
+"""
+
+from dataclasses import dataclass, field, replace
+from math import inf
+
+from hsgate.config.settings import DrainSettings
+from hsgate.queue.model import Caller
+from hsgate.schedule.policy import Go, Job, Trigger, Wait
+
+OVERDUE_BEFORE_COOLDOWN = 3
+_WAIT_WHILE_IN_DOUBT = 60  # It may be using the model, so nothing else starts for this long.
+_RECHECK_SECONDS = 30  # For a postponed operation. If it fails, Hindsight would retry it after 60 s.
+_LONGEST_RETRY_AFTER = 3600
+
+
+# Events, beside the policy's Go and Wait.
+
+
+@dataclass(frozen=True, slots=True)
+class Running:
+    overdue_before: bool = False
+    orphaned: bool = False
+    """Hindsight has restarted since a worker took it up, and will not finish it."""
+
+
+@dataclass(frozen=True, slots=True)
+class InDoubt:
+    """It is not known to be running, but may yet land."""
+
+    seconds: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    """The model did some work, and whatever Hindsight has started `since` (by its own clock) follows from it."""
+
+    caller: Caller
+    since: float
+    succeeded: bool
+    size: int | None = None
+    """Of what was really sent."""
+
+
+class Idle:
+    """There is nothing, or nothing more, to wait for."""
+
+
+@dataclass(frozen=True, slots=True)
+class Outage:
+    retry_after: float | None = None
+    suspect: bool = False
+    """The work itself may have brought it on, so it must not stay first in line."""
+
+
+class BackoffReset:
+    """The operator wants Hindsight tried again at once."""
+
+
+class Crashed:
+    """The step failed inside the gate."""
+
+
+Event = Go | Wait | Running | InDoubt | Ended | Idle | Outage | BackoffReset | Crashed
+
+
+# States.
+
+
+@dataclass(frozen=True, slots=True)
+class Choosing:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Starting:
+    job: Job
+
+
+@dataclass(frozen=True, slots=True)
+class Polling:
+    job: Job
+
+
+@dataclass(frozen=True, slots=True)
+class Postponing:
+    job: Job
+    until: float
+    overdue: bool
+    again: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class AwaitingFollowOn:
+    job: Job
+    ended: Ended
+    deadline: float
+
+
+State = Choosing | Starting | Polling | Postponing | AwaitingFollowOn
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    state: State = field(default_factory=Choosing)
+    due: float = -inf
+    outages: int = 0
+    outage_until: float = -inf
+    overdue: int = 0
+    cooldown_until: float = -inf
+    last_started: float = -inf
+    last_ended: float = -inf
+
+
+def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, next_opening: float | None) -> Machine:
+    def to(state: State, wait: float = 0) -> Machine:
+        return replace(machine, state=state, due=now + wait)
+
+    state = machine.state
+    if isinstance(event, BackoffReset):
+        return replace(machine, outages=0, outage_until=-inf)
+    if isinstance(event, Crashed):
+        return to(Choosing(), drain.poll_interval_seconds)
+    if isinstance(event, Outage):
+        wait = max(drain.outage_wait(machine.outages + 1), min(event.retry_after or 0, _LONGEST_RETRY_AFTER))
+        machine = replace(machine, outages=machine.outages + 1, outage_until=now + wait)
+        if (isinstance(state, Starting) and event.suspect) or (
+            isinstance(state, Polling) and now >= state.job.started + drain.op_deadline_seconds
+        ):
+            return to(Postponing(state.job, now + 2 * wait, overdue=False))
+        if isinstance(state, Polling) or (isinstance(state, AwaitingFollowOn) and now < state.deadline):
+            return to(replace(state, job=replace(state.job, undisturbed=False)), wait)
+        return to(Choosing(), wait)
+
+    match state, event:
+        case Choosing(), Wait(until=until):
+            return to(state, min(drain.poll_interval_seconds, inf if until is None else until - now))
+        case Choosing(), Go(work, Trigger.RESUMED):
+            return to(Polling(Job(work, Trigger.RESUMED, now, undisturbed=False)))
+        case Choosing(), Go(work, trigger):
+            return to(Starting(Job(work, trigger, now, undisturbed=not work.submitted)))
+
+        case Starting(job), Running() | InDoubt():
+            machine = replace(machine, last_started=machine.last_started if job.work.submitted else now)
+            return to(Polling(job), drain.poll_wait(0))
+
+        case Polling(job), InDoubt(seconds) if seconds >= _WAIT_WHILE_IN_DOUBT:
+            return to(Postponing(job, now + _RECHECK_SECONDS, overdue=False))
+        case Polling(job), Running(overdue_before, orphaned) if overdue_before or orphaned:
+            return to(Postponing(job, now + _RECHECK_SECONDS, overdue=True, again=overdue_before))
+        case Polling(job), Running() if now >= job.started + drain.op_deadline_seconds:
+            machine = replace(machine, overdue=(machine.overdue + 1) % OVERDUE_BEFORE_COOLDOWN)
+            if not machine.overdue:
+                machine = replace(machine, cooldown_until=next_opening or now + drain.op_deadline_seconds)
+            return to(Postponing(job, now + _RECHECK_SECONDS, overdue=True))
+        case Polling(job), Running() | InDoubt():
+            return to(state, drain.poll_wait(now - job.started))
+
+        case Starting(job) | Polling(job), Ended() as ended:
+            machine = replace(machine, outages=0, overdue=0, last_started=max(machine.last_started, job.started))
+            return to(AwaitingFollowOn(job, ended, now + drain.follow_on_deadline_seconds))
+        case AwaitingFollowOn(deadline=deadline), Running() if now < deadline:
+            return to(state, drain.poll_wait(now - deadline + drain.follow_on_deadline_seconds))
+        case Postponing(Job(trigger=Trigger.RESUMED)), Idle():
+            return to(Choosing())
+        case AwaitingFollowOn() | Postponing(), Running() | Idle():
+            machine = replace(machine, last_ended=now)
+            return to(Choosing())
+        case Starting() | Polling(), Idle():
+            return to(Choosing())
+    raise AssertionError(f"{type(event).__name__} cannot happen while {type(state).__name__}")

@@ -1,0 +1,36 @@
+"""Where Hindsight's releases differ."""
+
+import re
+from dataclasses import dataclass
+
+from hsgate.queue.model import Json
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Where Hindsight's releases differ. One that has not said what it is, is taken to be the newest."""
+
+    supported: bool = True
+    shared_ids: bool = True
+    content_blocks: bool = True
+    lists_by_update: bool = True
+    lists_by_time: bool = True
+    searches_text: bool = True
+    uploads: bool = True
+    documents_in_turn: bool = False
+
+    @staticmethod
+    def of(version_reply: Json) -> "Release":
+        number = tuple(map(int, re.findall(r"[0-9]{1,9}", str(version_reply.get("api_version")))[:3]))
+        if not number:
+            return Release()
+        return Release(
+            supported=number >= (0, 8, 6),
+            shared_ids=number >= (0, 9, 1),
+            content_blocks=number >= (0, 10, 0),
+            lists_by_update=number >= (0, 9, 0),
+            lists_by_time=number >= (0, 10, 1),
+            documents_in_turn=number < (0, 10, 0),
+            searches_text=number >= (1, 1, 0),
+            uploads=(version_reply.get("features") or {}).get("file_upload_api") is not False,
+        )

@@ -1,0 +1,1 @@
+"""The queue: what it holds, how writes are parsed and merged, and its file."""

@@ -1,0 +1,96 @@
+"""Retrying and dropping set-aside writes. Each takes the numbers of a batch of writes."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from sqlite3 import Connection, Row
+
+from hsgate.queue import lifecycle, rows, versions
+from hsgate.queue.lifecycle import Change, WriteState
+from hsgate.queue.model import Json, Mode, Scope
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    changed: int = 0
+    left: int = 0
+
+    def __add__(self, other: "Done") -> "Done":
+        return Done(self.changed + other.changed, self.left + other.left)
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    scope: Scope
+    write: int | None = None
+    caller: str | None = None
+    waiting_too: bool = False
+    up_to: int | None = None
+    """Only the writes up to this number."""
+
+
+def select(db: Connection, chosen: Selection) -> list[list[int]]:
+    return rows.batches(db, *_condition(chosen))
+
+
+def totals(db: Connection, chosen: Selection) -> Json:
+    condition, parameters = _condition(chosen)
+    query = f"""SELECT count(*) AS writes, count(DISTINCT json_array(bank, document)) AS documents,
+                       count(DISTINCT bank) AS banks, min(bank) AS bank, min(document) AS document,
+                       total(size) AS bytes, coalesce(max(seq), 0) AS up_to
+                FROM writes WHERE {condition} AND {rows.SHOWN}"""
+    return dict(db.execute(query, parameters).fetchone())
+
+
+def callers(db: Connection, chosen: Selection) -> list[Json]:
+    """Enough to tell apart the callers of the selected writes. An id is a digest, and shows nothing of the key."""
+    condition, parameters = _condition(chosen)
+    found = db.execute(
+        f"""SELECT caller, count(*) AS writes, min(accepted_at) AS first_at, json_group_array(DISTINCT bank) AS banks
+            FROM writes WHERE {condition} GROUP BY caller ORDER BY first_at""",
+        parameters,
+    )
+    return [dict(row) | {"banks": json.loads(row["banks"])} for row in found]
+
+
+def retry(db: Connection, batch: Sequence[int], key: str | None, now: float) -> Done:
+    """Put writes back in line, except those that would overwrite newer content."""
+    chosen = {row["seq"]: row for row in rows.numbered(db, batch, rows.SET_ASIDE)}
+    for operation in {row["operation"] for row in chosen.values()} - {None}:  # It is polled as a whole.
+        chosen |= {
+            row["seq"]: row for row in rows.select(db, Scope(), f"operation = ? AND {rows.SET_ASIDE}", operation)
+        }
+    writes = [row for row in chosen.values() if not _would_overwrite(row)]
+    for row in writes:
+        caller = rows.caller_of(row).with_key(key) if key else rows.caller_of(row)
+        db.execute(
+            "UPDATE writes SET attempts = 0, error = NULL, restored = 0, caller = ?, headers = ? WHERE seq = ?",
+            (caller.id, json.dumps(caller.headers), row["seq"]),
+        )
+        db.execute(
+            "UPDATE receipts SET caller = ? WHERE seq = ? OR supersede_group = ?",
+            (caller.id, row["seq"], row["supersede_group"]),
+        )
+    versions.move(db, rows.numbered(db, [row["seq"] for row in writes]), Change.RETRY, now)
+    return Done(len(writes), len(chosen) - len(writes))
+
+
+def drop(db: Connection, batch: Sequence[int], now: float) -> Done:
+    """A write that Hindsight may be working on is left: dropping it would not stop it."""
+    chosen = rows.numbered(db, batch)
+    writes = [row for row in chosen if lifecycle.allows(WriteState(row["state"]), Change.DROP)]
+    versions.move(db, writes, Change.DROP, now)
+    return Done(sum(row["state"] != WriteState.SUPERSEDED for row in writes), len(chosen) - len(writes))
+
+
+def _condition(chosen: Selection) -> tuple[str, tuple[object, ...]]:
+    inside, names = rows.within(chosen.scope)
+    conditions = [inside, "1" if chosen.waiting_too else rows.SET_ASIDE]
+    tests = {"seq = ?": chosen.write, "caller = ?": chosen.caller, "seq <= ?": chosen.up_to}
+    given = {test: value for test, value in tests.items() if value is not None}
+    return " AND ".join([*conditions, *given]), (*names, *given.values())
+
+
+def _would_overwrite(row: Row) -> bool:
+    unsent = not row["operation"] and not row["landed"]
+    return unsent and bool(row["overtaken"]) and Mode.REPLACE in (row["mode"], row["overtaken"])

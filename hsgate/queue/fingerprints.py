@@ -1,0 +1,64 @@
+"""Telling from a document's text what a run did to it."""
+
+from collections.abc import Iterator
+from enum import Enum, auto
+
+from hsgate.queue.model import Fingerprint, RemoteDocument
+from hsgate.queue.text import digest
+
+_MOST_COPIES = 20
+
+
+class Effect(Enum):
+    ABSENT = auto()
+    LANDED = auto()
+    DOUBLED = auto()
+    UNCLEAR = auto()
+
+
+def effect_on(text: str | None, fingerprint: Fingerprint, known_digest: str | None = None) -> Effect:
+    text = text or ""
+    now = known_digest or digest(text)
+    if now == fingerprint.after:
+        return Effect.LANDED
+    if fingerprint.before in (None, now):
+        return Effect.ABSENT
+    if now == fingerprint.twice or fingerprint.twice in set(_with_fewer_copies(text, fingerprint)):
+        return Effect.DOUBLED
+    # Somebody else has written too. If they only added to it, the expected text is how the document begins.
+    start = text[: fingerprint.length]
+    return Effect.LANDED if fingerprint.after in (digest(start), digest(start[:-1] + "]")) else Effect.UNCLEAR
+
+
+def _with_fewer_copies(text: str, fingerprint: Fingerprint) -> Iterator[str]:
+    """Digests of the text with its repeated ending taken off, a copy at a time.
+
+    Each of Hindsight's retries of a batch adds the batch's good appends again. The last character is left out
+    of the comparison, since it is the closing bracket of a conversation.
+    """
+    for step in fingerprint.steps:
+        shorter = text
+        for _ in range(_MOST_COPIES):
+            if len(shorter) <= 2 * step or shorter[-1 - step : -1] != shorter[-1 - 2 * step : -1 - step]:
+                break
+            shorter = shorter[: -1 - step] + shorter[-1]
+            yield digest(shorter)
+
+
+def is_redacted_form(stored: RemoteDocument, fingerprint: Fingerprint) -> bool:
+    """No digest matches a text that Hindsight has redacted. The last write to it is known by its timestamp."""
+    same_date = fingerprint.date is not None and has_date_of(stored, fingerprint)
+    return same_date and "[REDACTED" in (stored.text or "") and stored.digest != fingerprint.before
+
+
+def is_stored_by(stored: RemoteDocument | None, fingerprint: Fingerprint) -> bool:
+    """Whether the document holds what the run stored, and nothing that anyone has written since."""
+    if stored is None or not fingerprint.alone:  # Format 1 did not record enough to tell.
+        return stored is not None
+    own = (fingerprint.after, fingerprint.twice, *fingerprint.alone)
+    found = (stored.digest, *_with_fewer_copies(stored.text or "", fingerprint))
+    return any(each in own for each in found) or is_redacted_form(stored, fingerprint)
+
+
+def has_date_of(stored: RemoteDocument | None, fingerprint: Fingerprint) -> bool:
+    return stored is not None and (stored.date or "unset") == (fingerprint.date or "unset")

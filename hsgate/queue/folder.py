@@ -1,0 +1,81 @@
+"""The data folder, and the small files that live beside the queue."""
+
+import fcntl
+import os
+import secrets
+import shutil
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from hsgate.queue.file import StoreError
+
+_RESERVE_BYTES = 8 << 20
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.queue = path / "queue.db"
+        self.token = path / "admin.token"
+        self.address = path / "address"
+        self._config = path / "config"
+        self._reserve = path / "reserve"
+        self._lock = path / "queue.lock"
+
+    def claim(self) -> None:
+        """Make the folder private, and this process its only gate for as long as it lives, as a daemon too."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not self._is_shared():  # Either way, each file is private.
+            self.path.chmod(0o700)
+        if shutil.disk_usage(self.path).free < _RESERVE_BYTES // 8:  # Even opening the queue takes room.
+            self.spend_reserve()
+        try:
+            fcntl.flock(os.open(self._lock, os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StoreError(
+                f"Another gate is using {self.queue}. Stop it, or give this one a HINDSIGHT_GATE_DATA of its own."
+            ) from None
+
+    def is_claimed(self) -> bool:
+        """Whether a gate is running. Trying the lock could fail one that is just starting, so this reads the list."""
+        with suppress(FileNotFoundError):
+            return f":{self._lock.stat().st_ino} " in Path("/proc/locks").read_text()
+        return False
+
+    def note_start(self, address: str, config: Path | None) -> None:
+        """For the command line."""
+        for file, text in ((self.address, address), (self._config, config or "")):
+            file.touch(mode=0o600)
+            file.write_text(f"{text}\n")
+
+    def last_config(self) -> Path | None:
+        """The file that the gate was last started with."""
+        name = self._config.read_text().removesuffix("\n") if self._config.exists() else ""
+        return Path(name) if name else None
+
+    def admin_token(self) -> str:
+        self.token.touch(mode=0o600)
+        if not self.token.read_text().strip():
+            self.token.write_text(secrets.token_urlsafe(32) + "\n")
+        return self.token.read_text().strip()
+
+    def hold_reserve(self) -> bool:
+        """Keep some disk back. The drain has to write before it can delete, and spends this when the disk is full."""
+        try:
+            self._reserve.touch(mode=0o600)
+            if self._reserve.stat().st_size < _RESERVE_BYTES:
+                self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros would compress to nothing.
+        except OSError:
+            self.spend_reserve()
+            return False
+        return True
+
+    def spend_reserve(self) -> None:
+        self._reserve.unlink(missing_ok=True)
+
+    def _is_shared(self) -> bool:
+        """Closing a folder such as /tmp or /var/lib to everyone else would break the machine."""
+        status = self.path.stat()
+        has_folders = any(entry.is_dir() and entry.name != "lost+found" for entry in self.path.iterdir())
+        return has_folders or bool(status.st_mode & stat.S_ISVTX) or status.st_uid != os.geteuid()

@@ -1,0 +1,192 @@
+"""Which of a document's writes can be sent as one request, and what that request is.
+
+The rule for both is the same: the request must leave the text, byte for byte, that the writes
+would have left one by one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from itertools import takewhile
+
+from hsgate.queue.fingerprints import Effect, effect_on, has_date_of, is_redacted_form
+from hsgate.queue.model import Fingerprint, Json, Kind, Mode, RemoteDocument, Write
+from hsgate.queue.schema import date_of, parse_timestamp
+from hsgate.queue.text import appended, digest, turns_of
+
+# Fields in which the writes of one run may differ. Any other difference, in an unknown field too, ends the run.
+_MERGEABLE = {"content", "timestamp", "tags", "metadata", "entities", "update_mode", "resolve_entities"}
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    body: Json = field(repr=False)
+    fingerprint: Fingerprint
+
+
+def first_run(writes: Sequence[Write], stored: RemoteDocument | None) -> list[Write]:
+    """The longest run of first writes that one request can reproduce, before any limit on tokens."""
+    head = writes[0]
+    if head.landed:
+        return list(takewhile(lambda write: write.landed == head.landed, writes))
+    if not _is_plain(head):
+        return [head]
+    key = _merge_key(head)
+    run = [
+        head,
+        *takewhile(lambda w: w.mode is Mode.APPEND and _is_plain(w) and _merge_key(w) == key, writes[1:]),
+    ]
+    if head.mode is Mode.APPEND and stored and stored.text is None:
+        # Only plain text joins the same way whatever is stored.
+        return list(takewhile(lambda write: not write.texts[0].rstrip().endswith("]"), run)) or [head]
+    if head.mode is Mode.APPEND and stored and stored.text and turns_of(stored.text) is not None:
+        # Turns that join a stored conversation cannot share a request with text that would end it.
+        return list(takewhile(lambda write: turns_of(write.texts[0]) is not None, run)) or run
+    return run
+
+
+def is_plain_append(run: Sequence[Write]) -> bool:
+    """Whether the run goes out as one text append, which Hindsight's limit on tokens applies to."""
+    return run[0].mode is Mode.APPEND and _is_plain(run[0])
+
+
+def joined(texts: Sequence[str], as_lines: bool) -> str:
+    return "\n".join(texts) if as_lines else appended(None, texts)
+
+
+def joins_as_lines(stored: RemoteDocument | None) -> bool:
+    """Once a document is plain text, even conversations are added to it line by line, as they were sent."""
+    return bool(stored and stored.text and turns_of(stored.text) is None)
+
+
+def compose(run: Sequence[Write], stored: RemoteDocument | None, *, oversized: bool = False) -> Submission:
+    submission = _compose(run, stored, oversized)
+    items = submission.body["items"]
+    once = replace(run[0], body=submission.body).applied_to(None)
+    marks = replace(submission.fingerprint, alone=[digest(once)], date=date_of(items[0]["timestamp"]))
+    if marks.twice:
+        as_turns = len(appended("[{}]", [once])) - len("[{}]")
+        steps = sorted({len(items[0]["content"]) + 1, as_turns})
+        marks = replace(marks, alone=[*marks.alone, digest(appended(once, [once]))], steps=steps)
+    if stored:
+        marks = replace(marks, prior=stored.revision, revises=_revises(stored, run[0].kind, items[0], marks))
+    return Submission(submission.body, marks)
+
+
+def sent_again(submission: Submission, earlier: Fingerprint) -> Submission:
+    """The earlier try may have landed a moment ago, so only the revision before that one shows a skip."""
+    return Submission(submission.body, replace(submission.fingerprint, prior=earlier.prior, revises=earlier.revises))
+
+
+def _revises(stored: RemoteDocument, kind: Kind, item: Json, marks: Fingerprint) -> bool:
+    """Only Hindsight knows what it makes of a file, an attachment or a secret. Then the timestamp alone can tell."""
+    plain = kind is not Kind.UPLOAD and isinstance(item["content"], str)
+    foreseen = plain and stored.text is not None and not is_redacted_form(stored, marks)
+    differs = (stored.digest, stored.metadata or {}) != (marks.after, item.get("metadata") or {})
+    return (foreseen and differs) or not has_date_of(stored, marks)
+
+
+def _compose(run: Sequence[Write], stored: RemoteDocument | None, oversized: bool) -> Submission:
+    head = run[0]
+    before = stored.text if stored else None
+    if head.landed and before:
+        return _replace(run, stored, _with_one_copy(before, run, head.landed))
+    if not isinstance(head.items[0]["content"], str) or head.kind is not Kind.RETAIN:
+        return Submission(head.body, _fingerprint(head.mode, stored, head.applied_to(before)))
+
+    texts = [write.texts[0] for write in run]
+    if head.mode is Mode.REPLACE:
+        return _replace(run, stored, appended(None, texts))
+    after = appended(before, texts)
+    text = joined(texts, joins_as_lines(stored))
+    if (oversized or appended(before, [text]) != after) and (stored is None or before is not None):
+        # Hindsight mishandles an append of over its token limit: old releases lose the earlier text,
+        # and new ones store it twice after a failure. A replace with the whole text does neither.
+        return Submission(_body(run, stored, after, Mode.REPLACE), _fingerprint(Mode.APPEND, stored, after))
+    return Submission(_body(run, stored, text, Mode.APPEND), _fingerprint(Mode.APPEND, stored, after, text))
+
+
+def has_changed_since(write: Write, stored: RemoteDocument | None) -> bool:
+    """Whether the document changed while the write was out of the live queue."""
+    changed = stored is not None and write.absent_since is not None and stored.updated_at > write.absent_since
+    return changed or write.overtaken is not None
+
+
+def conflict(write: Write, stored: RemoteDocument | None) -> str | None:
+    """Why a write that comes back from being set aside, or from a backup, must not be sent."""
+    if not has_changed_since(write, stored) or write.landed:
+        return None
+    if write.restored:
+        return "The document changed after the backup was made, so this write may already be in it."
+    if write.mode is Mode.REPLACE or write.overtaken is Mode.REPLACE:
+        return "The document has newer content than this write."
+    return None
+
+
+def _is_plain(write: Write) -> bool:
+    return write.kind is Kind.RETAIN and not write.landed and isinstance(write.items[0]["content"], str)
+
+
+def _merge_key(write: Write) -> object:
+    """Equal for writes that may share a run."""
+    (item,) = write.items
+    moment = parse_timestamp(item["timestamp"])
+    return (
+        write.caller,
+        write.overtaken,
+        write.restored,
+        moment.date() if isinstance(moment, datetime) else moment,
+        item.get("resolve_entities", True),
+        {key: value for key, value in item.items() if key not in _MERGEABLE and value is not None},
+        {key: value for key, value in write.body.items() if key != "items" and value is not None},
+    )
+
+
+def _replace(run: Sequence[Write], stored: RemoteDocument | None, text: str) -> Submission:
+    return Submission(_body(run, stored, text, Mode.REPLACE), _fingerprint(Mode.REPLACE, None, text))
+
+
+def _body(run: Sequence[Write], stored: RemoteDocument | None, text: str, mode: Mode) -> Json:
+    newest = run[-1]
+    # Content of nothing but control characters is taken and stored blank, while blank content is refused.
+    item = newest.items[0] | {"content": "\x01" + text if not text or text.isspace() else text}
+    if mode != (item.get("update_mode") or Mode.REPLACE):
+        item["update_mode"] = mode.value
+    entities = {(e["text"], e.get("type")): e for write in run for e in write.items[0].get("entities") or ()}
+    if entities:
+        item["entities"] = list(entities.values())
+    if stored and has_changed_since(newest, stored):
+        item |= {"tags": stored.tags, "metadata": stored.metadata}
+        return newest.body | {"items": [item], "document_tags": None}
+    return newest.body | {"items": [item]}
+
+
+def _fingerprint(mode: Mode, stored: RemoteDocument | None, after: str, added: str | None = None) -> Fingerprint:
+    return Fingerprint(
+        after=digest(after),
+        length=len(after),
+        before=(stored.digest if stored else digest("")) if mode is Mode.APPEND else None,
+        twice=digest(appended(after, [added])) if added else None,
+    )
+
+
+def _with_one_copy(text: str, run: Sequence[Write], landed: Fingerprint) -> str:
+    """Hindsight runs an append again if it is stopped between storing it and marking it done, or retries its batch."""
+    if effect_on(text, landed) is not Effect.DOUBLED:
+        return text
+    own = appended(None, [write.texts[0] for write in run])
+    guesses = (text[: landed.length], text[: landed.length - 1] + "]", own)
+    return next((guess for guess in guesses if digest(guess) == landed.after), text)
+
+
+def can_share(first: Write, submission: Submission, stored: RemoteDocument | None, *, screened: bool) -> bool:
+    """Whether a run can be settled by itself after a batch has failed. An append must be found in the text."""
+    plain = first.kind is Kind.RETAIN and not first.landed and isinstance(first.items[0]["content"], str)
+    unreadable = screened or (stored is not None and stored.text is None)
+    return plain and not (submission.fingerprint.before and unreadable)
+
+
+def common_part(submission: Submission) -> object:
+    """What Hindsight takes only once for a request, and so must be equal for all of a batch."""
+    envelope = {key: value for key, value in submission.body.items() if key != "items" and value}
+    return envelope, submission.body["items"][0].get("strategy")

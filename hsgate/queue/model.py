@@ -1,0 +1,255 @@
+"""The things that the queue holds, and who sent them."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import tzinfo
+from enum import StrEnum, auto
+from functools import lru_cache
+from math import inf
+from typing import Any
+
+from hsgate.queue.lifecycle import OperationState, WriteState
+from hsgate.queue.text import appended, as_conversation, digest, text_of
+from hsgate.times import iso
+
+HeaderPairs = tuple[tuple[str, str], ...]
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """`id` compares callers and may be kept. `headers` are the credentials as sent, and go with the write."""
+
+    id: str
+    headers: HeaderPairs = field(repr=False, compare=False)
+
+    @staticmethod
+    def of(headers: Iterable[tuple[str, str]]) -> "Caller":
+        """From `authorization` and the identity headers, with their names in lower case."""
+        return _caller(tuple(headers))
+
+    def with_key(self, key: str) -> "Caller":
+        others = [header for header in self.headers if header[0] != "authorization"]
+        return Caller.of([("authorization", f"Bearer {_bare(key)}"), *others])
+
+
+@lru_cache(maxsize=256)
+def _caller(headers: HeaderPairs) -> Caller:
+    identity = [(name, _bare(value) if name == "authorization" else value) for name, value in headers]
+    identity.sort(key=lambda header: header[0])
+    return Caller(hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32], headers)
+
+
+def _bare(authorization: str) -> str:
+    return (authorization[7:] if authorization.lower().startswith("bearer ") else authorization).strip()
+
+
+ANYONE = Caller.of([]).id
+"""The id of every caller, where Hindsight tells none apart."""
+
+
+class Kind(StrEnum):
+    """Of a write, an operation or a piece of work. `drain/kinds/` has a file for each."""
+
+    RETAIN = auto()
+    """One item for a document. Only these merge."""
+    BATCH = auto()
+    """An operation that carries retains for several documents. No write is of this kind."""
+    SAME_ID_BATCH = auto()
+    """Several items with one id, which Hindsight takes only in a synchronous request."""
+    NO_ID_BATCH = auto()
+    """Several items with no id. Hindsight names their document. Only queue format 1 made these."""
+    UPLOAD = auto()
+    """A file for Hindsight to convert. Its item has no content, and its body describes the file."""
+    CONSOLIDATION = auto()
+
+    @property
+    def label(self) -> str:
+        """In status, metrics and forecasts."""
+        return self.value if self in (Kind.UPLOAD, Kind.CONSOLIDATION) else "retain"
+
+
+class Mode(StrEnum):
+    REPLACE = "replace"
+    APPEND = "append"
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """Everything, one bank, or one document."""
+
+    bank: str | None = None
+    document: str | None = None
+
+    def covers(self, bank: str, document: str | None) -> bool:
+        return self.bank in (None, bank) and (document is None or self.document in (None, document))
+
+
+@dataclass(frozen=True, slots=True)
+class NewWrite:
+    """One document's share of a retain, ready to be stored. `body` is itself a retain request."""
+
+    receipt: str
+    document: str
+    kind: Kind
+    mode: Mode
+    tags: list[str]
+    body: bytes = field(repr=False)
+    file_size: int = 0
+    """An upload's file is kept under the id of its receipt."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """Digests that tell from a document's text what an operation did to it."""
+
+    after: str
+    length: int
+    before: str | None = None
+    """Set when the operation adds to the stored text, and so must not be applied twice."""
+    twice: str | None = None
+    alone: Sequence[str] = ()
+    """What it stores if the document is deleted first, when it is run once and when twice."""
+    date: str | None = None
+    """Its timestamp, by which its text is known even when Hindsight has redacted it."""
+    steps: Sequence[int] = ()
+    """The characters that each further copy of an append adds, as a line or as turns."""
+    prior: str | None = None
+    """The document's revision before it, if there was a document to be read."""
+    revises: bool = False
+    """It is known to leave another revision than that."""
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    seq: int
+    bank: str
+    document: str
+    caller: Caller
+    kind: Kind
+    mode: Mode
+    body: Json = field(repr=False)
+    accepted_at: float
+    state: WriteState = WriteState.WAITING
+    traceparent: str | None = None
+    operation: str | None = None
+    landed: Fingerprint | None = None
+    """Of the failed operation that stored its text all the same."""
+    overtaken: Mode | None = None
+    """A later write was delivered while this one was set aside."""
+    absent_since: float | None = None
+    """When it left the live queue, to be set aside or backed up. The document may have moved on since."""
+    restored: bool = False
+    """It comes from a backup, so the gate that was backed up may have delivered it."""
+
+    @property
+    def items(self) -> list[Json]:
+        items: list[Json] = self.body["items"]
+        return items
+
+    @property
+    def texts(self) -> list[str]:
+        return [text_of(item["content"]) for item in self.items]
+
+    def applied_to(self, stored: str | None) -> str:
+        texts = self.texts
+        if self.mode is Mode.REPLACE:
+            return "\n".join(texts)
+        if len(texts) == 1:
+            return appended(stored, texts)
+        parts = [stored, *texts] if stored else texts
+        return as_conversation(parts) or "\n".join(parts)
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """One document's share of an operation: its oldest writes, sent as one."""
+
+    operation: str
+    bank: str
+    document: str
+    fingerprint: Fingerprint
+    writes: int = 1
+    size: int = 0
+    attempts: int = 0
+    """That its first write has spent."""
+    failures: int = 0
+    """Of its document in a row, outages included."""
+    repair: bool = False
+    revoked: bool = False
+    patch: Json | None = None
+    """The caller patched the document meanwhile, so whatever lands must be patched again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """One request to Hindsight. Its id and its writes are committed before it is sent."""
+
+    id: str
+    kind: Kind
+    bank: str
+    caller: Caller
+    runs: tuple[Run, ...]
+    opened_at: float
+    traceparent: str | None = None
+    state: OperationState = OperationState.PREPARED
+    in_doubt_since: float | None = None
+    error: str = field(default="", repr=False)
+    remote: Json = field(default_factory=dict)
+    """How to find it again, where Hindsight does not know it by the gate's id, and what its record has shown."""
+
+    def has_changed_in_doubt(self, changed_at: float | None) -> bool:
+        """Whether Hindsight's record of it is not the one that it was found to be in doubt with."""
+        return bool(changed_at) and not self.released and self.remote.get("changed_at", changed_at) != changed_at
+
+    def seconds_in_doubt(self, now: float) -> float:
+        return 0 if self.in_doubt_since is None else now - self.in_doubt_since
+
+    @property
+    def released(self) -> bool:
+        """The operator has had it cancelled, and no worker can have it any more."""
+        return self.in_doubt_since == -inf
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteDocument:
+    """A document as Hindsight holds it. `text` is None where the bank keeps none, or the id cannot be read by."""
+
+    text: str | None = field(repr=False)
+    digest: str
+    tags: list[str]
+    metadata: dict[str, str] | None = field(repr=False)
+    updated_at: float
+    date: str | None = None
+    """The timestamp of the last write to it."""
+
+    @property
+    def revision(self) -> str:
+        """A digest of what a retain writes and a patch leaves alone."""
+        return digest(json.dumps([self.digest, self.date, self.metadata or {}], sort_keys=True))
+
+
+def dated(write: Write, zone: tzinfo) -> Write:
+    """Where the gate gave an item its time of arrival, that time in the bank's zone, as Hindsight would give it."""
+    stamp = iso(write.accepted_at)
+    local = {"timestamp": iso(write.accepted_at, zone)}
+    return replace(
+        write, body=write.body | {"items": [i | local if i["timestamp"] == stamp else i for i in write.items]}
+    )
+
+
+def tags_of(body: Json) -> list[str]:
+    """The tags that a write leaves on its document."""
+    groups = [body.get("document_tags"), *(item.get("tags") for item in body["items"])]
+    return list(dict.fromkeys(tag for group in groups for tag in group or ()))
+
+
+def patched(body: Json, patch: Json) -> Json:
+    """A write's body with a later PATCH of its document applied."""
+    changed = body | {"items": [item | patch for item in body["items"]]}
+    if "tags" in patch:
+        changed.pop("document_tags", None)
+    return changed

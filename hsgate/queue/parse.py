@@ -1,0 +1,258 @@
+"""Turn a retain or an upload into writes, or refuse it as Hindsight would.
+
+Once a write is acknowledged the gate holds the only copy, so this is the last moment at which
+its sender can be told that something is wrong.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
+
+from hsgate.errors import Refusal
+from hsgate.queue.model import Json, Kind, Mode, NewWrite, tags_of
+from hsgate.queue.schema import AttachmentBlock, Many, RetainRequest, date_of
+from hsgate.queue.text import clean, text_of
+from hsgate.times import iso
+
+_JSON_TYPE = re.compile(r"\s*application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
+_JSON_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
+_MOST_JSON_TOKENS = 1_000_000
+LONGEST_ID = 4096  # It has to fit in a URL. PostgreSQL stops indexing ids sooner than this.
+_METADATA_DEPTH = 4
+
+# Hindsight's defaults. Its operator may have raised them, so it is the judge of anything beyond.
+_MOST_FILES, _MOST_BYTES = 10, 100 << 20
+_PARSERS = {"markitdown", "iris", "llama_parse"}
+
+# Wider than what Hindsight takes for a secret: a long token, groups of digits, a password in a URL, a key file.
+_MAY_BE_SECRET = re.compile(r"[\w+/=.:@$-]{15}|\d{3}[ -]?\d{2}[ -]?\d{2}|:[^\s:/@]{1,15}@|PRIVATE KEY", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """The gate's limits, and what the Hindsight behind it can take."""
+
+    max_depth: int
+    max_items: int
+    max_bytes: int
+    shared_ids: bool | None = True
+    """None while that is not known."""
+    content_blocks: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Retain:
+    writes: list[NewWrite]
+    items_count: int
+    asynchronous: bool
+    chosen_id: str | None
+    """The caller's own operation id, which makes sending the request again harmless."""
+    digest: str | None
+    """Of a synchronous request with such an id. Hindsight ignores the id there, so only an exact copy is a replay."""
+
+    @property
+    def may_hold_secret(self) -> bool:
+        items = (item for write in self.writes for item in json.loads(write.body)["items"])
+        return any(may_hold_secret(text_of(item["content"])) for item in items)
+
+    @property
+    def receipts(self) -> list[str]:
+        return list(dict.fromkeys(write.receipt for write in self.writes))
+
+
+def parse_retain(body: bytes, content_type: str, rules: Rules, now: float, new_id: Callable[[], str]) -> Retain:
+    raw = _decode(body, content_type, rules)
+    request = _validate(raw, rules)
+    envelope = _cleaned({key: value for key, value in raw.items() if key not in ("async", "operation_id")}, 1, rules)
+
+    by_strategy: dict[str | None, list[Json]] = {}
+    for item, sent, parsed in zip(envelope["items"], raw["items"], request.items, strict=True):
+        if parsed.timestamp is None:
+            item["timestamp"] = datetime.fromtimestamp(now, UTC).isoformat()
+        elif item["timestamp"] != sent["timestamp"]:  # Any character may part the date from the time.
+            item["timestamp"] = parsed.timestamp.isoformat()
+        if isinstance(item.get("tags"), str):
+            item["tags"] = _cleaned(parsed.tags, 1, rules)
+        if parsed.update_mode == "append" and not item.get("document_id"):
+            raise Refusal(400, "update_mode='append' requires a document_id")
+        by_strategy.setdefault(parsed.strategy, []).append(item)
+    if request.asynchronous and request.operation_id and len(by_strategy) != 1:
+        raise Refusal(400, "operation_id requires all retain items to resolve to a single strategy")
+
+    writes: list[NewWrite] = []
+    receipt, room = request.operation_id or new_id(), 2 * rules.max_bytes
+    for items in by_strategy.values():
+        named = any(item.get("document_id") for item in items)
+        for document, kind, own in _by_document(items, rules, new_id):
+            if kind is Kind.SAME_ID_BATCH and named and (request.asynchronous or rules.shared_ids is False):
+                raise Refusal(400, f"Batch contains duplicate document_ids: {[document]}. Give each item its own.")
+            mode = next((Mode(item["update_mode"]) for item in own if item.get("update_mode")), Mode.REPLACE)
+            part = envelope | {"items": own}
+            writes.append(NewWrite(receipt, document, kind, mode, tags_of(part), to_json(part)))
+            if (room := room - len(writes[-1].body)) < 0:
+                raise Refusal(413, "The fields beside `items` are too large to be kept with each document. Split it.")
+        if request.asynchronous and len(by_strategy) > 1:
+            receipt = new_id()
+
+    digest = hashlib.sha256(body).hexdigest() if request.operation_id and not request.asynchronous else None
+    return Retain(writes, len(request.items), request.asynchronous, request.operation_id, digest)
+
+
+def _by_document(items: list[Json], rules: Rules, new_id: Callable[[], str]) -> list[tuple[str, Kind, list[Json]]]:
+    """Hindsight would pick a UUID for an item with no id. Picking it here lets the write be read and safely resent."""
+    # Items that all lack an id are one document. A release that takes no shared id gets a document for each.
+    shared = new_id() if rules.shared_ids and not any(item.get("document_id") for item in items) else None
+    documents: dict[str, list[Json]] = {}
+    for item in items:
+        item["document_id"] = item.get("document_id") or shared or new_id()
+        documents.setdefault(item["document_id"], []).append(item)
+    return [(name, Kind.SAME_ID_BATCH if len(own) > 1 else Kind.RETAIN, own) for name, own in documents.items()]
+
+
+def _decode(body: bytes, content_type: str, rules: Rules) -> Json:
+    if not body:
+        raise _invalid("missing", "Field required")
+    if _has_too_many_values(body):
+        raise Refusal(413, f"A retain may hold {_MOST_JSON_TOKENS} JSON strings, commas and brackets. Split it.")
+    try:
+        raw = json.loads(body) if _JSON_TYPE.match(content_type) else None
+    except json.JSONDecodeError as error:
+        raise _invalid("json_invalid", f"JSON decode error: {error.msg}", error.pos) from None
+    except RecursionError:
+        raise _too_deep(rules) from None
+    except ValueError:
+        raise Refusal(400, "There was an error parsing the body") from None
+    if not isinstance(raw, dict):
+        raise _invalid("model_attributes_type", "Input should be a JSON object, sent as application/json")
+    if isinstance(raw.get("items"), list) and len(raw["items"]) > rules.max_items:
+        raise Refusal(413, f"A retain may hold {rules.max_items} items (limits.retain_items). Split it.")
+    return raw
+
+
+def _has_too_many_values(body: bytes) -> bool:
+    """Parsed, tiny values take forty times their size in memory."""
+    if len(body) <= _MOST_JSON_TOKENS or sum(map(body.count, (b",", b"[", b"{"))) <= _MOST_JSON_TOKENS // 3:
+        return False  # Each of those marks brings at most two strings with it.
+    return next(islice(_JSON_TOKEN.finditer(body), _MOST_JSON_TOKENS, None), None) is not None
+
+
+def _validate(raw: Json, rules: Rules) -> RetainRequest:
+    try:
+        request = RetainRequest.model_validate(raw, from_attributes=True)  # As FastAPI does.
+    except ValidationError as error:
+        problems = error.errors(include_url=False, include_context=False, include_input=False)
+        raise Refusal(422, [{**problem, "loc": ["body", *problem["loc"]]} for problem in problems]) from None
+    for index, item in enumerate(request.items):
+        if len(item.document_id or "") > LONGEST_ID:
+            raise _invalid("string_too_long", f"An id may have {LONGEST_ID} characters", "items", index, "document_id")
+        if isinstance(item.content, str):
+            continue
+        if not rules.content_blocks:
+            raise _invalid("string_type", "Input should be a valid string", "items", index, "content")
+        if any(isinstance(block, AttachmentBlock) and not block.source.decodes for block in item.content):
+            raise Refusal(400, f"items[{index}].content: an attachment's data is empty or not valid base64")
+    return request
+
+
+def _cleaned(value: Any, depth: int, rules: Rules) -> Any:
+    if isinstance(value, str):
+        return clean(value)
+    if not isinstance(value, list | dict):
+        return value
+    if depth > rules.max_depth:
+        raise _too_deep(rules)
+    if isinstance(value, list):
+        return [_cleaned(element, depth + 1, rules) for element in value]
+    # Only metadata's keys are the user's text. Cleaning a field's name could turn it into a known, unchecked one.
+    return {
+        clean(key): _cleaned(element, depth + 1, rules)
+        for key, element in value.items()
+        if depth == _METADATA_DEPTH or clean(key) == key
+    }
+
+
+def _too_deep(rules: Rules) -> Refusal:
+    return _invalid("too_deep", f"JSON may nest {rules.max_depth} levels deep (limits.json_depth)")
+
+
+def _invalid(kind: str, message: str, *location: str | int) -> Refusal:
+    return Refusal(422, [{"type": kind, "loc": ["body", *location], "msg": message}])
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    name: str
+    media_type: str | None
+    size: int
+
+
+class _Entry(BaseModel):
+    document_id: str | None = None
+    context: str | None = None
+    metadata: dict[str, Any] | None = None
+    tags: Many[str] | None = None
+    timestamp: str | None = None
+    parser: str | Many[str] | None = None
+    strategy: str | None = None
+
+
+class _Options(BaseModel):
+    parser: str | Many[str] | None = None
+    files_metadata: Many[_Entry] | None = None
+    # Hindsight refuses these here.
+    document_id: None = None
+    context: None = None
+    metadata: None = None
+    tags: None = None
+    timestamp: None = None
+    strategy: None = None
+    update_mode: None = None
+
+
+def parse_upload(options: str, files: Sequence[File], now: float, new_id: Callable[[], str]) -> Retain | list[str]:
+    """Its writes or, if only Hindsight can say whether it is valid, the documents that it would replace."""
+    try:
+        request = _Options.model_validate_json(options)
+    except ValidationError:
+        return []
+    entries = request.files_metadata or [_Entry()] * len(files)
+    if len(entries) != len(files):
+        return []
+    entries = [
+        entry if entry.parser is not None else entry.model_copy(update={"parser": request.parser}) for entry in entries
+    ]
+    usual = 0 < len(files) <= _MOST_FILES and sum(file.size for file in files) <= _MOST_BYTES
+    if not (usual and all(map(_is_usual, entries))):
+        return [entry.document_id for entry in entries if entry.document_id]
+
+    writes = []
+    for entry, file in zip(entries, files, strict=True):
+        receipt, document = new_id(), entry.document_id or f"file_{new_id()}"
+        item = entry.model_dump(exclude_none=True) | {"document_id": document, "timestamp": entry.timestamp or iso(now)}
+        described = {"id": receipt, "name": clean(file.name), "media_type": file.media_type, "size": file.size}
+        body = to_json({"items": [item | {"content": ""}], "file": described})
+        writes.append(NewWrite(receipt, document, Kind.UPLOAD, Mode.REPLACE, entry.tags or [], body, file.size))
+    return Retain(writes, items_count=1, asynchronous=True, chosen_id=None, digest=None)
+
+
+def _is_usual(entry: _Entry) -> bool:
+    parsers = [entry.parser] if isinstance(entry.parser, str) else entry.parser
+    name = entry.document_id or ""
+    return (
+        (parsers is None or (bool(parsers) and set(parsers) <= _PARSERS))
+        and (not entry.timestamp or entry.timestamp == "unset" or date_of(entry.timestamp) not in (None, "unset"))
+        and len(name) <= LONGEST_ID
+        and clean(name) == name
+    )
+
+
+def may_hold_secret(text: str) -> bool:
+    return _MAY_BE_SECRET.search(text) is not None

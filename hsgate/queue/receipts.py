@@ -1,0 +1,101 @@
+"""What a client is told about the operation id that the gate gave it."""
+
+from dataclasses import dataclass
+from sqlite3 import Connection
+
+from hsgate.queue import rows, versions
+from hsgate.queue.lifecycle import Change
+from hsgate.times import DAY
+
+_KEPT_AT_LEAST = 7 * DAY
+_ROWS_AT_ONCE = 5000
+_WORST_FIRST = ("pending", "failed", "completed", "cancelled")
+_OWN = "r.id = ? AND r.bank = ? AND r.caller = ?"
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    id: str
+    bank: str
+    caller: str
+    status: str
+    items_count: int
+    created_at: float
+    ended_at: float | None
+    extraction_errors: int
+    document: str | None
+    """One that it is still waiting for, if that write has not been superseded."""
+    carrier: str | None
+    """The operation under which Hindsight knows it, once all of it has been delivered."""
+    uploaded: str | None
+    """The document, if it is an upload."""
+
+
+def find(db: Connection, receipt: str, bank: str, caller: str) -> Receipt | None:
+    found = db.execute(
+        f"""SELECT r.*, w.document FROM receipts r LEFT JOIN writes w ON w.seq = r.seq AND {rows.LIVE}
+            WHERE {_OWN} ORDER BY r.seq""",
+        (receipt, bank, caller),
+    ).fetchall()
+    if not found:
+        return None
+    status = min((row["status"] for row in found), key=_WORST_FIRST.index)
+    return Receipt(
+        *(receipt, bank, caller, status, found[0]["items_count"], found[0]["created_at"]),
+        ended_at=None if status == "pending" else max(row["ended_at"] or row["created_at"] for row in found),
+        extraction_errors=sum(row["extraction_errors"] for row in found),
+        document=next((row["document"] for row in found if row["document"]), None),
+        carrier=found[-1]["carrier"] if status == "completed" else None,
+        uploaded=found[0]["uploaded"],
+    )
+
+
+def cancel(db: Connection, receipt: Receipt, now: float) -> bool:
+    """Remove a request's writes, if that leaves things exactly as if it had never been sent."""
+    writes = db.execute(
+        f"""SELECT w.* FROM receipts r LEFT JOIN writes w ON w.seq = r.seq AND {rows.allowing(Change.CANCEL)}
+            WHERE {_OWN}""",
+        (receipt.id, receipt.bank, receipt.caller),
+    ).fetchall()
+    # One that has been tried may have been stored in part.
+    if not writes or any(row["seq"] is None or row["supersede_group"] or row["error"] for row in writes):
+        return False
+    versions.move(db, writes, Change.CANCEL, now)
+    return True
+
+
+def set_aside_writes(db: Connection, receipt: Receipt, *, own_only: bool) -> list[int]:
+    """Those that make it `failed`. They include a replace that has taken the place of its own write."""
+    found = db.execute(
+        f"""SELECT DISTINCT w.seq FROM receipts r JOIN writes w
+            ON (w.seq = r.seq OR (NOT ? AND w.supersede_group = r.supersede_group)) AND {rows.SET_ASIDE}
+            WHERE {_OWN}""",
+        (own_only, receipt.id, receipt.bank, receipt.caller),
+    )
+    return [row[0] for row in found]
+
+
+def delete(db: Connection, receipt: Receipt) -> None:
+    db.execute(f"DELETE FROM receipts AS r WHERE {_OWN}", (receipt.id, receipt.bank, receipt.caller))
+
+
+def delete_of_bank(db: Connection, bank: str, caller: str, up_to: int) -> int | None:
+    """One step, downwards from `up_to`. Returns where the next begins, or None after the last."""
+    below = db.execute(
+        "SELECT seq FROM receipts WHERE seq <= ? ORDER BY seq DESC LIMIT 1 OFFSET ?", (up_to, _ROWS_AT_ONCE)
+    ).fetchone()
+    db.execute(
+        "DELETE FROM receipts WHERE seq > ? AND seq <= ? AND bank = ? AND caller = ?",
+        (below[0] if below else 0, up_to, bank, caller),
+    )
+    return below[0] if below else None
+
+
+def expire(db: Connection, now: float, kept: int) -> int:
+    """Hindsight keeps an operation for good. The gate keeps the last `kept` receipts, and all of the last week."""
+    return db.execute(
+        f"""DELETE FROM receipts WHERE seq IN (
+                SELECT seq FROM receipts WHERE seq <= (SELECT max(seq) FROM receipts) - ? AND +ended_at < ?
+                LIMIT {_ROWS_AT_ONCE})""",
+        (kept, now - _KEPT_AT_LEAST),
+    ).rowcount

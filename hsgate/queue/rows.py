@@ -1,0 +1,190 @@
+"""Steps that many transactions share: selecting writes, reading them, and changing their state."""
+
+import json
+from collections.abc import Iterable, Sequence
+from functools import cache
+from sqlite3 import Connection, Row
+
+from hsgate.queue import lifecycle
+from hsgate.queue.lifecycle import Change, WriteState
+from hsgate.queue.model import ANYONE, Caller, Fingerprint, Json, Kind, Mode, Scope, Write, patched
+
+_BATCH_WRITES, _BATCH_BYTES = 200, 2 << 20
+
+
+def in_state(states: Iterable[WriteState]) -> str:
+    """Sorted, since SQLite uses a partial index only for the very condition that the index was made with."""
+    return f"state IN ({', '.join(repr(state.value) for state in sorted(states))})"
+
+
+@cache
+def allowing(change: Change) -> str:
+    return in_state(state for state in WriteState if lifecycle.allows(state, change))
+
+
+LIVE, SET_ASIDE, DELETED = map(in_state, (lifecycle.LIVE, lifecycle.SET_ASIDE, lifecycle.DELETED))
+STUCK = f"(operations.state = '{lifecycle.OperationState.OVERDUE}' OR in_doubt_since IS NOT NULL)"
+SHOWN = in_state(state for state, names in lifecycle.NAMES.items() if names.operator)
+
+
+TOTALS = f"""coalesce(sum(writes * ({LIVE})), 0) AS writes,
+              coalesce(sum(writes * ({SET_ASIDE})), 0) AS set_aside"""
+
+
+def within(scope: Scope) -> tuple[str, tuple[str, ...]]:
+    """A condition on `bank` and `document`, and its parameters."""
+    if scope.bank is None:
+        return "1", ()
+    if scope.document is None:
+        return "bank = ?", (scope.bank,)
+    return "bank = ? AND document = ?", (scope.bank, scope.document)
+
+
+def select(db: Connection, scope: Scope, condition: str, *parameters: object) -> list[Row]:
+    """Writes, oldest first."""
+    inside, names = within(scope)
+    query = f"SELECT * FROM writes WHERE {inside} AND {condition} ORDER BY seq"
+    return db.execute(query, (*names, *parameters)).fetchall()
+
+
+def numbered(db: Connection, seqs: Sequence[int], condition: str = "1") -> list[Row]:
+    query = f"SELECT w.* FROM json_each(?) CROSS JOIN writes w ON seq = value WHERE {condition} ORDER BY seq"
+    return db.execute(query, (json.dumps(seqs),)).fetchall()
+
+
+def batches(db: Connection, condition: str, parameters: Sequence[object]) -> list[list[int]]:
+    """The numbers of writes, oldest first, in batches that one short transaction can change or delete."""
+    found: list[list[int]] = []
+    room = 0
+    for seq, size in db.execute(f"SELECT seq, size FROM writes WHERE {condition} ORDER BY seq", parameters):
+        if room <= 0:
+            found.append([])
+            room = _BATCH_BYTES
+        found[-1].append(seq)
+        room -= max(size, _BATCH_BYTES // _BATCH_WRITES)
+    return found
+
+
+def totals(writes: Sequence[Row]) -> tuple[int, int]:
+    """Their number and their size, with the writes that they have absorbed."""
+    return sum(1 + row["absorbed"] for row in writes), sum(row["size"] + row["absorbed_size"] for row in writes)
+
+
+def caller_of(row: Row) -> Caller:
+    return Caller(row["caller"], tuple((name, value) for name, value in json.loads(row["headers"])))
+
+
+def load_write(db: Connection, row: Row) -> Write:
+    body = json.loads(db.execute("SELECT body FROM bodies WHERE seq = ?", (row["seq"],)).fetchone()[0])
+    return Write(
+        caller=caller_of(row),
+        kind=Kind(row["kind"]),
+        mode=Mode(row["mode"]),
+        body=patched(body, json.loads(row["patch"])) if row["patch"] else body,
+        state=WriteState(row["state"]),
+        landed=Fingerprint(**json.loads(row["landed"])) if row["landed"] else None,
+        overtaken=Mode(row["overtaken"]) if row["overtaken"] else None,
+        restored=bool(row["restored"]),
+        **{
+            key: row[key]
+            for key in ("seq", "bank", "document", "accepted_at", "traceparent", "operation", "absent_since")
+        },
+    )
+
+
+def move(db: Connection, writes: Sequence[Row], change: Change, now: float) -> None:
+    """The only place where a write changes state. Its receipts, its operation and its document follow."""
+    for write in writes:
+        state = lifecycle.after(WriteState(write["state"]), change)
+        if state is WriteState.WAITING and write["landed"]:
+            state = lifecycle.after(state, Change.FIND_STORED)
+        status = lifecycle.NAMES[state].receipt
+        db.execute(  # A receipt that has ended stays as it is.
+            "UPDATE receipts SET status = ?, ended_at = ? WHERE (seq = ? OR supersede_group = ?) AND +ended_at IS NULL",
+            (status, None if status in ("pending", "failed") else now, write["seq"], write["supersede_group"]),
+        )
+        if lifecycle.is_final(state):
+            db.execute("DELETE FROM writes WHERE seq = ?", (write["seq"],))
+        else:
+            db.execute(
+                "UPDATE writes SET state = ?, operation = iif(?, operation, NULL) WHERE seq = ?",
+                (state, state in lifecycle.IN_OPERATION, write["seq"]),
+            )
+    for operation, document in {(write["operation"], write["document"]) for write in writes if write["operation"]}:
+        db.execute(
+            """DELETE FROM runs WHERE operation = ?1 AND document = ?2
+               AND NOT EXISTS (SELECT 1 FROM writes WHERE operation = ?1 AND document = ?2)""",
+            (operation, document),
+        )
+        db.execute("DELETE FROM operations WHERE id = ?1 AND id NOT IN (SELECT operation FROM runs)", (operation,))
+    # A document that is replaced all day keeps its position, or it would never be the oldest.
+    recount(db, writes, keep_position=change is Change.SUPERSEDE)
+
+
+def recount(db: Connection, writes: Iterable[Row | dict[str, str]], *, keep_position: bool = False) -> None:
+    """Bring `documents` in step with these writes. A document's backoff lasts as long as its first write does."""
+    for key in {(write["bank"], write["document"]) for write in writes}:
+        old = db.execute("SELECT * FROM documents WHERE bank = ? AND document = ?", key).fetchone()
+        new = db.execute(
+            f"""SELECT min(seq) AS position, min(seq) AS first_seq, bank, document, count(*) AS writes,
+                       sum(size) AS size, min(queued_at) AS first_at, max(queued_at) AS last_at,
+                       max(urgent) AS urgent
+                FROM writes WHERE bank = ? AND document = ? AND {LIVE}""",
+            key,
+        ).fetchone()
+        db.execute("DELETE FROM documents WHERE bank = ? AND document = ?", key)
+        if not new["writes"]:
+            continue
+        kept: tuple[str, ...] = ()
+        if old and old["first_seq"] == new["first_seq"]:
+            kept = ("position", "first_at", "not_before", "failures", "max_run")
+        elif old and keep_position:
+            kept = ("position", "first_at")
+        row = dict(new) | {column: old[column] for column in kept}
+        db.execute(f"INSERT INTO documents ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", [*row.values()])
+
+
+def holds(db: Connection, scope: Scope, caller: str) -> bool:
+    inside, names = within(scope)
+    return scope.document is None or bool(
+        db.execute(f"SELECT 1 FROM writes WHERE {inside} AND caller = ?", (*names, caller)).fetchone()
+    )
+
+
+def newest_seq(db: Connection) -> int:
+    return int(db.execute("SELECT total(seq) FROM sqlite_sequence WHERE name = 'writes'").fetchone()[0])
+
+
+def credentials(db: Connection, bank: str, caller: str) -> Caller | None:
+    """Those of a write that is still to reach the bank."""
+    query = f"SELECT caller, headers FROM writes WHERE bank = ? AND caller = ? AND {LIVE} AND NOT {DELETED}"
+    row = db.execute(query, (bank, caller)).fetchone()
+    return caller_of(row) if row else None
+
+
+def rename_bank(db: Connection, alias: str, bank: str, caller: str) -> None:
+    """File under the bank's own id what was accepted under an alias while Hindsight could not be asked."""
+    moved = select(db, Scope(alias), "caller = ?", caller)
+    for table in ("writes", "receipts"):
+        db.execute(f"UPDATE {table} SET bank = ? WHERE bank = ? AND caller = ?", (bank, alias, caller))
+    db.executemany("UPDATE runs SET bank = ? WHERE operation = ?", {(bank, row["operation"]) for row in moved})
+    recount(db, moved)  # First, since the documents take their positions with them.
+    recount(db, [{"bank": bank, "document": row["document"]} for row in moved])
+
+
+def merge_callers(db: Connection) -> None:
+    """For a Hindsight that tells no callers apart. Each write keeps the headers that it came with."""
+    for table in ("writes", "receipts", "OR REPLACE pending_consolidations"):
+        db.execute(f"UPDATE {table} SET caller = ?1 WHERE caller != ?1", (ANYONE,))
+
+
+def used_bytes(db: Connection) -> int:
+    query = """SELECT (page_count - freelist_count) * page_size
+               FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
+    return int(db.execute(query).fetchone()[0])
+
+
+def tally(db: Connection, scope: Scope) -> Json:
+    condition, parameters = within(scope)
+    source = "counters" if scope.document is None else "(SELECT bank, document, state, 1 AS writes FROM writes)"
+    return dict(db.execute(f"SELECT {TOTALS} FROM {source} WHERE {condition}", parameters).fetchone())

@@ -1,0 +1,1 @@
+"""When work may go, and which goes next."""

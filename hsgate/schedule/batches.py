@@ -1,0 +1,36 @@
+"""A batch is an operation that carries the next runs of several documents of one bank and caller.
+
+Hindsight consolidates once after it, where it would do so after each. It stores each document by itself, so when one
+fails, the operation fails and the others are stored all the same, some of them only later.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hsgate.queue.model import Kind
+from hsgate.schedule import policy
+from hsgate.schedule.durations import size_together
+from hsgate.schedule.policy import Go, Situation, Trigger, Work
+
+MOST_DOCUMENTS = 128
+
+
+def fill(first: Go, others: Sequence[Work], situation: Situation) -> Go:
+    """With those of `others` that may go for the same reason, as far as the time allows."""
+    work = first.work
+    for other in others:
+        size = size_together([work.size, other.size])
+        larger = replace(work, size=size, others=(*work.others, other.document))
+        if not is_short_enough(size, situation) or (
+            first.trigger is Trigger.WINDOW and not policy.ends_in_window(larger, situation)
+        ):
+            continue
+        if policy.decide(other, situation) == Go(other, first.trigger):
+            work = larger
+    return Go(work, first.trigger)
+
+
+def is_short_enough(size: int, situation: Situation) -> bool:
+    """Never while nothing is known of the model's speed."""
+    forecast, most = policy.forecast_for(Kind.RETAIN, situation), situation.drain.batch_seconds
+    return bool(forecast.weight and most) and max(forecast.at_most(size), forecast.at_the_usual_rate(size)) <= most

@@ -1,0 +1,254 @@
+"""May this work go now, and if not, why and until when. Status shows the same answer that the drain acts on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from math import inf, isfinite
+
+from hsgate.config.settings import DrainSettings
+from hsgate.gpu.activity import FREE_GPU, Gpu, Traffic
+from hsgate.queue.model import Kind, Scope
+from hsgate.schedule.durations import Forecast
+from hsgate.schedule.windows import Schedule, Span
+from hsgate.times import DAY
+
+TURNS_PER_ROUND = 4
+"""How many operations a bank gets before every other bank has had its share."""
+_USABLE_SHARE = 0.9  # Work that needs more of a window than this is treated as fitting no window.
+_LONGEST_WAIT_FOR_A_FIT = 8 * DAY
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """A document's next operation or a bank's pending consolidation."""
+
+    kind: Kind
+    bank: str
+    document: str = ""
+    size: int = 0
+    order: int = 0
+    first_at: float = 0
+    last_at: float = 0
+    not_before: float = -inf
+    urgent: bool = False
+    submitted: bool = False
+    """Hindsight may have it already, so the drain may only have to poll it."""
+    bank_has_documents: bool = False
+    stuck: bool = False
+    """It is in an operation that the drain has moved on from."""
+    others: tuple[str, ...] = ()
+    """Further documents of the bank that may go in the same operation."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Demand:
+    """A request is waiting for the writes in `scope` that came before it. They are urgent while it waits."""
+
+    scope: Scope
+    up_to: int
+    callers: Sequence[str] | None = None
+    """Only theirs, if given."""
+
+
+class Trigger(StrEnum):
+    FLUSH = "flush"
+    URGENT = "urgent"
+    MAX_AGE = "max_age"
+    WINDOW = "window"
+    IDLE = "idle"
+    RESUMED = "resumed"
+
+
+OFF_PEAK = (Trigger.WINDOW, Trigger.IDLE)
+"""The triggers that yield to people."""
+
+
+class WaitReason(StrEnum):
+    EMPTY = "empty"
+    PAUSED = "paused"
+    OUTAGE = "outage"
+    RETRY = "retry"
+    STUCK = "stuck"
+    COOLDOWN = "resting"
+    OUTSIDE_WINDOW = "outside_window"
+    DOES_NOT_FIT = "does_not_fit"
+    BUSY = "busy"
+    RECALL = "recall"
+    SPACING = "spacing"
+
+
+@dataclass(frozen=True, slots=True)
+class Go:
+    work: Work
+    trigger: Trigger
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    reason: WaitReason
+    until: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Situation:
+    now: float
+    schedule: Schedule
+    drain: DrainSettings
+    paused_until: float = -inf
+    flushes: Sequence[Scope] = ()
+    outage_until: float = -inf
+    cooldown_until: float = -inf
+    last_ended: float = -inf
+    last_started: float = -inf
+    traffic: Traffic = field(default_factory=Traffic)
+    gpu: Gpu = FREE_GPU
+    forecasts: Mapping[str, Forecast] = field(default_factory=dict)
+    """By the label of a kind of work."""
+    pending_consolidations: Sequence[Work] = ()
+    turns: Mapping[str, int] = field(default_factory=dict)
+
+
+def is_flushing(work: Work, flushes: Sequence[Scope]) -> bool:
+    return any(scope.covers(work.bank, None if work.kind is Kind.CONSOLIDATION else work.document) for scope in flushes)
+
+
+def choose(documents: Sequence[Work], situation: Situation) -> Go | Wait:
+    """The next thing to do or, if nothing may go, the wait that ends first."""
+    answers = [decide(work, situation) for work in (*documents, *situation.pending_consolidations)]
+    if going := [answer for answer in answers if isinstance(answer, Go)]:
+        return min(going, key=lambda go: _rank(go, situation))
+    waits = [answer for answer in answers if isinstance(answer, Wait)]
+    return min(waits, key=lambda wait: inf if wait.until is None else wait.until, default=Wait(WaitReason.EMPTY))
+
+
+def decide(work: Work, situation: Situation) -> Go | Wait:
+    now, drain = situation.now, situation.drain
+    flushing = is_flushing(work, situation.flushes)
+    if work.stuck:
+        return Wait(WaitReason.STUCK)
+    if now < situation.paused_until and not flushing:
+        return Wait(WaitReason.PAUSED, situation.paused_until if isfinite(situation.paused_until) else None)
+
+    trigger: Trigger | Wait
+    if work.urgent:
+        trigger = Trigger.URGENT
+    elif flushing:
+        trigger = Trigger.FLUSH
+    elif drain.max_age_seconds and now >= work.first_at + drain.max_age_seconds:
+        trigger = Trigger.MAX_AGE
+    else:
+        trigger = _off_peak(work, situation)
+    if isinstance(trigger, Wait):
+        aged_at = work.first_at + drain.max_age_seconds if drain.max_age_seconds else None
+        return Wait(trigger.reason, aged_at) if aged_at and aged_at < (trigger.until or inf) else trigger
+
+    for reason, until in (
+        (WaitReason.OUTAGE, situation.outage_until),
+        (WaitReason.RETRY, work.not_before),
+        (WaitReason.COOLDOWN, situation.cooldown_until if trigger is Trigger.MAX_AGE else -inf),
+        (WaitReason.SPACING, -inf if work.urgent else situation.last_ended + drain.spacing_seconds),
+    ):
+        if now < until:
+            return Wait(reason, until)
+    return Go(work, trigger)
+
+
+def needs_signals(answer: Go | Wait) -> bool:
+    """Whether the busy signals alone stand between some work and its start. `answer` is for a free GPU."""
+    return isinstance(answer, Go) and answer.trigger in OFF_PEAK
+
+
+def lets_signals_lapse(answer: Go | Wait) -> bool:
+    """Whether the signals will now go unread for so long that their last readings no longer count."""
+    return isinstance(answer, Wait) and answer.reason not in (WaitReason.SPACING, WaitReason.RECALL)
+
+
+def after_turn(turns: Mapping[str, int], bank: str) -> dict[str, int]:
+    """A bank goes beyond its share only when no other can go, and that starts a new round."""
+    taken = turns.get(bank, 0)
+    return {bank: 1} if taken >= TURNS_PER_ROUND else {**turns, bank: taken + 1}
+
+
+def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
+    now, drain, gpu = situation.now, situation.drain, situation.gpu
+    window, opening = situation.schedule.current(now), situation.schedule.next_opening(now)
+    if now < situation.cooldown_until:
+        return Wait(WaitReason.COOLDOWN, situation.cooldown_until)
+
+    settled_at = -inf if work.kind is Kind.CONSOLIDATION else work.last_at + drain.settle_seconds
+    idle_at = max(gpu.idle_since + drain.idle_seconds, settled_at) if drain.idle_seconds else inf
+    if window and _fits(work, window, situation):
+        trigger = Trigger.WINDOW
+    elif now >= idle_at:
+        trigger = Trigger.IDLE
+    else:
+        reason = WaitReason.DOES_NOT_FIT if window else WaitReason.OUTSIDE_WINDOW
+        return Wait(reason, idle_at if idle_at < (opening or inf) else opening)
+
+    if now < (until := gpu.not_busy_since + drain.quiet_seconds):
+        return Wait(WaitReason.BUSY, until if isfinite(until) else None)
+    if now < (until := situation.traffic.holds_until(now, drain.quiet_seconds)):
+        return Wait(WaitReason.RECALL, until)
+    return trigger
+
+
+def _fits(work: Work, window: Span, situation: Situation) -> bool:
+    return work.submitted or _goes_first(work, window, situation) or ends_in_window(work, situation)
+
+
+def ends_in_window(work: Work, situation: Situation) -> bool:
+    window = situation.schedule.current(situation.now)
+    needed = _seconds_for(work, situation)
+    if work.kind is not Kind.CONSOLIDATION and situation.drain.consolidate:
+        # Leave time for the pending consolidations, this document's included.
+        sizes = {other.bank: other.size for other in situation.pending_consolidations}
+        sizes[work.bank] = sizes.get(work.bank, 0) + work.size
+        needed += sum(
+            _seconds_for(Work(Kind.CONSOLIDATION, bank, size=size), situation) for bank, size in sizes.items()
+        )
+    return window is not None and situation.now + needed <= window.end
+
+
+def _goes_first(work: Work, window: Span, situation: Situation) -> bool:
+    """Work that fits no window goes first when one opens, since it then overruns least."""
+    now = situation.now
+    if situation.last_started >= window.start or now > (window.start + window.end) / 2:
+        return False
+    needed = _seconds_for(work, situation)
+    if work.kind is not Kind.CONSOLIDATION and situation.drain.consolidate:
+        needed += _seconds_for(Work(Kind.CONSOLIDATION, work.bank, size=work.size), situation)
+    return needed > _USABLE_SHARE * situation.schedule.longest(now) or now - work.first_at > _LONGEST_WAIT_FOR_A_FIT
+
+
+def forecast_for(kind: Kind, situation: Situation) -> Forecast:
+    """Until other work has been timed, it is taken to be as slow as a retain."""
+    forecast = situation.forecasts.get(kind.label, Forecast())
+    return forecast if forecast.weight else situation.forecasts.get(Kind.RETAIN.label, forecast)
+
+
+def _seconds_for(work: Work, situation: Situation) -> float:
+    forecast = forecast_for(work.kind, situation)
+    return max(forecast.at_most(work.size), forecast.at_the_usual_rate(work.size) if work.others else 0)
+
+
+def _rank(go: Go, situation: Situation) -> tuple[int, bool, int]:
+    work = go.work
+    window = situation.schedule.current(situation.now)
+    if go.trigger is Trigger.URGENT:
+        rank = 0
+    elif go.trigger is Trigger.WINDOW and window and _goes_first(work, window, situation):
+        rank = 1
+    elif work.kind is not Kind.CONSOLIDATION:
+        rank = 3
+    else:  # A consolidation waits for its bank's documents, unless it is left over from an earlier window.
+        rank = 2 if not work.bank_has_documents or (window and work.last_at < window.start) else 4
+    return rank, situation.turns.get(work.bank, 0) >= TURNS_PER_ROUND, work.order
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    work: Work
+    trigger: Trigger
+    started: float
+    undisturbed: bool = True
+    """Polled from start to end with no outage, so its duration is worth learning from."""

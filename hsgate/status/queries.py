@@ -1,0 +1,125 @@
+"""What an operator is shown."""
+
+import json
+from dataclasses import dataclass
+from sqlite3 import Connection, Row
+
+from hsgate import prose
+from hsgate.drain.failures import KEY_REFUSED
+from hsgate.queue import lifecycle, meta, rows
+from hsgate.queue.model import Json, Scope
+from hsgate.queue.rows import TOTALS, used_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    documents: int
+    pending: int
+    """Documents with a write that is waiting."""
+    inflight: int
+    writes: int
+    set_aside: int
+    size: int
+    file_size: int
+    consolidations: int
+    oldest_at: float | None
+
+
+_BYTES = f"coalesce(sum(size * ({rows.LIVE})), 0) AS bytes"
+
+
+def counts(db: Connection) -> Counts:
+    inflight, wholly = db.execute(
+        f"""SELECT count(DISTINCT operation), coalesce(sum(sent = writes), 0) FROM (
+                SELECT operation, writes, (SELECT count(*) FROM writes
+                                           WHERE operation = r.operation AND document = r.document AND {rows.LIVE}) sent
+                FROM runs r CROSS JOIN documents USING (bank, document)) WHERE sent"""
+    ).fetchone()
+    documents = int(db.execute("SELECT total(documents) FROM banks").fetchone()[0])
+    live, set_aside, size = db.execute(f"SELECT {TOTALS}, {_BYTES} FROM counters").fetchone()
+    oldest = db.execute("SELECT first_at FROM documents ORDER BY position LIMIT 1").fetchone()
+    consolidations = db.execute("SELECT count(*) FROM pending_consolidations").fetchone()[0]
+    return Counts(
+        *(documents, documents - wholly, inflight, live, set_aside, size, used_bytes(db), consolidations),
+        oldest_at=oldest and oldest[0],
+    )
+
+
+def failing(db: Connection) -> int:
+    return int(db.execute("SELECT count(*) FROM documents WHERE not_before IS NOT NULL AND failures").fetchone()[0])
+
+
+def banks(db: Connection, limit: int = -1, *, after: str | None = None, search: str = "") -> list[Json]:
+    """The largest first or, with `after`, by name."""
+    found = db.execute(
+        f"""SELECT bank AS cursor, bank, coalesce(documents, 0) AS documents, {TOTALS}, {_BYTES}
+            FROM counters LEFT JOIN banks USING (bank) WHERE coalesce(bank > ?, 1) AND {_matches("bank")}
+            GROUP BY bank ORDER BY {"bytes DESC" if after is None else "bank"} LIMIT ?""",
+        (after, search, limit),
+    )
+    return [dict(row) for row in found]
+
+
+def savings(db: Connection) -> Json:
+    """Over the writes that have left the queue: what came in, and what went out in their place."""
+    saved = meta.get(db, "savings", {})
+    return {name: saved.get(name, 0) for name in ("writes", "operations", "bytes_accepted", "bytes_submitted")}
+
+
+def documents(db: Connection, scope: Scope, after: int, limit: int, search: str = "") -> list[Json]:
+    condition, parameters = rows.within(scope)
+    found = db.execute(
+        f"""SELECT position AS cursor, d.bank, d.document, writes, d.size AS bytes, first_at,
+                   attempts, error, operation
+            FROM (SELECT * FROM documents WHERE {condition} AND position > ? AND {_matches("document")}
+                  ORDER BY position LIMIT ?) d
+            CROSS JOIN writes ON seq = first_seq ORDER BY position""",
+        (*parameters, after, search, limit),
+    )
+    return [dict(row) for row in found]
+
+
+def writes(
+    db: Connection, scope: Scope, after: int, limit: int, *, set_aside: bool, content: bool, search: str = ""
+) -> list[Json]:
+    condition, parameters = rows.within(scope)
+    found = db.execute(
+        f"""SELECT * FROM writes WHERE {rows.SET_ASIDE if set_aside else rows.SHOWN} AND {condition} AND seq > ?
+            AND {_matches("document")} ORDER BY seq LIMIT ?""",
+        (*parameters, after, search, limit),
+    ).fetchall()
+    return [_describe(db, row) | (_content(db, row) if content else {}) for row in found]
+
+
+def _matches(column: str) -> str:
+    return f"instr(lower({column}), lower(?))"
+
+
+def _content(db: Connection, row: Row) -> Json:
+    write = rows.load_write(db, row)
+    file = write.body.get("file")
+    return {
+        "content": write.body,
+        "content_text": f"An uploaded file of {prose.size(file['size'])}." if file else "\n".join(write.texts),
+    }
+
+
+def _describe(db: Connection, row: Row) -> Json:
+    earlier = f"SELECT count(*) FROM writes WHERE bank = ? AND document = ? AND seq < ? AND {rows.SET_ASIDE}"
+    set_aside = row["state"] in lifecycle.SET_ASIDE
+    return {
+        "cursor": row["seq"],
+        "write": row["seq"],
+        "state": lifecycle.NAMES[row["state"]].operator,
+        "bytes": row["size"],
+        "tags": json.loads(row["tags"]),
+        "key_refused": set_aside and (row["error"] or "").startswith(KEY_REFUSED),
+        "earlier_set_aside": (
+            set_aside and db.execute(earlier, (row["bank"], row["document"], row["seq"])).fetchone()[0]
+        )
+        or 0,
+        **{
+            key: row[key]
+            for key in ("bank", "document", "caller", "mode", "accepted_at", "attempts", "error", "operation")
+        },
+    }

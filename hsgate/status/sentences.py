@@ -1,0 +1,119 @@
+"""What status says of the drain. The page and the command line only show it."""
+
+from dataclasses import dataclass
+
+from hsgate import prose
+from hsgate.queue.model import Json
+from hsgate.schedule.policy import Situation, Trigger, Wait, WaitReason
+from hsgate.status.estimate import Start
+
+EXPLANATIONS = {
+    WaitReason.EMPTY: "Nothing is waiting.",
+    WaitReason.PAUSED: "The drain is paused.",
+    WaitReason.OUTAGE: "Hindsight or its model is failing, so the drain is backing off.",
+    WaitReason.RETRY: "What is left has failed, and will be tried again.",
+    WaitReason.STUCK: "What is left is stuck in Hindsight.",
+    WaitReason.COOLDOWN: "Three operations in a row outlived their deadline, so the drain is resting.",
+    WaitReason.OUTSIDE_WINDOW: "No window is open.",
+    WaitReason.DOES_NOT_FIT: "What is left would not finish before the window closes.",
+    WaitReason.BUSY: "The busy signals have not yet shown a quiet GPU for long enough.",
+    WaitReason.RECALL: "Someone is using recall or reflect.",
+    WaitReason.SPACING: "The drain is between two operations.",
+}
+_OF_ONE_DOCUMENT = {
+    WaitReason.RETRY: "It has failed, and will be tried again.",
+    WaitReason.STUCK: "It is stuck in Hindsight.",
+    WaitReason.DOES_NOT_FIT: "It would not finish before the window closes.",
+}
+_BECAUSE = {Trigger.MAX_AGE: ", when a document reaches its maximum age", Trigger.IDLE: ", if the GPU stays idle"}
+
+
+@dataclass(frozen=True, slots=True)
+class Sentences:
+    situation: Situation
+    has_windows: bool
+    has_signal_windows: bool
+
+    def moment(self, at: float) -> str:
+        return prose.moment(at + self.situation.schedule.skew, self.situation.schedule.zone)
+
+    def explanation(self, wait: Wait | None, *, running: bool) -> str:
+        if wait is None:
+            return "An operation is under way." if running else "An operation is about to start."
+        if wait.reason is WaitReason.PAUSED:
+            until = f" until {self.moment(wait.until)}" if wait.until else ""
+            return f"The drain is paused{until}." + " The running operation goes on." * running
+        if wait.reason is WaitReason.OUTSIDE_WINDOW and not self.has_windows:
+            return "No windows are set."
+        return EXPLANATIONS[wait.reason]
+
+    def of_document(self, wait: Wait | None, start: Start | None, *, submitted: bool) -> str:
+        if submitted and not (wait and wait.reason is WaitReason.STUCK):
+            return "It has been sent to Hindsight."
+        if wait is None or wait.reason is WaitReason.SPACING:
+            return "It is due, and waits for its turn."
+        why = _OF_ONE_DOCUMENT.get(wait.reason) or self.explanation(wait, running=False)
+        if start:
+            return f"{why} It may go from {self.moment(start.at)}."
+        return f"{why} {self.next(wait, None)}" if wait.reason is WaitReason.OUTSIDE_WINDOW else why
+
+    def next(self, wait: Wait, start: Start | None) -> str | None:
+        if wait.reason is WaitReason.EMPTY:
+            return None
+        if start:
+            sooner = self.has_signal_windows and wait.reason is WaitReason.OUTSIDE_WINDOW
+            when = f"{self.moment(start.at)}, in {prose.duration(start.at - self.situation.now)}"
+            return when + _BECAUSE.get(start.trigger, "") + ", or sooner if a signal opens a window" * sooner + "."
+        if wait.reason is WaitReason.PAUSED and wait.until is None:
+            return "Nothing goes until the drain is resumed or flushed."
+        if wait.reason is WaitReason.STUCK:
+            return "It goes on when Hindsight finishes it, or it is released."
+        if wait.reason is WaitReason.BUSY:
+            return f"It goes when the GPU has been quiet for {prose.duration(self.situation.drain.quiet_seconds)}."
+        if self.has_signal_windows:
+            return "It goes when a signal opens a window."
+        return (
+            "It goes when the GPU has been idle for long enough."
+            if self.situation.drain.idle_seconds
+            else "It goes only on a flush."
+        )
+
+    def estimate(self, operations: int, seconds: float | None, done_at: float | None) -> str | None:
+        if not operations:
+            return None
+        if seconds is None:
+            return "How long the backlog takes is known after the first operation."
+        done = f", and should be done by {self.moment(done_at)}" if done_at else ""
+        needed = f"{prose.duration(max(seconds, 1))} in {prose.count(operations, 'operation')}"
+        return f"The backlog needs about {needed}{done}."
+
+    def queue(self, counts: Json, oldest_at: float | None) -> str:
+        queued = f"{prose.count(counts['writes'], 'write')} to {prose.count(counts['documents'], 'document')}"
+        oldest = f"; the oldest came {prose.duration(self.situation.now - oldest_at)} ago" if oldest_at else ""
+        banks = counts["consolidations"]
+        pending = f"; {prose.count(banks, 'consolidation')} pending" * bool(banks)
+        return f"{queued}, {prose.size(counts['bytes'])}{oldest}{pending}."
+
+
+def savings(saved: Json) -> str:
+    if not saved["writes"]:
+        return "Nothing has been delivered yet."
+    went = f"{prose.count(saved['writes'], 'write')} went as {prose.count(saved['operations'], 'operation')}"
+    return f"{went}; {prose.size(saved['bytes_accepted'])} accepted, {prose.size(saved['bytes_submitted'])} submitted."
+
+
+def drop_question(chosen: Json, *, write: int | None, waiting: bool) -> str:
+    if not chosen["writes"]:
+        return "There is nothing to drop."
+    what = f"write {write}" if write else prose.count(chosen["writes"], "write" if waiting else "set-aside write")
+    if chosen["documents"] == 1:
+        where = prose.place(chosen["bank"], [chosen["document"]])
+    else:
+        banks = chosen["bank"] if chosen["banks"] == 1 else prose.count(chosen["banks"], "bank")
+        where = f"{prose.count(chosen['documents'], 'document')} in {banks}"
+    return f"The gate holds the only copy. Drop {what} ({prose.size(chosen['bytes'])}) to {where}?"
+
+
+def done(verb: str, changed: int, left: int, why_left: str) -> str:
+    parts = [f"{verb}: {prose.count(changed, 'write')}."] * bool(changed or not left)
+    return " ".join(parts + [f"Left {prose.count(left, 'write')}: {why_left}."] * bool(left))

@@ -1,0 +1,15 @@
+"""Between seconds since the epoch, which the gate counts in, and ISO 8601."""
+
+from datetime import UTC, datetime, tzinfo
+
+DAY = 86400
+
+
+def iso(moment: float, zone: tzinfo = UTC) -> str:
+    return datetime.fromtimestamp(moment, zone).isoformat()
+
+
+def epoch(text: str) -> float:
+    """Hindsight reads a time with no offset as UTC."""
+    moment = datetime.fromisoformat(text)
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

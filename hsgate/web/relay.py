@@ -1,0 +1,145 @@
+"""The passthrough: bytes out and bytes back, unread, as fast as the slower side takes them."""
+
+from collections.abc import Callable
+from io import SEEK_END, BytesIO
+from typing import Any
+from urllib.parse import urlsplit
+
+from twisted.internet.defer import Deferred, succeed
+from twisted.internet.interfaces import IConsumer, IReactorTime
+from twisted.internet.protocol import Protocol, connectionDone
+from twisted.python.failure import Failure
+from twisted.web.client import FileBodyProducer, ResponseDone
+from twisted.web.http import NO_BODY_CODES, PotentialDataLoss
+from twisted.web.http_headers import Headers
+from twisted.web.iweb import UNKNOWN_LENGTH, IAgent, IBodyProducer, IResponse
+from zope.interface import implementer
+
+from hsgate.hindsight.http import VIA, Unavailable
+from hsgate.web.exchange import NOT_FORWARDED, end_to_end, reply_to_error, send
+from hsgate.web.server import GateRequest
+
+
+class Proxy:
+    """`agent` must send the target as given. treq would inflate bodies, follow redirects and re-encode queries."""
+
+    def __init__(self, agent: IAgent, base_url: str, *, timeout: Callable[[], float], clock: IReactorTime) -> None:
+        self._agent = agent
+        self._base_url = base_url.encode()
+        self._host, self._prefix = urlsplit(self._base_url)[1:3]
+        self._timeout = timeout
+        self._clock = clock
+
+    def without_base_path(self, uri: bytes) -> bytes:
+        """A client's URL may end in the same path as `hindsight_base_url` does."""
+        return uri.removeprefix(self._prefix) if uri.startswith(self._prefix + b"/") else uri
+
+    def forward(self, request: GateRequest) -> None:
+        headers = Headers({b"Host": [self._host]})
+        for name, values in end_to_end(request.requestHeaders, NOT_FORWARDED):
+            headers.setRawHeaders(name, values)
+        headers.addRawHeader(b"via", VIA)
+        pending = self._agent.request(request.method, self._prefix + request.uri, headers, _body_of(request))
+        _Exchange(request, pending, self._base_url, self._timeout(), self._clock)
+
+
+def _body_of(request: GateRequest) -> IBodyProducer | None:
+    content = request.content
+    if not content.seek(0, SEEK_END):
+        return None
+    content.seek(0)
+    return _SmallBody(content.getvalue()) if isinstance(content, BytesIO) else FileBodyProducer(content)
+
+
+@implementer(IBodyProducer)
+class _SmallBody:
+    """Goes out with the headers, where FileBodyProducer would wait for a turn of the reactor."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.length = len(data)
+
+    def startProducing(self, consumer: IConsumer) -> Deferred[None]:
+        consumer.write(self._data)
+        return succeed(None)
+
+    def pauseProducing(self) -> None:
+        pass
+
+    resumeProducing = stopProducing = pauseProducing
+
+
+class _Exchange(Protocol):
+    """One request's reply. The timeout is on silence: before the headers, then between two pieces of the body."""
+
+    transport: Any
+
+    def __init__(
+        self, request: GateRequest, pending: Deferred[IResponse], base_url: bytes, timeout: float, clock: IReactorTime
+    ) -> None:
+        self._request = request
+        self._pending = pending
+        self._base_url = base_url
+        self._timeout = timeout
+        self._over = False
+        self._timed_out = False
+        self._timer = clock.callLater(timeout, self._time_out)
+        request.notifyFinish().addErrback(lambda _: self._abort())
+        pending.addCallbacks(self._answered, self._failed)
+
+    def _answered(self, response: IResponse) -> None:
+        request = self._request
+        request.setResponseCode(response.code, response.phrase)
+        request.hindsight_status = response.code
+        for name, values in end_to_end(response.headers):
+            request.responseHeaders.setRawHeaders(name, values)
+        if response.length is not UNKNOWN_LENGTH and request.method != b"HEAD" and response.code not in NO_BODY_CODES:
+            request.setHeader(b"content-length", b"%d" % response.length)
+        location = response.headers.getRawHeaders(b"location", (b"",))[0]
+        if location.startswith(self._base_url + b"/"):  # Followed as it stands, it would lead around the gate.
+            request.setHeader(b"location", b"/" + location.removeprefix(self._base_url).lstrip(b"/"))
+        if response.headers.getRawHeaders(b"content-type", (b"",))[0].lower().startswith(b"text/event-stream"):
+            request.endless = request.method == b"GET"
+            self._timer.cancel()
+        request.write(b"")  # The headers must not wait for a stream's first event.
+        response.deliverBody(self)
+
+    def _failed(self, failure: Failure) -> None:
+        self._end()
+        cause = f"no answer in {self._timeout:g} s" if self._timed_out else type(failure.value).__name__
+        send(self._request, reply_to_error(Unavailable(cause, timed_out=self._timed_out)))
+
+    def connectionMade(self) -> None:
+        self._request.registerProducer(self.transport, True)
+
+    def dataReceived(self, data: bytes) -> None:
+        if self._timer.active():
+            self._timer.reset(self._timeout)
+        self._request.write(data)
+
+    def connectionLost(self, reason: Failure = connectionDone) -> None:
+        self._end()
+        if self._request.gone:
+            return
+        self._request.unregisterProducer()
+        if reason.check(ResponseDone, PotentialDataLoss) and not self._timed_out:
+            self._request.finish()
+        else:  # Closing without the last chunk, or short of the length, shows the client that the reply was cut.
+            self._request.transport.abortConnection()
+
+    def _time_out(self) -> None:
+        self._timed_out = True
+        self._abort()
+
+    def _abort(self) -> None:
+        if self._over:
+            return
+        if self.transport is None:
+            self._pending.cancel()
+        else:
+            self.transport.stopProducing()
+
+    def _end(self) -> None:
+        self._over = True
+        if self._timer.active():
+            self._timer.cancel()

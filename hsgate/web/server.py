@@ -1,0 +1,258 @@
+"""The HTTP server: limits on connections, heads and bodies, and a count of the requests in progress."""
+
+import json
+from collections.abc import Callable
+from io import BytesIO
+from tempfile import SpooledTemporaryFile
+from typing import Any
+
+from twisted.internet.defer import CancelledError
+from twisted.internet.interfaces import IReactorTime
+from twisted.internet.protocol import connectionDone
+from twisted.internet.task import deferLater
+from twisted.python.failure import Failure
+from twisted.web import http, server
+from twisted.web.resource import Resource
+
+from hsgate.config.settings import Limits
+from hsgate.hindsight.routes import Action, Target, classify
+from hsgate.status.counts import Cause
+from hsgate.telemetry import logs
+
+_LARGEST_HEAD = 128 << 10
+_STALLED_SECONDS = 10
+
+_KEPT_IN_MEMORY = 1 << 20
+_LARGEST_ADMIN_BODY = 64 << 10
+_IDLE_SECONDS = 300
+_LINGER_SECONDS = 5
+_TIME_TO_SEND = 0.25
+
+
+def refusal(status: int, detail: str) -> bytes:
+    """A whole response, for a request that is refused before it has been read."""
+    body = json.dumps({"detail": detail}).encode()
+    later = b"Retry-After: 60\r\n" if status == 503 else b""
+    head = b"HTTP/1.1 %d %b\r\nContent-Type: application/json\r\n" % (status, http.RESPONSES.get(status, b"Refused"))
+    return head + b"Content-Length: %d\r\nConnection: close\r\n%b\r\n%b" % (len(body), later, body)
+
+
+class Connections:
+    def __init__(self, limit: int, clock: IReactorTime) -> None:
+        self.limit = limit
+        self._clock = clock
+        self._last_heard: dict[Channel, float] = {}  # The longest silent first.
+
+    def admit(self, channel: "Channel") -> bool:
+        """At the limit, the longest idle connection makes room, or else one that has stalled in mid-request."""
+        if len(self._last_heard) >= self.limit:
+            stalled = self._clock.seconds() - _STALLED_SECONDS
+            shed = next((other for other in self._last_heard if other.idle), None) or next(
+                (other for other, at in self._last_heard.items() if at < stalled and not other.being_answered), None
+            )
+            if shed is None:
+                return False
+            self.remove(shed)
+            shed.transport.abortConnection()
+        self._last_heard[channel] = self._clock.seconds()
+        return True
+
+    def heard_from(self, channel: "Channel") -> None:
+        if self._last_heard.pop(channel, None) is not None:
+            self._last_heard[channel] = self._clock.seconds()
+
+    def remove(self, channel: "Channel") -> None:
+        self._last_heard.pop(channel, None)
+
+    def close_all(self) -> None:
+        for channel in [each for each in self._last_heard if not each.transport.disconnecting]:
+            channel.loseConnection()
+
+
+class Channel(http.HTTPChannel):
+    MAX_LENGTH = totalHeadersSize = _LARGEST_HEAD
+    site: Any
+    transport: Any
+
+    @property
+    def idle(self) -> bool:
+        return not self.requests
+
+    @property
+    def being_answered(self) -> bool:
+        return bool(self._handlingRequest)
+
+    def connectionMade(self) -> None:
+        super().connectionMade()
+        if not self.site.connections.admit(self):
+            self._refuse(503, f"hsgate is answering on all of its {self.site.connections.limit} connections.")
+
+    def dataReceived(self, data: bytes) -> None:
+        self.site.connections.heard_from(self)
+        super().dataReceived(data)
+
+    def lineReceived(self, line: bytes) -> None:
+        if self._receivedHeaderSize + len(line) > _LARGEST_HEAD:
+            self.lineLengthExceeded(line)
+        else:
+            super().lineReceived(line)
+
+    def lineLengthExceeded(self, line: bytes) -> None:
+        self._refuse(431, f"A request's line and headers may take {_LARGEST_HEAD} bytes.")
+
+    def requestDone(self, request: Any) -> None:
+        self.site.connections.heard_from(self)
+        super().requestDone(request)
+
+    def connectionLost(self, reason: Failure = connectionDone) -> None:
+        self.site.connections.remove(self)
+        super().connectionLost(reason)
+
+    def _refuse(self, status: int, detail: str) -> None:
+        self.transport.write(refusal(status, detail))
+        self.loseConnection()
+
+
+class GateRequest(server.Request):
+    defaultContentType = None
+    site: "GateSite"
+    channel: Any
+    content: Any
+    transport: Any
+    target: Target
+    endless = False
+    """An event stream, which would never end by itself."""
+    hindsight_status: int | None = None
+    """Set once Hindsight has answered the request itself."""
+    unpaced: Cause | None = None
+    """Why a write is forwarded and not queued."""
+    size = 0
+    _limit = 0
+    _refused = False
+
+    def gotLength(self, length: int | None) -> None:
+        self.site = self.channel.site
+        # Twisted names the request only once its body is in, which is too late to refuse the body.
+        self.target = classify(self.channel._command, self.channel._path)
+        self._limit = self.site.largest_body(self.target)
+        self.site.in_progress.add(self)
+        small = length is not None and length <= _KEPT_IN_MEMORY
+        self.content = BytesIO() if small else SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115
+        if length is not None and length > self._limit:
+            self._refuse_size()
+
+    def handleContentChunk(self, data: bytes) -> None:
+        if self._refused:
+            return
+        self.size += len(data)
+        if self.size > self._limit:
+            self._refuse_size()
+            return
+        try:
+            self.content.write(data)
+            self.content.flush()
+        except OSError:
+            self._refuse(503, "hsgate has no disk space to hold this request's body.")
+
+    def requestReceived(self, command: bytes, path: bytes, version: bytes) -> None:
+        if self._refused:
+            self.channel.loseConnection()
+        else:
+            super().requestReceived(command, path, version)
+
+    def process(self) -> None:
+        """Twisted's own would walk a tree of resources, and add headers that Hindsight did not send."""
+        try:
+            self.site.handle(self)
+        except Exception as error:
+            logs.crash("request_error", error)
+            self.transport.abortConnection()
+
+    def finish(self) -> None:
+        if self.site.closing:
+            self.channel.persistent = False
+        super().finish()
+        self.site.ended(self)
+
+    def connectionLost(self, reason: Failure) -> None:
+        super().connectionLost(reason)
+        if self.content is not None:
+            self.site.ended(self)
+
+    @property
+    def gone(self) -> bool:
+        return bool(self._disconnected)
+
+    def body(self) -> bytes:
+        if self.gone:  # Twisted has closed the content.
+            raise CancelledError
+        self.content.seek(0)
+        return bytes(self.content.read())
+
+    def replace_body(self, body: bytes) -> None:
+        self.content.close()
+        self.content = BytesIO(body)
+
+    def _refuse_size(self) -> None:
+        self._refuse(413, f"The body is larger than hsgate's limit of {self._limit} bytes.")
+
+    def _refuse(self, status: int, detail: str) -> None:
+        """Answer at once, then read on for a moment: closing on a client in mid-send would hide the answer."""
+        self._refused = True
+        self.requestHeaders.removeHeader(b"expect")
+        self.transport.write(refusal(status, detail))
+        linger = self.site.clock.callLater(_LINGER_SECONDS, self.transport.abortConnection)
+        self.notifyFinish().addBoth(lambda _: linger.cancel() if linger.active() else None)
+        self.site.ended(self)
+
+
+class GateSite(server.Site):
+    noisy = False
+    protocol: Any = Channel
+
+    def __init__(
+        self,
+        handle: Callable[[GateRequest], None],
+        *,
+        limits: Callable[[], Limits],
+        most_connections: int,
+        clock: IReactorTime,
+    ) -> None:
+        # Left to parse forms itself, Twisted takes many times an upload's size in memory.
+        super().__init__(Resource(), GateRequest, timeout=_IDLE_SECONDS, reactor=clock, parsePOSTFormSubmission=False)
+        self.handle = handle
+        self.connections = Connections(most_connections, clock)
+        self.clock = clock
+        self.in_progress: set[GateRequest] = set()
+        self.closing = False
+        self._limits = limits
+
+    def largest_body(self, target: Target) -> int:
+        if target.action in (Action.ADMIN, Action.MONITORING):
+            return _LARGEST_ADMIN_BODY
+        limits = self._limits()
+        held_in_memory = target.action in (Action.RETAIN, Action.PATCH_DOCUMENT)
+        return limits.retain_body_bytes if held_in_memory else limits.passthrough_body_bytes
+
+    def ended(self, request: GateRequest) -> None:
+        self.in_progress.discard(request)
+
+    async def finish_requests(self) -> None:
+        """Then closes every connection. A client that had only just connected first gets time to send its request."""
+        self.closing = True
+        while True:
+            for request in [request for request in self.in_progress if request.endless]:
+                request.transport.abortConnection()
+            await deferLater(self.clock, _TIME_TO_SEND)
+            if not self.in_progress:
+                self.connections.close_all()
+                return
+
+    def acceptableProtocols(self) -> list[bytes]:
+        return [b"http/1.1"]
+
+    def startFactory(self) -> None:
+        """There is no access log, and so no timer to keep its date."""
+
+    def log(self, request: Any) -> None:
+        pass
