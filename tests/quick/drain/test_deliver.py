@@ -1,6 +1,5 @@
-"""Doubt, replays, failures and keys."""
+"""Deliveries that fail, or whose outcome is not known."""
 
-import uuid
 from itertools import count, pairwise
 
 import pytest
@@ -131,44 +130,6 @@ def test_a_synchronous_batch_in_doubt_is_applied_once(h, mode, fault):
     assert (h.text("d"), len(h.sent), h.metric("queue_depth"), h.metric("queue_dead")) == ("one\ntwo", 1, 0, 0)
 
 
-def test_a_replay_adds_nothing_at_any_time():
-    h = Harness()
-    chosen = {"operation_id": str(uuid.uuid4())}
-    for then in (lambda: h.append("d", "two"), h.flush, h.restart, h.flush):
-        assert h.append("d", "one", envelope=chosen).json()["operation_id"] == chosen["operation_id"]
-        then()
-    assert h.text("d") == "one\ntwo"
-    assert h.append("d", "one", bank="other", envelope=chosen).status == 409
-
-
-def test_a_replay_of_what_went_to_hindsight_before_the_swap_adds_nothing(h):
-    body = {"items": [{"content": "once", "document_id": "d", "update_mode": "append"}], "async": True}
-    h.hindsight.start("b", "batch_retain", 0, body, chosen := str(uuid.uuid4()))
-    assert h.bank("POST", "/memories", body | {"operation_id": chosen}).status == 200
-    h.run(60)
-    assert h.text("d") == "once"
-
-
-def test_a_synchronous_retain_that_reuses_an_id_for_new_content_is_kept(h):
-    envelope = {"operation_id": str(uuid.uuid4()), "async": False}
-    for text in ("one", "two", "two"):
-        h.append("d", text, envelope=envelope)
-    h.run(60)
-    assert h.text("d") == "one\ntwo"
-
-
-def test_receipts_last_a_week_and_beyond_that_until_there_are_too_many():
-    h = Harness(limits={"queue_bytes": 100 * 4096})
-    first, second = h.replace("d", "text"), h.replace("d", "text")
-    for _ in range(99):
-        h.replace("d", "text")
-    h.flush()
-    h.skip_to(h.now + 6.9 * 24 * HOUR)
-    assert h.poll(first)["status"] == "completed"
-    h.skip_to(h.now + 50 * 24 * HOUR)
-    assert [h.poll(first)["status"], h.poll(second)["status"]] == ["not_found", "completed"]
-
-
 @pytest.mark.parametrize("status", [400, 500])
 def test_a_bad_write_is_narrowed_out_of_its_run(h, status):
     h.hindsight.fail_on, h.hindsight.fail_status = "POISON", status
@@ -274,68 +235,6 @@ def test_nor_content_that_went_around_the_gate():
     assert (h.text("d"), h.set_aside()[0]["error"]) == ("theirs", "The document has newer content than this write.")
 
 
-def test_each_write_goes_with_its_own_credentials():
-    h = Harness(keys={"k", "j"}, identity_headers=["X-User"])
-    h.append("d", "one", key="Bearer k")
-    h.append("d", "two", key="k")
-    h.append("d", "three", key="k", headers={"X-User": "ann", "X-Other": "no"})
-    h.append("d", "four", key="j")
-    h.flush()
-    sent = [headers for method, _, headers in h.wire.requests if method == "POST"]
-    assert [(s["authorization"], s.get("x-user"), s.get("x-other")) for s in sent] == [
-        ("k", None, None),
-        ("k", "ann", None),
-        ("j", None, None),
-    ]
-
-
-def test_the_first_write_makes_the_bank_and_a_wrong_key_queues_nothing():
-    h = Harness(keys={"k"})
-    assert (h.append("d", "text", key="wrong").status, h.metric("queue_depth")) == (401, 0)
-    for _ in range(3):
-        h.append("d", "text", key="k")
-    assert "b" in h.hindsight.banks
-    assert [method for method, _, _ in h.wire.requests].count("PUT") == 1
-
-
-def test_a_refused_key_sets_aside_its_own_writes_for_a_retry_with_a_new_one():
-    h = Harness(keys={"old", "other"})
-    h.append("d", "one", key="old")
-    h.append("d", "two", key="old")
-    h.append("e", "theirs", key="other")
-    h.hindsight.keys = {"new", "other"}
-    h.flush()
-    assert (h.text("e"), h.metric("queue_dead"), h.append("d", "three", key="old").status) == ("theirs", 2, 401)
-    h.admin("retry", key="new")
-    h.flush()
-    assert (h.text("d"), h.metric("queue_dead")) == ("one\ntwo", 0)
-
-
-def test_a_key_that_is_revoked_in_mid_operation_does_not_make_a_second_copy():
-    h = Harness(keys={"old"}, windows=ALWAYS)
-    h.hindsight.delay = 20
-    h.append("d", "once", key="old")
-    h.run(5)
-    h.hindsight.keys = {"new"}
-    h.run(60)
-    assert h.admin("retry", key="new")["changed"] == 1
-    h.run(60)
-    assert (h.text("d"), len(h.sent), h.metric("queue_writes")) == ("once", 1, 0)
-
-
-def test_writes_taken_under_an_alias_during_an_outage_join_their_bank_in_order():
-    h = Harness()
-    h.hindsight.aliases["nick"] = "b"
-    h.wire.down = True
-    for text, bank in (("one", "b"), ("two", "nick"), ("three", "b")):
-        h.append("d", text, bank=bank)
-    h.wire.down = False
-    h.run(31)
-    assert h.append("d", "four", bank="nick").json()["bank_id"] == "b"
-    h.flush()
-    assert [item["content"] for item in h.sent] == ["one\ntwo\nthree\nfour"]
-
-
 def test_on_a_full_disk_nothing_is_acknowledged_and_the_drain_goes_on():
     h = Harness()
     h.replace("d", "x" * 20_000)
@@ -345,44 +244,6 @@ def test_on_a_full_disk_nothing_is_acknowledged_and_the_drain_goes_on():
     h.flush()
     h.disk.fix()
     assert (len(h.text("d")), h.text("e"), h.ask("GET", "/readyz").status) == (20_000, None, 200)
-
-
-@pytest.mark.parametrize(
-    ("writes", "stored"),
-    [
-        ("=good =POISON", "good"),
-        ("+one +two =POISON +three", "one\ntwo\nthree"),
-        ("=old =good +more =POISON +and =POISON", "good\nmore\nand"),
-        ("=lost =POISON =POISON =POISON", None),
-    ],
-)
-def test_the_newest_version_that_works_is_delivered(writes, stored):
-    h = Harness(drain={"max_attempts": 1})
-    h.hindsight.fail_on = "POISON"
-    accepted = [h.replace("d", w[1:], update_mode="append" if w[0] == "+" else "replace") for w in writes.split()]
-    h.flush()
-    expected = ["failed" if "POISON" in write or not stored else "completed" for write in writes.split()]
-    assert (h.text("d"), [h.poll(answer)["status"] for answer in accepted]) == (stored, expected)
-
-
-def test_a_replace_can_be_retried_after_the_version_before_it_went():
-    h = Harness(drain={"max_attempts": 1})
-    h.hindsight.fail_on = "newer"
-    h.replace("d", "older")
-    h.replace("d", "newer")
-    h.flush()
-    h.hindsight.fail_on = None
-    h.admin("retry")
-    h.flush()
-    assert (h.text("d"), h.metric("queue_dead")) == ("newer", 0)
-
-
-def test_a_hundred_replaces_cost_three_copies(h):
-    h.admin("pause")
-    empty = h.metric("queue_bytes")
-    for number in range(100):
-        h.replace("d", f"{number:03}" * 30_000)
-    assert (h.metric("queue_bytes") - empty) // 90_000 == 3
 
 
 @pytest.mark.parametrize("steps", range(0, 40, 2))
@@ -397,35 +258,6 @@ def test_a_kill_while_a_failure_is_cleared_away_leaves_nothing_to_run_again(h, s
     h.run(200)
     left = [op.status for op in h.hindsight.ops.values() if op.body and not op.forgotten]
     assert (h.text("d"), left, h.metric("queue_depth")) == ("once", ["completed"], 0)
-
-
-def test_a_revoked_key_is_refused_within_a_minute_and_at_once_after_a_401():
-    for then in (lambda h: h.run(31), lambda h: h.bank("POST", "/reflect", {}, key="k")):
-        h = Harness(keys={"k"})
-        h.append("d", "one", key="k")
-        h.hindsight.keys = set()
-        then(h)
-        assert h.append("d", "two", key="k").status == 401
-        h.wire.down = True
-        assert h.append("d", "two", key="k").status == 503
-
-
-def test_a_key_that_a_server_with_no_keys_let_in_counts_for_nothing():
-    h = Harness()
-    h.append("d", "one", key="dummy")
-    h.hindsight.keys = {"k"}
-    h.run(31)
-    h.wire.down = True
-    assert h.append("d", "two", key="dummy").status == 503
-
-
-def test_a_banks_settings_are_not_asked_for_at_each_retain():
-    h = Harness()
-    h.append("d", "one")
-    before = len(h.wire.requests)
-    for _ in range(20):
-        h.append("d", "more")
-    assert len(h.wire.requests) == before
 
 
 def test_several_bad_synchronous_batches_are_not_an_outage(h):

@@ -4,7 +4,6 @@ import pytest
 from twisted.internet.defer import Deferred
 
 from hsgate.drain import operations
-from hsgate.hindsight.reports import Status, read_status
 from hsgate.queue.merge import compose
 from hsgate.queue.model import Kind, Operation, Run
 from hsgate.times import iso
@@ -155,25 +154,6 @@ def test_one_operation_may_hold_several_documents_and_settles_each_by_itself(h):
     h.flush()
     assert ([len(body["items"]) for _, _, body in h.hindsight.retains], h.metric("queue_depth")) == ([3], 0)
     assert {name: document["tags"] for name, document in h.hindsight.banks["b"].items()} == {"b": ["t"], "c": []}
-
-
-@pytest.mark.parametrize(
-    ("said", "children", "status"),
-    [
-        ("pending", ["processing"], Status.RUNNING),
-        ("something new", [], Status.RUNNING),
-        ("completed", ["completed"], Status.DONE),
-        ("failed", ["failed"], Status.FAILED),
-        ("failed", ["failed", "pending"], Status.RUNNING),
-        ("cancelled", ["processing"], Status.RUNNING),
-        ("cancelled", ["completed"], Status.DONE),
-        ("cancelled", ["cancelled"], Status.STOPPING),
-        ("cancelled", [], Status.STOPPING),
-        ("not_found", [], Status.MISSING),
-    ],
-)
-def test_the_status_contract(said, children, status):
-    assert read_status({"status": said, "child_operations": [{"status": child} for child in children]}).status is status
 
 
 def test_the_newest_traceparent_goes_with_the_operation(h):

@@ -1,28 +1,9 @@
-"""Several documents to an operation, and work that Hindsight does not finish."""
+"""Several documents to an operation."""
 
 import pytest
 
+from tests.quick.drain.steps import SHORT, append_to_each, operations, warm
 from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness
-
-SHORT = [{"start": "01:00", "end": "01:10"}]
-
-
-def warm(seconds=1, **settings):
-    """A gate that has timed one operation."""
-    h = Harness(**settings)
-    h.hindsight.delay = seconds
-    h.replace("lesson", "text")
-    h.flush()
-    h.hindsight.retains.clear()
-    return h
-
-
-def operations(h):
-    return ["".join(item["document_id"] for item in body["items"]) for _, _, body in h.hindsight.retains]
-
-
-def append_to_each(h, names, bad=""):
-    return [h.append(name, "POISON" if name in bad else "once") for name in names]
 
 
 def test_it_starts_with_one_document_and_then_sends_what_the_forecast_allows(h):
@@ -183,63 +164,6 @@ def test_a_failure_brings_no_model_call_after(stop):
     h.run(HOUR)
     (op,) = [op for op in h.hindsight.ops.values() if op.body]
     assert (op.retries, [target for _, target, _ in h.wire.requests if "dry-run" in target]) == (1, [])
-
-
-def test_an_orphaned_operation_holds_only_its_documents_until_it_is_released():
-    h = warm(10, windows=ALWAYS)
-    h.admin("pause")
-    append_to_each(h, "ab")
-    h.admin("resume")
-    h.run(5)
-    h.hindsight.restart_as_another_worker()
-    append_to_each(h, "ac")
-    h.run(60)
-    assert (h.text("a"), h.text("c"), h.metric("stuck")) == (None, "once", 1)
-    assert [work["documents"] for work in h.admin("status")["stuck"]] == [["a", "b"]]
-    assert [work["left"] for work in h.admin("release")["items"]] == [None]
-    h.run(60)
-    assert (h.text("a"), h.text("b"), h.metric("stuck")) == ("once\nonce", "once", 0)
-
-
-def test_releasing_what_may_still_be_running_sends_nothing_twice():
-    h = Harness(windows=ALWAYS, drain={"op_deadline_seconds": 600})
-    h.hindsight.delay = 1000
-    h.append("d", "once")
-    h.run(700)
-    h.hindsight.delay = 0
-    assert "may still be storing it" in h.admin("release")["items"][0]["left"]
-    h.run(HOUR)
-    assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)
-
-
-def test_work_that_was_resumed_after_a_restart_and_then_cancelled_is_not_released():
-    h = Harness(windows=ALWAYS)
-    h.hindsight.delay = 1000
-    h.append("d", "once")
-    h.run(20)
-    h.hindsight.delay, h.hindsight.started = 0, h.now
-    h.run(20)
-    (op,) = [op for op in h.hindsight.ops.values() if op.body]
-    op.child_cancelled_at = h.now
-    h.run(200)
-    assert "may still be storing it" in h.admin("release")["items"][0]["left"]
-    h.run(2 * HOUR)
-    assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)
-
-
-@pytest.mark.parametrize("restarted", [True, False])
-def test_a_stuck_consolidation_is_said_once_and_waited_for_at_most_once(restarted, log):
-    h = Harness(windows=ALWAYS, drain={"batch_seconds": 0})
-    h.hindsight.consolidation_delay = 1e9
-    append_to_each(h, "abc")
-    h.run(5)
-    if restarted:
-        h.hindsight.restart_as_another_worker()
-    h.run(30 if restarted else 1830)
-    assert (h.text("c"), str(log).count("follow_on_stuck")) == ("once", 1)
-    assert [work["kind"] for work in h.admin("status")["stuck"]] == ["consolidation"]
-    h.admin("release")
-    assert h.admin("status")["stuck"] == []
 
 
 def test_documents_that_gave_no_facts_are_counted_and_named(h):

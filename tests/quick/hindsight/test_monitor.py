@@ -1,9 +1,7 @@
-"""An address at which something other than Hindsight answers, and what `hsgate check` advises."""
+"""An address at which something other than Hindsight answers."""
 
 import pytest
 
-from hsgate.cli import advice
-from hsgate.hindsight.probe import Findings
 from tests.support.harness import ALWAYS, Harness, answer_with
 
 OTHERS = {
@@ -48,20 +46,3 @@ def test_the_version_under_v1_is_a_route_and_not_a_base_path():
     assert h.ask("POST", "/v1/v1/default/banks/b/memories", {"items": [{"content": "text"}]}).status == 404
     h.wire.down = True
     assert h.ask("GET", "/v1/version").headers["x-hindsight-gate"] == "remembered"
-
-
-@pytest.mark.parametrize(
-    ("found", "gate_consolidates", "expected"),
-    [
-        (Findings(consolidating={"b": True}), False, []),
-        (Findings(consolidating={"b": False}), True, []),
-        (Findings(consolidating={"a": False, "b": True}), True, ["yet Hindsight consolidates b after"]),
-        (Findings(consolidating={"a": False, "b": True}), False, ["unless you consolidate a yourself"]),
-        (Findings(supported=False, has_worker=False), False, ["Upgrade", "WORKER_ENABLED"]),
-        (Findings(healthy=False, shows_restarts=False), False, ["database", "/metrics"]),
-        (Findings(unreachable="ConnectionRefusedError"), False, ["Start Hindsight, or set THE_SETTING"]),
-    ],
-)
-def test_what_to_change(found, gate_consolidates, expected):
-    changes = advice.changes(found, address_setting="THE_SETTING", gate_consolidates=gate_consolidates)
-    assert all(part in change for part, change in zip(expected, changes, strict=True))

@@ -1,0 +1,67 @@
+"""A listing with queued documents in it."""
+
+import pytest
+from twisted.internet.task import deferLater
+
+from tests.quick.bank.steps import listed, shown, start
+
+
+def test_a_listing_has_filters_paging_and_total_right(h):
+    for number in range(300):
+        h.hindsight.start(
+            "b", "batch_retain", 0, {"items": [{"content": "old", "document_id": f"s{number}", "tags": ["t"]}]}
+        )
+    h.append("s0", "needle", tags=["t"])
+    h.replace("s299", "retagged", tags=["u"])
+    h.replace("new", "needle", tags=["t"])
+    assert listed(h, "limit=4") == (["new", "s299", "s0", "s298"], 301)
+    assert listed(h, "tags=t&limit=2&offset=1") == (["s0", "s298"], 300)
+    assert listed(h, "tags=t&offset=298") == (["s2", "s1"], 300)
+    assert listed(h, "tags=u") == (["s299"], 1)
+    assert listed(h, "q=NEEDLE") == (["new", "s0"], 2)
+    assert listed(h, "limit=0") == ([], 301)
+
+
+@pytest.mark.parametrize("requests_before", range(4))
+def test_a_listing_is_right_whenever_the_operation_in_flight_lands(h, requests_before):
+    for name in "abc":
+        h.replace(name, "text")
+    h.flush()
+    h.replace("new", "text")
+    start(h)
+    countdown = iter(range(requests_before, -99, -1))
+
+    def land(*_):
+        if next(countdown) == 0:
+            h.hindsight.ops[h.hindsight.retains[-1][2]["operation_id"]].due = h.now
+
+    h.wire.meddle = land
+    assert listed(h, "limit=2") == (["new", "c"], 4)
+
+
+@pytest.mark.parametrize("query", ["", "q=needle", "tags=t&q=needle", "time_field=created_at&start_date=2020-01-01"])
+@pytest.mark.parametrize("mode", ["append", "replace"])
+def test_a_listing_takes_a_few_calls_however_much_is_queued(h, query, mode):
+    items = [{"content": "stored", "document_id": f"d{number}"} for number in range(0, 300, 2)]
+    h.hindsight.start("b", "batch_retain", 0, {"items": items})
+    for number in range(300):
+        h.replace(f"d{number}", "needle", tags=["t"], update_mode=mode)
+    before = len(h.wire.requests)
+    page = h.bank("GET", f"/documents?{query}").json()
+    assert (page["total"], len(page["items"])) == (300, 100)
+    assert len(h.wire.requests) - before <= 12
+    lengths = {row["id"]: row["text_length"] for row in page["items"]}
+    assert lengths == {name: len(shown(h, name)) for name in lengths}
+
+
+def test_a_listing_holds_up_nothing_and_ends_when_its_client_leaves(h):
+    for number in range(20):
+        h.replace(f"d{number}", "text")
+    h.wire.meddle = lambda method, target, deliver: "/documents?" in target and deferLater(h.clock, 20, deliver)
+    listing, began = h.begin("GET", "/v1/default/banks/b/documents?q=text"), h.now
+    assert h.document("DELETE", "d0").status == 200
+    h.flush(bank="b", document="d1")
+    assert h.now - began < 5
+    listing.leave()
+    h.run(60)
+    assert sum("/documents?" in target for _, target, _ in h.wire.requests) == 1

@@ -1,0 +1,63 @@
+"""Work that Hindsight does not finish."""
+
+import pytest
+
+from tests.quick.drain.steps import append_to_each, warm
+from tests.support.harness import ALWAYS, HOUR, Harness
+
+
+def test_an_orphaned_operation_holds_only_its_documents_until_it_is_released():
+    h = warm(10, windows=ALWAYS)
+    h.admin("pause")
+    append_to_each(h, "ab")
+    h.admin("resume")
+    h.run(5)
+    h.hindsight.restart_as_another_worker()
+    append_to_each(h, "ac")
+    h.run(60)
+    assert (h.text("a"), h.text("c"), h.metric("stuck")) == (None, "once", 1)
+    assert [work["documents"] for work in h.admin("status")["stuck"]] == [["a", "b"]]
+    assert [work["left"] for work in h.admin("release")["items"]] == [None]
+    h.run(60)
+    assert (h.text("a"), h.text("b"), h.metric("stuck")) == ("once\nonce", "once", 0)
+
+
+def test_releasing_what_may_still_be_running_sends_nothing_twice():
+    h = Harness(windows=ALWAYS, drain={"op_deadline_seconds": 600})
+    h.hindsight.delay = 1000
+    h.append("d", "once")
+    h.run(700)
+    h.hindsight.delay = 0
+    assert "may still be storing it" in h.admin("release")["items"][0]["left"]
+    h.run(HOUR)
+    assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)
+
+
+def test_work_that_was_resumed_after_a_restart_and_then_cancelled_is_not_released():
+    h = Harness(windows=ALWAYS)
+    h.hindsight.delay = 1000
+    h.append("d", "once")
+    h.run(20)
+    h.hindsight.delay, h.hindsight.started = 0, h.now
+    h.run(20)
+    (op,) = [op for op in h.hindsight.ops.values() if op.body]
+    op.child_cancelled_at = h.now
+    h.run(200)
+    assert "may still be storing it" in h.admin("release")["items"][0]["left"]
+    h.run(2 * HOUR)
+    assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)
+
+
+@pytest.mark.parametrize("restarted", [True, False])
+def test_a_stuck_consolidation_is_said_once_and_waited_for_at_most_once(restarted, log):
+    h = Harness(windows=ALWAYS, drain={"batch_seconds": 0})
+    h.hindsight.consolidation_delay = 1e9
+    append_to_each(h, "abc")
+    h.run(5)
+    if restarted:
+        h.hindsight.restart_as_another_worker()
+    h.run(30 if restarted else 1830)
+    assert (h.text("c"), str(log).count("follow_on_stuck")) == ("once", 1)
+    assert [work["kind"] for work in h.admin("status")["stuck"]] == ["consolidation"]
+    h.admin("release")
+    assert h.admin("status")["stuck"] == []

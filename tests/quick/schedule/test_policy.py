@@ -1,0 +1,53 @@
+"""What may go, case by case."""
+
+from dataclasses import replace
+from datetime import UTC
+from math import inf
+
+import pytest
+
+from hsgate.config.settings import DrainSettings
+from hsgate.config.window import Window
+from hsgate.gpu.activity import Gpu, Traffic
+from hsgate.queue.model import Kind, Scope
+from hsgate.schedule.durations import Forecast
+from hsgate.schedule.policy import Go, Situation, Trigger, Wait, WaitReason, Work, decide
+from hsgate.schedule.windows import Schedule
+
+DRAIN = DrainSettings()
+WORK = Work(Kind.RETAIN, "b", "d", size=3000)
+OPENING = 90_000
+
+
+OPEN, CLOSED, CLOSING = 4000, 30_000, 7100  # The window is from 3,600 to 7,200.
+SLOW = Forecast().learn(3000, 200)
+IDLE = DrainSettings(idle_seconds=600)
+
+
+@pytest.mark.parametrize(
+    ("now", "work", "situation", "answer"),
+    [
+        (OPEN, {}, {}, Trigger.WINDOW),
+        (CLOSED, {}, {}, Wait(WaitReason.OUTSIDE_WINDOW, OPENING)),
+        (CLOSED, {"urgent": True}, {}, Trigger.URGENT),
+        (CLOSED, {}, {"flushes": [Scope("b")], "paused_until": inf}, Trigger.FLUSH),
+        (CLOSED, {}, {"flushes": [Scope("b", "other")]}, Wait(WaitReason.OUTSIDE_WINDOW, OPENING)),
+        (OPEN, {"urgent": True}, {"paused_until": inf}, Wait(WaitReason.PAUSED)),
+        (CLOSED, {}, {"drain": DrainSettings(max_age_seconds=CLOSED)}, Trigger.MAX_AGE),
+        (CLOSED, {}, {"drain": DrainSettings(max_age_seconds=40_000)}, Wait(WaitReason.OUTSIDE_WINDOW, 40_000)),
+        (CLOSED, {}, {"drain": IDLE, "gpu": Gpu(0, 0)}, Trigger.IDLE),
+        (CLOSED, {"last_at": CLOSED}, {"drain": IDLE, "gpu": Gpu(0, 0)}, Wait(WaitReason.OUTSIDE_WINDOW, CLOSED + 300)),
+        (CLOSING, {}, {"forecasts": {"retain": SLOW}}, Wait(WaitReason.DOES_NOT_FIT, OPENING)),
+        (CLOSING, {"submitted": True}, {"forecasts": {"retain": SLOW}}, Trigger.WINDOW),
+        (OPEN, {}, {"gpu": Gpu()}, Wait(WaitReason.BUSY)),
+        (OPEN, {}, {"traffic": Traffic(0, OPEN, OPEN)}, Wait(WaitReason.RECALL, OPEN + 30)),
+        (OPEN, {}, {"outage_until": 5000}, Wait(WaitReason.OUTAGE, 5000)),
+        (OPEN, {"not_before": 5000}, {}, Wait(WaitReason.RETRY, 5000)),
+        (OPEN, {}, {"cooldown_until": 5000}, Wait(WaitReason.COOLDOWN, 5000)),
+        (OPEN, {}, {"last_ended": OPEN}, Wait(WaitReason.SPACING, OPEN + 1)),
+    ],
+)
+def test_decide(now, work, situation, answer):
+    work = replace(WORK, **work)
+    given = Situation(now, Schedule((Window(60, 120),), UTC), **{"drain": DRAIN} | situation)
+    assert decide(work, given) == (answer if isinstance(answer, Wait) else Go(work, answer))
