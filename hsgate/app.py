@@ -29,11 +29,14 @@ from hsgate.drain.stuck import Stuck
 from hsgate.drain.submitter import Submitter
 from hsgate.drain.transports import BatchKind, NoIdBatchKind, RetainKind, SameIdBatchKind, UploadKind
 from hsgate.hindsight import tokens
+from hsgate.hindsight.aliases import Aliases
+from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import HttpClient
 from hsgate.hindsight.keys import Keys
-from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.monitor import Monitor
+from hsgate.hindsight.probe import Probe
 from hsgate.hindsight.routes import Action
 from hsgate.hindsight.tokens import CountWithinLimit
 from hsgate.locks import Offload
@@ -98,80 +101,84 @@ class Gate(MultiService):
         http, keys = HttpClient(world.agent, clock), Keys(database)
         hindsight = Hindsight(http=http, keys=keys, base_url=base_url, clock=clock,
                               timeout=lambda: settings().drain.submit_timeout_seconds)
-        banks = Banks(hindsight=hindsight, keys=keys, database=database, clock=clock)
-        server = ServerInfo(hindsight, database, one_caller=not initial.identity_headers)
+        backoff = Backoff()
+        banks = Banks(hindsight=hindsight, keys=keys, backoff=backoff, clock=clock)
+        aliases = Aliases(banks=banks, database=database)
+        monitor = Monitor(probe=Probe(http, base_url), keys=keys, backoff=backoff, database=database, clock=clock,
+                          one_caller=not initial.identity_headers)
 
         controls, telemetry = Controls(database, clock), DrainTelemetry(metrics, tracer, clock)
-        scheduler = Scheduler(database=database, controls=controls, http=http, settings=settings, clock=clock)
+        scheduler = Scheduler(database=database, controls=controls, backoff=backoff, http=http,
+                              settings=settings, clock=clock)
         kinds = {
             Kind.RETAIN: RetainKind(hindsight, settings),
-            Kind.BATCH: BatchKind(hindsight, settings, server),
+            Kind.BATCH: BatchKind(hindsight, settings, monitor),
             Kind.SAME_ID_BATCH: SameIdBatchKind(hindsight, settings, database),
             Kind.NO_ID_BATCH: NoIdBatchKind(hindsight, settings),
             Kind.UPLOAD: UploadKind(hindsight, settings, database),
         }
         resends = Resends(database=database, settings=settings, clock=clock)
-        submitter = Submitter(database=database, hindsight=hindsight, banks=banks, settings=settings, clock=clock,
+        submitter = Submitter(database=database, hindsight=hindsight, aliases=aliases, settings=settings, clock=clock,
                               count_within_limit=world.count_within_limit, new_id=world.new_id, metrics=metrics,
                               resends=resends)
         revocations = Revocations(database=database, hindsight=hindsight, banks=banks, kinds=kinds, clock=clock)
         reconciler = Reconciler(database=database, hindsight=hindsight, banks=banks, settings=settings, clock=clock,
                                 revocations=revocations, scheduler=scheduler, telemetry=telemetry)
-        delivery = Delivery(database=database, banks=banks, kinds=kinds, submitter=submitter, reconciler=reconciler,
-                            resends=resends, server=server, clock=clock)
-        follow_on = FollowOn(hindsight=hindsight, server=server)
-        consolidations = ConsolidationKind(database=database, hindsight=hindsight, banks=banks, keys=keys,
+        delivery = Delivery(aliases=aliases, database=database, banks=banks, kinds=kinds, submitter=submitter, reconciler=reconciler,
+                            resends=resends, monitor=monitor, clock=clock)
+        follow_on = FollowOn(hindsight=hindsight, monitor=monitor)
+        consolidations = ConsolidationKind(database=database, hindsight=hindsight, aliases=aliases, keys=keys,
                                            follow_on=follow_on, settings=settings, clock=clock, metrics=metrics)
         workers: dict[Kind, Worker] = {**dict.fromkeys(kinds, delivery), Kind.CONSOLIDATION: consolidations}
         history = History(database=database, scheduler=scheduler, clock=clock)
         drain = Drain(scheduler=scheduler, workers=workers, follow_on=follow_on, settings=settings, clock=clock,
-                      history=history, telemetry=telemetry)
-        stuck = Stuck(database=database, hindsight=hindsight, server=server, kinds=kinds, follow_on=follow_on,
+                      history=history, backoff=backoff, telemetry=telemetry)
+        stuck = Stuck(database=database, hindsight=hindsight, monitor=monitor, kinds=kinds, follow_on=follow_on,
                       clock=clock)
 
         failed_reads = FailedReads(clock)
         deliver_first = DeliverFirst(database=database, drain=drain, settings=settings, clock=clock)
-        retains = Retains(database=database, banks=banks, server=server, failed_reads=failed_reads, drain=drain,
+        retains = Retains(aliases=aliases, database=database, banks=banks, monitor=monitor, failed_reads=failed_reads, drain=drain,
                           deliver_first=deliver_first, offload=world.offload, new_id=world.new_id, settings=settings,
                           clock=clock, metrics=metrics, tracer=tracer)
-        order = Order(database=database, banks=banks, hindsight=hindsight, deliver_first=deliver_first)
-        uploads = Uploads(database=database, banks=banks, server=server, retains=retains, order=order,
+        order = Order(aliases=aliases, database=database, banks=banks, hindsight=hindsight, deliver_first=deliver_first)
+        uploads = Uploads(database=database, banks=banks, monitor=monitor, retains=retains, order=order,
                           new_id=world.new_id, clock=clock)
-        documents = Documents(database=database, banks=banks, revocations=revocations, resends=resends, order=order,
+        documents = Documents(aliases=aliases, database=database, banks=banks, revocations=revocations, resends=resends, order=order,
                               clock=clock)
-        listing = Listing(database=database, banks=banks, hindsight=hindsight, server=server, documents=documents,
+        listing = Listing(aliases=aliases, database=database, banks=banks, hindsight=hindsight, monitor=monitor, documents=documents,
                           order=order)
-        operations = Operations(database=database, banks=banks, drain=drain, resends=resends, settings=settings,
+        operations = Operations(database=database, aliases=aliases, banks=banks, drain=drain, resends=resends, settings=settings,
                                 clock=clock)
         memory = Memory(retains=retains, uploads=uploads, documents=documents, listing=listing, operations=operations,
                         order=order)
         search = Search(database, clock)
         stale_facts = StaleFacts(database=database, hindsight=hindsight, offload=world.offload)
-        recall = Recall(database=database, hindsight=hindsight, banks=banks, documents=documents, search=search,
+        recall = Recall(aliases=aliases, database=database, hindsight=hindsight, banks=banks, documents=documents, search=search,
                         stale_facts=stale_facts, count_tokens=tokens.count, settings=settings, clock=clock)
 
         unpaced, refusals = Unpaced(), Refusals(clock)
-        rest = Rest(memory=memory, recall=recall, server=server, offload=world.offload)
+        rest = Rest(memory=memory, recall=recall, monitor=monitor, offload=world.offload)
         mcp = Mcp(memory=memory, recall=recall, banks=banks, new_id=world.new_id)
-        status = Status(database=database, drain=drain, scheduler=scheduler, server=server, unpaced=unpaced,
+        status = Status(database=database, drain=drain, scheduler=scheduler, monitor=monitor, unpaced=unpaced,
                         refusals=refusals, stuck=stuck, search=search, settings=settings)
         lists = Lists(database=database, drain=drain, status=status)
-        gauges = Gauges(database=database, drain=drain, status=status, stuck=stuck, server=server, settings=settings)
+        gauges = Gauges(database=database, drain=drain, status=status, stuck=stuck, monitor=monitor, settings=settings)
         admin = Admin(database=database, controls=controls, drain=drain, status=status, token=world.token,
-                      lists=lists, stuck=stuck, server=server, settings=settings, clock=clock)
+                      lists=lists, stuck=stuck, monitor=monitor, settings=settings, clock=clock)
         monitoring = Monitoring(database=database, drain=drain, gauges=gauges, metrics=metrics, clock=clock)
         proxy = Proxy(world.proxy_agent, base_url, timeout=lambda: settings().proxy_timeout_seconds, clock=clock)
         router = Router(own={Action.ADMIN: admin.app.resource(), Action.MONITORING: monitoring.app.resource()},
-                        rest=rest, mcp=mcp, proxy=proxy, hindsight=hindsight, server=server, banks=banks,
+                        rest=rest, mcp=mcp, proxy=proxy, hindsight=hindsight, monitor=monitor, banks=banks,
                         scheduler=scheduler, failed_reads=failed_reads, settings=settings, clock=clock,
                         consolidations=consolidations, metrics=metrics, refusals=refusals, unpaced=unpaced)
 
         self.site = GateSite(router.handle, limits=lambda: settings().limits, most_connections=world.most_connections,
                              clock=clock)
         self.database, self.drain, self.scheduler = database, drain, scheduler
-        loaded = (database, keys, banks, controls, scheduler, history, server, resends, retains, documents)
+        loaded = (database, keys, aliases, controls, scheduler, history, monitor, resends, retains, documents)
         self._loaders = [part.load for part in loaded]
-        tasks = maintenance.services(database=database, server=server, banks=banks, memory=memory, settings=settings,
+        tasks = maintenance.services(database=database, monitor=monitor, aliases=aliases, memory=memory, settings=settings,
                                      search=search, follow_on=follow_on, clock=clock)
         for service in (*tasks, drain):
             service.setServiceParent(self)

@@ -12,9 +12,10 @@ from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.drain.follow_on import FollowOn
 from hsgate.errors import StoreUnavailable
-from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.aliases import Aliases
+from hsgate.hindsight.capabilities import Condition
 from hsgate.hindsight.http import Unavailable
-from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.monitor import OBSERVE_EVERY_SECONDS, Monitor
 from hsgate.queue import file, meta, receipts
 from hsgate.queue.database import Database
 from hsgate.recall.search import Search
@@ -78,8 +79,8 @@ class Task(Service):
 def services(
     *,
     database: Database,
-    server: ServerInfo,
-    banks: Banks,
+    monitor: Monitor,
+    aliases: Aliases,
     memory: Memory,
     search: Search,
     follow_on: FollowOn,
@@ -100,8 +101,8 @@ def services(
             saved_skew = skew
 
     async def check_hindsight() -> None:
-        if await server.check():
-            await banks.resolve_queued()
+        if await monitor.observe() is Condition.UP:
+            await aliases.resolve_all()
             await follow_on.forget_ended()
 
     async def expire_receipts() -> None:
@@ -116,5 +117,5 @@ def services(
 
     vacuuming, saving_skew = Task(vacuum, clock), Task(save_skew, clock)
     database.on_garbage, clock.on_step = vacuuming.wake, saving_skew.wake
-    periodic = ((check_hindsight, 30), (expire_receipts, 600), (check_queue, DAY))
+    periodic = ((check_hindsight, OBSERVE_EVERY_SECONDS), (expire_receipts, 600), (check_queue, DAY))
     return [vacuuming, saving_skew, *(Task(run, clock, every=seconds) for run, seconds in periodic)]

@@ -11,6 +11,7 @@ from hsgate.drain.deletes import Revocations
 from hsgate.drain.deletions import Deletion
 from hsgate.drain.failures import is_deadlock
 from hsgate.drain.resends import Resends
+from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Forward, Refused
 from hsgate.queue import receipts, rows
@@ -24,6 +25,7 @@ _REPEATS_AFTER_DEADLOCK = 3
 @dataclass(frozen=True, kw_only=True)
 class Documents:
     database: Database
+    aliases: Aliases
     banks: Banks
     revocations: Revocations
     resends: Resends
@@ -59,12 +61,14 @@ class Documents:
 
         If there may be more to come and the request is a `read`, this makes it too, until it has seen none.
         """
-        if self.any_revoked and (bank := await self.banks.id_of(caller, name)) in self.database.banks_with_revoked:
+        if self.any_revoked and (bank := await self.aliases.id_of(caller, name)) in self.database.banks_with_revoked:
             await (self._without_deleted(bank, read) if read else self.revocations.enforce(bank))
 
     async def read(self, caller: Caller, name: str, read: Forward) -> Json | None:
         """As `hide_deleted`, for a read that must be made in any case."""
-        return await (self._without_deleted(await self.banks.id_of(caller, name), read) if self.any_revoked else read())
+        return await (
+            self._without_deleted(await self.aliases.id_of(caller, name), read) if self.any_revoked else read()
+        )
 
     async def _without_deleted(self, bank: str, read: Forward) -> Json | None:
         await self.revocations.enforce(bank)
@@ -109,7 +113,7 @@ class Documents:
                 await self._carry_out(deletion)
 
     async def delete_bank(self, caller: Caller, name: str, forward: Forward) -> None:
-        bank = await self.order.overlaid(caller, name) or await self.banks.id_of(caller, name)
+        bank = await self.order.overlaid(caller, name) or await self.aliases.id_of(caller, name)
         deletion = await self._deletion(caller, Scope(bank), with_receipts=True)
         async with self.banks.lock(bank):
             # Hindsight forgets the bank's operations, which frees their ids and leaves no sign that one is over.

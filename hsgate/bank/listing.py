@@ -15,11 +15,12 @@ from hsgate.bank.caller_view import Listed
 from hsgate.bank.documents import Documents
 from hsgate.bank.order import Order
 from hsgate.bank.overlay import Filter
+from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.capabilities import Release
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import Forward
-from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.monitor import Monitor
 from hsgate.queue import rows
 from hsgate.queue.database import Database
 from hsgate.queue.model import Caller, Json
@@ -46,14 +47,15 @@ class _Rows:
 @dataclass(frozen=True, kw_only=True)
 class Listing:
     database: Database
+    aliases: Aliases
     banks: Banks
     hindsight: Hindsight
-    server: ServerInfo
+    monitor: Monitor
     documents: Documents
     order: Order
 
     async def page(self, caller: Caller, bank: str, query: Query, forward: Forward) -> Json | None:
-        search = dict(query).get("q", "") if self.server.release.searches_text else ""
+        search = dict(query).get("q", "") if self.monitor.release.searches_text else ""
         screened = (await self.banks.find(caller, bank)).settings.screens_secrets
         queued = await self.database.scan(caller_view.listing, bank, caller.id, "" if screened else search)
         unknown = {name for name, entry in queued.items() if screened or entry.uploaded}
@@ -65,12 +67,12 @@ class Listing:
             # The writes were accepted while Hindsight was away, and their bank is yet to be made.
             async with self.banks.lock(bank):
                 if await self.database.read(rows.credentials, bank, caller.id):
-                    await self.banks.ensure_bank_of_queued(caller, bank)
+                    await self.aliases.resolve(caller, bank)
             answer = await forward()
         if answer is None:
             return None
 
-        merge = _Merge(self, caller, bank, _filter(query, self.server.release), queued)
+        merge = _Merge(self, caller, bank, _filter(query, self.monitor.release), queued)
         page = await merge.page([pair for pair in query if pair[0] not in ("limit", "offset")], answer)
         items = [
             row | {"content_hash": None} if row["id"] in unknown and row["id"] in queued else row

@@ -12,6 +12,7 @@ from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.drain.loop import Drain
 from hsgate.errors import Refusal
+from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import Refused
@@ -45,7 +46,8 @@ class DeliverFirst:
         if not await self.database.read(backlog.holds_up, demand):
             return
         with self.drain.scheduler.demanding(demand):
-            self.drain.wake(reset_backoff=True)
+            self.drain.backoff.skip()
+            self.drain.wake()
             while True:
                 changed = self.drain.changed()
                 if not await self.database.read(backlog.holds_up, demand):
@@ -77,6 +79,7 @@ def _is_brief(wait: Wait, now: float) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class Order:
     database: Database
+    aliases: Aliases
     banks: Banks
     hindsight: Hindsight
     deliver_first: DeliverFirst
@@ -89,7 +92,7 @@ class Order:
         """Deliver other keys' writes. Returns the bank's id if the caller has writes of its own there to overlay."""
         if not self.anything_queued:
             return None
-        scope = Scope(await self.banks.id_of(caller, name), document)
+        scope = Scope(await self.aliases.id_of(caller, name), document)
         await self._deliver(caller, scope, own=False)
         if scope.bank not in self.database.banks_with_writes.get(caller.id, ()):
             return None
@@ -98,7 +101,7 @@ class Order:
     async def deliver(self, caller: Caller, name: str, documents: Sequence[str] | None = None) -> None:
         """To some documents, or to the whole bank."""
         if self.anything_queued:
-            bank = await self.banks.id_of(caller, name)
+            bank = await self.aliases.id_of(caller, name)
             for scope in [Scope(bank)] if documents is None else [Scope(bank, document) for document in documents]:
                 await self._deliver(caller, scope, own=True)
 
@@ -108,7 +111,7 @@ class Order:
 
     async def deliver_all(self, name: str | None, document: str | None) -> None:
         """For a request about which the gate cannot ask Hindsight: every write that it may touch."""
-        await self.banks.resolve_queued()
+        await self.aliases.resolve_all()
         for caller_id, banks in [(who, set(banks)) for who, banks in self.database.banks_with_writes.items()]:
             for bank in banks if name is None else banks & await self._meanings(name, caller_id, banks):
                 await self.deliver_first.deliver(Scope(bank, document), [caller_id])

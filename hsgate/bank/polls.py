@@ -10,6 +10,7 @@ from hsgate.config.settings import Settings
 from hsgate.drain.loop import Drain
 from hsgate.drain.resends import Resends
 from hsgate.errors import Refusal
+from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Forward
 from hsgate.queue import dead_letters, receipts
@@ -29,6 +30,7 @@ class Operations:
     """A method that takes an id gives None if the id is not the gate's."""
 
     database: Database
+    aliases: Aliases
     banks: Banks
     drain: Drain
     resends: Resends
@@ -96,7 +98,7 @@ class Operations:
         """The bank's statistics, with the queued writes as pending operations. With none, it does not `forward`."""
         if self.settings().report_queued_as_completed or caller.id not in self.database.banks_with_writes:
             return None
-        bank = await self.banks.id_of(caller, name)
+        bank = await self.aliases.id_of(caller, name)
         if bank not in self.database.banks_with_writes.get(caller.id, ()) or (stats := await forward()) is None:
             return None
         queued = await self.database.read(caller_view.count, bank, caller.id)
@@ -112,7 +114,7 @@ class Operations:
             canonical = str(uuid.UUID(operation))
         except ValueError:
             return None
-        bank = await self.banks.id_of(caller, name)
+        bank = await self.aliases.id_of(caller, name)
         receipt = await self.database.read(receipts.find, canonical, bank, caller.id)
         forgotten = (
             receipt and receipt.carrier and await self.banks.has_operation(caller, bank, receipt.carrier) is False

@@ -13,9 +13,10 @@ from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.drain.loop import Drain
 from hsgate.errors import QueueFull, Refusal
+from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import BankSettings
-from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.banks import Bank, Banks
+from hsgate.hindsight.monitor import Monitor
 from hsgate.locks import Offload
 from hsgate.queue import chunks, meta, receipts
 from hsgate.queue.database import Database
@@ -78,8 +79,9 @@ class Acknowledgement:
 @dataclass(kw_only=True)
 class Retains:
     database: Database
+    aliases: Aliases
     banks: Banks
-    server: ServerInfo
+    monitor: Monitor
     failed_reads: FailedReads
     deliver_first: DeliverFirst
     drain: Drain
@@ -135,29 +137,31 @@ class Retains:
         if await self._sent_directly(retain, caller, bank.id):
             return answer("replay", bank.id, retain.items_count)
 
-        accepted, urgent = await self.commit(retain, caller, bank.id, now, traceparent)
+        accepted, urgent = await self.commit(retain, caller, bank, now, traceparent)
         if accepted.result is Result.REPLAY:
             return answer("replay", bank.id, accepted.items_count)
         return answer("queued", bank.id, retain.items_count, frozenset() if retain.asynchronous else urgent)
 
     async def commit(
-        self, retain: Retain, caller: Caller, bank: str, now: float, traceparent: str | None
+        self, retain: Retain, caller: Caller, bank: Bank, now: float, traceparent: str | None
     ) -> tuple[Accepted, frozenset[str]]:
         """Also returns the documents that an `urgent` rule has made due."""
         urgent = frozenset(
             write.document
             for rule in self.settings().urgent
             for write in retain.writes
-            if rule.matches(bank, write.tags, not retain.asynchronous)
+            if rule.matches(bank.id, write.tags, not retain.asynchronous)
         )
-        accepted = await self._accept(Arrival(retain, bank, caller, now, self.clock.seconds(), traceparent, urgent))
+        accepted = await self._accept(Arrival(retain, bank.id, caller, now, self.clock.seconds(), traceparent, urgent))
         if accepted.result is Result.STORED:
+            if not bank.checked:
+                self.aliases.note_unchecked(bank.id)
             self.metrics.received.inc()
             self.metrics.accepted_bytes.inc(sum(len(write.body) + write.file_size for write in retain.writes))
             if accepted.superseded:
                 self.metrics.coalesced.inc(accepted.superseded)
             self.tracer.record(
-                "hsgate.accept", traceparent, now, self.clock.wall(), bank=bank, items=retain.items_count
+                "hsgate.accept", traceparent, now, self.clock.wall(), bank=bank.id, items=retain.items_count
             )
             self.drain.write_arrived(urgent=bool(urgent))
         return accepted, urgent
@@ -180,12 +184,12 @@ class Retains:
         return accepted
 
     async def _parse(self, body: Body, now: float) -> Retain:
-        limits, release = self.settings().limits, self.server.release
+        limits, release = self.settings().limits, self.monitor.release
         rules = Rules(
             max_depth=limits.json_depth,
             max_items=limits.retain_items,
             max_bytes=limits.retain_body_bytes,
-            shared_ids=release.shared_ids if self.server.last_good else None,
+            shared_ids=release.shared_ids if self.monitor.last_version else None,
             content_blocks=release.content_blocks,
         )
         content = body.read()
@@ -212,7 +216,7 @@ def _must_be_judged(retain: Retain, bank: BankSettings) -> bool:
 class Uploads:
     database: Database
     banks: Banks
-    server: ServerInfo
+    monitor: Monitor
     retains: Retains
     order: Order
     new_id: Callable[[], str]
@@ -223,7 +227,7 @@ class Uploads:
         self, caller: Caller, name: str, options: str, sent: Sequence[tuple[File, IO[bytes]]], traceparent: str | None
     ) -> list[str] | None:
         """An operation id for each file, or None if Hindsight must judge the upload. It is then next in order."""
-        if not self.server.release.uploads:
+        if not self.monitor.release.uploads:
             return None
         now = self.clock.wall()
         upload = parse_upload(options, [file for file, _ in sent], now, self.new_id)
@@ -238,7 +242,7 @@ class Uploads:
                 while data := stream.read(chunks.CHUNK_BYTES):
                     await self.database.add(len(data), chunks.add, write.receipt, number, data)
                     number += 1
-            await self.retains.commit(upload, caller, bank.id, now, traceparent)
+            await self.retains.commit(upload, caller, bank, now, traceparent)
         finally:
             self._arriving.difference_update(upload.receipts)
             self.database.note_garbage()

@@ -1,22 +1,43 @@
 """What to change on a Hindsight, or in the gate's address for it, so that the two work together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
-from hsgate.hindsight.probe import Findings
+from hsgate.hindsight.capabilities import Condition
 
 _BANKS_NAMED = 3
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Findings:
+    condition: Condition = Condition.UP
+    cause: str | None = None
+    found_at: str | None = None
+    """A shorter form of a wrong address, at which Hindsight did answer."""
+    version: str | None = None
+    supported: bool = True
+    has_worker: bool = True
+    shows_restarts: bool = True
+    needs_key: bool = False
+    """Its banks could not be read for want of one."""
+    consolidating: Mapping[str, bool] = field(default_factory=dict)
+    """For each bank that keeps observations, whether Hindsight consolidates it after every retain."""
+
+    @property
+    def answers(self) -> bool:
+        return self.condition in (Condition.UP, Condition.UNHEALTHY)
 
 
 def changes(found: Findings, *, address_setting: str, gate_consolidates: bool) -> Iterator[str]:
     if found.found_at:
         yield f"Set {address_setting} to {found.found_at}, where Hindsight answers."
-    elif found.wrong_server:
+    elif found.condition is Condition.NOT_HINDSIGHT:
         yield f"Set {address_setting} to Hindsight's API, not to its control plane, a model server or a gate."
-    elif found.unreachable:
+    elif found.condition is Condition.UNREACHABLE:
         yield f"Start Hindsight, or set {address_setting} to where it runs."
     if not found.supported:
         yield "Upgrade Hindsight to 0.8.6 or later. Before that, a write whose reply is lost can be stored twice."
-    if not found.healthy:
+    if found.condition is Condition.UNHEALTHY:
         yield "Check Hindsight's database and its log: it runs, but is unhealthy or slow to answer."
     if not found.has_worker:
         yield "Unless a separate hindsight-worker runs, set HINDSIGHT_API_WORKER_ENABLED=true, or nothing is stored."
@@ -38,5 +59,5 @@ def unknowns(found: Findings) -> Iterator[str]:
     """What matters, but could not be seen."""
     if found.needs_key:
         yield "How its banks are consolidated. To have that checked, put a key that it accepts in HINDSIGHT_API_KEY."
-    if not (found.unreachable or found.wrong_server):
+    if found.answers:
         yield "Its worker's id. In a container, it resumes work after a restart only with HINDSIGHT_API_WORKER_ID set."

@@ -1,27 +1,36 @@
 """`hsgate check`: what a gate would find with these settings."""
 
+import json
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from math import isfinite
 from typing import Any
+from urllib.parse import urlsplit
 
 from twisted.internet.defer import Deferred
 from twisted.internet.task import react
 
 from hsgate.cli import advice
+from hsgate.cli.advice import Findings
 from hsgate.cli.install import Install
 from hsgate.config import loading
 from hsgate.config.settings import Settings
 from hsgate.gpu import signals
+from hsgate.hindsight.bank_settings import BankSettings
+from hsgate.hindsight.capabilities import Condition, Release
+from hsgate.hindsight.client import path_of
 from hsgate.hindsight.connections import Connections
-from hsgate.hindsight.http import HttpClient
-from hsgate.hindsight.probe import Survey
+from hsgate.hindsight.http import HttpClient, Unavailable
+from hsgate.hindsight.probe import Probe
 from hsgate.prose import printable
 from hsgate.queue.model import Json
 from hsgate.schedule.windows import Schedule
 from hsgate.times import iso
 
 _WINDOWS_SHOWN = 5
+_MOST_BANKS = 20
 
 
 def run(settings: Settings, install: Install, show: Callable[[Json], None]) -> None:
@@ -34,16 +43,16 @@ async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
         return iso(at, settings.zone) if isfinite(at) else None
 
     http, url, environ = HttpClient(Connections(reactor).agent(), reactor), settings.hindsight_base_url, install.environ
-    found = await Survey(http, url, environ.get("HINDSIGHT_API_KEY", "").strip()).findings()
+    found = await _findings(Probe(http, url), environ.get("HINDSIGHT_API_KEY", "").strip())
     busy, windows = [await signals.read_all(http, each, environ) for each in (settings.busy, settings.window_signals)]
     spans = Schedule.of(settings).upcoming(time.time())[:_WINDOWS_SHOWN]
     address_setting = loading.source_of("hindsight_base_url", environ)
     return {
-        "valid": not found.wrong_server,
+        "valid": found.condition is not Condition.NOT_HINDSIGHT,
         "config": install.config and str(install.config),
         "timezone": str(settings.zone),
         "windows": [{"start": moment(span.start), "end": moment(span.end)} for span in spans],
-        "hindsight": {"url": url, "version": found.version, "error": found.wrong_server or found.unreachable},
+        "hindsight": {"url": url, "version": found.version, "error": None if found.answers else found.cause},
         "probes": [each.summary(for_window=False) for each in busy],
         "window_signals": [each.summary(for_window=True) for each in windows],
         "not_seen": list(advice.unknowns(found)),
@@ -51,6 +60,46 @@ async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
             advice.changes(found, address_setting=address_setting, gate_consolidates=settings.drain.consolidate)
         ),
     }
+
+
+async def _findings(probe: Probe, key: str) -> Findings:
+    seen = await probe.observe()
+    if seen.condition is Condition.NOT_HINDSIGHT:
+        return Findings(condition=seen.condition, cause=seen.cause, found_at=await _shorter_address(probe))
+    version = json.loads(seen.version or b"{}")
+    found = Findings(
+        condition=seen.condition,
+        cause=seen.cause,
+        version=version.get("api_version"),
+        supported=Release.of(version).supported,
+        has_worker=(version.get("features") or {}).get("worker") is not False,
+    )
+    if seen.condition is not Condition.UP:
+        return found
+    try:
+        return await _with_banks(replace(found, shows_restarts=await probe.started_at() is not None), probe, key)
+    except Unavailable:
+        return replace(found, condition=Condition.UNHEALTHY)
+
+
+async def _with_banks(found: Findings, probe: Probe, key: str) -> Findings:
+    headers = [("authorization", f"Bearer {key}")] if key else []
+    listing = await probe.get("/v1/default/banks", headers)
+    consolidating = {}
+    for bank in [each["bank_id"] for each in listing.json().get("banks", ())][:_MOST_BANKS]:
+        settings = BankSettings.of((await probe.get(path_of(bank, "config"), headers)).json())
+        if settings.keeps_observations and settings.consolidates_by_itself is not None:
+            consolidating[bank] = settings.consolidates_by_itself
+    return replace(found, needs_key=listing.refuses_key, consolidating=consolidating)
+
+
+async def _shorter_address(probe: Probe) -> str | None:
+    while urlsplit(probe.url).path:
+        probe = replace(probe, url=probe.url.rpartition("/")[0])
+        with suppress(Unavailable):
+            if (await probe.identify()).condition is Condition.UP:
+                return probe.url
+    return None
 
 
 def describe(report: Json) -> Iterator[str]:

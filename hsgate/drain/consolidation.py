@@ -11,7 +11,7 @@ from hsgate.drain.follow_on import FollowOn
 from hsgate.drain.machine import Ended, Event, Idle, Running
 from hsgate.drain.pending_consolidations import Consolidation
 from hsgate.errors import StoreUnavailable
-from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import Refused, Unavailable
 from hsgate.hindsight.keys import Keys
@@ -30,7 +30,7 @@ _KEY_RECHECK_SECONDS = 300
 class ConsolidationKind:
     database: Database
     hindsight: Hindsight
-    banks: Banks
+    aliases: Aliases
     keys: Keys
     follow_on: FollowOn
     settings: Callable[[], Settings]
@@ -41,7 +41,7 @@ class ConsolidationKind:
         """After a change to the bank's facts that did not go through the queue."""
         if self.settings().drain.consolidate:
             with suppress(Refused, Unavailable, StoreUnavailable):  # The bank's next delivery will call for one.
-                bank = await self.banks.id_of(caller, name)
+                bank = await self.aliases.id_of(caller, name)
                 await self.database.write(pending_consolidations.add, bank, caller, 0, self.clock.seconds())
 
     async def start(self, work: Work, allowed: Callable[[], bool]) -> Event:

@@ -13,9 +13,10 @@ from hsgate.drain.reconciler import Reconciler
 from hsgate.drain.resends import Resends
 from hsgate.drain.submitter import Submitter
 from hsgate.drain.transports import RetainKind
+from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import KeyRefused
-from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.reports import Report, Status
 from hsgate.queue.database import Database
 from hsgate.queue.lifecycle import OperationState
@@ -27,12 +28,13 @@ from hsgate.telemetry import logs
 @dataclass(frozen=True, kw_only=True)
 class Delivery:
     database: Database
+    aliases: Aliases
     banks: Banks
     kinds: Mapping[Kind, RetainKind]
     submitter: Submitter
     resends: Resends
     reconciler: Reconciler
-    server: ServerInfo
+    monitor: Monitor
     clock: Clock
 
     async def start(self, work: Work, allowed: Callable[[], bool]) -> Event:
@@ -46,6 +48,7 @@ class Delivery:
         await self.database.write(operations.postpone, work.bank, work.document, until, overdue=overdue)
 
     async def _start(self, work: Work, allowed: Callable[[], bool]) -> Event:
+        await self.aliases.resolve_all()  # A document's writes must all be in one place before any of them goes.
         earlier = await self.database.read(operations.find, work.bank, work.document)
         if earlier and (event := await self._poll(earlier, allowed)):
             return event
@@ -81,7 +84,7 @@ class Delivery:
 
     async def _judge(self, operation: Operation, report: Report, allowed: Callable[[], bool]) -> Event | None:
         if report.status is Status.RUNNING:
-            orphaned = await self.server.has_restarted_since(report.running_since)
+            orphaned = await self.monitor.has_restarted_since(report.running_since)
             return Running(overdue_before=operation.state is OperationState.OVERDUE, orphaned=orphaned)
         failed = report.status in (Status.FAILED, Status.STOPPING) and report.carrier == operation.id
         if failed and self.resends.may_be_in_transit(operation):  # Deleting it would free its id for that try.

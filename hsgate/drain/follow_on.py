@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from hsgate.hindsight.client import Hindsight, KeyRefused
-from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.reports import running_since
 from hsgate.queue.model import Caller, Json
 from hsgate.telemetry import logs
@@ -24,7 +24,7 @@ class StuckTask:
 @dataclass(frozen=True, kw_only=True)
 class FollowOn:
     hindsight: Hindsight
-    server: ServerInfo
+    monitor: Monitor
     stuck: dict[str, StuckTask] = field(default_factory=dict)
     """By id. While a bank has one, the drain does not wait for that bank's follow-on work."""
 
@@ -47,7 +47,7 @@ class FollowOn:
     async def is_blocked(self, caller: Caller, bank: str) -> bool:
         """Hindsight runs one consolidation in a bank at a time, so an orphaned one holds up all later ones."""
         for task in _unfinished(await self.hindsight.latest_operations(caller, bank, "processing")):
-            if await self.server.has_restarted_since(running_since(task)):
+            if await self.monitor.has_restarted_since(running_since(task)):
                 self._note(task, caller, bank)
         await self.forget_ended(bank)
         return any(task.bank == bank for task in self.stuck.values())

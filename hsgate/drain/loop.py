@@ -17,13 +17,15 @@ from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.follow_on import FollowOn
 from hsgate.drain.periods import History
 from hsgate.errors import StoreUnavailable
-from hsgate.hindsight.http import Unavailable
+from hsgate.hindsight.backoff import Backoff
+from hsgate.hindsight.http import ModelUnavailable, ReplyKind, Unavailable
 from hsgate.queue.model import Kind
 from hsgate.schedule.policy import Job, Situation, WaitReason, Work
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.telemetry import logs
 
 _LONGEST_TICK = 5
+_FAILURES_THAT_END_A_FLUSH = 6  # Or it would start again by itself, in the middle of some later day.
 
 
 class Worker(Protocol):
@@ -40,6 +42,7 @@ class Drain(Service):
     workers: Mapping[Kind, Worker]
     follow_on: FollowOn
     history: History
+    backoff: Backoff
     settings: Callable[[], Settings]
     clock: Clock
     telemetry: DrainTelemetry
@@ -52,6 +55,8 @@ class Drain(Service):
         self._woken = False
         self._listeners: list[Deferred[None]] = []
         self.machine = m.Machine()
+        self.crashes = 0
+        """Steps that have failed inside the gate since an operation last ended."""
         self.started = self.last_tick = self.clock.seconds()
 
     @property
@@ -72,10 +77,8 @@ class Drain(Service):
             self._step.cancel()
         self._tell_listeners()
 
-    def wake(self, *, reset_backoff: bool = False) -> None:
+    def wake(self) -> None:
         """Something has changed, so choose again."""
-        if reset_backoff:
-            self._advance(m.BackoffReset())
         self._woken = True
         if self.running and not self._step and not self.job:
             self._set_timer(0)
@@ -129,8 +132,8 @@ class Drain(Service):
         try:
             self._advance(event := await self._act_or_fail())
             self.telemetry.stepped(event, self.job)
-            if isinstance(event, m.Outage):
-                await self.scheduler.note_outages(self.machine.outages)
+            if isinstance(event, m.Failed) and max(self.backoff.failures, self.crashes) >= _FAILURES_THAT_END_A_FLUSH:
+                await self.scheduler.controls.end_flushes(self.scheduler.controls.flushes)
             if isinstance(state, m.AwaitingFollowOn | m.Postponing) and not self.job:
                 self.telemetry.job_ended(state, self.scheduler.schedule.current(state.job.started))
                 if isinstance(state, m.AwaitingFollowOn) and isinstance(event, m.Idle) and state.ended.succeeded:
@@ -144,23 +147,35 @@ class Drain(Service):
     async def _keep_history(self, before: m.State) -> None:
         with suppress(StoreUnavailable):  # A full disk must not stop the drain that would empty it.
             if isinstance(before, m.Choosing):
-                await self.history.observe(self.machine)
+                await self.history.observe()
             elif not (self.job or before.job.work.stuck):
                 await self.history.add_time(self.clock.seconds() - before.job.started)
 
     async def _act_or_fail(self) -> m.Event:
+        following = isinstance(self.machine.state, m.AwaitingFollowOn)
         try:
-            return await self._act()
+            event = await self._act()
         except (CancelledError, StoreUnavailable):
             raise
         except Unavailable as failure:
-            if not self.machine.outages:
-                logs.warn("outage", cause=failure.cause)
-            suspect = failure.reply is not None and failure.reply.status not in (429, 502, 503, 504)
-            return m.Outage(failure.retry_after, suspect)
+            return self._back_off(failure)
         except Exception as error:
             logs.crash("drain_error", error)
-            return m.Outage(suspect=True)
+            self.crashes += 1
+            return m.Failed(self.settings().drain.outage_wait(self.crashes), suspect=True)
+        if following or isinstance(event, m.Running | m.InDoubt | m.Ended):  # Each has heard from Hindsight.
+            self.backoff.note_success(of_model=isinstance(event, m.Ended))
+        if isinstance(event, m.Ended):
+            self.crashes = 0
+        return event
+
+    def _back_off(self, failure: Unavailable) -> m.Failed:
+        if not self.backoff.failures:
+            logs.warn("outage", cause=failure.cause)
+        now, of_model = self.clock.seconds(), isinstance(failure, ModelUnavailable)
+        self.backoff.note_failure(now, self.settings().drain, of_model=of_model, retry_after=failure.retry_after)
+        suspect = failure.reply is not None and failure.reply.kind not in (ReplyKind.BUSY, ReplyKind.NO_BACKEND)
+        return m.Failed(self.backoff.until - now, suspect)
 
     async def _act(self) -> m.Event:
         match self.machine.state:

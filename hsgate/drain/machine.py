@@ -20,7 +20,6 @@ from hsgate.schedule.policy import Go, Job, Trigger, Wait
 OVERDUE_BEFORE_COOLDOWN = 3
 _WAIT_WHILE_IN_DOUBT = 60  # It may be using the model, so nothing else starts for this long.
 _RECHECK_SECONDS = 30  # For a postponed operation. If it fails, Hindsight would retry it after 60 s.
-_LONGEST_RETRY_AFTER = 3600
 
 
 # Events, beside the policy's Go and Wait.
@@ -56,21 +55,19 @@ class Idle:
 
 
 @dataclass(frozen=True, slots=True)
-class Outage:
-    retry_after: float | None = None
+class Failed:
+    """The step has failed, in Hindsight or in the gate, and nothing is to be tried for a while."""
+
+    wait: float
     suspect: bool = False
     """The work itself may have brought it on, so it must not stay first in line."""
 
 
-class BackoffReset:
-    """The operator wants Hindsight tried again at once."""
-
-
 class Crashed:
-    """The step failed inside the gate."""
+    """The step could not be recorded."""
 
 
-Event = Go | Wait | Running | InDoubt | Ended | Idle | Outage | BackoffReset | Crashed
+Event = Go | Wait | Running | InDoubt | Ended | Idle | Failed | Crashed
 
 
 # States.
@@ -113,8 +110,6 @@ State = Choosing | Starting | Polling | Postponing | AwaitingFollowOn
 class Machine:
     state: State = field(default_factory=Choosing)
     due: float = -inf
-    outages: int = 0
-    outage_until: float = -inf
     overdue: int = 0
     cooldown_until: float = -inf
     last_started: float = -inf
@@ -126,13 +121,10 @@ def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, ne
         return replace(machine, state=state, due=now + wait)
 
     state = machine.state
-    if isinstance(event, BackoffReset):
-        return replace(machine, outages=0, outage_until=-inf)
     if isinstance(event, Crashed):
         return to(Choosing(), drain.poll_interval_seconds)
-    if isinstance(event, Outage):
-        wait = max(drain.outage_wait(machine.outages + 1), min(event.retry_after or 0, _LONGEST_RETRY_AFTER))
-        machine = replace(machine, outages=machine.outages + 1, outage_until=now + wait)
+    if isinstance(event, Failed):
+        wait = event.wait
         if (isinstance(state, Starting) and event.suspect) or (
             isinstance(state, Polling) and now >= state.job.started + drain.op_deadline_seconds
         ):
@@ -166,7 +158,7 @@ def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, ne
             return to(state, drain.poll_wait(now - job.started))
 
         case Starting(job) | Polling(job), Ended() as ended:
-            machine = replace(machine, outages=0, overdue=0, last_started=max(machine.last_started, job.started))
+            machine = replace(machine, overdue=0, last_started=max(machine.last_started, job.started))
             return to(AwaitingFollowOn(job, ended, now + drain.follow_on_deadline_seconds))
         case AwaitingFollowOn(deadline=deadline), Running() if now < deadline:
             return to(state, drain.poll_wait(now - deadline + drain.follow_on_deadline_seconds))

@@ -7,7 +7,6 @@ from sqlite3 import Connection
 from hsgate.clock import Clock
 from hsgate.drain import history, operations
 from hsgate.drain.history import Period, PeriodKind, Shortfall
-from hsgate.drain.machine import Machine
 from hsgate.queue import rows
 from hsgate.queue.database import Database
 from hsgate.queue.model import Scope
@@ -33,7 +32,7 @@ class History:
         if self._open:
             await self.database.write(history.add, seconds=seconds)
 
-    async def observe(self, machine: Machine) -> None:
+    async def observe(self) -> None:
         """Call it between operations, so that one which overruns counts in the period in which it began."""
         now, flushes = self.clock.seconds(), self.scheduler.controls.flushes
         window = self.scheduler.schedule.current(now)
@@ -50,7 +49,7 @@ class History:
                 history.sample(db, writes, wall)
             if changed and last:
                 left = sum(rows.tally(db, scope)["writes"] for scope in scopes)
-                history.end(db, min(left, writes), self._shortfall(db, machine))
+                history.end(db, min(left, writes), self._shortfall(db))
             if changed and kind:
                 history.begin(db, kind, wall)
             history.sample(db, writes, wall)
@@ -60,10 +59,10 @@ class History:
             self._open, self._sampled_at = await self.database.write(record), now
         self._scopes = flushes or (Scope(),)
 
-    def _shortfall(self, db: Connection, machine: Machine) -> Shortfall | None:
+    def _shortfall(self, db: Connection) -> Shortfall | None:
         (period,) = history.periods(db, 1)
         causes = {
-            Shortfall.OUTAGE: machine.outages,
+            Shortfall.OUTAGE: self.scheduler.backoff.failures,
             Shortfall.STUCK: operations.stuck(db, 1),
             Shortfall.FAILED: period.failures or period.set_aside,
             Shortfall.PAUSED: self.scheduler.controls.paused,

@@ -16,7 +16,7 @@ from hsgate.drain.machine import Ended, Event, Idle, InDoubt, Running
 from hsgate.drain.transports import RetainKind
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight, KeyRefused
-from hsgate.hindsight.http import Unavailable
+from hsgate.hindsight.http import ModelUnavailable, Unavailable
 from hsgate.hindsight.reports import Report, Status
 from hsgate.queue.database import Database
 from hsgate.queue.model import Kind, Operation, Run
@@ -77,7 +77,7 @@ class Reconciler:
 
         self.telemetry.operation_ended(operation, outcomes, report)
         if outage:
-            raise Unavailable("its models do not answer")
+            raise ModelUnavailable("its models do not answer")
         since = epoch(report.created_at) if report.created_at else self.clock.to_wall(operation.opened_at)
         succeeded = report.status is not Status.FAILED and set(outcomes) == {Outcome.DELIVERED}
         return Ended(operation.caller, since, succeeded, size_together(run.size for run in operation.runs))

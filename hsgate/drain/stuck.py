@@ -9,7 +9,7 @@ from hsgate.drain import operations
 from hsgate.drain.follow_on import FollowOn, StuckTask
 from hsgate.drain.transports import RetainKind
 from hsgate.hindsight.client import Hindsight
-from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.reports import Status
 from hsgate.queue.database import Database
 from hsgate.queue.model import Json, Kind, Operation, Scope
@@ -31,7 +31,7 @@ _CANNOT_CANCEL = (
 class Stuck:
     database: Database
     hindsight: Hindsight
-    server: ServerInfo
+    monitor: Monitor
     kinds: Mapping[Kind, RetainKind]
     follow_on: FollowOn
     clock: Clock
@@ -66,7 +66,7 @@ class Stuck:
         report = await kind.poll(operation)
         last_sign = report.running_since or report.changed_at
         age = min(self.clock.seconds() - operation.opened_at, self.clock.wall() - (last_sign or 0))
-        if age < _LONGEST_ATTEMPT and not await self.server.has_restarted_since(last_sign):
+        if age < _LONGEST_ATTEMPT and not await self.monitor.has_restarted_since(last_sign):
             return _MAY_BE_RUNNING
         if report.status is Status.RUNNING:
             for name in report.children or (operation.id,):

@@ -10,8 +10,8 @@ from hsgate.drain import operations
 from hsgate.drain.resends import Resends
 from hsgate.drain.transports import RetainKind
 from hsgate.hindsight import tokens
+from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import BankSettings
-from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import Unavailable
 from hsgate.hindsight.reports import Report
@@ -59,7 +59,7 @@ class Request:
 class Submitter:
     database: Database
     hindsight: Hindsight
-    banks: Banks
+    aliases: Aliases
     resends: Resends
     count_within_limit: tokens.CountWithinLimit
     new_id: Callable[[], str]
@@ -76,7 +76,7 @@ class Submitter:
             queued = [await self._first_writes(bank, work.document)]
         if not (queued and queued[0]):
             return None
-        found = await self.banks.ensure_bank_of_queued(queued[0][0].caller, bank)
+        found = await self.aliases.resolve(queued[0][0].caller, bank)
         if found.id != bank:  # It was an alias, and the writes have just been moved to the bank's own id.
             return None
         shares = [share for writes in queued if (share := await self._share(writes, found.settings, unsent))]

@@ -11,8 +11,8 @@ from hsgate.drain import operations
 from hsgate.drain.judge import Outcome, judge, judge_each, needs_document
 from hsgate.drain.judge import patience as patience_with
 from hsgate.hindsight.client import Hindsight, error_of
-from hsgate.hindsight.http import Unavailable
-from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.http import ReplyKind, Unavailable
+from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.multipart import MultipartBody
 from hsgate.hindsight.reports import Report, Status, read_status
 from hsgate.queue import chunks
@@ -106,7 +106,7 @@ class RetainKind:
 
 @dataclass(frozen=True)
 class BatchKind(RetainKind):
-    server: ServerInfo
+    monitor: Monitor
 
     async def verify_all(self, operation: Operation, report: Report, now: float) -> list[Outcome]:
         drain, ended = self.settings().drain, report.status in (Status.FAILED, Status.DONE)
@@ -118,7 +118,7 @@ class BatchKind(RetainKind):
             sent_at=self.hindsight.clock.to_wall(operation.opened_at),
             arrived=operation.state is not OperationState.PREPARED,
             patient=not operation.released and operation.seconds_in_doubt(now) < patience,
-            in_turn=self.server.release.documents_in_turn,
+            in_turn=self.monitor.release.documents_in_turn,
         )
 
     def is_over(self, report: Report) -> bool:
@@ -142,9 +142,9 @@ class SameIdBatchKind(RetainKind):
             return await self.hindsight.submit(operation, to_json(body | {"async": False}), Status.DONE, deadline)
         except Unavailable as failure:
             # Any failed extraction gives a 500, so that is no sign of an outage.
-            if failure.reply and failure.reply.status == 500:
+            if failure.reply and failure.reply.kind is ReplyKind.FAILED:
                 return Report(Status.FAILED, error_of(failure.reply).removeprefix("HTTP 500: "))
-            if failure.reply and failure.reply.status in (429, 503) and "detail" in failure.reply.json():
+            if failure.reply and failure.reply.kind is ReplyKind.BUSY and "detail" in failure.reply.json():
                 failure.never_sent = True  # Hindsight itself turned it away.
             raise
 

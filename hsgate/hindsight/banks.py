@@ -6,21 +6,18 @@ from urllib.parse import urlencode
 
 from hsgate.clock import Clock
 from hsgate.errors import Refusal
+from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.bank_settings import UNREADABLE, BankSettings
 from hsgate.hindsight.client import Hindsight, KeyRefused, path_of
-from hsgate.hindsight.http import Refused, Reply, Unavailable
+from hsgate.hindsight.http import Refused, Reply, ReplyKind, Unavailable
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.reports import Status
 from hsgate.locks import Locks
-from hsgate.queue import rows
-from hsgate.queue.database import Database
 from hsgate.queue.model import Caller
 
 _FRESH_SECONDS = 30  # Also how long a revoked key may go on being acknowledged.
 _TIMEOUT_SECONDS = 2  # A client is waiting for its acknowledgement.
 _TIMEOUT_FOR_A_NEW_KEY = 10  # With no answer, that client gets no acknowledgement at all.
-_COOLDOWN_AFTER_SILENCE = 10  # Seconds for which retains then go on without asking.
-_COOLDOWN_AFTER_FAILURE = 0.5
 _MOST_REMEMBERED = 50_000
 
 
@@ -30,25 +27,21 @@ class Bank:
     """Its own, where it was called by an alias."""
     settings: BankSettings = UNREADABLE
     fresh_until: float = -inf
+    checked: bool = False
+    """Hindsight has given this id. Otherwise it is the name that the client used, and may be an alias."""
 
 
 class Banks:
-    def __init__(self, *, hindsight: Hindsight, keys: Keys, database: Database, clock: Clock) -> None:
+    def __init__(self, *, hindsight: Hindsight, keys: Keys, backoff: Backoff, clock: Clock) -> None:
         self._hindsight = hindsight
         self._keys = keys
-        self._database = database
+        self._backoff = backoff
         self._clock = clock
         self._known: dict[tuple[str, str], Bank] = {}
         self._created: dict[tuple[str, str], tuple[float, str | None]] = {}
-        self._unresolved: set[tuple[str, str]] = set()
-        """Names under which writes were accepted without Hindsight being asked. Any may be an alias."""
         self._asking = Locks(clock)
-        self._cooldown_until = -inf
         self.lock = Locks(clock)
         """By a bank's id. It keeps the drain and a client from changing that bank at the same time."""
-
-    async def load(self) -> None:
-        self._unresolved = {(who, name) for who, names in self._database.banks_with_writes.items() for name in names}
 
     def forget(self, name: str | None) -> None:
         """That bank, or any, may have changed or gone, so ask again at its next use."""
@@ -65,27 +58,19 @@ class Banks:
             return bank
         async with self._asking(key):
             accepted = self._keys.accepts(caller)
-            if not self._fresh(caller, name) and (not accepted or self._clock.seconds() >= self._cooldown_until):
+            if not self._fresh(caller, name) and (not accepted or self._may_ask()):
                 try:
                     timeout = _TIMEOUT_SECONDS if accepted else _TIMEOUT_FOR_A_NEW_KEY
                     return await self._ask(caller, name, timeout, create=create)
                 except Unavailable as failure:
-                    self._cool_down(failure)
+                    self._note_unanswered(failure)
             if not self._keys.accepts(caller):
                 raise Refusal(503, "Hindsight does not answer, and has not accepted this key before.", 30)
-            if key not in self._known:
-                self._unresolved.add(key)
             return self._known.get(key) or Bank(name)
 
-    async def ensure_bank_of_queued(self, caller: Caller, name: str) -> Bank:
-        """For writes that it is too late to refuse. They move to the bank's own id, if `name` is an alias."""
-        try:
-            bank = self._fresh(caller, name) or await self._ask(caller, name, None)
-        except Refused:  # The drain will be refused too, and set them aside.
-            return Bank(name)
-        # A write may have been on its way to disk when the id was learnt.
-        await self._move_writes(caller, name, bank.id)
-        return bank
+    async def ensure_bank_now(self, caller: Caller, name: str) -> Bank:
+        """For the drain: make the bank if need be, or fail."""
+        return self._fresh(caller, name) or await self._ask(caller, name, None)
 
     async def find(self, caller: Caller, name: str) -> Bank:
         """Without making it."""
@@ -93,19 +78,11 @@ class Banks:
             return bank
         reply = await self._call(caller, "GET", path_of(name, "config"), None)
         if reply.ok:
-            return await self._remember(caller, name, reply, BankSettings.of(reply.json()))
-        if reply.status == 403:  # A key may be allowed to retain, yet not to read the settings.
+            return self._remember(caller, name, reply, BankSettings.of(reply.json()))
+        if reply.kind is ReplyKind.FORBIDDEN:  # A key may be allowed to retain, yet not to read the settings.
             aliases = await self._call(caller, "GET", path_of(name, "aliases"), None, optional=True)
-            return await self._remember(caller, name, aliases, UNREADABLE)
+            return self._remember(caller, name, aliases, UNREADABLE)
         return Bank(name, BankSettings())
-
-    async def id_of(self, caller: Caller, name: str) -> str:
-        """The name under which the queue has the bank's writes."""
-        if self._unresolved:
-            await self.find(caller, name)  # A wrong key is refused here, and sets nothing off.
-            await self.resolve_queued()
-        queued = name in self._database.banks_with_writes.get(caller.id, ())
-        return name if queued else (await self.find(caller, name)).id
 
     async def created_at(self, caller: Caller, bank: str) -> str | None:
         """Empty if the caller has no such bank, and None if Hindsight does not say."""
@@ -120,43 +97,26 @@ class Banks:
 
     async def has_operation(self, caller: Caller, bank: str, operation: str) -> bool | None:
         """For a retain. None if Hindsight does not say in time."""
-        if self._clock.seconds() < self._cooldown_until:
+        if not self._may_ask():
             return None
         try:
             report = await self._hindsight.operation(caller, bank, operation, _TIMEOUT_SECONDS)
         except Unavailable as failure:
-            self._cool_down(failure)
+            self._note_unanswered(failure)
             return None
         except KeyRefused:
             return None
         return report.status is not Status.MISSING
 
-    async def resolve_queued(self) -> None:
-        """Make the banks of writes that were accepted while Hindsight was away, and learn their own ids."""
-        for caller_id, name in list(self._unresolved):
-            async with self.lock(name):
-                if (caller_id, name) not in self._unresolved:
-                    continue
-                writers = self._database.writers.get(name, set())  # Callers may have been merged since.
-                for writer in [caller_id] if caller_id in writers else list(writers):
-                    if caller := await self._database.read(rows.credentials, name, writer):
-                        await self._resolve(caller, name)
-                self._unresolved.discard((caller_id, name))
-
-    async def _resolve(self, caller: Caller, name: str) -> None:
-        try:
-            await self.ensure_bank_of_queued(caller, name)
-        except Unavailable as failure:
-            if not (failure.reply and failure.reply.status == 500):  # One bad name must not fail every request.
-                raise
-
     def _fresh(self, caller: Caller, name: str) -> Bank | None:
         bank = self._known.get((caller.id, name))
         return bank if bank and self._clock.seconds() < bank.fresh_until and self._keys.accepts(caller) else None
 
-    def _cool_down(self, failure: Unavailable) -> None:
-        seconds = _COOLDOWN_AFTER_SILENCE if failure.timed_out else _COOLDOWN_AFTER_FAILURE
-        self._cooldown_until = self._clock.seconds() + seconds
+    def _may_ask(self) -> bool:
+        return self._backoff.allows_questions(self._clock.seconds())
+
+    def _note_unanswered(self, failure: Unavailable) -> None:
+        self._backoff.note_unanswered_question(self._clock.seconds(), timed_out=failure.timed_out)
 
     async def _ask(self, caller: Caller, name: str, timeout: float | None, *, create: bool = True) -> Bank:
         config = await self._call(caller, "GET", path_of(name, "config"), timeout)
@@ -165,13 +125,14 @@ class Banks:
         named = config
         if not config.ok or (caller.id, name) not in self._known:
             named = await self._call(caller, "PUT", path_of(name), timeout, b"{}")  # It leaves a bank that exists.
-            if not (named.ok or named.status == 403):  # A key may be allowed to retain, yet not to manage the bank.
+            # A key may be allowed to retain, yet not to manage the bank.
+            if named.kind not in (ReplyKind.OK, ReplyKind.FORBIDDEN):
                 raise Unavailable(f"HTTP {named.status}", reply=named)
             if config.absent:
                 config = await self._call(caller, "GET", path_of(name, "config"), timeout)
         # Before 1.0, the route can be switched off. Banks then have no settings of their own.
         settings = BankSettings.of(config.json()) if config.allowed else UNREADABLE
-        return await self._remember(caller, name, config if config.ok else named, settings)
+        return self._remember(caller, name, config if config.ok else named, settings)
 
     async def _call(
         self,
@@ -185,22 +146,17 @@ class Banks:
     ) -> Reply:
         """An `optional` route is one that older releases lack."""
         reply = await self._hindsight.call_as(caller, method, path, body, timeout)
-        if reply.status in (400, 401):
+        if reply.kind in (ReplyKind.REJECTED, ReplyKind.BAD_KEY):
             raise Refused(reply)
-        if not (reply.allowed or reply.status == 403 or (optional and reply.status == 404)):
+        if not (reply.allowed or reply.refuses_key or (optional and reply.kind is ReplyKind.FOREIGN)):
             raise Unavailable(f"HTTP {reply.status}", reply=reply, retry_after=reply.retry_after(self._clock.wall()))
-        if reply.status == 403:  # Hindsight knows the key, or it would have said 401.
-            self._keys.note(caller, 200)
+        if reply.kind is ReplyKind.FORBIDDEN:
+            self._keys.note(caller, ReplyKind.OK)
         return reply
 
-    async def _remember(self, caller: Caller, name: str, reply: Reply, settings: BankSettings) -> Bank:
-        bank = Bank(str(reply.json().get("bank_id", name)), settings, self._clock.seconds() + _FRESH_SECONDS)
-        await self._move_writes(caller, name, bank.id)
+    def _remember(self, caller: Caller, name: str, reply: Reply, settings: BankSettings) -> Bank:
+        bank = Bank(str(reply.json().get("bank_id", name)), settings, self._clock.seconds() + _FRESH_SECONDS, True)
         if len(self._known) >= _MOST_REMEMBERED:
             self._known.clear()
         self._known[caller.id, name] = self._known[caller.id, bank.id] = bank
         return bank
-
-    async def _move_writes(self, caller: Caller, name: str, bank: str) -> None:
-        if bank != name and name in self._database.banks_with_writes.get(caller.id, ()):
-            await self._database.write(rows.rename_bank, name, bank, caller.id)

@@ -1,9 +1,28 @@
-"""Where Hindsight's releases differ."""
+"""What the gate can learn of a Hindsight: how it is, and where its release differs from others."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
 
 from hsgate.queue.model import Json
+
+
+class Condition(StrEnum):
+    UP = auto()
+    UNREACHABLE = auto()
+    NOT_HINDSIGHT = auto()
+    UNHEALTHY = auto()
+    """It runs, but says that it cannot work, or answers only what needs no database."""
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    condition: Condition
+    cause: str | None = None
+    needs_key: bool | None = None
+    """None if that was not asked, or not answered."""
+    version: bytes | None = field(default=None, repr=False)
+    """Its answer to `/version`, if that was Hindsight's."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from twisted.web.iweb import IBodyProducer
 
 from hsgate.clock import Clock
 from hsgate.hindsight.bank_settings import BankSettings
-from hsgate.hindsight.http import VIA, HttpClient, Refused, Reply, Unavailable
+from hsgate.hindsight.http import VIA, HttpClient, Refused, Reply, ReplyKind, Unavailable
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.multipart import MultipartBody
 from hsgate.hindsight.reports import Report, Status, read_status
@@ -69,7 +69,7 @@ class Hindsight:
         reply = await self.call(
             method, path, [*caller.headers, *([_JSON] if isinstance(body, bytes) else []), *headers], body, timeout
         )
-        self.keys.note(caller, reply.status)
+        self.keys.note(caller, reply.kind)
         return reply
 
     async def submit(self, operation: Operation, body: bytes, accepted: Status, timeout: float | None = None) -> Report:
@@ -77,7 +77,7 @@ class Hindsight:
         caller, trace = operation.caller, [("traceparent", operation.traceparent)] if operation.traceparent else []
         path = path_of(operation.bank, "memories")
         reply = await self.call_as(caller, "POST", path, body, timeout, *trace)
-        if reply.status in (400, 409, 413, 415, 422):
+        if reply.kind in (ReplyKind.REJECTED, ReplyKind.CONFLICT):
             return Report(Status.REFUSED, error_of(reply))
         self._checked(caller, reply)
         return Report(accepted, submitted_bytes=len(body))
@@ -88,7 +88,7 @@ class Hindsight:
         reply = await self.call_as(
             operation.caller, "POST", path, form, timeout, ("content-type", form.content_type), *trace
         )
-        if reply.absent or reply.status in (400, 413, 422):
+        if reply.kind in (ReplyKind.ABSENT, ReplyKind.REJECTED):
             return Report(Status.REFUSED, error_of(reply))
         (name,) = self._checked(operation.caller, reply).json()["operation_ids"]
         return Report(Status.RUNNING, carrier=name, submitted_bytes=form.length)
@@ -124,9 +124,10 @@ class Hindsight:
 
     async def _change_operation(self, caller: Caller, path: str) -> bool:
         reply = await self.call_as(caller, "DELETE", path)
-        if not (reply.absent or reply.status in (403, 409)):  # A key that may not do this may not retry one either.
+        # A key that may not do this may not retry one either.
+        if reply.kind not in (ReplyKind.ABSENT, ReplyKind.FORBIDDEN, ReplyKind.CONFLICT):
             self._checked(caller, reply)
-        return reply.status != 409
+        return reply.kind is not ReplyKind.CONFLICT
 
     async def documents_made_by(self, caller: Caller, bank: str, report: Report) -> list[str]:
         names: list[str] = []
@@ -156,8 +157,9 @@ class Hindsight:
 
     async def document_of_fact(self, caller: Caller, bank: str, fact: str) -> str | None:
         reply = await self.call_as(caller, "GET", path_of(bank, "memories", fact))
-        refused = 400 <= reply.status < 500  # The client's own request will be told why.
-        return None if refused else self._checked(caller, reply).json().get("document_id")
+        if not (reply.ok or reply.unavailable):  # The client's own request will be told why.
+            return None
+        return self._checked(caller, reply).json().get("document_id")
 
     async def delete_document(self, caller: Caller, bank: str, document: str) -> None:
         reply = await self.call_as(caller, "DELETE", path_of(bank, "documents", document))
@@ -183,7 +185,7 @@ class Hindsight:
     async def needs_consolidating(self, caller: Caller, bank: str) -> bool:
         """Where the bank's settings cannot be read, it is taken to need it: with nothing to do, that costs nothing."""
         reply = await self.call_as(caller, "GET", path_of(bank, "config"))
-        if reply.status in (403, 404):
+        if reply.kind in (ReplyKind.FORBIDDEN, ReplyKind.ABSENT, ReplyKind.FOREIGN):
             return "not found" not in str(reply.json().get("detail"))
         settings = BankSettings.of(self._checked(caller, reply).json())
         return settings.keeps_observations and not settings.consolidates_by_itself
@@ -217,7 +219,7 @@ class Hindsight:
         raise Unavailable("a reply that is not Hindsight's", reply=reply)
 
     def _checked(self, caller: Caller, reply: Reply) -> Reply:
-        if reply.status in (401, 403):
+        if reply.refuses_key:
             raise KeyRefused(caller, reply)
         if not reply.ok:
             raise Unavailable(f"HTTP {reply.status}", reply=reply, retry_after=reply.retry_after(self.clock.wall()))

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum, auto
 from urllib.parse import urlsplit
 
 import treq
@@ -25,6 +25,55 @@ _ANY_ORIGIN = "http://origin"
 Forward = Callable[[], Awaitable[Json | None]]
 
 
+class ReplyKind(Enum):
+    OK = auto()
+    ABSENT = auto()
+    """Hindsight let the caller ask, and has no such thing."""
+    BAD_KEY = auto()
+    FORBIDDEN = auto()
+    """Hindsight knows the key, but it may not do this."""
+    REJECTED = auto()
+    """The request itself is at fault, and nothing was done."""
+    CONFLICT = auto()
+    BUSY = auto()
+    """Try later. It says nothing about the request."""
+    NO_BACKEND = auto()
+    """A proxy has lost Hindsight, perhaps after passing the request on."""
+    FAILED = auto()
+    """Hindsight has failed, perhaps because of this request."""
+    LOOP = auto()
+    FOREIGN = auto()
+    """Hindsight would not say this: an unknown route's 404, a redirect, a proxy's own refusal."""
+
+
+_KINDS = {
+    **dict.fromkeys((400, 413, 415, 422), ReplyKind.REJECTED),
+    **dict.fromkeys((429, 503), ReplyKind.BUSY),
+    **dict.fromkeys((502, 504), ReplyKind.NO_BACKEND),
+    401: ReplyKind.BAD_KEY,
+    403: ReplyKind.FORBIDDEN,
+    409: ReplyKind.CONFLICT,
+    LOOP_DETECTED: ReplyKind.LOOP,
+}
+
+
+def classify(status: int, body: bytes = b"") -> ReplyKind:
+    """The one place that says what a status from Hindsight's address means."""
+    if 200 <= status < 300:
+        return ReplyKind.OK
+    if status == 404 and _object_in(body).get("detail", "Not Found") != "Not Found":
+        return ReplyKind.ABSENT
+    return _KINDS.get(status, ReplyKind.FAILED if status >= 500 else ReplyKind.FOREIGN)
+
+
+def _object_in(body: bytes) -> Json:
+    try:
+        value = json.loads(body)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
 @dataclass(frozen=True, slots=True)
 class Reply:
     status: int
@@ -32,31 +81,34 @@ class Reply:
     headers: Headers = field(default_factory=Headers, repr=False)
 
     @property
-    def ok(self) -> bool:
-        return 200 <= self.status < 300
+    def kind(self) -> ReplyKind:
+        return classify(self.status, self.body)
 
-    def json(self) -> dict[str, Any]:
-        """The body if it is a JSON object. A proxy's error page gives an empty one."""
-        try:
-            value = json.loads(self.body)
-        except ValueError:
-            return {}
-        return value if isinstance(value, dict) else {}
+    @property
+    def ok(self) -> bool:
+        return self.kind is ReplyKind.OK
 
     @property
     def absent(self) -> bool:
-        """Hindsight's own 404, as opposed to that for an unknown route, or from a proxy with nothing behind it."""
-        return self.status == 404 and self.json().get("detail", "Not Found") != "Not Found"
+        return self.kind is ReplyKind.ABSENT
 
     @property
     def allowed(self) -> bool:
         """Hindsight let the caller ask, whether or not it had the thing."""
-        return self.ok or self.absent
+        return self.kind in (ReplyKind.OK, ReplyKind.ABSENT)
+
+    @property
+    def refuses_key(self) -> bool:
+        return self.kind in (ReplyKind.BAD_KEY, ReplyKind.FORBIDDEN)
 
     @property
     def unavailable(self) -> bool:
-        """The server has failed or is busy, which says nothing about the request."""
-        return self.status >= 500 or self.status == 429
+        """The server did not get as far as judging the request."""
+        return self.kind in (ReplyKind.BUSY, ReplyKind.NO_BACKEND, ReplyKind.FAILED, ReplyKind.LOOP)
+
+    def json(self) -> Json:
+        """The body if it is a JSON object. A proxy's error page gives an empty one."""
+        return _object_in(self.body)
 
     def retry_after(self, now: float) -> float | None:
         (value, *_) = self.headers.getRawHeaders(b"retry-after", [b""])
@@ -92,6 +144,10 @@ class Unavailable(Exception):
         self.retry_after = retry_after
         self.never_sent = never_sent
         self.timed_out = timed_out
+
+
+class ModelUnavailable(Unavailable):
+    """Hindsight answers, but its models do not."""
 
 
 class HttpClient:

@@ -6,6 +6,7 @@ from sqlite3 import Connection
 from twisted.internet.defer import Deferred
 
 from hsgate.errors import StoreUnavailable
+from hsgate.hindsight.http import ReplyKind
 from hsgate.queue import meta
 from hsgate.queue.database import Database
 from hsgate.queue.model import Caller
@@ -33,13 +34,13 @@ class Keys:
         """Those of a caller that has been seen since the start. They are kept in memory alone."""
         return self._seen.get(caller_id)
 
-    def note(self, caller: Caller, status: int) -> None:
+    def note(self, caller: Caller, kind: ReplyKind) -> None:
         """Learn from Hindsight's answer to a request inside a bank."""
-        if status == 401:
+        if kind is ReplyKind.BAD_KEY:
             self._seen.pop(caller.id, None)
             self.set_needed(True)
             self._set_accepted(caller, False)
-        elif 200 <= status < 300:
+        elif kind is ReplyKind.OK:
             if caller.id not in self._seen and len(self._seen) >= _MOST_IN_MEMORY:
                 del self._seen[next(iter(self._seen))]
             self._seen[caller.id] = caller

@@ -1,114 +1,124 @@
-"""Whether Hindsight answers at its address and needs a key, and its last good answer to `/version`.
-
-Clients turn features off when that route fails.
-"""
+"""What the running gate knows of the server behind it: the probe's last observation, and what follows from that."""
 
 import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from math import inf
 from urllib.parse import quote, unquote, urlsplit
 
-from twisted.internet.defer import CancelledError, Deferred, succeed
+from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.task import deferLater
 
+from hsgate.clock import Clock
 from hsgate.errors import StoreUnavailable
-from hsgate.hindsight import probe
-from hsgate.hindsight.capabilities import Release
-from hsgate.hindsight.client import Hindsight
-from hsgate.hindsight.http import LOOP_DETECTED, Reply, Unavailable
-from hsgate.hindsight.probe import is_healthy, started_at
+from hsgate.hindsight.backoff import Backoff
+from hsgate.hindsight.capabilities import Condition, Observation, Release
+from hsgate.hindsight.http import Reply, Unavailable
+from hsgate.hindsight.keys import Keys
+from hsgate.hindsight.probe import Probe, is_version
 from hsgate.queue import meta, rows
 from hsgate.queue.database import Database
 from hsgate.queue.model import ANYONE
 from hsgate.telemetry import logs
 
-_CHECKS_BETWEEN_REFUSALS = 20
-_MOST_BASE_PATHS = 8
-_HEALTH_SECONDS, _HEALTH_TIMEOUT_SECONDS, _WAIT_FOR_HEALTH = 3, 10, 1
+OBSERVE_EVERY_SECONDS = 30
+_IDENTIFY_WITH_KEYS_SECONDS = 600  # Each try is then a 401, which a firewall may count.
+_FRESH_FOR_STATUS_SECONDS, _STATUS_WAITS_SECONDS = 3, 1
 _START_REMEMBERED_SECONDS = 10
-_TIMEOUT_SECONDS = 2  # Clients give up soon, and the last answer is nearly as good as a new one.
+_BRIEF_TIMEOUT_SECONDS = 2  # Somebody is waiting.
+_MOST_BASE_PATHS = 8
 
 
-class ServerInfo:
-    def __init__(self, hindsight: Hindsight, database: Database, *, one_caller: bool) -> None:
-        """`one_caller` says that no identity header tells callers apart."""
-        self._hindsight = hindsight
-        self._database = database
-        self._one_caller = one_caller
-        self._base_paths = {"", unquote(urlsplit(hindsight.base_url).path)}
-        self._checks = 0
-        self._started_at = self._started_asked = -inf
-        self.last_good: bytes | None = None
-        self.release = Release()
-        self.wrong_server: str | None = None
-        """Why what answers at Hindsight's address is taken for something else."""
-        self.healthy = True
-        self._answers: bool | None = None
-        self._health_asked = -inf
+@dataclass(kw_only=True)
+class Monitor:
+    probe: Probe
+    keys: Keys
+    backoff: Backoff
+    database: Database
+    clock: Clock
+    one_caller: bool
+    """No identity header tells callers apart."""
+    observation: Observation | None = None
+    release: Release = field(default_factory=Release)
+    last_version: bytes | None = None
+    """Its last good answer to `/version`. Clients turn features off when that route fails."""
+    _base_paths: set[str] = field(default_factory=set)
+    _observed_at: float = -inf
+    _identified_at: float = -inf
+    _started_at: float = -inf
+    _start_asked_at: float = -inf
 
     @property
     def reachable(self) -> bool | None:
-        return False if self.wrong_server else self._answers
+        return self.observation.condition in (Condition.UP, Condition.UNHEALTHY) if self.observation else None
 
     async def load(self) -> None:
-        self._base_paths.update(await self._database.read(meta.get, "base_paths", []))
-        if text := await self._database.read(meta.get, "version"):
-            self.last_good, self.release = text.encode(), Release.of(json.loads(text))
+        saved_paths = await self.database.read(meta.get, "base_paths", [])
+        self._base_paths = {"", unquote(urlsplit(self.probe.url).path), *saved_paths}
+        if text := await self.database.read(meta.get, "version"):
+            self.last_version, self.release = text.encode(), Release.of(json.loads(text))
         # At the first start. A request that came before the answer would be taken for a caller of its own.
         await self.needs_key()
 
-    async def ask(self, path: str = "/version", headers: Sequence[tuple[str, str]] = ()) -> Reply:
-        try:
-            reply = await self._hindsight.call(
-                "GET", path, headers, timeout=_TIMEOUT_SECONDS if self.last_good else None
-            )
-        except Unavailable as failure:
-            self.wrong_server = None
-            self._note(False, failure.cause)
-            raise
-        self._note(reply.status < 500, f"HTTP {reply.status}")
-        if reply.ok and reply.body != self.last_good and "api_version" in reply.json():
-            self.last_good, self.release = reply.body, Release.of(reply.json())
-            with suppress(StoreUnavailable):
-                await self._database.write(meta.put, "version", reply.body.decode())
-        return reply
+    async def observe(self) -> Condition:
+        now = self._observed_at = self.clock.seconds()
+        before = self.observation.condition if self.observation else None
+        interval = _IDENTIFY_WITH_KEYS_SECONDS if self.keys.needed else OBSERVE_EVERY_SECONDS - 1
+        identify = before is not Condition.UP or now >= self._identified_at + interval
+        if identify:
+            self._identified_at = now
+        found = self.observation = await self.probe.observe(identify=identify)
 
-    async def refresh_health(self) -> None:
-        """`/version` answers even when Hindsight's database is down. This waits only briefly for `/health`."""
-        clock = self._hindsight.clock
-        if clock.seconds() >= self._health_asked + _HEALTH_SECONDS:
-            self._health_asked = clock.seconds()
-            pause: Deferred[None] = deferLater(clock, _WAIT_FOR_HEALTH)
-            Deferred.fromCoroutine(self._ask_health()).addBoth(lambda _: pause.cancel())
+        if found.condition is not before:
+            _log(found)
+        if found.condition is Condition.UP and before not in (None, Condition.UP):
+            self.backoff.note_success()
+        elif found.condition is Condition.UP:
+            self.backoff.note_healthy(now)
+        if found.version and found.condition is not Condition.NOT_HINDSIGHT:
+            await self._remember(found.version)
+        await self._learn_of_keys(found)
+        return found.condition
+
+    async def observe_briefly(self) -> None:
+        """For status, which goes by the last observation if a new one takes long."""
+        if self.clock.seconds() >= self._observed_at + _FRESH_FOR_STATUS_SECONDS:
+            pause: Deferred[None] = deferLater(self.clock, _STATUS_WAITS_SECONDS)
+            Deferred.fromCoroutine(self.observe()).addBoth(lambda _: pause.cancel())
             with suppress(CancelledError):
                 await pause
 
-    async def _ask_health(self) -> None:
+    async def needs_key(self) -> bool:
+        if self.keys.needed is None:
+            with suppress(Unavailable):
+                await self._learn_of_keys(await self.probe.identify(_BRIEF_TIMEOUT_SECONDS))
+        return bool(self.keys.needed)
+
+    async def ask_version(self, path: str, headers: Sequence[tuple[str, str]]) -> Reply | None:
+        """For a client. None if Hindsight fails, and `last_version` is to stand in."""
         try:
-            reply = await self._hindsight.call("GET", "/health", timeout=_HEALTH_TIMEOUT_SECONDS)
-        except Unavailable as failure:
-            self.healthy = not failure.timed_out
-            if not failure.timed_out:
-                self._note(False, failure.cause)
-        else:
-            self.healthy = is_healthy(reply)
-            self._note(reply.status < 500 or not self.healthy, f"HTTP {reply.status}")
-            if self.wrong_server:
-                with suppress(Unavailable, StoreUnavailable):
-                    await self._try_without_a_key()
+            if self.last_version is None:
+                reply = await self.probe.get(path, headers)
+            else:
+                reply = await self.probe.get(path, headers, _BRIEF_TIMEOUT_SECONDS)
+        except Unavailable:
+            if self.last_version is None:
+                raise
+            return None
+        if is_version(reply):
+            await self._remember(reply.body)
+        return None if reply.unavailable and self.last_version else reply
 
     async def has_restarted_since(self, moment: float | None) -> bool:
         """`moment` is by Hindsight's clock. False where its metrics do not say."""
-        now = self._hindsight.clock.seconds()
         if moment is None:
             return False
-        if now >= self._started_asked + _START_REMEMBERED_SECONDS:
-            self._started_asked = now
+        if self.clock.seconds() >= self._start_asked_at + _START_REMEMBERED_SECONDS:
+            self._start_asked_at = self.clock.seconds()
             with suppress(Unavailable):
-                metrics = await self._hindsight.call("GET", "/metrics", timeout=_TIMEOUT_SECONDS)
-                self._started_at = started_at(metrics) or self._started_at
+                self._started_at = await self.probe.started_at(_BRIEF_TIMEOUT_SECONDS) or self._started_at
         return moment < self._started_at
 
     def is_base_path(self, prefix: str) -> bool:
@@ -118,55 +128,32 @@ class ServerInfo:
         """With `HINDSIGHT_API_BASE_PATH`, Hindsight answers both with that path and without it."""
         if not re.fullmatch(r"(/[\w-][\w.-]*){1,8}", prefix) or len(self._base_paths) > _MOST_BASE_PATHS:
             return False
-        version = await self._hindsight.call("GET", f"{quote(prefix)}/version")
-        if "api_version" not in version.json():
-            return False
-        reply = await self._hindsight.call("GET", quote(prefix) + probe.NO_SUCH_OPERATION)
-        if await probe.wrong_server(reply, lambda: succeed(version)):
+        there = replace(self.probe, url=self.probe.url + quote(prefix))
+        if not is_version(await there.get("/version")) or (await there.identify()).condition is not Condition.UP:
             return False
         self._base_paths.add(prefix)
-        await self._database.write(meta.put, "base_paths", sorted(self._base_paths))
+        await self.database.write(meta.put, "base_paths", sorted(self._base_paths))
         return True
 
-    async def check(self) -> bool:
-        was_reachable = self.reachable
-        if (status := (await self.ask()).status) >= 500 and status != LOOP_DETECTED:
-            self.wrong_server = None
-            return False
-        # Where keys are needed each try is a 401, which a firewall may count, so it is made seldom.
-        self._checks += 1
-        if not (self._hindsight.keys.needed and was_reachable and self._checks % _CHECKS_BETWEEN_REFUSALS):
-            await self._try_without_a_key()
-        return bool(self.reachable)
+    async def _remember(self, version: bytes) -> None:
+        if version != self.last_version:
+            self.last_version, self.release = version, Release.of(json.loads(version))
+            with suppress(StoreUnavailable):
+                await self.database.write(meta.put, "version", version.decode())
 
-    async def needs_key(self) -> bool:
-        if self._hindsight.keys.needed is None:
-            with suppress(Unavailable):
-                await self._try_without_a_key()
-        return bool(self._hindsight.keys.needed)
+    async def _learn_of_keys(self, found: Observation) -> None:
+        if found.needs_key is None:
+            return
+        told_apart = self.keys.needed is not False or set(self.database.banks_with_writes) - {ANYONE}
+        if not found.needs_key and self.one_caller and told_apart:
+            await self.database.write(rows.merge_callers)
+        self.keys.set_needed(found.needs_key)
 
-    async def _try_without_a_key(self) -> None:
-        """And with a made-up one: a server that takes no key but refuses a wrong one still tells callers apart."""
-        keys = self._hindsight.keys
-        for headers in ([], [("authorization", "Bearer hsgate-asks-whether-keys-are-checked")]):
-            reply = await self._hindsight.call("GET", probe.NO_SUCH_OPERATION, headers, timeout=_TIMEOUT_SECONDS)
-            if await self._is_wrong_server(reply):
-                return
-            if not reply.allowed:
-                keys.set_needed(reply.status in (401, 403) or keys.needed)
-                return
-        if self._one_caller and (keys.needed is not False or set(self._database.banks_with_writes) - {ANYONE}):
-            await self._database.write(rows.merge_callers)
-        keys.set_needed(False)
 
-    async def _is_wrong_server(self, reply: Reply) -> bool:
-        cause = await probe.wrong_server(reply, self.ask)
-        if cause != self.wrong_server:
-            logs.warn("not_hindsight", cause=cause) if cause else logs.info("hindsight_up")
-        self.wrong_server = cause
-        return bool(cause)
-
-    def _note(self, answers: bool, cause: str) -> None:
-        if answers != self._answers and not self.wrong_server:
-            logs.info("hindsight_up") if answers else logs.warn("hindsight_down", cause=cause)
-        self._answers = answers
+def _log(found: Observation) -> None:
+    if found.condition is Condition.UP:
+        logs.info("hindsight_up")
+    else:
+        logs.warn(
+            "not_hindsight" if found.condition is Condition.NOT_HINDSIGHT else "hindsight_down", cause=found.cause
+        )

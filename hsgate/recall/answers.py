@@ -16,6 +16,7 @@ from hsgate.bank.documents import Documents
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.errors import Refusal, StoreUnavailable
+from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import BankSettings
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
@@ -57,6 +58,7 @@ class _Found:
 class Recall:
     database: Database
     hindsight: Hindsight
+    aliases: Aliases
     banks: Banks
     documents: Documents
     search: Search
@@ -114,7 +116,7 @@ class Recall:
         """None unless the caller has writes queued there."""
         if not self.may_find(caller):
             return None
-        bank = await self.banks.id_of(caller, name)
+        bank = await self.aliases.id_of(caller, name)
         if bank not in self.database.banks_with_writes.get(caller.id, ()):
             return None
         return _Bank(bank, (await self.banks.find(caller, bank)).settings)

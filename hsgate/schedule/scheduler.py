@@ -10,6 +10,7 @@ from hsgate.clock import Clock
 from hsgate.config.settings import Settings, Signal
 from hsgate.gpu import signals
 from hsgate.gpu.activity import FREE_GPU, Gpu, Traffic
+from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.http import HttpClient
 from hsgate.queue import meta
 from hsgate.queue.database import Database
@@ -21,15 +22,12 @@ from hsgate.schedule.policy import Demand, Go, Job, Situation, Trigger, Wait, Wo
 from hsgate.schedule.windows import Schedule
 from hsgate.telemetry import logs
 
-_OUTAGES_THAT_END_A_FLUSH = 6  # Or it would start again by itself, in the middle of some later day.
 _SLOW_READ_SECONDS = 60
 
 
 class Pace(Protocol):
     """What the drain's recent operations mean for its next."""
 
-    @property
-    def outage_until(self) -> float: ...
     @property
     def cooldown_until(self) -> float: ...
     @property
@@ -42,6 +40,7 @@ class Pace(Protocol):
 class Scheduler:
     database: Database
     controls: Controls
+    backoff: Backoff
     http: HttpClient
     settings: Callable[[], Settings]
     clock: Clock
@@ -94,7 +93,7 @@ class Scheduler:
             drain=self.settings().drain,
             paused_until=self.controls.paused_until,
             flushes=self.controls.flushes,
-            outage_until=pace.outage_until,
+            outage_until=self.backoff.until,
             cooldown_until=pace.cooldown_until,
             last_ended=pace.last_ended,
             last_started=pace.last_started,
@@ -145,10 +144,6 @@ class Scheduler:
         """What `next` would choose from."""
         arguments = (situation.now, situation.flushes, list(self._demands), situation.turns)
         return (await self.database.read(backlog.candidates, *arguments)).documents
-
-    async def note_outages(self, count: int) -> None:
-        if count >= _OUTAGES_THAT_END_A_FLUSH:
-            await self.controls.end_flushes(self.controls.flushes)
 
     def still_allows(self, job: Job) -> bool:
         if policy.is_flushing(job.work, self.controls.flushes):

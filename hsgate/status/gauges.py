@@ -7,7 +7,7 @@ from hsgate.config.settings import Settings, Signal
 from hsgate.drain.loop import Drain
 from hsgate.drain.stuck import Stuck
 from hsgate.gpu.signals import Reading
-from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.monitor import Monitor
 from hsgate.queue import meta
 from hsgate.queue.database import Database
 from hsgate.schedule.policy import WaitReason
@@ -22,7 +22,7 @@ class Gauges:
     drain: Drain
     status: Status
     stuck: Stuck
-    server: ServerInfo
+    monitor: Monitor
     settings: Callable[[], Settings]
 
     async def read(self) -> list[Gauge]:
@@ -56,7 +56,7 @@ class Gauges:
             "hindsight_gate_stuck": ("Operations and follow-on work that are stuck.", len(await self.stuck.report())),
             "hindsight_gate_paused": ("Whether the drain is paused.", self.drain.scheduler.controls.paused),
             "hindsight_gate_in_window": ("Whether a window is open.", schedule.current(now) is not None),
-            "hindsight_gate_upstream_up": ("Whether Hindsight answered when last asked.", self.server.reachable),
+            "hindsight_gate_upstream_up": ("Whether Hindsight answered when last asked.", self.monitor.reachable),
         }
         waiting = {reason.value: bool(wait and wait.reason is reason) for reason in WaitReason}
         up = {label: not reading.error for label, reading in busy_signals.items()}

@@ -11,7 +11,7 @@ from hsgate.drain.history import Period
 from hsgate.drain.loop import Drain
 from hsgate.drain.machine import AwaitingFollowOn
 from hsgate.drain.stuck import Stuck
-from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.monitor import Monitor
 from hsgate.queue.database import Database
 from hsgate.queue.model import Json
 from hsgate.recall.search import Search
@@ -59,7 +59,7 @@ class Status:
     drain: Drain
     scheduler: Scheduler
     stuck: Stuck
-    server: ServerInfo
+    monitor: Monitor
     refusals: Refusals
     unpaced: Unpaced
     search: Search
@@ -67,7 +67,7 @@ class Status:
 
     async def report(self, *, with_names: bool) -> Json:
         """Without names, it holds nothing that says whose memories are queued."""
-        await self.server.refresh_health()
+        await self.monitor.observe_briefly()
         counts, savings, periods = await self.database.read(
             lambda db: (queries.counts(db), queries.savings(db), history.periods(db, 1))
         )
@@ -85,7 +85,7 @@ class Status:
             "until": stamp(wait.until if wait else None),
             "paused": self.scheduler.controls.paused,
             "flushing": bool(situation.flushes),
-            "hindsight_reachable": self.server.reachable,
+            "hindsight_reachable": self.monitor.reachable,
             **self._times(situation, prospect),
             "counts": {key: getattr(counts, key) for key in _COUNTS_SHOWN} | {"bytes": counts.size},
             "oldest_write_at": stamp(counts.oldest_at),
@@ -175,10 +175,9 @@ class Status:
         signals = self.scheduler.readings([*settings.busy, *settings.window_signals])
         symptoms = verdict.Symptoms(
             full=not await self.database.can_accept(),
-            wrong_server=self.server.wrong_server,
-            unreachable=self.server.reachable is False,
-            unhealthy=not self.server.healthy,
-            outage=bool(self.drain.machine.outages and (counts.writes or counts.consolidations)),
+            hindsight=self.monitor.observation,
+            crashed=bool(self.drain.crashes and (counts.writes or counts.consolidations)),
+            outage=bool(self.drain.backoff.failures and (counts.writes or counts.consolidations)),
             failed_flush=last.failure() if last and counts.writes else None,
             refusals=self.refusals.recent(),
             stuck=stuck,

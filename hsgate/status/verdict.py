@@ -6,6 +6,7 @@ No sentence here names a bank or a document, since it is also shown without the 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from hsgate.hindsight.capabilities import Condition, Observation
 from hsgate.prose import count
 
 REFUSALS_SHOWN_SECONDS = 900
@@ -29,10 +30,8 @@ HEALTHY = Problem("healthy", "Healthy.")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Symptoms:
     full: bool = False
-    wrong_server: str | None = None
-    """Why what answers is taken for something other than Hindsight."""
-    unreachable: bool = False
-    unhealthy: bool = False
+    hindsight: Observation | None = None
+    crashed: bool = False
     outage: bool = False
     failed_flush: str | None = None
     """What did not go, and why."""
@@ -49,17 +48,21 @@ def problems(seen: Symptoms) -> Iterator[Problem]:
     if seen.full:
         advice = "Flush, free some disk, or raise `limits.queue_bytes`."
         yield Problem("full", "The queue or its disk is full, so clients' retains are being refused.", advice)
-    if seen.wrong_server:
-        text = f"What answers at Hindsight's address is not Hindsight: {seen.wrong_server}.{queued}"
+    if seen.crashed:
+        text = f"hsgate has failed in its own code while draining.{queued}"
+        yield Problem("gate_error", text, "Its log says where, under `drain_error`. Please report that line.")
+    condition = seen.hindsight.condition if seen.hindsight else Condition.UP
+    if seen.hindsight and condition is Condition.NOT_HINDSIGHT:
+        text = f"What answers at Hindsight's address is not Hindsight: {seen.hindsight.cause}.{queued}"
         yield Problem("not_hindsight", text, "See `hsgate check`, correct the address, and restart the gate.")
-    elif seen.unreachable:
+    elif condition is Condition.UNREACHABLE:
         advice = "Start it. `hsgate check` shows where the gate looks for it."
         yield Problem("unreachable", f"Hindsight does not answer.{queued}", advice)
-    elif seen.unhealthy:
+    elif condition is Condition.UNHEALTHY:
         yield Problem("unhealthy", f"Hindsight says that it is unhealthy.{queued}", "Check its database and its log.")
     if seen.failed_flush:
         yield Problem("failed_flush", seen.failed_flush, "Mend the cause, then flush again.")
-    if seen.outage and not (seen.unreachable or seen.unhealthy):
+    if seen.outage and condition is Condition.UP:
         text = "Hindsight or its model fails when it is sent work. No write spends an attempt on that."
         yield Problem("outage", text, "Check the model server and Hindsight's log.")
     if seen.refusals and not seen.full:

@@ -10,8 +10,8 @@ from twisted.web.http_headers import Headers
 
 from hsgate.bank.memory import Memory
 from hsgate.bank.retain import Body
-from hsgate.hindsight.http import Forward, Reply, Unavailable
-from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.http import Forward, Reply
+from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.routes import Action
 from hsgate.locks import Offload
 from hsgate.queue.model import Caller, Json
@@ -33,7 +33,7 @@ class Rest:
 
     memory: Memory
     recall: Recall
-    server: ServerInfo
+    monitor: Monitor
     offload: Offload
 
     @cached_property
@@ -194,13 +194,7 @@ class Rest:
         return call.answer(await self.memory.operations.stats(call.caller, call.bank, call))
 
     async def _version(self, call: Call) -> Reply:
-        try:
-            reply = await self.server.ask(call.request.target.template, headers_to_ask_with(call.request))
-        except Unavailable:
-            if self.server.last_good is None:
-                raise
-        else:
-            if reply.status < 500 or self.server.last_good is None:
-                return reply
+        if reply := await self.monitor.ask_version(call.request.target.template, headers_to_ask_with(call.request)):
+            return reply
         headers = Headers({"content-type": ["application/json"], "x-hindsight-gate": ["remembered"]})
-        return Reply(200, self.server.last_good, headers)
+        return Reply(200, self.monitor.last_version or b"", headers)

@@ -13,8 +13,8 @@ from hsgate.config.settings import Settings
 from hsgate.drain.consolidation import ConsolidationKind
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
-from hsgate.hindsight.http import LOOP_DETECTED, VIA, Reply
-from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.http import LOOP_DETECTED, VIA, Reply, classify
+from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.routes import UNKNOWN, Action, Handling
 from hsgate.queue.model import ANYONE, Caller
 from hsgate.schedule.scheduler import Scheduler
@@ -42,7 +42,7 @@ class Router:
     mcp: Mcp
     proxy: Proxy
     hindsight: Hindsight
-    server: ServerInfo
+    monitor: Monitor
     banks: Banks
     scheduler: Scheduler
     consolidations: ConsolidationKind
@@ -61,14 +61,14 @@ class Router:
             send(request, json_reply({"detail": "The request's target must be a path."}, 400))
         elif any(VIA in via for via in request.requestHeaders.getRawHeaders("via", ())):
             send(request, json_reply({"detail": _LOOP}, LOOP_DETECTED))
-        elif self.server.is_base_path(request.target.prefix):
+        elif self.monitor.is_base_path(request.target.prefix):
             self._dispatch(request)
         else:
             Deferred.fromCoroutine(self._dispatch_if_base_path(request))
 
     async def _dispatch_if_base_path(self, request: GateRequest) -> None:
         try:
-            if not await self.server.try_base_path(request.target.prefix):
+            if not await self.monitor.try_base_path(request.target.prefix):
                 request.target = UNKNOWN
             if not request.gone:
                 self._dispatch(request)
@@ -132,7 +132,7 @@ class Router:
         elif target.action in (Action.CHANGE_BANK, Action.DELETE_BANK):
             self.banks.forget(target.bank or None)
         if status and target.bank and not target.over_mcp and method != "OPTIONS":  # A preflight needs no key.
-            self.hindsight.keys.note(self._caller(request), status)
+            self.hindsight.keys.note(self._caller(request), classify(status))
         if target.entry.changes_facts and target.bank and status and status < 300:
             Deferred.fromCoroutine(self.consolidations.add(self._caller(request), target.bank))
         if self.settings().monitoring.log_requests:

@@ -15,7 +15,14 @@ PACKAGES = [
 PURE = {
     *("errors", "times", "prose", "config.conditions", "config.settings", "config.window", "config.zones"),
     *("queue.fingerprints", "queue.lifecycle", "queue.merge", "queue.model", "queue.parse", "queue.schema"),
-    *("queue.text", "hindsight.bank_settings", "hindsight.capabilities", "hindsight.reports", "hindsight.routes"),
+    *(
+        "queue.text",
+        "hindsight.backoff",
+        "hindsight.bank_settings",
+        "hindsight.capabilities",
+        "hindsight.reports",
+        "hindsight.routes",
+    ),
     *("gpu.activity", "schedule.batches", "schedule.durations", "schedule.policy", "schedule.windows"),
     *("drain.failures", "drain.judge", "drain.machine", "bank.overlay", "bank.tags"),
     *("recall.edits", "recall.passages", "recall.query", "recall.ranking", "recall.relevance", "recall.transcripts"),

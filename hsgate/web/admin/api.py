@@ -16,7 +16,7 @@ from hsgate.drain.loop import Drain
 from hsgate.drain.stuck import Stuck
 from hsgate.errors import Refusal
 from hsgate.hindsight.http import Reply
-from hsgate.hindsight.monitor import ServerInfo
+from hsgate.hindsight.monitor import Monitor
 from hsgate.queue import dead_letters, rows
 from hsgate.queue.database import Database
 from hsgate.queue.dead_letters import Done, Selection
@@ -105,7 +105,7 @@ class Admin:
     status: Status
     lists: Lists
     stuck: Stuck
-    server: ServerInfo
+    monitor: Monitor
     token: str
     settings: Callable[[], Settings]
     clock: Clock
@@ -189,7 +189,8 @@ class Admin:
         if scope.bank is not None:
             self._require(request, Access.TOKEN)
         await self.controls.flush(scope)
-        self.drain.wake(reset_backoff=True)
+        self.drain.backoff.clear()
+        self.drain.wake()
         return json_reply({"flushing": True, "text": "Flush started."})
 
     @app.route("/admin/pause", methods=["POST"])
@@ -248,7 +249,8 @@ class Admin:
     async def _release(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
         done = await self.stuck.release(_arguments(request, Scoped).scope)
-        self.drain.wake(reset_backoff=True)
+        self.drain.backoff.clear()
+        self.drain.wake()
         said = [f"Left the {w['text']}. {w['left']}" if w["left"] else f"Released the {w['text']}." for w in done]
         left = sum(bool(work["left"]) for work in done)
         return json_reply(
@@ -257,7 +259,7 @@ class Admin:
 
     async def _require_control(self, request: GateRequest) -> None:
         """The gate is no more open than the server behind it."""
-        if self._require(request, Access.TRUSTED) is not Access.TOKEN and await self.server.needs_key():
+        if self._require(request, Access.TRUSTED) is not Access.TOKEN and await self.monitor.needs_key():
             self._require(request, Access.TOKEN)
 
     def _require(self, request: GateRequest, needed: Access) -> Access:

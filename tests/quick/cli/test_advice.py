@@ -3,7 +3,8 @@
 import pytest
 
 from hsgate.cli import advice
-from hsgate.hindsight.probe import Findings
+from hsgate.cli.advice import Findings
+from hsgate.hindsight.capabilities import Condition
 
 
 @pytest.mark.parametrize(
@@ -14,8 +15,8 @@ from hsgate.hindsight.probe import Findings
         (Findings(consolidating={"a": False, "b": True}), True, ["yet Hindsight consolidates b after"]),
         (Findings(consolidating={"a": False, "b": True}), False, ["unless you consolidate a yourself"]),
         (Findings(supported=False, has_worker=False), False, ["Upgrade", "WORKER_ENABLED"]),
-        (Findings(healthy=False, shows_restarts=False), False, ["database", "/metrics"]),
-        (Findings(unreachable="ConnectionRefusedError"), False, ["Start Hindsight, or set THE_SETTING"]),
+        (Findings(condition=Condition.UNHEALTHY, shows_restarts=False), False, ["database", "/metrics"]),
+        (Findings(condition=Condition.UNREACHABLE), False, ["Start Hindsight, or set THE_SETTING"]),
     ],
 )
 def test_what_to_change(found, gate_consolidates, expected):

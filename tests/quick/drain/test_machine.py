@@ -1,7 +1,6 @@
 """The drain's states, case by case."""
 
 from dataclasses import replace
-from math import inf
 
 import pytest
 
@@ -29,17 +28,17 @@ OPENING = 90_000
         (m.Polling(JOB), m.Running(), 2, m.Polling(JOB), 0.5),
         (m.Starting(JOB), m.Idle(), 0, m.Choosing(), 0),
         (m.Starting(JOB), ENDED, 0, m.AwaitingFollowOn(JOB, ENDED, 1800), 0),
-        (m.Starting(JOB), m.Outage(), 0, m.Choosing(), 1),
-        (m.Starting(JOB), m.Outage(retry_after=1e9), 0, m.Choosing(), 3600),
-        (m.Starting(JOB), m.Outage(suspect=True), 0, m.Postponing(JOB, 2, overdue=False), 0),
+        (m.Starting(JOB), m.Failed(1), 0, m.Choosing(), 1),
+        (m.Starting(JOB), m.Failed(3600), 0, m.Choosing(), 3600),
+        (m.Starting(JOB), m.Failed(1, suspect=True), 0, m.Postponing(JOB, 2, overdue=False), 0),
         (m.Polling(JOB), m.Running(), 3599, m.Polling(JOB), 1),
         (m.Polling(JOB), m.Running(), 3600, m.Postponing(JOB, 3630, overdue=True), 0),
         (m.Polling(JOB), m.Running(orphaned=True), 9, m.Postponing(JOB, 39, overdue=True), 0),
         (m.Polling(JOB), m.Running(True), 0, m.Postponing(JOB, 30, overdue=True, again=True), 0),
         (m.Polling(JOB), m.InDoubt(59), 59, m.Polling(JOB), 1),
         (m.Polling(JOB), m.InDoubt(60), 60, m.Postponing(JOB, 90, overdue=False), 0),
-        (m.Polling(JOB), m.Outage(), 10, m.Polling(DISTURBED), 1),
-        (m.Polling(JOB), m.Outage(), 3600, m.Postponing(JOB, 3602, overdue=False), 0),
+        (m.Polling(JOB), m.Failed(1), 10, m.Polling(DISTURBED), 1),
+        (m.Polling(JOB), m.Failed(1), 3600, m.Postponing(JOB, 3602, overdue=False), 0),
         (m.Polling(JOB), m.Crashed(), 10, m.Choosing(), 5),
         (m.AwaitingFollowOn(JOB, ENDED, 1800), m.Running(), 1799, m.AwaitingFollowOn(JOB, ENDED, 1800), 1),
         (m.AwaitingFollowOn(JOB, ENDED, 1800), m.Running(), 1800, m.Choosing(), 0),
@@ -50,11 +49,3 @@ OPENING = 90_000
 def test_advance(state, event, now, expected, wait):
     machine = m.advance(m.Machine(state), event, now, DRAIN, OPENING)
     assert (machine.state, machine.due - now) == (expected, wait)
-
-
-def test_outages_back_off_until_they_are_reset():
-    machine, waits = m.Machine(), []
-    for event in [m.Outage()] * 8 + [m.BackoffReset(), m.Outage()]:
-        machine = m.advance(machine, event, 0, DRAIN, None)
-        waits.append(machine.outage_until)
-    assert waits == [1, 2, 4, 8, 16, 32, 60, 60, -inf, 1]

@@ -1,0 +1,66 @@
+"""Filing queued writes under their bank's own id.
+
+A client may call a bank by an alias. The gate asks Hindsight for the id before it queues a write. If Hindsight is away,
+the write is queued under the name that the client used, and is moved once that name has been looked up.
+"""
+
+from dataclasses import dataclass, field
+
+from hsgate.hindsight.banks import Bank, Banks
+from hsgate.hindsight.http import Refused, ReplyKind, Unavailable
+from hsgate.queue import rows
+from hsgate.queue.database import Database
+from hsgate.queue.model import Caller
+
+_NEVER_A_BANK = (ReplyKind.FAILED, ReplyKind.FOREIGN)
+
+
+@dataclass(kw_only=True)
+class Aliases:
+    banks: Banks
+    database: Database
+    _unchecked: set[str] = field(default_factory=set)
+    """Names under which writes were queued without Hindsight being asked. Any may be an alias."""
+
+    async def load(self) -> None:
+        self._unchecked = set(self.database.writers)
+
+    def note_unchecked(self, name: str) -> None:
+        self._unchecked.add(name)
+
+    async def id_of(self, caller: Caller, name: str) -> str:
+        """The name under which the queue has the bank's writes."""
+        if self._unchecked:
+            await self.banks.find(caller, name)  # A wrong key is refused here, and sets nothing off.
+            await self.resolve_all()
+        queued = name in self.database.banks_with_writes.get(caller.id, ())
+        return name if queued else (await self.banks.find(caller, name)).id
+
+    async def resolve_all(self) -> None:
+        """Look up each unchecked name, and make its bank. One that Hindsight will not answer for holds up no other."""
+        for name in list(self._unchecked):
+            async with self.banks.lock(name):
+                if name in self._unchecked:
+                    await self._resolve_for_every_writer(name)
+
+    async def resolve(self, caller: Caller, name: str) -> Bank:
+        """Make the bank if need be, and move the caller's writes to its own id. `name` must be locked."""
+        try:
+            bank = await self.banks.ensure_bank_now(caller, name)
+        except Refused:  # The drain will be refused too, and set them aside.
+            return Bank(name)
+        if bank.id != name and name in self.database.banks_with_writes.get(caller.id, ()):
+            await self.database.write(rows.rename_bank, name, bank.id, caller.id)
+        return bank
+
+    async def _resolve_for_every_writer(self, name: str) -> None:
+        try:
+            for writer in list(self.database.writers.get(name, ())):
+                if caller := await self.database.read(rows.credentials, name, writer):
+                    await self.resolve(caller, name)
+        except Unavailable as failure:
+            if failure.reply is None or failure.reply.kind is ReplyKind.NO_BACKEND:
+                raise
+            if failure.reply.kind not in _NEVER_A_BANK:
+                return
+        self._unchecked.discard(name)
