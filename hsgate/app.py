@@ -16,18 +16,20 @@ from hsgate.bank.polls import Operations
 from hsgate.bank.retain import FailedReads, Retains, Uploads
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.drain.consolidation import ConsolidationKind
-from hsgate.drain.deletes import Revocations
+from hsgate.drain.consolidation import Consolidations
+from hsgate.drain.deletes import Deletes
 from hsgate.drain.deliver import Delivery
 from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.follow_on import FollowOn
 from hsgate.drain.loop import Drain, Worker
 from hsgate.drain.periods import History
-from hsgate.drain.reconciler import Reconciler
-from hsgate.drain.resends import Resends
 from hsgate.drain.stuck import Stuck
-from hsgate.drain.submitter import Submitter
-from hsgate.drain.transports import BatchKind, NoIdBatchKind, RetainKind, SameIdBatchKind, UploadKind
+from hsgate.drain.transports import (
+    AsyncRetain,
+    SyncRetain,
+    Transports,
+    Upload,
+)
 from hsgate.hindsight import tokens
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.backoff import Backoff
@@ -110,30 +112,20 @@ class Gate(MultiService):
         controls, telemetry = Controls(database, clock), DrainTelemetry(metrics, tracer, clock)
         scheduler = Scheduler(database=database, controls=controls, backoff=backoff, http=http,
                               settings=settings, clock=clock)
-        kinds = {
-            Kind.RETAIN: RetainKind(hindsight, settings),
-            Kind.BATCH: BatchKind(hindsight, settings, monitor),
-            Kind.SAME_ID_BATCH: SameIdBatchKind(hindsight, settings, database),
-            Kind.NO_ID_BATCH: NoIdBatchKind(hindsight, settings),
-            Kind.UPLOAD: UploadKind(hindsight, settings, database),
-        }
-        resends = Resends(database=database, settings=settings, clock=clock)
-        submitter = Submitter(database=database, hindsight=hindsight, aliases=aliases, settings=settings, clock=clock,
-                              count_within_limit=world.count_within_limit, new_id=world.new_id, metrics=metrics,
-                              resends=resends)
-        revocations = Revocations(database=database, hindsight=hindsight, banks=banks, kinds=kinds, clock=clock)
-        reconciler = Reconciler(database=database, hindsight=hindsight, banks=banks, settings=settings, clock=clock,
-                                revocations=revocations, scheduler=scheduler, telemetry=telemetry)
-        delivery = Delivery(aliases=aliases, database=database, banks=banks, kinds=kinds, submitter=submitter, reconciler=reconciler,
-                            resends=resends, monitor=monitor, clock=clock)
+        transports = Transports({Kind.RETAIN: AsyncRetain(hindsight), Kind.MULTI_ITEM: SyncRetain(hindsight, settings),
+                                 Kind.UPLOAD: Upload(hindsight, database, settings)}, hindsight, clock)
+        deletes = Deletes(database=database, hindsight=hindsight, banks=banks, transports=transports, clock=clock)
+        delivery = Delivery(database=database, hindsight=hindsight, transports=transports, aliases=aliases, banks=banks,
+                            monitor=monitor, deletes=deletes, scheduler=scheduler, telemetry=telemetry, clock=clock,
+                            count_within_limit=world.count_within_limit, new_id=world.new_id, settings=settings)
         follow_on = FollowOn(hindsight=hindsight, monitor=monitor)
-        consolidations = ConsolidationKind(database=database, hindsight=hindsight, aliases=aliases, keys=keys,
+        consolidations = Consolidations(database=database, hindsight=hindsight, aliases=aliases, keys=keys,
                                            follow_on=follow_on, settings=settings, clock=clock, metrics=metrics)
-        workers: dict[Kind, Worker] = {**dict.fromkeys(kinds, delivery), Kind.CONSOLIDATION: consolidations}
+        workers: dict[Kind, Worker] = {**dict.fromkeys(transports.by_kind, delivery), Kind.CONSOLIDATION: consolidations}
         history = History(database=database, scheduler=scheduler, clock=clock)
         drain = Drain(scheduler=scheduler, workers=workers, follow_on=follow_on, settings=settings, clock=clock,
                       history=history, backoff=backoff, telemetry=telemetry)
-        stuck = Stuck(database=database, hindsight=hindsight, monitor=monitor, kinds=kinds, follow_on=follow_on,
+        stuck = Stuck(database=database, hindsight=hindsight, monitor=monitor, banks=banks, transports=transports, follow_on=follow_on,
                       clock=clock)
 
         failed_reads = FailedReads(clock)
@@ -144,11 +136,11 @@ class Gate(MultiService):
         order = Order(aliases=aliases, database=database, banks=banks, hindsight=hindsight, deliver_first=deliver_first)
         uploads = Uploads(database=database, banks=banks, monitor=monitor, retains=retains, order=order,
                           new_id=world.new_id, clock=clock)
-        documents = Documents(aliases=aliases, database=database, banks=banks, revocations=revocations, resends=resends, order=order,
+        documents = Documents(aliases=aliases, database=database, banks=banks, deletes=deletes, order=order,
                               clock=clock)
         listing = Listing(aliases=aliases, database=database, banks=banks, hindsight=hindsight, monitor=monitor, documents=documents,
                           order=order)
-        operations = Operations(database=database, aliases=aliases, banks=banks, drain=drain, resends=resends, settings=settings,
+        operations = Operations(database=database, aliases=aliases, banks=banks, drain=drain, deletes=deletes, settings=settings,
                                 clock=clock)
         memory = Memory(retains=retains, uploads=uploads, documents=documents, listing=listing, operations=operations,
                         order=order)
@@ -176,7 +168,7 @@ class Gate(MultiService):
         self.site = GateSite(router.handle, limits=lambda: settings().limits, most_connections=world.most_connections,
                              clock=clock)
         self.database, self.drain, self.scheduler = database, drain, scheduler
-        loaded = (database, keys, aliases, controls, scheduler, history, monitor, resends, retains, documents)
+        loaded = (database, keys, aliases, controls, scheduler, history, monitor, retains, deletes)
         self._loaders = [part.load for part in loaded]
         tasks = maintenance.services(database=database, monitor=monitor, aliases=aliases, memory=memory, settings=settings,
                                      search=search, follow_on=follow_on, clock=clock)

@@ -36,13 +36,6 @@ def has_upload(db: Connection, bank: str, name: str, caller: str) -> bool:
     return db.execute(query, (bank, name, caller)).fetchone() is not None
 
 
-def exists(db: Connection, bank: str, name: str, caller: str, up_to: int) -> bool | None:
-    """Whether the queue makes the document exist, or None if that is for Hindsight to say."""
-    query = f"SELECT max(NOT {rows.DELETED}) FROM writes WHERE {_OWN} AND seq <= ?"
-    found = db.execute(query, (bank, name, caller, up_to)).fetchone()[0]
-    return None if found is None else bool(found)
-
-
 def progress(db: Connection, bank: str, name: str, caller: str) -> object:
     """Changes whenever a write may have passed from the queue into the stored document."""
     query = f"SELECT seq, landed FROM writes WHERE {_OWN} ORDER BY seq LIMIT 1"
@@ -92,7 +85,7 @@ def count(db: Connection, bank: str, caller: str) -> int:
 
 
 def patch(db: Connection, bank: str, name: str, caller: str, changes: Json, up_to: int) -> bool | None:
-    """Returns what `exists` does."""
+    """Returns what `rows.makes_document_exist` does."""
     chosen = f"bank = ?2 AND document = ?3 AND caller = ?4 AND seq <= ?5 AND NOT {rows.DELETED}"
     merged, values = "json_patch(coalesce(patch, '{}'), ?1)", (json.dumps(changes), bank, name, caller, up_to)
     db.execute(
@@ -103,7 +96,7 @@ def patch(db: Connection, bank: str, name: str, caller: str, changes: Json, up_t
             WHERE document = ?3 AND operation IN (SELECT operation FROM writes WHERE {chosen})""",
         values,
     )
-    return exists(db, bank, name, caller, up_to)
+    return rows.makes_document_exist(db, bank, name, caller, up_to)
 
 
 def _writes(db: Connection, bank: str, name: str, caller: str) -> tuple[list[Write], Run | None]:

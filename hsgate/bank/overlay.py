@@ -43,7 +43,7 @@ def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None
     newest = writes[-1]
     first_item = newest.items[0]
     labelled = newest.body
-    if newest.mode is Mode.APPEND and newest.kind is Kind.SAME_ID_BATCH and as_conversation([text]):
+    if newest.mode is Mode.APPEND and newest.kind is Kind.MULTI_ITEM and as_conversation([text]):
         labelled = labelled | {"items": [first_item]}  # Items that join into a conversation become the first.
     params = {key: first_item[key] for key in _RETAIN_PARAMS if first_item.get(key)}
     moment = parse_timestamp(first_item["timestamp"])

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from hsgate.bank import caller_view
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
+from hsgate.drain.deletes import Deletes
 from hsgate.drain.loop import Drain
-from hsgate.drain.resends import Resends
 from hsgate.errors import Refusal
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
@@ -33,7 +33,7 @@ class Operations:
     aliases: Aliases
     banks: Banks
     drain: Drain
-    resends: Resends
+    deletes: Deletes
     settings: Callable[[], Settings]
     clock: Clock
 
@@ -84,8 +84,8 @@ class Operations:
 
     async def delete(self, caller: Caller, name: str, operation: str, forward: Forward) -> Json | None:
         """As in Hindsight, the content of a failed one goes with it."""
-        await self.resends.wait_until_none_in_transit()  # Hindsight lists the drain's own operations too.
-        if await forward() is not None or not (receipt := await self._find(caller, name, operation)):
+        known = await self.deletes.delete_operation(await self.aliases.id_of(caller, name), forward)
+        if known is not None or not (receipt := await self._find(caller, name, operation)):
             return None
         if self._shown(receipt) == "pending":
             raise _conflict(receipt, "deleted")
@@ -117,7 +117,7 @@ class Operations:
         bank = await self.aliases.id_of(caller, name)
         receipt = await self.database.read(receipts.find, canonical, bank, caller.id)
         forgotten = (
-            receipt and receipt.carrier and await self.banks.has_operation(caller, bank, receipt.carrier) is False
+            receipt and receipt.remote_id and await self.banks.has_operation(caller, bank, receipt.remote_id) is False
         )
         return None if forgotten else receipt
 

@@ -172,8 +172,8 @@ class Retains:
         # Hindsight forgets an id with its operation, as when a bank is deleted by another key or around the gate.
         if (
             earlier
-            and earlier.carrier
-            and await self.banks.has_operation(arrival.caller, earlier.bank, earlier.carrier) is False
+            and earlier.remote_id
+            and await self.banks.has_operation(arrival.caller, earlier.bank, earlier.remote_id) is False
         ):
             await self.database.write(receipts.delete, earlier)
             accepted = await self.database.accept(arrival)

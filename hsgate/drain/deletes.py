@@ -1,69 +1,185 @@
-"""Deleting again what an operation stores after its caller has deleted the document."""
+"""A client's delete, made to hold against the drain.
 
-from collections.abc import Mapping, Sequence
+A delete is forwarded first, so that Hindsight judges access, and then removes the caller's queued writes. It cannot
+stop an operation that is under way. That operation's writes are only marked as revoked, and whatever they then store
+is deleted again: by the drain when the operation ends, or sooner by any request that could see it.
+"""
+
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from sqlite3 import Connection
+
+from twisted.internet.task import deferLater
 
 from hsgate.clock import Clock
-from hsgate.drain import operations
-from hsgate.drain.transports import RetainKind
+from hsgate.drain import consolidation, operations
+from hsgate.drain.judge import can_store_nothing_more
+from hsgate.drain.transports import Transports
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.client import Hindsight, KeyRefused
-from hsgate.hindsight.reports import Report, Status
+from hsgate.hindsight.client import Hindsight, KeyRefused, despite_deadlock
+from hsgate.hindsight.http import Forward
+from hsgate.hindsight.reports import Status
+from hsgate.queue import meta, receipts, rows
 from hsgate.queue.database import Database
-from hsgate.queue.lifecycle import OperationState
-from hsgate.queue.model import Caller, Kind, Operation, Run
+from hsgate.queue.fingerprints import is_stored_by
+from hsgate.queue.lifecycle import Change, OperationState
+from hsgate.queue.model import Caller, Json, Operation, Run, Scope
 
 
-def _shows_no_end(operation: Operation, report: Report) -> bool:
-    """Then a run's text, which is being deleted, is the only sign that will ever come of its having landed."""
-    return report.status in (Status.MISSING, Status.STOPPING) or operation.state is OperationState.ABANDONED
+@dataclass(frozen=True, slots=True)
+class Deletion:
+    bank: str
+    document: str | None
+    caller: str
+    up_to: int
+    """The number of the last write that it deletes. One that is acknowledged later outlives it."""
+    with_receipts: bool
 
 
 @dataclass(kw_only=True)
-class Revocations:
+class Deletes:
     database: Database
     hindsight: Hindsight
     banks: Banks
-    kinds: Mapping[Kind, RetainKind]
+    transports: Transports
     clock: Clock
-    enforced: int = 0
+    _deleted_again: int = 0
     """Changes whenever a document is deleted again, so that a reader can tell whether it may have seen one."""
 
-    async def delete_again(self, operation: Operation, run: Run, report: Report) -> bool:
-        """Only what the run itself stored. The bank must be locked. Returns whether there was anything."""
-        stored = await self.kinds[operation.kind].own_documents(operation, run, report)
-        for name in stored:
-            self.enforced += 1  # Before too, in case the reply is lost.
-            await self.hindsight.delete_document(operation.caller, run.bank, name)
-            self.enforced += 1
-        return bool(stored)
+    async def load(self) -> None:
+        for deletion in await self.database.read(_unfinished):
+            await self._remove_writes(deletion)
 
-    async def enforce(self, bank: str) -> None:
-        """Do now what the drain would do at its next poll."""
+    # A client's deletes. Each takes the bank's own id.
+
+    async def delete_document(self, caller: Caller, bank: str, document: str, forward: Forward) -> bool:
+        """Returns whether the document existed."""
+        deletion = await self._deletion(caller, Scope(bank, document))
+        async with self.banks.lock(bank):
+            stored = await despite_deadlock(forward)
+            queued = await self.database.read(rows.makes_document_exist, bank, document, caller.id, deletion.up_to)
+            await self._remove_writes(deletion)
+        return stored is not None if queued is None else queued
+
+    async def clear_bank(self, caller: Caller, bank: str, forward: Forward) -> None:
+        deletion = await self._deletion(caller, Scope(bank))
+        async with self.banks.lock(bank):
+            await despite_deadlock(forward)
+            await self._remove_writes(deletion)
+
+    async def delete_bank(self, caller: Caller, bank: str, forward: Forward) -> None:
+        """Hindsight forgets the bank's operations, which frees their ids and leaves no sign that one is over."""
+        deletion = await self._deletion(caller, Scope(bank), with_receipts=True)
+        async with self.banks.lock(bank):
+            await self._wait_for_tries_in_transit(bank)
+            over = await self._operations_that_are_over(caller, bank)
+            await despite_deadlock(forward)
+            self.banks.forget(bank)
+            await self._remove_writes(deletion)
+            for name in over:
+                if operation := await self.database.read(operations.load, name):
+                    await self._drop([run for run in operation.runs if run.revoked])
+
+    async def delete_operation(self, bank: str, forward: Forward) -> Json | None:
+        """Hindsight lists the drain's own operations too, and deleting one frees its id."""
+        async with self.banks.lock(bank):
+            await self._wait_for_tries_in_transit(bank)
+            return await forward()
+
+    async def _deletion(self, caller: Caller, scope: Scope, *, with_receipts: bool = False) -> Deletion:
+        up_to = await self.database.read(rows.newest_seq)
+        return Deletion(**asdict(scope), caller=caller.id, up_to=up_to, with_receipts=with_receipts)
+
+    async def _wait_for_tries_in_transit(self, bank: str) -> None:
+        """A try that arrives late does no harm only as long as Hindsight remembers its id."""
+        seconds = await self.database.read(operations.in_transit_until, bank) - self.clock.seconds()
+        if seconds > 0:
+            await deferLater(self.clock, seconds)
+
+    async def _operations_that_are_over(self, caller: Caller, bank: str) -> list[str]:
+        over = []
+        for operation in await self.database.read(operations.in_bank, bank):
+            if operation.caller == caller and operation.state is not OperationState.PREPARED:
+                with suppress(KeyRefused):
+                    if can_store_nothing_more(operation, await self.transports.poll_and_cancel_retries(operation)):
+                        over.append(operation.id)
+        return over
+
+    async def _remove_writes(self, deletion: Deletion) -> None:
+        """In short transactions, between which retains go on. If the gate stops halfway, its next start goes on."""
+        await self.database.write(_begin, deletion)
+        for group in await self.database.scan(_groups, deletion):
+            await self.database.write(_delete, group, self.clock.wall())
+        below = deletion.up_to if deletion.with_receipts else None
+        while below:
+            below = await self.database.write(receipts.delete_of_bank, deletion.bank, deletion.caller, below)
+        await self.database.write(_end, deletion)
+
+    # What lands afterwards.
+
+    @property
+    def any_may_land(self) -> bool:
+        return bool(self.database.banks_with_revoked)
+
+    async def delete_again(self, operation: Operation, run: Run) -> bool:
+        """Only what the run itself stored. The bank must be locked. Returns whether there was anything."""
+        if not is_stored_by(await self.hindsight.document(operation.caller, run.bank, run.document), run.fingerprint):
+            return False
+        self._deleted_again += 1  # Before too, in case the reply is lost.
+        await self.hindsight.delete_document(operation.caller, run.bank, run.document)
+        self._deleted_again += 1
+        return True
+
+    async def delete_what_has_landed(self, bank: str) -> None:
+        """Do now what the drain would do at the end of each operation."""
         if bank not in self.database.banks_with_revoked:
             return
         async with self.banks.lock(bank):
             for operation in await self.database.read(operations.in_bank, bank):
-                if revoked := [run for run in operation.runs if run.revoked]:
-                    with suppress(KeyRefused):  # It is the drain's to deal with, and no fault of this reader's.
-                        report = await self.kinds[operation.kind].poll(operation)
-                        landed = [run for run in revoked if await self.delete_again(operation, run, report)]
-                        if landed and _shows_no_end(operation, report):
-                            await self.database.write(operations.withdraw, landed, self.clock.wall())
+                with suppress(KeyRefused):  # It is the drain's to deal with, and no fault of this request's.
+                    await self._delete_what_it_stored(operation)
 
-    async def ended_operations(self, caller: Caller, bank: str) -> list[str]:
-        """The caller's operations in the bank that can store nothing more."""
-        ended = []
-        for operation in await self.database.read(operations.in_bank, bank):
-            if operation.caller == caller and operation.state is not OperationState.PREPARED:
-                with suppress(KeyRefused):
-                    kind = self.kinds[operation.kind]
-                    ended += [operation.id] if kind.is_over(await kind.poll(operation)) else []
-        return ended
+    async def read_without_deleted(self, bank: str, read: Forward) -> Json | None:
+        """`delete_what_has_landed` has been called. This reads, and reads again until nothing has landed meanwhile."""
+        while True:
+            before = self._deleted_again
+            answer = await read()
+            await self.delete_what_has_landed(bank)
+            if self._deleted_again == before:
+                return answer
 
-    async def discard(self, ended: Sequence[str]) -> None:
-        for name in ended:
-            if operation := await self.database.read(operations.load, name):
-                revoked = [run for run in operation.runs if run.revoked]
-                await self.database.write(operations.withdraw, revoked, self.clock.wall())
+    async def _delete_what_it_stored(self, operation: Operation) -> None:
+        if not (revoked := [run for run in operation.runs if run.revoked]):
+            return
+        report = await self.transports.poll(operation)
+        landed = [run for run in revoked if await self.delete_again(operation, run)]
+        # Where Hindsight will show no end, the text that has just been deleted was the only sign of the landing.
+        if landed and (report.status in (Status.MISSING, Status.STOPPING) or operation.is_noted_as_failed):
+            await self._drop(landed)
+
+    async def _drop(self, revoked: Sequence[Run]) -> None:
+        await self.database.write(operations.requeue, revoked, self.clock.wall())
+
+
+def _unfinished(db: Connection) -> list[Deletion]:
+    return [Deletion(**saved) for saved in meta.get(db, "deletions", [])]
+
+
+def _begin(db: Connection, deletion: Deletion) -> None:
+    meta.put(db, "deletions", [asdict(each) for each in {*_unfinished(db), deletion}])
+
+
+def _groups(db: Connection, deletion: Deletion) -> list[list[int]]:
+    inside, names = rows.within(Scope(deletion.bank, deletion.document))
+    return rows.in_groups(db, f"{inside} AND caller = ? AND seq <= ?", (*names, deletion.caller, deletion.up_to))
+
+
+def _delete(db: Connection, group: Sequence[int], now: float) -> None:
+    rows.move(db, rows.numbered(db, group, rows.allowing(Change.DELETE)), Change.DELETE, now)
+
+
+def _end(db: Connection, deletion: Deletion) -> None:
+    if deletion.document is None:
+        consolidation.clear(db, deletion.bank, deletion.caller)
+    meta.put(db, "deletions", [asdict(each) for each in _unfinished(db) if each != deletion])

@@ -1,53 +1,108 @@
-"""A document's way to Hindsight, whatever the kind of its writes: prepare, commit, submit, poll, judge, record."""
+"""A delivery, from top to bottom: prepare, commit, submit; poll, read, judge, record.
 
-from collections.abc import Callable, Coroutine, Mapping
-from contextlib import AsyncExitStack
-from dataclasses import dataclass
+`queue/lifecycle.py` says why these steps store each write exactly once.
+"""
+
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field, replace
+from sqlite3 import Connection
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from hsgate.clock import Clock
-from hsgate.drain import operations
-from hsgate.drain.failures import KEY_REFUSED
-from hsgate.drain.machine import Event, Idle, Running
-from hsgate.drain.reconciler import Reconciler
-from hsgate.drain.resends import Resends
-from hsgate.drain.submitter import Submitter
-from hsgate.drain.transports import RetainKind
+from hsgate.config.settings import Settings
+from hsgate.drain import consolidation, failures, no_facts, operations
+from hsgate.drain.deletes import Deletes
+from hsgate.drain.events import DrainTelemetry
+from hsgate.drain.judge import Outcome, Verdict, judge, needs_document
+from hsgate.drain.machine import Ended, Event, Idle, InDoubt, Running
+from hsgate.drain.transports import CONVERSION, Transports
+from hsgate.hindsight import tokens
 from hsgate.hindsight.aliases import Aliases
+from hsgate.hindsight.bank_settings import BankSettings
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.client import KeyRefused
+from hsgate.hindsight.client import Hindsight, KeyRefused
+from hsgate.hindsight.http import ModelUnavailable, ReplyKind, Unavailable
 from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.reports import Report, Status
+from hsgate.queue import merge
 from hsgate.queue.database import Database
 from hsgate.queue.lifecycle import OperationState
-from hsgate.queue.model import Kind, Operation
+from hsgate.queue.model import Json, Kind, Mode, Operation, RemoteDocument, Run, Write, dated
+from hsgate.queue.text import clean, text_of
+from hsgate.schedule import batches
+from hsgate.schedule.durations import size_together
 from hsgate.schedule.policy import Work
+from hsgate.schedule.scheduler import Scheduler
 from hsgate.telemetry import logs
+from hsgate.times import epoch
+
+Allowed = Callable[[], bool]
+"""Whether the model may be used now. It is asked at the last moment, since a window can close at any."""
+
+_BYTES_PER_TOKEN_AT_MOST = 128  # The longest token in either vocabulary.
+_BYTES_PER_TOKEN_OF_PROSE = 6  # A little over the usual. It only bounds what is prepared for a batch.
+_LONGEST_ERROR = 2000
+_UNKNOWN = "Nothing shows whether all of this write reached the document. Look at it, then retry or drop the write."
+_SKIPPED = "Hindsight reported this write as completed, but the document did not change."
+
+
+@dataclass(frozen=True, slots=True)
+class _PreparedRun:
+    writes: list[Write]
+    submission: merge.Submission
+    found_unchanged: bool
+    """Its first write is back from being set aside or backed up, and the document has not changed since."""
+    can_batch: bool
+
+    @property
+    def text(self) -> str:
+        return text_of(self.submission.body["items"][0]["content"])
+
+
+@dataclass(frozen=True, slots=True)
+class _Request:
+    operation: Operation
+    runs: list[_PreparedRun] = field(repr=False)
+    is_resend: bool
+
+    @property
+    def body(self) -> Json:
+        bodies = [run.submission.body for run in self.runs]
+        return bodies[0] | {"items": [item for body in bodies for item in body["items"]]}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Delivery:
     database: Database
+    hindsight: Hindsight
+    transports: Transports
     aliases: Aliases
     banks: Banks
-    kinds: Mapping[Kind, RetainKind]
-    submitter: Submitter
-    resends: Resends
-    reconciler: Reconciler
     monitor: Monitor
+    deletes: Deletes
+    scheduler: Scheduler
+    telemetry: DrainTelemetry
+    count_within_limit: tokens.CountWithinLimit
+    new_id: Callable[[], str]
+    settings: Callable[[], Settings]
     clock: Clock
+    _failing: set[tuple[str, str]] = field(default_factory=set)
+    """Documents that have failed since the last success."""
 
-    async def start(self, work: Work, allowed: Callable[[], bool]) -> Event:
-        """`allowed` is asked at the last moment, since a window can close while the request is being prepared."""
+    # The three things that the drain asks for.
+
+    async def start(self, work: Work, allowed: Allowed) -> Event:
         return await self._unless_key_refused(work, self._start(work, allowed))
 
-    async def poll(self, work: Work, allowed: Callable[[], bool]) -> Event:
+    async def poll(self, work: Work, allowed: Allowed) -> Event:
         return await self._unless_key_refused(work, self._resume(work, allowed))
 
     async def postpone(self, work: Work, until: float, *, overdue: bool = False) -> None:
-        await self.database.write(operations.postpone, work.bank, work.document, until, overdue=overdue)
+        await self.database.write(operations.postpone, work.bank, work.document, until)
 
-    async def _start(self, work: Work, allowed: Callable[[], bool]) -> Event:
+    async def _start(self, work: Work, allowed: Allowed) -> Event:
         await self.aliases.resolve_all()  # A document's writes must all be in one place before any of them goes.
         earlier = await self.database.read(operations.find, work.bank, work.document)
         if earlier and (event := await self._poll(earlier, allowed)):
@@ -55,49 +110,325 @@ class Delivery:
 
         async with AsyncExitStack() as locked:
             await locked.enter_async_context(self.banks.lock(work.bank))
-            request = await self.submitter.prepare(work)
-            if request is None or not await self.submitter.commit(request):
+            request = await self._prepare(work)
+            if request is None or not await self._commit(request):
                 return Idle()
             if not allowed():
-                await self.submitter.take_back(request)
+                await self._note_not_sent(request)
                 return Idle()
-            kind = self.kinds[request.operation.kind]
-            if kind.synchronous:  # It takes as long as the model does, which is too long to hold the bank.
+            if request.operation.kind is Kind.MULTI_ITEM:  # It takes as long as the model, too long to hold the bank.
                 await locked.aclose()
-            report = await self.submitter.submit(request, kind)
-        return await self._judge(request.operation, report, allowed) or Idle()
+            report = await self._submit(request)
+        return await self._follow(request.operation, report, allowed) or Idle()
 
-    async def _resume(self, work: Work, allowed: Callable[[], bool]) -> Event:
+    async def _resume(self, work: Work, allowed: Allowed) -> Event:
         operation = await self.database.read(operations.find, work.bank, work.document)
-        if operation and (event := await self._poll(operation, allowed)):
+        if operation is None:
+            return Idle()
+        if event := await self._poll(operation, allowed):
             return event
-        if operation:  # Sending it is a new start, which the policy must allow.
-            await self.postpone(work, self.clock.seconds())
+        await self.postpone(work, self.clock.seconds())  # To send it again is a new start, which the policy must allow.
         return Idle()
-
-    async def _poll(self, operation: Operation, allowed: Callable[[], bool]) -> Event | None:
-        """None if Hindsight has never heard of the operation."""
-        report = await self.kinds[operation.kind].poll(operation)
-        if report.status is not Status.MISSING and operation.state is OperationState.PREPARED:
-            await self.submitter.acknowledge(operation, 0)  # The reply to its submit was lost.
-        return await self._judge(operation, report, allowed)
-
-    async def _judge(self, operation: Operation, report: Report, allowed: Callable[[], bool]) -> Event | None:
-        if report.status is Status.RUNNING:
-            orphaned = await self.monitor.has_restarted_since(report.running_since)
-            return Running(overdue_before=operation.state is OperationState.OVERDUE, orphaned=orphaned)
-        failed = report.status in (Status.FAILED, Status.STOPPING) and report.carrier == operation.id
-        if failed and self.resends.may_be_in_transit(operation):  # Deleting it would free its id for that try.
-            return Running()
-        return await self.reconciler.judge_and_record(operation, report, self.kinds[operation.kind], allowed)
 
     async def _unless_key_refused(self, work: Work, step: Coroutine[Any, Any, Event]) -> Event:
         try:
             return await step
         except KeyRefused as refusal:
-            reason = f"{KEY_REFUSED} (HTTP {refusal.reply.status}). Retry with a new one."
+            reason = f"{failures.KEY_REFUSED} (HTTP {refusal.reply.status}). Retry with a new one."
             count = await self.database.write(
                 operations.refuse_key, work.bank, work.document, refusal.caller.id, reason, self.clock.wall()
             )
             logs.warn("set_aside", bank=work.bank, document=work.document, writes=count, cause="key_refused")
             return Idle()
+
+    # Prepare.
+
+    async def _prepare(self, work: Work) -> _Request | None:
+        """None if the queue has changed. An operation that Hindsight never got keeps its id and its writes."""
+        bank, unsent = work.bank, await self.database.read(operations.find, work.bank, work.document)
+        if unsent and unsent.state is not OperationState.PREPARED:
+            return None
+        if unsent:
+            queued = [await self.database.read(operations.writes_of, run) for run in unsent.runs if not run.revoked]
+        else:
+            queued = [await self._first_writes(bank, work.document)]
+        if not (queued and queued[0]):
+            return None
+        found = await self.aliases.resolve(queued[0][0].caller, bank)
+        if found.id != bank:  # It was an alias, and the writes have just been moved to the bank's own id.
+            return None
+
+        prepared = []
+        for writes in queued:
+            if (run := await self._prepare_run(writes, found.settings, unsent)) is None:
+                return None
+            prepared.append(run)
+        if work.others and not unsent:
+            prepared = await self._fill_batch(prepared[0], work.others, found.settings)
+        return _Request(await self._operation_for(prepared, unsent), prepared, is_resend=unsent is not None)
+
+    async def _first_writes(self, bank: str, document: str) -> list[Write]:
+        most_tokens = self.settings().drain.max_append_tokens
+        return await self.database.read(operations.first_writes, bank, document, most_tokens)
+
+    async def _prepare_run(
+        self, writes: list[Write], bank: BankSettings, unsent: Operation | None
+    ) -> _PreparedRun | None:
+        """None if its first write would overwrite newer content, and has been set aside."""
+        writes = [dated(write, ZoneInfo(bank.zone)) for write in writes]
+        head, stored = writes[0], await self._document_before(writes[0])
+        tried = [run for run in unsent.runs if run.document == head.document] if unsent else []
+        if conflict := merge.conflict(head, stored):
+            await self.database.write(operations.requeue, tried, self.clock.wall())
+            await self.database.write(operations.set_aside_overtaken, head, conflict, self.clock.wall())
+            logs.warn("set_aside", bank=head.bank, document=head.document, writes=1, cause="newer_content")
+            return None
+
+        run = writes if unsent else merge.first_run(writes, stored)
+        within_limit = len(run)
+        if merge.is_plain_append(run):
+            within_limit = await self._count_joined([write.texts[0] for write in run], merge.joins_as_lines(stored))
+        if not unsent:
+            run = run[: max(within_limit, 1)]
+        submission = merge.compose(run, stored, oversized=within_limit < len(run))
+        if tried:
+            submission = merge.sent_again(submission, tried[0].fingerprint)
+        unchanged = head.absent_since is not None and not merge.has_changed_since(head, stored)
+        can_batch = merge.can_batch(head, submission, stored, screened=bank.screens_secrets)
+        return _PreparedRun(run, submission, unchanged, can_batch)
+
+    async def _document_before(self, write: Write) -> RemoteDocument | None:
+        """A new replace can go unread: a key may be allowed only to retain, or a proxy may refuse the id as a path."""
+        try:
+            return await self.hindsight.document(write.caller, write.bank, write.document)
+        except (KeyRefused, Unavailable) as failure:
+            refused = failure.reply is not None and not failure.reply.unavailable
+            if refused and write.mode is Mode.REPLACE and write.absent_since is None:
+                return None
+            raise
+
+    async def _count_joined(self, texts: Sequence[str], as_lines: bool) -> int:
+        """How many of the first texts stay within the limit on tokens."""
+        limit = self.settings().drain.max_append_tokens
+        if len(merge.joined(texts, as_lines).encode()) <= limit:  # No token is shorter than a byte.
+            return len(texts)
+        if len(texts[0]) > limit * _BYTES_PER_TOKEN_AT_MOST:
+            return 0
+        return await self.count_within_limit(texts, as_lines, limit).addTimeout(tokens.TIMEOUT_SECONDS, self.clock)
+
+    async def _fill_batch(self, first: _PreparedRun, others: Sequence[str], bank: BankSettings) -> list[_PreparedRun]:
+        """With those of the other documents that can go in the same request."""
+        head, batch = first.writes[0], [first]
+        room = self.settings().drain.max_append_tokens * _BYTES_PER_TOKEN_OF_PROSE - len(first.text)
+        for document in others:
+            if room <= 0 or not first.can_batch:
+                break
+            writes = await self._first_writes(head.bank, document)
+            if not writes or writes[0].operation or writes[0].caller.id != head.caller.id:
+                continue
+            run = await self._prepare_run(writes, bank, None)
+            if run and run.can_batch and merge.common_part(run.submission) == merge.common_part(first.submission):
+                batch.append(run)
+                room -= len(run.text)
+        if len(batch) == 1:
+            return batch
+        return batch[: max(await self._count_joined([run.text for run in batch], as_lines=True), 1)]
+
+    async def _operation_for(self, prepared: Sequence[_PreparedRun], unsent: Operation | None) -> Operation:
+        newest, now = prepared[-1].writes[-1], self.clock.seconds()
+        name = unsent.id if unsent else self.new_id()
+        runs = tuple(Run(name, newest.bank, run.writes[0].document, run.submission.fingerprint) for run in prepared)
+        if unsent:  # Its earlier try may still be on the road.
+            return replace(unsent, runs=runs, may_land_until=now + self.settings().drain.submit_timeout_seconds)
+        operation = Operation(
+            name, newest.kind, newest.bank, newest.caller, runs, now, newest.traceparent, len(runs) > 1
+        )
+        if newest.kind is not Kind.UPLOAD:
+            return operation
+        latest = await self.hindsight.operations_since(newest.caller, newest.bank, CONVERSION, None)
+        return replace(operation, latest_upload=latest[0]["created_at"] if latest else None)
+
+    # Commit, and submit.
+
+    async def _commit(self, request: _Request) -> bool:
+        writes = [write for run in request.runs for write in run.writes]
+        unchanged = [run.writes[0] for run in request.runs if run.found_unchanged]
+        return await self.database.write(operations.begin, request.operation, writes, unchanged)
+
+    async def _submit(self, request: _Request) -> Report:
+        operation = request.operation
+        try:
+            report = await self.transports.submit(operation, request.body)
+        except KeyRefused:
+            await self._note_not_sent(request)
+            raise
+        except Unavailable as failure:
+            # A retain with an id just goes again under it. The others must not pay for Hindsight's being busy.
+            busy = failure.reply if failure.reply and failure.reply.kind is ReplyKind.BUSY else None
+            has_no_id = operation.kind is not Kind.RETAIN
+            if failure.never_sent or (has_no_id and busy and "detail" in busy.json()):
+                await self._note_not_sent(request)
+            elif has_no_id and busy:  # A proxy's words, which leave open whether it passed the request on.
+                await self.database.write(operations.mark_turned_away, operation)
+            raise
+        if report.submitted_bytes:
+            await self._acknowledge(operation, report)
+        return report
+
+    async def _note_not_sent(self, request: _Request) -> None:
+        runs = request.operation.runs
+        if request.is_resend:  # The earlier try may still arrive, so the operation stays.
+            await self.database.write(operations.postpone, runs[0].bank, runs[0].document, self.clock.seconds())
+        else:
+            await self.database.write(operations.requeue, runs, self.clock.wall())
+
+    async def _acknowledge(self, operation: Operation, report: Report) -> None:
+        self.telemetry.operation_accepted(report.submitted_bytes)
+        await self.database.write(operations.acknowledge, operation, report)
+
+    # Poll.
+
+    async def _poll(self, operation: Operation, allowed: Allowed) -> Event | None:
+        """None if it is to be sent again."""
+        report = await self.transports.poll_and_cancel_retries(operation)
+        if operation.state is OperationState.PREPARED and (report.remote_id or report.status is not Status.MISSING):
+            await self._acknowledge(operation, report)  # The reply to its submit was lost.
+        return await self._follow(operation, report, allowed)
+
+    async def _follow(self, operation: Operation, report: Report, allowed: Allowed) -> Event | None:
+        if report.status is Status.RUNNING:
+            orphaned = await self.monitor.has_restarted_since(report.running_since)
+            return Running(overdue_before=operation.state is OperationState.OVERDUE, orphaned=orphaned)
+        if report.status in (Status.FAILED, Status.STOPPING) and operation.may_be_in_transit(self.clock.seconds()):
+            return Running()  # To delete it from Hindsight now would free its id for that try.
+        return await self._settle(operation, report, allowed)
+
+    # Read, and judge.
+
+    async def _settle(self, polled: Operation, report: Report, allowed: Allowed) -> Event | None:
+        outage = await self._is_outage(polled, report, allowed)  # It may call the model, so the bank is not yet locked.
+        async with self.banks.lock(polled.bank):
+            operation = await self.database.read(operations.load, polled.id)  # Its caller may have deleted or patched.
+            if operation is None:
+                return Idle()
+            was_stopped, verdict = operation.has_stopped, await self._judge(operation, report)
+            if Outcome.RESEND in verdict.outcomes:
+                return None
+            if verdict.deletes_record:
+                report = replace(report, error=clean(report.error[:_LONGEST_ERROR]))
+                operation = await self.database.write(operations.mark_failed, operation, report, verdict.may_land_until)
+                if not await self.transports.delete_remote(operation, report):
+                    return Running()
+                # Until this moment, somebody could have run it again.
+                report = replace(report, status=Status.FAILED, remote_id=None, children=())
+                verdict = await self._judge(operation, report)
+            if not was_stopped or Outcome.RETRY_WITHOUT_ATTEMPT in verdict.outcomes:
+                self._adjust_batch_limit(verdict.outcomes, report)
+            await self._record(operation, verdict, report, outage=outage)
+        if not was_stopped:
+            self.telemetry.runs_in_doubt(operation, verdict.outcomes)
+        return await self._conclude(operation, verdict.outcomes, report, outage=outage)
+
+    async def _judge(self, operation: Operation, report: Report) -> Verdict:
+        documents = [
+            await self.hindsight.document(operation.caller, run.bank, run.document)
+            if needs_document(run, report.status)
+            else None
+            for run in operation.runs
+        ]
+        in_turn = self.monitor.release.documents_in_turn
+        return judge(
+            operation, report, documents, now=self.clock.seconds(), drain=self.settings().drain, in_turn=in_turn
+        )
+
+    async def _is_outage(self, operation: Operation, report: Report, allowed: Allowed) -> bool:
+        """Whether a failure is the models' and not the write's."""
+        if report.status is not Status.FAILED or failures.is_permanent(report.error):
+            return False
+        if Outcome.FAILED not in (await self._judge(operation, report)).outcomes:
+            return False
+        self._failing.add((operation.bank, operation.runs[0].document))
+        models_answer = None
+        if allowed():
+            deadline = self.settings().drain.op_deadline_seconds
+            models_answer = await self.hindsight.models_answer(operation.caller, operation.bank, deadline)
+        return failures.is_outage(report.error, models_answer, len(self._failing))
+
+    def _adjust_batch_limit(self, outcomes: Sequence[Outcome], report: Report) -> None:
+        self.scheduler.batch_limit = batches.next_limit(
+            self.scheduler.batch_limit,
+            len(outcomes),
+            completed=report.status is Status.DONE,
+            overloaded=failures.is_transient(report.error),
+            unexplained=outcomes.count(Outcome.RETRY_WITHOUT_ATTEMPT),
+        )
+
+    # Record.
+
+    async def _record(self, operation: Operation, verdict: Verdict, report: Report, *, outage: bool) -> None:
+        """In one transaction, since a batch's outcomes depend on which of its runs are left."""
+        pairs = zip(operation.runs, verdict.outcomes, strict=True)
+        ended = [(run, outcome) for run, outcome in pairs if outcome is not Outcome.MAY_STILL_LAND]
+        if not ended and operation.has_stopped and operation.may_land_until == verdict.may_land_until:
+            return
+        for run, _ in ended:  # Do again what its caller did while the operation was under way.
+            if run.revoked:
+                await self.deletes.delete_again(operation, run)
+            elif run.patch:
+                await self.hindsight.patch_document(operation.caller, run.bank, run.document, run.patch)
+
+        def record(db: Connection) -> list[bool]:
+            if len(ended) < len(operation.runs):
+                operations.mark_in_doubt(db, operation, report, verdict.may_land_until, ran_again=verdict.ran_again)
+            return [self._record_run(db, operation, run, outcome, report, outage) for run, outcome in ended]
+
+        for (run, outcome), set_aside in zip(ended, await self.database.write(record), strict=True):
+            self.telemetry.run_ended(operation, run, outcome, report, set_aside=set_aside)
+
+    def _record_run(
+        self, db: Connection, operation: Operation, run: Run, outcome: Outcome, report: Report, outage: bool
+    ) -> bool:
+        """Returns whether the run was set aside."""
+        now, drain = self.clock.wall(), self.settings().drain
+        match outcome:
+            case Outcome.DELIVERED:
+                size = operations.deliver(db, run, now, report.extraction_errors, report.remote_id)
+                if drain.consolidate:
+                    consolidation.call_for(db, run.bank, operation.caller, size, self.clock.seconds())
+            case Outcome.DELETED:
+                operations.requeue(db, [run], now)
+            case Outcome.RETRY_WITHOUT_ATTEMPT:
+                operations.retry_at_once(db, run, now)
+            case Outcome.REPAIR:
+                operations.require_repair(db, run, now)
+            case Outcome.NEEDS_OPERATOR:
+                operations.set_aside(db, run, _UNKNOWN, now)
+                return True
+            case Outcome.FAILED:
+                error = _SKIPPED if report.status is Status.DONE else clean(report.error[:_LONGEST_ERROR])
+                choice = failures.after_failure(run, error, drain, self.clock.seconds(), outage=outage)
+                operations.fail(db, run, error, choice, now)
+                return isinstance(choice, failures.SetAside)
+        return False
+
+    async def _conclude(self, operation: Operation, outcomes: list[Outcome], report: Report, *, outage: bool) -> Event:
+        delivered = [run for run, outcome in zip(operation.runs, outcomes, strict=True) if outcome is Outcome.DELIVERED]
+        if delivered:
+            self._failing.clear()
+            if report.no_facts or operation.is_batch:  # Hindsight counts facts only for the whole operation.
+                await self._note_documents_without_facts(operation, [run.document for run in delivered])
+        if Outcome.MAY_STILL_LAND in outcomes:
+            return InDoubt()
+
+        self.telemetry.operation_ended(operation, outcomes, report)
+        if outage:
+            raise ModelUnavailable("its models do not answer")
+        since = epoch(report.created_at) if report.created_at else self.clock.to_wall(operation.opened_at)
+        succeeded = report.status is not Status.FAILED and len(delivered) == len(outcomes)
+        return Ended(operation.caller, since, succeeded, size_together(run.size for run in operation.runs))
+
+    async def _note_documents_without_facts(self, operation: Operation, documents: list[str]) -> None:
+        with suppress(Unavailable, KeyRefused):  # They have been delivered all the same.
+            if empty := await self.hindsight.without_facts(operation.caller, operation.bank, documents):
+                await self.database.write(no_facts.add, operation.bank, empty, self.clock.wall())
+                self.telemetry.gave_no_facts(operation.bank, empty)

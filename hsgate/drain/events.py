@@ -15,7 +15,7 @@ from hsgate.telemetry.metrics import Metrics
 from hsgate.telemetry.tracing import Tracer
 from hsgate.times import iso
 
-_GOOD = {Outcome.DELIVERED, Outcome.DISCARD}
+_GOOD = {Outcome.DELIVERED, Outcome.DELETED}
 
 
 @dataclass
@@ -33,6 +33,15 @@ class DrainTelemetry:
         elif self.waiting and job and job.trigger is not Trigger.RESUMED:
             self.waiting = None
             logs.info("draining", why=job.trigger)
+
+    def operation_accepted(self, size: int) -> None:
+        self.metrics.submitted.inc()
+        self.metrics.submitted_bytes.inc(size)
+
+    def runs_in_doubt(self, operation: Operation, outcomes: Sequence[Outcome]) -> None:
+        for run, outcome in zip(operation.runs, outcomes, strict=True):
+            if outcome is Outcome.MAY_STILL_LAND:
+                logs.warn("operation_unsure", id=operation.id, bank=run.bank, document=run.document)
 
     def run_ended(self, operation: Operation, run: Run, outcome: Outcome, report: Report, *, set_aside: bool) -> None:
         delivered = run.writes if outcome is Outcome.DELIVERED else 0

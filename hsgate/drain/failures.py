@@ -39,11 +39,6 @@ def is_transient(error: str) -> bool:
     return _TRANSIENT.search(error) is not None
 
 
-def is_deadlock(error: str) -> bool:
-    """Hindsight's database has rolled one of two transactions back. Neither is at fault."""
-    return "deadlock detected" in error
-
-
 def came_before_storing(error: str) -> bool:
     """The document that brought it on has stored nothing."""
     return is_permanent(error) or "Fact extraction failed" in error

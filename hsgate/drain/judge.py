@@ -1,156 +1,229 @@
-"""What became of an operation. While that is in doubt, its writes are never sent again."""
+"""What became of an operation that Hindsight does not show as running.
+
+`_outcome_of` follows the table in `docs/guarantees.md`, row by row. `queue/lifecycle.py` has the theory.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from math import ceil
 
 from hsgate.config.settings import DrainSettings
-from hsgate.drain.failures import came_before_storing, is_deadlock, is_transient
-from hsgate.hindsight.reports import Report, Status
-from hsgate.queue.fingerprints import Effect, effect_on, has_date_of, is_redacted_form, is_stored_by
-from hsgate.queue.model import Operation, RemoteDocument, Run
-from hsgate.schedule.batches import MOST_DOCUMENTS
+from hsgate.drain.failures import came_before_storing
+from hsgate.hindsight.reports import Report, Status, is_deadlock
+from hsgate.queue.fingerprints import Effect, effect_of, has_date_of, is_stored_by
+from hsgate.queue.lifecycle import OperationState
+from hsgate.queue.model import Kind, Operation, RemoteDocument, Run
 
 _DOCUMENTS_AT_ONCE = 8  # In Hindsight.
 _GRACE_IN_BATCHES = 5
+_UNSEEN = (Status.STOPPING, Status.MISSING)
+"""A worker may be at it, and Hindsight will not say when that ends."""
 
 
 class Outcome(Enum):
     DELIVERED = auto()
-    DISCARD = auto()
-    """Its writes were deleted on request."""
+    DELETED = auto()
+    """Its caller has deleted it meanwhile."""
     REPAIR = auto()
     """The text is stored, but maybe not every fact. A replace with the stored text completes it."""
-    UNSENT = auto()
+    RESEND = auto()
     """Send it under the same id, which Hindsight takes only once."""
-    IN_DOUBT = auto()
-    """It may yet land. Poll it again later."""
+    MAY_STILL_LAND = auto()
     FAILED = auto()
     """It is over, and sending its writes again is safe."""
-    BLAMELESS = auto()
+    RETRY_WITHOUT_ATTEMPT = auto()
     """As FAILED, but nothing shows that the fault was its own."""
-    UNKNOWABLE = auto()
-    """Nothing shows whether it landed. The operator must decide."""
+    NEEDS_OPERATOR = auto()
+    """Nothing shows whether it landed."""
 
 
-def next_limit(limit: int, outcomes: Sequence[Outcome], report: Report) -> int:
-    """How many documents the next operations may hold. A timeout or an outage cuts it, and it grows back by half."""
-    count = len(outcomes)
-    if report.status is Status.DONE:
-        return max(limit, min(count + count // 2 + 1, MOST_DOCUMENTS))
-    if is_transient(report.error):
-        limit = min(limit, count // 4)
-    if unsettled := outcomes.count(Outcome.BLAMELESS):  # Halving finds the bad writes among them.
-        limit = min(limit, unsettled // 2)
-    return max(limit, 1)
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    outcomes: list[Outcome]
+    """One for each run."""
+    may_land_until: float
+    ran_again: bool
+    deletes_record: bool
+    """Hindsight's record must be deleted, and the operation judged once more, before any outcome is final."""
 
 
-def patience(operation: Operation, drain: DrainSettings, now: float) -> float:
-    """How long a failed batch's other documents may still be running: each eight as long as the first took to fail."""
-    failed_after = (now if operation.in_doubt_since is None else operation.in_doubt_since) - operation.opened_at
-    rounds = ceil(len(operation.runs) / _DOCUMENTS_AT_ONCE)
-    grace = _GRACE_IN_BATCHES * max(drain.batch_seconds, DrainSettings().batch_seconds)
-    return min(2 * rounds * failed_after + grace, drain.op_deadline_seconds)
+@dataclass(frozen=True, slots=True)
+class _Case:
+    """What holds for the operation as a whole."""
+
+    operation: Operation
+    status: Status
+    never_arrived: bool
+    may_still_land: bool
+    at_fault: Run | None
+    most_whole_bytes: int
 
 
-def has_landed(run: Run, stored: RemoteDocument | None, sent_at: float) -> bool:
-    """A replace may have the text that was there before it, so the document must have been written since."""
-    if stored is None:
-        return False
-    marks, effect = run.fingerprint, effect_on(stored.text, run.fingerprint, stored.digest)
-    if marks.before is not None:
-        return effect in (Effect.LANDED, Effect.DOUBLED)
-    rewritten = stored.updated_at >= sent_at and has_date_of(stored, marks)
-    return rewritten and (effect is Effect.LANDED or is_redacted_form(stored, marks))
-
-
-def judge_each(
-    runs: Sequence[Run],
-    stored: Sequence[RemoteDocument | None],
+def judge(
+    operation: Operation,
     report: Report,
+    documents: Sequence[RemoteDocument | None],
     *,
-    sent_at: float,
-    arrived: bool,
-    patient: bool,
+    now: float,
+    drain: DrainSettings,
     in_turn: bool,
-) -> list[Outcome]:
-    """The outcomes of a batch that is not running. `in_turn` says that Hindsight stops at the first failure."""
+) -> Verdict:
+    """`documents` are those of its runs. `in_turn` says that this Hindsight stops at a batch's first failure."""
+    status, changed = report.status, has_run_since_it_stopped(operation, report)
+    ran_again = report.ran_again or changed or operation.state is OperationState.RERUN
+    may_land_until = operation.may_land_until
+    if may_land_until is None or changed or not operation.has_stopped:
+        may_land_until = now + _longest_wait(operation, status, now, drain)
+    in_time = now < may_land_until
 
-    def each_alone(has_arrived: bool) -> list[Outcome]:
-        pairs = zip(runs, stored, strict=True)
-        return [judge(run, report.status, each, arrived=has_arrived, patient=patient) for run, each in pairs]
+    pairs = list(zip(operation.runs, documents, strict=True))
+    absent = [run for run, document in pairs if not _has_landed(run, document)]
+    at_fault = _run_at_fault(operation, report, absent, in_time=in_time, in_turn=in_turn)
+    others_go_on = status is Status.FAILED and at_fault is None and not in_turn
+    has_no_record = status is Status.MISSING and operation.state is OperationState.PREPARED
+    case = _Case(
+        operation,
+        status,
+        never_arrived=has_no_record and operation.kind is Kind.RETAIN and not _shows_a_landing(operation, absent),
+        may_still_land=in_time and (status in _UNSEEN or others_go_on),
+        at_fault=at_fault,
+        most_whole_bytes=drain.max_append_tokens,
+    )
+    outcomes = [_outcome_of(run, document, case) for run, document in pairs]
 
-    if report.ran_again and patient and not in_turn:  # Each attempt may have left a copy of any document running.
-        return [Outcome.IN_DOUBT] * len(runs)
-    if report.status in (Status.DONE, Status.REFUSED):
-        outcomes = each_alone(True)
-        return [Outcome.BLAMELESS if outcome is Outcome.FAILED else outcome for outcome in outcomes]
+    # Each run of a batch may have left a copy of any document going, and a cancelled one can still be run again.
+    may_repeat = ran_again and in_time and not in_turn
+    if operation.is_batch and (may_repeat or (status is Status.STOPPING and Outcome.MAY_STILL_LAND in outcomes)):
+        outcomes = [Outcome.MAY_STILL_LAND] * len(outcomes)
 
-    landed = [has_landed(run, each, sent_at) for run, each in zip(runs, stored, strict=True)]
-    absent = [run for run, found in zip(runs, landed, strict=True) if not found]
-    if report.status is Status.MISSING and not arrived and not any(landed):
-        return each_alone(False)
-    failed_run_is_known = report.status is Status.FAILED and absent and (in_turn or len(absent) == 1)
-    is_to_blame = came_before_storing(report.error) or not (patient or is_deadlock(report.error))
-    at_fault = absent[0] if failed_run_is_known and is_to_blame else None
-    over = not patient or at_fault is not None or (in_turn and report.status is Status.FAILED)
-
-    def outcome(run: Run, document: RemoteDocument | None, found: bool) -> Outcome:
-        alone = judge(run, Status.STOPPING, document, arrived=True, patient=not over)
-        if run.revoked:
-            return alone
-        if found:
-            doubled = document and effect_on(document.text, run.fingerprint) is Effect.DOUBLED
-            return Outcome.REPAIR if doubled else Outcome.DELIVERED
-        if not over:
-            return Outcome.IN_DOUBT
-        return Outcome.BLAMELESS if alone is Outcome.FAILED and run is not at_fault else alone
-
-    outcomes = [outcome(*each) for each in zip(runs, stored, landed, strict=True)]
-    if report.status is Status.STOPPING and Outcome.IN_DOUBT in outcomes:  # Until it is deleted, it can be retried.
-        return [Outcome.IN_DOUBT] * len(outcomes)
-    return outcomes
+    # Keep Hindsight's record while any run may still land: deleting it would lose the sign of a cancel or a retry.
+    keeps_record = Outcome.MAY_STILL_LAND in outcomes and (status is Status.STOPPING or ran_again)
+    already_deleted = operation.is_noted_as_failed and report.remote_id is None
+    deletes_record = status in (Status.FAILED, Status.STOPPING) and not keeps_record and not already_deleted
+    return Verdict(outcomes, may_land_until, ran_again, deletes_record)
 
 
-def was_skipped(run: Run, stored: RemoteDocument | None) -> bool:
+def _outcome_of(run: Run, document: RemoteDocument | None, case: _Case) -> Outcome:
+    operation, status, effect = case.operation, case.status, effect_of(run.fingerprint, document)
+    repair = Outcome.NEEDS_OPERATOR if document and document.text is None else Outcome.REPAIR
+    is_blamed = run is case.at_fault or not operation.is_batch
+    failed = Outcome.FAILED if is_blamed and operation.spends_attempts else Outcome.RETRY_WITHOUT_ATTEMPT
+
+    if run.revoked:
+        yet_to_land = case.may_still_land and not is_stored_by(document, run.fingerprint)
+        return Outcome.MAY_STILL_LAND if yet_to_land else Outcome.DELETED
+    if status is Status.REJECTED:
+        return failed
+    if status is Status.DONE and was_skipped(run, document):
+        # With no cause in sight it spends an attempt, or it might go round for ever.
+        return failed if run.patch is None else Outcome.RETRY_WITHOUT_ATTEMPT
+    if status is Status.DONE:
+        return repair if effect is Effect.DOUBLED else Outcome.DELIVERED
+    if document and _has_landed(run, document):
+        if operation.kind is Kind.MULTI_ITEM:
+            return _of_stored_items(run, document, case) or failed
+        if operation.is_batch and effect is not Effect.DOUBLED:
+            return Outcome.DELIVERED
+        if run.fingerprint.appends:
+            return repair
+        return Outcome.RESEND if case.never_arrived else failed
+    if case.never_arrived:
+        return Outcome.RESEND
+    if case.may_still_land:
+        return Outcome.MAY_STILL_LAND
+    return Outcome.NEEDS_OPERATOR if effect is Effect.CHANGED_BY_OTHERS else failed
+
+
+def _of_stored_items(run: Run, document: RemoteDocument, case: _Case) -> Outcome | None:
+    """Several items cannot be repaired, since a repair is one item and would give every fact the same tags.
+
+    None if they replace the document, and so can go again.
+    """
+    only_the_reply_was_lost = case.status is Status.MISSING and document.text is not None
+    if run.fingerprint.appends:
+        return Outcome.DELIVERED if only_the_reply_was_lost else Outcome.NEEDS_OPERATOR
+    # Within its limit on tokens, Hindsight stores a text and its facts together or not at all.
+    is_whole = (
+        document.digest == run.fingerprint.digest_after and len((document.text or "").encode()) <= case.most_whole_bytes
+    )
+    return Outcome.DELIVERED if case.status is Status.MISSING and is_whole else None
+
+
+def _has_landed(run: Run, document: RemoteDocument | None) -> bool:
+    """A replace may repeat the text that was there, so the document must also show that it has been written since."""
+    if document is None or effect_of(run.fingerprint, document) not in (Effect.LANDED, Effect.DOUBLED):
+        return False
+    rewritten = document.revision != run.fingerprint.revision_before and has_date_of(document, run.fingerprint)
+    return run.fingerprint.appends or rewritten
+
+
+def _shows_a_landing(operation: Operation, absent: Sequence[Run]) -> bool:
+    """Then a batch did arrive, and its record has been erased. Sending it again would repeat the runs that landed."""
+    return operation.is_batch and len(absent) < len(operation.runs)
+
+
+def _run_at_fault(
+    operation: Operation, report: Report, absent: Sequence[Run], *, in_time: bool, in_turn: bool
+) -> Run | None:
+    """The one that made the operation fail, if that is known. Nothing of the operation is then still running."""
+    if report.status is not Status.FAILED:
+        return None
+    if not operation.is_batch:
+        return operation.runs[0]
+    stands_out = len(absent) == 1 or (in_turn and len(absent) > 1)
+    stored_nothing = came_before_storing(report.error) or not (in_time or is_deadlock(report.error))
+    return absent[0] if stands_out and stored_nothing else None
+
+
+def _longest_wait(operation: Operation, status: Status, now: float, drain: DrainSettings) -> float:
+    """For how long, from now, an operation that has stopped may still land."""
+    if operation.is_batch and status not in _UNSEEN:
+        # Hindsight goes on with the other documents, eight at a time. Each eight get twice as long as it has run.
+        rounds = ceil(len(operation.runs) / _DOCUMENTS_AT_ONCE)
+        grace = _GRACE_IN_BATCHES * max(drain.batch_seconds, DrainSettings().batch_seconds)
+        return min(2 * rounds * (now - operation.opened_at) + grace, drain.op_deadline_seconds)
+    if operation.kind is Kind.MULTI_ITEM and not operation.runs[0].fingerprint.appends:
+        return drain.submit_timeout_seconds  # Hindsight drops synchronous work with its connection.
+    if operation.kind is Kind.UPLOAD and status is Status.MISSING and operation.remote_id is None:
+        return drain.submit_timeout_seconds  # An upload that Hindsight has read becomes an operation at once.
+    return drain.op_deadline_seconds
+
+
+def was_skipped(run: Run, document: RemoteDocument | None) -> bool:
     """Hindsight takes a patch that comes as it begins a retain for newer content. It stores nothing, and completes.
 
     A run that repeats what was there leaves no sign either way, so it counts as skipped if the gate saw a patch.
     """
-    unrevised = stored is not None and stored.revision == run.fingerprint.prior
+    unrevised = document is not None and document.revision == run.fingerprint.revision_before
     return unrevised and (run.fingerprint.revises or run.patch is not None)
 
 
 def needs_document(run: Run, status: Status) -> bool:
+    """Whether `judge` looks at the run's document."""
     if status is Status.DONE:
-        return bool(run.fingerprint.twice or run.fingerprint.prior)
-    return status is not Status.REFUSED
+        return bool(run.fingerprint.digest_if_doubled or run.fingerprint.revision_before)
+    return status is not Status.REJECTED
 
 
-def judge(run: Run, status: Status, stored: RemoteDocument | None, *, arrived: bool, patient: bool) -> Outcome:
-    """The outcome of a run whose operation is not running.
+def has_run_since_it_stopped(operation: Operation, report: Report) -> bool:
+    """Anybody can retry it, which also resets Hindsight's count of retries. Only its record's time shows that."""
+    if not (operation.has_stopped and report.children and report.changed_at):
+        return False
+    return operation.record_changed_at is None or report.changed_at > operation.record_changed_at
 
-    Unless it is known to have `arrived`, a missing operation was never sent. While the drain is
-    `patient`, one that is missing or stopping may yet land.
-    """
-    text, known_digest = (stored.text, stored.digest) if stored else ("", None)
-    redacted = stored and is_redacted_form(stored, run.fingerprint)
-    effect = Effect.LANDED if redacted else effect_on(text, run.fingerprint, known_digest)
-    repair = Outcome.UNKNOWABLE if text is None else Outcome.REPAIR
-    may_yet_land = patient and status in (Status.STOPPING, Status.MISSING)
 
-    if run.revoked:
-        return Outcome.IN_DOUBT if may_yet_land and not is_stored_by(stored, run.fingerprint) else Outcome.DISCARD
-    if status is Status.REFUSED:
-        return Outcome.FAILED
-    if status is Status.DONE:
-        if was_skipped(run, stored):  # With no cause in sight it spends an attempt, or it might go round for ever.
-            return Outcome.FAILED if run.patch is None else Outcome.BLAMELESS
-        return repair if effect is Effect.DOUBLED else Outcome.DELIVERED
-    if run.fingerprint.before is not None and effect in (Effect.LANDED, Effect.DOUBLED):
-        return repair
-    if status is Status.MISSING and not arrived:
-        return Outcome.UNSENT
-    if may_yet_land and effect is not Effect.LANDED:
-        return Outcome.IN_DOUBT
-    return Outcome.UNKNOWABLE if effect is Effect.UNCLEAR else Outcome.FAILED
+def with_noted_failure(operation: Operation, report: Report) -> Report:
+    """Once the gate has begun to delete Hindsight's record, what is left of that no longer shows the failure."""
+    running_again = report.status is Status.RUNNING and report.children
+    if not operation.is_noted_as_failed or running_again or has_run_since_it_stopped(operation, report):
+        return report
+    if operation.state is OperationState.RELEASED and report.status is Status.MISSING:
+        return report
+    return replace(report, status=Status.FAILED, error=operation.error or report.error)
+
+
+def can_store_nothing_more(operation: Operation, report: Report) -> bool:
+    if operation.is_batch:
+        return report.status is Status.DONE and not report.ran_again
+    return report.status in (Status.DONE, Status.FAILED)

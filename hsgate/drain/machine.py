@@ -32,11 +32,8 @@ class Running:
     """Hindsight has restarted since a worker took it up, and will not finish it."""
 
 
-@dataclass(frozen=True, slots=True)
 class InDoubt:
     """It is not known to be running, but may yet land."""
-
-    seconds: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +83,7 @@ class Starting:
 @dataclass(frozen=True, slots=True)
 class Polling:
     job: Job
+    in_doubt_since: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,10 +141,13 @@ def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, ne
 
         case Starting(job), Running() | InDoubt():
             machine = replace(machine, last_started=machine.last_started if job.work.submitted else now)
-            return to(Polling(job), drain.poll_wait(0))
+            return to(Polling(job, now if isinstance(event, InDoubt) else None), drain.poll_wait(0))
 
-        case Polling(job), InDoubt(seconds) if seconds >= _WAIT_WHILE_IN_DOUBT:
-            return to(Postponing(job, now + _RECHECK_SECONDS, overdue=False))
+        case Polling(job, in_doubt_since), InDoubt():
+            since = now if in_doubt_since is None else in_doubt_since
+            if job.work.stuck or now >= since + _WAIT_WHILE_IN_DOUBT:
+                return to(Postponing(job, now + _RECHECK_SECONDS, overdue=False))
+            return to(Polling(job, since), drain.poll_wait(now - job.started))
         case Polling(job), Running(overdue_before, orphaned) if overdue_before or orphaned:
             return to(Postponing(job, now + _RECHECK_SECONDS, overdue=True, again=overdue_before))
         case Polling(job), Running() if now >= job.started + drain.op_deadline_seconds:
@@ -154,8 +155,8 @@ def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, ne
             if not machine.overdue:
                 machine = replace(machine, cooldown_until=next_opening or now + drain.op_deadline_seconds)
             return to(Postponing(job, now + _RECHECK_SECONDS, overdue=True))
-        case Polling(job), Running() | InDoubt():
-            return to(state, drain.poll_wait(now - job.started))
+        case Polling(job), Running():
+            return to(Polling(job), drain.poll_wait(now - job.started))
 
         case Starting(job) | Polling(job), Ended() as ended:
             machine = replace(machine, overdue=0, last_started=max(machine.last_started, job.started))

@@ -3,14 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from math import inf
 from sqlite3 import Connection, Row
 
 from hsgate.drain import history
 from hsgate.drain.failures import BackOff, Narrow, SetAside
-from hsgate.queue import lifecycle, meta, rows, versions
+from hsgate.hindsight.reports import Report
+from hsgate.queue import meta, rows, versions
 from hsgate.queue.lifecycle import Change, OperationState, WriteState
-from hsgate.queue.model import Fingerprint, Json, Kind, Mode, Operation, Run, Scope, Write
+from hsgate.queue.model import Fingerprint, Kind, Mode, Operation, Run, Scope, Write
 
 _BYTES_READ_PER_TOKEN = 64  # Counts each write's envelope too. It only bounds what is read to form a run.
 _LARGEST_FOLDED_REPLACE = 16 << 20
@@ -18,11 +18,11 @@ _DOCUMENT = "bank = ? AND document = ?"
 
 
 def find(db: Connection, bank: str, document: str) -> Operation | None:
-    """The operation that holds live writes of the document."""
+    """The operation that holds live writes of the document. If a retry has brought back an older one, the newer."""
     row = db.execute(
-        f"""SELECT id FROM runs r CROSS JOIN operations o ON id = r.operation WHERE {_DOCUMENT}
+        f"""SELECT id FROM runs r CROSS JOIN operations o ON id = r.operation WHERE r.bank = ? AND r.document = ?
             AND EXISTS (SELECT 1 FROM writes w WHERE operation = id AND document = r.document AND w.{rows.LIVE})
-            ORDER BY polled DESC, o.rowid""",
+            ORDER BY o.rowid DESC""",
         (bank, document),
     ).fetchone()
     return load(db, row["id"]) if row else None
@@ -42,7 +42,10 @@ def load(db: Connection, operation: str) -> Operation | None:
         if own := by_document.get(run["document"]):
             runs.append(
                 Run(
-                    *(operation, run["bank"], run["document"], Fingerprint(**json.loads(run["fingerprint"]))),
+                    operation=operation,
+                    bank=run["bank"],
+                    document=run["document"],
+                    fingerprint=Fingerprint(**json.loads(run["fingerprint"])),
                     writes=len(own),
                     size=sum(write["size"] for write in own),
                     attempts=own[0]["attempts"],
@@ -53,15 +56,28 @@ def load(db: Connection, operation: str) -> Operation | None:
                 )
             )
     row, last = db.execute("SELECT * FROM operations WHERE id = ?", (operation,)).fetchone(), writes[-1]
-    kind = Kind.BATCH if row["batch"] else Kind(last["kind"])
     return Operation(
-        *(operation, kind, last["bank"], rows.caller_of(last), tuple(runs), row["opened_at"]),
+        id=operation,
+        kind=Kind(row["kind"]),
+        bank=row["bank"],
+        caller=rows.caller_of(last),
+        runs=tuple(runs),
+        opened_at=row["opened_at"],
         traceparent=last["traceparent"],
+        is_batch=bool(row["is_batch"]),
         state=OperationState(row["state"]),
-        in_doubt_since=row["in_doubt_since"],
+        may_land_until=row["may_land_until"],
         error=last["error"] or "",
-        remote=json.loads(row["remote"]),
+        remote_id=row["remote_id"],
+        record_changed_at=row["record_changed_at"],
+        latest_upload=row["latest_upload"],
     )
+
+
+def in_transit_until(db: Connection, bank: str) -> float:
+    """Until when an earlier try at one of the bank's operations may still arrive."""
+    query = f"SELECT coalesce(max(may_land_until), 0) FROM operations WHERE bank = ? AND NOT {rows.STOPPED}"
+    return float(db.execute(query, (bank,)).fetchone()[0])
 
 
 def in_bank(db: Connection, bank: str) -> list[Operation]:
@@ -72,7 +88,10 @@ def in_bank(db: Connection, bank: str) -> list[Operation]:
 def stuck(db: Connection, limit: int = -1) -> list[Operation]:
     """Those that the drain has moved on from, and that hold their documents."""
     names = db.execute(
-        f"SELECT id FROM operations WHERE NOT polled AND {rows.STUCK} ORDER BY rowid LIMIT ?", (limit,)
+        f"""SELECT id FROM operations WHERE EXISTS (
+                SELECT 1 FROM runs CROSS JOIN documents USING (bank, document) WHERE operation = id AND {rows.STUCK})
+            ORDER BY rowid LIMIT ?""",
+        (limit,),
     ).fetchall()
     return [operation for (name,) in names if (operation := load(db, name))]
 
@@ -110,10 +129,8 @@ def begin(db: Connection, operation: Operation, writes: Sequence[Write], unchang
     """
     if len(found := rows.numbered(db, [write.seq for write in writes], rows.allowing(Change.SUBMIT))) < len(writes):
         return False
-    db.execute(
-        "INSERT INTO operations (id, batch, opened_at) VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE SET polled = 1",
-        (operation.id, operation.kind is Kind.BATCH, operation.opened_at),
-    )
+    if not rows.move_operation(db, operation.id, Change.RESEND, may_land_until=operation.may_land_until):
+        _insert(db, operation)
     db.executemany(
         """INSERT INTO runs (operation, bank, document, fingerprint) VALUES (?, ?, ?, ?)
            ON CONFLICT (operation, document) DO UPDATE SET fingerprint = excluded.fingerprint""",
@@ -121,6 +138,7 @@ def begin(db: Connection, operation: Operation, writes: Sequence[Write], unchang
     )
     db.executemany("UPDATE writes SET operation = ? WHERE seq = ?", [(operation.id, write.seq) for write in writes])
     rows.move(db, found, Change.SUBMIT, operation.opened_at)
+    _set_not_before(db, operation.runs, None)
     db.executemany(  # From here on, changes to the document are the queue's own.
         f"UPDATE writes SET absent_since = NULL, restored = 0 WHERE {_DOCUMENT} AND {rows.LIVE} AND absent_since >= ?",
         [(write.bank, write.document, write.absent_since) for write in unchanged],
@@ -128,68 +146,66 @@ def begin(db: Connection, operation: Operation, writes: Sequence[Write], unchang
     return True
 
 
-def acknowledge(db: Connection, operation: Operation, size: int) -> None:
-    db.execute("UPDATE operations SET polled = 1, size = ? WHERE id = ?", (size, operation.id))
-    _advance(db, operation, Change.ACKNOWLEDGE)
+def acknowledge(db: Connection, operation: Operation, report: Report) -> None:
+    rows.move_operation(
+        db, operation.id, Change.ACKNOWLEDGE, remote_id=report.remote_id, request_bytes=report.submitted_bytes
+    )
+    _set_not_before(db, operation.runs, None)
 
 
-def note_remote(db: Connection, operation: Operation, remote: Json) -> None:
-    db.execute("UPDATE operations SET remote = ? WHERE id = ?", (json.dumps(remote), operation.id))
+def mark_turned_away(db: Connection, operation: Operation) -> None:
+    rows.move_operation(db, operation.id, Change.TURN_AWAY)
 
 
-def mark_in_doubt(db: Connection, operation: Operation, now: float, changed_at: float | None) -> None:
-    """`changed_at` is that of Hindsight's record, if it has one."""
-    db.execute("UPDATE operations SET in_doubt_since = coalesce(in_doubt_since, ?) WHERE id = ?", (now, operation.id))
-    if changed_at:
-        note_remote(db, operation, operation.remote | {"changed_at": changed_at})
-    _advance(db, operation, Change.DOUBT)
+def mark_in_doubt(db: Connection, operation: Operation, report: Report, until: float, *, ran_again: bool) -> None:
+    _stop(db, operation, Change.RERUN if ran_again else Change.DOUBT, report, until)
 
 
-def renew_doubt(db: Connection, operation: Operation, now: float, changed_at: float | None) -> None:
-    db.execute("UPDATE operations SET in_doubt_since = ? WHERE id = ?", (now, operation.id))
-    note_remote(db, operation, operation.remote | {"changed_at": changed_at, "ran_again": True})
+def mark_failed(db: Connection, operation: Operation, report: Report, until: float) -> Operation:
+    """Before Hindsight's record of it is deleted. Returns it as it now is."""
+    db.execute("UPDATE writes SET error = ? WHERE operation = ?", (report.error, operation.id))
+    _stop(db, operation, Change.FAIL, report, until)
+    return load(db, operation.id) or operation
 
 
-def release(db: Connection, operation: Operation) -> None:
-    """Nothing more of it can land, so the drain may settle it at once."""
-    db.execute("UPDATE operations SET polled = 1, in_doubt_since = ? WHERE id = ?", (-inf, operation.id))
-    _advance(db, operation, Change.DOUBT)
+def mark_cannot_land(db: Connection, operation: Operation, report: Report, now: float) -> None:
+    """The operator has released it, so the drain may settle it at once."""
+    _stop(db, operation, Change.RELEASE, report, now)
+    _set_not_before(db, operation.runs, None)
 
 
-def abandon(db: Connection, operation: Operation, error: str) -> None:
-    db.execute("UPDATE writes SET error = ? WHERE operation = ?", (error, operation.id))
-    _advance(db, operation, Change.ABANDON)
-
-
-def postpone(db: Connection, bank: str, document: str, until: float, *, overdue: bool = False) -> None:
+def postpone(db: Connection, bank: str, document: str, until: float) -> None:
     """Leave a document until later, with any operation that it has open and that operation's other documents."""
-    operation, documents = _stop_polling(db, bank, document)
-    db.executemany(f"UPDATE documents SET not_before = ? WHERE {_DOCUMENT}", [(until, bank, d) for d in documents])
-    if operation and overdue:
-        _advance(db, operation, Change.TIME_OUT)
+    db.execute(f"UPDATE documents SET not_before = ? WHERE {_DOCUMENT}", (until, bank, document))
+    if operation := find(db, bank, document):
+        _set_not_before(db, operation.runs, until)
+        if operation.state is OperationState.ACCEPTED:
+            rows.move_operation(db, operation.id, Change.TIME_OUT)
 
 
 def refuse_key(db: Connection, bank: str, document: str, caller: str, reason: str, now: float) -> int:
+    """Set aside the caller's writes to the document, and to the others of its operation."""
+    operation = find(db, bank, document)
     writes = [
         write
-        for name in _stop_polling(db, bank, document)[1]
+        for name in ([run.document for run in operation.runs] if operation else [document])
         for write in rows.select(db, Scope(bank, name), f"{rows.allowing(Change.REFUSE_KEY)} AND caller = ?", caller)
     ]
     return _set_aside(db, writes, Change.REFUSE_KEY, reason, now)
 
 
-def requeue(db: Connection, run: Run, now: float) -> None:
+def retry_at_once(db: Connection, run: Run, now: float) -> None:
     """For a run that has ended through no fault of its own."""
-    db.execute(f"UPDATE documents SET not_before = NULL WHERE {_DOCUMENT}", (run.bank, run.document))
-    withdraw(db, [run], now)
+    _set_not_before(db, [run], None)
+    requeue(db, [run], now)
 
 
-def withdraw(db: Connection, runs: Sequence[Run], now: float) -> None:
-    """Only for an operation that cannot land any more."""
-    versions.move(db, [write for run in runs for write in _rows_of(db, run)], Change.WITHDRAW, now)
+def requeue(db: Connection, runs: Sequence[Run], now: float) -> None:
+    """Only for runs that cannot land any more. Revoked writes end here."""
+    versions.move(db, [write for run in runs for write in _rows_of(db, run)], Change.REQUEUE, now)
 
 
-def deliver(db: Connection, run: Run, now: float, extraction_errors: int, carrier: str | None) -> int:
+def deliver(db: Connection, run: Run, now: float, extraction_errors: int, remote_id: str | None) -> int:
     """Returns the size of the run's writes."""
     writes = _rows_of(db, run)
     first, key = writes[0], (run.bank, run.document)
@@ -206,12 +222,12 @@ def deliver(db: Connection, run: Run, now: float, extraction_errors: int, carrie
     )
     ended = [*superseded, *writes]
     db.executemany(
-        "UPDATE receipts SET extraction_errors = ?, carrier = ? WHERE seq = ? OR supersede_group = ?",
-        [(extraction_errors, carrier, row["seq"], row["supersede_group"]) for row in ended],
+        "UPDATE receipts SET extraction_errors = ?, remote_id = ? WHERE seq = ? OR supersede_group = ?",
+        [(extraction_errors, remote_id, row["seq"], row["supersede_group"]) for row in ended],
     )
     count, size = rows.totals(ended)
-    request = db.execute("SELECT size FROM operations WHERE id = ?", (run.operation,)).fetchone()[0]
-    db.execute("UPDATE operations SET size = NULL WHERE id = ?", (run.operation,))
+    request = db.execute("SELECT request_bytes FROM operations WHERE id = ?", (run.operation,)).fetchone()[0]
+    db.execute("UPDATE operations SET request_bytes = NULL WHERE id = ?", (run.operation,))
     meta.add_savings(
         db, writes=count, bytes_accepted=size, operations=request is not None, bytes_submitted=request or 0
     )
@@ -224,7 +240,7 @@ def deliver(db: Connection, run: Run, now: float, extraction_errors: int, carrie
 def require_repair(db: Connection, run: Run, now: float) -> None:
     _update(db, run, "landed = ?", _json(run.fingerprint))
     db.execute(f"UPDATE documents SET max_run = NULL WHERE {_DOCUMENT}", (run.bank, run.document))
-    requeue(db, run, now)
+    retry_at_once(db, run, now)
 
 
 def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAside, now: float) -> None:
@@ -233,7 +249,7 @@ def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAsi
     history.add(db, failures=1)
     match choice:
         case SetAside():
-            return give_up(db, run, error, now)
+            return set_aside(db, run, error, now)
         case Narrow(max_run):
             db.execute(f"UPDATE documents SET max_run = ? WHERE {_DOCUMENT}", (max_run, run.bank, run.document))
         case BackOff(until):
@@ -241,26 +257,50 @@ def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAsi
                 f"UPDATE documents SET failures = failures + 1, not_before = ? WHERE {_DOCUMENT}",
                 (until, run.bank, run.document),
             )
-    return withdraw(db, [run], now)
+    return requeue(db, [run], now)
 
 
-def give_up(db: Connection, run: Run, reason: str, now: float) -> None:
-    _set_aside(db, _rows_of(db, run), Change.GIVE_UP, reason, now)
+def set_aside(db: Connection, run: Run, reason: str, now: float) -> None:
+    _set_aside(db, _rows_of(db, run), Change.SET_ASIDE, reason, now)
 
 
-def hold_back(db: Connection, write: Write, reason: str, now: float) -> None:
+def set_aside_overtaken(db: Connection, write: Write, reason: str, now: float) -> None:
     """Set aside a write that would overwrite newer content. It is marked as overtaken, so a retry stops here too."""
     db.execute("UPDATE writes SET overtaken = coalesce(overtaken, 'append') WHERE seq = ?", (write.seq,))
-    found = rows.select(db, Scope(), f"seq = ? AND {rows.allowing(Change.GIVE_UP)}", write.seq)
-    _set_aside(db, found, Change.GIVE_UP, reason, now)
+    found = rows.select(db, Scope(), f"seq = ? AND {rows.allowing(Change.SET_ASIDE)}", write.seq)
+    _set_aside(db, found, Change.SET_ASIDE, reason, now)
 
 
-def _stop_polling(db: Connection, bank: str, document: str) -> tuple[Operation | None, list[str]]:
-    """Returns the document's operation, and the documents that are affected."""
-    if (operation := find(db, bank, document)) is None:
-        return None, [document]
-    db.execute("UPDATE operations SET polled = 0 WHERE id = ?", (operation.id,))
-    return operation, [run.document for run in operation.runs]
+def _insert(db: Connection, operation: Operation) -> None:
+    ended = OperationState.ENDED
+    db.execute("DELETE FROM operations WHERE state = ? AND may_land_until <= ?", (ended, operation.opened_at))
+    db.execute(
+        "INSERT INTO operations (id, kind, bank, is_batch, opened_at, latest_upload) VALUES (?, ?, ?, ?, ?, ?)",
+        (
+            operation.id,
+            operation.kind,
+            operation.bank,
+            operation.is_batch,
+            operation.opened_at,
+            operation.latest_upload,
+        ),
+    )
+
+
+def _stop(db: Connection, operation: Operation, change: Change, report: Report, may_land_until: float) -> None:
+    rows.move_operation(
+        db,
+        operation.id,
+        change,
+        may_land_until=may_land_until,
+        remote_id=report.remote_id or operation.remote_id,
+        record_changed_at=max(report.changed_at or 0, operation.record_changed_at or 0) or None,
+    )
+
+
+def _set_not_before(db: Connection, runs: Sequence[Run], moment: float | None) -> None:
+    keys = [(moment, run.bank, run.document) for run in runs]
+    db.executemany(f"UPDATE documents SET not_before = ? WHERE {_DOCUMENT}", keys)
 
 
 def _set_aside(db: Connection, writes: Sequence[Row], change: Change, reason: str, now: float) -> int:
@@ -271,13 +311,6 @@ def _set_aside(db: Connection, writes: Sequence[Row], change: Change, reason: st
     history.add(db, set_aside=len(writes))
     versions.move(db, writes, change, now)
     return len(writes)
-
-
-def _advance(db: Connection, operation: Operation, change: Change) -> None:
-    for (state,) in db.execute("SELECT state FROM operations WHERE id = ?", (operation.id,)).fetchall():
-        if lifecycle.allows(OperationState(state), change):
-            after = lifecycle.after(OperationState(state), change)
-            db.execute("UPDATE operations SET state = ? WHERE id = ?", (after, operation.id))
 
 
 def _update(db: Connection, run: Run, assignments: str, *values: object) -> None:

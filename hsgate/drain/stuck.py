@@ -1,18 +1,18 @@
 """Work that Hindsight does not finish: naming it, and releasing it on the operator's word."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hsgate import prose
 from hsgate.clock import Clock
 from hsgate.drain import operations
 from hsgate.drain.follow_on import FollowOn, StuckTask
-from hsgate.drain.transports import RetainKind
+from hsgate.drain.transports import Transports
+from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.reports import Status
 from hsgate.queue.database import Database
-from hsgate.queue.model import Json, Kind, Operation, Scope
+from hsgate.queue.model import Json, Operation, Scope
 from hsgate.schedule import backlog
 from hsgate.telemetry import logs
 
@@ -32,7 +32,8 @@ class Stuck:
     database: Database
     hindsight: Hindsight
     monitor: Monitor
-    kinds: Mapping[Kind, RetainKind]
+    banks: Banks
+    transports: Transports
     follow_on: FollowOn
     clock: Clock
 
@@ -46,7 +47,9 @@ class Stuck:
         done = []
         for operation in await self.database.read(operations.stuck):
             if any(scope.covers(run.bank, run.document) for run in operation.runs):
-                done.append(self._describe(operation) | {"left": await self._release(operation)})
+                async with self.banks.lock(operation.bank):
+                    left = await self._release(operation.id)
+                done.append(self._describe(operation) | {"left": left})
         for task in list(self.follow_on.stuck.values()):
             if scope.document is None and scope.covers(task.bank, None):
                 await self.hindsight.cancel_operation(task.caller, task.bank, task.id)
@@ -54,26 +57,30 @@ class Stuck:
                 done.append(
                     self._describe_task(task) | {"left": _CANNOT_CANCEL if task.id in self.follow_on.stuck else None}
                 )
-        await self.database.write(backlog.release, scope)
+        await self.database.write(backlog.clear_backoff, scope)
         logs.info(
             "released", released=sum(not each["left"] for each in done), left=sum(bool(each["left"]) for each in done)
         )
         return done
 
-    async def _release(self, operation: Operation) -> str | None:
+    async def _release(self, name: str) -> str | None:
         """Its writes go again only when it is cancelled and no worker can still have it."""
-        kind = self.kinds[operation.kind]
-        report = await kind.poll(operation)
+        if (operation := await self.database.read(operations.load, name)) is None:
+            return None
+        report = await self.transports.poll_and_cancel_retries(operation)
+        if report.status is Status.DONE and not report.ran_again:  # The drain's next poll delivers it.
+            return None
         last_sign = report.running_since or report.changed_at
         age = min(self.clock.seconds() - operation.opened_at, self.clock.wall() - (last_sign or 0))
         if age < _LONGEST_ATTEMPT and not await self.monitor.has_restarted_since(last_sign):
             return _MAY_BE_RUNNING
         if report.status is Status.RUNNING:
-            for name in report.children or (operation.id,):
-                await self.hindsight.cancel_operation(operation.caller, operation.bank, name)
-            if (await kind.poll(operation)).status is Status.RUNNING:
-                return _CANNOT_CANCEL
-        await self.database.write(operations.release, operation)
+            for each in report.children or (operation.id,):
+                await self.hindsight.cancel_operation(operation.caller, operation.bank, each)
+            report = await self.transports.poll(operation)
+        if report.status is Status.RUNNING:
+            return _CANNOT_CANCEL
+        await self.database.write(operations.mark_cannot_land, operation, report, self.clock.seconds())
         return None
 
     def _describe(self, operation: Operation) -> Json:

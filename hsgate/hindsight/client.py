@@ -9,15 +9,16 @@ from twisted.web.iweb import IBodyProducer
 
 from hsgate.clock import Clock
 from hsgate.hindsight.bank_settings import BankSettings
-from hsgate.hindsight.http import VIA, HttpClient, Refused, Reply, ReplyKind, Unavailable
+from hsgate.hindsight.http import VIA, Forward, HttpClient, Refused, Reply, ReplyKind, Unavailable
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.multipart import MultipartBody
-from hsgate.hindsight.reports import Report, Status, read_status
+from hsgate.hindsight.reports import Report, Status, is_deadlock, read_status
 from hsgate.queue.model import Caller, Json, Operation, RemoteDocument
 from hsgate.queue.schema import date_of
 from hsgate.queue.text import digest
 from hsgate.times import epoch
 
+_REPEATS_AFTER_DEADLOCK = 3
 _JSON = ("content-type", "application/json")
 
 
@@ -34,6 +35,17 @@ def path_of(bank: str, *rest: str, query: Sequence[tuple[str, str]] = ()) -> str
 
 def error_of(reply: Reply) -> str:
     return f"HTTP {reply.status}: {reply.json().get('detail', '')}"
+
+
+async def despite_deadlock(change: Forward) -> Json | None:
+    """Hindsight's database may roll a change back in favour of the drain's own operation."""
+    for _ in range(_REPEATS_AFTER_DEADLOCK):
+        try:
+            return await change()
+        except Refused as refusal:
+            if not is_deadlock(refusal.reply.body.decode(errors="replace")):
+                raise
+    return await change()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,9 +90,11 @@ class Hindsight:
         path = path_of(operation.bank, "memories")
         reply = await self.call_as(caller, "POST", path, body, timeout, *trace)
         if reply.kind in (ReplyKind.REJECTED, ReplyKind.CONFLICT):
-            return Report(Status.REFUSED, error_of(reply))
+            return Report(Status.REJECTED, error_of(reply))
         self._checked(caller, reply)
-        return Report(accepted, submitted_bytes=len(body))
+        return Report(
+            accepted, remote_id=operation.id if accepted is Status.RUNNING else None, submitted_bytes=len(body)
+        )
 
     async def upload(self, operation: Operation, form: MultipartBody, timeout: float) -> Report:
         trace = [("traceparent", operation.traceparent)] if operation.traceparent else []
@@ -89,9 +103,9 @@ class Hindsight:
             operation.caller, "POST", path, form, timeout, ("content-type", form.content_type), *trace
         )
         if reply.kind in (ReplyKind.ABSENT, ReplyKind.REJECTED):
-            return Report(Status.REFUSED, error_of(reply))
+            return Report(Status.REJECTED, error_of(reply))
         (name,) = self._checked(operation.caller, reply).json()["operation_ids"]
-        return Report(Status.RUNNING, carrier=name, submitted_bytes=form.length)
+        return Report(Status.RUNNING, remote_id=name, submitted_bytes=form.length)
 
     async def get_operation(self, caller: Caller, bank: str, name: str, timeout: float | None = None) -> Json | None:
         found = await self._get(caller, path_of(bank, "operations", name), timeout)
@@ -113,7 +127,7 @@ class Hindsight:
             return Report(Status.MISSING)
         for child in found.get("child_operations") or ():  # Only its own record has its times and its retries.
             child |= await self.get_operation(caller, bank, child["operation_id"], timeout) or {}
-        return replace(read_status(found), carrier=operation)
+        return replace(read_status(found), remote_id=operation)
 
     async def cancel_operation(self, caller: Caller, bank: str, operation: str) -> bool:
         return await self._change_operation(caller, path_of(bank, "operations", operation))
@@ -128,13 +142,6 @@ class Hindsight:
         if reply.kind not in (ReplyKind.ABSENT, ReplyKind.FORBIDDEN, ReplyKind.CONFLICT):
             self._checked(caller, reply)
         return reply.kind is not ReplyKind.CONFLICT
-
-    async def documents_made_by(self, caller: Caller, bank: str, report: Report) -> list[str]:
-        names: list[str] = []
-        for child in report.children:
-            found = await self.get_operation(caller, bank, child) or {}
-            names += (found.get("result_metadata") or {}).get("document_ids") or []
-        return names
 
     async def list_documents(self, caller: Caller, bank: str, query: Sequence[tuple[str, str]]) -> Json | None:
         return await self._get(caller, path_of(bank, "documents", query=query))

@@ -12,7 +12,7 @@ class Status(Enum):
     DONE = auto()
     FAILED = auto()
     """Over for certain, which does not mean that nothing was stored."""
-    REFUSED = auto()
+    REJECTED = auto()
     """Turned away at the submit, so nothing was stored."""
     STOPPING = auto()
     """Told to stop. A worker may still store it."""
@@ -37,7 +37,7 @@ class Report:
     no_facts: bool = False
     ran_again: bool = False
     """Hindsight has made more than one attempt at it."""
-    carrier: str | None = None
+    remote_id: str | None = None
     """The id under which Hindsight keeps it."""
     submitted_bytes: int = 0
     """Set when this is Hindsight's acceptance of a submit."""
@@ -75,6 +75,11 @@ def read_status(reply: Json) -> Report:
         children=tuple(child["operation_id"] for child in children if "operation_id" in child),
         parked={c["operation_id"]: epoch(c["next_retry_at"]) for c in children or [reply] if _is_parked(c)},
     )
+
+
+def is_deadlock(error: str) -> bool:
+    """Hindsight's database has rolled one of two transactions back. Neither is at fault."""
+    return "deadlock detected" in error
 
 
 def running_since(operation: Json) -> float | None:

@@ -30,7 +30,7 @@ class Selection:
 
 
 def select(db: Connection, chosen: Selection) -> list[list[int]]:
-    return rows.batches(db, *_condition(chosen))
+    return rows.in_groups(db, *_condition(chosen))
 
 
 def totals(db: Connection, chosen: Selection) -> Json:

@@ -13,21 +13,37 @@ class Effect(Enum):
     ABSENT = auto()
     LANDED = auto()
     DOUBLED = auto()
-    UNCLEAR = auto()
+    CHANGED_BY_OTHERS = auto()
+
+
+def effect_of(fingerprint: Fingerprint, stored: RemoteDocument | None) -> Effect:
+    if stored is None:
+        return effect_on("", fingerprint)
+    if fingerprint.digest_after is None:
+        return Effect.LANDED if has_date_of(stored, fingerprint) else Effect.ABSENT
+    return (
+        Effect.LANDED if is_redacted_form(stored, fingerprint) else effect_on(stored.text, fingerprint, stored.digest)
+    )
 
 
 def effect_on(text: str | None, fingerprint: Fingerprint, known_digest: str | None = None) -> Effect:
     text = text or ""
     now = known_digest or digest(text)
-    if now == fingerprint.after:
+    if now == fingerprint.digest_after:
         return Effect.LANDED
-    if fingerprint.before in (None, now):
+    if fingerprint.digest_before in (None, now):
         return Effect.ABSENT
-    if now == fingerprint.twice or fingerprint.twice in set(_with_fewer_copies(text, fingerprint)):
+    if now == fingerprint.digest_if_doubled or fingerprint.digest_if_doubled in set(
+        _with_fewer_copies(text, fingerprint)
+    ):
         return Effect.DOUBLED
     # Somebody else has written too. If they only added to it, the expected text is how the document begins.
     start = text[: fingerprint.length]
-    return Effect.LANDED if fingerprint.after in (digest(start), digest(start[:-1] + "]")) else Effect.UNCLEAR
+    return (
+        Effect.LANDED
+        if fingerprint.digest_after in (digest(start), digest(start[:-1] + "]"))
+        else Effect.CHANGED_BY_OTHERS
+    )
 
 
 def _with_fewer_copies(text: str, fingerprint: Fingerprint) -> Iterator[str]:
@@ -36,7 +52,7 @@ def _with_fewer_copies(text: str, fingerprint: Fingerprint) -> Iterator[str]:
     Each of Hindsight's retries of a batch adds the batch's good appends again. The last character is left out
     of the comparison, since it is the closing bracket of a conversation.
     """
-    for step in fingerprint.steps:
+    for step in fingerprint.copy_lengths:
         shorter = text
         for _ in range(_MOST_COPIES):
             if len(shorter) <= 2 * step or shorter[-1 - step : -1] != shorter[-1 - 2 * step : -1 - step]:
@@ -48,14 +64,16 @@ def _with_fewer_copies(text: str, fingerprint: Fingerprint) -> Iterator[str]:
 def is_redacted_form(stored: RemoteDocument, fingerprint: Fingerprint) -> bool:
     """No digest matches a text that Hindsight has redacted. The last write to it is known by its timestamp."""
     same_date = fingerprint.date is not None and has_date_of(stored, fingerprint)
-    return same_date and "[REDACTED" in (stored.text or "") and stored.digest != fingerprint.before
+    return same_date and "[REDACTED" in (stored.text or "") and stored.digest != fingerprint.digest_before
 
 
 def is_stored_by(stored: RemoteDocument | None, fingerprint: Fingerprint) -> bool:
     """Whether the document holds what the run stored, and nothing that anyone has written since."""
-    if stored is None or not fingerprint.alone:  # Format 1 did not record enough to tell.
+    if fingerprint.digest_after is None:
+        return has_date_of(stored, fingerprint)
+    if stored is None or not fingerprint.digests_if_deleted_first:  # Format 1 did not record enough to tell.
         return stored is not None
-    own = (fingerprint.after, fingerprint.twice, *fingerprint.alone)
+    own = (fingerprint.digest_after, fingerprint.digest_if_doubled, *fingerprint.digests_if_deleted_first)
     found = (stored.digest, *_with_fewer_copies(stored.text or "", fingerprint))
     return any(each in own for each in found) or is_redacted_form(stored, fingerprint)
 

@@ -1,11 +1,45 @@
 """The durable states of a write and of an operation, and every transition between them.
 
-A write waits until the drain puts it in an operation, and the operation is committed before it is
-sent. From that commit on Hindsight may have the write, so it cannot simply be removed or sent again:
-it leaves the operation only once the drain knows how the operation ended. That is why a delete of a
-submitted write only revokes it, to be deleted from Hindsight if it lands, and why a write whose key
-is refused in mid-operation is set aside together with its operation. A write in a final state has no
-row, only a receipt. An operation lasts until its last write has left it.
+How a write is stored exactly once
+----------------------------------
+
+The gate has promised a client that its write will reach Hindsight. To send it again whenever something goes wrong
+would keep that promise, but an append would then be stored twice, and an old replace could land on top of a newer one.
+Never to send it again would lose it. So the gate sends a write again only once it knows that the last try is over, and
+what that try did. Four rules give it that knowledge.
+
+1. Commit before sending. The drain puts writes in an *operation*, gives that an id, and commits both before any byte
+   leaves. Wherever the gate dies, its next start finds the operation and asks Hindsight about it. From that commit on,
+   the writes are SUBMITTED: Hindsight may have them, so nothing but the end of their operation moves them on.
+
+2. One id, however many tries. Hindsight runs a retain's id only once. If no answer came and Hindsight has never heard
+   of the id, the operation is still PREPARED and goes again under the same id. The first try may yet arrive, and does
+   no harm for as long as Hindsight remembers the id. Uploads and synchronous requests cannot carry an id, so for them
+   a lost answer leads straight to rule 4.
+
+3. Believe the document, not the status. An operation that "failed" may have stored its text, and one that "completed"
+   may have stored it twice or not at all. So each document's share of an operation, its *run*, is committed with a
+   fingerprint: digests of the text before it and after it. The judge compares those with what the document holds. Text
+   that is there is never sent as an append again. If its facts may be missing, the write NEEDS_REPAIR, and goes as a
+   replace with the stored text, which is safe to repeat.
+
+4. Wait out whatever may still land. A worker in Hindsight may go on with an operation that has been cancelled, that
+   has vanished, or that has failed on another of its documents. Such an operation is IN_DOUBT. It holds its documents,
+   so that nothing newer goes before it, until the text appears or its time runs out.
+
+One stored time, `may_land_until`, serves both waits. While an operation is under way, it is how long an earlier try may
+still be on the road. Nothing may free the id before then, so the row outlives its last write, as ENDED. Once the
+operation has stopped, it is how long a worker may still be at it.
+
+Anybody can make Hindsight retry a failed operation, which would put old text over new. So the gate deletes Hindsight's
+record of it, after noting here that it FAILED, since that record was the only sign. If the record changes before the
+gate has deleted it, somebody has run it again: it is a RERUN, and the wait starts over.
+
+A client's delete cannot stop a write that Hindsight may have. It only marks it REVOKED, and the gate deletes whatever
+the write then stores. For the same reason, a write whose key is refused in mid-operation is set aside together with
+its operation. A write in a final state has no row, only a receipt.
+
+None of this says when the drain attends to an operation. That is up to its documents' `not_before`, like any backoff.
 """
 
 from enum import Enum, StrEnum, auto
@@ -36,23 +70,30 @@ class OperationState(StrEnum):
     """Committed, and perhaps sent."""
     ACCEPTED = auto()
     OVERDUE = auto()
-    """It was still running at its deadline, or Hindsight restarted under it."""
+    """The drain has moved on from it, though it may be running."""
     IN_DOUBT = auto()
     """Hindsight does not show it running, but a worker there may yet store it."""
-    ABANDONED = auto()
-    """It has failed, and is being deleted from Hindsight so that nobody can run it again."""
+    TURNED_AWAY = auto()
+    """A proxy answered that Hindsight was busy. It is in doubt, through no fault of its writes."""
+    RERUN = auto()
+    """In doubt, and Hindsight has run it more than once. Each run may have left a worker behind."""
+    FAILED = auto()
+    """Hindsight's record of it is being deleted, or has been."""
+    RELEASED = auto()
+    """The operator has had it cancelled, and no worker can have it any more."""
+    ENDED = auto()
 
 
 class Change(Enum):
     SUBMIT = auto()
     DELIVER = auto()
-    WITHDRAW = auto()
+    REQUEUE = auto()
     """Its operation can no longer land, and has not delivered it."""
     FIND_STORED = auto()
     SUPERSEDE = auto()
     REVIVE = auto()
     ABSORB = auto()
-    GIVE_UP = auto()
+    SET_ASIDE = auto()
     REFUSE_KEY = auto()
     CANCEL = auto()
     """By its caller, as if it had never been sent."""
@@ -60,16 +101,29 @@ class Change(Enum):
     """By its caller, with its document or bank."""
     RETRY = auto()
     DROP = auto()
+
+    RESEND = auto()
     ACKNOWLEDGE = auto()
+    TURN_AWAY = auto()
     TIME_OUT = auto()
     DOUBT = auto()
-    ABANDON = auto()
+    RERUN = auto()
+    FAIL = auto()
+    RELEASE = auto()
+    END = auto()
+    """Its last write has left it."""
+
+
+class IllegalTransition(Exception):
+    pass
 
 
 S = TypeVar("S", WriteState, OperationState)
 W, Op, C = WriteState, OperationState, Change
-_UNSENT = {C.SUBMIT: W.SUBMITTED, C.SUPERSEDE: W.SUPERSEDED, C.GIVE_UP: W.SET_ASIDE, C.REFUSE_KEY: W.SET_ASIDE}
+_UNSENT = {C.SUBMIT: W.SUBMITTED, C.SUPERSEDE: W.SUPERSEDED, C.SET_ASIDE: W.SET_ASIDE, C.REFUSE_KEY: W.SET_ASIDE}
 _REMOVED = {C.DELETE: W.CANCELLED, C.DROP: W.CANCELLED}
+_STOPS = {C.DOUBT: Op.IN_DOUBT, C.RERUN: Op.RERUN, C.FAIL: Op.FAILED, C.END: Op.ENDED}
+_HELD = {**_STOPS, C.RELEASE: Op.RELEASED}
 
 TRANSITIONS: dict[WriteState | OperationState, dict[Change, WriteState] | dict[Change, OperationState]] = {
     W.WAITING: {**_UNSENT, **_REMOVED, C.CANCEL: W.CANCELLED, C.FIND_STORED: W.NEEDS_REPAIR},
@@ -85,20 +139,23 @@ TRANSITIONS: dict[WriteState | OperationState, dict[Change, WriteState] | dict[C
     W.SUBMITTED: {
         C.SUBMIT: W.SUBMITTED,
         C.DELIVER: W.DELIVERED,
-        C.WITHDRAW: W.WAITING,
-        C.GIVE_UP: W.SET_ASIDE,
+        C.REQUEUE: W.WAITING,
+        C.SET_ASIDE: W.SET_ASIDE,
         C.REFUSE_KEY: W.SUBMITTED_SET_ASIDE,
         C.DELETE: W.REVOKED,
     },
-    W.REVOKED: {C.WITHDRAW: W.CANCELLED, C.REFUSE_KEY: W.REVOKED_SET_ASIDE},
+    W.REVOKED: {C.REQUEUE: W.CANCELLED, C.REFUSE_KEY: W.REVOKED_SET_ASIDE},
     W.SET_ASIDE: {C.RETRY: W.WAITING, **_REMOVED},
     W.SUBMITTED_SET_ASIDE: {C.RETRY: W.SUBMITTED, C.DELETE: W.REVOKED, C.DROP: W.CANCELLED},
     W.REVOKED_SET_ASIDE: {C.RETRY: W.REVOKED, C.DROP: W.CANCELLED},
-    Op.PREPARED: {C.ACKNOWLEDGE: Op.ACCEPTED, C.DOUBT: Op.IN_DOUBT, C.ABANDON: Op.ABANDONED},
-    Op.ACCEPTED: {C.TIME_OUT: Op.OVERDUE, C.DOUBT: Op.IN_DOUBT, C.ABANDON: Op.ABANDONED},
-    Op.OVERDUE: {C.DOUBT: Op.IN_DOUBT, C.ABANDON: Op.ABANDONED},
-    Op.IN_DOUBT: {C.ABANDON: Op.ABANDONED},
-    Op.ABANDONED: {},
+    Op.PREPARED: {**_STOPS, C.RESEND: Op.PREPARED, C.ACKNOWLEDGE: Op.ACCEPTED, C.TURN_AWAY: Op.TURNED_AWAY},
+    Op.ACCEPTED: {**_STOPS, C.TIME_OUT: Op.OVERDUE},
+    Op.OVERDUE: _HELD,
+    Op.IN_DOUBT: _HELD,
+    Op.TURNED_AWAY: {**_HELD, C.DOUBT: Op.TURNED_AWAY},
+    Op.RERUN: {**_HELD, C.DOUBT: Op.RERUN},
+    Op.FAILED: {**_HELD, C.DOUBT: Op.FAILED},
+    Op.RELEASED: {**_HELD, C.DOUBT: Op.RELEASED, C.FAIL: Op.RELEASED},
 }
 
 
@@ -127,6 +184,8 @@ LIVE = frozenset({W.WAITING, W.NEEDS_REPAIR, W.SUBMITTED, W.REVOKED})
 SET_ASIDE = frozenset({W.SET_ASIDE, W.SUBMITTED_SET_ASIDE, W.REVOKED_SET_ASIDE})
 IN_OPERATION = frozenset({W.SUBMITTED, W.REVOKED, W.SUBMITTED_SET_ASIDE, W.REVOKED_SET_ASIDE})
 DELETED = frozenset({W.REVOKED, W.REVOKED_SET_ASIDE})
+STOPPED = frozenset({Op.IN_DOUBT, Op.TURNED_AWAY, Op.RERUN, Op.FAILED, Op.RELEASED})
+"""Hindsight has stopped showing it as running."""
 
 
 def allows(state: WriteState | OperationState, change: Change) -> bool:
@@ -134,6 +193,8 @@ def allows(state: WriteState | OperationState, change: Change) -> bool:
 
 
 def after(state: S, change: Change) -> S:
+    if not allows(state, change):
+        raise IllegalTransition(f"{change.name} cannot happen to what is {state}")
     return type(state)(TRANSITIONS[state][change])
 
 

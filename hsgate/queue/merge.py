@@ -63,27 +63,40 @@ def compose(run: Sequence[Write], stored: RemoteDocument | None, *, oversized: b
     submission = _compose(run, stored, oversized)
     items = submission.body["items"]
     once = replace(run[0], body=submission.body).applied_to(None)
-    marks = replace(submission.fingerprint, alone=[digest(once)], date=date_of(items[0]["timestamp"]))
-    if marks.twice:
+    fingerprint = replace(
+        submission.fingerprint, digests_if_deleted_first=[digest(once)], date=date_of(items[0]["timestamp"])
+    )
+    if fingerprint.digest_if_doubled:
         as_turns = len(appended("[{}]", [once])) - len("[{}]")
         steps = sorted({len(items[0]["content"]) + 1, as_turns})
-        marks = replace(marks, alone=[*marks.alone, digest(appended(once, [once]))], steps=steps)
+        fingerprint = replace(
+            fingerprint,
+            digests_if_deleted_first=[*fingerprint.digests_if_deleted_first, digest(appended(once, [once]))],
+            copy_lengths=steps,
+        )
+    if run[0].kind is Kind.UPLOAD:
+        fingerprint = replace(fingerprint, digest_after=None)
     if stored:
-        marks = replace(marks, prior=stored.revision, revises=_revises(stored, run[0].kind, items[0], marks))
-    return Submission(submission.body, marks)
+        fingerprint = replace(
+            fingerprint, revision_before=stored.revision, revises=_revises(stored, run[0].kind, items[0], fingerprint)
+        )
+    return Submission(submission.body, fingerprint)
 
 
 def sent_again(submission: Submission, earlier: Fingerprint) -> Submission:
     """The earlier try may have landed a moment ago, so only the revision before that one shows a skip."""
-    return Submission(submission.body, replace(submission.fingerprint, prior=earlier.prior, revises=earlier.revises))
+    return Submission(
+        submission.body,
+        replace(submission.fingerprint, revision_before=earlier.revision_before, revises=earlier.revises),
+    )
 
 
-def _revises(stored: RemoteDocument, kind: Kind, item: Json, marks: Fingerprint) -> bool:
+def _revises(stored: RemoteDocument, kind: Kind, item: Json, fingerprint: Fingerprint) -> bool:
     """Only Hindsight knows what it makes of a file, an attachment or a secret. Then the timestamp alone can tell."""
     plain = kind is not Kind.UPLOAD and isinstance(item["content"], str)
-    foreseen = plain and stored.text is not None and not is_redacted_form(stored, marks)
-    differs = (stored.digest, stored.metadata or {}) != (marks.after, item.get("metadata") or {})
-    return (foreseen and differs) or not has_date_of(stored, marks)
+    foreseen = plain and stored.text is not None and not is_redacted_form(stored, fingerprint)
+    differs = (stored.digest, stored.metadata or {}) != (fingerprint.digest_after, item.get("metadata") or {})
+    return (foreseen and differs) or not has_date_of(stored, fingerprint)
 
 
 def _compose(run: Sequence[Write], stored: RemoteDocument | None, oversized: bool) -> Submission:
@@ -163,10 +176,10 @@ def _body(run: Sequence[Write], stored: RemoteDocument | None, text: str, mode: 
 
 def _fingerprint(mode: Mode, stored: RemoteDocument | None, after: str, added: str | None = None) -> Fingerprint:
     return Fingerprint(
-        after=digest(after),
+        digest_after=digest(after),
         length=len(after),
-        before=(stored.digest if stored else digest("")) if mode is Mode.APPEND else None,
-        twice=digest(appended(after, [added])) if added else None,
+        digest_before=(stored.digest if stored else digest("")) if mode is Mode.APPEND else None,
+        digest_if_doubled=digest(appended(after, [added])) if added else None,
     )
 
 
@@ -176,14 +189,14 @@ def _with_one_copy(text: str, run: Sequence[Write], landed: Fingerprint) -> str:
         return text
     own = appended(None, [write.texts[0] for write in run])
     guesses = (text[: landed.length], text[: landed.length - 1] + "]", own)
-    return next((guess for guess in guesses if digest(guess) == landed.after), text)
+    return next((guess for guess in guesses if digest(guess) == landed.digest_after), text)
 
 
-def can_share(first: Write, submission: Submission, stored: RemoteDocument | None, *, screened: bool) -> bool:
+def can_batch(first: Write, submission: Submission, stored: RemoteDocument | None, *, screened: bool) -> bool:
     """Whether a run can be settled by itself after a batch has failed. An append must be found in the text."""
     plain = first.kind is Kind.RETAIN and not first.landed and isinstance(first.items[0]["content"], str)
     unreadable = screened or (stored is not None and stored.text is None)
-    return plain and not (submission.fingerprint.before and unreadable)
+    return plain and not (submission.fingerprint.digest_before and unreadable)
 
 
 def common_part(submission: Submission) -> object:

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 from datetime import tzinfo
 from enum import StrEnum, auto
 from functools import lru_cache
-from math import inf
 from typing import Any
 
-from hsgate.queue.lifecycle import OperationState, WriteState
+from hsgate.queue.lifecycle import STOPPED, OperationState, WriteState
 from hsgate.queue.text import appended, as_conversation, digest, text_of
 from hsgate.times import iso
 
@@ -52,16 +51,12 @@ ANYONE = Caller.of([]).id
 
 
 class Kind(StrEnum):
-    """Of a write, an operation or a piece of work. `drain/kinds/` has a file for each."""
+    """Of a write, an operation or a piece of work. The first three each have a transport."""
 
     RETAIN = auto()
-    """One item for a document. Only these merge."""
-    BATCH = auto()
-    """An operation that carries retains for several documents. No write is of this kind."""
-    SAME_ID_BATCH = auto()
+    """One item for a document. Only these merge, and only these go in a batch."""
+    MULTI_ITEM = auto()
     """Several items with one id, which Hindsight takes only in a synchronous request."""
-    NO_ID_BATCH = auto()
-    """Several items with no id. Hindsight names their document. Only queue format 1 made these."""
     UPLOAD = auto()
     """A file for Hindsight to convert. Its item has no content, and its body describes the file."""
     CONSOLIDATION = auto()
@@ -106,21 +101,26 @@ class NewWrite:
 class Fingerprint:
     """Digests that tell from a document's text what an operation did to it."""
 
-    after: str
+    digest_after: str | None
+    """None for an upload, whose text the gate never sees."""
     length: int
-    before: str | None = None
-    """Set when the operation adds to the stored text, and so must not be applied twice."""
-    twice: str | None = None
-    alone: Sequence[str] = ()
-    """What it stores if the document is deleted first, when it is run once and when twice."""
+    digest_before: str | None = None
+    """Set when the run adds to the stored text, and so must not be applied twice."""
+    digest_if_doubled: str | None = None
+    digests_if_deleted_first: Sequence[str] = ()
+    """What it stores if the document is deleted before it lands, when it is run once and when twice."""
     date: str | None = None
-    """Its timestamp, by which its text is known even when Hindsight has redacted it."""
-    steps: Sequence[int] = ()
+    """Its timestamp, by which its text is known even when Hindsight has converted or redacted it."""
+    copy_lengths: Sequence[int] = ()
     """The characters that each further copy of an append adds, as a line or as turns."""
-    prior: str | None = None
-    """The document's revision before it, if there was a document to be read."""
+    revision_before: str | None = None
+    """The document's, if there was a document to be read."""
     revises: bool = False
     """It is known to leave another revision than that."""
+
+    @property
+    def appends(self) -> bool:
+        return self.digest_before is not None
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,23 +195,34 @@ class Operation:
     runs: tuple[Run, ...]
     opened_at: float
     traceparent: str | None = None
+    is_batch: bool = False
+    """It was sent with several documents, however many are left."""
     state: OperationState = OperationState.PREPARED
-    in_doubt_since: float | None = None
+    may_land_until: float | None = None
+    """`lifecycle.py` explains it."""
     error: str = field(default="", repr=False)
-    remote: Json = field(default_factory=dict)
-    """How to find it again, where Hindsight does not know it by the gate's id, and what its record has shown."""
-
-    def has_changed_in_doubt(self, changed_at: float | None) -> bool:
-        """Whether Hindsight's record of it is not the one that it was found to be in doubt with."""
-        return bool(changed_at) and not self.released and self.remote.get("changed_at", changed_at) != changed_at
-
-    def seconds_in_doubt(self, now: float) -> float:
-        return 0 if self.in_doubt_since is None else now - self.in_doubt_since
+    remote_id: str | None = None
+    """Hindsight's id for it, once Hindsight has shown it. Only an upload's differs from the gate's."""
+    record_changed_at: float | None = None
+    """The time on Hindsight's record of it, when it was found to have stopped."""
+    latest_upload: str | None = None
+    """For an upload: when the bank's last one before it was made, by Hindsight's clock."""
 
     @property
-    def released(self) -> bool:
-        """The operator has had it cancelled, and no worker can have it any more."""
-        return self.in_doubt_since == -inf
+    def has_stopped(self) -> bool:
+        return self.state in STOPPED
+
+    @property
+    def is_noted_as_failed(self) -> bool:
+        return self.state in (OperationState.FAILED, OperationState.RELEASED)
+
+    @property
+    def spends_attempts(self) -> bool:
+        return self.state not in (OperationState.RELEASED, OperationState.TURNED_AWAY)
+
+    def may_be_in_transit(self, now: float) -> bool:
+        """Whether an earlier try at it may still arrive."""
+        return not self.has_stopped and self.may_land_until is not None and now < self.may_land_until
 
 
 @dataclass(frozen=True, slots=True)

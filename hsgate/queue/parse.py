@@ -92,7 +92,7 @@ def parse_retain(body: bytes, content_type: str, rules: Rules, now: float, new_i
     for items in by_strategy.values():
         named = any(item.get("document_id") for item in items)
         for document, kind, own in _by_document(items, rules, new_id):
-            if kind is Kind.SAME_ID_BATCH and named and (request.asynchronous or rules.shared_ids is False):
+            if kind is Kind.MULTI_ITEM and named and (request.asynchronous or rules.shared_ids is False):
                 raise Refusal(400, f"Batch contains duplicate document_ids: {[document]}. Give each item its own.")
             mode = next((Mode(item["update_mode"]) for item in own if item.get("update_mode")), Mode.REPLACE)
             part = envelope | {"items": own}
@@ -114,7 +114,7 @@ def _by_document(items: list[Json], rules: Rules, new_id: Callable[[], str]) -> 
     for item in items:
         item["document_id"] = item.get("document_id") or shared or new_id()
         documents.setdefault(item["document_id"], []).append(item)
-    return [(name, Kind.SAME_ID_BATCH if len(own) > 1 else Kind.RETAIN, own) for name, own in documents.items()]
+    return [(name, Kind.MULTI_ITEM if len(own) > 1 else Kind.RETAIN, own) for name, own in documents.items()]
 
 
 def _decode(body: bytes, content_type: str, rules: Rules) -> Json:

@@ -25,7 +25,7 @@ class Receipt:
     extraction_errors: int
     document: str | None
     """One that it is still waiting for, if that write has not been superseded."""
-    carrier: str | None
+    remote_id: str | None
     """The operation under which Hindsight knows it, once all of it has been delivered."""
     uploaded: str | None
     """The document, if it is an upload."""
@@ -45,7 +45,7 @@ def find(db: Connection, receipt: str, bank: str, caller: str) -> Receipt | None
         ended_at=None if status == "pending" else max(row["ended_at"] or row["created_at"] for row in found),
         extraction_errors=sum(row["extraction_errors"] for row in found),
         document=next((row["document"] for row in found if row["document"]), None),
-        carrier=found[-1]["carrier"] if status == "completed" else None,
+        remote_id=found[-1]["remote_id"] if status == "completed" else None,
         uploaded=found[0]["uploaded"],
     )
 

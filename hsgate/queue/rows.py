@@ -6,13 +6,13 @@ from functools import cache
 from sqlite3 import Connection, Row
 
 from hsgate.queue import lifecycle
-from hsgate.queue.lifecycle import Change, WriteState
+from hsgate.queue.lifecycle import Change, OperationState, WriteState
 from hsgate.queue.model import ANYONE, Caller, Fingerprint, Json, Kind, Mode, Scope, Write, patched
 
-_BATCH_WRITES, _BATCH_BYTES = 200, 2 << 20
+_GROUP_WRITES, _GROUP_BYTES = 200, 2 << 20
 
 
-def in_state(states: Iterable[WriteState]) -> str:
+def in_state(states: Iterable[WriteState | OperationState]) -> str:
     """Sorted, since SQLite uses a partial index only for the very condition that the index was made with."""
     return f"state IN ({', '.join(repr(state.value) for state in sorted(states))})"
 
@@ -23,7 +23,9 @@ def allowing(change: Change) -> str:
 
 
 LIVE, SET_ASIDE, DELETED = map(in_state, (lifecycle.LIVE, lifecycle.SET_ASIDE, lifecycle.DELETED))
-STUCK = f"(operations.state = '{lifecycle.OperationState.OVERDUE}' OR in_doubt_since IS NOT NULL)"
+STOPPED = f"operations.{in_state(lifecycle.STOPPED)}"
+STUCK = f"(operations.{in_state({*lifecycle.STOPPED, OperationState.OVERDUE})} AND not_before IS NOT NULL)"
+"""For an operation and one of its documents: the drain has moved on, and it holds that document."""
 SHOWN = in_state(state for state, names in lifecycle.NAMES.items() if names.operator)
 
 
@@ -52,16 +54,16 @@ def numbered(db: Connection, seqs: Sequence[int], condition: str = "1") -> list[
     return db.execute(query, (json.dumps(seqs),)).fetchall()
 
 
-def batches(db: Connection, condition: str, parameters: Sequence[object]) -> list[list[int]]:
-    """The numbers of writes, oldest first, in batches that one short transaction can change or delete."""
+def in_groups(db: Connection, condition: str, parameters: Sequence[object]) -> list[list[int]]:
+    """The numbers of writes, oldest first, in groups that one short transaction can change or delete."""
     found: list[list[int]] = []
     room = 0
     for seq, size in db.execute(f"SELECT seq, size FROM writes WHERE {condition} ORDER BY seq", parameters):
         if room <= 0:
             found.append([])
-            room = _BATCH_BYTES
+            room = _GROUP_BYTES
         found[-1].append(seq)
-        room -= max(size, _BATCH_BYTES // _BATCH_WRITES)
+        room -= max(size, _GROUP_BYTES // _GROUP_WRITES)
     return found
 
 
@@ -116,9 +118,28 @@ def move(db: Connection, writes: Sequence[Row], change: Change, now: float) -> N
                AND NOT EXISTS (SELECT 1 FROM writes WHERE operation = ?1 AND document = ?2)""",
             (operation, document),
         )
-        db.execute("DELETE FROM operations WHERE id = ?1 AND id NOT IN (SELECT operation FROM runs)", (operation,))
+    for operation in {write["operation"] for write in writes if write["operation"]}:
+        if not db.execute("SELECT 1 FROM runs WHERE operation = ?", (operation,)).fetchone():
+            _end_operation(db, operation)
     # A document that is replaced all day keeps its position, or it would never be the oldest.
     recount(db, writes, keep_position=change is Change.SUPERSEDE)
+
+
+def move_operation(db: Connection, operation: str, change: Change, **columns: object) -> OperationState | None:
+    """The only place where an operation changes. Returns the state that it was in, or None if it had ended."""
+    row = db.execute("SELECT state FROM operations WHERE id = ?", (operation,)).fetchone()
+    if row is None or row["state"] == OperationState.ENDED:  # Its caller may have deleted its writes meanwhile.
+        return None
+    columns["state"] = lifecycle.after(OperationState(row["state"]), change)
+    assignments = ", ".join(f"{name} = ?" for name in columns)
+    db.execute(f"UPDATE operations SET {assignments} WHERE id = ?", (*columns.values(), operation))
+    return OperationState(row["state"])
+
+
+def _end_operation(db: Connection, operation: str) -> None:
+    """Its row stays only if an earlier try at it may still arrive."""
+    had_stopped = move_operation(db, operation, Change.END) in lifecycle.STOPPED
+    db.execute("DELETE FROM operations WHERE id = ? AND (? OR may_land_until IS NULL)", (operation, had_stopped))
 
 
 def recount(db: Connection, writes: Iterable[Row | dict[str, str]], *, keep_position: bool = False) -> None:
@@ -151,6 +172,15 @@ def holds(db: Connection, scope: Scope, caller: str) -> bool:
     )
 
 
+def makes_document_exist(db: Connection, bank: str, name: str, caller: str, up_to: int) -> bool | None:
+    """Whether the caller's writes up to that number do, or None if that is for Hindsight to say."""
+    query = (
+        f"SELECT max(NOT {DELETED}) FROM writes WHERE bank = ? AND document = ? AND caller = ? AND {LIVE} AND seq <= ?"
+    )
+    found = db.execute(query, (bank, name, caller, up_to)).fetchone()[0]
+    return None if found is None else bool(found)
+
+
 def newest_seq(db: Connection) -> int:
     return int(db.execute("SELECT total(seq) FROM sqlite_sequence WHERE name = 'writes'").fetchone()[0])
 
@@ -167,7 +197,9 @@ def rename_bank(db: Connection, alias: str, bank: str, caller: str) -> None:
     moved = select(db, Scope(alias), "caller = ?", caller)
     for table in ("writes", "receipts"):
         db.execute(f"UPDATE {table} SET bank = ? WHERE bank = ? AND caller = ?", (bank, alias, caller))
-    db.executemany("UPDATE runs SET bank = ? WHERE operation = ?", {(bank, row["operation"]) for row in moved})
+    open_operations = {(bank, row["operation"]) for row in moved}
+    db.executemany("UPDATE runs SET bank = ? WHERE operation = ?", open_operations)
+    db.executemany("UPDATE operations SET bank = ? WHERE id = ?", open_operations)
     recount(db, moved)  # First, since the documents take their positions with them.
     recount(db, [{"bank": bank, "document": row["document"]} for row in moved])
 

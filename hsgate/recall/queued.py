@@ -74,7 +74,7 @@ def writes_since(db: Connection, bank: str, caller: str, seq: int) -> tuple[list
     """Oldest first, and the number of the queue's newest write."""
     query = f"""SELECT seq, document, size, mode = ?, kind = ?, tags FROM writes NOT INDEXED
                 WHERE seq >= ? AND bank = ? AND caller = ? AND {_SHOWN} ORDER BY seq"""
-    found = db.execute(query, (Mode.REPLACE, Kind.SAME_ID_BATCH, seq, bank, caller))
+    found = db.execute(query, (Mode.REPLACE, Kind.MULTI_ITEM, seq, bank, caller))
     return [Queued(*row) for row in found], rows.newest_seq(db)
 
 
@@ -115,7 +115,7 @@ def any_delivered(db: Connection, bank: str, after: float) -> bool:
 
 def _tags_after(db: Connection, newest: Row) -> Tags:
     of_items = []
-    if newest["kind"] == Kind.SAME_ID_BATCH:
+    if newest["kind"] == Kind.MULTI_ITEM:
         body = rows.load_write(db, newest).body
         of_items = [tags_of(body | {"items": [item]}) for item in body["items"]]
     return Tags(newest["seq"], json.loads(newest["tags"]), of_items)

@@ -15,10 +15,10 @@ _LOOKAHEAD = 32  # Documents in each bank among which to find one that fits.
 _LARGEST_MERGED_APPEND = 50_000  # About the bytes in 10,000 tokens of prose.
 
 _READY = "coalesce(not_before, 0) <= ?"
-_UNSENT_BATCH = f"(batch AND operations.state = '{OperationState.PREPARED}')"  # Its other documents need a window.
+_UNSENT_BATCH = f"(is_batch AND operations.state = '{OperationState.PREPARED}')"  # Its other documents need a window.
 # A deleted write whose operation is in doubt would hold a request up for an hour, most likely for nothing.
 _DEMANDED = f"""{rows.LIVE} AND seq <= ? AND coalesce(instr(?, caller), 1)
-    AND NOT ({rows.DELETED} AND operation IN (SELECT id FROM operations WHERE in_doubt_since IS NOT NULL))"""
+    AND NOT ({rows.DELETED} AND operation IN (SELECT id FROM operations WHERE {rows.STOPPED}))"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,11 +52,11 @@ def candidates(
     resumed = (
         db.execute(
             # Polling a stuck operation, or taking a deleted document out again, does not wait for a window.
-            f"""SELECT w.kind, r.bank, r.document, NOT polled FROM runs r CROSS JOIN operations ON id = r.operation
-            CROSS JOIN documents USING (bank, document)
+            f"""SELECT w.kind, r.bank, r.document, not_before IS NOT NULL AS postponed FROM runs r
+            CROSS JOIN documents USING (bank, document) CROSS JOIN operations ON id = r.operation
             CROSS JOIN writes w ON w.operation = id AND w.document = r.document AND w.{rows.LIVE}
-            WHERE polled OR ((w.{rows.DELETED} OR {rows.STUCK}) AND NOT {_UNSENT_BATCH} AND {_READY})
-            ORDER BY polled DESC""",
+            WHERE NOT postponed OR ((w.{rows.DELETED} OR {rows.STUCK}) AND NOT {_UNSENT_BATCH} AND {_READY})
+            ORDER BY postponed""",
             (now,),
         ).fetchone()
         or db.execute(
@@ -116,10 +116,14 @@ def count_demanded(db: Connection, demand: Demand, limit: int = -1) -> int:
     return int(db.execute(query, (*names, demand.up_to, _callers(demand), limit)).fetchone()[0])
 
 
-def release(db: Connection, scope: Scope) -> None:
+def clear_backoff(db: Connection, scope: Scope) -> None:
     """Let what is backing off be tried at once."""
     condition, parameters = rows.within(scope)
-    db.execute(f"UPDATE documents SET not_before = NULL WHERE not_before IS NOT NULL AND {condition}", parameters)
+    db.execute(  # One that an operation holds is due too, but the drain has still moved on from that operation.
+        f"""UPDATE documents SET not_before = iif((bank, document) IN (SELECT bank, document FROM runs), 0, NULL)
+            WHERE not_before IS NOT NULL AND {condition}""",
+        parameters,
+    )
     db.execute("UPDATE pending_consolidations SET not_before = NULL WHERE coalesce(?, bank) = bank", (scope.bank,))
 
 
@@ -130,7 +134,7 @@ def work_of(db: Connection, bank: str, document: str) -> Work | None:
 def _documents(db: Connection, condition: str, *parameters: object) -> list[Work]:
     found = db.execute(
         f"""SELECT d.*, w.kind, w.mode, w.size AS first_size, w.operation,
-                   (SELECT NOT polled AND {rows.STUCK} FROM operations WHERE id = w.operation) AS stuck
+                   (SELECT {rows.STUCK} FROM operations WHERE id = w.operation) AS stuck
             FROM (SELECT * FROM documents WHERE {condition}) d CROSS JOIN writes w ON w.seq = d.first_seq""",
         parameters,
     )

@@ -34,3 +34,14 @@ def is_short_enough(size: int, situation: Situation) -> bool:
     """Never while nothing is known of the model's speed."""
     forecast, most = policy.forecast_for(Kind.RETAIN, situation), situation.drain.batch_seconds
     return bool(forecast.weight and most) and max(forecast.at_most(size), forecast.at_the_usual_rate(size)) <= most
+
+
+def next_limit(limit: int, documents: int, *, completed: bool, overloaded: bool, unexplained: int) -> int:
+    """How many documents the next operations may hold, after one with that many. It grows by half with each success."""
+    if completed:
+        return max(limit, min(documents + documents // 2 + 1, MOST_DOCUMENTS))
+    if overloaded:
+        limit = min(limit, documents // 4)
+    if unexplained:  # Halving finds the bad writes among those that were not stored.
+        limit = min(limit, unexplained // 2)
+    return max(limit, 1)

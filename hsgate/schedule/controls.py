@@ -43,7 +43,7 @@ class Controls:
 
     async def flush(self, scope: Scope) -> None:
         async with self._lock:
-            await self._database.write(backlog.release, scope)
+            await self._database.write(backlog.clear_backoff, scope)
             # A new object, which the drain has not yet seen and so cannot take for finished.
             others = [other for other in self.flushes if other != scope]
             await self._set(self.paused_until, [*others, Scope(scope.bank, scope.document)])

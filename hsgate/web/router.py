@@ -10,7 +10,7 @@ from twisted.web.resource import IResource
 from hsgate.bank.retain import FailedReads
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.drain.consolidation import ConsolidationKind
+from hsgate.drain.consolidation import Consolidations
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import LOOP_DETECTED, VIA, Reply, classify
@@ -45,7 +45,7 @@ class Router:
     monitor: Monitor
     banks: Banks
     scheduler: Scheduler
-    consolidations: ConsolidationKind
+    consolidations: Consolidations
     failed_reads: FailedReads
     settings: Callable[[], Settings]
     clock: Clock
@@ -134,7 +134,7 @@ class Router:
         if status and target.bank and not target.over_mcp and method != "OPTIONS":  # A preflight needs no key.
             self.hindsight.keys.note(self._caller(request), classify(status))
         if target.entry.changes_facts and target.bank and status and status < 300:
-            Deferred.fromCoroutine(self.consolidations.add(self._caller(request), target.bank))
+            Deferred.fromCoroutine(self.consolidations.note_change(self._caller(request), target.bank))
         if self.settings().monitoring.log_requests:
             logs.info("request", method=method, route=target.template, status=request.code, seconds=round(seconds, 4))
 

@@ -18,7 +18,7 @@ def forget_an_operation_whose_submit_failed(patch):
 
 
 def never_look_at_the_document(patch):
-    patch.setattr("hsgate.drain.judge.effect_on", lambda *_: Effect.ABSENT)
+    patch.setattr("hsgate.queue.fingerprints.effect_on", lambda *_: Effect.ABSENT)
 
 
 def take_a_failure_for_a_delivery(patch):

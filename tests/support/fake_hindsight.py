@@ -36,6 +36,8 @@ class Op:
     ended: float | None = None
     retries: int = 0
     retry_at: float | None = None
+    retried_at: float = 0
+    failed_at: float = 0
     forgotten: bool = False
     error: str | None = None
     documents: list = field(default_factory=list)
@@ -107,7 +109,7 @@ class FakeHindsight:
             op.facts = sum(
                 self.banks.get(op.bank, {}).get(name, {}).get("memory_unit_count", 0) for name in op.documents
             )
-            op.status = "failed" if op.error else "completed"
+            op.status, op.failed_at = ("failed", op.due) if op.error else ("completed", op.failed_at)
             if op.error and op.retries < self.max_retries and not (op.forgotten or op.child_cancelled_at):
                 op.status, op.retries, op.retry_at = "pending", op.retries + 1, op.due + self.retry_backoff
                 op.due = op.retry_at + self.delay
@@ -131,9 +133,9 @@ class FakeHindsight:
         self._running = [op for op in self._running if self._is_parked(op)]
         self.started = self.now() - 0.001  # A real one takes a while before it can take up work.
 
-    def resume(self, **saved):
+    def resume(self, running=True, **saved):
         op = self.ops[saved["id"]] = Op(**saved)
-        if op.status == "pending":
+        if op.status == "pending" and running:
             self._running.append(op)
 
     def handle(self, method, target, headers, body):
@@ -378,6 +380,7 @@ class FakeHindsight:
         if op.child_deleted or op.status == "completed":
             raise Refused(409, "no incomplete sub-batches to retry")
         op.cancelled, op.child_cancelled_at, op.retries, op.retry_at, op.error = False, None, 0, None, None
+        op.retried_at = self.now()
         if op not in self._running:
             op.status, op.due = "pending", self.now() + self.delay
             self._running.append(op)
@@ -390,7 +393,7 @@ class FakeHindsight:
             "error_message": op.error,
             "next_retry_at": op.retry_at and stamp(op.retry_at),
             "retry_count": op.retries,
-            "updated_at": stamp(op.child_cancelled_at or max(op.created, op.retry_at or 0)),
+            "updated_at": stamp(op.child_cancelled_at or max(op.created, op.retried_at, op.failed_at)),
             "result_metadata": {"document_ids": op.documents},
         }
 

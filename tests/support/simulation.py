@@ -392,7 +392,7 @@ class Simulation:
             assert not unnamed, f"{bank} also holds {unnamed}"
         for write in self.h.set_aside():
             assert "POISON" in str([write["content"], self.uploads.get(write["write"])]), f"set aside: {write}"
-        for table in ("documents", "banks", "operations", "runs"):
+        for table in ("documents", "banks", "operations WHERE state != 'ended'", "runs"):
             assert not self.h.disk.db.execute(f"SELECT 1 FROM {table}").fetchone(), f"rows are left in {table}"
         pending = self.h.disk.db.execute("SELECT count(*) FROM receipts WHERE status = 'pending'").fetchone()[0]
         assert pending == 0, "a receipt is pending for ever"

@@ -105,7 +105,7 @@ def test_a_batch_that_somebody_retries_while_it_is_in_doubt_is_waited_for_again(
     h.wire.down = True
     h.run(300)
     h.wire.down = False
-    h.run(HOUR, until=lambda: h.disk.db.execute("SELECT in_doubt_since FROM operations").fetchone()[0])
+    h.run(HOUR, until=lambda: h.disk.db.execute("SELECT may_land_until FROM operations").fetchone()[0])
     h.run(370)
     h.hindsight.max_retries = 0
     h.hindsight.retry(next(op for op in h.hindsight.ops.values() if op.status == "failed"))

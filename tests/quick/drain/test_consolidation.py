@@ -64,7 +64,7 @@ def test_consolidation_gets_its_time_before_the_window_closes():
 def test_the_list_knows_of_the_time_kept_for_another_banks_consolidation():
     h = taught(10, windows=SHORT, drain={"consolidate": True})
     h.hindsight.configs["other"] = {"enable_auto_consolidation": False}
-    h.disk.db.execute("INSERT INTO pending_consolidations VALUES ('other', '', '[]', 45000, 0, 0, NULL, 1e12, 0)")
+    h.disk.db.execute("INSERT INTO pending_consolidations VALUES ('other', '', 45000, 0, 0, NULL, 1e12, 0, 1, 0)")
     h.replace("d", "x" * 9000)
     h.skip_to(NIGHT + 10)
     assert (h.admin("status")["reason"], h.admin("documents")["items"][0]["reason"]) == ("does_not_fit",) * 2
@@ -120,3 +120,14 @@ def test_hindsight_does_not_retry_the_gates_own_consolidation():
         None,
         1,
     )
+
+
+def test_a_delete_during_a_consolidation_calls_for_another():
+    h = Harness(drain={"consolidate": True})
+    h.hindsight.configs["b"], h.hindsight.consolidation_delay = {"enable_auto_consolidation": False}, 100
+    h.replace("d", "text")
+    h.admin("flush")
+    h.run(50)
+    h.document("DELETE", "d")
+    h.run(500)
+    assert (len(consolidations(h)), h.metric("consolidations_owed")) == (2, 0)

@@ -7,14 +7,17 @@ import pytest
 from hsgate.config.settings import DrainSettings
 from hsgate.drain.failures import BackOff, Narrow, SetAside, after_failure
 from hsgate.drain.judge import Outcome, judge
-from hsgate.hindsight.reports import Status
-from hsgate.queue.model import Fingerprint, RemoteDocument, Run
+from hsgate.hindsight.reports import Report, Status
+from hsgate.queue.lifecycle import OperationState
+from hsgate.queue.model import Caller, Fingerprint, Kind, Operation, RemoteDocument, Run
 from hsgate.queue.text import digest
 
 DRAIN = DrainSettings()
 
 
-APPEND = Run("op", "b", "d", Fingerprint(digest("a\nb"), 3, before=digest("a"), twice=digest("a\nb\nb")))
+APPEND = Run(
+    "op", "b", "d", Fingerprint(digest("a\nb"), 3, digest_before=digest("a"), digest_if_doubled=digest("a\nb\nb"))
+)
 REPLACE = Run("op", "b", "d", Fingerprint(digest("b"), 1))
 REVOKED = replace(APPEND, revoked=True)
 
@@ -24,8 +27,8 @@ def holding(text):
 
 
 def over(text, run, revises=True, **changes):
-    marks = replace(run.fingerprint, prior=holding(text).revision, revises=revises)
-    return replace(run, fingerprint=marks, **changes)
+    fingerprint = replace(run.fingerprint, revision_before=holding(text).revision, revises=revises)
+    return replace(run, fingerprint=fingerprint, **changes)
 
 
 @pytest.mark.parametrize(
@@ -33,35 +36,75 @@ def over(text, run, revises=True, **changes):
     [
         (APPEND, Status.DONE, "a\nb", "arrived", Outcome.DELIVERED),
         (APPEND, Status.DONE, "a\nb\nb", "arrived", Outcome.REPAIR),
-        (APPEND, Status.REFUSED, None, "", Outcome.FAILED),
+        (APPEND, Status.REJECTED, None, "", Outcome.FAILED),
         (APPEND, Status.FAILED, "a", "arrived", Outcome.FAILED),
         (APPEND, Status.FAILED, "a\nb", "arrived", Outcome.REPAIR),
         (APPEND, Status.FAILED, "a\nb\ntheirs", "arrived", Outcome.REPAIR),
-        (APPEND, Status.FAILED, "theirs", "arrived", Outcome.UNKNOWABLE),
-        (APPEND, Status.MISSING, "a", "patient", Outcome.UNSENT),
-        (APPEND, Status.MISSING, "a\nb", "patient", Outcome.REPAIR),
-        (APPEND, Status.MISSING, "a", "arrived patient", Outcome.IN_DOUBT),
-        (APPEND, Status.STOPPING, "a", "arrived patient", Outcome.IN_DOUBT),
+        (APPEND, Status.FAILED, "theirs", "arrived", Outcome.NEEDS_OPERATOR),
+        (APPEND, Status.MISSING, "a", "in time", Outcome.RESEND),
+        (APPEND, Status.MISSING, "a\nb", "in time", Outcome.REPAIR),
+        (APPEND, Status.MISSING, "a", "arrived in time", Outcome.MAY_STILL_LAND),
+        (APPEND, Status.STOPPING, "a", "arrived in time", Outcome.MAY_STILL_LAND),
         (APPEND, Status.STOPPING, "a", "arrived", Outcome.FAILED),
         (REPLACE, Status.FAILED, "b", "arrived", Outcome.FAILED),
-        (REPLACE, Status.MISSING, "b", "arrived patient", Outcome.FAILED),
-        (REPLACE, Status.MISSING, "old", "arrived patient", Outcome.IN_DOUBT),
+        (REPLACE, Status.MISSING, "b", "arrived in time", Outcome.FAILED),
+        (REPLACE, Status.MISSING, "old", "arrived in time", Outcome.MAY_STILL_LAND),
         (over("a", APPEND), Status.DONE, "a", "arrived", Outcome.FAILED),
-        (over("a", APPEND, patch={}), Status.DONE, "a", "arrived", Outcome.BLAMELESS),
+        (over("a", APPEND, patch={}), Status.DONE, "a", "arrived", Outcome.RETRY_WITHOUT_ATTEMPT),
         (over("a", APPEND, patch={}), Status.DONE, "a\nb", "arrived", Outcome.DELIVERED),
         (over("old", REPLACE), Status.DONE, "old", "arrived", Outcome.FAILED),
         (over("old", REPLACE), Status.DONE, "theirs", "arrived", Outcome.DELIVERED),
         (over("old", REPLACE), Status.DONE, None, "arrived", Outcome.DELIVERED),
         (over("b", REPLACE, revises=False), Status.DONE, "b", "arrived", Outcome.DELIVERED),
-        (over("b", REPLACE, revises=False, patch={}), Status.DONE, "b", "arrived", Outcome.BLAMELESS),
-        (REVOKED, Status.DONE, "a\nb", "arrived", Outcome.DISCARD),
-        (REVOKED, Status.MISSING, None, "arrived patient", Outcome.IN_DOUBT),
-        (REVOKED, Status.MISSING, None, "arrived", Outcome.DISCARD),
+        (over("b", REPLACE, revises=False, patch={}), Status.DONE, "b", "arrived", Outcome.RETRY_WITHOUT_ATTEMPT),
+        (REVOKED, Status.DONE, "a\nb", "arrived", Outcome.DELETED),
+        (REVOKED, Status.MISSING, None, "arrived in time", Outcome.MAY_STILL_LAND),
+        (REVOKED, Status.MISSING, None, "arrived", Outcome.DELETED),
     ],
 )
-def test_judge(run, status, text, known, outcome):
-    stored = text and holding(text)
-    assert judge(run, status, stored, arrived="arrived" in known, patient="patient" in known) is outcome
+def test_one_run(run, status, text, known, outcome):
+    state = OperationState.IN_DOUBT if "arrived" in known else OperationState.PREPARED
+    assert outcomes([run], Report(status), [text], state=state, expired="in time" not in known) == [outcome]
+
+
+def outcomes(runs, report, texts, state=OperationState.IN_DOUBT, expired=False, in_turn=False, kind=Kind.RETAIN):
+    operation = Operation(
+        "op", kind, "b", Caller.of([]), tuple(runs), 0, None, len(runs) > 1, state, 0 if expired else 9
+    )
+    documents = [holding(text) if text else None for text in texts]
+    return judge(operation, report, documents, now=1, drain=DRAIN, in_turn=in_turn).outcomes
+
+
+REFUSAL = Report(Status.FAILED, "Fact extraction failed")
+DELIVERED, FAILED, WAIT, AGAIN = (
+    Outcome.DELIVERED,
+    Outcome.FAILED,
+    Outcome.MAY_STILL_LAND,
+    Outcome.RETRY_WITHOUT_ATTEMPT,
+)
+
+
+@pytest.mark.parametrize(
+    ("report", "texts", "options", "expected"),
+    [
+        (REFUSAL, ["a\nb", "a", "a\nb\nb"], {}, [DELIVERED, FAILED, Outcome.REPAIR]),
+        (REFUSAL, ["a\nb", "a", "a"], {}, [DELIVERED, WAIT, WAIT]),
+        (REFUSAL, ["a\nb", "a", "a"], {"expired": True}, [DELIVERED, AGAIN, AGAIN]),
+        (REFUSAL, ["a\nb", "a", "a"], {"in_turn": True}, [DELIVERED, FAILED, AGAIN]),
+        (REFUSAL, ["a\nb", "a"], {"state": OperationState.RERUN}, [WAIT, WAIT]),
+        (REFUSAL, ["a\nb", "a"], {"state": OperationState.RELEASED, "expired": True}, [DELIVERED, AGAIN]),
+        (Report(Status.FAILED, "deadlock detected"), ["a\nb", "a"], {"expired": True}, [DELIVERED, AGAIN]),
+        (Report(Status.STOPPING), ["a\nb", "a"], {}, [WAIT, WAIT]),
+        (Report(Status.MISSING), ["a", "a"], {"state": OperationState.PREPARED}, [Outcome.RESEND] * 2),
+        (Report(Status.MISSING), ["a\nb", "a"], {"state": OperationState.PREPARED}, [DELIVERED, WAIT]),
+    ],
+)
+def test_a_batch(report, texts, options, expected):
+    assert outcomes([replace(APPEND, document=str(n)) for n in range(len(texts))], report, texts, **options) == expected
+
+
+def test_a_replace_that_repeats_the_stored_text_is_waited_for_like_any_other():
+    assert outcomes([over("b", REPLACE, revises=False)], Report(Status.STOPPING), ["b"]) == [WAIT]
 
 
 @pytest.mark.parametrize(

@@ -82,3 +82,23 @@ def test_its_bytes_count_are_backed_up_and_leave_the_disk(tmp_path):
     h.run(3)
     assert h.text("d") == text
     assert not any(b"SECRET" in each.read_bytes() for each in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("reply", [(429, {"detail": "later"}), (503, {"detail": "busy"}), (503, b"<html>")])
+@pytest.mark.parametrize("request_", ["POST /files/retain", "GET /operations"])
+def test_a_busy_hindsight_costs_an_upload_no_attempt(h, reply, request_):
+    h.upload("d", "text")
+    for _ in range(8):
+        h.wire.meddle = lambda method, target, _: (
+            answer_with(*reply)()
+            if f"{method} {target}".replace("/v1/default/banks/b", "").startswith(request_)
+            else None
+        )
+        h.admin("flush")
+        h.run(400)
+    assert [(write["state"] != "set_aside", write["attempts"]) for write in h.admin("writes")["items"]] == [(True, 0)]
+    h.wire.meddle = None
+    for _ in range(2):
+        h.run(100)
+        h.flush()
+    assert (h.text("d"), conversions(h)) == ("text", 1)

@@ -1,4 +1,4 @@
-"""A queue that release 0.1.0 left, with a write in every state. Each document is named after its state."""
+"""Queues that releases left, with a write and an operation in every state. Each document is named after its state."""
 
 import json
 import sqlite3
@@ -13,67 +13,76 @@ from hsgate.queue.model import Scope
 from tests.support.bodies import ID
 from tests.support.harness import Harness
 
-RELEASED = json.loads(Path(__file__).with_name("format_1.json").read_text())
+NO_IDS = 22
+"""Format 1's write of several items with no id."""
 
 
-@pytest.fixture
-def path(tmp_path):
-    file.prepare(path := tmp_path / "queue.db", file.migrations()[:1])
-    with closing(sqlite3.connect(path)) as db, db:
-        for table, rows in RELEASED["tables"].items():  # Each replaces what the triggers of those before it added.
-            db.execute(f"DELETE FROM {table}")
-            if table == "bodies":
-                rows = [(seq, body.encode()) for seq, body in rows]
-            db.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)
-    return path
+class Released:
+    def __init__(self, number, folder):
+        self.number, self.path = number, folder / "queue.db"
+        self.left = json.loads(Path(__file__).with_name(f"format_{number}.json").read_text())
+        file.prepare(self.path, file.migrations()[:number])
+        for table, rows in self.left["tables"].items():  # Each replaces what the triggers of those before it added.
+            if table in ("bodies", "chunks"):
+                rows = [(*row[:-1], row[-1].encode()) for row in rows]
+            with closing(sqlite3.connect(self.path)) as db, db:
+                db.execute(f"DELETE FROM {table}")
+                db.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)
+
+    def change(self, script):
+        with closing(sqlite3.connect(self.path)) as db:
+            db.executescript(script)
+
+    def open(self, path=None):
+        def prepare(hindsight):
+            hindsight.banks = json.loads(json.dumps(self.left["documents"]))
+            hindsight.configs["b"], hindsight.fail_on = {"enable_auto_consolidation": False}, "POISON"
+            for saved in self.left["operations"]:
+                hindsight.resume(**saved)
+
+        file.prepare(path or self.path, file.migrations())
+        db = sqlite3.connect(path or self.path, isolation_level=None)
+        return Harness(db, {"k"}, seed=1, start=self.left["now"], prepare=prepare, **self.left["settings"])
+
+    def polled(self, h):
+        names = self.left["polled_before"]
+        return {name: h.bank("GET", f"/operations/{name}", key="k").json()["status"] for name in names}
+
+    def drained(self, h):
+        h.run(2500 * self.number)
+        for write in h.set_aside():
+            if write["document"] != "in doubt":  # Format 1's release gave up on it only in the flushes below.
+                h.admin("retry", key="k", write=write["write"])
+        for _ in range(3):
+            h.flush()
+            h.run(300)
+        stored = h.hindsight.banks["b"].items()
+        return {
+            "documents": sorted(["" if len(name) >= 36 else name, e["original_text"], e["tags"]] for name, e in stored),
+            "set_aside": [write["document"] for write in h.set_aside()],
+            "polled": self.polled(h),
+        }
 
 
-def opened(path):
-    def prepare(hindsight):
-        hindsight.banks = json.loads(json.dumps(RELEASED["documents"]))
-        hindsight.configs["b"], hindsight.fail_on = {"enable_auto_consolidation": False}, "POISON"
-        for saved in RELEASED["operations"]:
-            hindsight.resume(**saved)
-
-    file.prepare(path, file.migrations())
-    db = sqlite3.connect(path, isolation_level=None)
-    return Harness(db, {"k"}, seed=1, start=RELEASED["now"], prepare=prepare, **RELEASED["settings"])
+@pytest.fixture(params=[1, 2])
+def released(request, tmp_path):
+    return Released(request.param, tmp_path)
 
 
-def polled(h):
-    return {name: h.bank("GET", f"/operations/{name}", key="k").json()["status"] for name in RELEASED["polled_before"]}
-
-
-def drained(h):
-    h.run(2500)
-    for write in h.set_aside():
-        if write["document"] != "in doubt":  # That release gave up on it only in the flushes below.
-            h.admin("retry", key="k", write=write["write"])
-    for _ in range(3):
-        h.flush()
-        h.run(300)
-    stored = h.hindsight.banks["b"].items()
-    return {
-        "documents": sorted([name * (len(name) != 36), each["original_text"], each["tags"]] for name, each in stored),
-        "set_aside": [write["document"] for write in h.set_aside()],
-        "polled": polled(h),
-    }
-
-
-def test_it_opens_whole_and_drains_to_the_same_result(path):
-    h = opened(path)
-    assert [write["document"] for write in h.admin("writes")["items"]] == [row[0] for row in RELEASED["listed_before"]]
-    assert (polled(h), h.metric("paused"), h.metric("consolidations_owed")) == (RELEASED["polled_before"], 1, 1)
+def test_it_opens_whole_and_drains_to_the_same_result(released):
+    h, left = released.open(), released.left
+    assert [write["document"] for write in h.admin("writes")["items"]] == [row[0] for row in left["listed_before"]]
+    assert (released.polled(h), h.metric("paused"), h.metric("consolidations_owed")) == (left["polled_before"], 1, 1)
     assert h.append("delivered", "one", key="k", envelope={"operation_id": ID}).headers["x-hindsight-gate"] == "replay"
-    assert drained(h) == RELEASED["drained"]
+    assert released.drained(h) == left["drained"]
     assert (h.metric("queue_depth"), h.metric("consolidations_owed")) == (0, 0)
     assert h.metric("consolidations_total") > 0
     assert h.append("new", "text", key="k").status == 200
 
 
-def test_a_migration_that_is_cut_short_anywhere_leaves_a_file_that_opens(path):
+def test_a_migration_that_is_cut_short_anywhere_leaves_a_file_that_opens(released):
     for statements in count(1):
-        with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        with closing(sqlite3.connect(released.path, isolation_level=None)) as db:
             begun = count()
             db.set_authorizer(lambda *_, begun=begun, most=statements: int(next(begun) > 25 * most))
             try:
@@ -82,21 +91,53 @@ def test_a_migration_that_is_cut_short_anywhere_leaves_a_file_that_opens(path):
             except sqlite3.DatabaseError:
                 pass
     assert statements > 10
-    assert drained(opened(path)) == RELEASED["drained"]
+    assert released.drained(released.open()) == released.left["drained"]
 
 
-def test_a_backup_in_format_1_restores(path):
-    with closing(sqlite3.connect(path)) as db, db:  # As that release's `hsgate backup` marks its copy.
-        db.execute("UPDATE writes SET restored = 1, absent_since = coalesce(absent_since, ?)", (RELEASED["now"],))
-    assert drained(opened(path))["documents"] == RELEASED["drained"]["documents"]
+def test_a_backup_that_its_own_release_made_restores(released):
+    """As that release's `hsgate backup` marks its copy."""
+    released.change(f"UPDATE writes SET restored = 1, absent_since = coalesce(absent_since, {released.left['now']})")
+    assert released.drained(released.open())["documents"] == released.left["drained"]["documents"]
 
 
-def test_it_can_be_exported_and_backed_up_before_the_new_gate_has_run(path, tmp_path):
-    before = path.read_bytes()
-    states = {line["items"][0].get("document_id"): line["state"] for line in backup.export(path, Scope())}
-    assert [states.get(name) for name in ("waiting", "set aside", "key refused", "needs repair", "revoked")] == [
-        *("waiting", "set_aside", "submitted", "submitted", None)
-    ]
-    assert backup.backup(path, tmp_path / "copy.db", RELEASED["now"]) == len(RELEASED["tables"]["writes"])
-    assert path.read_bytes() == before
-    assert drained(opened(tmp_path / "copy.db"))["documents"] == RELEASED["drained"]["documents"]
+def test_it_can_be_exported_and_backed_up_before_the_new_gate_has_run(released, tmp_path):
+    before, left = released.path.read_bytes(), released.left
+    states = {line["items"][0].get("document_id"): line["state"] for line in backup.export(released.path, Scope())}
+    names = ("waiting", "set aside", "key refused", "needs repair", "revoked")
+    assert [states.get(name) for name in names] == ["waiting", "set_aside", "submitted", "submitted", None]
+    assert backup.backup(released.path, tmp_path / "copy.db", left["now"]) == len(left["tables"]["writes"])
+    assert released.path.read_bytes() == before
+    assert released.drained(released.open(tmp_path / "copy.db"))["documents"] == left["drained"]["documents"]
+
+
+@pytest.mark.parametrize("set_aside", [False, True])
+def test_items_with_no_id_each_get_their_own_where_hindsight_takes_no_shared_id(tmp_path, set_aside):
+    released = Released(1, tmp_path)
+    released.change("UPDATE facts SET value = replace(value, '1.2.0', '0.8.6') WHERE name = 'version'")
+    if set_aside:
+        released.change(
+            f"UPDATE writes SET dead = 1 WHERE seq = {NO_IDS}; DELETE FROM documents WHERE place = {NO_IDS}"
+        )
+    drained = released.drained(h := released.open())
+    assert [text for name, text, _ in drained["documents"] if not name] == ["id", "no"]
+    assert (drained["polled"], h.metric("queue_depth")) == (released.left["drained"]["polled"], 0)
+
+
+@pytest.mark.parametrize(("status", "stored", "set_aside"), [("pending", ["no\nid"], 0), (None, [], 1)])
+def test_items_with_no_id_that_were_under_way_are_not_stored_twice(tmp_path, status, stored, set_aside):
+    released, now = Released(1, tmp_path), 1780315800
+    fingerprint = json.dumps({"after": "a digest", "length": 5, "before": None, "twice": None})
+    released.change(
+        f"""UPDATE writes SET operation = 'op' WHERE seq = {NO_IDS};
+            INSERT INTO operations (id, bank, document, fingerprint, opened_at, acknowledged)
+            SELECT 'op', bank, document, '{fingerprint}', {now}, 1 FROM writes WHERE seq = {NO_IDS}"""
+    )
+    if status:
+        body = {"items": [{"content": "no"}, {"content": "id"}]}
+        saved = {"id": "op", "bank": "b", "kind": "batch_retain", "created": now, "due": now + 50, "body": body}
+        released.left["operations"].append(saved)
+    h = released.open()
+    h.run(2500)
+    h.flush()
+    assert [each["original_text"] for name, each in h.hindsight.banks["b"].items() if len(name) == 36] == stored
+    assert sum(write["write"] == NO_IDS for write in h.set_aside()) == set_aside

@@ -126,4 +126,4 @@ def test_whatever_is_admitted_can_be_shown_and_sent(body):
             write = Write(1, "b", new.document, Caller.of([]), new.kind, new.mode, json.loads(new.body), 0)
             shown = overlay.document_after(None, [write], None)
             sent = merge.compose(merge.first_run([write], None), None)
-            assert sent.fingerprint.after == shown["content_hash"]
+            assert sent.fingerprint.digest_after == shown["content_hash"]
