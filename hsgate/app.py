@@ -10,7 +10,6 @@ from twisted.web.iweb import IAgent
 from hsgate import maintenance
 from hsgate.bank.documents import Documents
 from hsgate.bank.listing import Listing
-from hsgate.bank.memory import Memory
 from hsgate.bank.order import DeliverFirst, Order
 from hsgate.bank.polls import Operations
 from hsgate.bank.retain import FailedReads, Retains, Uploads
@@ -24,12 +23,7 @@ from hsgate.drain.follow_on import FollowOn
 from hsgate.drain.loop import Drain, Worker
 from hsgate.drain.periods import History
 from hsgate.drain.stuck import Stuck
-from hsgate.drain.transports import (
-    AsyncRetain,
-    SyncRetain,
-    Transports,
-    Upload,
-)
+from hsgate.drain.transports import AsyncRetain, SyncRetain, Transport, Transports, Upload
 from hsgate.hindsight import tokens
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.backoff import Backoff
@@ -58,9 +52,10 @@ from hsgate.telemetry.metrics import Metrics
 from hsgate.telemetry.tracing import Tracer
 from hsgate.web.admin.api import Admin
 from hsgate.web.admin.monitoring import Monitoring
-from hsgate.web.mcp_call import Mcp
-from hsgate.web.relay import Proxy
-from hsgate.web.rest_call import Rest
+from hsgate.web.exchange import reply_to_error
+from hsgate.web.pipeline import Pipeline
+from hsgate.web.recorder import Recorder
+from hsgate.web.relay import Relay
 from hsgate.web.router import Router
 from hsgate.web.server import GateSite
 
@@ -88,93 +83,256 @@ class World:
 class Gate(MultiService):
     """Its child services are the drain and the maintenance tasks."""
 
-    # fmt: off
     def __init__(self, initial: Settings, world: World) -> None:
         super().__init__()
         self.settings = initial
         self.clock = clock = Clock(world.monotonic, world.wall)
-        metrics, tracer, base_url = Metrics(), world.tracer, initial.hindsight_base_url
+        metrics, base_url = Metrics(), initial.hindsight_base_url
 
         def settings() -> Settings:
             return self.settings
 
-        database = Database(world.pool, readers=world.readers, reserve=world.reserve, on_damage=world.on_damage,
-                            max_bytes=lambda: settings().limits.queue_bytes)
-        http, keys = HttpClient(world.agent, clock), Keys(database)
-        hindsight = Hindsight(http=http, keys=keys, base_url=base_url, clock=clock,
-                              timeout=lambda: settings().drain.submit_timeout_seconds)
-        backoff = Backoff()
+        self.database = database = Database(
+            world.pool,
+            readers=world.readers,
+            reserve=world.reserve,
+            on_damage=world.on_damage,
+            max_bytes=lambda: settings().limits.queue_bytes,
+        )
+
+        # Hindsight.
+        http, keys, backoff = HttpClient(world.agent, clock), Keys(database), Backoff()
+        hindsight = Hindsight(
+            http=http,
+            keys=keys,
+            base_url=base_url,
+            clock=clock,
+            timeout=lambda: settings().drain.submit_timeout_seconds,
+        )
         banks = Banks(hindsight=hindsight, keys=keys, backoff=backoff, clock=clock)
         aliases = Aliases(banks=banks, database=database)
-        monitor = Monitor(probe=Probe(http, base_url), keys=keys, backoff=backoff, database=database, clock=clock,
-                          one_caller=not initial.identity_headers)
+        monitor = Monitor(
+            probe=Probe(http, base_url),
+            keys=keys,
+            backoff=backoff,
+            database=database,
+            clock=clock,
+            one_caller=not initial.identity_headers,
+        )
 
-        controls, telemetry = Controls(database, clock), DrainTelemetry(metrics, tracer, clock)
-        scheduler = Scheduler(database=database, controls=controls, backoff=backoff, http=http,
-                              settings=settings, clock=clock)
-        transports = Transports({Kind.RETAIN: AsyncRetain(hindsight), Kind.MULTI_ITEM: SyncRetain(hindsight, settings),
-                                 Kind.UPLOAD: Upload(hindsight, database, settings)}, hindsight, clock)
-        deletes = Deletes(database=database, hindsight=hindsight, banks=banks, transports=transports, clock=clock)
-        delivery = Delivery(database=database, hindsight=hindsight, transports=transports, aliases=aliases, banks=banks,
-                            monitor=monitor, deletes=deletes, scheduler=scheduler, telemetry=telemetry, clock=clock,
-                            count_within_limit=world.count_within_limit, new_id=world.new_id, settings=settings)
+        # The schedule and the drain.
+        controls, telemetry = Controls(database, clock), DrainTelemetry(metrics, world.tracer, clock)
+        self.scheduler = scheduler = Scheduler(
+            database=database, controls=controls, backoff=backoff, http=http, settings=settings, clock=clock
+        )
+        by_kind: dict[Kind, Transport] = {
+            Kind.RETAIN: AsyncRetain(hindsight),
+            Kind.MULTI_ITEM: SyncRetain(hindsight, settings),
+            Kind.UPLOAD: Upload(hindsight, database, settings),
+        }
+        transports = Transports(by_kind, hindsight, clock)
+        deletes = Deletes(
+            database=database, hindsight=hindsight, aliases=aliases, banks=banks, transports=transports, clock=clock
+        )
+        delivery = Delivery(
+            database=database,
+            hindsight=hindsight,
+            transports=transports,
+            aliases=aliases,
+            banks=banks,
+            monitor=monitor,
+            deletes=deletes,
+            scheduler=scheduler,
+            telemetry=telemetry,
+            count_within_limit=world.count_within_limit,
+            new_id=world.new_id,
+            settings=settings,
+            clock=clock,
+        )
         follow_on = FollowOn(hindsight=hindsight, monitor=monitor)
-        consolidations = Consolidations(database=database, hindsight=hindsight, aliases=aliases, keys=keys,
-                                           follow_on=follow_on, settings=settings, clock=clock, metrics=metrics)
-        workers: dict[Kind, Worker] = {**dict.fromkeys(transports.by_kind, delivery), Kind.CONSOLIDATION: consolidations}
+        consolidations = Consolidations(
+            database=database,
+            hindsight=hindsight,
+            aliases=aliases,
+            keys=keys,
+            follow_on=follow_on,
+            settings=settings,
+            clock=clock,
+            metrics=metrics,
+        )
+        workers: dict[Kind, Worker] = {**dict.fromkeys(by_kind, delivery), Kind.CONSOLIDATION: consolidations}
         history = History(database=database, scheduler=scheduler, clock=clock)
-        drain = Drain(scheduler=scheduler, workers=workers, follow_on=follow_on, settings=settings, clock=clock,
-                      history=history, backoff=backoff, telemetry=telemetry)
-        stuck = Stuck(database=database, hindsight=hindsight, monitor=monitor, banks=banks, transports=transports, follow_on=follow_on,
-                      clock=clock)
+        self.drain = drain = Drain(
+            scheduler=scheduler,
+            workers=workers,
+            follow_on=follow_on,
+            history=history,
+            backoff=backoff,
+            telemetry=telemetry,
+            settings=settings,
+            clock=clock,
+        )
+        stuck = Stuck(
+            database=database,
+            hindsight=hindsight,
+            monitor=monitor,
+            banks=banks,
+            transports=transports,
+            follow_on=follow_on,
+            clock=clock,
+        )
 
+        # A bank as its caller sees it.
         failed_reads = FailedReads(clock)
         deliver_first = DeliverFirst(database=database, drain=drain, settings=settings, clock=clock)
-        retains = Retains(aliases=aliases, database=database, banks=banks, monitor=monitor, failed_reads=failed_reads, drain=drain,
-                          deliver_first=deliver_first, offload=world.offload, new_id=world.new_id, settings=settings,
-                          clock=clock, metrics=metrics, tracer=tracer)
-        order = Order(aliases=aliases, database=database, banks=banks, hindsight=hindsight, deliver_first=deliver_first)
-        uploads = Uploads(database=database, banks=banks, monitor=monitor, retains=retains, order=order,
-                          new_id=world.new_id, clock=clock)
-        documents = Documents(aliases=aliases, database=database, banks=banks, deletes=deletes, order=order,
-                              clock=clock)
-        listing = Listing(aliases=aliases, database=database, banks=banks, hindsight=hindsight, monitor=monitor, documents=documents,
-                          order=order)
-        operations = Operations(database=database, aliases=aliases, banks=banks, drain=drain, deletes=deletes, settings=settings,
-                                clock=clock)
-        memory = Memory(retains=retains, uploads=uploads, documents=documents, listing=listing, operations=operations,
-                        order=order)
+        order = Order(database=database, aliases=aliases, banks=banks, hindsight=hindsight, deliver_first=deliver_first)
+        retains = Retains(
+            database=database,
+            aliases=aliases,
+            banks=banks,
+            monitor=monitor,
+            failed_reads=failed_reads,
+            drain=drain,
+            deliver_first=deliver_first,
+            offload=world.offload,
+            new_id=world.new_id,
+            settings=settings,
+            clock=clock,
+            metrics=metrics,
+            tracer=world.tracer,
+        )
+        uploads = Uploads(
+            database=database,
+            banks=banks,
+            monitor=monitor,
+            retains=retains,
+            order=order,
+            new_id=world.new_id,
+            clock=clock,
+        )
+        documents = Documents(database=database, banks=banks, order=order)
+        listing = Listing(
+            database=database,
+            aliases=aliases,
+            banks=banks,
+            hindsight=hindsight,
+            monitor=monitor,
+            documents=documents,
+            order=order,
+        )
+        operations = Operations(
+            database=database,
+            aliases=aliases,
+            banks=banks,
+            drain=drain,
+            deletes=deletes,
+            settings=settings,
+            clock=clock,
+        )
         search = Search(database, clock)
-        stale_facts = StaleFacts(database=database, hindsight=hindsight, offload=world.offload)
-        recall = Recall(aliases=aliases, database=database, hindsight=hindsight, banks=banks, documents=documents, search=search,
-                        stale_facts=stale_facts, count_tokens=tokens.count, settings=settings, clock=clock)
+        recall = Recall(
+            database=database,
+            aliases=aliases,
+            hindsight=hindsight,
+            banks=banks,
+            search=search,
+            stale_facts=StaleFacts(database=database, hindsight=hindsight, offload=world.offload),
+            count_tokens=tokens.count,
+            settings=settings,
+            clock=clock,
+        )
 
-        unpaced, refusals = Unpaced(), Refusals(clock)
-        rest = Rest(memory=memory, recall=recall, monitor=monitor, offload=world.offload)
-        mcp = Mcp(memory=memory, recall=recall, banks=banks, new_id=world.new_id)
-        status = Status(database=database, drain=drain, scheduler=scheduler, monitor=monitor, unpaced=unpaced,
-                        refusals=refusals, stuck=stuck, search=search, settings=settings)
+        # The gate's own routes.
+        unpaced, recent_errors = Unpaced(), Refusals(clock)
+        status = Status(
+            database=database,
+            drain=drain,
+            scheduler=scheduler,
+            monitor=monitor,
+            unpaced=unpaced,
+            refusals=recent_errors,
+            stuck=stuck,
+            search=search,
+            settings=settings,
+        )
         lists = Lists(database=database, drain=drain, status=status)
         gauges = Gauges(database=database, drain=drain, status=status, stuck=stuck, monitor=monitor, settings=settings)
-        admin = Admin(database=database, controls=controls, drain=drain, status=status, token=world.token,
-                      lists=lists, stuck=stuck, monitor=monitor, settings=settings, clock=clock)
+        admin = Admin(
+            database=database,
+            controls=controls,
+            drain=drain,
+            status=status,
+            lists=lists,
+            stuck=stuck,
+            monitor=monitor,
+            token=world.token,
+            settings=settings,
+            clock=clock,
+        )
         monitoring = Monitoring(database=database, drain=drain, gauges=gauges, metrics=metrics, clock=clock)
-        proxy = Proxy(world.proxy_agent, base_url, timeout=lambda: settings().proxy_timeout_seconds, clock=clock)
-        router = Router(own={Action.ADMIN: admin.app.resource(), Action.MONITORING: monitoring.app.resource()},
-                        rest=rest, mcp=mcp, proxy=proxy, hindsight=hindsight, monitor=monitor, banks=banks,
-                        scheduler=scheduler, failed_reads=failed_reads, settings=settings, clock=clock,
-                        consolidations=consolidations, metrics=metrics, refusals=refusals, unpaced=unpaced)
 
-        self.site = GateSite(router.handle, limits=lambda: settings().limits, most_connections=world.most_connections,
-                             clock=clock)
-        self.database, self.drain, self.scheduler = database, drain, scheduler
-        loaded = (database, keys, aliases, controls, scheduler, history, monitor, retains, deletes)
-        self._loaders = [part.load for part in loaded]
-        tasks = maintenance.services(database=database, monitor=monitor, aliases=aliases, memory=memory, settings=settings,
-                                     search=search, follow_on=follow_on, clock=clock)
+        # The listener.
+        pipeline = Pipeline(
+            aliases=aliases,
+            banks=banks,
+            order=order,
+            deletes=deletes,
+            retains=retains,
+            uploads=uploads,
+            documents=documents,
+            listing=listing,
+            operations=operations,
+            recall=recall,
+            monitor=monitor,
+            offload=world.offload,
+        )
+        relay = Relay(
+            world.proxy_agent,
+            base_url,
+            on_failure=reply_to_error,
+            timeout=lambda: settings().proxy_timeout_seconds,
+            clock=clock,
+        )
+        recorder = Recorder(
+            banks=banks,
+            keys=keys,
+            scheduler=scheduler,
+            consolidations=consolidations,
+            failed_reads=failed_reads,
+            recent_errors=recent_errors,
+            unpaced=unpaced,
+            metrics=metrics,
+            clock=clock,
+        )
+        router = Router(
+            own={Action.ADMIN: admin.app.resource(), Action.MONITORING: monitoring.app.resource()},
+            pipeline=pipeline,
+            relay=relay,
+            recorder=recorder,
+            hindsight=hindsight,
+            monitor=monitor,
+            new_id=world.new_id,
+            settings=settings,
+            clock=clock,
+        )
+        self.site = GateSite(
+            router.handle, largest_body=router.largest_body, most_connections=world.most_connections, clock=clock
+        )
+
+        with_saved_state = (database, keys, aliases, controls, scheduler, history, monitor, retains, deletes)
+        self._loaders = [part.load for part in with_saved_state]
+        tasks = maintenance.services(
+            database=database,
+            monitor=monitor,
+            aliases=aliases,
+            uploads=uploads,
+            search=search,
+            follow_on=follow_on,
+            settings=settings,
+            clock=clock,
+        )
         for service in (*tasks, drain):
             service.setServiceParent(self)
-    # fmt: on
 
     async def load(self) -> None:
         """Read back what the last run left. It must finish before the site takes a request."""

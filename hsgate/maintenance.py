@@ -7,7 +7,7 @@ from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.interfaces import IDelayedCall
 from twisted.internet.task import deferLater
 
-from hsgate.bank.memory import Memory
+from hsgate.bank.retain import Uploads
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.drain.follow_on import FollowOn
@@ -81,7 +81,7 @@ def services(
     database: Database,
     monitor: Monitor,
     aliases: Aliases,
-    memory: Memory,
+    uploads: Uploads,
     search: Search,
     follow_on: FollowOn,
     settings: Callable[[], Settings],
@@ -91,7 +91,7 @@ def services(
 
     async def vacuum() -> None:
         search.free_memory()
-        await memory.uploads.remove_unused()
+        await uploads.remove_unused()
         await database.vacuum()
 
     async def save_skew() -> None:

@@ -88,15 +88,18 @@ class Order:
     def anything_queued(self) -> bool:
         return bool(self.database.banks_with_writes)
 
-    async def overlaid(self, caller: Caller, name: str, document: str | None = None) -> str | None:
-        """Deliver other keys' writes. Returns the bank's id if the caller has writes of its own there to overlay."""
-        if not self.anything_queued:
+    async def bank_with_own_writes(self, caller: Caller, name: str, document: str | None) -> str | None:
+        """The bank's id, if the caller has queued writes to that document or, without one, to the bank."""
+        if caller.id not in self.database.banks_with_writes:
             return None
-        scope = Scope(await self.aliases.id_of(caller, name), document)
-        await self._deliver(caller, scope, own=False)
-        if scope.bank not in self.database.banks_with_writes.get(caller.id, ()):
+        bank = await self.aliases.id_of(caller, name)
+        if bank not in self.database.banks_with_writes.get(caller.id, ()):
             return None
-        return scope.bank if await self.database.read(rows.holds, scope, caller.id) else None
+        return bank if await self.database.read(rows.holds, Scope(bank, document), caller.id) else None
+
+    async def deliver_others_writes(self, caller: Caller, name: str, document: str | None) -> None:
+        if self.anything_queued:
+            await self._deliver(caller, Scope(await self.aliases.id_of(caller, name), document), own=False)
 
     async def deliver(self, caller: Caller, name: str, documents: Sequence[str] | None = None) -> None:
         """To some documents, or to the whole bank."""

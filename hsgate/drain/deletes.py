@@ -16,6 +16,7 @@ from hsgate.clock import Clock
 from hsgate.drain import consolidation, operations
 from hsgate.drain.judge import can_store_nothing_more
 from hsgate.drain.transports import Transports
+from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight, KeyRefused, despite_deadlock
 from hsgate.hindsight.http import Forward
@@ -41,6 +42,7 @@ class Deletion:
 class Deletes:
     database: Database
     hindsight: Hindsight
+    aliases: Aliases
     banks: Banks
     transports: Transports
     clock: Clock
@@ -131,21 +133,30 @@ class Deletes:
         self._deleted_again += 1
         return True
 
-    async def delete_what_has_landed(self, bank: str) -> None:
-        """Do now what the drain would do at the end of each operation."""
-        if bank not in self.database.banks_with_revoked:
-            return
-        async with self.banks.lock(bank):
-            for operation in await self.database.read(operations.in_bank, bank):
-                with suppress(KeyRefused):  # It is the drain's to deal with, and no fault of this request's.
-                    await self._delete_what_it_stored(operation)
+    async def may_land_in(self, caller: Caller, name: str) -> str | None:
+        """The bank's id, if one of its operations has revoked writes. `name` may be an alias."""
+        if not (self.any_may_land and name):
+            return None
+        bank = await self.aliases.id_of(caller, name)
+        return bank if bank in self.database.banks_with_revoked else None
 
-    async def read_without_deleted(self, bank: str, read: Forward) -> Json | None:
-        """`delete_what_has_landed` has been called. This reads, and reads again until nothing has landed meanwhile."""
+    async def delete_what_has_landed(self, caller: Caller, name: str) -> None:
+        """Do now what the drain would do at the end of each operation."""
+        if bank := await self.may_land_in(caller, name):
+            async with self.banks.lock(bank):
+                for operation in await self.database.read(operations.in_bank, bank):
+                    with suppress(KeyRefused):  # It is the drain's to deal with, and no fault of this request's.
+                        await self._delete_what_it_stored(operation)
+
+    async def read_without_deleted(self, caller: Caller, name: str, read: Forward) -> Json | None:
+        """Reads, and reads again until nothing has landed meanwhile."""
+        if not await self.may_land_in(caller, name):
+            return await read()
+        await self.delete_what_has_landed(caller, name)
         while True:
             before = self._deleted_again
             answer = await read()
-            await self.delete_what_has_landed(bank)
+            await self.delete_what_has_landed(caller, name)
             if self._deleted_again == before:
                 return answer
 

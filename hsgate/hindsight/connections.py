@@ -1,18 +1,21 @@
 """Outgoing connections, in one pool.
 
 Twisted holds every host name to IDNA, which refuses names that Docker allows, such as `hindsight_api`.
-The gate's URLs are ASCII, so their names are used as they are.
+The gate's URLs are ASCII, so such a name is used as it is.
 """
 
 from typing import Any
 
+import idna
 from twisted.internet.abstract import isIPAddress, isIPv6Address
 from twisted.internet.endpoints import HostnameEndpoint, wrapClientTLS
-from twisted.internet.interfaces import IOpenSSLClientConnectionCreator, IStreamClientEndpoint
+from twisted.internet.interfaces import IStreamClientEndpoint
 from twisted.internet.ssl import optionsForClientTLS
 from twisted.web.client import URI, Agent, HTTPConnectionPool, ProxyAgent
 from twisted.web.iweb import IAgent, IAgentEndpointFactory
 from zope.interface import implementer
+
+from hsgate import twisted_private
 
 _CONNECT_SECONDS = 10
 _NEXT_ADDRESS_SECONDS = 0.03  # Twisted reports even a refused connection only after this long.
@@ -26,7 +29,7 @@ class Connections:
         self._pool = pool = HTTPConnectionPool(reactor)
         pool.maxPersistentPerHost = 128
         pool.cachedConnectionTimeout = 2  # uvicorn closes an idle one at 5 s, and a request sent just then is lost.
-        pool._factory.noisy = False
+        twisted_private.silence(pool)
 
     def agent(self) -> IAgent:
         agent: IAgent = Agent.usingEndpointFactory(self._reactor, self, self._pool)
@@ -40,20 +43,19 @@ class Connections:
         key = (uri.scheme, uri.host, uri.port)
         if key not in self._endpoints:
             host = uri.host.decode()
-            plain = _AnyNameEndpoint(
-                self._reactor, host, uri.port, _CONNECT_SECONDS, attemptDelay=_NEXT_ADDRESS_SECONDS
-            )
-            self._endpoints[key] = wrapClientTLS(_tls_for(host), plain) if uri.scheme == b"https" else plain
+            endpoint: Any = HostnameEndpoint
+            tls_options: Any = optionsForClientTLS
+            if not _twisted_accepts(host):
+                endpoint, tls_options = twisted_private.AnyNameEndpoint, twisted_private.tls_options_for_any_name
+            plain = endpoint(self._reactor, host, uri.port, _CONNECT_SECONDS, attemptDelay=_NEXT_ADDRESS_SECONDS)
+            self._endpoints[key] = wrapClientTLS(tls_options(host), plain) if uri.scheme == b"https" else plain
         return self._endpoints[key]
 
 
-class _AnyNameEndpoint(HostnameEndpoint):
-    @staticmethod
-    def _hostAsBytesAndText(host: Any) -> tuple[bool, bytes, str]:
-        return False, host.encode(), host
-
-
-def _tls_for(host: str) -> IOpenSSLClientConnectionCreator:
-    options: Any = optionsForClientTLS(host if isIPAddress(host) or isIPv6Address(host) else "name.invalid")
-    options._hostnameBytes, options._hostnameASCII = host.encode(), host  # What is sent, and what is verified.
-    return IOpenSSLClientConnectionCreator(options)
+def _twisted_accepts(host: str) -> bool:
+    """Whether Twisted takes it as it is: a name that IDNA allows, or an address."""
+    try:
+        idna.encode(host)
+    except idna.IDNAError:
+        return isIPAddress(host) or isIPv6Address(host)
+    return True

@@ -6,7 +6,6 @@ Nothing that comes through the gate overtakes a queued write. What the table lac
 import re
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
-from functools import cached_property
 from urllib.parse import unquote
 
 BANK = "/v1/default/banks/{bank_id}"
@@ -49,19 +48,65 @@ class Action(Enum):
     TRANSFER = auto()
     CHANGE_BANK = auto()
     MCP = auto()
-    """A message that is yet to be read, or that calls no tool."""
+    """A request to the MCP endpoint that is yet to be read, or that calls no tool."""
     OTHER = auto()
     ADMIN = auto()
     MONITORING = auto()
 
-    @cached_property
-    def handling(self) -> Handling:
-        if self in (Action.RETAIN, Action.UPLOAD):
-            return Handling.QUEUED
-        if self in (Action.USE_DOCUMENT, Action.USE_FACT, Action.TRANSFER):
-            return Handling.DELIVERED_FIRST
-        forwarded = (Action.CHANGE_BANK, Action.FACT_HISTORY, Action.MCP, Action.OTHER)
-        return Handling.FORWARDED if self in forwarded else Handling.OVERLAID
+
+class Touches(Enum):
+    """Which queued writes a request must not overtake."""
+
+    NOTHING = auto()
+    DOCUMENT = auto()
+    FACT = auto()
+    """Those to the fact's document."""
+    BANK = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    handling: Handling
+    touches: Touches = Touches.NOTHING
+    with_empty_queue: bool = False
+    """The gate has a part in it even when nothing is queued."""
+    body_in_memory: bool = False
+    """The gate keeps its body, so the lower limit on size applies."""
+    for_a_person: bool = False
+    """Somebody is waiting for it, so the drain yields."""
+    ends_with_client: bool = False
+    """It changes nothing in the queue, so the gate stops when its client leaves. That holds for any read too."""
+    names_a_fact: bool = False
+    changes_bank: bool = False
+    """What the gate knows of the bank's settings is then out of date."""
+
+
+_QUEUED, _OVERLAID, _DELIVERED_FIRST = Handling.QUEUED, Handling.OVERLAID, Handling.DELIVERED_FIRST
+RULES = {
+    Action.RETAIN: Rules(_QUEUED, Touches.DOCUMENT, with_empty_queue=True, body_in_memory=True),
+    Action.UPLOAD: Rules(_QUEUED, Touches.DOCUMENT, with_empty_queue=True),
+    Action.RECALL: Rules(_OVERLAID, for_a_person=True),
+    Action.REFLECT: Rules(_OVERLAID, for_a_person=True, ends_with_client=True),
+    Action.VERSION: Rules(_OVERLAID, with_empty_queue=True),
+    Action.STATS: Rules(_OVERLAID),
+    Action.LIST_DOCUMENTS: Rules(_OVERLAID, Touches.BANK),
+    Action.GET_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT),
+    Action.PATCH_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT, body_in_memory=True),
+    Action.DELETE_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT),
+    Action.CLEAR_BANK: Rules(_OVERLAID, Touches.BANK),
+    Action.DELETE_BANK: Rules(_OVERLAID, Touches.BANK, with_empty_queue=True, changes_bank=True),
+    Action.GET_OPERATION: Rules(_OVERLAID, with_empty_queue=True),
+    Action.CANCEL_OPERATION: Rules(_OVERLAID, with_empty_queue=True),
+    Action.RETRY_OPERATION: Rules(_OVERLAID, with_empty_queue=True),
+    Action.DELETE_OPERATION: Rules(_OVERLAID, with_empty_queue=True),
+    Action.GET_FACT: Rules(_OVERLAID, names_a_fact=True),
+    Action.USE_DOCUMENT: Rules(_DELIVERED_FIRST, Touches.DOCUMENT, ends_with_client=True),
+    Action.USE_FACT: Rules(_DELIVERED_FIRST, Touches.FACT, ends_with_client=True, names_a_fact=True),
+    Action.TRANSFER: Rules(_DELIVERED_FIRST, Touches.BANK, ends_with_client=True),
+    Action.FACT_HISTORY: Rules(Handling.FORWARDED, names_a_fact=True),
+    Action.CHANGE_BANK: Rules(Handling.FORWARDED, changes_bank=True),
+    **dict.fromkeys([Action.MCP, Action.OTHER, Action.ADMIN, Action.MONITORING], Rules(Handling.FORWARDED)),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +118,7 @@ class Entry:
     """Hindsight would consolidate after it, if it did so by itself."""
 
 
-A, _FORWARDED = Action, Entry(Action.OTHER)
+_FORWARDED = Entry(Action.OTHER)
 
 
 def _forwarded(methods: str, *paths: str) -> dict[str, Entry]:
@@ -81,52 +126,52 @@ def _forwarded(methods: str, *paths: str) -> dict[str, Entry]:
 
 
 _ROUTES = {
-    "POST ~/memories": Entry(A.RETAIN, "retain"),
-    "POST ~/files/retain": Entry(A.UPLOAD, "files/retain"),
-    "POST ~/memories/recall": Entry(A.RECALL),
-    "POST ~/reflect": Entry(A.REFLECT, "reflect"),
-    "GET /version": Entry(A.VERSION),
-    "GET /v1/version": Entry(A.VERSION),
-    "GET ~/stats": Entry(A.STATS),
-    "GET ~/documents": Entry(A.LIST_DOCUMENTS),
-    "GET ~/documents/{document_id}/chunks": Entry(A.USE_DOCUMENT),
-    "GET ~/documents/{document_id}/history": Entry(A.USE_DOCUMENT),
-    "POST ~/documents/{document_id}/reprocess": Entry(A.USE_DOCUMENT, "reprocess", changes_facts=True),
-    "GET ~/documents/{document_id}": Entry(A.GET_DOCUMENT),
-    "PATCH ~/documents/{document_id}": Entry(A.PATCH_DOCUMENT, changes_facts=True),
-    "DELETE ~/documents/{document_id}": Entry(A.DELETE_DOCUMENT, changes_facts=True),
-    "DELETE ~/memories": Entry(A.CLEAR_BANK, changes_facts=True),
-    "DELETE ~": Entry(A.DELETE_BANK),
-    "GET ~/operations/{operation_id}": Entry(A.GET_OPERATION),
-    "DELETE ~/operations/{operation_id}": Entry(A.CANCEL_OPERATION),
-    "POST ~/operations/{operation_id}/retry": Entry(A.RETRY_OPERATION, "retry"),
-    "DELETE ~/operations/{operation_id}/delete": Entry(A.DELETE_OPERATION),
-    "GET ~/memories/{memory_id}": Entry(A.GET_FACT),
-    "GET ~/memories/{memory_id}/history": Entry(A.FACT_HISTORY),
-    "PATCH ~/memories/{memory_id}": Entry(A.USE_FACT, "curation", changes_facts=True),
-    "DELETE ~/memories/{memory_id}/observations": Entry(A.USE_FACT, "curation", changes_facts=True),
-    "POST ~/clone": Entry(A.TRANSFER, "clone"),
-    "POST ~/transfer/export": Entry(A.TRANSFER),
-    "POST ~/document-transfer/export": Entry(A.TRANSFER),
-    "GET ~/document-transfer": Entry(A.TRANSFER),
-    "POST ~/transfer/import": Entry(A.TRANSFER, "import", changes_facts=True),
-    "POST ~/document-transfer": Entry(A.TRANSFER, "import", changes_facts=True),
-    "PUT ~": Entry(A.CHANGE_BANK),
-    "PATCH ~": Entry(A.CHANGE_BANK),
-    "PATCH ~/config": Entry(A.CHANGE_BANK),
-    "DELETE ~/config": Entry(A.CHANGE_BANK),
-    "POST ~/import": Entry(A.CHANGE_BANK, "template"),
-    "DELETE ~/aliases/{alias}": Entry(A.CHANGE_BANK),
-    "POST ~/memories/dry-run-extract": Entry(A.OTHER, "dry-run-extract"),
-    "POST ~/health/llm": Entry(A.OTHER, "health/llm"),
-    "POST ~/consolidate": Entry(A.OTHER, "consolidate"),
-    "POST ~/consolidation/recover": Entry(A.OTHER, "consolidate"),
-    "DELETE ~/observations": Entry(A.OTHER, "curation", changes_facts=True),
-    "POST ~/mental-models": Entry(A.OTHER, "mental-models"),
-    "POST ~/mental-models/{mental_model_id}/refresh": Entry(A.OTHER, "mental-models"),
-    "POST ~/mental-models/{mental_model_id}/dry-run-refresh": Entry(A.OTHER, "mental-models"),
-    "POST ~/knowledge-base/pages": Entry(A.OTHER, "knowledge-base"),
-    "GET /metrics": Entry(A.MONITORING),
+    "POST ~/memories": Entry(Action.RETAIN, "retain"),
+    "POST ~/files/retain": Entry(Action.UPLOAD, "files/retain"),
+    "POST ~/memories/recall": Entry(Action.RECALL),
+    "POST ~/reflect": Entry(Action.REFLECT, "reflect"),
+    "GET /version": Entry(Action.VERSION),
+    "GET /v1/version": Entry(Action.VERSION),
+    "GET ~/stats": Entry(Action.STATS),
+    "GET ~/documents": Entry(Action.LIST_DOCUMENTS),
+    "GET ~/documents/{document_id}/chunks": Entry(Action.USE_DOCUMENT),
+    "GET ~/documents/{document_id}/history": Entry(Action.USE_DOCUMENT),
+    "POST ~/documents/{document_id}/reprocess": Entry(Action.USE_DOCUMENT, "reprocess", changes_facts=True),
+    "GET ~/documents/{document_id}": Entry(Action.GET_DOCUMENT),
+    "PATCH ~/documents/{document_id}": Entry(Action.PATCH_DOCUMENT, changes_facts=True),
+    "DELETE ~/documents/{document_id}": Entry(Action.DELETE_DOCUMENT, changes_facts=True),
+    "DELETE ~/memories": Entry(Action.CLEAR_BANK, changes_facts=True),
+    "DELETE ~": Entry(Action.DELETE_BANK),
+    "GET ~/operations/{operation_id}": Entry(Action.GET_OPERATION),
+    "DELETE ~/operations/{operation_id}": Entry(Action.CANCEL_OPERATION),
+    "POST ~/operations/{operation_id}/retry": Entry(Action.RETRY_OPERATION, "retry"),
+    "DELETE ~/operations/{operation_id}/delete": Entry(Action.DELETE_OPERATION),
+    "GET ~/memories/{memory_id}": Entry(Action.GET_FACT),
+    "GET ~/memories/{memory_id}/history": Entry(Action.FACT_HISTORY),
+    "PATCH ~/memories/{memory_id}": Entry(Action.USE_FACT, "curation", changes_facts=True),
+    "DELETE ~/memories/{memory_id}/observations": Entry(Action.USE_FACT, "curation", changes_facts=True),
+    "POST ~/clone": Entry(Action.TRANSFER, "clone"),
+    "POST ~/transfer/export": Entry(Action.TRANSFER),
+    "POST ~/document-transfer/export": Entry(Action.TRANSFER),
+    "GET ~/document-transfer": Entry(Action.TRANSFER),
+    "POST ~/transfer/import": Entry(Action.TRANSFER, "import", changes_facts=True),
+    "POST ~/document-transfer": Entry(Action.TRANSFER, "import", changes_facts=True),
+    "PUT ~": Entry(Action.CHANGE_BANK),
+    "PATCH ~": Entry(Action.CHANGE_BANK),
+    "PATCH ~/config": Entry(Action.CHANGE_BANK),
+    "DELETE ~/config": Entry(Action.CHANGE_BANK),
+    "POST ~/import": Entry(Action.CHANGE_BANK, "template"),
+    "DELETE ~/aliases/{alias}": Entry(Action.CHANGE_BANK),
+    "POST ~/memories/dry-run-extract": Entry(Action.OTHER, "dry-run-extract"),
+    "POST ~/health/llm": Entry(Action.OTHER, "health/llm"),
+    "POST ~/consolidate": Entry(Action.OTHER, "consolidate"),
+    "POST ~/consolidation/recover": Entry(Action.OTHER, "consolidate"),
+    "DELETE ~/observations": Entry(Action.OTHER, "curation", changes_facts=True),
+    "POST ~/mental-models": Entry(Action.OTHER, "mental-models"),
+    "POST ~/mental-models/{mental_model_id}/refresh": Entry(Action.OTHER, "mental-models"),
+    "POST ~/mental-models/{mental_model_id}/dry-run-refresh": Entry(Action.OTHER, "mental-models"),
+    "POST ~/knowledge-base/pages": Entry(Action.OTHER, "knowledge-base"),
+    "GET /metrics": Entry(Action.MONITORING),
     **_forwarded("GET", "/health", "/health/ready", "/health/live", "/v1/default/banks", "/v1/bank-template-schema"),
     **_forwarded("GET", "/v1/default/chunks/{chunk_id}", "/v1/default/files/download/{key}"),
     **_forwarded("GET", "~/graph", "~/tags", "~/config", "~/export", "~/operations", "~/stats/memories-timeseries"),
@@ -150,24 +195,26 @@ _ROUTES = {
 ROUTES = {route.replace("~", BANK): entry for route, entry in _ROUTES.items()}
 
 TOOLS = {
-    "retain": Entry(A.RETAIN, "mcp"),
-    "sync_retain": Entry(A.RETAIN, "mcp"),
-    "recall": Entry(A.RECALL),
-    "reflect": Entry(A.REFLECT, "mcp"),
-    "get_bank_stats": Entry(A.STATS),
-    "list_documents": Entry(A.LIST_DOCUMENTS),
-    "get_document": Entry(A.GET_DOCUMENT),
-    "delete_document": Entry(A.DELETE_DOCUMENT, changes_facts=True),
-    "clear_memories": Entry(A.CLEAR_BANK, changes_facts=True),
-    "delete_bank": Entry(A.DELETE_BANK),
-    "get_operation": Entry(A.GET_OPERATION),
-    "cancel_operation": Entry(A.CANCEL_OPERATION),
-    "get_memory": Entry(A.GET_FACT),
-    "update_memory": Entry(A.USE_FACT, "mcp", changes_facts=True),
-    "invalidate_memory": Entry(A.USE_FACT, "mcp", changes_facts=True),
-    "create_bank": Entry(A.CHANGE_BANK),
-    "update_bank": Entry(A.CHANGE_BANK),
-    **dict.fromkeys(["create_mental_model", "refresh_mental_model", "create_knowledge_page"], Entry(A.OTHER, "mcp")),
+    "retain": Entry(Action.RETAIN, "mcp"),
+    "sync_retain": Entry(Action.RETAIN, "mcp"),
+    "recall": Entry(Action.RECALL),
+    "reflect": Entry(Action.REFLECT, "mcp"),
+    "get_bank_stats": Entry(Action.STATS),
+    "list_documents": Entry(Action.LIST_DOCUMENTS),
+    "get_document": Entry(Action.GET_DOCUMENT),
+    "delete_document": Entry(Action.DELETE_DOCUMENT, changes_facts=True),
+    "clear_memories": Entry(Action.CLEAR_BANK, changes_facts=True),
+    "delete_bank": Entry(Action.DELETE_BANK),
+    "get_operation": Entry(Action.GET_OPERATION),
+    "cancel_operation": Entry(Action.CANCEL_OPERATION),
+    "get_memory": Entry(Action.GET_FACT),
+    "update_memory": Entry(Action.USE_FACT, "mcp", changes_facts=True),
+    "invalidate_memory": Entry(Action.USE_FACT, "mcp", changes_facts=True),
+    "create_bank": Entry(Action.CHANGE_BANK),
+    "update_bank": Entry(Action.CHANGE_BANK),
+    **dict.fromkeys(
+        ["create_mental_model", "refresh_mental_model", "create_knowledge_page"], Entry(Action.OTHER, "mcp")
+    ),
     **dict.fromkeys(["list_banks", "get_bank", "list_operations", "list_tags", "list_memories"], _FORWARDED),
     **dict.fromkeys(["list_mental_models", "get_mental_model", "update_mental_model"], _FORWARDED),
     **dict.fromkeys(["delete_mental_model", "clear_mental_model"], _FORWARDED),
@@ -193,6 +240,10 @@ class Target:
         return self.entry.action
 
     @property
+    def rules(self) -> Rules:
+        return RULES[self.entry.action]
+
+    @property
     def over_mcp(self) -> bool:
         return self.template == _MCP
 
@@ -216,7 +267,7 @@ def _patterns() -> dict[tuple[str, str], list[tuple[re.Pattern[str], str, Entry]
 _PATTERNS = _patterns()
 
 
-def classify(verb: bytes, uri: bytes) -> Target:
+def find_target(verb: bytes, uri: bytes) -> Target:
     method, path = verb.decode("latin-1"), unquote(uri.partition(b"?")[0].decode("latin-1"))
     if path in ("/healthz", "/readyz", "/metrics"):
         return Target(Entry(Action.MONITORING), path)
@@ -227,7 +278,7 @@ def classify(verb: bytes, uri: bytes) -> Target:
 
     prefix, bank, rest, mcp, mcp_bank, version = parts.groups()
     if mcp:
-        return Target(Entry(Action.MCP if method == "POST" else Action.OTHER), _MCP, mcp_bank or "", "", prefix)
+        return Target(Entry(Action.MCP), _MCP, mcp_bank or "", "", prefix)
     if version:
         return Target(ROUTES.get(f"{method} {version}", UNKNOWN.entry), version, prefix=prefix)
     if "{" not in rest and (entry := ROUTES.get(f"{method} {BANK}{rest}")):

@@ -12,7 +12,6 @@ from typing import TypeVar
 from twisted.internet.defer import CancelledError
 
 from hsgate.bank import tags
-from hsgate.bank.documents import Documents
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.errors import Refusal, StoreUnavailable
@@ -60,7 +59,6 @@ class Recall:
     hindsight: Hindsight
     aliases: Aliases
     banks: Banks
-    documents: Documents
     search: Search
     stale_facts: StaleFacts
     count_tokens: CountTokens
@@ -75,7 +73,6 @@ class Recall:
     ) -> tuple[Json, int] | None:
         """Hindsight's answer as the queue changes it, and the number of passages in it. None if it is unchanged."""
         if not (bank := await _or_none(self._bank(caller, name))):
-            await self.documents.hide_deleted(caller, name, forward)
             return None
         found = await _or_none(self._find(caller, bank, request))
         own, answer = await self._ask_hindsight(caller, bank, request, forward)
@@ -101,7 +98,7 @@ class Recall:
         dated = [f"({p.date[:10]})\n{p.text}" if p.date else p.text for p in chosen if isinstance(p, Passage)]
         return "\n\n".join(filter(None, [own, _INTRODUCTION, *dated]))
 
-    async def passage(self, caller: Caller, name: str, passage_id: str, type_field: str) -> Json:
+    async def passage(self, caller: Caller, name: str, passage_id: str) -> Json:
         """For a request that reads a fact, and names a passage."""
         document = passages.document_of(passage_id) or ""
         await self.hindsight.get_document(caller, name, document)  # Hindsight judges the caller's access.
@@ -110,7 +107,7 @@ class Recall:
             found = await self.search.read(bank.id, caller.id, lambda db, index: index.get(db, document, passage_id))
         if found is None:
             raise Refusal(404, f"{passage_id} is no longer queued. It was {_about(document)}")
-        return found.as_result(type_field, "world") | {"entities": [], "date": found.date or "", "state": "valid"}
+        return found.as_result("type", "world") | {"entities": [], "date": found.date or "", "state": "valid"}
 
     async def _bank(self, caller: Caller, name: str) -> _Bank | None:
         """None unless the caller has writes queued there."""
@@ -146,7 +143,7 @@ class Recall:
     ) -> tuple[Json | None, Json | None]:
         """Its own answer, and the same without the facts that a queued edit will remove or hide."""
         began = self.clock.wall()
-        own = await self.documents.read(caller, bank.id, forward)
+        own = await forward()
         names = {name for fact in facts_in(own) if (name := fact.get("document_id"))} if own else ()
         if not (own and names):
             return own, own

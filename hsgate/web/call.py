@@ -1,63 +1,138 @@
-"""A client's request, as the REST and MCP adapters put it to Hindsight."""
+"""A client's request, apart from its protocol. `rest_call` and `mcp_call` parse and format it for `pipeline`."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
 
-from pydantic_core import to_json
-
+from hsgate.bank.retain import Acknowledgement, Body
+from hsgate.config.settings import Settings
+from hsgate.errors import Refusal
 from hsgate.hindsight.client import Hindsight
-from hsgate.hindsight.http import Refused, Reply
-from hsgate.queue.model import Caller, Json
-from hsgate.web.exchange import headers_to_ask_with, json_reply
+from hsgate.hindsight.http import Reply
+from hsgate.hindsight.routes import Target
+from hsgate.queue.model import ANYONE, Caller, Json
+from hsgate.status.counts import Cause
+from hsgate.web.exchange import credentials_of, headers_to_ask_with
 from hsgate.web.server import GateRequest
+
+Answer = Callable[["Call"], Awaitable[Reply | None]]
+"""Here and below, a reply of None leaves the request to the relay."""
 
 
 @dataclass
-class Call:
-    """Calling it forwards it, as `memory` expects."""
-
+class Call(ABC):
     request: GateRequest
-    caller: Caller
+    target: Target
     hindsight: Hindsight
-    timeout: float
-    body: bytes | None = None
+    settings: Settings
     reply: Reply | None = None
-    """Hindsight's, which stands where the queue has nothing to add."""
+    """Hindsight's, once the call has been forwarded. It stands where the queue has nothing to add."""
+    unpaced: Cause | None = None
+    """Why a write is forwarded and not queued."""
+
+    type_field: ClassVar[str]
+    """What this protocol calls a fact's type."""
 
     @property
     def bank(self) -> str:
-        return self.request.target.bank
+        return self.target.bank
 
     @property
     def name(self) -> str:
-        return self.request.target.name
+        return self.target.name
 
-    async def __call__(self) -> Json | None:
-        reply = await self.forward()
-        if not reply.allowed:
-            raise Refused(reply)
-        return reply.json() if reply.ok else None
+    @cached_property
+    def caller(self) -> Caller:
+        identity_headers = self.settings.identity_headers
+        caller = Caller.of(credentials_of(self.request, identity_headers))
+        tells_callers_apart = identity_headers or self.hindsight.keys.needed is not False
+        return caller if tells_callers_apart else Caller(ANYONE, caller.headers)
 
-    def answer(self, value: Json | None, status: int = 200) -> Reply | None:
-        """`value` in the place of Hindsight's answer, under its headers. Without one, Hindsight's stands."""
-        if value is None:
-            return self.reply
-        return replace(self.reply, status=status, body=to_json(value)) if self.reply else json_reply(value, status)
+    @cached_property
+    def body(self) -> bytes | None:
+        """It must first be read while the client is still connected."""
+        return self.request.body() if self.request.size else None
 
-    def answer_recall(self, merged: tuple[Json, int] | None) -> Reply | None:
-        value, passages = merged or (None, 0)
-        if (reply := self.answer(value)) and passages:
-            reply.headers.setRawHeaders("x-hindsight-gate-queued", [str(passages)])
-        return reply
+    # Asking Hindsight.
 
-    async def forward(self) -> Reply:
+    @abstractmethod
+    async def forward(self) -> Json | None:
+        """Make the client's own call. This is the `forward` that `hsgate.bank` describes."""
+
+    async def fetch_reply(self) -> Reply:
         self.reply = await self.send(headers_to_ask_with(self.request), self.body)
-        self.request.hindsight_status = self.reply.status
+        self.request.upstream_status = self.reply.status
         return self.reply
 
     async def send(self, headers: Iterable[tuple[str, str]], body: bytes | None) -> Reply:
         method, path = self.request.method.decode(), self.request.uri.decode("latin-1")
-        return await self.hindsight.call(method, path, headers, body, self.timeout, self.on_head)
+        return await self.hindsight.call(method, path, headers, body, self.settings.proxy_timeout_seconds, self.on_head)
 
-    def on_head(self, head: Reply) -> None:
+    def on_head(self, head: Reply) -> None:  # noqa: B027
         """Hindsight has begun to answer."""
+
+    @abstractmethod
+    async def is_allowed(self) -> bool:
+        """False if Hindsight would refuse the call for a reason that its REST API does not show."""
+
+    # Parsing.
+
+    @property
+    @abstractmethod
+    def only_reads(self) -> bool:
+        """Whether it can be made twice."""
+
+    @property
+    @abstractmethod
+    def query(self) -> list[tuple[str, str]]:
+        """Its parameters, under REST's names."""
+
+    @abstractmethod
+    def retain_body(self) -> Body: ...
+
+    @abstractmethod
+    def question(self) -> Json | None:
+        """What a recall or reflect asks, as REST's body. None if it is malformed."""
+
+    @abstractmethod
+    def set_context(self, context: str) -> None:
+        """Change what the relay will send for a reflect."""
+
+    # Formatting.
+
+    @abstractmethod
+    async def respond(self, answer: Answer) -> Reply | None:
+        """Run `answer`, and frame its reply or its error."""
+
+    @abstractmethod
+    def show(self, value: Json | None) -> Reply | None:
+        """`value` in the place of Hindsight's answer, under its headers. Without one, Hindsight's stands."""
+
+    @abstractmethod
+    def show_acknowledgement(self, done: Acknowledgement) -> Reply: ...
+
+    @abstractmethod
+    def show_refused_retain(self, error: Refusal) -> Reply | None:
+        """None if Hindsight may take the retain all the same, or has words of its own for refusing it."""
+
+    @abstractmethod
+    def show_document(self, document: Json | None) -> Reply | None: ...
+
+    @abstractmethod
+    def show_deleted(self, *, existed: bool) -> Reply | None: ...
+
+    @abstractmethod
+    def show_operation(self, operation: Json | None) -> Reply | None: ...
+
+    @abstractmethod
+    async def show_cancelled(self, cancelling: Awaitable[Json | None]) -> Reply | None: ...
+
+    @abstractmethod
+    async def show_passage(self, passage: Json) -> Reply | None: ...
+
+    @property
+    def has_failed(self) -> bool:
+        """Once it has been answered: whether that was an error, other than that the thing is absent."""
+        return bool(self.request.code >= 400 and self.request.code != 404)

@@ -1,22 +1,14 @@
 """Reading a request, and writing an answer."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from tempfile import TemporaryFile
-from typing import IO
 from urllib.parse import parse_qsl
 
 from pydantic_core import to_json
 from twisted.web.http_headers import Headers
-from werkzeug.exceptions import RequestEntityTooLarge
-from werkzeug.formparser import FormDataParser
-from werkzeug.http import parse_options_header
 
 from hsgate.errors import Refusal
 from hsgate.hindsight.http import Refused, Reply, Unavailable
-from hsgate.queue.parse import File
 from hsgate.telemetry import logs
 from hsgate.web.server import GateRequest
 
@@ -61,28 +53,6 @@ def traceparent_of(request: GateRequest) -> str | None:
 
 def query_of(request: GateRequest) -> list[tuple[str, str]]:
     return parse_qsl(request.uri.partition(b"?")[2].decode("latin-1"), keep_blank_values=True)
-
-
-def read_form(request: GateRequest, temporary: ExitStack) -> tuple[str, list[tuple[File, IO[bytes]]]]:
-    """An upload's `request` field and its files, each in a temporary file. A form that is not one gives neither."""
-    media_type, options = parse_options_header(header(request, b"content-type"))
-
-    def new_file(*_: object, **__: object) -> IO[bytes]:
-        return temporary.enter_context(TemporaryFile())
-
-    parser = FormDataParser(new_file, max_form_memory_size=1 << 20, max_form_parts=100)
-    try:
-        request.content.seek(0)
-        _, fields, files = parser.parse(request.content, media_type, request.size, options)
-    except (RequestEntityTooLarge, ValueError):
-        return "", []
-    except OSError:
-        raise Refusal(503, "hsgate has no disk space to hold this request's body.", 60) from None
-    sent = [
-        (File(f.filename or "", f.content_type, os.fstat(f.stream.fileno()).st_size), f.stream)
-        for f in files.getlist("files")
-    ]
-    return (fields.getlist("request") or [""])[-1], sent
 
 
 def json_reply(value: object, status: int = 200, **headers: str) -> Reply:

@@ -15,23 +15,29 @@ from twisted.web.http_headers import Headers
 from twisted.web.iweb import UNKNOWN_LENGTH, IAgent, IBodyProducer, IResponse
 from zope.interface import implementer
 
-from hsgate.hindsight.http import VIA, Unavailable
-from hsgate.web.exchange import NOT_FORWARDED, end_to_end, reply_to_error, send
+from hsgate.hindsight.http import VIA, Reply, Unavailable
+from hsgate.web.exchange import NOT_FORWARDED, end_to_end, send
 from hsgate.web.server import GateRequest
 
+OnFailure = Callable[[Unavailable], Reply]
+"""What the client is told when the upstream server does not answer."""
 
-class Proxy:
+
+class Relay:
     """`agent` must send the target as given. treq would inflate bodies, follow redirects and re-encode queries."""
 
-    def __init__(self, agent: IAgent, base_url: str, *, timeout: Callable[[], float], clock: IReactorTime) -> None:
+    def __init__(
+        self, agent: IAgent, base_url: str, *, on_failure: OnFailure, timeout: Callable[[], float], clock: IReactorTime
+    ) -> None:
         self._agent = agent
+        self._on_failure = on_failure
         self._base_url = base_url.encode()
         self._host, self._prefix = urlsplit(self._base_url)[1:3]
         self._timeout = timeout
         self._clock = clock
 
     def without_base_path(self, uri: bytes) -> bytes:
-        """A client's URL may end in the same path as `hindsight_base_url` does."""
+        """A client's URL may end in the same path as the base URL does."""
         return uri.removeprefix(self._prefix) if uri.startswith(self._prefix + b"/") else uri
 
     def forward(self, request: GateRequest) -> None:
@@ -40,7 +46,7 @@ class Proxy:
             headers.setRawHeaders(name, values)
         headers.addRawHeader(b"via", VIA)
         pending = self._agent.request(request.method, self._prefix + request.uri, headers, _body_of(request))
-        _Exchange(request, pending, self._base_url, self._timeout(), self._clock)
+        _Exchange(request, pending, self._base_url, self._on_failure, self._timeout(), self._clock)
 
 
 def _body_of(request: GateRequest) -> IBodyProducer | None:
@@ -75,10 +81,17 @@ class _Exchange(Protocol):
     transport: Any
 
     def __init__(
-        self, request: GateRequest, pending: Deferred[IResponse], base_url: bytes, timeout: float, clock: IReactorTime
+        self,
+        request: GateRequest,
+        pending: Deferred[IResponse],
+        base_url: bytes,
+        on_failure: OnFailure,
+        timeout: float,
+        clock: IReactorTime,
     ) -> None:
         self._request = request
         self._pending = pending
+        self._on_failure = on_failure
         self._base_url = base_url
         self._timeout = timeout
         self._over = False
@@ -90,7 +103,7 @@ class _Exchange(Protocol):
     def _answered(self, response: IResponse) -> None:
         request = self._request
         request.setResponseCode(response.code, response.phrase)
-        request.hindsight_status = response.code
+        request.upstream_status = response.code
         for name, values in end_to_end(response.headers):
             request.responseHeaders.setRawHeaders(name, values)
         if response.length is not UNKNOWN_LENGTH and request.method != b"HEAD" and response.code not in NO_BODY_CODES:
@@ -107,7 +120,7 @@ class _Exchange(Protocol):
     def _failed(self, failure: Failure) -> None:
         self._end()
         cause = f"no answer in {self._timeout:g} s" if self._timed_out else type(failure.value).__name__
-        send(self._request, reply_to_error(Unavailable(cause, timed_out=self._timed_out)))
+        send(self._request, self._on_failure(Unavailable(cause, timed_out=self._timed_out)))
 
     def connectionMade(self) -> None:
         self._request.registerProducer(self.transport, True)

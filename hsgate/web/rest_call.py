@@ -1,87 +1,76 @@
-"""Hindsight's REST routes that the queue has a part in. These only parse and format; `memory` does the work."""
+"""A REST request: how it is parsed, and how its answer is formatted."""
 
 import json
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from functools import cached_property, partial
+import os
+from collections.abc import Awaitable
+from contextlib import ExitStack
+from dataclasses import replace
+from tempfile import TemporaryFile
+from typing import IO
 
-from twisted.web.http_headers import Headers
+from pydantic_core import to_json
+from werkzeug.exceptions import RequestEntityTooLarge
+from werkzeug.formparser import FormDataParser
+from werkzeug.http import parse_options_header
 
-from hsgate.bank.memory import Memory
-from hsgate.bank.retain import Body
-from hsgate.hindsight.http import Forward, Reply
-from hsgate.hindsight.monitor import Monitor
+from hsgate.bank.retain import Acknowledgement, Body
+from hsgate.errors import Refusal
+from hsgate.hindsight.http import Refused, Reply
 from hsgate.hindsight.routes import Action
-from hsgate.locks import Offload
-from hsgate.queue.model import Caller, Json
-from hsgate.recall import passages
-from hsgate.recall.answers import Recall, refusal_to_change
-from hsgate.status.counts import Cause
-from hsgate.web.call import Call
-from hsgate.web.exchange import header, headers_to_ask_with, json_reply, query_of, read_form, traceparent_of
+from hsgate.queue.model import Json
+from hsgate.queue.parse import File
+from hsgate.web.call import Answer, Call
+from hsgate.web.exchange import header, json_reply, query_of, reply_to_error
+from hsgate.web.server import GateRequest
 
-_OnOperation = Callable[[Caller, str, str, Forward], Awaitable[Json | None]]
-_NOT_FOUND = {"detail": "Document not found"}
 _LARGEST_QUESTION = 256 << 10
 _NO_USAGE = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rest:
-    """A handler that returns None leaves the request to the proxy."""
+class RestCall(Call):
+    type_field = "type"
 
-    memory: Memory
-    recall: Recall
-    monitor: Monitor
-    offload: Offload
+    async def forward(self) -> Json | None:
+        reply = await self.fetch_reply()
+        if not reply.allowed:
+            raise Refused(reply)
+        return reply.json() if reply.ok else None
 
-    @cached_property
-    def _handlers(self) -> dict[Action, Callable[[Call], Awaitable[Reply | None]]]:
-        operations = self.memory.operations
-        return {
-            Action.RETAIN: self._retain,
-            Action.UPLOAD: self._upload,
-            Action.GET_DOCUMENT: self._get_document,
-            Action.LIST_DOCUMENTS: self._list_documents,
-            Action.PATCH_DOCUMENT: self._patch_document,
-            Action.DELETE_DOCUMENT: self._delete_document,
-            Action.CLEAR_BANK: self._clear_bank,
-            Action.DELETE_BANK: self._delete_bank,
-            Action.GET_OPERATION: partial(self._by_id, operations.poll),
-            Action.CANCEL_OPERATION: partial(self._by_id, operations.cancel),
-            Action.RETRY_OPERATION: partial(self._by_id, operations.retry),
-            Action.DELETE_OPERATION: partial(self._by_id, operations.delete),
-            Action.USE_DOCUMENT: self._use_document,
-            Action.GET_FACT: self._get_fact,
-            Action.FACT_HISTORY: self._fact_history,
-            Action.USE_FACT: self._use_fact,
-            Action.TRANSFER: self._transfer,
-            Action.RECALL: self._recall,
-            Action.REFLECT: self._reflect,
-            Action.STATS: self._stats,
-            Action.VERSION: self._version,
-        }
+    async def is_allowed(self) -> bool:
+        return True
 
-    def has_a_part_in(self, action: Action) -> bool:
-        return action in self._handlers or self.memory.documents.any_revoked
+    @property
+    def only_reads(self) -> bool:
+        return self.request.method == b"GET" or self.target.action is Action.RECALL
 
-    async def answer(self, call: Call) -> Reply | None:
-        return await self._handlers.get(call.request.target.action, self._other)(call)
+    @property
+    def query(self) -> list[tuple[str, str]]:
+        return query_of(self.request)
 
-    async def _other(self, call: Call) -> Reply | None:
-        if call.bank and not call.request.target.over_mcp:
-            repeatable = call.request.method == b"GET" or call.request.target.action is Action.RECALL
-            call.body = (call.request.body() or None) if repeatable else None
-            await self.memory.documents.hide_deleted(call.caller, call.bank, call if repeatable else None)
-        return call.reply
+    def retain_body(self) -> Body:
+        return Body(self.request.size, self.request.body, header(self.request, b"content-type"))
 
-    async def _retain(self, call: Call) -> Reply | None:
-        body = Body(call.request.size, call.request.body, header(call.request, b"content-type"))
-        done = await self.memory.retains.accept(call.caller, call.bank, body, traceparent_of(call.request))
-        if done.outcome == "forward":
-            call.request.unpaced = Cause.MAY_BE_BLOCKED
+    def question(self) -> Json | None:
+        if self.request.size > _LARGEST_QUESTION:
             return None
+        try:
+            question = json.loads(self.body or b"")
+        except (ValueError, RecursionError):
+            return None
+        return question if isinstance(question, dict) else None
+
+    def set_context(self, context: str) -> None:
+        self.request.replace_body(json.dumps((self.question() or {}) | {"context": context}).encode())
+
+    async def respond(self, answer: Answer) -> Reply | None:
+        return await answer(self)
+
+    def show(self, value: Json | None, status: int = 200) -> Reply | None:
+        if value is None:
+            return self.reply
+        return replace(self.reply, status=status, body=to_json(value)) if self.reply else json_reply(value, status)
+
+    def show_acknowledgement(self, done: Acknowledgement) -> Reply:
         reply = {
             "success": True,
             "bank_id": done.bank,
@@ -93,108 +82,47 @@ class Rest:
         }
         return json_reply(reply, x_hindsight_gate=done.outcome)
 
-    async def _upload(self, call: Call) -> Reply | None:
-        with ExitStack() as temporary:
-            options, files = await self.offload(lambda: read_form(call.request, temporary))
-            ids = await self.memory.uploads.accept(call.caller, call.bank, options, files, traceparent_of(call.request))
-        if ids is None:
-            call.request.unpaced = Cause.UNUSUAL
-            return None
-        return json_reply({"operation_ids": ids}, x_hindsight_gate="queued")
+    def show_refused_retain(self, error: Refusal) -> Reply:
+        return reply_to_error(error)
 
-    async def _get_document(self, call: Call) -> Reply | None:
-        if not (bank := await self.memory.order.overlaid(call.caller, call.bank, call.name)):
-            return await self._other(call)
-        document = await self.memory.documents.get(call.caller, bank, call.name, call)
-        return call.answer(document) if document else call.answer(_NOT_FOUND, 404)
+    def show_document(self, document: Json | None) -> Reply | None:
+        return self.show(document) if document else self.show({"detail": "Document not found"}, 404)
 
-    async def _list_documents(self, call: Call) -> Reply | None:
-        if not (bank := await self.memory.order.overlaid(call.caller, call.bank)):
-            return await self._other(call)
-        return call.answer(await self.memory.listing.page(call.caller, bank, query_of(call.request), call))
+    def show_deleted(self, *, existed: bool) -> Reply | None:
+        if not existed:
+            return self.show_document(None)
+        if self.reply and self.reply.absent:  # It was only in the queue.
+            message = f"Document '{self.name}' and 0 associated memory units deleted successfully"
+            return self.show({"success": True, "message": message, "document_id": self.name, "memory_units_deleted": 0})
+        return self.reply
 
-    async def _patch_document(self, call: Call) -> Reply | None:
-        if not (bank := await self.memory.order.overlaid(call.caller, call.bank, call.name)):
-            return await self._other(call)
-        call.body = body = call.request.body()
-        exists = await self.memory.documents.patch(call.caller, bank, call.name, body, call)
-        return call.answer({"success": True}) if exists else call.answer(_NOT_FOUND, 404)
+    def show_operation(self, operation: Json | None) -> Reply | None:
+        return self.show(operation)
 
-    async def _delete_document(self, call: Call) -> Reply | None:
-        if not (bank := await self.memory.order.overlaid(call.caller, call.bank, call.name)):
-            return await self._other(call)
-        if not await self.memory.documents.delete(call.caller, bank, call.name, call):
-            return call.answer(_NOT_FOUND, 404)
-        message = f"Document '{call.name}' and 0 associated memory units deleted successfully"
-        queued_only = {"success": True, "message": message, "document_id": call.name, "memory_units_deleted": 0}
-        return call.answer(queued_only) if call.reply and call.reply.absent else call.reply
+    async def show_cancelled(self, cancelling: Awaitable[Json | None]) -> Reply | None:
+        return self.show(await cancelling)
 
-    async def _clear_bank(self, call: Call) -> Reply | None:
-        await self.memory.documents.clear(call.caller, call.bank, dict(query_of(call.request)).get("type"), call)
-        return call.reply
+    async def show_passage(self, passage: Json) -> Reply | None:
+        return self.show(passage)
 
-    async def _delete_bank(self, call: Call) -> Reply | None:
-        await self.memory.documents.delete_bank(call.caller, call.bank, call)
-        return call.reply
 
-    async def _by_id(self, act: _OnOperation, call: Call) -> Reply | None:
-        return call.answer(await act(call.caller, call.bank, call.name, call))
+def read_form(request: GateRequest, temporary: ExitStack) -> tuple[str, list[tuple[File, IO[bytes]]]]:
+    """An upload's `request` field and its files, each in a temporary file. A form that is not one gives neither."""
+    media_type, options = parse_options_header(header(request, b"content-type"))
 
-    async def _use_document(self, call: Call) -> Reply | None:
-        await self.memory.order.deliver(call.caller, call.bank, [call.name])
-        return await self._other(call)
+    def new_file(*_: object, **__: object) -> IO[bytes]:
+        return temporary.enter_context(TemporaryFile())
 
-    async def _get_fact(self, call: Call) -> Reply | None:
-        if passages.document_of(call.name):
-            return call.answer(await self.recall.passage(call.caller, call.bank, call.name, "type"))
-        return await self._other(call)
-
-    async def _fact_history(self, call: Call) -> Reply | None:
-        if passages.document_of(call.name):
-            raise refusal_to_change(call.name)
-        return await self._other(call)
-
-    async def _use_fact(self, call: Call) -> Reply | None:
-        if passages.document_of(call.name):
-            raise refusal_to_change(call.name)
-        await self.memory.order.deliver_for_fact(call.caller, call.bank, call.name)
-        return await self._other(call)
-
-    async def _transfer(self, call: Call) -> Reply | None:
-        query = query_of(call.request)
-        documents = [value for key, value in query if key == "document_id"]
-        await self.memory.order.deliver(call.caller, call.bank, documents or None)
-        if target := dict(query).get("target_bank_id"):
-            await self.memory.order.deliver(call.caller, target)
-        await self.memory.documents.hide_deleted(call.caller, call.bank, None)
-        return None
-
-    async def _recall(self, call: Call) -> Reply | None:
-        if not (question := self._question(call)):
-            return await self._other(call)
-        call.body = call.request.body()
-        return call.answer_recall(await self.recall.answer(call.caller, call.bank, question, call, "type"))
-
-    async def _reflect(self, call: Call) -> Reply | None:
-        await self._other(call)
-        request = self._question(call)
-        if request and (context := await self.recall.context(call.caller, call.bank, request)):
-            call.request.replace_body(json.dumps(request | {"context": context}).encode())
-        return None
-
-    def _question(self, call: Call) -> Json | None:
-        """The body of a recall or reflect, if the queue may have something to add."""
-        if not self.recall.may_find(call.caller) or call.request.size > _LARGEST_QUESTION:
-            return None
-        with suppress(ValueError, RecursionError):
-            return request if isinstance(request := json.loads(call.request.body()), dict) else None
-        return None
-
-    async def _stats(self, call: Call) -> Reply | None:
-        return call.answer(await self.memory.operations.stats(call.caller, call.bank, call))
-
-    async def _version(self, call: Call) -> Reply:
-        if reply := await self.monitor.ask_version(call.request.target.template, headers_to_ask_with(call.request)):
-            return reply
-        headers = Headers({"content-type": ["application/json"], "x-hindsight-gate": ["remembered"]})
-        return Reply(200, self.monitor.last_version or b"", headers)
+    parser = FormDataParser(new_file, max_form_memory_size=1 << 20, max_form_parts=100)
+    try:
+        request.content.seek(0)
+        _, fields, files = parser.parse(request.content, media_type, request.size, options)
+    except (RequestEntityTooLarge, ValueError):
+        return "", []
+    except OSError:
+        raise Refusal(503, "hsgate has no disk space to hold this request's body.", 60) from None
+    sent = [
+        (File(f.filename or "", f.content_type, os.fstat(f.stream.fileno()).st_size), f.stream)
+        for f in files.getlist("files")
+    ]
+    return (fields.getlist("request") or [""])[-1], sent

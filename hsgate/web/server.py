@@ -14,16 +14,13 @@ from twisted.python.failure import Failure
 from twisted.web import http, server
 from twisted.web.resource import Resource
 
-from hsgate.config.settings import Limits
-from hsgate.hindsight.routes import Action, Target, classify
-from hsgate.status.counts import Cause
+from hsgate import twisted_private
 from hsgate.telemetry import logs
 
 _LARGEST_HEAD = 128 << 10
 _STALLED_SECONDS = 10
 
 _KEPT_IN_MEMORY = 1 << 20
-_LARGEST_ADMIN_BODY = 64 << 10
 _IDLE_SECONDS = 300
 _LINGER_SECONDS = 5
 _TIME_TO_SEND = 0.25
@@ -80,7 +77,7 @@ class Channel(http.HTTPChannel):
 
     @property
     def being_answered(self) -> bool:
-        return bool(self._handlingRequest)
+        return twisted_private.is_answering(self)
 
     def connectionMade(self) -> None:
         super().connectionMade()
@@ -92,7 +89,7 @@ class Channel(http.HTTPChannel):
         super().dataReceived(data)
 
     def lineReceived(self, line: bytes) -> None:
-        if self._receivedHeaderSize + len(line) > _LARGEST_HEAD:
+        if twisted_private.head_bytes_received(self) + len(line) > _LARGEST_HEAD:
             self.lineLengthExceeded(line)
         else:
             super().lineReceived(line)
@@ -119,22 +116,18 @@ class GateRequest(server.Request):
     channel: Any
     content: Any
     transport: Any
-    target: Target
     endless = False
     """An event stream, which would never end by itself."""
-    hindsight_status: int | None = None
-    """Set once Hindsight has answered the request itself."""
-    unpaced: Cause | None = None
-    """Why a write is forwarded and not queued."""
+    upstream_status: int | None = None
+    """Set once the server behind the gate has answered the request itself."""
     size = 0
     _limit = 0
     _refused = False
 
     def gotLength(self, length: int | None) -> None:
         self.site = self.channel.site
-        # Twisted names the request only once its body is in, which is too late to refuse the body.
-        self.target = classify(self.channel._command, self.channel._path)
-        self._limit = self.site.largest_body(self.target)
+        if length != 0:
+            self._limit = self.site.largest_body(*twisted_private.method_and_uri(self.channel))
         self.site.in_progress.add(self)
         small = length is not None and length <= _KEPT_IN_MEMORY
         self.content = BytesIO() if small else SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115
@@ -161,7 +154,7 @@ class GateRequest(server.Request):
             super().requestReceived(command, path, version)
 
     def process(self) -> None:
-        """Twisted's own would walk a tree of resources, and add headers that Hindsight did not send."""
+        """Twisted's own would walk a tree of resources, and add headers that the upstream server did not send."""
         try:
             self.site.handle(self)
         except Exception as error:
@@ -181,7 +174,7 @@ class GateRequest(server.Request):
 
     @property
     def gone(self) -> bool:
-        return bool(self._disconnected)
+        return twisted_private.is_disconnected(self)
 
     def body(self) -> bytes:
         if self.gone:  # Twisted has closed the content.
@@ -214,25 +207,18 @@ class GateSite(server.Site):
         self,
         handle: Callable[[GateRequest], None],
         *,
-        limits: Callable[[], Limits],
+        largest_body: Callable[[bytes, bytes], int],
         most_connections: int,
         clock: IReactorTime,
     ) -> None:
         # Left to parse forms itself, Twisted takes many times an upload's size in memory.
         super().__init__(Resource(), GateRequest, timeout=_IDLE_SECONDS, reactor=clock, parsePOSTFormSubmission=False)
         self.handle = handle
+        self.largest_body = largest_body
         self.connections = Connections(most_connections, clock)
         self.clock = clock
         self.in_progress: set[GateRequest] = set()
         self.closing = False
-        self._limits = limits
-
-    def largest_body(self, target: Target) -> int:
-        if target.action in (Action.ADMIN, Action.MONITORING):
-            return _LARGEST_ADMIN_BODY
-        limits = self._limits()
-        held_in_memory = target.action in (Action.RETAIN, Action.PATCH_DOCUMENT)
-        return limits.retain_body_bytes if held_in_memory else limits.passthrough_body_bytes
 
     def ended(self, request: GateRequest) -> None:
         self.in_progress.discard(request)

@@ -79,3 +79,20 @@ def test_a_bank_knows_no_protocol():
     sources = [MODULES[module].read_text() for module in MODULES if package_of(module) in ("bank", "recall")]
     assert sources
     assert [word for word in ("twisted.web", "klein", "treq", "Reply") if word in "".join(sources)] == []
+
+
+@pytest.mark.parametrize("module", ["web.server", "web.relay", "web.exchange"])
+def test_the_server_and_the_relay_know_nothing_of_hindsights_routes(module):
+    own = {used for used in imports(module)[0] if package_of(used) not in ("web", "errors", "telemetry")}
+    assert own <= {"hindsight.http", "twisted_private"}
+
+
+def test_only_one_module_uses_private_names_of_other_code():
+    def private_names(module):
+        attributes = [
+            node for node in ast.walk(ast.parse(MODULES[module].read_text())) if isinstance(node, ast.Attribute)
+        ]
+        foreign = [node.attr for node in attributes if ast.unparse(node.value) not in ("self", "cls", "os")]
+        return [name for name in foreign if name.startswith("_") and not name.startswith("__")]
+
+    assert [module for module in MODULES if private_names(module)] == ["twisted_private"]

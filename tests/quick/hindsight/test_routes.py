@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from hsgate.hindsight.routes import BANK, ROUTES, TOOLS, Action, Handling, classify
+from hsgate.hindsight.routes import BANK, ROUTES, RULES, TOOLS, Action, Handling, find_target
 from testkit.processes import ROOT
 
 PAGE, MARK = ROOT / "docs/clients.md", "<!-- table -->\n"
@@ -19,7 +19,7 @@ def table():
                 ", ".join(
                     f"`{name}`"
                     for name, e in entries.items()
-                    if (e.action.handling, bool(e.model)) == (handling, model)
+                    if (RULES[e.action].handling, bool(e.model)) == (handling, model)
                 )
                 for entries in (routes, TOOLS)
             ]
@@ -36,7 +36,7 @@ def test_each_route_is_matched_by_its_own_entry(route):
     method, template = route.split()
     path = re.sub(r"\{\w+\}", "x", template.replace("{document_id}", "a/b%20c"))
     for prefix in ("", "/api"):
-        target = classify(method.encode(), f"{prefix}{path}?q=1".encode())
+        target = find_target(method.encode(), f"{prefix}{path}?q=1".encode())
         assert (target.entry, target.template, target.bank, target.prefix) == (ROUTES[route], template, "x", prefix)
 
 

@@ -1,0 +1,269 @@
+"""What the gate does with a call that the queue has a part in, whichever protocol it came by.
+
+The route table says which steps apply: ask whether it is allowed, deliver what it must not overtake, remove what has
+landed in deleted documents, and then queue it, overlay it or forward it.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from twisted.web.http_headers import Headers
+
+from hsgate.bank.documents import Documents
+from hsgate.bank.listing import Listing
+from hsgate.bank.order import Order
+from hsgate.bank.polls import Operations
+from hsgate.bank.retain import Retains, Uploads
+from hsgate.drain.deletes import Deletes
+from hsgate.errors import Refusal
+from hsgate.hindsight.aliases import Aliases
+from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.http import Forward, Refused, Reply
+from hsgate.hindsight.monitor import Monitor
+from hsgate.hindsight.routes import Action, Entry, Handling, Touches
+from hsgate.locks import Offload
+from hsgate.recall import passages
+from hsgate.recall.answers import Recall, refusal_to_change
+from hsgate.status.counts import Cause
+from hsgate.web.call import Call
+from hsgate.web.exchange import headers_to_ask_with, json_reply, traceparent_of
+from hsgate.web.rest_call import read_form
+
+_Handler = Callable[[Call, Forward], Awaitable[Reply | None]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pipeline:
+    """A reply of None leaves the request to the relay."""
+
+    aliases: Aliases
+    banks: Banks
+    order: Order
+    deletes: Deletes
+    retains: Retains
+    uploads: Uploads
+    documents: Documents
+    listing: Listing
+    operations: Operations
+    recall: Recall
+    monitor: Monitor
+    offload: Offload
+
+    def has_a_part_in(self, call: Call) -> bool:
+        rules = call.target.rules
+        if rules.with_empty_queue or _names_a_passage(call) or _must_see_its_outcome(call):
+            return True
+        if rules.handling is Handling.FORWARDED:
+            return self.deletes.any_may_land and bool(call.bank) and call.target.action is not Action.MCP
+        return self.order.anything_queued
+
+    async def answer(self, call: Call) -> Reply | None:
+        action, rules, names_a_passage = call.target.action, call.target.rules, _names_a_passage(call)
+
+        # Before anything is queued, made due or shown, Hindsight must have shown that it would allow the call.
+        may_deliver = rules.touches is not Touches.NOTHING and self.order.anything_queued
+        if (rules.handling is Handling.QUEUED or may_deliver or names_a_passage) and not await call.is_allowed():
+            call.target = replace(call.target, entry=Entry(Action.OTHER))
+            return None
+        if names_a_passage and action is not Action.GET_FACT:
+            raise refusal_to_change(call.name)
+        if cause := await self._why_rest_cannot_be_used(call):
+            await self._deliver_all_that_it_may_touch(call, cause)
+            return None
+
+        if rules.handling is Handling.QUEUED:
+            return await (self._retain(call) if action is Action.RETAIN else self._upload(call))
+        if rules.handling is Handling.DELIVERED_FIRST:
+            await self._deliver_what_it_touches(call)
+
+        # Nothing may see, or build on, what an operation has stored in a document that was deleted meanwhile.
+        is_repeatable = call.only_reads and action is not Action.TRANSFER
+        forward: Forward = call.forward
+        if is_repeatable:
+            forward = partial(self.deletes.read_without_deleted, call.caller, call.bank, call.forward)
+        else:
+            await self.deletes.delete_what_has_landed(call.caller, call.bank)
+
+        if rules.handling is Handling.OVERLAID and (reply := await self._overlays[action](call, forward)):
+            return reply
+        if _must_see_its_outcome(call) or (is_repeatable and await self.deletes.may_land_in(call.caller, call.bank)):
+            await forward()
+        return call.reply
+
+    # Delivering first.
+
+    async def _why_rest_cannot_be_used(self, call: Call) -> Cause | None:
+        """The drain and the overlays use REST, with the caller's own key."""
+        if not call.target.over_mcp:
+            return None
+        if not call.bank:
+            return Cause.MCP_BANK
+        if "/" in call.bank:
+            return Cause.MCP_KEY
+        try:
+            await self.banks.find(call.caller, call.bank)
+        except Refused:
+            return Cause.MCP_KEY
+        return None
+
+    async def _deliver_all_that_it_may_touch(self, call: Call, cause: Cause) -> None:
+        rules = call.target.rules
+        if rules.handling is Handling.QUEUED:
+            call.unpaced = cause
+        if rules.touches is Touches.DOCUMENT and call.name:
+            await self.order.deliver_all(call.bank or None, call.name)
+        elif rules.touches in (Touches.FACT, Touches.BANK):
+            await self.order.deliver_all(call.bank or None, None)
+
+    async def _deliver_what_it_touches(self, call: Call) -> None:
+        match call.target.rules.touches:
+            case Touches.DOCUMENT:
+                await self.order.deliver(call.caller, call.bank, [call.name])
+            case Touches.FACT:
+                await self.order.deliver_for_fact(call.caller, call.bank, call.name)
+            case Touches.BANK:
+                documents = [value for key, value in call.query if key == "document_id"]
+                await self.order.deliver(call.caller, call.bank, documents or None)
+                if other_bank := dict(call.query).get("target_bank_id"):
+                    await self.order.deliver(call.caller, other_bank)
+
+    async def _deliver_others_and_find_own(self, call: Call) -> str | None:
+        """Returns the bank's id, if the caller has queued writes there to overlay."""
+        document = call.name if call.target.rules.touches is Touches.DOCUMENT else None
+        await self.order.deliver_others_writes(call.caller, call.bank, document)
+        return await self.order.bank_with_own_writes(call.caller, call.bank, document)
+
+    # Queueing.
+
+    async def _retain(self, call: Call) -> Reply | None:
+        try:
+            done = await self.retains.accept(call.caller, call.bank, call.retain_body(), traceparent_of(call.request))
+        except Refusal as error:
+            if reply := call.show_refused_retain(error):
+                return reply
+            await self.order.deliver(call.caller, call.bank, [call.name] if call.name else [])
+            call.unpaced = Cause.UNUSUAL
+            return None
+        if done.outcome == "forward":
+            call.unpaced = Cause.MAY_BE_BLOCKED
+            return None
+        return call.show_acknowledgement(done)
+
+    async def _upload(self, call: Call) -> Reply | None:
+        with ExitStack() as temporary:
+            options, files = await self.offload(lambda: read_form(call.request, temporary))
+            ids = await self.uploads.accept(call.caller, call.bank, options, files, traceparent_of(call.request))
+        if ids is None:
+            call.unpaced = Cause.UNUSUAL
+            return None
+        return json_reply({"operation_ids": ids}, x_hindsight_gate="queued")
+
+    # Overlays. One that has nothing to add returns None, and the call is forwarded.
+
+    @cached_property
+    def _overlays(self) -> dict[Action, _Handler]:
+        return {
+            Action.GET_DOCUMENT: self._get_document,
+            Action.LIST_DOCUMENTS: self._list_documents,
+            Action.PATCH_DOCUMENT: self._patch_document,
+            Action.DELETE_DOCUMENT: self._delete_document,
+            Action.CLEAR_BANK: self._clear_bank,
+            Action.DELETE_BANK: self._delete_bank,
+            Action.GET_OPERATION: self._get_operation,
+            Action.CANCEL_OPERATION: self._cancel_operation,
+            Action.RETRY_OPERATION: self._retry_operation,
+            Action.DELETE_OPERATION: self._delete_operation,
+            Action.GET_FACT: self._get_fact,
+            Action.RECALL: self._recall,
+            Action.REFLECT: self._reflect,
+            Action.STATS: self._stats,
+            Action.VERSION: self._version,
+        }
+
+    async def _get_document(self, call: Call, forward: Forward) -> Reply | None:
+        if bank := await self._deliver_others_and_find_own(call):
+            return call.show_document(await self.documents.get(call.caller, bank, call.name, forward))
+        return None
+
+    async def _list_documents(self, call: Call, forward: Forward) -> Reply | None:
+        if bank := await self._deliver_others_and_find_own(call):
+            return call.show(await self.listing.page(call.caller, bank, call.query, forward))
+        return None
+
+    async def _patch_document(self, call: Call, forward: Forward) -> Reply | None:
+        if bank := await self._deliver_others_and_find_own(call):
+            exists = await self.documents.patch(call.caller, bank, call.name, call.body or b"", forward)
+            return call.show({"success": True}) if exists else call.show_document(None)
+        return None
+
+    async def _delete_document(self, call: Call, forward: Forward) -> Reply | None:
+        if bank := await self._deliver_others_and_find_own(call):
+            return call.show_deleted(existed=await self.deletes.delete_document(call.caller, bank, call.name, forward))
+        return None
+
+    async def _clear_bank(self, call: Call, forward: Forward) -> Reply | None:
+        """Clearing one type of fact leaves the documents, and no queued write holds an observation."""
+        fact_type = dict(call.query).get("type")
+        if not fact_type and (bank := await self._deliver_others_and_find_own(call)):
+            await self.deletes.clear_bank(call.caller, bank, forward)
+        elif fact_type and fact_type != "observation":
+            await self.order.deliver(call.caller, call.bank)
+        return call.reply
+
+    async def _delete_bank(self, call: Call, forward: Forward) -> Reply | None:
+        await self.order.deliver_others_writes(call.caller, call.bank, None)
+        await self.deletes.delete_bank(call.caller, await self.aliases.id_of(call.caller, call.bank), forward)
+        return call.reply
+
+    async def _get_operation(self, call: Call, forward: Forward) -> Reply | None:
+        return call.show_operation(await self.operations.poll(call.caller, call.bank, call.name, forward))
+
+    async def _cancel_operation(self, call: Call, forward: Forward) -> Reply | None:
+        return await call.show_cancelled(self.operations.cancel(call.caller, call.bank, call.name, forward))
+
+    async def _retry_operation(self, call: Call, forward: Forward) -> Reply | None:
+        return call.show(await self.operations.retry(call.caller, call.bank, call.name, forward))
+
+    async def _delete_operation(self, call: Call, forward: Forward) -> Reply | None:
+        return call.show(await self.operations.delete(call.caller, call.bank, call.name, forward))
+
+    async def _get_fact(self, call: Call, _: Forward) -> Reply | None:
+        if _names_a_passage(call):
+            return await call.show_passage(await self.recall.passage(call.caller, call.bank, call.name))
+        return None
+
+    async def _recall(self, call: Call, forward: Forward) -> Reply | None:
+        question = call.question() if self.recall.may_find(call.caller) else None
+        if not question:
+            return None
+        merged = await self.recall.answer(call.caller, call.bank, question, forward, call.type_field)
+        answer, passages_in_it = merged or (None, 0)
+        reply = call.show(answer)
+        if reply and passages_in_it:
+            reply.headers.setRawHeaders("x-hindsight-gate-queued", [str(passages_in_it)])
+        return reply
+
+    async def _reflect(self, call: Call, _: Forward) -> None:
+        question = call.question() if self.recall.may_find(call.caller) else None
+        if question and (context := await self.recall.context(call.caller, call.bank, question)):
+            call.set_context(context)
+
+    async def _stats(self, call: Call, forward: Forward) -> Reply | None:
+        return call.show(await self.operations.stats(call.caller, call.bank, forward))
+
+    async def _version(self, call: Call, _: Forward) -> Reply:
+        if reply := await self.monitor.ask_version(call.target.template, headers_to_ask_with(call.request)):
+            return reply
+        headers = Headers({"content-type": ["application/json"], "x-hindsight-gate": ["remembered"]})
+        return Reply(200, self.monitor.last_version or b"", headers)
+
+
+def _names_a_passage(call: Call) -> bool:
+    return call.target.rules.names_a_fact and bool(passages.document_of(call.name))
+
+
+def _must_see_its_outcome(call: Call) -> bool:
+    """A replace is refused after a failed read, and over MCP only the body shows a failure."""
+    return call.target.action is Action.GET_DOCUMENT and call.target.over_mcp

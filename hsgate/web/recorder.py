@@ -1,0 +1,75 @@
+"""What the gate counts, learns and logs from each request for Hindsight, whoever answered it."""
+
+from dataclasses import dataclass
+
+from twisted.internet.defer import Deferred
+
+from hsgate.bank.retain import FailedReads
+from hsgate.clock import Clock
+from hsgate.drain.consolidation import Consolidations
+from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.http import classify
+from hsgate.hindsight.keys import Keys
+from hsgate.hindsight.routes import Action, Handling
+from hsgate.schedule.scheduler import Scheduler
+from hsgate.status.counts import Refusals, Unpaced
+from hsgate.telemetry import logs
+from hsgate.telemetry.metrics import Metrics
+from hsgate.web.call import Call
+
+_METHODS = {method.encode(): method for method in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recorder:
+    banks: Banks
+    keys: Keys
+    scheduler: Scheduler
+    consolidations: Consolidations
+    failed_reads: FailedReads
+    recent_errors: Refusals
+    unpaced: Unpaced
+    metrics: Metrics
+    clock: Clock
+
+    def watch(self, call: Call) -> None:
+        finished = call.request.notifyFinish()
+        finished.addBoth(self._ended, call, self.clock.seconds())
+        if call.target.rules.for_a_person:
+            self.scheduler.recall_began()
+            finished.addBoth(lambda _: self.scheduler.recall_ended())
+
+    def _ended(self, lost: object, call: Call, began: float) -> None:
+        method, seconds = _METHODS.get(call.request.method, "other"), self.clock.seconds() - began
+        self._count(call, method, seconds)
+        self._learn(call, client_left=lost is not None)
+        if call.settings.monitoring.log_requests:
+            route, status = call.target.template, call.request.code
+            logs.info("request", method=method, route=route, status=status, seconds=round(seconds, 4))
+
+    def _count(self, call: Call, method: str, seconds: float) -> None:
+        target, status, upstream_status = call.target, call.request.code, call.request.upstream_status
+        if target.rules.handling is Handling.QUEUED:
+            self.metrics.retain_seconds.observe(seconds)
+            if status >= 400:
+                self.metrics.refused.labels(status).inc()
+                self.recent_errors.note(status)
+        else:
+            self.metrics.passthrough_seconds.labels(method, target.template).observe(seconds)
+        if target.entry.model and upstream_status and (upstream_status < 400 or upstream_status == 500):
+            self.metrics.unpaced.labels(target.entry.model).inc()
+            if call.unpaced:
+                self.unpaced.note(call.unpaced)
+
+    def _learn(self, call: Call, *, client_left: bool) -> None:
+        target, upstream_status = call.target, call.request.upstream_status
+        if target.action is Action.GET_DOCUMENT:
+            self.failed_reads.note(call.caller, call.bank, call.name, failed=client_left or call.has_failed)
+        if target.rules.changes_bank:
+            self.banks.forget(call.bank or None)
+        if not (upstream_status and call.bank):
+            return
+        if not target.over_mcp and call.request.method != b"OPTIONS":  # A preflight needs no key.
+            self.keys.note(call.caller, classify(upstream_status))
+        if target.entry.changes_facts and upstream_status < 300:
+            Deferred.fromCoroutine(self.consolidations.note_change(call.caller, call.bank))
