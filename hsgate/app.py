@@ -20,8 +20,8 @@ from hsgate.drain.deletes import Deletes
 from hsgate.drain.deliver import Delivery
 from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.follow_on import FollowOn
+from hsgate.drain.history import History
 from hsgate.drain.loop import Drain, Worker
-from hsgate.drain.periods import History
 from hsgate.drain.stuck import Stuck
 from hsgate.drain.transports import AsyncRetain, SyncRetain, Transport, Transports, Upload
 from hsgate.hindsight import tokens
@@ -45,9 +45,8 @@ from hsgate.recall.stale import StaleFacts
 from hsgate.schedule.controls import Controls
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.status.counts import Refusals, Unpaced
-from hsgate.status.gauges import Gauges
 from hsgate.status.lists import Lists
-from hsgate.status.snapshot import Status
+from hsgate.status.snapshot import Snapshots
 from hsgate.telemetry.metrics import Metrics
 from hsgate.telemetry.tracing import Tracer
 from hsgate.web.admin.api import Admin
@@ -244,24 +243,23 @@ class Gate(MultiService):
 
         # The gate's own routes.
         unpaced, recent_errors = Unpaced(), Refusals(clock)
-        status = Status(
+        snapshots = Snapshots(
             database=database,
             drain=drain,
             scheduler=scheduler,
             monitor=monitor,
             unpaced=unpaced,
-            refusals=recent_errors,
+            recent_errors=recent_errors,
             stuck=stuck,
             search=search,
             settings=settings,
         )
-        lists = Lists(database=database, drain=drain, status=status)
-        gauges = Gauges(database=database, drain=drain, status=status, stuck=stuck, monitor=monitor, settings=settings)
+        lists = Lists(database=database, drain=drain, settings=settings)
         admin = Admin(
             database=database,
             controls=controls,
             drain=drain,
-            status=status,
+            snapshots=snapshots,
             lists=lists,
             stuck=stuck,
             monitor=monitor,
@@ -269,7 +267,7 @@ class Gate(MultiService):
             settings=settings,
             clock=clock,
         )
-        monitoring = Monitoring(database=database, drain=drain, gauges=gauges, metrics=metrics, clock=clock)
+        monitoring = Monitoring(database=database, drain=drain, snapshots=snapshots, metrics=metrics, clock=clock)
 
         # The listener.
         pipeline = Pipeline(

@@ -43,10 +43,6 @@ class Clock:
     def to_wall(self, seconds: float) -> float:
         return seconds + self.skew
 
-    def stamp(self, seconds: float | None) -> float | None:
-        """As `to_wall`, for a time that there may not be."""
-        return None if seconds is None else self.to_wall(seconds)
-
     def callLater(self, delay: float, callable: Callable[..., Any], *args: object, **kwargs: object) -> IDelayedCall:
         return self._monotonic.callLater(delay, callable, *args, **kwargs)
 

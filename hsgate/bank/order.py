@@ -62,11 +62,11 @@ class DeliverFirst:
         situation = await self.drain.situation()
         if situation.now >= give_up or not self.drain.running:
             return _TOO_LONG
-        answer = await self.drain.scheduler.prospects(demand, situation)
+        answer = await self.drain.scheduler.choose_for(demand, situation)
         if isinstance(answer, Go) or _is_brief(answer, situation.now):
             return None
         job = self.drain.job  # A pause does not stop the operation that is running.
-        running = job and any(
+        running = job is not None and any(
             demand.scope.covers(job.work.bank, each) for each in (job.work.document, *job.work.others)
         )
         return None if running and answer.reason is WaitReason.PAUSED else _OBSTACLES.get(answer.reason)

@@ -47,13 +47,13 @@ class Test:
 
     def passes(self, value: Value) -> bool:
         if self.equals is not None:
-            return _as_value(self.equals) == value
+            return as_value(self.equals) == value
         if isinstance(value, str):
             raise ValueError("its value is not a number; test it with equals")
         return (self.above is None or value > self.above) and (self.below is None or value < self.below)
 
 
-def _as_value(given: object) -> Value:
+def as_value(given: object) -> Value:
     """Numbers may come as text, and `true` and `On` are words."""
     text = str(given).strip().lower()
     try:

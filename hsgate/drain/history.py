@@ -1,79 +1,77 @@
-"""The last week's windows, flushes and backlog. It holds counts, and no names."""
+"""The last week's windows, flushes and backlog."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import tzinfo
-from enum import StrEnum, auto
 from sqlite3 import Connection
 
-from hsgate.prose import count, duration, moment
+from hsgate.clock import Clock
+from hsgate.drain.periods import Period, PeriodKind, Shortfall
+from hsgate.queue import rows
+from hsgate.queue.database import Database
+from hsgate.queue.model import Scope
+from hsgate.schedule.scheduler import Scheduler
 from hsgate.times import DAY
 
 KEPT_SECONDS = 7 * DAY
+SAMPLE_SECONDS = 600
 _MOST_PERIODS = 500
 _OPEN = "id = (SELECT max(id) FROM periods) AND NOT ended"
+_ANY_STUCK = f"""SELECT 1 FROM runs CROSS JOIN documents USING (bank, document) CROSS JOIN operations ON id = operation
+                 WHERE {rows.STUCK}"""
 
 
-class PeriodKind(StrEnum):
-    WINDOW = auto()
-    FLUSH = auto()
+@dataclass(kw_only=True)
+class History:
+    database: Database
+    scheduler: Scheduler
+    clock: Clock
+    _open: Period | None = None
+    _scopes: Sequence[Scope] = (Scope(),)
+    _sampled_at: float | None = None
 
+    async def load(self) -> None:
+        self._open = next((last for last in await self.database.read(periods, 1) if not last.ended), None)
 
-class Shortfall(StrEnum):
-    """Why a period ended with writes undelivered."""
+    async def add_time(self, seconds: float) -> None:
+        if self._open:
+            await self.database.write(add, seconds=seconds)
 
-    OUTAGE = auto()
-    STUCK = auto()
-    FAILED = auto()
-    PAUSED = auto()
+    async def observe(self) -> None:
+        """Call it between operations, so that one which overruns counts in the period in which it began."""
+        now, flushes = self.clock.seconds(), self.scheduler.controls.flushes
+        window = self.scheduler.schedule.current(now)
+        kind = PeriodKind.FLUSH if flushes else PeriodKind.WINDOW if window else None
+        last, scopes, wall = self._open, self._scopes, self.clock.wall()
+        # A window that never closes is cut into days, and a restart may have come between two windows.
+        since = max(self.clock.to_wall(window.start) - 1, wall - DAY) if window and not flushes else 0
+        changed = kind is not (last.kind if last else None) or bool(last and last.started_at < since)
+        silent = self._sampled_at is None or now > self._sampled_at + 2 * SAMPLE_SECONDS
 
+        def record(db: Connection) -> Period | None:
+            writes = rows.tally(db, Scope())["writes"]
+            if changed and not silent:  # After a silence the gate was down, and the period ended at its last sample.
+                sample(db, writes, wall)
+            if changed and last:
+                left = sum(rows.tally(db, scope)["writes"] for scope in scopes)
+                end(db, min(left, writes), self._shortfall(db))
+            if changed and kind:
+                begin(db, kind, wall)
+            sample(db, writes, wall)
+            return periods(db, 1)[0] if kind else None
 
-_SHORTFALLS = {
-    Shortfall.OUTAGE: "Hindsight or its model was failing",
-    Shortfall.STUCK: "work was stuck in Hindsight",
-    Shortfall.FAILED: "writes failed",
-    Shortfall.PAUSED: "the drain was paused",
-}
+        if changed or self._sampled_at is None or now >= self._sampled_at + SAMPLE_SECONDS:
+            self._open, self._sampled_at = await self.database.write(record), now
+        self._scopes = flushes or (Scope(),)
 
-
-@dataclass(frozen=True, slots=True)
-class Period:
-    """Its times are by the wall clock."""
-
-    id: int
-    kind: PeriodKind
-    started_at: float
-    until: float
-    ended: bool
-    delivered: int
-    failures: int
-    set_aside: int
-    seconds: float
-    """In operations and their follow-on work."""
-    left: int
-    shortfall: Shortfall | None
-
-    @property
-    def failed(self) -> bool:
-        return bool(self.ended and (self.left or self.set_aside) and self.shortfall not in (None, Shortfall.PAUSED))
-
-    def title(self, zone: tzinfo) -> str:
-        return f"{self.kind.title()} {'of' if self.ended else 'since'} {moment(self.started_at, zone)}"
-
-    def outcome(self) -> str:
-        if not (self.delivered or self.failures or self.set_aside or self.left or self.seconds):
-            return "Nothing was waiting." if self.ended else "Nothing delivered so far."
-        parts = [f"{count(self.delivered, 'write')} delivered in {duration(self.seconds)}"]
-        parts += [count(self.failures, "failure")] * bool(self.failures)
-        parts += [f"{self.set_aside:,} set aside"] * bool(self.set_aside)
-        parts += [f"{self.left:,} left" if self.left else "none left"] * self.ended
-        why = f": {_SHORTFALLS[self.shortfall]}" if self.shortfall and self.left else ""
-        return ", ".join(parts) + why + ("." if self.ended else ", so far.")
-
-    def failure(self) -> str | None:
-        if not (self.kind is PeriodKind.FLUSH and self.failed and self.shortfall and self.left):
-            return None
-        undelivered = count(self.left + self.set_aside, "write")
-        return f"The last flush did not deliver {undelivered}, because {_SHORTFALLS[self.shortfall]}."
+    def _shortfall(self, db: Connection) -> Shortfall | None:
+        (period,) = periods(db, 1)
+        causes = {
+            Shortfall.OUTAGE: self.scheduler.backoff.failures,
+            Shortfall.STUCK: db.execute(_ANY_STUCK).fetchone(),
+            Shortfall.FAILED: period.failures or period.set_aside,
+            Shortfall.PAUSED: self.scheduler.controls.paused,
+        }
+        return next((cause for cause, applies in causes.items() if applies), None)
 
 
 def periods(db: Connection, limit: int = _MOST_PERIODS) -> list[Period]:
@@ -85,7 +83,7 @@ def periods(db: Connection, limit: int = _MOST_PERIODS) -> list[Period]:
             | {
                 "kind": PeriodKind(row["kind"]),
                 "ended": bool(row["ended"]),
-                "shortfall": row["shortfall"] and Shortfall(row["shortfall"]),
+                "shortfall": Shortfall(row["shortfall"]) if row["shortfall"] else None,
             }
         )
         for row in found

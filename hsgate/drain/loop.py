@@ -15,7 +15,7 @@ from hsgate.config.settings import Settings
 from hsgate.drain import machine as m
 from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.follow_on import FollowOn
-from hsgate.drain.periods import History
+from hsgate.drain.history import History
 from hsgate.errors import StoreUnavailable
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.http import ModelUnavailable, ReplyKind, Unavailable

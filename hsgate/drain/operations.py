@@ -85,13 +85,12 @@ def in_bank(db: Connection, bank: str) -> list[Operation]:
     return [operation for (name,) in names if (operation := load(db, name))]
 
 
-def stuck(db: Connection, limit: int = -1) -> list[Operation]:
+def stuck(db: Connection) -> list[Operation]:
     """Those that the drain has moved on from, and that hold their documents."""
     names = db.execute(
         f"""SELECT id FROM operations WHERE EXISTS (
                 SELECT 1 FROM runs CROSS JOIN documents USING (bank, document) WHERE operation = id AND {rows.STUCK})
-            ORDER BY rowid LIMIT ?""",
-        (limit,),
+            ORDER BY rowid"""
     ).fetchall()
     return [operation for (name,) in names if (operation := load(db, name))]
 

@@ -1,70 +1,73 @@
-"""Notes when windows and flushes begin and end, and how large the backlog is."""
+"""A period is a window or a flush, with what was delivered in it. It holds counts, and no names."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from sqlite3 import Connection
+from datetime import tzinfo
+from enum import StrEnum, auto
 
-from hsgate.clock import Clock
-from hsgate.drain import history, operations
-from hsgate.drain.history import Period, PeriodKind, Shortfall
-from hsgate.queue import rows
-from hsgate.queue.database import Database
-from hsgate.queue.model import Scope
-from hsgate.schedule.scheduler import Scheduler
-from hsgate.times import DAY
-
-SAMPLE_SECONDS = 600
+from hsgate.prose import count, duration, moment
 
 
-@dataclass(kw_only=True)
-class History:
-    database: Database
-    scheduler: Scheduler
-    clock: Clock
-    _open: Period | None = None
-    _scopes: Sequence[Scope] = (Scope(),)
-    _sampled_at: float | None = None
+class PeriodKind(StrEnum):
+    WINDOW = auto()
+    FLUSH = auto()
 
-    async def load(self) -> None:
-        self._open = next((last for last in await self.database.read(history.periods, 1) if not last.ended), None)
 
-    async def add_time(self, seconds: float) -> None:
-        if self._open:
-            await self.database.write(history.add, seconds=seconds)
+class Shortfall(StrEnum):
+    """Why a period ended with writes undelivered."""
 
-    async def observe(self) -> None:
-        """Call it between operations, so that one which overruns counts in the period in which it began."""
-        now, flushes = self.clock.seconds(), self.scheduler.controls.flushes
-        window = self.scheduler.schedule.current(now)
-        kind = PeriodKind.FLUSH if flushes else PeriodKind.WINDOW if window else None
-        last, scopes, wall = self._open, self._scopes, self.clock.wall()
-        # A window that never closes is cut into days, and a restart may have come between two windows.
-        since = max(self.clock.to_wall(window.start) - 1, wall - DAY) if window and not flushes else 0
-        changed = kind is not (last and last.kind) or bool(last and last.started_at < since)
-        silent = self._sampled_at is None or now > self._sampled_at + 2 * SAMPLE_SECONDS
+    OUTAGE = auto()
+    STUCK = auto()
+    FAILED = auto()
+    PAUSED = auto()
 
-        def record(db: Connection) -> Period | None:
-            writes = rows.tally(db, Scope())["writes"]
-            if changed and not silent:  # After a silence the gate was down, and the period ended at its last sample.
-                history.sample(db, writes, wall)
-            if changed and last:
-                left = sum(rows.tally(db, scope)["writes"] for scope in scopes)
-                history.end(db, min(left, writes), self._shortfall(db))
-            if changed and kind:
-                history.begin(db, kind, wall)
-            history.sample(db, writes, wall)
-            return history.periods(db, 1)[0] if kind else None
 
-        if changed or self._sampled_at is None or now >= self._sampled_at + SAMPLE_SECONDS:
-            self._open, self._sampled_at = await self.database.write(record), now
-        self._scopes = flushes or (Scope(),)
+_SHORTFALLS = {
+    Shortfall.OUTAGE: "Hindsight or its model was failing",
+    Shortfall.STUCK: "work was stuck in Hindsight",
+    Shortfall.FAILED: "writes failed",
+    Shortfall.PAUSED: "the drain was paused",
+}
 
-    def _shortfall(self, db: Connection) -> Shortfall | None:
-        (period,) = history.periods(db, 1)
-        causes = {
-            Shortfall.OUTAGE: self.scheduler.backoff.failures,
-            Shortfall.STUCK: operations.stuck(db, 1),
-            Shortfall.FAILED: period.failures or period.set_aside,
-            Shortfall.PAUSED: self.scheduler.controls.paused,
-        }
-        return next((cause for cause, holds in causes.items() if holds), None)
+
+@dataclass(frozen=True, slots=True)
+class Period:
+    """Its times are by the wall clock."""
+
+    id: int
+    kind: PeriodKind
+    started_at: float
+    until: float
+    ended: bool
+    delivered: int
+    failures: int
+    set_aside: int
+    seconds: float
+    """In operations and their follow-on work."""
+    left: int
+    shortfall: Shortfall | None
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.ended and (self.left or self.set_aside) and self.shortfall not in (None, Shortfall.PAUSED))
+
+    def title(self, zone: tzinfo) -> str:
+        return f"{self.kind.title()} {'of' if self.ended else 'since'} {moment(self.started_at, zone)}"
+
+    def outcome(self) -> str:
+        if not (self.delivered or self.failures or self.set_aside or self.left or self.seconds):
+            return "Nothing was waiting." if self.ended else "Nothing delivered so far."
+        parts = [f"{count(self.delivered, 'write')} delivered in {duration(self.seconds)}"]
+        if self.failures:
+            parts.append(count(self.failures, "failure"))
+        if self.set_aside:
+            parts.append(f"{self.set_aside:,} set aside")
+        if self.ended:
+            parts.append(f"{self.left:,} left" if self.left else "none left")
+        why = f": {_SHORTFALLS[self.shortfall]}" if self.shortfall and self.left else ""
+        return ", ".join(parts) + why + ("." if self.ended else ", so far.")
+
+    def failure(self) -> str | None:
+        if not (self.kind is PeriodKind.FLUSH and self.failed and self.shortfall and self.left):
+            return None
+        undelivered = count(self.left + self.set_aside, "write")
+        return f"The last flush did not deliver {undelivered}, because {_SHORTFALLS[self.shortfall]}."

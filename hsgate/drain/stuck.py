@@ -1,5 +1,6 @@
 """Work that Hindsight does not finish: naming it, and releasing it on the operator's word."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hsgate import prose
@@ -37,9 +38,8 @@ class Stuck:
     follow_on: FollowOn
     clock: Clock
 
-    async def report(self) -> list[Json]:
-        """One that is in doubt is not yet stuck while the drain is waiting for it."""
-        held = await self.database.read(operations.stuck)
+    def describe(self, held: Sequence[Operation]) -> list[Json]:
+        """Those operations, and the follow-on work that is stuck."""
         return [*map(self._describe, held), *map(self._describe_task, self.follow_on.stuck.values())]
 
     async def release(self, scope: Scope) -> list[Json]:

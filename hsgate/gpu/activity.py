@@ -1,7 +1,10 @@
 """Signs that people need the GPU."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf
+
+from hsgate.gpu.readings import Reading
 
 _TURN_IN_QUIET_PERIODS = 10
 
@@ -22,13 +25,25 @@ class Traffic:
         return replace(self, running=self.running - 1, last=now)
 
     def holds_until(self, now: float, quiet: float) -> float:
-        """Constant traffic holds the drain only in every other period, so that it cannot starve the queue."""
+        """Constant traffic delays the drain only in every other period, so that it cannot starve the queue."""
         until = (now if self.running else self.last) + quiet
         if until <= now:
             return -inf
         turn = quiet * _TURN_IN_QUIET_PERIODS
         number = (now - self.unbroken_since) // turn
         return -inf if number % 2 else min(until, self.unbroken_since + (number + 1) * turn)
+
+
+@dataclass(frozen=True, slots=True)
+class BusySignals:
+    """One reading of them all."""
+
+    busy: bool
+    failed: bool
+
+    @classmethod
+    def of(cls, readings: Sequence[Reading]) -> "BusySignals":
+        return cls(any(each.busy for each in readings), any(each.error for each in readings))
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +55,10 @@ class Gpu:
     idle_since: float = inf
     """Every signal has answered, and said idle."""
 
-    def sampled(self, now: float, *, busy: bool, failed: bool) -> "Gpu":
+    def sampled(self, now: float, signals: BusySignals) -> "Gpu":
         return Gpu(
-            inf if busy else min(self.not_busy_since, now),
-            inf if busy or failed else min(self.idle_since, now),
+            inf if signals.busy else min(self.not_busy_since, now),
+            inf if signals.busy or signals.failed else min(self.idle_since, now),
         )
 
 

@@ -1,100 +1,17 @@
-"""Reading signals: those that say that the GPU is busy, and those that open a window. No fault quotes a page."""
+"""Reading signals: those that say that the GPU is busy, and those that open a window."""
 
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from math import isfinite, isnan
 from urllib.parse import urljoin, urlsplit
 
-import jmespath
-from jmespath.exceptions import JMESPathError
-from prometheus_client.parser import text_string_to_metric_families
 from twisted.internet.defer import Deferred, gatherResults
 
-from hsgate.config.conditions import Selector, Value, _as_value
 from hsgate.config.settings import Signal
+from hsgate.gpu.readings import Reading, reading_from
 from hsgate.hindsight.http import HttpClient, Reply, Unavailable
-from hsgate.prose import duration
-from hsgate.queue.model import Json
-
-_NO_VALUE = ("unavailable", "unknown", "")  # The first two are Home Assistant's.
 
 _MOST_REDIRECTS = 3
-_LONGEST_SHOWN = 40
-_STILL_FRESH_SECONDS = 90
-
-
-def series_on(page: bytes, selector: Selector) -> list[Value]:
-    # Only the series asked for is parsed: the pages are long, and an odd line elsewhere should not matter.
-    lines = (line.strip() for line in page.decode("utf-8-sig", "replace").split("\n"))
-    wanted = "\n".join(line for line in lines if re.match(rf"{selector.name}[\s{{]", line))
-    try:
-        samples = [sample for family in text_string_to_metric_families(wanted) for sample in family.samples]
-    except (ValueError, IndexError):
-        raise ValueError("not in Prometheus's text format") from None
-    if values := [each.value for each in samples if selector.matches(each.name, each.labels) and not isnan(each.value)]:
-        return [*sorted(values, reverse=True)]
-    raise ValueError("no such series on the page")
-
-
-def found_in(page: bytes, expression: str) -> list[Value]:
-    try:
-        found = jmespath.search(expression, json.loads(page))
-    except JMESPathError:
-        raise ValueError("the expression does not fit the page") from None
-    except (ValueError, RecursionError):
-        raise ValueError("not JSON") from None
-    values = found if isinstance(found, list) else [found]
-    if any(isinstance(each, dict | list) for each in values):
-        raise ValueError("the expression gives an object, not a number or a word")
-    if usable := [value for each in values if each is not None and (value := _as_value(each)) not in _NO_VALUE]:
-        return usable
-    raise ValueError("unavailable" if found else "the expression finds nothing")
-
-
-@dataclass(frozen=True, slots=True)
-class Reading:
-    signal: Signal
-    value: Value | None = None
-    holds: bool = False
-    error: str | None = None
-    too_slow: bool = False
-    at: float = 0
-
-    @property
-    def busy(self) -> bool:
-        """A server that is too slow to answer is at work. One that refuses the connection is not running."""
-        return self.holds or self.too_slow
-
-    def summary(self, *, for_window: bool, now: float = 0) -> Json:
-        value = self.value
-        if value is not None and not (isinstance(value, float) and isfinite(value)):
-            value = str(value)[:_LONGEST_SHOWN]
-        said = f"fails: {self.error}" if self.error else f"is {value:g}" if isinstance(value, float) else f"is {value}"
-        if for_window:
-            meaning = {"open": self.holds}
-            said += f", so the window is {'open' if self.holds else 'shut'}"
-        else:
-            meaning = {"busy": self.busy}
-            said += ", busy" if self.busy else "" if self.error else ", idle"
-        age = f" (read {duration(now - self.at)} ago)" * (now - self.at > _STILL_FRESH_SECONDS)
-        name = self.signal.name
-        return {"metric": name, "value": value, **meaning, "error": self.error, "text": f"{name} {said}{age}"}
-
-
-def reading_from(page: bytes, signal: Signal) -> Reading:
-    """Where there are several values, one that passes the test is enough, as one busy card is."""
-    try:
-        if signal.metric:
-            values = series_on(page, Selector.parse(signal.metric, signal.labels))
-        else:
-            values = found_in(page, signal.name)
-        passing = [value for value in values if signal.test.passes(value)]
-    except ValueError as problem:
-        return Reading(signal, error=str(problem))
-    return Reading(signal, (passing or values)[0], holds=bool(passing))
 
 
 async def read_all(

@@ -4,7 +4,7 @@ Hindsight consolidates once after it, where it would do so after each. It stores
 fails, the operation fails and the others are stored all the same, some of them only later.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from hsgate.queue.model import Kind
@@ -15,10 +15,12 @@ from hsgate.schedule.policy import Go, Situation, Trigger, Work
 MOST_DOCUMENTS = 128
 
 
-def fill(first: Go, others: Sequence[Work], situation: Situation) -> Go:
+def fill(first: Go, others: Iterable[Work], situation: Situation) -> Go:
     """With those of `others` that may go for the same reason, as far as the time allows."""
     work = first.work
     for other in others:
+        if not is_short_enough(size_together([work.size, 0]), situation):  # Not even the smallest would fit.
+            break
         size = size_together([work.size, other.size])
         larger = replace(work, size=size, others=(*work.others, other.document))
         if not is_short_enough(size, situation) or (

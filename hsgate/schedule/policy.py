@@ -1,12 +1,12 @@
 """May this work go now, and if not, why and until when. Status shows the same answer that the drain acts on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from math import inf, isfinite
 
 from hsgate.config.settings import DrainSettings
-from hsgate.gpu.activity import FREE_GPU, Gpu, Traffic
+from hsgate.gpu.activity import FREE_GPU, BusySignals, Gpu, Traffic
 from hsgate.queue.model import Kind, Scope
 from hsgate.schedule.durations import Forecast
 from hsgate.schedule.windows import Schedule, Span
@@ -90,12 +90,22 @@ class Wait:
 
 
 @dataclass(frozen=True, slots=True)
+class Step:
+    answer: Go | Wait
+    gpu: Gpu
+    """What is known of the GPU after it."""
+    signals_lapse: bool = False
+    """The busy signals will now go unread for so long that their last readings no longer count."""
+
+
+@dataclass(frozen=True, slots=True)
 class Situation:
     now: float
     schedule: Schedule
     drain: DrainSettings
     paused_until: float = -inf
     flushes: Sequence[Scope] = ()
+    demands: Sequence[Demand] = ()
     outage_until: float = -inf
     cooldown_until: float = -inf
     last_ended: float = -inf
@@ -153,14 +163,25 @@ def decide(work: Work, situation: Situation) -> Go | Wait:
     return Go(work, trigger)
 
 
-def needs_signals(answer: Go | Wait) -> bool:
-    """Whether the busy signals alone stand between some work and its start. `answer` is for a free GPU."""
+def needs_signals(documents: Sequence[Work], situation: Situation) -> bool:
+    """Whether the busy signals alone stand between some work and its start. They are read only then."""
+    answer = choose_for_a_free_gpu(documents, situation)
     return isinstance(answer, Go) and answer.trigger in OFF_PEAK
 
 
-def lets_signals_lapse(answer: Go | Wait) -> bool:
-    """Whether the signals will now go unread for so long that their last readings no longer count."""
-    return isinstance(answer, Wait) and answer.reason not in (WaitReason.SPACING, WaitReason.RECALL)
+def choose_for_a_free_gpu(documents: Sequence[Work], situation: Situation) -> Go | Wait:
+    return choose(documents, replace(situation, gpu=FREE_GPU))
+
+
+def next_step(documents: Sequence[Work], situation: Situation, signals: BusySignals | None) -> Step:
+    """One decision of the scheduler's. `signals` are as just read, or None if there are none or they were not."""
+    answer = choose_for_a_free_gpu(documents, situation)
+    if signals and isinstance(answer, Go) and answer.trigger in OFF_PEAK:
+        gpu = situation.gpu.sampled(situation.now, signals)
+        return Step(choose(documents, replace(situation, gpu=gpu)), gpu)
+    if isinstance(answer, Wait) and answer.reason not in (WaitReason.SPACING, WaitReason.RECALL):
+        return Step(answer, Gpu(), signals_lapse=True)
+    return Step(answer, situation.gpu)
 
 
 def after_turn(turns: Mapping[str, int], bank: str) -> dict[str, int]:
@@ -241,7 +262,8 @@ def _rank(go: Go, situation: Situation) -> tuple[int, bool, int]:
     elif work.kind is not Kind.CONSOLIDATION:
         rank = 3
     else:  # A consolidation waits for its bank's documents, unless it is left over from an earlier window.
-        rank = 2 if not work.bank_has_documents or (window and work.last_at < window.start) else 4
+        is_left_over = window is not None and work.last_at < window.start
+        rank = 2 if is_left_over or not work.bank_has_documents else 4
     return rank, situation.turns.get(work.bank, 0) >= TURNS_PER_ROUND, work.order
 
 

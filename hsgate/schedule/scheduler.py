@@ -9,7 +9,8 @@ from typing import Protocol
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings, Signal
 from hsgate.gpu import signals
-from hsgate.gpu.activity import FREE_GPU, Gpu, Traffic
+from hsgate.gpu.activity import FREE_GPU, BusySignals, Gpu, Traffic
+from hsgate.gpu.readings import Reading
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.http import HttpClient
 from hsgate.queue import meta
@@ -18,7 +19,7 @@ from hsgate.queue.model import Kind
 from hsgate.schedule import backlog, batches, policy
 from hsgate.schedule.controls import Controls
 from hsgate.schedule.durations import Forecast
-from hsgate.schedule.policy import Demand, Go, Job, Situation, Trigger, Wait, Work
+from hsgate.schedule.policy import Demand, Go, Job, Situation, Trigger, Wait
 from hsgate.schedule.windows import Schedule
 from hsgate.telemetry import logs
 
@@ -46,7 +47,7 @@ class Scheduler:
     clock: Clock
     forecasts: dict[str, Forecast] = field(default_factory=dict)
     batch_limit: int = batches.MOST_DOCUMENTS
-    _readings: list[signals.Reading] = field(default_factory=list)
+    _readings: list[Reading] = field(default_factory=list)
     _windows_read_at: float = -inf
     _traffic: Traffic = field(default_factory=Traffic)
     _gpu: Gpu = field(default_factory=Gpu)
@@ -56,10 +57,10 @@ class Scheduler:
     @property
     def schedule(self) -> Schedule:
         settings = self.settings()
-        passing = [each.signal for each in self.readings(settings.window_signals) if each.holds]
+        passing = [each.signal for each in self.readings(settings.window_signals) if each.passes]
         return Schedule.of(settings, passing, self.clock.skew)
 
-    def readings(self, wanted: Sequence[Signal]) -> list[signals.Reading]:
+    def readings(self, wanted: Sequence[Signal]) -> list[Reading]:
         """The last of each, for those that have been read."""
         return [reading for signal in wanted for reading in self._readings if reading.signal == signal]
 
@@ -81,7 +82,7 @@ class Scheduler:
         finally:
             self._demands.remove(demand)
 
-    async def prospects(self, demand: Demand, situation: Situation) -> Go | Wait:
+    async def choose_for(self, demand: Demand, situation: Situation) -> Go | Wait:
         works = await self.database.read(backlog.demanded, demand, situation.now)
         return policy.choose(works, replace(situation, pending_consolidations=()))
 
@@ -93,6 +94,7 @@ class Scheduler:
             drain=self.settings().drain,
             paused_until=self.controls.paused_until,
             flushes=self.controls.flushes,
+            demands=list(self._demands),
             outage_until=self.backoff.until,
             cooldown_until=pace.cooldown_until,
             last_ended=pace.last_ended,
@@ -119,18 +121,18 @@ class Scheduler:
         ]
         await self.controls.end_flushes([s for s in flushes if not any(policy.is_flushing(w, [s]) for w in ready)])
 
-        answer = policy.choose(found.documents, replace(situation, gpu=FREE_GPU))
-        if (isinstance(answer, Wait) or policy.needs_signals(answer)) and await self._read_if_due(bool(ready)):
+        answer = policy.choose_for_a_free_gpu(found.documents, situation)
+        if (isinstance(answer, Wait) or answer.trigger in policy.OFF_PEAK) and await self._read_if_due(bool(ready)):
             situation = await self.situation(pace)
-            answer = policy.choose(found.documents, replace(situation, gpu=FREE_GPU))
-        if policy.needs_signals(answer) and self.settings().busy:
-            readings = await self._read(self.settings().busy)
-            busy, failed = any(each.busy for each in readings), any(each.error for each in readings)
-            self._gpu = self._gpu.sampled(self.clock.seconds(), busy=busy, failed=failed)
+        busy_signals = None
+        if self.settings().busy and policy.needs_signals(found.documents, situation):
+            busy_signals = BusySignals.of(await self._read(self.settings().busy))
             situation = await self.situation(pace)
-            answer = policy.choose(found.documents, situation)
-        elif policy.lets_signals_lapse(answer):
-            self._gpu = Gpu()
+        step = policy.next_step(found.documents, situation, busy_signals)
+        if busy_signals or step.signals_lapse:
+            self._gpu = step.gpu
+        answer, situation = step.answer, replace(situation, gpu=step.gpu)
+
         if isinstance(answer, Go):
             self._turns = policy.after_turn(self._turns, answer.work.bank)
         if isinstance(answer, Go) and answer.work.kind is Kind.RETAIN:
@@ -139,11 +141,6 @@ class Scheduler:
             )
             answer = batches.fill(answer, others, situation)
         return answer
-
-    async def candidates(self, situation: Situation) -> list[Work]:
-        """What `next` would choose from."""
-        arguments = (situation.now, situation.flushes, list(self._demands), situation.turns)
-        return (await self.database.read(backlog.candidates, *arguments)).documents
 
     def still_allows(self, job: Job) -> bool:
         if policy.is_flushing(job.work, self.controls.flushes):
@@ -172,7 +169,7 @@ class Scheduler:
             due += settings.window_signals
         return bool(due and await self._read(due))
 
-    async def _read(self, wanted: Sequence[Signal]) -> list[signals.Reading]:
+    async def _read(self, wanted: Sequence[Signal]) -> list[Reading]:
         readings = await signals.read_all(self.http, wanted)
         for reading in readings:
             if reading.error != next((each.error for each in self.readings([reading.signal])), None):

@@ -1,11 +1,10 @@
 """When the drain will next start something, how long the backlog will take, and when it will be done."""
 
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from hsgate.gpu.activity import FREE_GPU, Gpu
+from hsgate.gpu.activity import BusySignals
 from hsgate.queue.model import Kind
 from hsgate.schedule import batches, policy
 from hsgate.schedule.durations import size_together
@@ -22,64 +21,97 @@ class Start:
 
 
 @dataclass(frozen=True, slots=True)
-class PlannedRun:
-    kind: Kind
+class Counts:
+    documents: int
+    pending: int
+    """Documents with a write that is waiting."""
+    inflight: int
+    writes: int
+    set_aside: int
     size: int
+    file_size: int
+    consolidations: int
+    oldest_at: float | None
 
 
 @dataclass(frozen=True, slots=True)
-class PlannedDocument:
+class QueuedDocument:
     group: tuple[str, str]
     """Its bank and caller."""
-    runs: Sequence[PlannedRun]
+    runs: Sequence[Work]
 
 
-def next_start(works: Sequence[Work], situation: Situation, *, busy: bool | None, failed: bool) -> Start | None:
-    """Runs the policy forward as the scheduler would. None if nothing goes until something changes.
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The oldest documents, which stand for the whole backlog."""
 
-    `busy` is None where there are no busy signals. They are taken to stay as they are while they are being read,
-    and otherwise to be idle when they are next read.
+    documents: list[QueuedDocument]
+    writes: int
+    size: int
+
+
+def next_start(works: Sequence[Work], situation: Situation, signals: BusySignals | None) -> Start | None:
+    """Takes the scheduler's steps ahead of it. None if nothing goes until something changes.
+
+    The busy signals are taken to stay as they are while they are being read, and otherwise to be idle when next read.
     """
     if situation.traffic.running:
         situation = replace(situation, traffic=replace(situation.traffic, running=0, last=situation.now))
     for _ in range(_MOST_WAITS):
-        answer = policy.choose(works, replace(situation, gpu=FREE_GPU))
-        if policy.needs_signals(answer) and busy is not None:
-            situation = replace(situation, gpu=situation.gpu.sampled(situation.now, busy=busy, failed=failed))
-            answer = policy.choose(works, situation)
-        elif policy.lets_signals_lapse(answer):
-            situation, busy = replace(situation, gpu=Gpu()), None if busy is None else False
-        if isinstance(answer, Go):
-            return Start(situation.now, answer.trigger)
-        if answer.until is None:
+        step = policy.next_step(works, situation, signals)
+        if isinstance(step.answer, Go):
+            return Start(situation.now, step.answer.trigger)
+        if step.answer.until is None:
             break
-        situation = replace(situation, now=answer.until)
+        if signals and step.signals_lapse:
+            signals = replace(signals, busy=False)
+        situation = replace(situation, now=step.answer.until, gpu=step.gpu)
     return None
 
 
-def operations_for(documents: Sequence[PlannedDocument], situation: Situation, limit: int) -> list[PlannedRun]:
+def operations_for(documents: Sequence[QueuedDocument], situation: Situation, limit: int) -> list[Work]:
     """The operations that would carry these documents, batched as the drain would batch them."""
-    planned, most_bytes = [], situation.drain.max_append_tokens * BYTES_PER_TOKEN
+    unhindered = Situation(situation.now, situation.schedule, situation.drain, forecasts=situation.forecasts)
+    most_bytes, operations = situation.drain.max_append_tokens * BYTES_PER_TOKEN, []
     for _, group in groupby(sorted(documents, key=lambda each: each.group), lambda each: each.group):
-        waiting = deque(deque(document.runs) for document in group if document.runs)
+        waiting = {document.runs[0].document: list(document.runs) for document in group}
         while waiting:
-            taken = [waiting.popleft()]
-            first = taken[0].popleft()
-            sent, size = first.size, size_together([first.size])
-            while waiting and len(taken) < limit and first.kind is waiting[0][0].kind is Kind.RETAIN:
-                added = waiting[0][0].size
-                larger = size_together([size, added])
-                if sent + added > most_bytes or not batches.is_short_enough(larger, situation):
-                    break
-                taken.append(waiting.popleft())
-                taken[-1].popleft()
-                sent, size = sent + added, larger
-            planned.append(PlannedRun(first.kind, size))
-            waiting.extend(filter(None, taken))
-    return planned
+            first, *others = (runs[0] for runs in waiting.values())
+            able = _able_to_join(first, others[: limit - 1], most_bytes)
+            operation = batches.fill(Go(first, Trigger.URGENT), able, unhindered).work
+            operations.append(operation)
+            for name in (operation.document, *operation.others):
+                if later_runs := waiting.pop(name)[1:]:
+                    waiting[name] = later_runs
+    return operations
 
 
-def seconds_for(operations: Sequence[PlannedRun], situation: Situation) -> float | None:
+def _able_to_join(first: Work, others: Sequence[Work], most_bytes: float) -> Iterator[Work]:
+    size = first.size
+    for other in others:
+        size += other.size
+        if size > most_bytes or not (first.kind is other.kind is Kind.RETAIN):
+            return
+        yield replace(other, urgent=True)
+
+
+def operations_and_seconds(
+    sample: Sample, whole: Counts, bytes_by_bank: Mapping[str, int], situation: Situation, batch_limit: int
+) -> tuple[int, float | None]:
+    retains = operations_for(sample.documents, situation, batch_limit)
+    consolidations = consolidations_for(bytes_by_bank, situation)
+    scale = 1.0
+    if 0 < sample.writes < whole.writes:
+        least = size_together([0])
+        scale = max((whole.size + least * whole.documents) / (sample.size + least * len(sample.documents)), 1)
+    operations = round(len(retains) * scale) + len(consolidations)
+    for_retains, for_consolidations = seconds_for(retains, situation), seconds_for(consolidations, situation)
+    if for_retains is None or for_consolidations is None:
+        return operations, None
+    return operations, for_retains * scale + for_consolidations
+
+
+def seconds_for(operations: Sequence[Work], situation: Situation) -> float | None:
     """None until an operation has been timed."""
     forecasts = [policy.forecast_for(each.kind, situation) for each in operations]
     if not all(forecast.weight for forecast in forecasts):
@@ -88,11 +120,11 @@ def seconds_for(operations: Sequence[PlannedRun], situation: Situation) -> float
     return sum(expected) + len(operations) * situation.drain.spacing_seconds
 
 
-def consolidations_for(queued_bytes: Mapping[str, int], situation: Situation) -> list[PlannedRun]:
+def consolidations_for(queued_bytes: Mapping[str, int], situation: Situation) -> list[Work]:
     sizes = dict(queued_bytes) if situation.drain.consolidate else {}
     for pending in situation.pending_consolidations:
         sizes[pending.bank] = sizes.get(pending.bank, 0) + pending.size
-    return [PlannedRun(Kind.CONSOLIDATION, size) for size in sizes.values()]
+    return [Work(Kind.CONSOLIDATION, bank, size=size) for bank, size in sizes.items()]
 
 
 def done_by(start: Start, seconds: float, situation: Situation) -> float | None:

@@ -1,31 +1,37 @@
 """The admin API's lists, with the sentence that describes each row."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime, time, timedelta
 
 from hsgate import prose
+from hsgate.config.settings import Settings
 from hsgate.drain import history
 from hsgate.drain.loop import Drain
-from hsgate.drain.periods import SAMPLE_SECONDS
+from hsgate.gpu.activity import BusySignals
 from hsgate.queue.database import Database
 from hsgate.queue.model import Json, Scope
 from hsgate.schedule import backlog, policy
 from hsgate.schedule.policy import Wait
-from hsgate.status import queries
-from hsgate.status.snapshot import Status
+from hsgate.status import estimate, queries
+from hsgate.status.sentences import Sentences
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lists:
     database: Database
     drain: Drain
-    status: Status
+    settings: Callable[[], Settings]
 
     async def banks(self, after: str, limit: int, search: str) -> list[Json]:
         def text(row: Json) -> str:
-            waiting = f"{prose.count(row['writes'], 'write')} to {prose.count(row['documents'], 'document')}"
-            parts = [f"{waiting}, {prose.size(row['bytes'])}"] * bool(row["writes"])
-            return "; ".join(parts + [f"{row['set_aside']:,} set aside"] * bool(row["set_aside"]))
+            parts = []
+            if row["writes"]:
+                waiting = f"{prose.count(row['writes'], 'write')} to {prose.count(row['documents'], 'document')}"
+                parts.append(f"{waiting}, {prose.size(row['bytes'])}")
+            if row["set_aside"]:
+                parts.append(f"{row['set_aside']:,} set aside")
+            return "; ".join(parts)
 
         found = await self.database.scan(queries.banks, limit, after=after, search=search)
         return [row | {"text": text(row)} for row in found]
@@ -36,16 +42,18 @@ class Lists:
         found = await read(queries.documents, scope, after, limit, search)
         works = await self.database.read(lambda db: [backlog.work_of(db, r["bank"], r["document"]) for r in found])
         situation, wall = await self.drain.situation(), self.drain.clock.to_wall
-        say, alone, shown = self.status.sentences(situation), replace(situation, pending_consolidations=()), []
+        settings, alone, shown = self.settings(), replace(situation, pending_consolidations=()), []
+        say = Sentences.of(situation, settings)
+        signals = BusySignals.of(self.drain.scheduler.readings(settings.busy)) if settings.busy else None
         for row, work in zip(found, works, strict=True):
-            answer = work and policy.decide(work, situation)
+            answer = policy.decide(work, situation) if work else None
             wait = answer if isinstance(answer, Wait) else None
-            start = self.status.next_start([work], alone) if work and wait else None
+            start = estimate.next_start([work], alone, signals) if work and wait else None
             amount = f"{prose.count(row['writes'], 'write')}, {prose.size(row['bytes'])}"
             shown.append(
                 row
                 | {
-                    "reason": wait and wait.reason,
+                    "reason": wait.reason if wait else None,
                     "until": wall(wait.until) if wait and wait.until is not None else None,
                     "first_at": wall(row["first_at"]),
                     "text": f"{amount}, since {say.moment(row['first_at'])}",
@@ -58,7 +66,7 @@ class Lists:
         self, scope: Scope, after: int, limit: int, search: str, *, set_aside: bool, content: bool
     ) -> list[Json]:
         def text(row: Json) -> str:
-            attempts = f" after {prose.count(row['attempts'], 'attempt')}" * bool(row["attempts"])
+            attempts = f" after {prose.count(row['attempts'], 'attempt')}" if row["attempts"] else ""
             came = prose.moment(row["accepted_at"], self.drain.scheduler.schedule.zone)
             state = row["state"].replace("_", " ")
             return f"{row['mode'].title()} of {prose.size(row['bytes'])}, {came}; {state}{attempts}"
@@ -80,7 +88,7 @@ class Lists:
             "start": now - history.KEPT_SECONDS,
             "end": now,
             "days": [{"at": day.timestamp(), "label": f"{day:%a}"} for day in midnights],
-            "sample_seconds": SAMPLE_SECONDS,
+            "sample_seconds": history.SAMPLE_SECONDS,
             "samples": [*samples, (now, counts.writes)],
             "periods": [
                 asdict(each)

@@ -1,7 +1,6 @@
 """What an operator is shown."""
 
 import json
-from dataclasses import dataclass
 from sqlite3 import Connection, Row
 
 from hsgate import prose
@@ -9,21 +8,7 @@ from hsgate.drain.failures import KEY_REFUSED
 from hsgate.queue import lifecycle, meta, rows
 from hsgate.queue.model import Json, Scope
 from hsgate.queue.rows import TOTALS, used_bytes
-
-
-@dataclass(frozen=True, slots=True)
-class Counts:
-    documents: int
-    pending: int
-    """Documents with a write that is waiting."""
-    inflight: int
-    writes: int
-    set_aside: int
-    size: int
-    file_size: int
-    consolidations: int
-    oldest_at: float | None
-
+from hsgate.status.estimate import Counts
 
 _BYTES = f"coalesce(sum(size * ({rows.LIVE})), 0) AS bytes"
 
@@ -40,8 +25,15 @@ def counts(db: Connection) -> Counts:
     oldest = db.execute("SELECT first_at FROM documents ORDER BY position LIMIT 1").fetchone()
     consolidations = db.execute("SELECT count(*) FROM pending_consolidations").fetchone()[0]
     return Counts(
-        *(documents, documents - wholly, inflight, live, set_aside, size, used_bytes(db), consolidations),
-        oldest_at=oldest and oldest[0],
+        documents=documents,
+        pending=documents - wholly,
+        inflight=inflight,
+        writes=live,
+        set_aside=set_aside,
+        size=size,
+        file_size=used_bytes(db),
+        consolidations=consolidations,
+        oldest_at=oldest[0] if oldest else None,
     )
 
 
@@ -114,10 +106,9 @@ def _describe(db: Connection, row: Row) -> Json:
         "bytes": row["size"],
         "tags": json.loads(row["tags"]),
         "key_refused": set_aside and (row["error"] or "").startswith(KEY_REFUSED),
-        "earlier_set_aside": (
-            set_aside and db.execute(earlier, (row["bank"], row["document"], row["seq"])).fetchone()[0]
-        )
-        or 0,
+        "earlier_set_aside": db.execute(earlier, (row["bank"], row["document"], row["seq"])).fetchone()[0]
+        if set_aside
+        else 0,
         **{
             key: row[key]
             for key in ("bank", "document", "caller", "mode", "accepted_at", "attempts", "error", "operation")

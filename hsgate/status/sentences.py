@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from hsgate import prose
+from hsgate.config.settings import Settings
 from hsgate.queue.model import Json
-from hsgate.schedule.policy import Situation, Trigger, Wait, WaitReason
-from hsgate.status.estimate import Start
+from hsgate.schedule.policy import Job, Situation, Trigger, Wait, WaitReason
+from hsgate.status.estimate import Counts, Start
 
 EXPLANATIONS = {
     WaitReason.EMPTY: "Nothing is waiting.",
@@ -34,6 +35,10 @@ class Sentences:
     has_windows: bool
     has_signal_windows: bool
 
+    @classmethod
+    def of(cls, situation: Situation, settings: Settings) -> "Sentences":
+        return cls(situation, bool(settings.windows), bool(settings.window_signals))
+
     def moment(self, at: float) -> str:
         return prose.moment(at + self.situation.schedule.skew, self.situation.schedule.zone)
 
@@ -42,7 +47,8 @@ class Sentences:
             return "An operation is under way." if running else "An operation is about to start."
         if wait.reason is WaitReason.PAUSED:
             until = f" until {self.moment(wait.until)}" if wait.until else ""
-            return f"The drain is paused{until}." + " The running operation goes on." * running
+            goes_on = " The running operation goes on." if running else ""
+            return f"The drain is paused{until}.{goes_on}"
         if wait.reason is WaitReason.OUTSIDE_WINDOW and not self.has_windows:
             return "No windows are set."
         return EXPLANATIONS[wait.reason]
@@ -61,9 +67,10 @@ class Sentences:
         if wait.reason is WaitReason.EMPTY:
             return None
         if start:
-            sooner = self.has_signal_windows and wait.reason is WaitReason.OUTSIDE_WINDOW
+            may_be_sooner = self.has_signal_windows and wait.reason is WaitReason.OUTSIDE_WINDOW
+            sooner = ", or sooner if a signal opens a window" if may_be_sooner else ""
             when = f"{self.moment(start.at)}, in {prose.duration(start.at - self.situation.now)}"
-            return when + _BECAUSE.get(start.trigger, "") + ", or sooner if a signal opens a window" * sooner + "."
+            return f"{when}{_BECAUSE.get(start.trigger, '')}{sooner}."
         if wait.reason is WaitReason.PAUSED and wait.until is None:
             return "Nothing goes until the drain is resumed or flushed."
         if wait.reason is WaitReason.STUCK:
@@ -87,12 +94,26 @@ class Sentences:
         needed = f"{prose.duration(max(seconds, 1))} in {prose.count(operations, 'operation')}"
         return f"The backlog needs about {needed}{done}."
 
-    def queue(self, counts: Json, oldest_at: float | None) -> str:
-        queued = f"{prose.count(counts['writes'], 'write')} to {prose.count(counts['documents'], 'document')}"
-        oldest = f"; the oldest came {prose.duration(self.situation.now - oldest_at)} ago" if oldest_at else ""
-        banks = counts["consolidations"]
-        pending = f"; {prose.count(banks, 'consolidation')} pending" * bool(banks)
-        return f"{queued}, {prose.size(counts['bytes'])}{oldest}{pending}."
+    def queue(self, counts: Counts) -> str:
+        queued = f"{prose.count(counts.writes, 'write')} to {prose.count(counts.documents, 'document')}"
+        parts = [f"{queued}, {prose.size(counts.size)}"]
+        if counts.oldest_at:
+            parts.append(f"the oldest came {prose.duration(self.situation.now - counts.oldest_at)} ago")
+        if counts.consolidations:
+            parts.append(f"{prose.count(counts.consolidations, 'consolidation')} pending")
+        return "; ".join(parts) + "."
+
+
+def running(job: Job, now: float, *, follow_on: bool) -> str:
+    what = "What follows the delivery" if follow_on else f"The {job.work.kind.label}"
+    where = prose.place(job.work.bank, [job.work.document] if job.work.document else [])
+    batch = " and its batch" if job.work.others else ""
+    return f"{what} of {where}{batch}, for {prose.duration(now - job.started)}."
+
+
+def no_facts(found: Json) -> str | None:
+    names = ", ".join(prose.place(each["bank"], [each["document"]]) for each in found["latest"][:3])
+    return f"{prose.count(found['count'], 'document')} gave none, most lately {names}." if names else None
 
 
 def savings(saved: Json) -> str:
@@ -115,5 +136,9 @@ def drop_question(chosen: Json, *, write: int | None, waiting: bool) -> str:
 
 
 def done(verb: str, changed: int, left: int, why_left: str) -> str:
-    parts = [f"{verb}: {prose.count(changed, 'write')}."] * bool(changed or not left)
-    return " ".join(parts + [f"Left {prose.count(left, 'write')}: {why_left}."] * bool(left))
+    parts = []
+    if changed or not left:
+        parts.append(f"{verb}: {prose.count(changed, 'write')}.")
+    if left:
+        parts.append(f"Left {prose.count(left, 'write')}: {why_left}.")
+    return " ".join(parts)

@@ -61,7 +61,7 @@ def problems(seen: Symptoms) -> Iterator[Problem]:
     elif condition is Condition.UNHEALTHY:
         yield Problem("unhealthy", f"Hindsight says that it is unhealthy.{queued}", "Check its database and its log.")
     if seen.failed_flush:
-        yield Problem("failed_flush", seen.failed_flush, "Mend the cause, then flush again.")
+        yield Problem("failed_flush", seen.failed_flush, "Fix the cause, then flush again.")
     if seen.outage and condition is Condition.UP:
         text = "Hindsight or its model fails when it is sent work. No write spends an attempt on that."
         yield Problem("outage", text, "Check the model server and Hindsight's log.")
@@ -69,7 +69,8 @@ def problems(seen: Symptoms) -> Iterator[Problem]:
         status = max(seen.refusals, key=seen.refusals.__getitem__)
         text = f"{count(sum(seen.refusals.values()), 'retain')} refused in the last 15 minutes"
         advice = _REFUSALS.get(status, "Each client was told why. See its log.")
-        yield Problem("refused", f"{text}, {'mostly ' * (len(seen.refusals) > 1)}with HTTP {status}.", advice)
+        mostly = "mostly " if len(seen.refusals) > 1 else ""
+        yield Problem("refused", f"{text}, {mostly}with HTTP {status}.", advice)
     if seen.stuck:
         yield Problem("stuck", f"{count(seen.stuck, 'operation')} stuck in Hindsight.", "Release it: `hsgate release`.")
     if seen.set_aside:
@@ -79,7 +80,7 @@ def problems(seen: Symptoms) -> Iterator[Problem]:
         text = f"{count(seen.failing, 'document')} {_is(seen.failing)} failing, and will be tried again."
         yield Problem("failing", text, "See the errors: `hsgate list`.")
     for fault in seen.signal_faults:
-        yield Problem("signal", f"The signal {fault}.", "Mend it or its entry in the config. `hsgate check` tries it.")
+        yield Problem("signal", f"The signal {fault}.", "Fix it or its entry in the config. `hsgate check` tries it.")
 
 
 def _is(number: int) -> str:

@@ -26,7 +26,15 @@ PURE = {
     *("gpu.activity", "schedule.batches", "schedule.durations", "schedule.policy", "schedule.windows"),
     *("drain.failures", "drain.judge", "drain.machine", "bank.overlay", "bank.tags"),
     *("recall.edits", "recall.passages", "recall.query", "recall.ranking", "recall.relevance", "recall.transcripts"),
-    *("recall.words", "status.estimate", "status.sentences", "status.verdict"),
+    *(
+        "recall.words",
+        "status.estimate",
+        "status.report",
+        "gpu.readings",
+        "drain.periods",
+        "status.sentences",
+        "status.verdict",
+    ),
 }
 IMPURE = {"twisted", "treq", "klein", "sqlite3", "time", "os", "pathlib", "random", "socket"}
 MODULES = {

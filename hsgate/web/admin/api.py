@@ -22,9 +22,9 @@ from hsgate.queue.database import Database
 from hsgate.queue.dead_letters import Done, Selection
 from hsgate.queue.model import Json, Scope
 from hsgate.schedule.controls import Controls
-from hsgate.status import sentences
+from hsgate.status import report, sentences
 from hsgate.status.lists import Lists
-from hsgate.status.snapshot import Status
+from hsgate.status.snapshot import Snapshots
 from hsgate.telemetry import logs
 from hsgate.web.admin.access import Access, require
 from hsgate.web.admin.endpoints import endpoint, json_app
@@ -102,7 +102,7 @@ class Admin:
     database: Database
     controls: Controls
     drain: Drain
-    status: Status
+    snapshots: Snapshots
     lists: Lists
     stuck: Stuck
     monitor: Monitor
@@ -132,7 +132,9 @@ class Admin:
     @endpoint
     async def _status(self, request: GateRequest) -> Reply:
         access = self._require(request, Access.TRUSTED)
-        return json_reply(await self.status.report(with_names=access is Access.TOKEN))
+        await self.monitor.observe_briefly()
+        snapshot = await self.snapshots.take(with_sample=True)
+        return json_reply(report.report(snapshot, with_names=access is Access.TOKEN))
 
     @app.route("/admin/tally", methods=["GET"])
     @endpoint
@@ -200,7 +202,7 @@ class Admin:
         seconds = _arguments(request, Pause).seconds
         await self.controls.pause(seconds)
         self.drain.wake()
-        until = seconds and self.clock.to_wall(self.controls.paused_until)
+        until = self.clock.to_wall(self.controls.paused_until) if seconds else None
         text = f"Paused until {prose.moment(until, self.settings().zone)}." if until else "Paused."
         return json_reply({"paused": True, "until": until, "text": text})
 

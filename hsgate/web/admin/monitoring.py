@@ -11,7 +11,8 @@ from hsgate.drain.loop import Drain
 from hsgate.errors import Refusal
 from hsgate.hindsight.http import Reply
 from hsgate.queue.database import Database
-from hsgate.status.gauges import Gauges
+from hsgate.status.gauges import gauges
+from hsgate.status.snapshot import Snapshots
 from hsgate.telemetry.metrics import Metrics
 from hsgate.web.admin.endpoints import endpoint, json_app
 from hsgate.web.exchange import json_reply
@@ -24,7 +25,7 @@ _VERSION = version("hsgate")
 class Monitoring:
     database: Database
     drain: Drain
-    gauges: Gauges
+    snapshots: Snapshots
     metrics: Metrics
     clock: Clock
 
@@ -47,5 +48,5 @@ class Monitoring:
     @app.route("/metrics", methods=["GET"])
     @endpoint
     async def scrape(self, request: GateRequest) -> Reply:
-        page = self.metrics.page(await self.gauges.read())
+        page = self.metrics.page(gauges(await self.snapshots.take(with_sample=False)))
         return Reply(200, page, Headers({"content-type": [CONTENT_TYPE_PLAIN_0_0_4]}))

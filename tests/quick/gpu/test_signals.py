@@ -7,7 +7,7 @@ from twisted.internet.defer import Deferred, succeed
 
 from hsgate.config.loading import ConfigError, parse
 from hsgate.config.settings import Signal
-from hsgate.gpu.signals import reading_from
+from hsgate.gpu.readings import reading_from
 from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness, Response, answer_with
 
 URL = "http://home/api/states/sensor.price"
@@ -54,7 +54,7 @@ CARDS = 'use{gpu="0"} 5\n  use{gpu="1",note="a } b"} 80 1700000000\r\nuse_total 
 )
 def test_reading_a_page(page, signal, value, holds):
     reading = reading_from(page.encode(), Signal(url=URL, **signal))
-    assert (reading.value, reading.holds, reading.error is None) == (value, holds, value is not None)
+    assert (reading.value, reading.passes, reading.error is None) == (value, holds, value is not None)
     json.dumps(reading.summary(for_window=True), allow_nan=False)
 
 
