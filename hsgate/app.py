@@ -44,7 +44,7 @@ from hsgate.recall.search import Search
 from hsgate.recall.stale import StaleFacts
 from hsgate.schedule.controls import Controls
 from hsgate.schedule.scheduler import Scheduler
-from hsgate.status.counts import Refusals, Unpaced
+from hsgate.status.counts import RecentErrors, Unpaced
 from hsgate.status.lists import Lists
 from hsgate.status.snapshot import Snapshots
 from hsgate.telemetry.metrics import Metrics
@@ -242,7 +242,7 @@ class Gate(MultiService):
         )
 
         # The gate's own routes.
-        unpaced, recent_errors = Unpaced(), Refusals(clock)
+        unpaced, recent_errors = Unpaced(), RecentErrors(clock)
         snapshots = Snapshots(
             database=database,
             drain=drain,

@@ -1,7 +1,7 @@
 """Errors that a client is told of."""
 
 
-class Refusal(Exception):
+class GateError(Exception):
     """A request that the gate will not carry out, with the status and `detail` that Hindsight would give."""
 
     def __init__(self, status: int, detail: object, retry_after: int | None = None) -> None:
@@ -11,13 +11,13 @@ class Refusal(Exception):
         self.retry_after = retry_after
 
 
-class StoreUnavailable(Refusal):
+class StoreUnavailable(GateError):
     """Nothing was changed."""
 
     def __init__(self) -> None:
         super().__init__(503, "hsgate cannot use its queue: the disk is full or failing.", 60)
 
 
-class QueueFull(Refusal):
+class QueueFull(GateError):
     def __init__(self) -> None:
         super().__init__(503, "hsgate's queue or its disk is full. Nothing was stored.", 60)

@@ -9,7 +9,7 @@ import uuid
 import pytest
 
 from hsgate.drain.failures import came_before_storing
-from hsgate.hindsight.capabilities import Release
+from hsgate.hindsight.capabilities import Capabilities
 from hsgate.hindsight.probe import NO_SUCH_OPERATION
 from hsgate.hindsight.reports import Status, read_status
 from hsgate.queue.schema import date_of
@@ -149,7 +149,7 @@ def test_items_with_no_id_become_one_document_that_the_child_names(bank):
 def test_items_share_an_id_only_in_a_synchronous_request(bank, server):
     items = [{"content": text, "document_id": "d", "tags": [text]} for text in ("one", "two")]
     assert bank.retain(*items).status_code == 400
-    allowed = Release.of(server.http.get("/version").json()).shared_ids
+    allowed = Capabilities.of(server.http.get("/version").json()).shared_ids
     assert bank.retain(*items, **{"async": False}).status_code == (200 if allowed else 400)
     assert bank.text("d") == ("one\ntwo" if allowed else None)
 

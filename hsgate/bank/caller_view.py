@@ -73,7 +73,7 @@ def listed_rows(
     found = {}
     for entry in entries:
         writes, run = _writes(db, bank, entry.document, caller)
-        unmoved = writes and writes[0].seq == entry.first_seq
+        unmoved = bool(writes) and writes[0].seq == entry.first_seq
         if unmoved and (row := row_after(stored.get(entry.document), writes, run, appends=entry.appends)):
             found[entry.document] = row
     return found

@@ -17,7 +17,7 @@ from hsgate.bank.order import Order
 from hsgate.bank.overlay import Filter
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.capabilities import Release
+from hsgate.hindsight.capabilities import Capabilities
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import Forward
 from hsgate.hindsight.monitor import Monitor
@@ -55,7 +55,7 @@ class Listing:
     order: Order
 
     async def page(self, caller: Caller, bank: str, query: Query, forward: Forward) -> Json | None:
-        search = dict(query).get("q", "") if self.monitor.release.searches_text else ""
+        search = dict(query).get("q", "") if self.monitor.capabilities.searches_text else ""
         screened = (await self.banks.find(caller, bank)).settings.screens_secrets
         queued = await self.database.scan(caller_view.listing, bank, caller.id, "" if screened else search)
         unknown = {name for name, entry in queued.items() if screened or entry.uploaded}
@@ -72,7 +72,7 @@ class Listing:
         if answer is None:
             return None
 
-        merge = _Merge(self, caller, bank, _filter(query, self.monitor.release), queued)
+        merge = _Merge(self, caller, bank, _filter(query, self.monitor.capabilities), queued)
         page = await merge.page([pair for pair in query if pair[0] not in ("limit", "offset")], answer)
         items = [
             row | {"content_hash": None} if row["id"] in unknown and row["id"] in queued else row
@@ -143,7 +143,7 @@ class _Merge:
             matches = await self._scan(conditions, wanted, first)
         elif (await self._list(conditions, 1, 0)) == first | {"limit": 1, "items": first["items"][:1]}:
             rows = [row for row in first["items"] if row["id"] not in self.queued]
-            matches = _Rows(rows, first["total"] - sum(map(self.filter.holds, stored.values())))
+            matches = _Rows(rows, first["total"] - sum(map(self.filter.includes, stored.values())))
         else:  # An operation landed between those calls, so they do not add up.
             matches = await self._scan(conditions, wanted)
         matches.queued = stored
@@ -200,15 +200,15 @@ async def _each(names: Collection[str], read: Callable[[str], Awaitable[T]]) -> 
         error.subFailure.raiseException()
 
 
-def _filter(query: Query, release: Release) -> Filter:
-    given = {key: value for key, value in query if release.lists_by_time or key in ("q", "tags_match")}
+def _filter(query: Query, capabilities: Capabilities) -> Filter:
+    given = {key: value for key, value in query if capabilities.lists_by_time or key in ("q", "tags_match")}
     start, end = (epoch(given[key]) if given.get(key) else None for key in ("start_date", "end_date"))
     return Filter(
         tags=frozenset(value for key, value in query if key == "tags"),
         tags_match=given.get("tags_match", "any_strict"),
         search=given.get("q", ""),
-        searches_text=release.searches_text,
-        time_field=given.get("time_field", "updated_at" if release.lists_by_update else "created_at"),
+        searches_text=capabilities.searches_text,
+        time_field=given.get("time_field", "updated_at" if capabilities.lists_by_update else "created_at"),
         start=start,
         end=end,
     )

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.drain.loop import Drain
-from hsgate.errors import Refusal
+from hsgate.errors import GateError
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
-from hsgate.hindsight.http import Refused
+from hsgate.hindsight.http import UpstreamError
 from hsgate.queue import rows
 from hsgate.queue.database import Database
 from hsgate.queue.model import Caller, Scope
@@ -41,26 +41,26 @@ class DeliverFirst:
 
     async def deliver(self, scope: Scope, callers: Sequence[str] | None = None) -> None:
         """Make the writes that are queued in `scope` due, and wait for them. Refuses if they cannot go."""
-        give_up = self.clock.seconds() + self.settings().proxy_timeout_seconds
+        deadline = self.clock.seconds() + self.settings().proxy_timeout_seconds
         demand = Demand(scope, await self.database.read(rows.newest_seq), callers)
-        if not await self.database.read(backlog.holds_up, demand):
+        if not await self.database.read(backlog.is_blocked, demand):
             return
         with self.drain.scheduler.demanding(demand):
             self.drain.backoff.skip()
             self.drain.wake()
             while True:
                 changed = self.drain.changed()
-                if not await self.database.read(backlog.holds_up, demand):
+                if not await self.database.read(backlog.is_blocked, demand):
                     return
-                if obstacle := await self._obstacle(demand, give_up):
+                if obstacle := await self._obstacle(demand, deadline):
                     break
                 await changed
         count = await self.database.scan(backlog.count_demanded, demand)
-        raise Refusal(503, f"{count} queued write(s) must reach Hindsight before this request, but {obstacle}.", 60)
+        raise GateError(503, f"{count} queued write(s) must reach Hindsight before this request, but {obstacle}.", 60)
 
-    async def _obstacle(self, demand: Demand, give_up: float) -> str | None:
+    async def _obstacle(self, demand: Demand, deadline: float) -> str | None:
         situation = await self.drain.situation()
-        if situation.now >= give_up or not self.drain.running:
+        if situation.now >= deadline or not self.drain.running:
             return _TOO_LONG
         answer = await self.drain.scheduler.choose_for(demand, situation)
         if isinstance(answer, Go) or _is_brief(answer, situation.now):
@@ -95,7 +95,7 @@ class Order:
         bank = await self.aliases.id_of(caller, name)
         if bank not in self.database.banks_with_writes.get(caller.id, ()):
             return None
-        return bank if await self.database.read(rows.holds, Scope(bank, document), caller.id) else None
+        return bank if await self.database.read(rows.has_writes, Scope(bank, document), caller.id) else None
 
     async def deliver_others_writes(self, caller: Caller, name: str, document: str | None) -> None:
         if self.anything_queued:
@@ -116,21 +116,21 @@ class Order:
         """For a request about which the gate cannot ask Hindsight: every write that it may touch."""
         await self.aliases.resolve_all()
         for caller_id, banks in [(who, set(banks)) for who, banks in self.database.banks_with_writes.items()]:
-            for bank in banks if name is None else banks & await self._meanings(name, caller_id, banks):
+            for bank in banks if name is None else banks & await self._banks_meant_by(name, caller_id, banks):
                 await self.deliver_first.deliver(Scope(bank, document), [caller_id])
 
-    async def _meanings(self, name: str, caller_id: str, banks: set[str]) -> set[str]:
+    async def _banks_meant_by(self, name: str, caller_id: str, banks: set[str]) -> set[str]:
         """It may be an alias, which a caller that has queued writes can look up."""
         for bank in banks:
             if writer := await self.database.read(rows.credentials, bank, caller_id):
-                with suppress(Refused):
+                with suppress(UpstreamError):
                     return {name, (await self.banks.find(writer, name)).id}
         return {name}
 
     async def _deliver(self, caller: Caller, scope: Scope, *, own: bool) -> None:
         callers = [caller.id] if own else []
         for other in self.database.writers.get(scope.bank or "", set()) - {caller.id}:
-            if await self.database.read(rows.holds, scope, other) and await self._may_share(caller, other, scope):
+            if await self.database.read(rows.has_writes, scope, other) and await self._may_share(caller, other, scope):
                 callers.append(other)
         if callers:
             await self.deliver_first.deliver(scope, callers)
@@ -140,5 +140,5 @@ class Order:
         assert scope.bank
         await self.banks.find(caller, scope.bank)  # A wrong key is refused here, and sets nothing off.
         writer = await self.database.read(rows.credentials, scope.bank, other)
-        theirs = writer and await self.banks.created_at(writer, scope.bank)
+        theirs = await self.banks.created_at(writer, scope.bank) if writer else None
         return not theirs or await self.banks.created_at(caller, scope.bank) in (None, theirs)

@@ -70,7 +70,7 @@ def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None
 def row_after(stored: Json | None, writes: Sequence[Write], run: Run | None, *, appends: bool) -> Json | None:
     """The same for a listing's row, which has no text. After `appends` to one, the hash is not known."""
     document = document_after(stored and stored | {"original_text": None}, writes, run)
-    row = document and row_of(document)
+    row = row_of(document) if document else None
     if row and stored and appends:
         return row | {"content_hash": None, "text_length": (stored["text_length"] or 0) + 1 + row["text_length"]}
     return row
@@ -115,7 +115,7 @@ class Filter:
         in_text = self.search.lower() in (document["original_text"] or "").lower()
         return row_of(document) | {"matched_fields": self.matched_fields(document["id"], in_text=in_text)}
 
-    def holds(self, row: Json) -> bool:
+    def includes(self, row: Json) -> bool:
         return self.admits(row["tags"], epoch(row[self.time_field])) and bool(row["matched_fields"] or not self.search)
 
 

@@ -9,7 +9,7 @@ from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.drain.deletes import Deletes
 from hsgate.drain.loop import Drain
-from hsgate.errors import Refusal
+from hsgate.errors import GateError
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Forward
@@ -116,10 +116,9 @@ class Operations:
             return None
         bank = await self.aliases.id_of(caller, name)
         receipt = await self.database.read(receipts.find, canonical, bank, caller.id)
-        forgotten = (
-            receipt and receipt.remote_id and await self.banks.has_operation(caller, bank, receipt.remote_id) is False
-        )
-        return None if forgotten else receipt
+        if receipt and receipt.remote_id and await self.banks.has_operation(caller, bank, receipt.remote_id) is False:
+            return None  # Hindsight has forgotten the operation that delivered it.
+        return receipt
 
     def _shown(self, receipt: Receipt) -> str:
         early = receipt.status == "pending" and self.settings().report_queued_as_completed
@@ -138,5 +137,5 @@ def _done(receipt: Receipt, what: str) -> Json:
     return {"success": True, "message": f"Operation {receipt.id} {what}", "operation_id": receipt.id}
 
 
-def _conflict(receipt: Receipt, what: str, why: str | None = None) -> Refusal:
-    return Refusal(409, f"Operation {receipt.id} cannot be {what}: {why or f'status is {receipt.status!r}'}")
+def _conflict(receipt: Receipt, what: str, why: str | None = None) -> GateError:
+    return GateError(409, f"Operation {receipt.id} cannot be {what}: {why or f'status is {receipt.status!r}'}")

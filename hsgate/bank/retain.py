@@ -12,7 +12,7 @@ from hsgate.bank.order import DeliverFirst, Order
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.drain.loop import Drain
-from hsgate.errors import QueueFull, Refusal
+from hsgate.errors import GateError, QueueFull
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import BankSettings
 from hsgate.hindsight.banks import Bank, Banks
@@ -107,7 +107,7 @@ class Retains:
         if done.outcome == "forward":
             await self._deliver(done)
         elif done.due:
-            with suppress(Refusal):  # On an error, the client would send again what is already queued.
+            with suppress(GateError):  # On an error, the client would send again what is already queued.
                 await self._deliver(done)
                 receipt = await self.database.read(receipts.find, done.receipts[0], done.bank, caller.id)
                 return replace(done, outcome="applied") if receipt and receipt.status == "completed" else done
@@ -128,7 +128,7 @@ class Retains:
             return answer("empty", name, 0)
         replaced = (write.document for write in retain.writes if write.mode is Mode.REPLACE)
         if any(self.failed_reads.just_failed(caller, name, document) for document in replaced):
-            raise Refusal(
+            raise GateError(
                 503, "Reading this document has just failed. Read it again before replacing it.", GUARD_SECONDS
             )
         bank = await self.banks.ensure_bank(caller, name)
@@ -180,17 +180,17 @@ class Retains:
         if accepted.result is Result.NO_ROOM:
             raise QueueFull
         if accepted.result is Result.ID_IN_USE:
-            raise Refusal(409, f"operation_id {arrival.retain.chosen_id} is already in use")
+            raise GateError(409, f"operation_id {arrival.retain.chosen_id} is already in use")
         return accepted
 
     async def _parse(self, body: Body, now: float) -> Retain:
-        limits, release = self.settings().limits, self.monitor.release
+        limits, capabilities = self.settings().limits, self.monitor.capabilities
         rules = Rules(
             max_depth=limits.json_depth,
             max_items=limits.retain_items,
             max_bytes=limits.retain_body_bytes,
-            shared_ids=release.shared_ids if self.monitor.last_version else None,
-            content_blocks=release.content_blocks,
+            shared_ids=capabilities.shared_ids if self.monitor.last_version else None,
+            content_blocks=capabilities.content_blocks,
         )
         content = body.read()
         if body.size <= _LARGE:
@@ -207,7 +207,7 @@ class Retains:
 def _must_be_judged(retain: Retain, bank: BankSettings) -> bool:
     """Refuses what the bank's settings would. Only Hindsight knows whether it would block a text."""
     if not bank.stores_text and any(write.mode is Mode.APPEND for write in retain.writes):
-        raise Refusal(400, _NO_TEXT)
+        raise GateError(400, _NO_TEXT)
     # An asynchronous retain is acknowledged either way, and fails later.
     return bank.blocks_secrets and not retain.asynchronous and retain.may_hold_secret
 
@@ -227,7 +227,7 @@ class Uploads:
         self, caller: Caller, name: str, options: str, sent: Sequence[tuple[File, IO[bytes]]], traceparent: str | None
     ) -> list[str] | None:
         """An operation id for each file, or None if Hindsight must judge the upload. It is then next in order."""
-        if not self.monitor.release.uploads:
+        if not self.monitor.capabilities.uploads:
             return None
         now = self.clock.wall()
         upload = parse_upload(options, [file for file, _ in sent], now, self.new_id)

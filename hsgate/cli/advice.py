@@ -45,7 +45,7 @@ def changes(found: Findings, *, address_setting: str, gate_consolidates: bool) -
         yield "Let the gate reach Hindsight's /metrics. It learns of a restart there, and otherwise waits an hour."
 
     mismatched = [bank for bank, by_itself in found.consolidating.items() if by_itself == gate_consolidates]
-    banks = ", ".join(mismatched[:_BANKS_NAMED]) + " and others" * (len(mismatched) > _BANKS_NAMED)
+    banks = ", ".join(mismatched[:_BANKS_NAMED]) + (" and others" if len(mismatched) > _BANKS_NAMED else "")
     if mismatched and gate_consolidates:
         yield (
             f"Set HINDSIGHT_API_ENABLE_AUTO_CONSOLIDATION=false, and see that no bank's own config switches it on: "
@@ -58,6 +58,6 @@ def changes(found: Findings, *, address_setting: str, gate_consolidates: bool) -
 def unknowns(found: Findings) -> Iterator[str]:
     """What matters, but could not be seen."""
     if found.needs_key:
-        yield "How its banks are consolidated. To have that checked, put a key that it accepts in HINDSIGHT_API_KEY."
+        yield "Hindsight needs a key to show how its banks are consolidated. To check that, set HINDSIGHT_API_KEY."
     if found.answers:
-        yield "Its worker's id. In a container, it resumes work after a restart only with HINDSIGHT_API_WORKER_ID set."
+        yield "Hindsight does not show its worker's id. In a container, set HINDSIGHT_API_WORKER_ID."

@@ -19,7 +19,7 @@ from hsgate.config import loading
 from hsgate.config.settings import Settings
 from hsgate.gpu import signals
 from hsgate.hindsight.bank_settings import BankSettings
-from hsgate.hindsight.capabilities import Condition, Release
+from hsgate.hindsight.capabilities import Capabilities, Condition
 from hsgate.hindsight.client import path_of
 from hsgate.hindsight.connections import Connections
 from hsgate.hindsight.http import HttpClient, Unavailable
@@ -49,7 +49,7 @@ async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
     address_setting = loading.source_of("hindsight_base_url", environ)
     return {
         "valid": found.condition is not Condition.NOT_HINDSIGHT,
-        "config": install.config and str(install.config),
+        "config": str(install.config) if install.config else None,
         "timezone": str(settings.zone),
         "windows": [{"start": moment(span.start), "end": moment(span.end)} for span in spans],
         "hindsight": {"url": url, "version": found.version, "error": None if found.answers else found.cause},
@@ -71,7 +71,7 @@ async def _findings(probe: Probe, key: str) -> Findings:
         condition=seen.condition,
         cause=seen.cause,
         version=version.get("api_version"),
-        supported=Release.of(version).supported,
+        supported=Capabilities.of(version).supported,
         has_worker=(version.get("features") or {}).get("worker") is not False,
     )
     if seen.condition is not Condition.UP:
@@ -118,5 +118,5 @@ def _lines(report: Json) -> Iterator[tuple[str, str]]:
         yield "Hindsight", f"{url} {'does not answer' if report['valid'] else 'is not Hindsight'}: {error}"
     else:
         yield "Hindsight", f"{url} answers, version {version or 'unknown'}"
-    yield from (("Not seen", text) for text in report["not_seen"])
-    yield from (("Change", text) for text in report["changes"] or ["Nothing."])
+    yield from (("Note", text) for text in report["not_seen"])
+    yield from (("Change", text) for text in report["changes"] or ["No changes are needed."])

@@ -129,7 +129,8 @@ def _fix_for_unknown_key(key: str, location: tuple[int | str, ...]) -> str:
     """It guesses only at a slip of the keyboard. A key that is merely alike is another setting."""
     keys = _keys_at(location)
     homes = [f"under {name}" for name in Settings.model_fields if key in _keys_at((name,)) and not _is_list(name)]
-    homes += ["at the top, with no indent"] * (key in Settings.model_fields)
+    if key in Settings.model_fields:
+        homes.append("at the top, with no indent")
     if homes and key not in keys:
         return f"this key belongs {' or '.join(homes)}"
     guesses = [each for each in get_close_matches(key, keys, cutoff=0.8) if abs(len(each) - len(key)) <= 1]

@@ -15,7 +15,7 @@ class Window:
     end: int
     days: frozenset[int] = EVERY_DAY
 
-    def holds(self, wall: datetime) -> bool:
+    def contains(self, wall: datetime) -> bool:
         minute, day = wall.hour * 60 + wall.minute, wall.weekday()
         if self.start < self.end:
             return day in self.days and self.start <= minute < self.end

@@ -16,7 +16,7 @@ from hsgate.drain.machine import Ended, Event, Idle, Running
 from hsgate.errors import StoreUnavailable
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.client import Hindsight, KeyRefused
-from hsgate.hindsight.http import Refused, Unavailable
+from hsgate.hindsight.http import Unavailable, UpstreamError
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.reports import Status
 from hsgate.queue.database import Database
@@ -53,7 +53,7 @@ class Consolidations:
     async def note_change(self, caller: Caller, name: str) -> None:
         """To the bank's facts, by a request that did not go through the queue."""
         if self.settings().drain.consolidate:
-            with suppress(Refused, Unavailable, StoreUnavailable):  # The bank's next delivery will call for one.
+            with suppress(UpstreamError, Unavailable, StoreUnavailable):  # The bank's next delivery will call for one.
                 bank = await self.aliases.id_of(caller, name)
                 await self.database.write(call_for, bank, caller, 0, self.clock.seconds())
 

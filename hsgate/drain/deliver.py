@@ -133,10 +133,10 @@ class Delivery:
     async def _unless_key_refused(self, work: Work, step: Coroutine[Any, Any, Event]) -> Event:
         try:
             return await step
-        except KeyRefused as refusal:
-            reason = f"{failures.KEY_REFUSED} (HTTP {refusal.reply.status}). Retry with a new one."
+        except KeyRefused as error:
+            reason = f"{failures.KEY_REFUSED} (HTTP {error.reply.status}). Retry with a new one."
             count = await self.database.write(
-                operations.refuse_key, work.bank, work.document, refusal.caller.id, reason, self.clock.wall()
+                operations.refuse_key, work.bank, work.document, error.caller.id, reason, self.clock.wall()
             )
             logs.warn("set_aside", bank=work.bank, document=work.document, writes=count, cause="key_refused")
             return Idle()
@@ -336,7 +336,7 @@ class Delivery:
             else None
             for run in operation.runs
         ]
-        in_turn = self.monitor.release.documents_in_turn
+        in_turn = self.monitor.capabilities.documents_in_turn
         return judge(
             operation, report, documents, now=self.clock.seconds(), drain=self.settings().drain, in_turn=in_turn
         )

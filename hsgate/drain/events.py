@@ -29,7 +29,8 @@ class DrainTelemetry:
         """Logs a line when the drain starts or stops waiting, or waits for another reason."""
         if isinstance(event, Wait) and event.reason not in (WaitReason.SPACING, self.waiting):
             self.waiting = event.reason
-            logs.info("waiting", reason=event.reason, until=event.until and iso(round(self.clock.to_wall(event.until))))
+            until = iso(round(self.clock.to_wall(event.until))) if event.until else None
+            logs.info("waiting", reason=event.reason, until=until)
         elif self.waiting and job and job.trigger is not Trigger.RESUMED:
             self.waiting = None
             logs.info("draining", why=job.trigger)

@@ -100,7 +100,7 @@ def first_writes(db: Connection, bank: str, document: str, max_append_tokens: in
     narrowed = db.execute(f"SELECT max_run FROM documents WHERE {_DOCUMENT}", (bank, document)).fetchone()
     found = db.execute(
         f"SELECT * FROM writes WHERE {_DOCUMENT} AND {rows.LIVE} ORDER BY seq LIMIT ?",
-        (bank, document, (narrowed and narrowed[0]) or -1),
+        (bank, document, narrowed[0] if narrowed and narrowed[0] else -1),
     )
     writes: list[Write] = []
     budget = 0

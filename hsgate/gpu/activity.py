@@ -24,7 +24,7 @@ class Traffic:
     def ended(self, now: float) -> "Traffic":
         return replace(self, running=self.running - 1, last=now)
 
-    def holds_until(self, now: float, quiet: float) -> float:
+    def delays_until(self, now: float, quiet: float) -> float:
         """Constant traffic delays the drain only in every other period, so that it cannot starve the queue."""
         until = (now if self.running else self.last) + quiet
         if until <= now:

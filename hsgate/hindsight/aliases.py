@@ -7,7 +7,7 @@ the write is queued under the name that the client used, and is moved once that 
 from dataclasses import dataclass, field
 
 from hsgate.hindsight.banks import Bank, Banks
-from hsgate.hindsight.http import Refused, ReplyKind, Unavailable
+from hsgate.hindsight.http import ReplyKind, Unavailable, UpstreamError
 from hsgate.queue import rows
 from hsgate.queue.database import Database
 from hsgate.queue.model import Caller
@@ -47,7 +47,7 @@ class Aliases:
         """Make the bank if need be, and move the caller's writes to its own id. `name` must be locked."""
         try:
             bank = await self.banks.ensure_bank_now(caller, name)
-        except Refused:  # The drain will be refused too, and set them aside.
+        except UpstreamError:  # The drain will be refused too, and set them aside.
             return Bank(name)
         if bank.id != name and name in self.database.banks_with_writes.get(caller.id, ()):
             await self.database.write(rows.rename_bank, name, bank.id, caller.id)

@@ -5,11 +5,11 @@ from math import inf
 from urllib.parse import urlencode
 
 from hsgate.clock import Clock
-from hsgate.errors import Refusal
+from hsgate.errors import GateError
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.bank_settings import UNREADABLE, BankSettings
 from hsgate.hindsight.client import Hindsight, KeyRefused, path_of
-from hsgate.hindsight.http import Refused, Reply, ReplyKind, Unavailable
+from hsgate.hindsight.http import Reply, ReplyKind, Unavailable, UpstreamError
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.reports import Status
 from hsgate.locks import Locks
@@ -65,7 +65,7 @@ class Banks:
                 except Unavailable as failure:
                     self._note_unanswered(failure)
             if not self._keys.accepts(caller):
-                raise Refusal(503, "Hindsight does not answer, and has not accepted this key before.", 30)
+                raise GateError(503, "Hindsight does not answer, and has not accepted this key before.", 30)
             return self._known.get(key) or Bank(name)
 
     async def ensure_bank_now(self, caller: Caller, name: str) -> Bank:
@@ -121,7 +121,7 @@ class Banks:
     async def _ask(self, caller: Caller, name: str, timeout: float | None, *, create: bool = True) -> Bank:
         config = await self._call(caller, "GET", path_of(name, "config"), timeout)
         if not create and config.absent and "not found" in str(config.json()["detail"]):
-            raise Refused(config)
+            raise UpstreamError(config)
         named = config
         if not config.ok or (caller.id, name) not in self._known:
             named = await self._call(caller, "PUT", path_of(name), timeout, b"{}")  # It leaves a bank that exists.
@@ -147,7 +147,7 @@ class Banks:
         """An `optional` route is one that older releases lack."""
         reply = await self._hindsight.call_as(caller, method, path, body, timeout)
         if reply.kind in (ReplyKind.REJECTED, ReplyKind.BAD_KEY):
-            raise Refused(reply)
+            raise UpstreamError(reply)
         if not (reply.allowed or reply.refuses_key or (optional and reply.kind is ReplyKind.FOREIGN)):
             raise Unavailable(f"HTTP {reply.status}", reply=reply, retry_after=reply.retry_after(self._clock.wall()))
         if reply.kind is ReplyKind.FORBIDDEN:

@@ -26,7 +26,7 @@ class Observation:
 
 
 @dataclass(frozen=True, slots=True)
-class Release:
+class Capabilities:
     """Where Hindsight's releases differ. One that has not said what it is, is taken to be the newest."""
 
     supported: bool = True
@@ -39,11 +39,11 @@ class Release:
     documents_in_turn: bool = False
 
     @staticmethod
-    def of(version_reply: Json) -> "Release":
+    def of(version_reply: Json) -> "Capabilities":
         number = tuple(map(int, re.findall(r"[0-9]{1,9}", str(version_reply.get("api_version")))[:3]))
         if not number:
-            return Release()
-        return Release(
+            return Capabilities()
+        return Capabilities(
             supported=number >= (0, 8, 6),
             shared_ids=number >= (0, 9, 1),
             content_blocks=number >= (0, 10, 0),

@@ -9,7 +9,7 @@ from twisted.web.iweb import IBodyProducer
 
 from hsgate.clock import Clock
 from hsgate.hindsight.bank_settings import BankSettings
-from hsgate.hindsight.http import VIA, Forward, HttpClient, Refused, Reply, ReplyKind, Unavailable
+from hsgate.hindsight.http import VIA, Forward, HttpClient, Reply, ReplyKind, Unavailable, UpstreamError
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.multipart import MultipartBody
 from hsgate.hindsight.reports import Report, Status, is_deadlock, read_status
@@ -22,7 +22,7 @@ _REPEATS_AFTER_DEADLOCK = 3
 _JSON = ("content-type", "application/json")
 
 
-class KeyRefused(Refused):
+class KeyRefused(UpstreamError):
     def __init__(self, caller: Caller, reply: Reply) -> None:
         super().__init__(reply)
         self.caller = caller
@@ -42,8 +42,8 @@ async def despite_deadlock(change: Forward) -> Json | None:
     for _ in range(_REPEATS_AFTER_DEADLOCK):
         try:
             return await change()
-        except Refused as refusal:
-            if not is_deadlock(refusal.reply.body.decode(errors="replace")):
+        except UpstreamError as error:
+            if not is_deadlock(error.reply.body.decode(errors="replace")):
                 raise
     return await change()
 

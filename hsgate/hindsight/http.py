@@ -118,7 +118,7 @@ class Reply:
             return None
 
 
-class Refused(Exception):
+class UpstreamError(Exception):
     """Hindsight's refusal, for the client to get as it is."""
 
     def __init__(self, reply: Reply) -> None:

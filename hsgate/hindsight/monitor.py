@@ -14,7 +14,7 @@ from twisted.internet.task import deferLater
 from hsgate.clock import Clock
 from hsgate.errors import StoreUnavailable
 from hsgate.hindsight.backoff import Backoff
-from hsgate.hindsight.capabilities import Condition, Observation, Release
+from hsgate.hindsight.capabilities import Capabilities, Condition, Observation
 from hsgate.hindsight.http import Reply, Unavailable
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.probe import Probe, is_version
@@ -41,7 +41,7 @@ class Monitor:
     one_caller: bool
     """No identity header tells callers apart."""
     observation: Observation | None = None
-    release: Release = field(default_factory=Release)
+    capabilities: Capabilities = field(default_factory=Capabilities)
     last_version: bytes | None = None
     """Its last good answer to `/version`. Clients turn features off when that route fails."""
     _base_paths: set[str] = field(default_factory=set)
@@ -58,7 +58,7 @@ class Monitor:
         saved_paths = await self.database.read(meta.get, "base_paths", [])
         self._base_paths = {"", unquote(urlsplit(self.probe.url).path), *saved_paths}
         if text := await self.database.read(meta.get, "version"):
-            self.last_version, self.release = text.encode(), Release.of(json.loads(text))
+            self.last_version, self.capabilities = text.encode(), Capabilities.of(json.loads(text))
         # At the first start. A request that came before the answer would be taken for a caller of its own.
         await self.needs_key()
 
@@ -137,7 +137,7 @@ class Monitor:
 
     async def _remember(self, version: bytes) -> None:
         if version != self.last_version:
-            self.last_version, self.release = version, Release.of(json.loads(version))
+            self.last_version, self.capabilities = version, Capabilities.of(json.loads(version))
             with suppress(StoreUnavailable):
                 await self.database.write(meta.put, "version", version.decode())
 

@@ -1,4 +1,4 @@
-"""Retrying and dropping set-aside writes. Each takes the numbers of a batch of writes."""
+"""Retrying and dropping set-aside writes. Each takes the numbers of a group of writes."""
 
 import json
 from collections.abc import Sequence
@@ -53,9 +53,9 @@ def callers(db: Connection, chosen: Selection) -> list[Json]:
     return [dict(row) | {"banks": json.loads(row["banks"])} for row in found]
 
 
-def retry(db: Connection, batch: Sequence[int], key: str | None, now: float) -> Done:
+def retry(db: Connection, group: Sequence[int], key: str | None, now: float) -> Done:
     """Put writes back in line, except those that would overwrite newer content."""
-    chosen = {row["seq"]: row for row in rows.numbered(db, batch, rows.SET_ASIDE)}
+    chosen = {row["seq"]: row for row in rows.numbered(db, group, rows.SET_ASIDE)}
     for operation in {row["operation"] for row in chosen.values()} - {None}:  # It is polled as a whole.
         chosen |= {
             row["seq"]: row for row in rows.select(db, Scope(), f"operation = ? AND {rows.SET_ASIDE}", operation)
@@ -75,9 +75,9 @@ def retry(db: Connection, batch: Sequence[int], key: str | None, now: float) -> 
     return Done(len(writes), len(chosen) - len(writes))
 
 
-def drop(db: Connection, batch: Sequence[int], now: float) -> Done:
+def drop(db: Connection, group: Sequence[int], now: float) -> Done:
     """A write that Hindsight may be working on is left: dropping it would not stop it."""
-    chosen = rows.numbered(db, batch)
+    chosen = rows.numbered(db, group)
     writes = [row for row in chosen if lifecycle.allows(WriteState(row["state"]), Change.DROP)]
     versions.move(db, writes, Change.DROP, now)
     return Done(sum(row["state"] != WriteState.SUPERSEDED for row in writes), len(chosen) - len(writes))

@@ -89,9 +89,19 @@ def _store(db: Connection, arrival: Arrival) -> int:
                                    accepted_at, queued_at, urgent, traceparent, file)
                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
             (
-                *(bank, write.document, caller.id, headers, write.kind.value, write.mode.value),
-                *(json.dumps(write.tags), len(write.body) + write.file_size, arrival.at, arrival.queued_at, urgent),
-                *(arrival.traceparent, write.receipt if upload else None),
+                bank,
+                write.document,
+                caller.id,
+                headers,
+                write.kind.value,
+                write.mode.value,
+                json.dumps(write.tags),
+                len(write.body) + write.file_size,
+                arrival.at,
+                arrival.queued_at,
+                urgent,
+                arrival.traceparent,
+                write.receipt if upload else None,
             ),
         ).lastrowid
         assert seq is not None

@@ -16,7 +16,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
-from hsgate.errors import Refusal
+from hsgate.errors import GateError
 from hsgate.queue.model import Json, Kind, Mode, NewWrite, tags_of
 from hsgate.queue.schema import AttachmentBlock, Many, RetainRequest, date_of
 from hsgate.queue.text import clean, text_of
@@ -82,10 +82,10 @@ def parse_retain(body: bytes, content_type: str, rules: Rules, now: float, new_i
         if isinstance(item.get("tags"), str):
             item["tags"] = _cleaned(parsed.tags, 1, rules)
         if parsed.update_mode == "append" and not item.get("document_id"):
-            raise Refusal(400, "update_mode='append' requires a document_id")
+            raise GateError(400, "update_mode='append' requires a document_id")
         by_strategy.setdefault(parsed.strategy, []).append(item)
     if request.asynchronous and request.operation_id and len(by_strategy) != 1:
-        raise Refusal(400, "operation_id requires all retain items to resolve to a single strategy")
+        raise GateError(400, "operation_id requires all retain items to resolve to a single strategy")
 
     writes: list[NewWrite] = []
     receipt, room = request.operation_id or new_id(), 2 * rules.max_bytes
@@ -93,12 +93,12 @@ def parse_retain(body: bytes, content_type: str, rules: Rules, now: float, new_i
         named = any(item.get("document_id") for item in items)
         for document, kind, own in _by_document(items, rules, new_id):
             if kind is Kind.MULTI_ITEM and named and (request.asynchronous or rules.shared_ids is False):
-                raise Refusal(400, f"Batch contains duplicate document_ids: {[document]}. Give each item its own.")
+                raise GateError(400, f"Batch contains duplicate document_ids: {[document]}. Give each item its own.")
             mode = next((Mode(item["update_mode"]) for item in own if item.get("update_mode")), Mode.REPLACE)
             part = envelope | {"items": own}
             writes.append(NewWrite(receipt, document, kind, mode, tags_of(part), to_json(part)))
             if (room := room - len(writes[-1].body)) < 0:
-                raise Refusal(413, "The fields beside `items` are too large to be kept with each document. Split it.")
+                raise GateError(413, "The fields beside `items` are too large to be kept with each document. Split it.")
         if request.asynchronous and len(by_strategy) > 1:
             receipt = new_id()
 
@@ -121,7 +121,7 @@ def _decode(body: bytes, content_type: str, rules: Rules) -> Json:
     if not body:
         raise _invalid("missing", "Field required")
     if _has_too_many_values(body):
-        raise Refusal(413, f"A retain may hold {_MOST_JSON_TOKENS} JSON strings, commas and brackets. Split it.")
+        raise GateError(413, f"A retain may hold {_MOST_JSON_TOKENS} JSON strings, commas and brackets. Split it.")
     try:
         raw = json.loads(body) if _JSON_TYPE.match(content_type) else None
     except json.JSONDecodeError as error:
@@ -129,11 +129,11 @@ def _decode(body: bytes, content_type: str, rules: Rules) -> Json:
     except RecursionError:
         raise _too_deep(rules) from None
     except ValueError:
-        raise Refusal(400, "There was an error parsing the body") from None
+        raise GateError(400, "There was an error parsing the body") from None
     if not isinstance(raw, dict):
         raise _invalid("model_attributes_type", "Input should be a JSON object, sent as application/json")
     if isinstance(raw.get("items"), list) and len(raw["items"]) > rules.max_items:
-        raise Refusal(413, f"A retain may hold {rules.max_items} items (limits.retain_items). Split it.")
+        raise GateError(413, f"A retain may hold {rules.max_items} items (limits.retain_items). Split it.")
     return raw
 
 
@@ -149,7 +149,7 @@ def _validate(raw: Json, rules: Rules) -> RetainRequest:
         request = RetainRequest.model_validate(raw, from_attributes=True)  # As FastAPI does.
     except ValidationError as error:
         problems = error.errors(include_url=False, include_context=False, include_input=False)
-        raise Refusal(422, [{**problem, "loc": ["body", *problem["loc"]]} for problem in problems]) from None
+        raise GateError(422, [{**problem, "loc": ["body", *problem["loc"]]} for problem in problems]) from None
     for index, item in enumerate(request.items):
         if len(item.document_id or "") > LONGEST_ID:
             raise _invalid("string_too_long", f"An id may have {LONGEST_ID} characters", "items", index, "document_id")
@@ -158,7 +158,7 @@ def _validate(raw: Json, rules: Rules) -> RetainRequest:
         if not rules.content_blocks:
             raise _invalid("string_type", "Input should be a valid string", "items", index, "content")
         if any(isinstance(block, AttachmentBlock) and not block.source.decodes for block in item.content):
-            raise Refusal(400, f"items[{index}].content: an attachment's data is empty or not valid base64")
+            raise GateError(400, f"items[{index}].content: an attachment's data is empty or not valid base64")
     return request
 
 
@@ -179,12 +179,12 @@ def _cleaned(value: Any, depth: int, rules: Rules) -> Any:
     }
 
 
-def _too_deep(rules: Rules) -> Refusal:
+def _too_deep(rules: Rules) -> GateError:
     return _invalid("too_deep", f"JSON may nest {rules.max_depth} levels deep (limits.json_depth)")
 
 
-def _invalid(kind: str, message: str, *location: str | int) -> Refusal:
-    return Refusal(422, [{"type": kind, "loc": ["body", *location], "msg": message}])
+def _invalid(kind: str, message: str, *location: str | int) -> GateError:
+    return GateError(422, [{"type": kind, "loc": ["body", *location], "msg": message}])
 
 
 @dataclass(frozen=True, slots=True)

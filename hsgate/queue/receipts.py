@@ -41,7 +41,12 @@ def find(db: Connection, receipt: str, bank: str, caller: str) -> Receipt | None
         return None
     status = min((row["status"] for row in found), key=_WORST_FIRST.index)
     return Receipt(
-        *(receipt, bank, caller, status, found[0]["items_count"], found[0]["created_at"]),
+        receipt,
+        bank,
+        caller,
+        status,
+        found[0]["items_count"],
+        found[0]["created_at"],
         ended_at=None if status == "pending" else max(row["ended_at"] or row["created_at"] for row in found),
         extraction_errors=sum(row["extraction_errors"] for row in found),
         document=next((row["document"] for row in found if row["document"]), None),

@@ -165,7 +165,7 @@ def recount(db: Connection, writes: Iterable[Row | dict[str, str]], *, keep_posi
         db.execute(f"INSERT INTO documents ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", [*row.values()])
 
 
-def holds(db: Connection, scope: Scope, caller: str) -> bool:
+def has_writes(db: Connection, scope: Scope, caller: str) -> bool:
     inside, names = within(scope)
     return scope.document is None or bool(
         db.execute(f"SELECT 1 FROM writes WHERE {inside} AND caller = ?", (*names, caller)).fetchone()

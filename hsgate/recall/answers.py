@@ -14,12 +14,12 @@ from twisted.internet.defer import CancelledError
 from hsgate.bank import tags
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.errors import Refusal, StoreUnavailable
+from hsgate.errors import GateError, StoreUnavailable
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import BankSettings
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
-from hsgate.hindsight.http import Forward, Refused, Unavailable
+from hsgate.hindsight.http import Forward, Unavailable, UpstreamError
 from hsgate.queue.database import Database
 from hsgate.queue.model import Caller, Json
 from hsgate.recall import passages, queued, ranking
@@ -106,7 +106,7 @@ class Recall:
         if bank and not bank.settings.screens_secrets:
             found = await self.search.read(bank.id, caller.id, lambda db, index: index.get(db, document, passage_id))
         if found is None:
-            raise Refusal(404, f"{passage_id} is no longer queued. It was {_about(document)}")
+            raise GateError(404, f"{passage_id} is no longer queued. It was {_about(document)}")
         return found.as_result("type", "world") | {"entities": [], "date": found.date or "", "state": "valid"}
 
     async def _bank(self, caller: Caller, name: str) -> _Bank | None:
@@ -156,9 +156,9 @@ class Recall:
         return own, await self.stale_facts.remove(caller, bank.id, own, edits, allows, labels) if edits else own
 
 
-def refusal_to_change(passage_id: str) -> Refusal:
+def cannot_change_passage(passage_id: str) -> GateError:
     """For a request that would change a fact, or read its history, and names a passage."""
-    return Refusal(409, f"{passage_id} is not a fact. It is {_about(passages.document_of(passage_id) or '')}")
+    return GateError(409, f"{passage_id} is not a fact. It is {_about(passages.document_of(passage_id) or '')}")
 
 
 def _about(document: str) -> str:
@@ -174,7 +174,7 @@ async def _or_none(looking: Awaitable[T | None]) -> T | None:
         return await looking
     except CancelledError:
         raise
-    except (Refused, Unavailable, StoreUnavailable):
+    except (UpstreamError, Unavailable, StoreUnavailable):
         return None
     except Exception as error:
         logs.crash("search_error", error)

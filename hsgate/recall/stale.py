@@ -7,7 +7,7 @@ from cachetools import LRUCache
 
 from hsgate.bank.tags import TagFilter, is_label
 from hsgate.hindsight.client import Hindsight
-from hsgate.hindsight.http import Refused, Unavailable
+from hsgate.hindsight.http import Unavailable, UpstreamError
 from hsgate.locks import Offload
 from hsgate.queue.database import Database
 from hsgate.queue.model import Caller, Json
@@ -74,7 +74,7 @@ class StaleFacts:
         key = edit.replacement[0], edit.replacement[-1]
         try:
             comparison = self._compared[key] = self._compared.get(key) or await self._compare(caller, bank, name, edit)
-        except (Refused, Unavailable):  # Without the stored text, nothing shows that a fact will go.
+        except (UpstreamError, Unavailable):  # Without the stored text, nothing shows that a fact will go.
             return []
         if (removal := comparison.removal) is None:
             return []

@@ -63,9 +63,10 @@ def candidates(
             "SELECT ?, bank, '', 0 FROM pending_consolidations WHERE operation IS NOT NULL", (Kind.CONSOLIDATION,)
         ).fetchone()
     )
-    return Candidates(
-        resumed and Work(Kind(resumed[0]), resumed[1], resumed[2], submitted=True, stuck=bool(resumed[3])), found
-    )
+    if resumed is None:
+        return Candidates(None, found)
+    kind, bank, document, postponed = resumed
+    return Candidates(Work(Kind(kind), bank, document, submitted=True, stuck=bool(postponed)), found)
 
 
 def batchable(db: Connection, first: Work, demands: Sequence[Demand], now: float, limit: int) -> list[Work]:
@@ -106,7 +107,7 @@ def _callers(demand: Demand) -> str | None:
     return None if demand.callers is None else " ".join(demand.callers)
 
 
-def holds_up(db: Connection, demand: Demand) -> bool:
+def is_blocked(db: Connection, demand: Demand) -> bool:
     return bool(count_demanded(db, demand, limit=1))
 
 

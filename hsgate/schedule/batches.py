@@ -34,8 +34,8 @@ def fill(first: Go, others: Iterable[Work], situation: Situation) -> Go:
 
 def is_short_enough(size: int, situation: Situation) -> bool:
     """Never while nothing is known of the model's speed."""
-    forecast, most = policy.forecast_for(Kind.RETAIN, situation), situation.drain.batch_seconds
-    return bool(forecast.weight and most) and max(forecast.at_most(size), forecast.at_the_usual_rate(size)) <= most
+    model, most = policy.duration_model_for(Kind.RETAIN, situation), situation.drain.batch_seconds
+    return bool(model.weight and most) and max(model.at_most(size), model.at_the_usual_rate(size)) <= most
 
 
 def next_limit(limit: int, documents: int, *, completed: bool, overloaded: bool, unexplained: int) -> int:

@@ -8,7 +8,7 @@ _DECAY = 0.95  # The weight left to the past at each new operation, so that a ch
 
 
 @dataclass(frozen=True, slots=True)
-class Forecast:
+class DurationModel:
     """A running least-squares line of seconds against chunks, and how far it has lately fallen short."""
 
     weight: float = 0
@@ -18,13 +18,13 @@ class Forecast:
     covariance: float = 0
     shortfall: float = 0
 
-    def learn(self, size: int, seconds: float) -> "Forecast":
+    def learn(self, size: int, seconds: float) -> "DurationModel":
         weight = self.weight * _DECAY + 1
         share = 1 / weight
         dx, dy = _chunks(size) - self.chunks, seconds - self.seconds
         expected = self.expected(size)
         missed_by = min(seconds / expected - 1, 1) if expected else 0
-        return Forecast(
+        return DurationModel(
             weight,
             self.chunks + share * dx,
             self.seconds + share * dy,

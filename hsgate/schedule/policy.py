@@ -8,7 +8,7 @@ from math import inf, isfinite
 from hsgate.config.settings import DrainSettings
 from hsgate.gpu.activity import FREE_GPU, BusySignals, Gpu, Traffic
 from hsgate.queue.model import Kind, Scope
-from hsgate.schedule.durations import Forecast
+from hsgate.schedule.durations import DurationModel
 from hsgate.schedule.windows import Schedule, Span
 from hsgate.times import DAY
 
@@ -112,7 +112,7 @@ class Situation:
     last_started: float = -inf
     traffic: Traffic = field(default_factory=Traffic)
     gpu: Gpu = FREE_GPU
-    forecasts: Mapping[str, Forecast] = field(default_factory=dict)
+    duration_models: Mapping[str, DurationModel] = field(default_factory=dict)
     """By the label of a kind of work."""
     pending_consolidations: Sequence[Work] = ()
     turns: Mapping[str, int] = field(default_factory=dict)
@@ -208,7 +208,7 @@ def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
 
     if now < (until := gpu.not_busy_since + drain.quiet_seconds):
         return Wait(WaitReason.BUSY, until if isfinite(until) else None)
-    if now < (until := situation.traffic.holds_until(now, drain.quiet_seconds)):
+    if now < (until := situation.traffic.delays_until(now, drain.quiet_seconds)):
         return Wait(WaitReason.RECALL, until)
     return trigger
 
@@ -241,15 +241,15 @@ def _goes_first(work: Work, window: Span, situation: Situation) -> bool:
     return needed > _USABLE_SHARE * situation.schedule.longest(now) or now - work.first_at > _LONGEST_WAIT_FOR_A_FIT
 
 
-def forecast_for(kind: Kind, situation: Situation) -> Forecast:
+def duration_model_for(kind: Kind, situation: Situation) -> DurationModel:
     """Until other work has been timed, it is taken to be as slow as a retain."""
-    forecast = situation.forecasts.get(kind.label, Forecast())
-    return forecast if forecast.weight else situation.forecasts.get(Kind.RETAIN.label, forecast)
+    model = situation.duration_models.get(kind.label, DurationModel())
+    return model if model.weight else situation.duration_models.get(Kind.RETAIN.label, model)
 
 
 def _seconds_for(work: Work, situation: Situation) -> float:
-    forecast = forecast_for(work.kind, situation)
-    return max(forecast.at_most(work.size), forecast.at_the_usual_rate(work.size) if work.others else 0)
+    model = duration_model_for(work.kind, situation)
+    return max(model.at_most(work.size), model.at_the_usual_rate(work.size) if work.others else 0)
 
 
 def _rank(go: Go, situation: Situation) -> tuple[int, bool, int]:

@@ -18,7 +18,7 @@ from hsgate.queue.database import Database
 from hsgate.queue.model import Kind
 from hsgate.schedule import backlog, batches, policy
 from hsgate.schedule.controls import Controls
-from hsgate.schedule.durations import Forecast
+from hsgate.schedule.durations import DurationModel
 from hsgate.schedule.policy import Demand, Go, Job, Situation, Trigger, Wait
 from hsgate.schedule.windows import Schedule
 from hsgate.telemetry import logs
@@ -45,7 +45,7 @@ class Scheduler:
     http: HttpClient
     settings: Callable[[], Settings]
     clock: Clock
-    forecasts: dict[str, Forecast] = field(default_factory=dict)
+    duration_models: dict[str, DurationModel] = field(default_factory=dict)
     batch_limit: int = batches.MOST_DOCUMENTS
     _readings: list[Reading] = field(default_factory=list)
     _windows_read_at: float = -inf
@@ -66,7 +66,7 @@ class Scheduler:
 
     async def load(self) -> None:
         for label in {kind.label for kind in Kind}:
-            self.forecasts[label] = Forecast(**await self.database.read(meta.get, f"{label}_forecast", {}))
+            self.duration_models[label] = DurationModel(**await self.database.read(meta.get, f"{label}_forecast", {}))
 
     def recall_began(self) -> None:
         self._traffic = self._traffic.began(self.clock.seconds(), self.settings().drain.quiet_seconds)
@@ -101,7 +101,7 @@ class Scheduler:
             last_started=pace.last_started,
             traffic=self._traffic,
             gpu=self._gpu if self.settings().busy else FREE_GPU,
-            forecasts=self.forecasts,
+            duration_models=self.duration_models,
             pending_consolidations=consolidations,
             turns=self._turns,
         )
@@ -155,8 +155,8 @@ class Scheduler:
     async def learn(self, job: Job, size: int | None) -> None:
         label, seconds = job.work.kind.label, self.clock.seconds() - job.started
         if job.undisturbed:
-            self.forecasts[label] = self.forecasts[label].learn(size or job.work.size, seconds)
-            await self.database.write(meta.put, f"{label}_forecast", asdict(self.forecasts[label]))
+            self.duration_models[label] = self.duration_models[label].learn(size or job.work.size, seconds)
+            await self.database.write(meta.put, f"{label}_forecast", asdict(self.duration_models[label]))
 
     async def _read_if_due(self, work_waits: bool) -> bool:
         """The windows' signals, and any that is new or failing, so that status shows a fault and its end."""

@@ -77,7 +77,7 @@ def _spans_around(windows: tuple[Window, ...], zone: tzinfo, day: int) -> tuple[
     spans: list[Span] = []
     for start, end in pairwise(ordered):
         wall = datetime.fromtimestamp(start, zone)
-        if any(window.holds(wall) for window in windows):
+        if any(window.contains(wall) for window in windows):
             spans.append(Span(spans.pop().start if spans and spans[-1].end == start else start, end))
     return (Span(-inf, inf),) if spans == [Span(ordered[0], ordered[-1])] else tuple(spans)
 

@@ -5,11 +5,11 @@ from enum import StrEnum, auto
 
 from hsgate.clock import Clock
 from hsgate.queue.model import Json
-from hsgate.status.verdict import REFUSALS_SHOWN_SECONDS
+from hsgate.status.verdict import RECENT_SECONDS
 from hsgate.telemetry import logs
 
 
-class Refusals:
+class RecentErrors:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._by_minute: dict[int, Counter[int]] = {}
@@ -23,7 +23,7 @@ class Refusals:
         return sum(self._by_minute.values(), Counter())
 
     def _forget_old(self) -> None:
-        oldest = (self._clock.seconds() - REFUSALS_SHOWN_SECONDS) // 60
+        oldest = (self._clock.seconds() - RECENT_SECONDS) // 60
         self._by_minute = {minute: counts for minute, counts in self._by_minute.items() if minute > oldest}
 
 

@@ -71,7 +71,9 @@ def next_start(works: Sequence[Work], situation: Situation, signals: BusySignals
 
 def operations_for(documents: Sequence[QueuedDocument], situation: Situation, limit: int) -> list[Work]:
     """The operations that would carry these documents, batched as the drain would batch them."""
-    unhindered = Situation(situation.now, situation.schedule, situation.drain, forecasts=situation.forecasts)
+    unhindered = Situation(
+        situation.now, situation.schedule, situation.drain, duration_models=situation.duration_models
+    )
     most_bytes, operations = situation.drain.max_append_tokens * BYTES_PER_TOKEN, []
     for _, group in groupby(sorted(documents, key=lambda each: each.group), lambda each: each.group):
         waiting = {document.runs[0].document: list(document.runs) for document in group}
@@ -113,10 +115,10 @@ def operations_and_seconds(
 
 def seconds_for(operations: Sequence[Work], situation: Situation) -> float | None:
     """None until an operation has been timed."""
-    forecasts = [policy.forecast_for(each.kind, situation) for each in operations]
-    if not all(forecast.weight for forecast in forecasts):
+    duration_models = [policy.duration_model_for(each.kind, situation) for each in operations]
+    if not all(model.weight for model in duration_models):
         return None
-    expected = (forecast.expected(each.size) for forecast, each in zip(forecasts, operations, strict=True))
+    expected = (model.expected(each.size) for model, each in zip(duration_models, operations, strict=True))
     return sum(expected) + len(operations) * situation.drain.spacing_seconds
 
 

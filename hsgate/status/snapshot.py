@@ -19,7 +19,7 @@ from hsgate.schedule import backlog
 from hsgate.schedule.policy import Situation
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.status import queries, sample
-from hsgate.status.counts import Refusals, Unpaced
+from hsgate.status.counts import RecentErrors, Unpaced
 from hsgate.status.estimate import Sample
 from hsgate.status.report import BANKS_SHOWN, QueueState, Snapshot
 
@@ -31,7 +31,7 @@ class Snapshots:
     scheduler: Scheduler
     stuck: Stuck
     monitor: Monitor
-    recent_errors: Refusals
+    recent_errors: RecentErrors
     unpaced: Unpaced
     search: Search
     settings: Callable[[], Settings]

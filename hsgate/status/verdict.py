@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from hsgate.hindsight.capabilities import Condition, Observation
 from hsgate.prose import count
 
-REFUSALS_SHOWN_SECONDS = 900
+RECENT_SECONDS = 900
 _REFUSALS = {
     401: "Give those clients a key that Hindsight accepts.",
     413: "They were too large. Raise `limits` in the config, or send less at once.",

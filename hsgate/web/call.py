@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from hsgate.bank.retain import Acknowledgement, Body
 from hsgate.config.settings import Settings
-from hsgate.errors import Refusal
+from hsgate.errors import GateError
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import Reply
 from hsgate.hindsight.routes import Target
@@ -114,7 +114,7 @@ class Call(ABC):
     def show_acknowledgement(self, done: Acknowledgement) -> Reply: ...
 
     @abstractmethod
-    def show_refused_retain(self, error: Refusal) -> Reply | None:
+    def show_refused_retain(self, error: GateError) -> Reply | None:
         """None if Hindsight may take the retain all the same, or has words of its own for refusing it."""
 
     @abstractmethod

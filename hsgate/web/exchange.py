@@ -7,8 +7,8 @@ from urllib.parse import parse_qsl
 from pydantic_core import to_json
 from twisted.web.http_headers import Headers
 
-from hsgate.errors import Refusal
-from hsgate.hindsight.http import Refused, Reply, Unavailable
+from hsgate.errors import GateError
+from hsgate.hindsight.http import Reply, Unavailable, UpstreamError
 from hsgate.telemetry import logs
 from hsgate.web.server import GateRequest
 
@@ -61,9 +61,9 @@ def json_reply(value: object, status: int = 200, **headers: str) -> Reply:
 
 
 def reply_to_error(error: Exception) -> Reply:
-    if isinstance(error, Refused):
+    if isinstance(error, UpstreamError):
         return error.reply
-    if isinstance(error, Refusal):
+    if isinstance(error, GateError):
         extra = {} if error.retry_after is None else {"retry_after": str(error.retry_after)}
         return json_reply({"detail": error.detail}, error.status, **extra)
     if isinstance(error, Unavailable):

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from twisted.internet.defer import CancelledError, Deferred
 
 from hsgate.bank.retain import Acknowledgement, Body
-from hsgate.errors import Refusal
+from hsgate.errors import GateError
 from hsgate.hindsight import mcp
-from hsgate.hindsight.http import Refused, Reply, Unavailable
+from hsgate.hindsight.http import Reply, Unavailable, UpstreamError
 from hsgate.hindsight.mcp import ToolCall
 from hsgate.hindsight.routes import TOOLS, Target
 from hsgate.queue.model import Json
@@ -59,7 +59,7 @@ class McpCall(Call):
         result = mcp.result_of(reply)
         value = mcp.value_of(result) if result else None
         if value is None or ("error" in value and not _ABSENT.search(str(value["error"]))):
-            raise Refused(reply)
+            raise UpstreamError(reply)
         self._value = value
         return None if "error" in value or value.get("document_deleted") == 0 else value
 
@@ -76,7 +76,9 @@ class McpCall(Call):
         reply = await self.send(headers, self.tool.as_listing(self.new_id()))
         tools = (mcp.result_of(reply) or {}).get("tools")
         if tools is None and reply.status not in range(400, 500):
-            raise Refusal(502, "Hindsight did not list its tools, so hsgate cannot tell whether this call is allowed.")
+            raise GateError(
+                502, "Hindsight did not list its tools, so hsgate cannot tell whether this call is allowed."
+            )
         self._tools_reply = reply
         return any(tool["name"] == self.tool.name for tool in tools or ())
 
@@ -91,7 +93,7 @@ class McpCall(Call):
     def retain_body(self) -> Body:
         item = _item_of(self.tool)
         if item is None:
-            raise Refusal(422, None)
+            raise GateError(422, None)
         content = json.dumps({"items": [item], "async": self.tool.name == "retain"}).encode()
         return Body(len(content), lambda: content)
 
@@ -121,13 +123,13 @@ class McpCall(Call):
         return replace(reply, body=mcp.as_events(self.tool, reply)) if reply and self.stream.is_open else reply
 
     async def _ask_for_a_head(self) -> None:
-        with suppress(Refusal, Unavailable):  # The call itself will meet the same.
+        with suppress(GateError, Unavailable):  # The call itself will meet the same.
             await self.is_allowed()
 
     async def _with_errors_as_results(self, answer: Answer) -> Reply | None:
         try:
             return await answer(self)
-        except Refusal as error:
+        except GateError as error:
             framing = self._tools_reply or self.reply
             if framing is None:
                 raise
@@ -152,7 +154,7 @@ class McpCall(Call):
             value = {"status": "completed", "message": "Memory stored successfully", "memory_ids": []}
         return self._show_unforwarded(value)
 
-    def show_refused_retain(self, error: Refusal) -> Reply | None:
+    def show_refused_retain(self, error: GateError) -> Reply | None:
         return self._show_unforwarded({"status": "error", "message": error.detail}) if error.status == 503 else None
 
     def show_document(self, document: Json | None) -> Reply | None:
@@ -170,7 +172,7 @@ class McpCall(Call):
     async def show_cancelled(self, cancelling: Awaitable[Json | None]) -> Reply | None:
         try:
             done = await cancelling
-        except Refusal as error:
+        except GateError as error:
             return self.show({"error": f"Operation validation failed: {error.detail}"})
         return self.show(done | {"bank_id": self.bank}) if done else self.reply
 

@@ -17,15 +17,15 @@ from hsgate.bank.order import Order
 from hsgate.bank.polls import Operations
 from hsgate.bank.retain import Retains, Uploads
 from hsgate.drain.deletes import Deletes
-from hsgate.errors import Refusal
+from hsgate.errors import GateError
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.http import Forward, Refused, Reply
+from hsgate.hindsight.http import Forward, Reply, UpstreamError
 from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.routes import Action, Entry, Handling, Touches
 from hsgate.locks import Offload
 from hsgate.recall import passages
-from hsgate.recall.answers import Recall, refusal_to_change
+from hsgate.recall.answers import Recall, cannot_change_passage
 from hsgate.status.counts import Cause
 from hsgate.web.call import Call
 from hsgate.web.exchange import headers_to_ask_with, json_reply, traceparent_of
@@ -68,7 +68,7 @@ class Pipeline:
             call.target = replace(call.target, entry=Entry(Action.OTHER))
             return None
         if names_a_passage and action is not Action.GET_FACT:
-            raise refusal_to_change(call.name)
+            raise cannot_change_passage(call.name)
         if cause := await self._why_rest_cannot_be_used(call):
             await self._deliver_all_that_it_may_touch(call, cause)
             return None
@@ -104,7 +104,7 @@ class Pipeline:
             return Cause.MCP_KEY
         try:
             await self.banks.find(call.caller, call.bank)
-        except Refused:
+        except UpstreamError:
             return Cause.MCP_KEY
         return None
 
@@ -140,7 +140,7 @@ class Pipeline:
     async def _retain(self, call: Call) -> Reply | None:
         try:
             done = await self.retains.accept(call.caller, call.bank, call.retain_body(), traceparent_of(call.request))
-        except Refusal as error:
+        except GateError as error:
             if reply := call.show_refused_retain(error):
                 return reply
             await self.order.deliver(call.caller, call.bank, [call.name] if call.name else [])

@@ -12,7 +12,7 @@ from hsgate.hindsight.http import classify
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.routes import Action, Handling
 from hsgate.schedule.scheduler import Scheduler
-from hsgate.status.counts import Refusals, Unpaced
+from hsgate.status.counts import RecentErrors, Unpaced
 from hsgate.telemetry import logs
 from hsgate.telemetry.metrics import Metrics
 from hsgate.web.call import Call
@@ -27,7 +27,7 @@ class Recorder:
     scheduler: Scheduler
     consolidations: Consolidations
     failed_reads: FailedReads
-    recent_errors: Refusals
+    recent_errors: RecentErrors
     unpaced: Unpaced
     metrics: Metrics
     clock: Clock

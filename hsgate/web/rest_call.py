@@ -14,8 +14,8 @@ from werkzeug.formparser import FormDataParser
 from werkzeug.http import parse_options_header
 
 from hsgate.bank.retain import Acknowledgement, Body
-from hsgate.errors import Refusal
-from hsgate.hindsight.http import Refused, Reply
+from hsgate.errors import GateError
+from hsgate.hindsight.http import Reply, UpstreamError
 from hsgate.hindsight.routes import Action
 from hsgate.queue.model import Json
 from hsgate.queue.parse import File
@@ -33,7 +33,7 @@ class RestCall(Call):
     async def forward(self) -> Json | None:
         reply = await self.fetch_reply()
         if not reply.allowed:
-            raise Refused(reply)
+            raise UpstreamError(reply)
         return reply.json() if reply.ok else None
 
     async def is_allowed(self) -> bool:
@@ -82,7 +82,7 @@ class RestCall(Call):
         }
         return json_reply(reply, x_hindsight_gate=done.outcome)
 
-    def show_refused_retain(self, error: Refusal) -> Reply:
+    def show_refused_retain(self, error: GateError) -> Reply:
         return reply_to_error(error)
 
     def show_document(self, document: Json | None) -> Reply | None:
@@ -120,7 +120,7 @@ def read_form(request: GateRequest, temporary: ExitStack) -> tuple[str, list[tup
     except (RequestEntityTooLarge, ValueError):
         return "", []
     except OSError:
-        raise Refusal(503, "hsgate has no disk space to hold this request's body.", 60) from None
+        raise GateError(503, "hsgate has no disk space to hold this request's body.", 60) from None
     sent = [
         (File(f.filename or "", f.content_type, os.fstat(f.stream.fileno()).st_size), f.stream)
         for f in files.getlist("files")

@@ -26,7 +26,7 @@ _LINGER_SECONDS = 5
 _TIME_TO_SEND = 0.25
 
 
-def refusal(status: int, detail: str) -> bytes:
+def early_error(status: int, detail: str) -> bytes:
     """A whole response, for a request that is refused before it has been read."""
     body = json.dumps({"detail": detail}).encode()
     later = b"Retry-After: 60\r\n" if status == 503 else b""
@@ -106,7 +106,7 @@ class Channel(http.HTTPChannel):
         super().connectionLost(reason)
 
     def _refuse(self, status: int, detail: str) -> None:
-        self.transport.write(refusal(status, detail))
+        self.transport.write(early_error(status, detail))
         self.loseConnection()
 
 
@@ -193,7 +193,7 @@ class GateRequest(server.Request):
         """Answer at once, then read on for a moment: closing on a client in mid-send would hide the answer."""
         self._refused = True
         self.requestHeaders.removeHeader(b"expect")
-        self.transport.write(refusal(status, detail))
+        self.transport.write(early_error(status, detail))
         linger = self.site.clock.callLater(_LINGER_SECONDS, self.transport.abortConnection)
         self.notifyFinish().addBoth(lambda _: linger.cancel() if linger.active() else None)
         self.site.ended(self)

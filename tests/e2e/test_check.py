@@ -43,7 +43,7 @@ def test_it_ends_with_what_to_change(locked_server, tmp_path):
     gate.env["HINDSIGHT_API_KEY"] = "right-key"
     assert "Set HINDSIGHT_API_ENABLE_AUTO_CONSOLIDATION=false" in last_line(gate)
     gate.configure(drain={})
-    assert last_line(gate) == "Change      Nothing."
+    assert last_line(gate) == "Change      No changes are needed."
 
 
 def test_it_names_a_missing_worker_and_a_lost_database(tmp_path):

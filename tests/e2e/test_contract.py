@@ -2,7 +2,7 @@
 
 import pytest
 
-from hsgate.hindsight.capabilities import Release
+from hsgate.hindsight.capabilities import Capabilities
 from testkit.processes import wait_for
 from testkit.rig import NEWEST, OLDEST, Rig
 from tests.contract import *  # noqa: F403
@@ -20,7 +20,7 @@ def server(request):
 
 @pytest.fixture
 def release(server):
-    return Release.of(server.http.get("/version").json())
+    return Capabilities.of(server.http.get("/version").json())
 
 
 def test_the_gate_knows_how_this_release_lists(bank, release):

@@ -13,6 +13,7 @@ from testkit.rig import WITH_KEY, Rig
 from tests.e2e.conftest import both_releases
 from tests.e2e.test_clients import in_a_thread
 from tests.support.harness import ALWAYS
+from tests.support.servers import serving
 
 
 def with_the_official_client(url, mode, bank, use):
@@ -178,3 +179,23 @@ def test_a_person_on_mcp_holds_the_drain(gate, bank, tool):
     Mcp(bank)(tool, query="bees")
     bank.submit("d", "text")
     assert gate.admin("status")["reason"] == "recall"
+
+
+def test_a_replace_after_a_failed_read_is_refused(server, tmp_path):
+    def proxy(request):
+        body = request.body()
+        if b'"get_document"' in body and b'"unreadable"' in body:
+            result = {"content": [{"type": "text", "text": '{"error": "the database is down"}'}], "isError": False}
+            answer = json.dumps({"jsonrpc": "2.0", "id": 7, "result": result}).encode()
+            request.reply(200, answer, ("Content-Type", "application/json"))
+        else:
+            reply = server.http.request(request.command, request.path, content=body, headers=request.headers.items())
+            kept = [(name, reply.headers[name]) for name in ("content-type", "mcp-session-id") if name in reply.headers]
+            request.reply(reply.status_code, reply.content, *kept)
+
+    with serving(proxy) as url, GateProcess(tmp_path, url) as gate:
+        mcp = Mcp(Bank(gate.http))
+        assert mcp("get_document", document_id="unreadable") == {"error": "the database is down"}
+        assert "not found" in mcp("get_document", document_id="absent")["error"]
+        assert "has just failed" in mcp("retain", content="new", document_id="unreadable")["message"]
+        assert mcp("retain", content="new", document_id="absent")["status"] == "accepted"

@@ -18,6 +18,7 @@ from testkit.processes import GateProcess, free_port, resident_mb
 from tests.support.servers import serving
 
 MB = 1 << 20
+GATES_OWN_CHECKS = ("/prefix/version", "/prefix/health", "/prefix/v1/default/banks/hsgate/")
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads memory use from /proc")
 
 
@@ -27,7 +28,7 @@ class Upstream:
         self.seen = queue.Queue()
 
     def __call__(self, request):
-        if request.path.startswith(("/prefix/version", "/prefix/v1/default/banks/hsgate/")):  # The gate's own checks.
+        if request.path.startswith(GATES_OWN_CHECKS):
             request.reply(200, b"{}")
         else:
             self.seen.put(self.answer(request))

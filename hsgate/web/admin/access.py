@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from twisted.internet.address import UNIXAddress
 
-from hsgate.errors import Refusal
+from hsgate.errors import GateError
 from hsgate.web.exchange import header
 from hsgate.web.server import GateRequest
 
@@ -21,16 +21,16 @@ class Access(IntEnum):
 
 def require(request: GateRequest, needed: Access, token: str, trusted: Sequence[IPv4Network | IPv6Network]) -> Access:
     if _from_another_site(request):
-        raise Refusal(403, "Requests from other sites are refused.")
+        raise GateError(403, "Requests from other sites are refused.")
     offered = header(request, b"authorization").removeprefix("Bearer ").strip()
     if hmac.compare_digest(offered.encode(), token.encode()):
         return Access.TOKEN
     if needed is Access.TRUSTED and _from_trusted_network(request, trusted):
         # A site can point a name of its own at this address, and so pass for the same site.
         if header(request, b"origin") and not _is_address(_host_of(header(request, b"origin"))):
-            raise Refusal(403, "A browser that reaches the gate by name needs the token.")
+            raise GateError(403, "A browser that reaches the gate by name needs the token.")
         return Access.TRUSTED
-    raise Refusal(401, "Send the token from admin.token, in the data folder, as `Authorization: Bearer TOKEN`.")
+    raise GateError(401, "Send the token from admin.token, in the data folder, as `Authorization: Bearer TOKEN`.")
 
 
 def _from_another_site(request: GateRequest) -> bool:

@@ -14,7 +14,7 @@ from hsgate.clock import Clock
 from hsgate.config.settings import PositiveSeconds, Section, Settings
 from hsgate.drain.loop import Drain
 from hsgate.drain.stuck import Stuck
-from hsgate.errors import Refusal
+from hsgate.errors import GateError
 from hsgate.hindsight.http import Reply
 from hsgate.hindsight.monitor import Monitor
 from hsgate.queue import dead_letters, rows
@@ -221,7 +221,7 @@ class Admin:
         retry, done = _arguments(request, Retry), Done()
         chosen = Selection(retry.scope, retry.write, retry.caller, up_to=retry.up_to)
         if retry.key and len(await self.database.scan(dead_letters.callers, chosen)) > 1:
-            raise Refusal(
+            raise GateError(
                 409, "These writes were made with several keys. Name one `caller`; /admin/callers lists them."
             )
         for batch in await self.database.scan(dead_letters.select, chosen):
@@ -276,9 +276,9 @@ def _arguments(request: GateRequest, model: type[M]) -> M:
     except ValidationError as error:
         problem = error.errors()[0]
         detail = ": ".join([*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, ")])
-        raise Refusal(422, detail) from None
+        raise GateError(422, detail) from None
     except (ValueError, TypeError):
-        raise Refusal(422, "The body must be a JSON object.") from None
+        raise GateError(422, "The body must be a JSON object.") from None
 
 
 def _done(done: Done, verb: str, why_left: str) -> Reply:

@@ -8,7 +8,7 @@ from twisted.web.http_headers import Headers
 
 from hsgate.clock import Clock
 from hsgate.drain.loop import Drain
-from hsgate.errors import Refusal
+from hsgate.errors import GateError
 from hsgate.hindsight.http import Reply
 from hsgate.queue.database import Database
 from hsgate.status.gauges import gauges
@@ -42,7 +42,7 @@ class Monitoring:
     @endpoint
     async def ready(self, request: GateRequest) -> Reply:
         if not await self.database.can_accept():
-            raise Refusal(503, "hsgate's queue or its disk is full.", 60)
+            raise GateError(503, "hsgate's queue or its disk is full.", 60)
         return json_reply({"status": "ready"})
 
     @app.route("/metrics", methods=["GET"])

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hsgate.bank import overlay
-from hsgate.errors import Refusal
+from hsgate.errors import GateError
 from hsgate.queue import merge, parse
 from hsgate.queue.model import Caller, Write
 from tests.support.bodies import ACCEPTED, REFUSED
@@ -119,7 +119,7 @@ REQUEST = st.fixed_dictionaries(
 
 @given(REQUEST.map(lambda request: json.dumps(request).encode()) | st.binary())
 def test_whatever_is_admitted_can_be_shown_and_sent(body):
-    with suppress(Refusal):
+    with suppress(GateError):
         for new in parse.parse_retain(
             body, "application/json", parse.Rules(64, 100, 1 << 20), 0, lambda: str(uuid.uuid4())
         ).writes:

@@ -10,7 +10,7 @@ from hsgate.config.settings import DrainSettings
 from hsgate.config.window import Window
 from hsgate.gpu.activity import Gpu, Traffic
 from hsgate.queue.model import Kind, Scope
-from hsgate.schedule.durations import Forecast
+from hsgate.schedule.durations import DurationModel
 from hsgate.schedule.policy import Go, Situation, Trigger, Wait, WaitReason, Work, decide
 from hsgate.schedule.windows import Schedule
 
@@ -20,7 +20,7 @@ OPENING = 90_000
 
 
 OPEN, CLOSED, CLOSING = 4000, 30_000, 7100  # The window is from 3,600 to 7,200.
-SLOW = Forecast().learn(3000, 200)
+SLOW = DurationModel().learn(3000, 200)
 IDLE = DrainSettings(idle_seconds=600)
 
 
@@ -37,8 +37,8 @@ IDLE = DrainSettings(idle_seconds=600)
         (CLOSED, {}, {"drain": DrainSettings(max_age_seconds=40_000)}, Wait(WaitReason.OUTSIDE_WINDOW, 40_000)),
         (CLOSED, {}, {"drain": IDLE, "gpu": Gpu(0, 0)}, Trigger.IDLE),
         (CLOSED, {"last_at": CLOSED}, {"drain": IDLE, "gpu": Gpu(0, 0)}, Wait(WaitReason.OUTSIDE_WINDOW, CLOSED + 300)),
-        (CLOSING, {}, {"forecasts": {"retain": SLOW}}, Wait(WaitReason.DOES_NOT_FIT, OPENING)),
-        (CLOSING, {"submitted": True}, {"forecasts": {"retain": SLOW}}, Trigger.WINDOW),
+        (CLOSING, {}, {"duration_models": {"retain": SLOW}}, Wait(WaitReason.DOES_NOT_FIT, OPENING)),
+        (CLOSING, {"submitted": True}, {"duration_models": {"retain": SLOW}}, Trigger.WINDOW),
         (OPEN, {}, {"gpu": Gpu()}, Wait(WaitReason.BUSY)),
         (OPEN, {}, {"traffic": Traffic(0, OPEN, OPEN)}, Wait(WaitReason.RECALL, OPEN + 30)),
         (OPEN, {}, {"outage_until": 5000}, Wait(WaitReason.OUTAGE, 5000)),
