@@ -217,7 +217,6 @@ class Gate(MultiService):
             hindsight=hindsight,
             monitor=monitor,
             documents=documents,
-            order=order,
         )
         operations = Operations(
             database=database,

@@ -7,6 +7,7 @@ from sqlite3 import Connection
 
 from hsgate.bank.overlay import document_after, row_after
 from hsgate.drain import operations
+from hsgate.hindsight.bank_settings import Protection, Protections
 from hsgate.queue import rows
 from hsgate.queue.model import Json, Run, Scope, Write
 
@@ -22,8 +23,9 @@ class Listed:
     deleted: bool = True
     appends: bool = True
     """Its writes only add to the stored text."""
-    uploaded: bool = False
-    """Its text comes from a file, and is not known until Hindsight has converted that."""
+    text_is_known: bool = True
+    """Not if it comes from a file that Hindsight has yet to convert, or is to be screened for secrets."""
+    text_is_kept: bool = True
     tags: Sequence[str] = ()
     first_at: float = 0
     last_at: float = 0
@@ -34,6 +36,15 @@ class Listed:
 def has_upload(db: Connection, bank: str, name: str, caller: str) -> bool:
     query = f"SELECT 1 FROM writes WHERE {_OWN} AND file IS NOT NULL AND NOT {rows.DELETED}"
     return db.execute(query, (bank, name, caller)).fetchone() is not None
+
+
+def protection(db: Connection, bank: str, name: str, caller: str, protections: Protections) -> Protection:
+    """The strictest that applies to any of the document's writes. All the items of a write have one strategy."""
+    if not protections.by_strategy:
+        return protections.of_bank
+    query = f"""SELECT DISTINCT json_extract(CAST(body AS TEXT), '$.items[0].strategy')
+                FROM writes JOIN bodies USING (seq) WHERE {_OWN} AND NOT {rows.DELETED}"""
+    return protections.strictest(strategy for (strategy,) in db.execute(query, (bank, name, caller)))
 
 
 def progress(db: Connection, bank: str, name: str, caller: str) -> object:
@@ -47,7 +58,7 @@ def document(db: Connection, bank: str, name: str, caller: str, stored: Json | N
     return progress(db, bank, name, caller), document_after(stored, *_writes(db, bank, name, caller))
 
 
-def listing(db: Connection, bank: str, caller: str, search: str) -> dict[str, Listed]:
+def listing(db: Connection, bank: str, caller: str, search: str, protections: Protections) -> dict[str, Listed]:
     """The caller's queued documents, the one written last first."""
     found: dict[str, Listed] = {}
     for seq, name, revoked, mode, tags, at, file in db.execute(
@@ -58,11 +69,15 @@ def listing(db: Connection, bank: str, caller: str, search: str) -> dict[str, Li
         entry = found[name] = found.pop(name) if name in found else Listed(name, seq, recreated=bool(revoked))
         entry.appends &= mode == "append" and not revoked
         if not revoked:
-            entry.uploaded |= file is not None
+            entry.text_is_known &= file is None
             entry.deleted, entry.tags, entry.first_at, entry.last_at = False, json.loads(tags), entry.first_at or at, at
-    for entry in found.values() if search else ():
-        shown = document_after(None, *_writes(db, bank, entry.document, caller))
-        entry.has_text = shown is not None and search.lower() in shown["original_text"].lower()
+    for entry in found.values():
+        applied = protection(db, bank, entry.document, caller, protections)
+        entry.text_is_known &= not applied.screens_secrets
+        entry.text_is_kept = applied.stores_text
+        if search and entry.text_is_known and entry.text_is_kept:
+            shown = document_after(None, *_writes(db, bank, entry.document, caller))
+            entry.has_text = shown is not None and search.lower() in shown["original_text"].lower()
     return dict(reversed(found.items()))
 
 

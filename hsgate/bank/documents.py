@@ -21,11 +21,17 @@ class Documents:
     order: Order
 
     async def get(self, caller: Caller, bank: str, document: str, forward: Forward) -> Json | None:
-        screened = (await self.banks.find(caller, bank)).settings.screens_secrets
-        if screened or await self.database.read(caller_view.has_upload, bank, document, caller.id):
+        protections = (await self.banks.find(caller, bank)).settings.protections
+        applied = await self.database.read(caller_view.protection, bank, document, caller.id, protections)
+        if applied.screens_secrets or await self.database.read(caller_view.has_upload, bank, document, caller.id):
             await self.order.deliver(caller, bank, [document])  # Only Hindsight knows what it would show.
             return await forward()
-        return await self.overlay(caller, bank, document, forward)
+        shown = await self.overlay(caller, bank, document, forward)
+        if protections.by_strategy:
+            later = await self.database.read(caller_view.protection, bank, document, caller.id, protections)
+            if applied.shows_text and not later.shows_text:  # A write under another strategy has come meanwhile.
+                return await self.get(caller, bank, document, forward)
+        return shown | {"original_text": None} if shown and not applied.stores_text else shown
 
     async def overlay(self, caller: Caller, bank: str, document: str, read: Forward) -> Json | None:
         """It takes no lock, but reads again if the drain has moved the document on meanwhile."""

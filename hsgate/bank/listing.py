@@ -13,7 +13,6 @@ from twisted.internet.defer import Deferred, DeferredSemaphore, FirstError, gath
 from hsgate.bank import caller_view
 from hsgate.bank.caller_view import Listed
 from hsgate.bank.documents import Documents
-from hsgate.bank.order import Order
 from hsgate.bank.overlay import Filter
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
@@ -44,6 +43,13 @@ class _Rows:
     """The rows that it has for queued documents."""
 
 
+@dataclass(frozen=True, slots=True)
+class Page:
+    answer: Json
+    has_unsearched_text: bool
+    """Only Hindsight knows what some queued text will be, so those documents were matched by their ids alone."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Listing:
     database: Database
@@ -52,16 +58,12 @@ class Listing:
     hindsight: Hindsight
     monitor: Monitor
     documents: Documents
-    order: Order
 
-    async def page(self, caller: Caller, bank: str, query: Query, forward: Forward) -> Json | None:
+    async def page(self, caller: Caller, bank: str, query: Query, forward: Forward) -> Page | None:
+        """It delivers nothing, since a listing must not start the model."""
         search = dict(query).get("q", "") if self.monitor.capabilities.searches_text else ""
-        screened = (await self.banks.find(caller, bank)).settings.screens_secrets
-        queued = await self.database.scan(caller_view.listing, bank, caller.id, "" if screened else search)
-        unknown = {name for name, entry in queued.items() if screened or entry.uploaded}
-        if search and unknown:  # Only Hindsight knows what their text will be.
-            await self.order.deliver(caller, bank, None if screened else list(unknown))
-            queued = await self.database.scan(caller_view.listing, bank, caller.id, "" if screened else search)
+        protections = (await self.banks.find(caller, bank)).settings.protections
+        queued = await self.database.scan(caller_view.listing, bank, caller.id, search, protections)
         answer = await forward()  # Hindsight checks the query too.
         if answer is None and any(not entry.deleted for entry in queued.values()):
             # The writes were accepted while Hindsight was away, and their bank is yet to be made.
@@ -74,11 +76,17 @@ class Listing:
 
         merge = _Merge(self, caller, bank, _filter(query, self.monitor.capabilities), queued)
         page = await merge.page([pair for pair in query if pair[0] not in ("limit", "offset")], answer)
-        items = [
-            row | {"content_hash": None} if row["id"] in unknown and row["id"] in queued else row
-            for row in page["items"]
-        ]
-        return page | {"items": items}
+        items = [_without_hidden_text(row, queued.get(row["id"])) for row in page["items"]]
+        unsearched = any(not (entry.text_is_known or entry.deleted) for entry in queued.values())
+        return Page(page | {"items": items}, has_unsearched_text=bool(search) and unsearched)
+
+
+def _without_hidden_text(row: Json, entry: Listed | None) -> Json:
+    if entry and not entry.text_is_known:
+        row = row | {"content_hash": None}
+    if entry and not entry.text_is_kept:
+        row = row | {"text_length": 0}
+    return row
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 An overlay covers a caller's own writes. Another key's cannot be shown or changed, yet may be to the
 same bank, so they are delivered first. So are all writes that a request with no overlay touches.
+A listing is the exception: it must not start the model, so it leaves them out.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import UpstreamError
 from hsgate.queue import rows
 from hsgate.queue.database import Database
-from hsgate.queue.model import Caller, Scope
+from hsgate.queue.model import Caller, Json, Scope
 from hsgate.schedule import backlog
 from hsgate.schedule.policy import Demand, Go, Wait, WaitReason
 
@@ -97,6 +98,11 @@ class Order:
             return None
         return bank if await self.database.read(rows.has_writes, Scope(bank, document), caller.id) else None
 
+    async def has_others_writes(self, caller: Caller, name: str) -> bool:
+        return self.anything_queued and bool(
+            await self._other_writers(caller, Scope(await self.aliases.id_of(caller, name)))
+        )
+
     async def deliver_others_writes(self, caller: Caller, name: str, document: str | None) -> None:
         if self.anything_queued:
             await self._deliver(caller, Scope(await self.aliases.id_of(caller, name), document), own=False)
@@ -107,6 +113,11 @@ class Order:
             bank = await self.aliases.id_of(caller, name)
             for scope in [Scope(bank)] if documents is None else [Scope(bank, document) for document in documents]:
                 await self._deliver(caller, scope, own=True)
+
+    async def deliver_if_protections_change(self, caller: Caller, name: str, updates: Json) -> None:
+        """Writes were acknowledged under the bank's present protections, and Hindsight applies those at the drain."""
+        if updates and self.anything_queued and await self.banks.would_change_protections(caller, name, updates):
+            await self.deliver(caller, name)
 
     async def deliver_for_fact(self, caller: Caller, name: str, fact: str) -> None:
         if self.anything_queued and (document := await self.hindsight.document_of_fact(caller, name, fact)):
@@ -128,12 +139,18 @@ class Order:
         return {name}
 
     async def _deliver(self, caller: Caller, scope: Scope, *, own: bool) -> None:
-        callers = [caller.id] if own else []
-        for other in self.database.writers.get(scope.bank or "", set()) - {caller.id}:
-            if await self.database.read(rows.has_writes, scope, other) and await self._may_share(caller, other, scope):
-                callers.append(other)
+        callers = await self._other_writers(caller, scope)
+        if own:
+            callers.append(caller.id)
         if callers:
             await self.deliver_first.deliver(scope, callers)
+
+    async def _other_writers(self, caller: Caller, scope: Scope) -> list[str]:
+        return [
+            other
+            for other in self.database.writers.get(scope.bank or "", set()) - {caller.id}
+            if await self.database.read(rows.has_writes, scope, other) and await self._may_share(caller, other, scope)
+        ]
 
     async def _may_share(self, caller: Caller, other: str, scope: Scope) -> bool:
         """Two keys may be two tenants, each with a bank of that name. Those were made at different times."""

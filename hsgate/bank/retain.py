@@ -206,10 +206,13 @@ class Retains:
 
 def _must_be_judged(retain: Retain, bank: BankSettings) -> bool:
     """Refuses what the bank's settings would. Only Hindsight knows whether it would block a text."""
-    if not bank.stores_text and any(write.mode is Mode.APPEND for write in retain.writes):
+    protections = bank.protections
+    if not protections.of_bank.stores_text and any(write.mode is Mode.APPEND for write in retain.writes):
         raise GateError(400, _NO_TEXT)
-    # An asynchronous retain is acknowledged either way, and fails later.
-    return bank.blocks_secrets and not retain.asynchronous and retain.may_hold_secret
+    may_block = any(each.blocks_secrets for each in (protections.of_bank, *protections.by_strategy.values()))
+    if retain.asynchronous or not may_block:  # An asynchronous retain is acknowledged either way, and fails later.
+        return False
+    return protections.strictest(retain.strategies_that_may_meet_a_secret()).blocks_secrets
 
 
 @dataclass(frozen=True, kw_only=True)

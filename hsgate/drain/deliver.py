@@ -194,7 +194,8 @@ class Delivery:
         if tried:
             submission = merge.sent_again(submission, tried[0].fingerprint)
         unchanged = head.absent_since is not None and not merge.has_changed_since(head, stored)
-        can_batch = merge.can_batch(head, submission, stored, screened=bank.screens_secrets)
+        protection = bank.protections.for_strategy(head.items[0].get("strategy"))
+        can_batch = merge.can_batch(head, submission, stored, screened=not protection.shows_text)
         return _PreparedRun(run, submission, unchanged, can_batch)
 
     async def _document_before(self, write: Write) -> RemoteDocument | None:

@@ -1,8 +1,73 @@
 """The settings of a bank that change what a retain means, or what follows it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from hsgate.queue.model import Json
+
+PROTECTIVE_KEYS = ("memory_defense", "store_document_text", "retain_strategies", "retain_default_strategy")
+
+
+@dataclass(frozen=True, slots=True)
+class Protection:
+    """What Hindsight does to a text before it keeps it. The defaults are Hindsight's."""
+
+    stores_text: bool = True
+    screens_secrets: bool = False
+    """It redacts or blocks them, so the text that was sent is not what it would show."""
+    blocks_secrets: bool = False
+    defense: Json | None = None
+    """The whole policy, if it screens, so that any change to that shows."""
+
+    @staticmethod
+    def of(config: Json) -> "Protection":
+        defense = _as_object(config.get("memory_defense"))
+        rules = defense.get("rules") if defense.get("enabled") else None
+        actions = [_as_object(rule).get("action") for rule in rules] if isinstance(rules, list) else []
+        screens = any(action != "allow" for action in actions)
+        return Protection(
+            stores_text=config.get("store_document_text") is not False,
+            screens_secrets=screens,
+            blocks_secrets="block" in actions,
+            defense=defense if screens else None,
+        )
+
+    @property
+    def shows_text(self) -> bool:
+        return self.stores_text and not self.screens_secrets
+
+
+@dataclass(frozen=True, slots=True)
+class Protections:
+    """A retain strategy can override any setting. Two banks that treat every item alike compare equal."""
+
+    of_bank: Protection = Protection()
+    """For an item that names a strategy which is not in `by_strategy`."""
+    by_strategy: Mapping[str | None, Protection] = field(default_factory=dict)
+    """Only where it differs from the bank's. None stands for an item that names no strategy."""
+
+    @staticmethod
+    def of(config: Json) -> "Protections":
+        of_bank = Protection.of(config)
+        by_strategy: dict[str | None, Protection] = {}
+        for name, overrides in _as_object(config.get("retain_strategies")).items():
+            if (protection := Protection.of(config | _as_object(overrides))) != of_bank:
+                by_strategy[name] = protection
+                if name == config.get("retain_default_strategy"):
+                    by_strategy[None] = protection
+        return Protections(of_bank, by_strategy)
+
+    def for_strategy(self, strategy: str | None) -> Protection:
+        return self.by_strategy.get(strategy or None, self.of_bank)
+
+    def strictest(self, strategies: Iterable[str | None]) -> Protection:
+        """For a document whose writes name these strategies."""
+        each = [self.for_strategy(strategy) for strategy in strategies]
+        return Protection(
+            stores_text=all(one.stores_text for one in each),
+            screens_secrets=any(one.screens_secrets for one in each),
+            blocks_secrets=any(one.blocks_secrets for one in each),
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,10 +75,7 @@ class BankSettings:
     """The defaults are Hindsight's."""
 
     zone: str = "UTC"
-    stores_text: bool = True
-    screens_secrets: bool = False
-    """It redacts or blocks them, so the text that was sent is not what it would show."""
-    blocks_secrets: bool = False
+    protections: Protections = field(default_factory=Protections)
     keeps_observations: bool = True
     consolidates_by_itself: bool | None = None
     """None where Hindsight does not say."""
@@ -23,23 +85,37 @@ class BankSettings:
     @staticmethod
     def of(config_reply: Json) -> "BankSettings":
         config = config_reply.get("config") or {}
-        defense = config.get("memory_defense") or {}
-        actions = {rule.get("action") for rule in defense.get("rules") or ()} if defense.get("enabled") else set()
+        strategies = map(_as_object, _as_object(config.get("retain_strategies")).values())
         return BankSettings(
             zone=config.get("default_timezone") or "UTC",
-            stores_text=config.get("store_document_text") is not False,
-            screens_secrets=bool(actions - {"allow"}),
-            blocks_secrets="block" in actions,
+            protections=Protections.of(config),
             keeps_observations=config.get("enable_observations") is not False,
             consolidates_by_itself=config.get("enable_auto_consolidation"),
-            label_tags=frozenset().union(
-                *map(_label_tags, [config, *(config.get("retain_strategies") or {}).values()])
-            ),
+            label_tags=frozenset().union(*map(_label_tags, [config, *strategies])),
         )
 
 
-UNREADABLE = BankSettings(screens_secrets=True)
+UNREADABLE = BankSettings(protections=Protections(Protection(screens_secrets=True)))
 """For a bank whose settings the gate has not been able to read."""
+
+
+def protective(updates: object) -> Json:
+    """Those of a client's updates that bear on protections. Hindsight also takes a key as its environment variable."""
+    named = {key.removeprefix("HINDSIGHT_API_").lower(): value for key, value in _as_object(updates).items()}
+    return {key: value for key, value in named.items() if key in PROTECTIVE_KEYS}
+
+
+def changes_protections(config_reply: Json, updates: Json) -> bool:
+    """An update to None removes the bank's override, and the server's own value, which is not shown, takes over."""
+    config, overrides = config_reply.get("config") or {}, config_reply.get("overrides") or {}
+    effective = {key: value for key, value in updates.items() if value is not None or overrides.get(key) is not None}
+    if effective.get("store_document_text", True) is None:
+        return True
+    return Protections.of(config | effective) != Protections.of(config)
+
+
+def _as_object(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
 
 
 def _label_tags(config: Json) -> set[str]:

@@ -7,13 +7,13 @@ from urllib.parse import urlencode
 from hsgate.clock import Clock
 from hsgate.errors import GateError
 from hsgate.hindsight.backoff import Backoff
-from hsgate.hindsight.bank_settings import UNREADABLE, BankSettings
+from hsgate.hindsight.bank_settings import UNREADABLE, BankSettings, changes_protections
 from hsgate.hindsight.client import Hindsight, KeyRefused, path_of
 from hsgate.hindsight.http import Reply, ReplyKind, Unavailable, UpstreamError
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.reports import Status
 from hsgate.locks import Locks
-from hsgate.queue.model import Caller
+from hsgate.queue.model import Caller, Json
 
 _FRESH_SECONDS = 30  # Also how long a revoked key may go on being acknowledged.
 _TIMEOUT_SECONDS = 2  # A client is waiting for its acknowledgement.
@@ -83,6 +83,11 @@ class Banks:
             aliases = await self._call(caller, "GET", path_of(name, "aliases"), None, optional=True)
             return self._remember(caller, name, aliases, UNREADABLE)
         return Bank(name, BankSettings())
+
+    async def would_change_protections(self, caller: Caller, name: str, updates: Json) -> bool:
+        """By the settings as they are now. True if the key may not read them."""
+        reply = await self._call(caller, "GET", path_of(name, "config"), None)
+        return reply.kind is ReplyKind.FORBIDDEN or changes_protections(reply.json(), updates)
 
     async def created_at(self, caller: Caller, bank: str) -> str | None:
         """Empty if the caller has no such bank, and None if Hindsight does not say."""

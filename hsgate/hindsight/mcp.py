@@ -22,7 +22,14 @@ class ToolCall:
 
     @staticmethod
     def parse(body: bytes) -> "ToolCall | None":
-        match _loads(body):
+        """None for a message that Hindsight would not run as a tool. Unlike its REST API, it takes only plain UTF-8."""
+        try:
+            message = _loads(body.decode())
+        except UnicodeDecodeError:
+            return None
+        match message:
+            case {"id": bool()}:
+                return None
             case {
                 "jsonrpc": "2.0",
                 "id": str() | int() as id,

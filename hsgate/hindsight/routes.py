@@ -47,6 +47,7 @@ class Action(Enum):
     USE_FACT = auto()
     TRANSFER = auto()
     CHANGE_BANK = auto()
+    CHANGE_SETTINGS = auto()
     MCP = auto()
     """A request to the MCP endpoint that is yet to be read, or that calls no tool."""
     OTHER = auto()
@@ -62,6 +63,8 @@ class Touches(Enum):
     FACT = auto()
     """Those to the fact's document."""
     BANK = auto()
+    PROTECTIONS = auto()
+    """All of the bank's, if it changes what the bank redacts, blocks or keeps."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +74,7 @@ class Rules:
     with_empty_queue: bool = False
     """The gate has a part in it even when nothing is queued."""
     body_in_memory: bool = False
-    """The gate keeps its body, so the lower limit on size applies."""
+    """The gate parses its body, so the lower limit on size applies."""
     for_a_person: bool = False
     """Somebody is waiting for it, so the drain yields."""
     ends_with_client: bool = False
@@ -89,7 +92,7 @@ RULES = {
     Action.REFLECT: Rules(_OVERLAID, for_a_person=True, ends_with_client=True),
     Action.VERSION: Rules(_OVERLAID, with_empty_queue=True),
     Action.STATS: Rules(_OVERLAID),
-    Action.LIST_DOCUMENTS: Rules(_OVERLAID, Touches.BANK),
+    Action.LIST_DOCUMENTS: Rules(_OVERLAID),
     Action.GET_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT),
     Action.PATCH_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT, body_in_memory=True),
     Action.DELETE_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT),
@@ -103,6 +106,9 @@ RULES = {
     Action.USE_DOCUMENT: Rules(_DELIVERED_FIRST, Touches.DOCUMENT, ends_with_client=True),
     Action.USE_FACT: Rules(_DELIVERED_FIRST, Touches.FACT, ends_with_client=True, names_a_fact=True),
     Action.TRANSFER: Rules(_DELIVERED_FIRST, Touches.BANK, ends_with_client=True),
+    Action.CHANGE_SETTINGS: Rules(
+        _DELIVERED_FIRST, Touches.PROTECTIONS, body_in_memory=True, ends_with_client=True, changes_bank=True
+    ),
     Action.FACT_HISTORY: Rules(Handling.FORWARDED, names_a_fact=True),
     Action.CHANGE_BANK: Rules(Handling.FORWARDED, changes_bank=True),
     **dict.fromkeys([Action.MCP, Action.OTHER, Action.ADMIN, Action.MONITORING], Rules(Handling.FORWARDED)),
@@ -158,9 +164,9 @@ _ROUTES = {
     "POST ~/document-transfer": Entry(Action.TRANSFER, "import", changes_facts=True),
     "PUT ~": Entry(Action.CHANGE_BANK),
     "PATCH ~": Entry(Action.CHANGE_BANK),
-    "PATCH ~/config": Entry(Action.CHANGE_BANK),
-    "DELETE ~/config": Entry(Action.CHANGE_BANK),
-    "POST ~/import": Entry(Action.CHANGE_BANK, "template"),
+    "PATCH ~/config": Entry(Action.CHANGE_SETTINGS),
+    "DELETE ~/config": Entry(Action.CHANGE_SETTINGS),
+    "POST ~/import": Entry(Action.CHANGE_SETTINGS, "template"),
     "DELETE ~/aliases/{alias}": Entry(Action.CHANGE_BANK),
     "POST ~/memories/dry-run-extract": Entry(Action.OTHER, "dry-run-extract"),
     "POST ~/health/llm": Entry(Action.OTHER, "health/llm"),
@@ -171,6 +177,7 @@ _ROUTES = {
     "POST ~/mental-models/{mental_model_id}/refresh": Entry(Action.OTHER, "mental-models"),
     "POST ~/mental-models/{mental_model_id}/dry-run-refresh": Entry(Action.OTHER, "mental-models"),
     "POST ~/knowledge-base/pages": Entry(Action.OTHER, "knowledge-base"),
+    "PATCH ~/knowledge-base/nodes/{node_id}": Entry(Action.OTHER, "knowledge-base"),
     "GET /metrics": Entry(Action.MONITORING),
     **_forwarded("GET", "/health", "/health/ready", "/health/live", "/v1/default/banks", "/v1/bank-template-schema"),
     **_forwarded("GET", "/v1/default/chunks/{chunk_id}", "/v1/default/files/download/{key}"),
@@ -185,7 +192,8 @@ _ROUTES = {
     **_forwarded("GET POST", "~/aliases", "~/directives", "~/webhooks"),
     **_forwarded("GET PUT", "~/profile"),
     **_forwarded("GET PATCH DELETE", "~/mental-models/{mental_model_id}", "~/directives/{directive_id}"),
-    **_forwarded("PATCH DELETE", "~/knowledge-base/nodes/{node_id}", "~/webhooks/{webhook_id}"),
+    **_forwarded("PATCH DELETE", "~/webhooks/{webhook_id}"),
+    **_forwarded("DELETE", "~/knowledge-base/nodes/{node_id}"),
     **_forwarded("PATCH", "~/aliases/{alias}"),
     **_forwarded("POST", "~/prompts/preview", "~/consolidation-strategies/preview", "~/knowledge-base/folders"),
     **_forwarded(
@@ -211,16 +219,17 @@ TOOLS = {
     "update_memory": Entry(Action.USE_FACT, "mcp", changes_facts=True),
     "invalidate_memory": Entry(Action.USE_FACT, "mcp", changes_facts=True),
     "create_bank": Entry(Action.CHANGE_BANK),
-    "update_bank": Entry(Action.CHANGE_BANK),
+    "update_bank": Entry(Action.CHANGE_SETTINGS),
     **dict.fromkeys(
-        ["create_mental_model", "refresh_mental_model", "create_knowledge_page"], Entry(Action.OTHER, "mcp")
+        ["create_mental_model", "refresh_mental_model", "create_knowledge_page", "update_knowledge_node"],
+        Entry(Action.OTHER, "mcp"),
     ),
     **dict.fromkeys(["list_banks", "get_bank", "list_operations", "list_tags", "list_memories"], _FORWARDED),
     **dict.fromkeys(["list_mental_models", "get_mental_model", "update_mental_model"], _FORWARDED),
     **dict.fromkeys(["delete_mental_model", "clear_mental_model"], _FORWARDED),
     **dict.fromkeys(["list_directives", "create_directive", "delete_directive"], _FORWARDED),
     **dict.fromkeys(["get_knowledge_base_tree", "search_knowledge_base", "get_knowledge_page"], _FORWARDED),
-    **dict.fromkeys(["create_knowledge_folder", "update_knowledge_node", "delete_knowledge_node"], _FORWARDED),
+    **dict.fromkeys(["create_knowledge_folder", "delete_knowledge_node"], _FORWARDED),
 }
 
 

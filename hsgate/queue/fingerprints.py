@@ -64,7 +64,8 @@ def _with_fewer_copies(text: str, fingerprint: Fingerprint) -> Iterator[str]:
 def is_redacted_form(stored: RemoteDocument, fingerprint: Fingerprint) -> bool:
     """No digest matches a text that Hindsight has redacted. The last write to it is known by its timestamp."""
     same_date = fingerprint.date is not None and has_date_of(stored, fingerprint)
-    return same_date and "[REDACTED" in (stored.text or "") and stored.digest != fingerprint.digest_before
+    may_be_redacted = stored.text is None or "[REDACTED" in stored.text  # Even a text that is not kept has a digest.
+    return same_date and may_be_redacted and stored.digest != fingerprint.digest_before
 
 
 def is_stored_by(stored: RemoteDocument | None, fingerprint: Fingerprint) -> bool:

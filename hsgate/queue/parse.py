@@ -58,10 +58,9 @@ class Retain:
     digest: str | None
     """Of a synchronous request with such an id. Hindsight ignores the id there, so only an exact copy is a replay."""
 
-    @property
-    def may_hold_secret(self) -> bool:
+    def strategies_that_may_meet_a_secret(self) -> set[str | None]:
         items = (item for write in self.writes for item in json.loads(write.body)["items"])
-        return any(may_hold_secret(text_of(item["content"])) for item in items)
+        return {item.get("strategy") for item in items if may_hold_secret(text_of(item["content"]))}
 
     @property
     def receipts(self) -> list[str]:

@@ -103,8 +103,11 @@ class Recall:
         document = passages.document_of(passage_id) or ""
         await self.hindsight.get_document(caller, name, document)  # Hindsight judges the caller's access.
         bank, found = await self._bank(caller, name), None
-        if bank and not bank.settings.screens_secrets:
-            found = await self.search.read(bank.id, caller.id, lambda db, index: index.get(db, document, passage_id))
+        if bank:
+            protections = bank.settings.protections
+            found = await self.search.read(
+                bank.id, caller.id, lambda db, index: index.get(db, document, passage_id, protections)
+            )
         if found is None:
             raise GateError(404, f"{passage_id} is no longer queued. It was {_about(document)}")
         return found.as_result("type", "world") | {"entities": [], "date": found.date or "", "state": "valid"}
@@ -125,13 +128,14 @@ class Recall:
         well_formed = isinstance(types, list) and isinstance(floors, dict) and max_tokens.isdecimal()
         if not (isinstance(text, str) and allows and well_formed) or any(floors.values()):
             return None
-        if bank.settings.screens_secrets:
+        protections = bank.settings.protections
+        if not (protections.of_bank.shows_text or protections.by_strategy):  # Then there is no need for an index.
             return None
         most = min(max(int(max_tokens) // _TOKENS_PER_CANDIDATE, _FEWEST_CANDIDATES), _MOST_CANDIDATES)
 
         def search(db: Connection, index: Searchable) -> _Found | None:
             query = Query.of(text, Frequencies)
-            if not (matches := index.search(db, query, allows, most)):
+            if not (matches := index.search(db, query, allows, protections, most)):
                 return None
             self.count_tokens([])  # This loads the vocabulary. To count here would cost each thread a cache of 16 MB.
             return _Found(query, matches, int(max_tokens), str(types[0]))

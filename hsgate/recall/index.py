@@ -171,7 +171,7 @@ def _in_segments(parts: Iterable[tuple[Source, Part]]) -> Iterator[list[tuple[So
 
     def apart(entry: tuple[Source, Part]) -> object:
         source = entry[0]
-        return (source.date or "")[:10], source.context, source.entities, source.number
+        return (source.date or "")[:10], source.context, source.entities, source.strategy, source.number
 
     for _, alike in groupby(parts, apart):
         group, size = [], 0

@@ -44,6 +44,7 @@ class Source:
     context: str | None = field(repr=False)
     entities: tuple[str, ...] = field(repr=False)
     metadata: dict[str, str] | None = field(repr=False)
+    strategy: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +86,10 @@ def texts(db: Connection, seqs: Sequence[int]) -> list[tuple[Source, str]]:
         date = date_of(item["timestamp"])
         entities = tuple(entity["text"] for entity in item.get("entities") or ())
         shown_date = None if date == "unset" else date
-        found.append((Source(seq, number, shown_date, item.get("context"), entities, item.get("metadata")), text or ""))
+        source = Source(
+            seq, number, shown_date, item.get("context"), entities, item.get("metadata"), item.get("strategy")
+        )
+        found.append((source, text or ""))
     return found
 
 

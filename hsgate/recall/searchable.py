@@ -13,6 +13,7 @@ from itertools import groupby, islice
 from sqlite3 import Connection
 
 from hsgate.bank.tags import TagFilter
+from hsgate.hindsight.bank_settings import Protections
 from hsgate.recall import queued
 from hsgate.recall.index import Hit, Index, Segment
 from hsgate.recall.passages import Passage
@@ -64,7 +65,9 @@ class Searchable:
             self._work = None
         return self._work is None
 
-    def search(self, queue: Connection, query: Query, allows: TagFilter, most: int) -> list[Match]:
+    def search(
+        self, queue: Connection, query: Query, allows: TagFilter, protections: Protections, most: int
+    ) -> list[Match]:
         tags: dict[str, Tags | None] = {}
 
         def possible_tags(document: str, source: Source) -> list[list[str]]:
@@ -73,15 +76,19 @@ class Searchable:
             return known.possible(source) if (known := tags[document]) else []
 
         def is_allowed(document: str, source: Source) -> bool:
+            if not protections.for_strategy(source.strategy).shows_text:
+                return False
             return bool(possible := possible_tags(document, source)) and all(map(allows, possible))
 
         hits = self._index.search(query, is_allowed, most)
         return [Match(_passage(hit, possible_tags(hit.document, hit.source)[0]), hit.score) for hit in hits]
 
-    def get(self, queue: Connection, document: str, passage_id: str) -> Passage | None:
+    def get(self, queue: Connection, document: str, passage_id: str, protections: Protections) -> Passage | None:
         if document not in self._documents or not (tags := self._tags(queue, document)):
             return None
-        found = (_passage(hit, tags.possible(hit.source)[0]) for hit in self._index.of_document(document))
+        hits = self._index.of_document(document)
+        shown = (hit for hit in hits if protections.for_strategy(hit.source.strategy).shows_text)
+        found = (_passage(hit, tags.possible(hit.source)[0]) for hit in shown)
         return next((passage for passage in found if passage.id == passage_id), None)
 
     def _tags(self, queue: Connection, document: str) -> Tags | None:

@@ -97,6 +97,10 @@ class Call(ABC):
         """What a recall or reflect asks, as REST's body. None if it is malformed."""
 
     @abstractmethod
+    def setting_updates(self) -> object:
+        """What a change to a bank's settings asks for, unchecked. A setting that it resets is None."""
+
+    @abstractmethod
     def set_context(self, context: str) -> None:
         """Change what the relay will send for a reflect."""
 

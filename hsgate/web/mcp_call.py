@@ -2,6 +2,7 @@
 
 import json
 import re
+from base64 import b64encode
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -27,11 +28,7 @@ _OPERATION_FIELDS = ("progress", "child_operations", "task_payload", "details", 
 def read_tool_call(request: GateRequest) -> ToolCall | None:
     """None unless the message calls a tool that the route table names."""
     tool = ToolCall.parse(request.body()) if request.size <= mcp.LARGEST_MESSAGE else None
-    if tool is None or tool.name not in TOOLS:
-        return None
-    if header(request, b"mcp-method") not in ("", "tools/call") or header(request, b"mcp-name") not in ("", tool.name):
-        return None  # Hindsight refuses headers that disagree with the message.
-    return tool
+    return tool if tool and tool.name in TOOLS else None
 
 
 def target_of(tool: ToolCall, request: GateRequest, by_path: Target) -> Target:
@@ -68,8 +65,10 @@ class McpCall(Call):
 
     async def is_allowed(self) -> bool:
         """Hindsight's list of tools shows whether it would run this one, with no side effect."""
+        # Some versions of the protocol refuse headers that disagree with the message, so those must still disagree.
+        method = "tools/list" if self._headers_agree() else "tools/call"
         headers = [
-            (name, "tools/list" if name.lower() == "mcp-method" else value)
+            (name, method if name.lower() == "mcp-method" else value)
             for name, value in headers_to_ask_with(self.request)
             if name.lower() != "mcp-name"
         ]
@@ -81,6 +80,11 @@ class McpCall(Call):
             )
         self._tools_reply = reply
         return any(tool["name"] == self.tool.name for tool in tools or ())
+
+    def _headers_agree(self) -> bool:
+        methods, names = (self.request.requestHeaders.getRawHeaders(name, ()) for name in (b"mcp-method", b"mcp-name"))
+        name = self.tool.name.encode()
+        return list(methods) == [b"tools/call"] and list(names) in ([name], [b"=?base64?%b?=" % b64encode(name)])
 
     @property
     def only_reads(self) -> bool:
@@ -100,6 +104,9 @@ class McpCall(Call):
     def question(self) -> Json:
         structured = ("tags", "tag_groups", "types", "min_scores")
         return self.tool.arguments | {name: self.tool.structured(name) for name in structured}
+
+    def setting_updates(self) -> object:
+        return self.tool.structured("config_updates")
 
     def set_context(self, context: str) -> None:
         self.body = self.tool.with_arguments(context=context)

@@ -19,6 +19,7 @@ from hsgate.bank.retain import Retains, Uploads
 from hsgate.drain.deletes import Deletes
 from hsgate.errors import GateError
 from hsgate.hindsight.aliases import Aliases
+from hsgate.hindsight.bank_settings import protective
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Forward, Reply, UpstreamError
 from hsgate.hindsight.monitor import Monitor
@@ -112,9 +113,13 @@ class Pipeline:
         rules = call.target.rules
         if rules.handling is Handling.QUEUED:
             call.unpaced = cause
+        if call.target.action is Action.LIST_DOCUMENTS:
+            _note_omitted(call, "queued-writes")
         if rules.touches is Touches.DOCUMENT and call.name:
             await self.order.deliver_all(call.bank or None, call.name)
-        elif rules.touches in (Touches.FACT, Touches.BANK):
+        elif rules.touches in (Touches.FACT, Touches.BANK) or (
+            rules.touches is Touches.PROTECTIONS and protective(call.setting_updates())
+        ):
             await self.order.deliver_all(call.bank or None, None)
 
     async def _deliver_what_it_touches(self, call: Call) -> None:
@@ -123,6 +128,10 @@ class Pipeline:
                 await self.order.deliver(call.caller, call.bank, [call.name])
             case Touches.FACT:
                 await self.order.deliver_for_fact(call.caller, call.bank, call.name)
+            case Touches.PROTECTIONS:
+                await self.order.deliver_if_protections_change(
+                    call.caller, call.bank, protective(call.setting_updates())
+                )
             case Touches.BANK:
                 documents = [value for key, value in call.query if key == "document_id"]
                 await self.order.deliver(call.caller, call.bank, documents or None)
@@ -188,9 +197,13 @@ class Pipeline:
         return None
 
     async def _list_documents(self, call: Call, forward: Forward) -> Reply | None:
-        if bank := await self._deliver_others_and_find_own(call):
-            return call.show(await self.listing.page(call.caller, bank, call.query, forward))
-        return None
+        if await self.order.has_others_writes(call.caller, call.bank):
+            _note_omitted(call, "other-key")
+        bank = await self.order.bank_with_own_writes(call.caller, call.bank, None)
+        page = await self.listing.page(call.caller, bank, call.query, forward) if bank else None
+        if page and page.has_unsearched_text:
+            _note_omitted(call, "unsearched-text")
+        return call.show(page.answer if page else None)
 
     async def _patch_document(self, call: Call, forward: Forward) -> Reply | None:
         if bank := await self._deliver_others_and_find_own(call):
@@ -258,6 +271,10 @@ class Pipeline:
             return reply
         headers = Headers({"content-type": ["application/json"], "x-hindsight-gate": ["remembered"]})
         return Reply(200, self.monitor.last_version or b"", headers)
+
+
+def _note_omitted(call: Call, what: str) -> None:
+    call.request.responseHeaders.addRawHeader("x-hindsight-gate-omitted", what)
 
 
 def _names_a_passage(call: Call) -> bool:

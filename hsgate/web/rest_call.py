@@ -15,6 +15,7 @@ from werkzeug.http import parse_options_header
 
 from hsgate.bank.retain import Acknowledgement, Body
 from hsgate.errors import GateError
+from hsgate.hindsight.bank_settings import PROTECTIVE_KEYS
 from hsgate.hindsight.http import Reply, UpstreamError
 from hsgate.hindsight.routes import Action
 from hsgate.queue.model import Json
@@ -51,13 +52,25 @@ class RestCall(Call):
         return Body(self.request.size, self.request.body, header(self.request, b"content-type"))
 
     def question(self) -> Json | None:
-        if self.request.size > _LARGEST_QUESTION:
-            return None
+        return self._json() if self.request.size <= _LARGEST_QUESTION else None
+
+    def setting_updates(self) -> object:
+        if self.request.method == b"DELETE":
+            return dict.fromkeys(PROTECTIVE_KEYS)
+        body = self._json() or {}
+        if self.request.method == b"PATCH":
+            return body.get("updates")
+        template = body.get("bank")  # There, null leaves a setting as it is.
+        return (
+            {key: value for key, value in template.items() if value is not None} if isinstance(template, dict) else None
+        )
+
+    def _json(self) -> Json | None:
         try:
-            question = json.loads(self.body or b"")
+            value = json.loads(self.body or b"")
         except (ValueError, RecursionError):
             return None
-        return question if isinstance(question, dict) else None
+        return value if isinstance(value, dict) else None
 
     def set_context(self, context: str) -> None:
         self.request.replace_body(json.dumps((self.question() or {}) | {"context": context}).encode())

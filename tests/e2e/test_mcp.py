@@ -1,6 +1,7 @@
 """MCP tools follow the same rules as REST routes."""
 
 import asyncio
+import itertools
 import json
 
 import pytest
@@ -199,3 +200,45 @@ def test_a_replace_after_a_failed_read_is_refused(server, tmp_path):
         assert "not found" in mcp("get_document", document_id="absent")["error"]
         assert "has just failed" in mcp("retain", content="new", document_id="unreadable")["message"]
         assert mcp("retain", content="new", document_id="absent")["status"] == "accepted"
+
+
+def test_a_listing_with_no_bank_named_delivers_nothing(server, gate, bank):
+    bank.submit("d", "text")
+    reply = Mcp(bank, "/mcp").post("tools/call", {"name": "list_documents", "arguments": {}})
+    assert (reply.headers["x-hindsight-gate-omitted"], gate.metric("queue_writes")) == ("queued-writes", 1)
+
+
+NEW_PROTOCOL = "2026-07-28"
+NEW_META = {"io.modelcontextprotocol/protocolVersion": NEW_PROTOCOL, "io.modelcontextprotocol/clientCapabilities": {}}
+
+
+def spellings_of_a_retain():
+    """Each as the headers, the message's id and the encoding."""
+    methods = [[], ["tools/call"], ["tools/list"], ["tools/call", "tools/call"]]
+    names = [[], ["retain"], ["=?base64?cmV0YWlu?="], ["=?base64?cmV0YWlu"], ["recall"], ["retain", "retain"]]
+    for method, name in itertools.product(methods, names):
+        yield [*(("mcp-method", each) for each in method), *(("mcp-name", each) for each in name)], 7, "utf-8"
+    usual = [("mcp-method", "tools/call"), ("mcp-name", "retain")]
+    yield from ((usual, each, "utf-8") for each in ("seven", "", 0, True, None))
+    yield from ((usual, 7, encoding) for encoding in ("utf-8-sig", "utf-16", "utf-32"))
+
+
+@pytest.mark.parametrize("with_session", [True, False], ids=["a session", "the new protocol"])
+def test_whatever_hindsight_takes_as_a_retain_is_queued_and_nothing_else(server, gate, bank, with_session):
+    def accepted(bank):
+        session = Mcp(bank).headers if with_session else {"mcp-protocol-version": NEW_PROTOCOL}
+        common = [*session.items(), ("content-type", "application/json")]
+        params = {"name": "retain", "arguments": {"content": "text"}} | ({} if with_session else {"_meta": NEW_META})
+        found = []
+        for headers, id, encoding in spellings_of_a_retain():
+            body = json.dumps({"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params}).encode(encoding)
+            reply = bank.http.post(f"/mcp/{bank.name}/", content=body, headers=[*common, *headers])
+            found.append((headers, id, encoding, reply.status_code, "Memory storage initiated" in reply.text))
+        return found
+
+    through = accepted(bank)
+    assert (gate.metric("queue_writes"), server.calls("extraction")) == (sum(each[-1] for each in through), [])
+    direct = Bank(server.http)
+    assert through == accepted(direct)
+    assert {each[-1] for each in through} == {True, False}
+    direct.settle()

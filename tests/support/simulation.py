@@ -312,7 +312,10 @@ class Simulation:
             assert shown in texts, f"{bank}/{document} was shown as {shown!r}, not as one of {texts}"
         elif route == "listing":
             listed = [row["id"] for row in answer.json().get("items", ())].count(document)
-            assert listed in {text is not None for text in texts}, f"{bank}/{document} was listed {listed} times"
+            allowed = {text is not None for text in texts}
+            if "other-key" in answer.headers.get("x-hindsight-gate-omitted", ""):
+                allowed = {0, 1}
+            assert listed in allowed, f"{bank}/{document} was listed {listed} times"
         else:
             steps = [step for (its, _), steps in self.history.items() if its == bank for step in steps]
             deleted = set(WORD.findall(answer.body.decode())) - set(WORD.findall(str(steps)))

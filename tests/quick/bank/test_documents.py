@@ -44,13 +44,14 @@ def test_a_caller_sees_and_removes_only_its_own_and_only_if_hindsight_agrees():
     accepted = h.replace("d", "private", key="mine")
     h.admin("pause")
     assert h.poll(accepted, key="theirs")["status"] == "not_found"
-    for method, route in (("GET", "/documents/d"), ("GET", "/documents"), ("DELETE", "/memories")):
+    for method, route, status in (
+        ("GET", "/documents/d", 503),
+        ("GET", "/documents", 200),
+        ("DELETE", "/memories", 503),
+    ):
         answer = h.bank(method, route, key="theirs")
-        assert (answer.status, b"private" in answer.body, h.bank(method, route, key="wrong").status) == (
-            503,
-            False,
-            401,
-        )
+        assert (answer.status, b"private" in answer.body) == (status, False)
+        assert h.bank(method, route, key="wrong").status == 401
     h.hindsight.keys = set()
     assert {h.document(method, "d", key="mine").status for method in ("GET", "DELETE")} == {401}
     h.wire.down = True

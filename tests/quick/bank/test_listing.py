@@ -65,3 +65,18 @@ def test_a_listing_holds_up_nothing_and_ends_when_its_client_leaves(h):
     listing.leave()
     h.run(60)
     assert sum("/documents?" in target for _, target, _ in h.wire.requests) == 1
+
+
+def test_a_listing_or_a_search_delivers_nothing_and_says_what_it_left_out():
+    def listing(query, key):
+        answer = h.bank("GET", f"/documents?{query}", key=key)
+        return [row["id"] for row in answer.json()["items"]], answer.headers.get("x-hindsight-gate-omitted")
+
+    h = Harness(keys={"first", "second"})
+    h.replace("note", "zeppelin", key="first")
+    h.upload("file", "zeppelin", "b", "first")
+    assert listing("", "first") == (["file", "note"], None)
+    assert listing("q=zeppelin", "first") == (["note"], "unsearched-text")
+    assert listing("tags=unused", "second") == ([], "other-key")
+    h.run(100)
+    assert (h.hindsight.retains, h.metric("queue_writes")) == ([], 2)
