@@ -14,7 +14,14 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 DIMENSIONS = 384
-CONTROL = {"delay": 0.0, "seconds_per_char": 0.0, "serial": False, "fail_on": None, "fail_status": 400}
+CONTROL = {
+    "delay": 0.0,
+    "seconds_per_char": 0.0,
+    "serial": False,
+    "fail_on": None,
+    "fail_status": 400,
+    "fail_delay": 0.0,
+}
 CALLS = []
 CARD = ThreadPoolExecutor(1)  # First come, first served, one at a time.
 
@@ -78,6 +85,7 @@ def chat(request):
     else:
         think(kind, prompt)
     if CONTROL["fail_on"] and CONTROL["fail_on"] in prompt:
+        time.sleep(CONTROL["fail_delay"])
         return {"error": {"message": "the model refused", "type": "error"}}, CONTROL["fail_status"]
     message = tool_call(request) if content is None else {"role": "assistant", "content": json.dumps(content)}
     choice = {"index": 0, "finish_reason": "tool_calls" if content is None else "stop", "message": message}

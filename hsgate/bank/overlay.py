@@ -7,6 +7,7 @@ from itertools import groupby
 
 from hsgate.bank.tags import matches
 from hsgate.queue.fingerprints import Effect, effect_on
+from hsgate.queue.merge import with_one_copy
 from hsgate.queue.model import Json, Kind, Mode, Run, Write, tags_of
 from hsgate.queue.schema import parse_timestamp
 from hsgate.queue.text import appended, as_conversation, digest
@@ -31,13 +32,21 @@ def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None
     """`stored` with a caller's queued writes applied. Those of `run` may be in it already."""
     if run and run.revoked:
         stored, writes = None, [write for write in writes if write.operation != run.operation]
+    if stored:  # The drain will set these aside, since the document may hold them already.
+        changed_at = epoch(stored["updated_at"])
+        writes = [write for write in writes if not _is_restored_from_before(write, changed_at)]
     if not writes:
         return stored
 
     text = stored.get("original_text") if stored else None
     unapplied = [write for write in writes if not write.landed]
+    if text and writes[0].landed:
+        text = with_one_copy(text, [write for write in writes if write.landed], writes[0].landed)
     if run and effect_on(text, run.fingerprint) in (Effect.LANDED, Effect.DOUBLED):
         unapplied = [write for write in unapplied if write.operation != run.operation]
+        text = with_one_copy(
+            text or "", [write for write in writes if write.operation == run.operation], run.fingerprint
+        )
     text = _applied(text, unapplied)
 
     newest = writes[-1]
@@ -74,6 +83,11 @@ def row_after(stored: Json | None, writes: Sequence[Write], run: Run | None, *, 
     if row and stored and appends:
         return row | {"content_hash": None, "text_length": (stored["text_length"] or 0) + 1 + row["text_length"]}
     return row
+
+
+def _is_restored_from_before(write: Write, changed_at: float) -> bool:
+    unsent = not (write.operation or write.landed)
+    return write.restored and unsent and write.absent_since is not None and write.absent_since < changed_at
 
 
 def _applied(text: str | None, writes: Sequence[Write]) -> str:

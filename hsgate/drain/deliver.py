@@ -45,6 +45,7 @@ _BYTES_PER_TOKEN_AT_MOST = 128  # The longest token in either vocabulary.
 _BYTES_PER_TOKEN_OF_PROSE = 6  # A little over the usual. It only bounds what is prepared for a batch.
 _LONGEST_ERROR = 2000
 _UNKNOWN = "Nothing shows whether all of this write reached the document. Look at it, then retry or drop the write."
+_BANK_DELETED = "The bank was deleted after the backup was made. To store this write all the same, retry it."
 _SKIPPED = "Hindsight reported this write as completed, but the document did not change."
 
 
@@ -174,14 +175,17 @@ class Delivery:
     async def _prepare_run(
         self, writes: list[Write], bank: BankSettings, unsent: Operation | None
     ) -> _PreparedRun | None:
-        """None if its first write would overwrite newer content, and has been set aside."""
+        """None if its first write would overwrite newer content or undo a delete, and has been set aside."""
         writes = [dated(write, ZoneInfo(bank.zone)) for write in writes]
         head, stored = writes[0], await self._document_before(writes[0])
         tried = [run for run in unsent.runs if run.document == head.document] if unsent else []
-        if conflict := merge.conflict(head, stored):
+        conflict = merge.conflict(head, stored)
+        if conflict or await self._is_for_a_bank_deleted_since_its_backup(head):
             await self.database.write(operations.requeue, tried, self.clock.wall())
-            await self.database.write(operations.set_aside_overtaken, head, conflict, self.clock.wall())
-            logs.warn("set_aside", bank=head.bank, document=head.document, writes=1, cause="newer_content")
+            set_aside = operations.set_aside_overtaken if conflict else operations.set_aside_unsent
+            await self.database.write(set_aside, head, conflict or _BANK_DELETED, self.clock.wall())
+            cause = "newer_content" if conflict else "bank_deleted"
+            logs.warn("set_aside", bank=head.bank, document=head.document, writes=1, cause=cause)
             return None
 
         run = writes if unsent else merge.first_run(writes, stored)
@@ -190,13 +194,19 @@ class Delivery:
             within_limit = await self._count_joined([write.texts[0] for write in run], merge.joins_as_lines(stored))
         if not unsent:
             run = run[: max(within_limit, 1)]
-        submission = merge.compose(run, stored, oversized=within_limit < len(run))
+        submission = merge.compose(run, stored, oversized=within_limit < len(run), chunk_size=bank.chunk_size)
         if tried:
             submission = merge.sent_again(submission, tried[0].fingerprint)
         unchanged = head.absent_since is not None and not merge.has_changed_since(head, stored)
         protection = bank.protections.for_strategy(head.items[0].get("strategy"))
         can_batch = merge.can_batch(head, submission, stored, screened=not protection.shows_text)
         return _PreparedRun(run, submission, unchanged, can_batch)
+
+    async def _is_for_a_bank_deleted_since_its_backup(self, write: Write) -> bool:
+        if not write.restored or write.absent_since is None:
+            return False
+        created_at = await self.banks.created_at(write.caller, write.bank)
+        return created_at is not None and (not created_at or epoch(created_at) > write.absent_since)
 
     async def _document_before(self, write: Write) -> RemoteDocument | None:
         """A new replace can go unread: a key may be allowed only to retain, or a proxy may refuse the id as a path."""

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from math import ceil
 
 from hsgate.config.settings import DrainSettings
-from hsgate.drain.failures import came_before_storing
+from hsgate.drain.failures import came_before_storing, is_permanent
 from hsgate.hindsight.reports import Report, Status, is_deadlock
 from hsgate.queue.fingerprints import Effect, effect_of, has_date_of, is_stored_by
 from hsgate.queue.lifecycle import OperationState
@@ -123,8 +123,10 @@ def _outcome_of(run: Run, document: RemoteDocument | None, case: _Case) -> Outco
     if document and _has_landed(run, document):
         if operation.kind is Kind.MULTI_ITEM:
             return _of_stored_items(run, document, case) or failed
-        if operation.is_batch and effect is not Effect.DOUBLED:
+        if operation.is_batch and run.fingerprint.is_one_chunk and effect is not Effect.DOUBLED:
             return Outcome.DELIVERED
+        if status is Status.FAILED and case.may_still_land and not run.fingerprint.is_one_chunk:
+            return Outcome.MAY_STILL_LAND  # Hindsight may still be at its later chunks.
         if run.fingerprint.appends:
             return repair
         return Outcome.RESEND if case.never_arrived else failed
@@ -171,6 +173,9 @@ def _run_at_fault(
         return None
     if not operation.is_batch:
         return operation.runs[0]
+    may_be_half_stored = any(run not in absent and not run.fingerprint.is_one_chunk for run in operation.runs)
+    if may_be_half_stored and not is_permanent(report.error):
+        return None
     stands_out = len(absent) == 1 or (in_turn and len(absent) > 1)
     stored_nothing = came_before_storing(report.error) or not (in_time or is_deadlock(report.error))
     return absent[0] if stands_out and stored_nothing else None

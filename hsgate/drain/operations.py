@@ -266,6 +266,10 @@ def set_aside(db: Connection, run: Run, reason: str, now: float) -> None:
 def set_aside_overtaken(db: Connection, write: Write, reason: str, now: float) -> None:
     """Set aside a write that would overwrite newer content. It is marked as overtaken, so a retry stops here too."""
     db.execute("UPDATE writes SET overtaken = coalesce(overtaken, 'append') WHERE seq = ?", (write.seq,))
+    set_aside_unsent(db, write, reason, now)
+
+
+def set_aside_unsent(db: Connection, write: Write, reason: str, now: float) -> None:
     found = rows.select(db, Scope(), f"seq = ? AND {rows.allowing(Change.SET_ASIDE)}", write.seq)
     _set_aside(db, found, Change.SET_ASIDE, reason, now)
 

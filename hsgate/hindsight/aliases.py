@@ -46,6 +46,11 @@ class Aliases:
     async def resolve(self, caller: Caller, name: str) -> Bank:
         """Make the bank if need be, and move the caller's writes to its own id. `name` must be locked."""
         try:
+            if (
+                await self.database.read(rows.are_all_restored, name, caller.id)
+                and await self.banks.created_at(caller, name) == ""
+            ):
+                return Bank(name)  # It has been deleted since the backup, and the drain will set the writes aside.
             bank = await self.banks.ensure_bank_now(caller, name)
         except UpstreamError:  # The drain will be refused too, and set them aside.
             return Bank(name)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from hsgate.queue.model import Json
 
+_DEFAULT_CHUNK_SIZE = 3000
 PROTECTIVE_KEYS = ("memory_defense", "store_document_text", "retain_strategies", "retain_default_strategy")
 
 
@@ -76,6 +77,8 @@ class BankSettings:
 
     zone: str = "UTC"
     protections: Protections = field(default_factory=Protections)
+    chunk_size: int = _DEFAULT_CHUNK_SIZE
+    """In characters: the smallest under any strategy."""
     keeps_observations: bool = True
     consolidates_by_itself: bool | None = None
     """None where Hindsight does not say."""
@@ -85,17 +88,19 @@ class BankSettings:
     @staticmethod
     def of(config_reply: Json) -> "BankSettings":
         config = config_reply.get("config") or {}
-        strategies = map(_as_object, _as_object(config.get("retain_strategies")).values())
+        strategies = [_as_object(each) for each in _as_object(config.get("retain_strategies")).values()]
+        chunk_size = config.get("retain_chunk_size") or _DEFAULT_CHUNK_SIZE
         return BankSettings(
             zone=config.get("default_timezone") or "UTC",
             protections=Protections.of(config),
+            chunk_size=min(each.get("retain_chunk_size") or chunk_size for each in [config, *strategies]),
             keeps_observations=config.get("enable_observations") is not False,
             consolidates_by_itself=config.get("enable_auto_consolidation"),
             label_tags=frozenset().union(*map(_label_tags, [config, *strategies])),
         )
 
 
-UNREADABLE = BankSettings(protections=Protections(Protection(screens_secrets=True)))
+UNREADABLE = BankSettings(protections=Protections(Protection(screens_secrets=True)), chunk_size=0)
 """For a bank whose settings the gate has not been able to read."""
 
 

@@ -59,12 +59,17 @@ def joins_as_lines(stored: RemoteDocument | None) -> bool:
     return bool(stored and stored.text and turns_of(stored.text) is None)
 
 
-def compose(run: Sequence[Write], stored: RemoteDocument | None, *, oversized: bool = False) -> Submission:
+def compose(
+    run: Sequence[Write], stored: RemoteDocument | None, *, oversized: bool = False, chunk_size: int = 0
+) -> Submission:
     submission = _compose(run, stored, oversized)
     items = submission.body["items"]
     once = replace(run[0], body=submission.body).applied_to(None)
     fingerprint = replace(
-        submission.fingerprint, digests_if_deleted_first=[digest(once)], date=date_of(items[0]["timestamp"])
+        submission.fingerprint,
+        digests_if_deleted_first=[digest(once)],
+        date=date_of(items[0]["timestamp"]),
+        is_one_chunk=submission.fingerprint.length <= chunk_size,
     )
     if fingerprint.digest_if_doubled:
         as_turns = len(appended("[{}]", [once])) - len("[{}]")
@@ -103,7 +108,7 @@ def _compose(run: Sequence[Write], stored: RemoteDocument | None, oversized: boo
     head = run[0]
     before = stored.text if stored else None
     if head.landed and before:
-        return _replace(run, stored, _with_one_copy(before, run, head.landed))
+        return _replace(run, stored, with_one_copy(before, run, head.landed))
     if not isinstance(head.items[0]["content"], str) or head.kind is not Kind.RETAIN:
         return Submission(head.body, _fingerprint(head.mode, stored, head.applied_to(before)))
 
@@ -183,7 +188,7 @@ def _fingerprint(mode: Mode, stored: RemoteDocument | None, after: str, added: s
     )
 
 
-def _with_one_copy(text: str, run: Sequence[Write], landed: Fingerprint) -> str:
+def with_one_copy(text: str, run: Sequence[Write], landed: Fingerprint) -> str:
     """Hindsight runs an append again if it is stopped between storing it and marking it done, or retries its batch."""
     if effect_on(text, landed) is not Effect.DOUBLED:
         return text

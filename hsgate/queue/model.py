@@ -117,6 +117,8 @@ class Fingerprint:
     """The document's, if there was a document to be read."""
     revises: bool = False
     """It is known to leave another revision than that."""
+    is_one_chunk: bool = False
+    """Hindsight stores the text of such a document and its facts together. A longer one's text may come first."""
 
     @property
     def appends(self) -> bool:

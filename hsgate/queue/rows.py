@@ -192,6 +192,12 @@ def credentials(db: Connection, bank: str, caller: str) -> Caller | None:
     return caller_of(row) if row else None
 
 
+def are_all_restored(db: Connection, bank: str, caller: str) -> bool:
+    """Whether the caller has live writes to the bank, and they all come from a backup."""
+    query = f"SELECT 1 FROM writes WHERE bank = ? AND caller = ? AND {LIVE} AND restored = ?"
+    return not db.execute(query, (bank, caller, 0)).fetchone() and bool(db.execute(query, (bank, caller, 1)).fetchone())
+
+
 def rename_bank(db: Connection, alias: str, bank: str, caller: str) -> None:
     """File under the bank's own id what was accepted under an alias while Hindsight could not be asked."""
     moved = select(db, Scope(alias), "caller = ?", caller)

@@ -36,7 +36,7 @@ def server(request):
     wait_for(
         lambda: all(call["end"] and call["end"] < time.time() - 0.3 for call in rig.calls())
     )  # Earlier tests' work.
-    rig.control(delay=0, fail_on=None, fail_status=400, reset=True)
+    rig.control(delay=0, fail_on=None, fail_status=400, fail_delay=0, reset=True)
     yield rig
     rig.control(delay=0, fail_on=None)
 

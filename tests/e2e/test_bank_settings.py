@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+from hsgate.hindsight.capabilities import Capabilities
 from testkit.bank import SECRET, Bank, defense, prose
 from testkit.mcp import Mcp
 from testkit.processes import QUICK, wait_for
@@ -37,11 +38,12 @@ def test_a_bank_that_keeps_no_text_refuses_an_append_from_the_moment_it_is_set(g
 
 
 @both_releases
-def test_a_secret_is_never_shown_as_it_was_sent(gate, bank):
+def test_a_secret_is_never_shown_as_it_was_sent(server, gate, bank):
     bank.configure(memory_defense=defense("redact"))
     bank.submit("d", f"the key is {SECRET}")
     found = bank.call("GET", "/documents", params={"q": SECRET})
-    assert (found.json()["total"], found.headers["x-hindsight-gate-omitted"]) == (0, "unsearched-text")
+    searches_text = Capabilities.of(server.http.get("/version").json()).searches_text
+    assert (found.json()["total"], "x-hindsight-gate-omitted" in found.headers) == (0, searches_text)
     assert (bank.ids(), gate.metric("queue_writes")) == ({"d"}, 1)
     gate.admin("pause")
     refused = bank.document("GET", "d")

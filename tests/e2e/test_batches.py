@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from testkit.bank import Bank
+from testkit.bank import Bank, prose
 from testkit.processes import QUICK, GateProcess, wait_for
 from testkit.rig import NEWEST, OLDEST, OWN_BACKOFF, Rig
 from tests.e2e.conftest import both_releases
@@ -144,3 +144,28 @@ def test_a_bank_is_consolidated_where_its_settings_cannot_be_read(tmp_path):
         assert len(rig.calls("consolidation")) == 1
         bank.document("DELETE", "d").raise_for_status()
         wait_for(lambda: gate.metric("consolidations_owed") == 1)
+
+
+@both_releases
+@pytest.mark.parametrize("mode", ["replace", "append"])
+def test_a_document_of_a_failed_batch_gets_every_fact_that_it_would_have_had_alone(server, gate, bank, mode):
+    text, direct = f"{prose(9000, 1)}\nLATE\n{prose(1500, 2)}", Bank(server.http)
+    for each in (bank, direct):
+        each.configure(retain_chunk_batch_size=2)
+    direct.outcome(direct.submit("long", text, update_mode=mode))
+    gate.configure(drain=QUICK | {"op_deadline_seconds": 8})  # It bounds the wait for the rest of a failed batch.
+    gate.reload()
+    bank.submit("lesson", "text")
+    gate.drain()
+
+    server.control(fail_on="LATE", fail_delay=3)  # So that the earlier chunks are stored by then.
+    bank.submit("long", text, update_mode=mode)
+    bank.submit("note", "Alice keeps bees.")
+    gate.admin("flush")
+    wait_for(lambda: bank.on(server).text("long") and gate.metric("submitted_total") == 2)
+    wait_for(lambda: not [each for each in bank.operations() if each["status"] in ("pending", "processing")])
+    assert 0 < len(bank.facts("long")) < len(direct.facts("long"))
+    server.control(fail_on=None, fail_delay=0)
+    gate.drain()
+    assert sorted(fact["text"] for fact in bank.facts("long")) == sorted(fact["text"] for fact in direct.facts("long"))
+    assert (bank.on(server).text("long"), len(bank.facts("note")), gate.metric("queue_dead")) == (text, 1, 0)

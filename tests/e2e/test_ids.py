@@ -5,7 +5,8 @@ import uuid
 
 import pytest
 
-from testkit.processes import QUICK, wait_for
+from testkit.bank import Bank
+from testkit.processes import QUICK, GateProcess, wait_for
 from tests.e2e.conftest import both_releases
 
 
@@ -131,3 +132,26 @@ def test_a_deleted_document_is_not_seen_while_it_lands(server, gate, bank):
     assert bank.ids() == set()
     assert bank.call("POST", "/memories/recall", json={"query": "bees"}).json()["results"] == []
     assert (bank.facts("d"), direct.text("d")) == ([], None)
+
+
+@both_releases
+def test_a_restore_shows_nothing_twice_and_brings_back_no_deleted_bank(server, gate, bank, tmp_path):
+    deleted = Bank(gate.http)
+    for each in (bank, deleted):
+        each.append("d", "once")
+    restored = GateProcess(tmp_path / "restored", server.url)
+    restored.data.mkdir(parents=True)
+    gate.cli("backup", restored.data / "queue.db")
+    gate.drain()
+    deleted.on(server).settle()
+    deleted.call("DELETE").raise_for_status()
+    with restored:
+        assert Bank(restored.http, bank.name).text("d") == "once"
+        restored.drain()
+        banks = [
+            each["bank_id"] for each in server.http.get("/v1/default/banks", params={"q": deleted.name}).json()["banks"]
+        ]
+        assert (deleted.name in banks, bank.on(server).text("d"), restored.metric("queue_dead")) == (False, "once", 2)
+        restored.admin("retry", bank=deleted.name)
+        restored.drain()
+    assert deleted.on(server).text("d") == "once"

@@ -10,7 +10,7 @@ from email import message_from_bytes
 from email.policy import HTTP
 from urllib.parse import parse_qs, unquote
 
-OVERSIZED_CHARS = 45_000
+CHUNK_CHARS, OVERSIZED_CHARS = 3000, 45_000
 SECRET = re.compile(r"AKIA[0-9A-Z]{16}")
 
 
@@ -56,6 +56,11 @@ def join(parts):
     return "\n".join(parts)
 
 
+def facts_in(text):
+    """One for each chunk."""
+    return -(-len(text) // CHUNK_CHARS)
+
+
 def stamp(moment):
     return datetime.fromtimestamp(moment, UTC).isoformat()
 
@@ -84,6 +89,8 @@ class FakeHindsight:
         """Seconds for which a patch makes an operation skip its document. In Hindsight they are milliseconds."""
         self.skips_next = False
         """As if each document of the next operation were patched as it begins."""
+        self.loses_a_chunk = False
+        """The model fails once, late, on a long document of a batch, whose text and other facts are by then stored."""
         self.no_facts_in = "nothing to say"
         self.started = now() - 1
         self.max_retries, self.retry_backoff = 3, 60
@@ -295,6 +302,10 @@ class FakeHindsight:
             text = join(before + texts) if appends else "\n".join(texts)
             tags = {tag for item in items for tag in item.get("tags") or ()} | set(body.get("document_tags") or ())
             date = items[0].get("timestamp")
+            lost = facts_in(old["original_text"]) - old["memory_unit_count"] if before and appends else 0
+            if self.loses_a_chunk and len(groups) > 1 and facts_in(text) > 1 and not (error or self.runs_twice):
+                self.loses_a_chunk, lost = False, lost + 1
+                errors.append("Fact extraction failed: Error code: 400")
             documents.pop(name, None)
             documents[name] = {
                 "id": name,
@@ -303,7 +314,7 @@ class FakeHindsight:
                 "content_hash": hashlib.sha256(text.encode()).hexdigest(),
                 "created_at": old.get("created_at", stamp(at)),
                 "updated_at": stamp(at),
-                "memory_unit_count": int(self.no_facts_in not in text),
+                "memory_unit_count": 0 if self.no_facts_in in text else facts_in(text) - lost,
                 "tags": sorted(tags),
                 "document_metadata": items[0].get("metadata") or None,
                 "retain_params": {"event_date": date} if date not in (None, "unset") else None,

@@ -2,8 +2,8 @@
 
     python -m tests.support.simulation FIRST_SEED COUNT
 
-The faults then end, and the promise is checked: every document holds what its acknowledged
-writes add up to, less those that the operator can see set aside.
+The faults then end, and the promise is checked: every document holds the text and the facts that its
+acknowledged writes add up to, less those that the operator can see set aside.
 """
 
 import itertools
@@ -22,13 +22,13 @@ from twisted.internet.error import ConnectionLost
 from twisted.internet.task import deferLater
 from twisted.logger import LogLevel, globalLogPublisher
 
-from tests.support.fake_hindsight import join
+from tests.support.fake_hindsight import facts_in, join
 from tests.support.harness import HOUR, TOKEN, Harness, Response
 
 DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "chat"), ("c", "notes")]
 WINDOWS = [{"start": f"{hour}:00", "end": f"{hour}:30"} for hour in range(24)]
 WORD = re.compile(r"turn-\d+")
-UPSETS = ["down", "model down", "cancel", "vanish", "twice", "skip", "retry", "restart"]
+UPSETS = ["down", "model down", "cancel", "vanish", "twice", "skip", "retry", "restart", "lose a chunk", "lose a chunk"]
 QUICK_MODEL = {"weight": 19, "chunks": 1, "seconds": 1}
 DRAIN = {
     "op_deadline_seconds": 200,
@@ -171,6 +171,8 @@ class Simulation:
                 hindsight.restart_as_another_worker()
             case "skip":
                 hindsight.skips_next = True
+            case "lose a chunk":
+                hindsight.loses_a_chunk = True
             case "twice":
                 hindsight.runs_twice = True
             case _:
@@ -304,7 +306,7 @@ class Simulation:
             answer = self.h.bank("GET", "/documents", bank=bank, key=key)
         else:
             answer = self.h.bank("POST", "/memories/recall", {"query": "turn", "max_tokens": 100_000}, bank, key)
-        if not answer or answer.status not in (200, 404) or self.doubled:
+        if not answer or answer.status not in (200, 404):
             return
         texts = {before, self.expected(bank, document)[0]}  # A write may be set aside during the read.
         if route == "document":
@@ -347,12 +349,6 @@ class Simulation:
         ):  # Raised here, it would pass for a network fault.
             self.violations.append("a submit went out when the policy forbade it")
 
-    @property
-    def doubled(self):
-        """Whether Hindsight has run an append twice, which shows until the gate has repaired it."""
-        texts = (doc["original_text"] for bank in self.h.hindsight.banks.values() for doc in bank.values())
-        return any(len(words := WORD.findall(text)) > len(set(words)) for text in texts)
-
     def expected(self, bank, document):
         """Its text and tags, had Hindsight been sent directly all but the writes that were cancelled or failed."""
         left_out = dict(self.h.disk.db.execute("SELECT seq, 1 FROM receipts WHERE status IN ('failed', 'cancelled')"))
@@ -392,6 +388,8 @@ class Simulation:
                     continue
                 found = (stored[name]["original_text"], stored[name]["tags"]) if name in stored else (None, None)
                 assert found == expected, f"{bank}/{name} holds {found}, not {expected}"
+            for name, each in stored.items():
+                assert each["memory_unit_count"] == facts_in(each["original_text"]), f"{bank}/{name} lacks a fact"
             assert not unnamed, f"{bank} also holds {unnamed}"
         for write in self.h.set_aside():
             assert "POISON" in str([write["content"], self.uploads.get(write["write"])]), f"set aside: {write}"

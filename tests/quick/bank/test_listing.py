@@ -4,6 +4,7 @@ import pytest
 from twisted.internet.task import deferLater
 
 from tests.quick.bank.steps import listed, shown, start
+from tests.support.harness import Harness
 
 
 def test_a_listing_has_filters_paging_and_total_right(h):

@@ -91,6 +91,7 @@ def test_what_hindsights_retries_add_again_while_the_gate_is_down_is_taken_out(t
     h.run(600)
     assert h.text("good").count("once") == 4
     h.restart()
+    assert h.document("GET", "good").json()["original_text"] == turn
     h.run(HOUR)
     h.flush()
     assert (h.text("good"), h.text("deleted")) == (turn, None)
@@ -177,3 +178,17 @@ def test_documents_that_gave_no_facts_are_counted_and_named(h):
         2,
         ["c", "a"],
     )
+
+
+@pytest.mark.parametrize("mode", ["replace", "append"])
+@pytest.mark.parametrize("straggle", [0, 100])
+def test_a_long_document_of_a_failed_batch_gets_all_its_facts_and_no_other_is_blamed(mode, straggle):
+    h = warm(windows=ALWAYS, drain={"max_attempts": 1})
+    h.hindsight.loses_a_chunk, h.hindsight.straggle = True, straggle
+    h.admin("pause")
+    h.replace("a", "word " * 1400, update_mode=mode)
+    h.append("b", "once")
+    h.admin("resume")
+    h.run(HOUR)
+    assert (operations(h)[0], h.set_aside()) == ("ab", [])
+    assert (h.text("a"), h.hindsight.banks["b"]["a"]["memory_unit_count"], h.text("b")) == ("word " * 1400, 3, "once")

@@ -100,7 +100,21 @@ DELIVERED, FAILED, WAIT, AGAIN = (
     ],
 )
 def test_a_batch(report, texts, options, expected):
-    assert outcomes([replace(APPEND, document=str(n)) for n in range(len(texts))], report, texts, **options) == expected
+    short = replace(APPEND, fingerprint=replace(APPEND.fingerprint, is_one_chunk=True))
+    assert outcomes([replace(short, document=str(n)) for n in range(len(texts))], report, texts, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("report", "options", "expected"),
+    [
+        (REFUSAL, {}, [WAIT, WAIT]),
+        (REFUSAL, {"expired": True}, [Outcome.REPAIR, AGAIN]),
+        (REFUSAL, {"in_turn": True}, [Outcome.REPAIR, AGAIN]),
+        (Report(Status.FAILED, "blocked by Memory Defense"), {}, [Outcome.REPAIR, FAILED]),
+    ],
+)
+def test_the_text_of_several_chunks_does_not_prove_their_facts(report, options, expected):
+    assert outcomes([replace(APPEND, document=name) for name in "de"], report, ["a\nb", "a"], **options) == expected
 
 
 def test_a_replace_that_repeats_the_stored_text_is_waited_for_like_any_other():
