@@ -284,6 +284,9 @@ class Delivery:
             raise
         if report.submitted_bytes:
             await self._acknowledge(operation, report)
+        elif report.status is Status.FAILED:  # Hindsight keeps no record of a synchronous request to poll again.
+            failure_report = replace(report, error=clean(report.error[:_LONGEST_ERROR]))
+            await self.database.write(operations.mark_failed, operation, failure_report, self.clock.seconds())
         return report
 
     async def _note_not_sent(self, request: _Request) -> None:

@@ -398,13 +398,14 @@ class FakeHindsight:
 
     def _describe_child(self, op):
         running = "pending" if self._is_parked(op) else "processing"
+        taken_up_at = op.retry_at if op.retry_at and op.retry_at <= self.now() else 0
         return {
             "operation_id": f"{op.id}-child",
             "status": "cancelled" if op.child_cancelled_at else running if op.status == "pending" else op.status,
             "error_message": op.error,
             "next_retry_at": op.retry_at and stamp(op.retry_at),
             "retry_count": op.retries,
-            "updated_at": stamp(op.child_cancelled_at or max(op.created, op.retried_at, op.failed_at)),
+            "updated_at": stamp(op.child_cancelled_at or max(op.created, op.retried_at, op.failed_at, taken_up_at)),
             "result_metadata": {"document_ids": op.documents},
         }
 

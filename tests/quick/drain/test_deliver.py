@@ -375,3 +375,21 @@ def test_a_document_that_may_not_be_read_can_be_replaced(h, status):
         h.replace("d", text)
         h.flush()
     assert (h.text("d"), h.set_aside()) == ("two", [])
+
+
+def test_a_synchronous_failure_is_not_taken_for_a_lost_reply_when_the_next_read_fails():
+    h = Harness(drain={"max_attempts": 1})
+    h.bank("POST", "/memories", {"items": [{"content": text, "document_id": "d"} for text in ("one", "two")]})
+    h.hindsight.fail_on, h.hindsight.fail_status, reads_to_fail = " ", 503, [answer_with(503, {"detail": "busy"})]
+
+    def fail_the_first_read_after_the_submit(method, target, deliver):
+        return reads_to_fail.pop()() if reads_to_fail and h.hindsight.retains and "/documents/" in target else None
+
+    h.wire.meddle = fail_the_first_read_after_the_submit
+    h.admin("flush")
+    h.run(300)
+    assert (reads_to_fail, h.set_aside()) == ([], [])
+    h.hindsight.fail_on = None
+    h.run(HOUR)
+    h.flush()
+    assert h.text("d") == "one\ntwo"
