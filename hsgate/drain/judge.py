@@ -54,6 +54,7 @@ class _Case:
 
     operation: Operation
     status: Status
+    ran_again: bool
     never_arrived: bool
     may_still_land: bool
     at_fault: Run | None
@@ -85,6 +86,7 @@ def judge(
     case = _Case(
         operation,
         status,
+        ran_again=ran_again,
         never_arrived=has_no_record and operation.kind is Kind.RETAIN and not _shows_a_landing(operation, absent),
         may_still_land=in_time and (status in _UNSEEN or others_go_on),
         at_fault=at_fault,
@@ -119,7 +121,12 @@ def _outcome_of(run: Run, document: RemoteDocument | None, case: _Case) -> Outco
         # With no cause in sight it spends an attempt, or it might go round for ever.
         return failed if run.patch is None else Outcome.RETRY_WITHOUT_ATTEMPT
     if status is Status.DONE:
-        return repair if effect is Effect.DOUBLED else Outcome.DELIVERED
+        # An earlier attempt may have stored the text without every fact, and Hindsight may have skipped it since.
+        may_lack_facts = case.ran_again and operation.is_batch and not run.fingerprint.is_one_chunk
+        if may_lack_facts and not run.fingerprint.appends:
+            return Outcome.RETRY_WITHOUT_ATTEMPT
+        needs_repair = effect is Effect.DOUBLED or (may_lack_facts and effect is Effect.LANDED)
+        return repair if needs_repair else Outcome.DELIVERED
     if document and _has_landed(run, document):
         if operation.kind is Kind.MULTI_ITEM:
             return _of_stored_items(run, document, case) or failed

@@ -135,11 +135,16 @@ def test_random_traffic_is_shown_and_stored_alike(server, tmp_path, seed):
         clients = [first := Bank(gate.http), Bank(gate.http, first.name, "Bearer another")]
         for each in (direct, first):
             each.consolidates_by_itself(False)
+        replies = []
+        gate.http.event_hooks["response"].append(replies.append)
         for number in range(120):
             step, take = random_step(chance, number, server.version)
             expected = take(direct)
             direct.settle()  # Also for its own upkeep, which can deadlock with a later clear.
-            found = take(chance.choices(clients, [9, 1])[0])
+            found = take(client := chance.choices(clients, [9, 1])[0])
+            if "x-hindsight-gate-omitted" in replies[-1].headers:  # A listing says when it is incomplete.
+                gate.drain()
+                found = take(client)
             assert alike(found, expected), f"step {number}: {step}\n{found}\n{expected}"
             if chance.random() < 0.08:
                 gate.admin("flush")  # The traffic goes on while it drains.

@@ -67,8 +67,8 @@ def test_recall_over_mcp_and_at_every_moment_of_the_drain(server, gate, bank):
 
 @both_releases
 def test_a_bank_that_redacts_recalls_nothing_that_is_queued(bank):
-    bank.submit("d", f"the key is {SECRET}")
     bank.configure(memory_defense=defense("redact"))
+    bank.submit("d", f"the key is {SECRET}")
     assert bank.call("POST", "/memories/recall", json={"query": "key"}).json()["results"] == []
 
 

@@ -88,7 +88,7 @@ class FakeHindsight:
         self.slow_start = 0
         """Seconds for which a patch makes an operation skip its document. In Hindsight they are milliseconds."""
         self.skips_next = False
-        """As if each document of the next operation were patched as it begins."""
+        """As if each document of the next operation were patched as it begins. Not a repair: that leaves no sign."""
         self.loses_a_chunk = False
         """The model fails once, late, on a long document of a batch, whose text and other facts are by then stored."""
         self.no_facts_in = "nothing to say"
@@ -126,7 +126,11 @@ class FakeHindsight:
         at = self.now() if at is None else at
         op = Op(op_id or str(uuid.UUID(int=len(self.ops))), bank, kind, at, at + seconds, body)
         if body and self.skips_next:
-            op.skips, self.skips_next = {item.get("document_id") for item in body["items"]}, False
+            stored = self.banks.get(bank, {}).items()
+            half_stored = {
+                name for name, each in stored if 0 < each["memory_unit_count"] < facts_in(each["original_text"] or "")
+            }
+            op.skips, self.skips_next = {item.get("document_id") for item in body["items"]} - half_stored, False
         self.ops[op.id] = op
         self._running.append(op)
         return op

@@ -110,6 +110,7 @@ def test_a_batch(report, texts, options, expected):
         (REFUSAL, {}, [WAIT, WAIT]),
         (REFUSAL, {"expired": True}, [Outcome.REPAIR, AGAIN]),
         (REFUSAL, {"in_turn": True}, [Outcome.REPAIR, AGAIN]),
+        (Report(Status.DONE, ran_again=True), {"expired": True}, [Outcome.REPAIR, DELIVERED]),
         (Report(Status.FAILED, "blocked by Memory Defense"), {}, [Outcome.REPAIR, FAILED]),
     ],
 )
