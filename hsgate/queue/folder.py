@@ -28,14 +28,14 @@ class Folder:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not self._is_shared():  # Either way, each file is private.
             self.path.chmod(0o700)
-        if shutil.disk_usage(self.path).free < _RESERVE_BYTES // 8:  # Even opening the queue takes room.
-            self.spend_reserve()
         try:
             fcntl.flock(os.open(self._lock, os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise StoreError(
                 f"Another gate is using {self.queue}. Stop it, or give this one a HINDSIGHT_GATE_DATA of its own."
             ) from None
+        if shutil.disk_usage(self.path).free < _RESERVE_BYTES // 8:  # Even opening the queue takes room.
+            self.spend_reserve()
 
     def is_claimed(self) -> bool:
         """Whether a gate is running. Trying the lock could fail one that is just starting, so this reads the list."""
@@ -61,18 +61,22 @@ class Folder:
         return self.token.read_text().strip()
 
     def hold_reserve(self) -> bool:
-        """Keep some disk back. The drain has to write before it can delete, and spends this when the disk is full."""
+        """Keep some disk back, or as much of that as there is. Returns whether it has all of it.
+
+        The drain has to write before it can delete, and borrows this when the disk is full.
+        """
         try:
             self._reserve.touch(mode=0o600)
-            if self._reserve.stat().st_size < _RESERVE_BYTES:
-                self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))  # Zeros would compress to nothing.
+            with self._reserve.open("ab", buffering=0) as file:
+                while (missing := _RESERVE_BYTES - file.tell()) > 0:
+                    file.write(os.urandom(min(missing, 1 << 18)))  # Zeros would compress to nothing.
         except OSError:
-            self.spend_reserve()
             return False
         return True
 
     def spend_reserve(self) -> None:
-        self._reserve.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            os.truncate(self._reserve, 0)
 
     def _is_shared(self) -> bool:
         """Closing a folder such as /tmp or /var/lib to everyone else would break the machine."""
