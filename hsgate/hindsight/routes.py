@@ -277,7 +277,8 @@ _PATTERNS = _patterns()
 
 
 def find_target(verb: bytes, uri: bytes) -> Target:
-    method, path = verb.decode("latin-1"), unquote(uri.partition(b"?")[0].decode("latin-1"))
+    method = "GET" if verb == b"HEAD" else verb.decode("latin-1")
+    path = unquote(uri.partition(b"?")[0].decode("latin-1"))
     if path in ("/healthz", "/readyz", "/metrics"):
         return Target(Entry(Action.MONITORING), path)
     if path == "/admin" or path.startswith("/admin/"):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from urllib.parse import parse_qsl
 
 from pydantic_core import to_json
+from twisted.web.http import datetimeToString
 from twisted.web.http_headers import Headers
 
 from hsgate.errors import GateError
@@ -79,6 +80,8 @@ def write_head(request: GateRequest, reply: Reply) -> None:
     for name, values in end_to_end(reply.headers):
         request.responseHeaders.setRawHeaders(name, values)
     request.setHeader(b"content-length", b"%d" % len(reply.body))
+    if not reply.headers.hasHeader(b"date"):
+        request.setHeader(b"date", datetimeToString())
 
 
 def send(request: GateRequest, reply: Reply) -> None:

@@ -1,6 +1,7 @@
 """The HTTP server: limits on connections, heads and bodies, and a count of the requests in progress."""
 
 import json
+import re
 from collections.abc import Callable
 from io import BytesIO
 from tempfile import SpooledTemporaryFile
@@ -19,11 +20,17 @@ from hsgate.telemetry import logs
 
 _LARGEST_HEAD = 128 << 10
 _STALLED_SECONDS = 10
+_SCHEME_AND_HOST = re.compile(rb"^https?://[^/?#]*/?", re.IGNORECASE)
 
 _KEPT_IN_MEMORY = 1 << 20
 _IDLE_SECONDS = 300
 _LINGER_SECONDS = 5
 _TIME_TO_SEND = 0.25
+
+
+def origin_form(target: bytes) -> bytes:
+    """A request may name its target by a whole URL (RFC 9112, section 3.2.2). Only its path and query count."""
+    return _SCHEME_AND_HOST.sub(b"/", target)
 
 
 def early_error(status: int, detail: str) -> bytes:
@@ -127,7 +134,8 @@ class GateRequest(server.Request):
     def gotLength(self, length: int | None) -> None:
         self.site = self.channel.site
         if length != 0:
-            self._limit = self.site.largest_body(*twisted_private.method_and_uri(self.channel))
+            method, target = twisted_private.method_and_uri(self.channel)
+            self._limit = self.site.largest_body(method, origin_form(target))
         self.site.in_progress.add(self)
         small = length is not None and length <= _KEPT_IN_MEMORY
         self.content = BytesIO() if small else SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115
@@ -151,7 +159,7 @@ class GateRequest(server.Request):
         if self._refused:
             self.channel.loseConnection()
         else:
-            super().requestReceived(command, path, version)
+            super().requestReceived(command, origin_form(path), version)
 
     def process(self) -> None:
         """Twisted's own would walk a tree of resources, and add headers that the upstream server did not send."""
