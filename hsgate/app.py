@@ -42,6 +42,7 @@ from hsgate.queue.model import Kind
 from hsgate.recall.answers import Recall
 from hsgate.recall.search import Search
 from hsgate.recall.stale import StaleFacts
+from hsgate.recall.successors import Successors
 from hsgate.schedule.controls import Controls
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.status.counts import RecentErrors, Unpaced
@@ -108,7 +109,7 @@ class Gate(MultiService):
             clock=clock,
             timeout=lambda: settings().drain.submit_timeout_seconds,
         )
-        banks = Banks(hindsight=hindsight, keys=keys, backoff=backoff, clock=clock)
+        banks = Banks(hindsight=hindsight, keys=keys, backoff=backoff, database=database, clock=clock)
         aliases = Aliases(banks=banks, database=database)
         monitor = Monitor(
             probe=Probe(http, base_url),
@@ -184,7 +185,7 @@ class Gate(MultiService):
         # A bank as its caller sees it.
         failed_reads = FailedReads(clock)
         deliver_first = DeliverFirst(database=database, drain=drain, settings=settings, clock=clock)
-        order = Order(database=database, aliases=aliases, banks=banks, hindsight=hindsight, deliver_first=deliver_first)
+        order = Order(database=database, aliases=aliases, banks=banks, deliver_first=deliver_first)
         retains = Retains(
             database=database,
             aliases=aliases,
@@ -192,7 +193,7 @@ class Gate(MultiService):
             monitor=monitor,
             failed_reads=failed_reads,
             drain=drain,
-            deliver_first=deliver_first,
+            order=order,
             offload=world.offload,
             new_id=world.new_id,
             settings=settings,
@@ -270,7 +271,6 @@ class Gate(MultiService):
 
         # The listener.
         pipeline = Pipeline(
-            aliases=aliases,
             banks=banks,
             order=order,
             deletes=deletes,
@@ -280,6 +280,7 @@ class Gate(MultiService):
             listing=listing,
             operations=operations,
             recall=recall,
+            successors=Successors(hindsight=hindsight, order=order, offload=world.offload),
             monitor=monitor,
             offload=world.offload,
         )

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +20,8 @@ WITH_KEY = {
     "HINDSIGHT_API_TENANT_EXTENSION": "hindsight_api.extensions.builtin.tenant:ApiKeyTenantExtension",
     "HINDSIGHT_API_TENANT_API_KEY": "right-key",
 }
+WITH_TENANTS = {"HINDSIGHT_API_TENANT_EXTENSION": "tenants:Tenants", "PYTHONPATH": str(ROOT / "testkit/extensions")}
+"""Also set `HINDSIGHT_API_TENANT_KEYS`."""
 REAL_EMBEDDINGS = {
     "HINDSIGHT_API_EMBEDDINGS_PROVIDER": "onnx",
     "HINDSIGHT_API_EMBEDDINGS_ONNX_MODEL_ID": "Xenova/all-MiniLM-L6-v2",
@@ -78,6 +80,25 @@ class Rig:
         self._stack.close()
 
     def start(self, **env):
+        self._server = self._run("hindsight-api", "--host", "127.0.0.1", "--port", self.port, env=env)
+        wait_for(lambda: self._server.poll() is not None or self.http.get("/health").is_success, 300, "Hindsight")
+        assert self._server.poll() is None, (self._data / "log").read_text()
+
+    @contextmanager
+    def worker(self, name):
+        """A `hindsight-worker` beside the API, which is killed at the end."""
+        port = free_port()
+        address = ("--http-host", "127.0.0.1", "--http-port", port)
+        worker = self._run("hindsight-worker", "--worker-id", name, *address, env={})
+        try:
+            with client(f"http://127.0.0.1:{port}") as http:
+                wait_for(lambda: http.get("/health").is_success, 300, "Hindsight's worker")
+            yield
+        finally:
+            worker.kill()
+            worker.wait()
+
+    def _run(self, program, *arguments, env):
         model = f"{self.model_url}/v1"
         settings = {
             "DATABASE_URL": self._database_url,
@@ -109,11 +130,9 @@ class Rig:
             | self._env
             | env
         )
-        command = [self._venv / "bin/hindsight-api", "--host", "127.0.0.1", "--port", str(self.port)]
+        command = [self._venv / "bin" / program, *map(str, arguments)]
         with (self._data / "log").open("ab") as log:
-            self._server = subprocess.Popen(command, cwd=self._data, env=env, stdout=log, stderr=log)
-        wait_for(lambda: self._server.poll() is not None or self.http.get("/health").is_success, 300, "Hindsight")
-        assert self._server.poll() is None, (self._data / "log").read_text()
+            return subprocess.Popen(command, cwd=self._data, env=env, stdout=log, stderr=log)
 
     def stop(self, how=signal.SIGKILL):
         if self._server:

@@ -111,7 +111,7 @@ def patch(db: Connection, bank: str, name: str, caller: str, changes: Json, up_t
             WHERE document = ?3 AND operation IN (SELECT operation FROM writes WHERE {chosen})""",
         values,
     )
-    return rows.makes_document_exist(db, bank, name, caller, up_to)
+    return rows.makes_document_exist(db, bank, name, [caller], up_to)
 
 
 def _writes(db: Connection, bank: str, name: str, caller: str) -> tuple[list[Write], Run | None]:

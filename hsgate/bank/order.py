@@ -3,6 +3,8 @@
 An overlay covers a caller's own writes. Another key's cannot be shown or changed, yet may be to the
 same bank, so they are delivered first. So are all writes that a request with no overlay touches.
 A listing is the exception: it must not start the model, so it leaves them out.
+
+Writes whose key no longer works cannot be delivered, so what must not overtake them is refused. A delete removes them.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +17,6 @@ from hsgate.drain.loop import Drain
 from hsgate.errors import GateError
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import UpstreamError
 from hsgate.queue import rows
 from hsgate.queue.database import Database
@@ -29,6 +30,7 @@ _OBSTACLES = {
     WaitReason.OUTAGE: "Hindsight or its model is failing. Try again when it is back",
     WaitReason.RETRY: "they have failed. See `hsgate list`, then flush or drop them",
     WaitReason.STUCK: "they are stuck in Hindsight. See `hsgate status`",
+    WaitReason.NEEDS_KEY: "Hindsight has refused their key. Run `hsgate retry --new-key`, or drop them",
 }
 _TOO_LONG = "they take longer than hsgate may hold a request. Run `hsgate flush --wait`, then try again"
 
@@ -42,10 +44,18 @@ class DeliverFirst:
 
     async def deliver(self, scope: Scope, callers: Sequence[str] | None = None) -> None:
         """Make the writes that are queued in `scope` due, and wait for them. Refuses if they cannot go."""
-        deadline = self.clock.seconds() + self.settings().proxy_timeout_seconds
         demand = Demand(scope, await self.database.read(rows.newest_seq), callers)
-        if not await self.database.read(backlog.is_blocked, demand):
-            return
+        await self.refuse_if_awaiting_key(demand)
+        if await self.database.read(backlog.is_blocked, demand):
+            await self._wait_for(demand)
+            await self.refuse_if_awaiting_key(demand)
+
+    async def refuse_if_awaiting_key(self, demand: Demand) -> None:
+        if self.database.banks_awaiting_key and (count := await self.database.read(backlog.count_awaiting_key, demand)):
+            raise _cannot_go(count, _OBSTACLES[WaitReason.NEEDS_KEY])
+
+    async def _wait_for(self, demand: Demand) -> None:
+        deadline = self.clock.seconds() + self.settings().proxy_timeout_seconds
         with self.drain.scheduler.demanding(demand):
             self.drain.backoff.skip()
             self.drain.wake()
@@ -56,8 +66,7 @@ class DeliverFirst:
                 if obstacle := await self._obstacle(demand, deadline):
                     break
                 await changed
-        count = await self.database.scan(backlog.count_demanded, demand)
-        raise GateError(503, f"{count} queued write(s) must reach Hindsight before this request, but {obstacle}.", 60)
+        raise _cannot_go(await self.database.scan(backlog.count_demanded, demand), obstacle)
 
     async def _obstacle(self, demand: Demand, deadline: float) -> str | None:
         situation = await self.drain.situation()
@@ -73,6 +82,10 @@ class DeliverFirst:
         return None if running and answer.reason is WaitReason.PAUSED else _OBSTACLES.get(answer.reason)
 
 
+def _cannot_go(count: int, obstacle: str) -> GateError:
+    return GateError(503, f"{count} queued write(s) must reach Hindsight before this request, but {obstacle}.", 60)
+
+
 def _is_brief(wait: Wait, now: float) -> bool:
     return wait.reason is WaitReason.RETRY and wait.until is not None and wait.until < now + _SHORT_WAIT
 
@@ -82,7 +95,6 @@ class Order:
     database: Database
     aliases: Aliases
     banks: Banks
-    hindsight: Hindsight
     deliver_first: DeliverFirst
 
     @property
@@ -98,6 +110,12 @@ class Order:
             return None
         return bank if await self.database.read(rows.has_writes, Scope(bank, document), caller.id) else None
 
+    async def has_writes(self, caller: Caller, name: str, document: str) -> bool:
+        """Whether any key may have some queued for the caller's document."""
+        if await self.bank_with_own_writes(caller, name, document):
+            return True
+        return bool(await self._other_writers(caller, Scope(await self.aliases.id_of(caller, name), document)))
+
     async def has_others_writes(self, caller: Caller, name: str) -> bool:
         return self.anything_queued and bool(
             await self._other_writers(caller, Scope(await self.aliases.id_of(caller, name)))
@@ -105,7 +123,21 @@ class Order:
 
     async def deliver_others_writes(self, caller: Caller, name: str, document: str | None) -> None:
         if self.anything_queued:
-            await self._deliver(caller, Scope(await self.aliases.id_of(caller, name), document), own=False)
+            scope = Scope(await self.aliases.id_of(caller, name), document)
+            await self._deliver(caller, scope, own=False)
+            await self.deliver_first.refuse_if_awaiting_key(Demand(scope, 0, [caller.id]))
+
+    async def prepare_delete(self, caller: Caller, name: str, document: str | None) -> list[str]:
+        """Returns the callers whose writes the delete is to remove: this one, and the bank's keys that no longer work.
+
+        The writes of a key that works are delivered first, since only Hindsight knows if this caller may delete them.
+        """
+        scope = Scope(bank := await self.aliases.id_of(caller, name), document)
+        others = await self._other_writers(caller, scope)
+        owners = [other for other, is_shared in others.items() if is_shared and await self._is_refused(other, bank)]
+        if working := [other for other in others if other not in owners]:
+            await self.deliver_first.deliver(scope, working)
+        return [caller.id, *owners] if owners or await self.bank_with_own_writes(caller, name, document) else []
 
     async def deliver(self, caller: Caller, name: str, documents: Sequence[str] | None = None) -> None:
         """To some documents, or to the whole bank."""
@@ -118,10 +150,6 @@ class Order:
         """Writes were acknowledged under the bank's present protections, and Hindsight applies those at the drain."""
         if updates and self.anything_queued and await self.banks.would_change_protections(caller, name, updates):
             await self.deliver(caller, name)
-
-    async def deliver_for_fact(self, caller: Caller, name: str, fact: str) -> None:
-        if self.anything_queued and (document := await self.hindsight.document_of_fact(caller, name, fact)):
-            await self.deliver(caller, name, [document])
 
     async def deliver_all(self, name: str | None, document: str | None) -> None:
         """For a request about which the gate cannot ask Hindsight: every write that it may touch."""
@@ -139,23 +167,23 @@ class Order:
         return {name}
 
     async def _deliver(self, caller: Caller, scope: Scope, *, own: bool) -> None:
-        callers = await self._other_writers(caller, scope)
+        callers = list(await self._other_writers(caller, scope))
         if own:
             callers.append(caller.id)
         if callers:
             await self.deliver_first.deliver(scope, callers)
 
-    async def _other_writers(self, caller: Caller, scope: Scope) -> list[str]:
-        return [
-            other
-            for other in self.database.writers.get(scope.bank or "", set()) - {caller.id}
-            if await self.database.read(rows.has_writes, scope, other) and await self._may_share(caller, other, scope)
-        ]
-
-    async def _may_share(self, caller: Caller, other: str, scope: Scope) -> bool:
-        """Two keys may be two tenants, each with a bank of that name. Those were made at different times."""
+    async def _other_writers(self, caller: Caller, scope: Scope) -> dict[str, bool | None]:
+        """Those whose bank of that name may be the caller's, each with whether it is known to be."""
         assert scope.bank
-        await self.banks.find(caller, scope.bank)  # A wrong key is refused here, and sets nothing off.
-        writer = await self.database.read(rows.credentials, scope.bank, other)
-        theirs = await self.banks.created_at(writer, scope.bank) if writer else None
-        return not theirs or await self.banks.created_at(caller, scope.bank) in (None, theirs)
+        found = {}
+        for other in sorted(self.database.writers.get(scope.bank, set()) - {caller.id}):
+            if await self.database.read(rows.has_writes, scope, other):
+                await self.banks.find(caller, scope.bank)  # A wrong key is refused here, and sets nothing off.
+                writer = await self.database.read(rows.credentials, scope.bank, other)
+                found[other] = await self.banks.is_shared(caller, other, writer, scope.bank)
+        return {other: is_shared for other, is_shared in found.items() if is_shared is not False}
+
+    async def _is_refused(self, other: str, bank: str) -> bool:
+        writer = await self.database.read(rows.any_credentials, bank, other)
+        return writer is not None and await self.banks.refuses_key(writer, bank)

@@ -115,6 +115,7 @@ class Operations:
         except ValueError:
             return None
         bank = await self.aliases.id_of(caller, name)
+        await self.banks.note_identity(caller, bank)  # The id may have come with the bank's previous key.
         receipt = await self.database.read(receipts.find, canonical, bank, caller.id)
         if receipt and receipt.remote_id and await self.banks.has_operation(caller, bank, receipt.remote_id) is False:
             return None  # Hindsight has forgotten the operation that delivered it.

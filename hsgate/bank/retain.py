@@ -8,7 +8,7 @@ from typing import IO
 from twisted.internet.defer import DeferredLock
 from twisted.internet.interfaces import IReactorTime
 
-from hsgate.bank.order import DeliverFirst, Order
+from hsgate.bank.order import Order
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.drain.loop import Drain
@@ -21,7 +21,7 @@ from hsgate.locks import Offload
 from hsgate.queue import chunks, meta, receipts
 from hsgate.queue.database import Database
 from hsgate.queue.intake import Accepted, Arrival, Result
-from hsgate.queue.model import Caller, Mode, Scope
+from hsgate.queue.model import Caller, Kind, Mode
 from hsgate.queue.parse import File, Retain, Rules, parse_retain, parse_upload
 from hsgate.telemetry.metrics import Metrics
 from hsgate.telemetry.tracing import Tracer
@@ -83,7 +83,7 @@ class Retains:
     banks: Banks
     monitor: Monitor
     failed_reads: FailedReads
-    deliver_first: DeliverFirst
+    order: Order
     drain: Drain
     offload: Offload
     new_id: Callable[[], str]
@@ -105,21 +105,21 @@ class Retains:
         async with self._large if body.size > _LARGE else nullcontext():
             done = await self._store(caller, name, body, traceparent)
         if done.outcome == "forward":
-            await self._deliver(done)
+            await self.order.deliver(caller, done.bank, sorted(done.due))
         elif done.due:
             with suppress(GateError):  # On an error, the client would send again what is already queued.
-                await self._deliver(done)
+                await self.order.deliver(caller, done.bank, sorted(done.due))
                 receipt = await self.database.read(receipts.find, done.receipts[0], done.bank, caller.id)
                 return replace(done, outcome="applied") if receipt and receipt.status == "completed" else done
         return done
 
-    async def _deliver(self, done: Acknowledgement) -> None:
-        for document in done.due:
-            await self.deliver_first.deliver(Scope(done.bank, document))
-
     async def _store(self, caller: Caller, name: str, body: Body, traceparent: str | None) -> Acknowledgement:
         now = self.clock.wall()
         retain = await self._parse(body, now)
+        if any(write.kind is Kind.MULTI_ITEM for write in retain.writes):  # It could only be sent synchronously.
+            await self.monitor.ask_about_synchronous_retains(caller, name)
+            if not self.monitor.takes_synchronous_retains:
+                retain = await self._parse(body, now, may_share_ids=False)
 
         def answer(outcome: str, bank: str, count: int, due: frozenset[str] = frozenset()) -> Acknowledgement:
             return Acknowledgement(outcome, bank, count, retain.asynchronous, retain.receipts, due)
@@ -183,13 +183,13 @@ class Retains:
             raise GateError(409, f"operation_id {arrival.retain.chosen_id} is already in use")
         return accepted
 
-    async def _parse(self, body: Body, now: float) -> Retain:
+    async def _parse(self, body: Body, now: float, *, may_share_ids: bool = True) -> Retain:
         limits, capabilities = self.settings().limits, self.monitor.capabilities
         rules = Rules(
             max_depth=limits.json_depth,
             max_items=limits.retain_items,
             max_bytes=limits.retain_body_bytes,
-            shared_ids=capabilities.shared_ids if self.monitor.last_version else None,
+            shared_ids=may_share_ids and (capabilities.shared_ids if self.monitor.last_version else None),
             content_blocks=capabilities.content_blocks,
         )
         content = body.read()

@@ -72,7 +72,7 @@ async def _findings(probe: Probe, key: str) -> Findings:
         cause=seen.cause,
         version=version.get("api_version"),
         supported=Capabilities.of(version).supported,
-        has_worker=(version.get("features") or {}).get("worker") is not False,
+        has_worker=Capabilities.of(version).has_worker,
     )
     if seen.condition is not Condition.UP:
         return found

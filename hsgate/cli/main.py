@@ -212,10 +212,13 @@ def drop(
 
 @main.command()
 @scoped
+@click.option(
+    "--workers-restarted", is_flag=True, help="Every worker of Hindsight's has been restarted since the work began."
+)
 @reporting
-def release(bank: str | None, document: str | None, as_json: bool) -> None:
-    """Cancel work that is stuck in Hindsight, and queue its writes again, where that is safe."""
-    _print_done(_api().post("release", bank=bank, document=document), as_json)
+def release(bank: str | None, document: str | None, workers_restarted: bool, as_json: bool) -> None:
+    """Cancel work that is stuck in Hindsight, and queue its writes again once no worker can have them."""
+    _print_done(_api().post("release", bank=bank, document=document, workers_restarted=workers_restarted), as_json)
 
 
 @main.command()

@@ -21,7 +21,7 @@ from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight, KeyRefused, despite_deadlock
 from hsgate.hindsight.http import Forward
 from hsgate.hindsight.reports import Status
-from hsgate.queue import meta, receipts, rows
+from hsgate.queue import meta, receipts, rows, tenants
 from hsgate.queue.database import Database
 from hsgate.queue.fingerprints import is_stored_by
 from hsgate.queue.lifecycle import Change, OperationState
@@ -51,36 +51,42 @@ class Deletes:
 
     async def load(self) -> None:
         for deletion in await self.database.read(_unfinished):
-            await self._remove_writes(deletion)
+            await self._remove_writes(deletion, None)
 
-    # A client's deletes. Each takes the bank's own id.
+    # A client's deletes. `owners` are the callers whose queued writes go too.
 
-    async def delete_document(self, caller: Caller, bank: str, document: str, forward: Forward) -> bool:
+    async def delete_document(
+        self, caller: Caller, name: str, document: str, owners: Sequence[str], forward: Forward
+    ) -> bool:
         """Returns whether the document existed."""
-        deletion = await self._deletion(caller, Scope(bank, document))
+        bank, up_to = await self.aliases.id_of(caller, name), await self.database.read(rows.newest_seq)
         async with self.banks.lock(bank):
             stored = await despite_deadlock(forward)
-            queued = await self.database.read(rows.makes_document_exist, bank, document, caller.id, deletion.up_to)
-            await self._remove_writes(deletion)
+            queued = await self.database.read(rows.makes_document_exist, bank, document, owners, up_to)
+            for owner in owners:
+                await self._remove_writes(Deletion(bank, document, owner, up_to, with_receipts=False), caller)
         return stored is not None if queued is None else queued
 
-    async def clear_bank(self, caller: Caller, bank: str, forward: Forward) -> None:
-        deletion = await self._deletion(caller, Scope(bank))
+    async def clear_bank(self, caller: Caller, name: str, owners: Sequence[str], forward: Forward) -> None:
+        bank, up_to = await self.aliases.id_of(caller, name), await self.database.read(rows.newest_seq)
         async with self.banks.lock(bank):
             await despite_deadlock(forward)
-            await self._remove_writes(deletion)
+            for owner in owners:
+                await self._remove_writes(Deletion(bank, None, owner, up_to, with_receipts=False), caller)
 
-    async def delete_bank(self, caller: Caller, bank: str, forward: Forward) -> None:
+    async def delete_bank(self, caller: Caller, name: str, owners: Sequence[str], forward: Forward) -> None:
         """Hindsight forgets the bank's operations, which frees their ids and leaves no sign that one is over."""
-        deletion = await self._deletion(caller, Scope(bank), with_receipts=True)
+        bank, up_to = await self.aliases.id_of(caller, name), await self.database.read(rows.newest_seq)
         async with self.banks.lock(bank):
             await self._wait_for_tries_in_transit(bank)
             over = await self._operations_that_are_over(caller, bank)
             await despite_deadlock(forward)
             self.banks.forget(bank)
-            await self._remove_writes(deletion)
-            for name in over:
-                if operation := await self.database.read(operations.load, name):
+            for owner in reversed(owners):  # The caller's own last, since it takes over what the others have sent.
+                await self._remove_writes(Deletion(bank, None, owner, up_to, with_receipts=True), caller)
+            await self.database.write(tenants.forget, bank, caller.id)
+            for operation_id in over:
+                if operation := await self.database.read(operations.load, operation_id):
                     await self._drop([run for run in operation.runs if run.revoked])
 
     async def delete_operation(self, bank: str, forward: Forward) -> Json | None:
@@ -88,10 +94,6 @@ class Deletes:
         async with self.banks.lock(bank):
             await self._wait_for_tries_in_transit(bank)
             return await forward()
-
-    async def _deletion(self, caller: Caller, scope: Scope, *, with_receipts: bool = False) -> Deletion:
-        up_to = await self.database.read(rows.newest_seq)
-        return Deletion(**asdict(scope), caller=caller.id, up_to=up_to, with_receipts=with_receipts)
 
     async def _wait_for_tries_in_transit(self, bank: str) -> None:
         """A try that arrives late does no harm only as long as Hindsight remembers its id."""
@@ -108,11 +110,11 @@ class Deletes:
                         over.append(operation.id)
         return over
 
-    async def _remove_writes(self, deletion: Deletion) -> None:
+    async def _remove_writes(self, deletion: Deletion, deleter: Caller | None) -> None:
         """In short transactions, between which retains go on. If the gate stops halfway, its next start goes on."""
         await self.database.write(_begin, deletion)
         for group in await self.database.scan(_groups, deletion):
-            await self.database.write(_delete, group, self.clock.wall())
+            await self.database.write(_delete, group, deleter, self.clock.wall())
         below = deletion.up_to if deletion.with_receipts else None
         while below:
             below = await self.database.write(receipts.delete_of_bank, deletion.bank, deletion.caller, below)
@@ -186,7 +188,9 @@ def _groups(db: Connection, deletion: Deletion) -> list[list[int]]:
     return rows.in_groups(db, f"{inside} AND caller = ? AND seq <= ?", (*names, deletion.caller, deletion.up_to))
 
 
-def _delete(db: Connection, group: Sequence[int], now: float) -> None:
+def _delete(db: Connection, group: Sequence[int], deleter: Caller | None, now: float) -> None:
+    if deleter:  # All that is left to do for a revoked write is to delete again, and its own key may no longer work.
+        rows.give_to(db, deleter, rows.numbered(db, group, "operation IS NOT NULL"))
     rows.move(db, rows.numbered(db, group, rows.allowing(Change.DELETE)), Change.DELETE, now)
 
 

@@ -28,9 +28,9 @@ from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.reports import Report, Status
 from hsgate.queue import merge
 from hsgate.queue.database import Database
-from hsgate.queue.lifecycle import OperationState
+from hsgate.queue.lifecycle import Change, OperationState
 from hsgate.queue.model import Json, Kind, Mode, Operation, RemoteDocument, Run, Write, dated
-from hsgate.queue.text import clean, text_of
+from hsgate.queue.text import text_of
 from hsgate.schedule import batches
 from hsgate.schedule.durations import size_together
 from hsgate.schedule.policy import Work
@@ -43,7 +43,6 @@ Allowed = Callable[[], bool]
 
 _BYTES_PER_TOKEN_AT_MOST = 128  # The longest token in either vocabulary.
 _BYTES_PER_TOKEN_OF_PROSE = 6  # A little over the usual. It only bounds what is prepared for a batch.
-_LONGEST_ERROR = 2000
 _UNKNOWN = "Nothing shows whether all of this write reached the document. Look at it, then retry or drop the write."
 _BANK_DELETED = "The bank was deleted after the backup was made. To store this write all the same, retry it."
 _SKIPPED = "Hindsight reported this write as completed, but the document did not change."
@@ -89,8 +88,7 @@ class Delivery:
     new_id: Callable[[], str]
     settings: Callable[[], Settings]
     clock: Clock
-    _failing: set[tuple[str, str]] = field(default_factory=set)
-    """Documents that have failed since the last success."""
+    _recent_failures: failures.RecentFailures = field(default_factory=failures.RecentFailures)
 
     # The three things that the drain asks for.
 
@@ -136,8 +134,9 @@ class Delivery:
             return await step
         except KeyRefused as error:
             reason = f"{failures.KEY_REFUSED} (HTTP {error.reply.status}). Retry with a new one."
+            change = Change.REFUSE_KEY if error.reply.kind is ReplyKind.BAD_KEY else Change.FORBID
             count = await self.database.write(
-                operations.refuse_key, work.bank, work.document, error.caller.id, reason, self.clock.wall()
+                operations.refuse_key, work.bank, work.document, error.caller.id, change, reason, self.clock.wall()
             )
             logs.warn("set_aside", bank=work.bank, document=work.document, writes=count, cause="key_refused")
             return Idle()
@@ -285,8 +284,7 @@ class Delivery:
         if report.submitted_bytes:
             await self._acknowledge(operation, report)
         elif report.status is Status.FAILED:  # Hindsight keeps no record of a synchronous request to poll again.
-            failure_report = replace(report, error=clean(report.error[:_LONGEST_ERROR]))
-            await self.database.write(operations.mark_failed, operation, failure_report, self.clock.seconds())
+            await self.database.write(operations.mark_failed, operation, report, self.clock.seconds())
         return report
 
     async def _note_not_sent(self, request: _Request) -> None:
@@ -329,7 +327,6 @@ class Delivery:
             if Outcome.RESEND in verdict.outcomes:
                 return None
             if verdict.deletes_record:
-                report = replace(report, error=clean(report.error[:_LONGEST_ERROR]))
                 operation = await self.database.write(operations.mark_failed, operation, report, verdict.may_land_until)
                 if not await self.transports.delete_remote(operation, report):
                     return Running()
@@ -361,12 +358,14 @@ class Delivery:
             return False
         if Outcome.FAILED not in (await self._judge(operation, report)).outcomes:
             return False
-        self._failing.add((operation.bank, operation.runs[0].document))
+        others_succeed = self._recent_failures.note(operation.bank, operation.runs[0].document)
         models_answer = None
         if allowed():
             deadline = self.settings().drain.op_deadline_seconds
             models_answer = await self.hindsight.models_answer(operation.caller, operation.bank, deadline)
-        return failures.is_outage(report.error, models_answer, len(self._failing))
+        return failures.is_outage(
+            report.error, models_answer, self._recent_failures.documents, others_succeed=others_succeed
+        )
 
     def _adjust_batch_limit(self, outcomes: Sequence[Outcome], report: Report) -> None:
         self.scheduler.batch_limit = batches.next_limit(
@@ -419,7 +418,7 @@ class Delivery:
                 operations.set_aside(db, run, _UNKNOWN, now)
                 return True
             case Outcome.FAILED:
-                error = _SKIPPED if report.status is Status.DONE else clean(report.error[:_LONGEST_ERROR])
+                error = _SKIPPED if report.status is Status.DONE else report.error
                 choice = failures.after_failure(run, error, drain, self.clock.seconds(), outage=outage)
                 operations.fail(db, run, error, choice, now)
                 return isinstance(choice, failures.SetAside)
@@ -428,7 +427,7 @@ class Delivery:
     async def _conclude(self, operation: Operation, outcomes: list[Outcome], report: Report, *, outage: bool) -> Event:
         delivered = [run for run, outcome in zip(operation.runs, outcomes, strict=True) if outcome is Outcome.DELIVERED]
         if delivered:
-            self._failing.clear()
+            self._recent_failures.note_success()
             if report.no_facts or operation.is_batch:  # Hindsight counts facts only for the whole operation.
                 await self._note_documents_without_facts(operation, [run.document for run in delivered])
         if Outcome.MAY_STILL_LAND in outcomes:

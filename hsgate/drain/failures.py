@@ -1,7 +1,7 @@
 """Whose fault a failed operation is, and what then becomes of its writes."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hsgate.config.settings import DrainSettings
 from hsgate.queue.model import Run
@@ -30,6 +30,28 @@ class SetAside:
     pass
 
 
+@dataclass
+class RecentFailures:
+    """The documents that have failed since the last success, and those that failed just before it."""
+
+    _since_success: set[tuple[str, str]] = field(default_factory=set)
+    _before_success: set[tuple[str, str]] = field(default_factory=set)
+
+    @property
+    def documents(self) -> int:
+        return len(self._since_success)
+
+    def note(self, bank: str, document: str) -> bool:
+        """Returns whether another has succeeded since this one last failed."""
+        is_new = (bank, document) not in self._since_success
+        self._since_success.add((bank, document))
+        return is_new and (bank, document) in self._before_success
+
+    def note_success(self) -> None:
+        if self._since_success:
+            self._before_success, self._since_success = self._since_success, set()
+
+
 def is_permanent(error: str) -> bool:
     """The write's own fault, and no retry would mend it."""
     return _PERMANENT.search(error) is not None
@@ -44,12 +66,11 @@ def came_before_storing(error: str) -> bool:
     return is_permanent(error) or "Fact extraction failed" in error
 
 
-def is_outage(error: str, models_answer: bool | None, documents_failing: int) -> bool:
+def is_outage(error: str, models_answer: bool | None, documents_failing: int, *, others_succeed: bool) -> bool:
     """Whether a failure is Hindsight's and not the write's. `models_answer` is None where that cannot be asked."""
-    signs = (is_transient(error), documents_failing >= _FAILURES_THAT_MEAN_OUTAGE)
-    if models_answer is None:
-        return any(signs)
-    return not models_answer or all(signs)
+    if models_answer is not None:
+        return not models_answer
+    return not others_succeed and (is_transient(error) or documents_failing >= _FAILURES_THAT_MEAN_OUTAGE)
 
 
 def after_failure(

@@ -6,7 +6,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from math import ceil
+from math import ceil, inf
 
 from hsgate.config.settings import DrainSettings
 from hsgate.drain.failures import came_before_storing, is_permanent
@@ -199,7 +199,9 @@ def _longest_wait(operation: Operation, status: Status, now: float, drain: Drain
         return drain.submit_timeout_seconds  # Hindsight drops synchronous work with its connection.
     if operation.kind is Kind.UPLOAD and status is Status.MISSING and operation.remote_id is None:
         return drain.submit_timeout_seconds  # An upload that Hindsight has read becomes an operation at once.
-    return drain.op_deadline_seconds
+    # Nothing shows which worker has taken it up, or for how long Hindsight lets one run.
+    was_taken = status is Status.STOPPING or (status is Status.MISSING and operation.remote_id is not None)
+    return inf if was_taken else drain.op_deadline_seconds
 
 
 def was_skipped(run: Run, document: RemoteDocument | None) -> bool:

@@ -11,6 +11,7 @@ from hsgate.hindsight.reports import Report
 from hsgate.queue import meta, rows, versions
 from hsgate.queue.lifecycle import Change, OperationState, WriteState
 from hsgate.queue.model import Fingerprint, Kind, Mode, Operation, Run, Scope, Write
+from hsgate.queue.tenants import may_be_same_bank
 
 _BYTES_READ_PER_TOKEN = 64  # Counts each write's envelope too. It only bounds what is read to form a run.
 _LARGEST_FOLDED_REPLACE = 16 << 20
@@ -55,7 +56,9 @@ def load(db: Connection, operation: str) -> Operation | None:
                     patch=json.loads(run["patch"]) if run["patch"] else None,
                 )
             )
-    row, last = db.execute("SELECT * FROM operations WHERE id = ?", (operation,)).fetchone(), writes[-1]
+    row = db.execute("SELECT * FROM operations WHERE id = ?", (operation,)).fetchone()
+    # A revoked write may have been handed to whoever deleted it, whose key must send nothing else.
+    last = next((write for write in reversed(writes) if write["state"] != WriteState.REVOKED), writes[-1])
     return Operation(
         id=operation,
         kind=Kind(row["kind"]),
@@ -99,7 +102,8 @@ def first_writes(db: Connection, bank: str, document: str, max_append_tokens: in
     """As many of a document's first writes as could be in its next run."""
     narrowed = db.execute(f"SELECT max_run FROM documents WHERE {_DOCUMENT}", (bank, document)).fetchone()
     found = db.execute(
-        f"SELECT * FROM writes WHERE {_DOCUMENT} AND {rows.LIVE} ORDER BY seq LIMIT ?",
+        f"""SELECT * FROM writes w WHERE {_DOCUMENT} AND {rows.LIVE}
+            AND NOT {rows.is_behind_a_refused_key("w.bank", "w.document", "w.seq", "w.caller")} ORDER BY seq LIMIT ?""",
         (bank, document, narrowed[0] if narrowed and narrowed[0] else -1),
     )
     writes: list[Write] = []
@@ -108,7 +112,7 @@ def first_writes(db: Connection, bank: str, document: str, max_append_tokens: in
         if not writes:
             appends = row["mode"] == Mode.APPEND
             budget = max_append_tokens * _BYTES_READ_PER_TOKEN if appends else _LARGEST_FOLDED_REPLACE
-        elif row["operation"] or (row["size"] > budget and not row["landed"]):
+        elif row["operation"] or row["caller"] != writes[0].caller.id or (row["size"] > budget and not row["landed"]):
             break
         else:
             budget -= row["size"]
@@ -182,15 +186,15 @@ def postpone(db: Connection, bank: str, document: str, until: float) -> None:
             rows.move_operation(db, operation.id, Change.TIME_OUT)
 
 
-def refuse_key(db: Connection, bank: str, document: str, caller: str, reason: str, now: float) -> int:
+def refuse_key(db: Connection, bank: str, document: str, caller: str, change: Change, reason: str, now: float) -> int:
     """Set aside the caller's writes to the document, and to the others of its operation."""
     operation = find(db, bank, document)
     writes = [
         write
         for name in ([run.document for run in operation.runs] if operation else [document])
-        for write in rows.select(db, Scope(bank, name), f"{rows.allowing(Change.REFUSE_KEY)} AND caller = ?", caller)
+        for write in rows.select(db, Scope(bank, name), f"{rows.allowing(change)} AND caller = ?", caller)
     ]
-    return _set_aside(db, writes, Change.REFUSE_KEY, reason, now)
+    return _set_aside(db, writes, change, reason, now)
 
 
 def retry_at_once(db: Connection, run: Run, now: float) -> None:
@@ -212,11 +216,12 @@ def deliver(db: Connection, run: Run, now: float, extraction_errors: int, remote
         db, Scope(*key), "state = ? AND caller = ? AND seq < ?", WriteState.SUPERSEDED, first["caller"], first["seq"]
     )
     db.execute(
-        f"UPDATE writes SET overtaken = iif(overtaken = 'replace', overtaken, ?) WHERE {_DOCUMENT} AND seq < ?",
-        (first["mode"], *key, first["seq"]),
+        f"""UPDATE writes SET overtaken = iif(overtaken = 'replace', overtaken, ?1)
+            WHERE bank = ?2 AND document = ?3 AND seq < ?4 AND {may_be_same_bank("?2", "writes.caller", "?5")}""",
+        (first["mode"], *key, first["seq"], first["caller"]),
     )
-    db.execute(  # To a later write that is set aside, this is older content and no reason to hold back a retry.
-        f"UPDATE writes SET absent_since = ? WHERE {_DOCUMENT} AND seq > ? AND {rows.SET_ASIDE} AND NOT restored",
+    db.execute(  # To a later write that is or was set aside, this is older content and no reason to hold back a retry.
+        f"UPDATE writes SET absent_since = ? WHERE {_DOCUMENT} AND seq > ? AND absent_since AND NOT restored",
         (now, *key, writes[-1]["seq"]),
     )
     ended = [*superseded, *writes]
@@ -232,7 +237,7 @@ def deliver(db: Connection, run: Run, now: float, extraction_errors: int, remote
     )
     meta.put(db, "last_drain", now)
     history.add(db, delivered=count)
-    rows.move(db, ended, Change.DELIVER, now)
+    versions.move(db, ended, Change.DELIVER, now)
     return sum(int(write["size"]) for write in writes)
 
 
@@ -248,7 +253,9 @@ def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAsi
     history.add(db, failures=1)
     match choice:
         case SetAside():
-            return set_aside(db, run, error, now)
+            writes = _rows_of(db, run)
+            _set_aside(db, [*writes, *versions.that_would_fail_too(db, writes[0])], Change.SET_ASIDE, error, now)
+            return None
         case Narrow(max_run):
             db.execute(f"UPDATE documents SET max_run = ? WHERE {_DOCUMENT}", (max_run, run.bank, run.document))
         case BackOff(until):

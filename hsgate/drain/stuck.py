@@ -11,17 +11,17 @@ from hsgate.drain.transports import Transports
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.monitor import Monitor
-from hsgate.hindsight.reports import Status
+from hsgate.hindsight.reports import Report, Status
 from hsgate.queue.database import Database
 from hsgate.queue.model import Json, Operation, Scope
 from hsgate.schedule import backlog
 from hsgate.telemetry import logs
 
-_LONGEST_ATTEMPT = 3600  # Hindsight ends an attempt after this long.
 _MAY_BE_RUNNING = (
-    "Hindsight may still be storing it, so sending it again could store it twice. "
-    "Release it once it is an hour old, or after restarting Hindsight."
+    "A worker of Hindsight's may still be storing it, and would then double it or overwrite a newer write. "
+    "Once all of Hindsight's workers have been restarted, run `hsgate release --workers-restarted`."
 )
+_RESUMED = "Hindsight has been at it since it restarted, and may still be storing it."
 _CANNOT_CANCEL = (
     "This Hindsight cannot cancel running work. Start it under its old HINDSIGHT_API_WORKER_ID, "
     "or run `hindsight-admin decommission-worker` with that id, and it will finish the work."
@@ -42,13 +42,13 @@ class Stuck:
         """Those operations, and the follow-on work that is stuck."""
         return [*map(self._describe, held), *map(self._describe_task, self.follow_on.stuck.values())]
 
-    async def release(self, scope: Scope) -> list[Json]:
+    async def release(self, scope: Scope, *, workers_restarted: bool) -> list[Json]:
         """Each stuck piece of work in `scope`, with why it was `left` if it could not be released."""
         done = []
         for operation in await self.database.read(operations.stuck):
             if any(scope.covers(run.bank, run.document) for run in operation.runs):
                 async with self.banks.lock(operation.bank):
-                    left = await self._release(operation.id)
+                    left = await self._release(operation.id, workers_restarted=workers_restarted)
                 done.append(self._describe(operation) | {"left": left})
         for task in list(self.follow_on.stuck.values()):
             if scope.document is None and scope.covers(task.bank, None):
@@ -63,17 +63,17 @@ class Stuck:
         )
         return done
 
-    async def _release(self, name: str) -> str | None:
-        """Its writes go again only when it is cancelled and no worker can still have it."""
+    async def _release(self, name: str, *, workers_restarted: bool) -> str | None:
+        """Its writes go again only when it is cancelled, and the operator has said that its worker is gone."""
         if (operation := await self.database.read(operations.load, name)) is None:
             return None
         report = await self.transports.poll_and_cancel_retries(operation)
         if report.status is Status.DONE and not report.ran_again:  # The drain's next poll delivers it.
             return None
-        last_sign = report.running_since or report.changed_at
-        age = min(self.clock.seconds() - operation.opened_at, self.clock.wall() - (last_sign or 0))
-        if age < _LONGEST_ATTEMPT and not await self.monitor.has_restarted_since(last_sign):
+        if not workers_restarted:
             return _MAY_BE_RUNNING
+        if await self._has_been_resumed(operation, report):
+            return _RESUMED
         if report.status is Status.RUNNING:
             for each in report.children or (operation.id,):
                 await self.hindsight.cancel_operation(operation.caller, operation.bank, each)
@@ -82,6 +82,13 @@ class Stuck:
             return _CANNOT_CANCEL
         await self.database.write(operations.mark_cannot_land, operation, report, self.clock.seconds())
         return None
+
+    async def _has_been_resumed(self, operation: Operation, report: Report) -> bool:
+        """A worker that keeps its id takes its work up again when it starts."""
+        last_sign = report.running_since or report.changed_at
+        if last_sign is None or not await self.monitor.has_restarted_since(self.clock.to_wall(operation.opened_at)):
+            return False
+        return not await self.monitor.has_restarted_since(last_sign)
 
     def _describe(self, operation: Operation) -> Json:
         documents, since = [run.document for run in operation.runs], self.clock.to_wall(operation.opened_at)

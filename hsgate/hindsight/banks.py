@@ -1,11 +1,12 @@
 """What the gate remembers, briefly, of each caller's banks: that they exist, their own ids, and their settings."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf
 from urllib.parse import urlencode
 
 from hsgate.clock import Clock
-from hsgate.errors import GateError
+from hsgate.errors import GateError, StoreUnavailable
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.bank_settings import UNREADABLE, BankSettings, changes_protections
 from hsgate.hindsight.client import Hindsight, KeyRefused, path_of
@@ -13,7 +14,9 @@ from hsgate.hindsight.http import Reply, ReplyKind, Unavailable, UpstreamError
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.reports import Status
 from hsgate.locks import Locks
-from hsgate.queue.model import Caller, Json
+from hsgate.queue import tenants
+from hsgate.queue.database import Database
+from hsgate.queue.model import ANYONE, Caller, Json
 
 _FRESH_SECONDS = 30  # Also how long a revoked key may go on being acknowledged.
 _TIMEOUT_SECONDS = 2  # A client is waiting for its acknowledgement.
@@ -32,7 +35,8 @@ class Bank:
 
 
 class Banks:
-    def __init__(self, *, hindsight: Hindsight, keys: Keys, backoff: Backoff, clock: Clock) -> None:
+    def __init__(self, *, hindsight: Hindsight, keys: Keys, backoff: Backoff, database: Database, clock: Clock) -> None:
+        self._database = database
         self._hindsight = hindsight
         self._keys = keys
         self._backoff = backoff
@@ -89,16 +93,43 @@ class Banks:
         reply = await self._call(caller, "GET", path_of(name, "config"), None)
         return reply.kind is ReplyKind.FORBIDDEN or changes_protections(reply.json(), updates)
 
-    async def created_at(self, caller: Caller, bank: str) -> str | None:
+    async def created_at(self, caller: Caller, bank: str, timeout: float | None = None) -> str | None:
         """Empty if the caller has no such bank, and None if Hindsight does not say."""
         fresh_until, created = self._created.get((caller.id, bank), (-inf, None))
-        if self._clock.seconds() >= fresh_until:
-            page = (await self._hindsight.call_as(caller, "GET", f"/v1/default/banks?{urlencode({'q': bank})}")).json()
-            whole = "banks" in page and page.get("total", 0) <= len(page["banks"])
-            found = (each["created_at"] for each in page.get("banks", ()) if each["bank_id"] == bank)
-            if created := next(found, "" if whole else None):
+        if self._clock.seconds() < fresh_until:
+            return created
+        path = f"/v1/default/banks?{urlencode({'q': bank})}"
+        page = (await self._hindsight.call_as(caller, "GET", path, timeout=timeout)).json()
+        whole = "banks" in page and page.get("total", 0) <= len(page["banks"])
+        found = (each["created_at"] for each in page.get("banks", ()) if each["bank_id"] == bank)
+        if created := next(found, "" if whole else None):
+            with suppress(StoreUnavailable):
+                await self._database.write(tenants.note, bank, caller.id, created)
                 self._created[caller.id, bank] = (self._clock.seconds() + _FRESH_SECONDS, created)
         return created
+
+    async def note_identity(
+        self, caller: Caller, bank: str, timeout: float | None = None, *, is_new: bool = False
+    ) -> None:
+        """See that `queue/tenants.py` can tell the caller's bank from another of that name."""
+        if caller.id != ANYONE and (is_new or not await self._database.read(tenants.created_at, bank, caller.id)):
+            self._created.pop((caller.id, bank), None)
+            await self.created_at(caller, bank, timeout)
+
+    async def is_shared(self, caller: Caller, other: str, writer: Caller | None, bank: str) -> bool | None:
+        """Whether that other caller's bank is this one's, or None if that is not known. `writer` has its key."""
+        theirs = await self.created_at(writer, bank) if writer else None
+        if theirs is None:
+            theirs = await self._database.read(tenants.created_at, bank, other)
+        if not theirs:
+            return None
+        mine = await self.created_at(caller, bank)
+        mine = mine or await self._database.read(tenants.created_at, bank, caller.id) or mine
+        return None if mine is None else mine == theirs
+
+    async def refuses_key(self, caller: Caller, bank: str) -> bool:
+        """Whether Hindsight, asked now, no longer knows it."""
+        return (await self._hindsight.call_as(caller, "GET", path_of(bank, "config"))).kind is ReplyKind.BAD_KEY
 
     async def has_operation(self, caller: Caller, bank: str, operation: str) -> bool | None:
         """For a retain. None if Hindsight does not say in time."""
@@ -127,7 +158,7 @@ class Banks:
         config = await self._call(caller, "GET", path_of(name, "config"), timeout)
         if not create and config.absent and "not found" in str(config.json()["detail"]):
             raise UpstreamError(config)
-        named = config
+        named, is_new = config, config.absent
         if not config.ok or (caller.id, name) not in self._known:
             named = await self._call(caller, "PUT", path_of(name), timeout, b"{}")  # It leaves a bank that exists.
             # A key may be allowed to retain, yet not to manage the bank.
@@ -137,7 +168,10 @@ class Banks:
                 config = await self._call(caller, "GET", path_of(name, "config"), timeout)
         # Before 1.0, the route can be switched off. Banks then have no settings of their own.
         settings = BankSettings.of(config.json()) if config.allowed else UNREADABLE
-        return self._remember(caller, name, config if config.ok else named, settings)
+        bank = self._remember(caller, name, config if config.ok else named, settings)
+        with suppress(Unavailable):
+            await self.note_identity(caller, bank.id, timeout, is_new=is_new)
+        return bank
 
     async def _call(
         self,

@@ -37,12 +37,15 @@ class Capabilities:
     searches_text: bool = True
     uploads: bool = True
     documents_in_turn: bool = False
+    has_worker: bool = True
+    """In the API's own process."""
 
     @staticmethod
     def of(version_reply: Json) -> "Capabilities":
         number = tuple(map(int, re.findall(r"[0-9]{1,9}", str(version_reply.get("api_version")))[:3]))
         if not number:
             return Capabilities()
+        features = version_reply.get("features") or {}
         return Capabilities(
             supported=number >= (0, 8, 6),
             shared_ids=number >= (0, 9, 1),
@@ -51,5 +54,6 @@ class Capabilities:
             lists_by_time=number >= (0, 10, 1),
             documents_in_turn=number < (0, 10, 0),
             searches_text=number >= (1, 1, 0),
-            uploads=(version_reply.get("features") or {}).get("file_upload_api") is not False,
+            uploads=features.get("file_upload_api") is not False,
+            has_worker=features.get("worker") is not False,
         )

@@ -19,6 +19,8 @@ from hsgate.queue.text import digest
 from hsgate.times import epoch
 
 _REPEATS_AFTER_DEADLOCK = 3
+_PROBE_CHARACTERS = 2900
+_MOST_FACTS = 10_000
 _JSON = ("content-type", "application/json")
 
 
@@ -168,6 +170,10 @@ class Hindsight:
             return None
         return self._checked(caller, reply).json().get("document_id")
 
+    async def facts_of(self, caller: Caller, bank: str, document: str) -> list[Json]:
+        query = [("document_id", document), ("limit", str(_MOST_FACTS))]
+        return list((await self._get(caller, path_of(bank, "memories", "list", query=query)) or {}).get("items", ()))
+
     async def delete_document(self, caller: Caller, bank: str, document: str) -> None:
         reply = await self.call_as(caller, "DELETE", path_of(bank, "documents", document))
         if not reply.absent:
@@ -202,11 +208,14 @@ class Hindsight:
         return str(reply.json()["operation_id"])
 
     async def models_answer(self, caller: Caller, bank: str, timeout: float) -> bool | None:
-        """Whether embedding and extraction work on a harmless sentence, or None if that cannot be asked."""
-        sentence = "The meeting is on Monday."
+        """Whether embedding and extraction work on a harmless text, or None if that cannot be asked.
+
+        The text is as long as a chunk, since a model server may fail only on long prompts.
+        """
+        sentence = "The meeting is on Monday. "
         for route, body in (
             ("recall", {"query": sentence, "budget": "low"}),
-            ("dry-run-extract", {"content": sentence}),
+            ("dry-run-extract", {"content": sentence * (_PROBE_CHARACTERS // len(sentence))}),
         ):
             path = path_of(bank, "memories", route)
             try:

@@ -20,7 +20,7 @@ from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.probe import Probe, is_version
 from hsgate.queue import meta, rows
 from hsgate.queue.database import Database
-from hsgate.queue.model import ANYONE
+from hsgate.queue.model import ANYONE, Caller
 from hsgate.telemetry import logs
 
 OBSERVE_EVERY_SECONDS = 30
@@ -44,6 +44,8 @@ class Monitor:
     capabilities: Capabilities = field(default_factory=Capabilities)
     last_version: bytes | None = None
     """Its last good answer to `/version`. Clients turn features off when that route fails."""
+    takes_synchronous_retains: bool = True
+    _synchronous_asked_at: float = -inf
     _base_paths: set[str] = field(default_factory=set)
     _observed_at: float = -inf
     _identified_at: float = -inf
@@ -59,6 +61,7 @@ class Monitor:
         self._base_paths = {"", unquote(urlsplit(self.probe.url).path), *saved_paths}
         if text := await self.database.read(meta.get, "version"):
             self.last_version, self.capabilities = text.encode(), Capabilities.of(json.loads(text))
+        self.takes_synchronous_retains = await self.database.read(meta.get, "takes_synchronous_retains", True)
         # At the first start. A request that came before the answer would be taken for a caller of its own.
         await self.needs_key()
 
@@ -112,14 +115,28 @@ class Monitor:
         return None if reply.unavailable and self.last_version else reply
 
     async def has_restarted_since(self, moment: float | None) -> bool:
-        """`moment` is by Hindsight's clock. False where its metrics do not say."""
-        if moment is None:
+        """Whether the API and its own worker have, by its clock. False where its metrics do not say.
+
+        Other workers may run beside it, so this is a reason to stop waiting for work, but none to send it again.
+        """
+        if moment is None or not self.capabilities.has_worker:
             return False
         if self.clock.seconds() >= self._start_asked_at + _START_REMEMBERED_SECONDS:
             self._start_asked_at = self.clock.seconds()
             with suppress(Unavailable):
                 self._started_at = await self.probe.started_at(_BRIEF_TIMEOUT_SECONDS) or self._started_at
         return moment < self._started_at
+
+    async def ask_about_synchronous_retains(self, caller: Caller, bank: str) -> None:
+        """Hindsight refuses them all while it uses its provider's batch API. An empty one shows that."""
+        if self.clock.seconds() < self._synchronous_asked_at + OBSERVE_EVERY_SECONDS:
+            return
+        self._synchronous_asked_at = self.clock.seconds()
+        with suppress(Unavailable, StoreUnavailable):
+            takes = await self.probe.takes_synchronous_retains(caller.headers, bank, _BRIEF_TIMEOUT_SECONDS)
+            if takes is not None and takes != self.takes_synchronous_retains:
+                self.takes_synchronous_retains = takes
+                await self.database.write(meta.put, "takes_synchronous_retains", takes)
 
     def is_base_path(self, prefix: str) -> bool:
         return prefix in self._base_paths

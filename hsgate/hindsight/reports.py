@@ -4,7 +4,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from hsgate.queue.model import Json
+from hsgate.queue.text import clean
 from hsgate.times import epoch
+
+_LONGEST_ERROR = 2000
 
 
 class Status(Enum):
@@ -41,6 +44,9 @@ class Report:
     """The id under which Hindsight keeps it."""
     submitted_bytes: int = 0
     """Set when this is Hindsight's acceptance of a submit."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "error", clean(self.error[:_LONGEST_ERROR]))  # So that the queue can keep it.
 
 
 def read_status(reply: Json) -> Report:

@@ -12,7 +12,7 @@ from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
 from hsgate.errors import QueueFull, StoreUnavailable
-from hsgate.queue import file, intake, rows
+from hsgate.queue import file, intake, lifecycle, rows
 from hsgate.queue.intake import Accepted, Arrival, Result
 from hsgate.telemetry import logs
 
@@ -74,11 +74,12 @@ class Database:
         self.writers: dict[str, set[str]] = {}
         """The same, by bank."""
         self.banks_with_revoked: set[str] = set()
+        self.banks_awaiting_key: set[str] = set()
         self.changes = 0
         """Counts the calls of `write` that have ended."""
 
     async def load(self) -> None:
-        self._note_use(await self._run(_counters))
+        self._note_use(await self._run(lambda db: self._with_reserve(db, _counters)))
 
     def read(self, query: Transaction[P, T], *args: P.args, **kwargs: P.kwargs) -> Deferred[T]:
         return self._run(lambda db: query(db, *args, **kwargs))
@@ -108,15 +109,6 @@ class Database:
         def attempt(db: sqlite3.Connection) -> tuple[T, list[sqlite3.Row]]:
             return _atomically(db, lambda: change(db, *args, **kwargs)), _counters(db)
 
-        def run(db: sqlite3.Connection) -> tuple[T, list[sqlite3.Row]]:
-            try:
-                return attempt(db)
-            except sqlite3.OperationalError as error:
-                if not file.is_disk_fault(error):
-                    raise
-                self._make_room(db)
-                return attempt(db)
-
         def done(result: tuple[T, list[sqlite3.Row]]) -> T:
             value, counters = result
             self._note_use(counters)
@@ -124,7 +116,7 @@ class Database:
             self.note_garbage()
             return value
 
-        return self._run(run, done)
+        return self._run(lambda db: self._with_reserve(db, attempt), done)
 
     def add(self, size: int, change: Transaction[P, None], *args: P.args, **kwargs: P.kwargs) -> Deferred[None]:
         """New content, which counts against the queue's limit and may not use the reserve."""
@@ -163,7 +155,7 @@ class Database:
 
         self._needs_vacuum, more = False, self._needs_vacuum
         while more and not self._needs_vacuum:  # It gives way to other changes, and goes on after them.
-            blocked, more = await self._run(step)
+            blocked, more = await self._run(lambda db: self._with_reserve(db, step))
             if blocked:
                 self.note_garbage()
 
@@ -173,10 +165,11 @@ class Database:
 
     def _note_use(self, counters: list[sqlite3.Row]) -> None:
         self.banks_with_writes, self.writers = {}, {}
-        for caller, bank, _ in counters:
+        for caller, bank, *_ in counters:
             self.banks_with_writes.setdefault(caller, set()).add(bank)
             self.writers.setdefault(bank, set()).add(caller)
-        self.banks_with_revoked = {bank for _, bank, revoked in counters if revoked}
+        self.banks_with_revoked = {row["bank"] for row in counters if row["state"] in lifecycle.DELETED}
+        self.banks_awaiting_key = {row["bank"] for row in counters if row["state"] in lifecycle.AWAITING_KEY}
 
     def _commit_group(self) -> None:
         if self._committing or not self._group:
@@ -212,12 +205,25 @@ class Database:
         self._run(store, note).addBoth(answer)
 
     def _room(self, db: sqlite3.Connection) -> int:
-        if not self._reserved:
-            if not self._reserve.hold_reserve():
-                return 0
+        return self._max_bytes() - rows.used_bytes(db) if self._hold_reserve(db) else 0
+
+    def _hold_reserve(self, db: sqlite3.Connection) -> bool:
+        if not self._reserved and self._reserve.hold_reserve():
             self._reserved = True
             db.execute("PRAGMA secure_delete = ON")
-        return self._max_bytes() - rows.used_bytes(db)
+        return self._reserved
+
+    def _with_reserve(self, db: sqlite3.Connection, work: Callable[[sqlite3.Connection], T]) -> T:
+        """What the work leaves of the reserve is taken back at once, before another process can fill it."""
+        try:
+            return work(db)
+        except sqlite3.OperationalError as error:
+            if not file.is_disk_fault(error):
+                raise
+            self._make_room(db)
+            return work(db)
+        finally:
+            self._hold_reserve(db)
 
     def _make_room(self, db: sqlite3.Connection) -> None:
         self._reserved = False
@@ -274,4 +280,4 @@ def _try_a_write(db: sqlite3.Connection) -> None:
 
 
 def _counters(db: sqlite3.Connection) -> list[sqlite3.Row]:
-    return db.execute(f"SELECT caller, bank, {rows.DELETED} FROM counters").fetchall()
+    return db.execute("SELECT caller, bank, state FROM counters").fetchall()

@@ -62,15 +62,9 @@ def retry(db: Connection, group: Sequence[int], key: str | None, now: float) -> 
         }
     writes = [row for row in chosen.values() if not _would_overwrite(row)]
     for row in writes:
-        caller = rows.caller_of(row).with_key(key) if key else rows.caller_of(row)
-        db.execute(
-            "UPDATE writes SET attempts = 0, error = NULL, restored = 0, caller = ?, headers = ? WHERE seq = ?",
-            (caller.id, json.dumps(caller.headers), row["seq"]),
-        )
-        db.execute(
-            "UPDATE receipts SET caller = ? WHERE seq = ? OR supersede_group = ?",
-            (caller.id, row["seq"], row["supersede_group"]),
-        )
+        db.execute("UPDATE writes SET attempts = 0, error = NULL, restored = 0 WHERE seq = ?", (row["seq"],))
+        if key:
+            rows.give_to(db, rows.caller_of(row).with_key(key), [row])
     versions.move(db, rows.numbered(db, [row["seq"] for row in writes]), Change.RETRY, now)
     return Done(len(writes), len(chosen) - len(writes))
 

@@ -9,6 +9,7 @@ from sqlite3 import Connection
 from hsgate.queue import receipts, versions
 from hsgate.queue.model import Caller, Kind, Mode, Scope
 from hsgate.queue.parse import Retain
+from hsgate.queue.tenants import same_bank
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +68,7 @@ def _sent_before(db: Connection, arrival: Arrival) -> Accepted | None:
         return receipts.find(db, chosen, bank, arrival.caller.id)
 
     earlier = db.execute(
-        "SELECT bank, items_count, digest FROM receipts WHERE id = ? AND caller = ?",
+        f"SELECT bank, items_count, digest FROM receipts r WHERE id = ?1 AND {same_bank('r.bank', 'r.caller', '?2')}",
         (retain.chosen_id, arrival.caller.id),
     ).fetchall()
     for row in earlier:
@@ -105,9 +106,9 @@ def _store(db: Connection, arrival: Arrival) -> int:
             ),
         ).lastrowid
         assert seq is not None
-        if write.mode is Mode.REPLACE:  # Before the body goes in, so that it takes the pages of one that goes.
-            superseded += versions.update(db, Scope(bank, write.document), caller.id, seq, arrival.at)
         db.execute("INSERT INTO bodies VALUES (?, ?)", (seq, write.body))
+        if write.mode is Mode.REPLACE:
+            superseded += versions.update(db, Scope(bank, write.document), arrival.at)
         db.execute(
             """INSERT INTO receipts (seq, id, caller, bank, items_count, digest, created_at, uploaded)
                VALUES (?, ?, ?, ?, ?, ?, ?, ?)""",

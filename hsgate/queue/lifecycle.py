@@ -25,11 +25,12 @@ what that try did. Four rules give it that knowledge.
 
 4. Wait out whatever may still land. A worker in Hindsight may go on with an operation that has been cancelled, that
    has vanished, or that has failed on another of its documents. Such an operation is IN_DOUBT. It holds its documents,
-   so that nothing newer goes before it, until the text appears or its time runs out.
+   so that nothing newer goes before it, until the text appears. Hindsight does not say which worker has an operation,
+   or for how long it lets one run, so only the operator can say that a cancelled or vanished one is dead.
 
 One stored time, `may_land_until`, serves both waits. While an operation is under way, it is how long an earlier try may
 still be on the road. Nothing may free the id before then, so the row outlives its last write, as ENDED. Once the
-operation has stopped, it is how long a worker may still be at it.
+operation has stopped, it is how long a worker may still be at it, which may be for ever.
 
 Anybody can make Hindsight retry a failed operation, which would put old text over new. So the gate deletes Hindsight's
 record of it, after noting here that it FAILED, since that record was the only sign. If the record changes before the
@@ -55,6 +56,8 @@ class WriteState(StrEnum):
     """Submitted, and then deleted by its caller."""
     SET_ASIDE = auto()
     """The drain has given up on it, until the operator retries or drops it."""
+    NEEDS_KEY = auto()
+    """Set aside because its key no longer works. Like the next two, it keeps its place: later writes wait for it."""
     SUBMITTED_SET_ASIDE = auto()
     REVOKED_SET_ASIDE = auto()
     SUPERSEDED = auto()
@@ -95,6 +98,8 @@ class Change(Enum):
     ABSORB = auto()
     SET_ASIDE = auto()
     REFUSE_KEY = auto()
+    FORBID = auto()
+    """Its key works, but may not do this."""
     CANCEL = auto()
     """By its caller, as if it had never been sent."""
     DELETE = auto()
@@ -120,7 +125,8 @@ class IllegalTransition(Exception):
 
 S = TypeVar("S", WriteState, OperationState)
 W, Op, C = WriteState, OperationState, Change
-_UNSENT = {C.SUBMIT: W.SUBMITTED, C.SUPERSEDE: W.SUPERSEDED, C.SET_ASIDE: W.SET_ASIDE, C.REFUSE_KEY: W.SET_ASIDE}
+_GIVEN_UP = {C.SET_ASIDE: W.SET_ASIDE, C.FORBID: W.SET_ASIDE, C.REFUSE_KEY: W.NEEDS_KEY}
+_UNSENT = {C.SUBMIT: W.SUBMITTED, C.SUPERSEDE: W.SUPERSEDED, **_GIVEN_UP}
 _REMOVED = {C.DELETE: W.CANCELLED, C.DROP: W.CANCELLED}
 _STOPS = {C.DOUBT: Op.IN_DOUBT, C.RERUN: Op.RERUN, C.FAIL: Op.FAILED, C.END: Op.ENDED}
 _HELD = {**_STOPS, C.RELEASE: Op.RELEASED}
@@ -132,8 +138,8 @@ TRANSITIONS: dict[WriteState | OperationState, dict[Change, WriteState] | dict[C
         C.REVIVE: W.WAITING,
         C.ABSORB: W.ABSORBED,
         C.DELIVER: W.DELIVERED,
-        C.REFUSE_KEY: W.SET_ASIDE,
         C.CANCEL: W.CANCELLED,
+        **_GIVEN_UP,
         **_REMOVED,
     },
     W.SUBMITTED: {
@@ -142,12 +148,14 @@ TRANSITIONS: dict[WriteState | OperationState, dict[Change, WriteState] | dict[C
         C.REQUEUE: W.WAITING,
         C.SET_ASIDE: W.SET_ASIDE,
         C.REFUSE_KEY: W.SUBMITTED_SET_ASIDE,
+        C.FORBID: W.SUBMITTED_SET_ASIDE,
         C.DELETE: W.REVOKED,
     },
-    W.REVOKED: {C.REQUEUE: W.CANCELLED, C.REFUSE_KEY: W.REVOKED_SET_ASIDE},
+    W.REVOKED: {C.REQUEUE: W.CANCELLED, C.REFUSE_KEY: W.REVOKED_SET_ASIDE, C.FORBID: W.REVOKED_SET_ASIDE},
     W.SET_ASIDE: {C.RETRY: W.WAITING, **_REMOVED},
+    W.NEEDS_KEY: {C.RETRY: W.WAITING, **_REMOVED},
     W.SUBMITTED_SET_ASIDE: {C.RETRY: W.SUBMITTED, C.DELETE: W.REVOKED, C.DROP: W.CANCELLED},
-    W.REVOKED_SET_ASIDE: {C.RETRY: W.REVOKED, C.DROP: W.CANCELLED},
+    W.REVOKED_SET_ASIDE: {C.RETRY: W.REVOKED, C.DELETE: W.REVOKED, C.DROP: W.CANCELLED},
     Op.PREPARED: {**_STOPS, C.RESEND: Op.PREPARED, C.ACKNOWLEDGE: Op.ACCEPTED, C.TURN_AWAY: Op.TURNED_AWAY},
     Op.ACCEPTED: {**_STOPS, C.TIME_OUT: Op.OVERDUE},
     Op.OVERDUE: _HELD,
@@ -172,6 +180,7 @@ NAMES = {
     W.SUBMITTED: Names("submitted", "pending"),
     W.REVOKED: Names("submitted", "cancelled"),
     W.SET_ASIDE: Names("set_aside", "failed"),
+    W.NEEDS_KEY: Names("set_aside", "failed"),
     W.SUBMITTED_SET_ASIDE: Names("set_aside", "failed"),
     W.REVOKED_SET_ASIDE: Names("set_aside", "cancelled"),
     W.SUPERSEDED: Names(None, "pending"),
@@ -181,7 +190,8 @@ NAMES = {
 }
 LIVE = frozenset({W.WAITING, W.NEEDS_REPAIR, W.SUBMITTED, W.REVOKED})
 """The states that the drain has work to do in."""
-SET_ASIDE = frozenset({W.SET_ASIDE, W.SUBMITTED_SET_ASIDE, W.REVOKED_SET_ASIDE})
+AWAITING_KEY = frozenset({W.NEEDS_KEY, W.SUBMITTED_SET_ASIDE, W.REVOKED_SET_ASIDE})
+SET_ASIDE = AWAITING_KEY | {W.SET_ASIDE}
 IN_OPERATION = frozenset({W.SUBMITTED, W.REVOKED, W.SUBMITTED_SET_ASIDE, W.REVOKED_SET_ASIDE})
 DELETED = frozenset({W.REVOKED, W.REVOKED_SET_ASIDE})
 STOPPED = frozenset({Op.IN_DOUBT, Op.TURNED_AWAY, Op.RERUN, Op.FAILED, Op.RELEASED})

@@ -87,6 +87,7 @@ def parse_retain(body: bytes, content_type: str, rules: Rules, now: float, new_i
         raise GateError(400, "operation_id requires all retain items to resolve to a single strategy")
 
     writes: list[NewWrite] = []
+    beside_items = {key: value for key, value in envelope.items() if key != "items"}
     receipt, room = request.operation_id or new_id(), 2 * rules.max_bytes
     for items in by_strategy.values():
         named = any(item.get("document_id") for item in items)
@@ -94,7 +95,7 @@ def parse_retain(body: bytes, content_type: str, rules: Rules, now: float, new_i
             if kind is Kind.MULTI_ITEM and named and (request.asynchronous or rules.shared_ids is False):
                 raise GateError(400, f"Batch contains duplicate document_ids: {[document]}. Give each item its own.")
             mode = next((Mode(item["update_mode"]) for item in own if item.get("update_mode")), Mode.REPLACE)
-            part = envelope | {"items": own}
+            part = {"items": [_content_first(item) for item in own]} | beside_items
             writes.append(NewWrite(receipt, document, kind, mode, tags_of(part), to_json(part)))
             if (room := room - len(writes[-1].body)) < 0:
                 raise GateError(413, "The fields beside `items` are too large to be kept with each document. Split it.")
@@ -114,6 +115,11 @@ def _by_document(items: list[Json], rules: Rules, new_id: Callable[[], str]) -> 
         item["document_id"] = item.get("document_id") or shared or new_id()
         documents.setdefault(item["document_id"], []).append(item)
     return [(name, Kind.MULTI_ITEM if len(own) > 1 else Kind.RETAIN, own) for name, own in documents.items()]
+
+
+def _content_first(item: Json) -> Json:
+    """So that the bodies of a growing document begin alike, whatever else changes."""
+    return {"content": item["content"], "document_id": item["document_id"]} | item
 
 
 def _decode(body: bytes, content_type: str, rules: Rules) -> Json:

@@ -1,16 +1,18 @@
 """What a client is told about the operation id that the gate gave it."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from sqlite3 import Connection
 
 from hsgate.queue import rows, versions
 from hsgate.queue.lifecycle import Change
+from hsgate.queue.tenants import same_bank
 from hsgate.times import DAY
 
 _KEPT_AT_LEAST = 7 * DAY
 _ROWS_AT_ONCE = 5000
 _WORST_FIRST = ("pending", "failed", "completed", "cancelled")
-_OWN = "r.id = ? AND r.bank = ? AND r.caller = ?"
+_OWN = f"r.id = :id AND r.bank = :bank AND {same_bank('r.bank', 'r.caller', ':caller')}"
+"""An id belongs to its bank, and outlives the key that it came with."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +37,7 @@ def find(db: Connection, receipt: str, bank: str, caller: str) -> Receipt | None
     found = db.execute(
         f"""SELECT r.*, w.document FROM receipts r LEFT JOIN writes w ON w.seq = r.seq AND {rows.LIVE}
             WHERE {_OWN} ORDER BY r.seq""",
-        (receipt, bank, caller),
+        {"id": receipt, "bank": bank, "caller": caller},
     ).fetchall()
     if not found:
         return None
@@ -60,7 +62,7 @@ def cancel(db: Connection, receipt: Receipt, now: float) -> bool:
     writes = db.execute(
         f"""SELECT w.* FROM receipts r LEFT JOIN writes w ON w.seq = r.seq AND {rows.allowing(Change.CANCEL)}
             WHERE {_OWN}""",
-        (receipt.id, receipt.bank, receipt.caller),
+        asdict(receipt),
     ).fetchall()
     # One that has been tried may have been stored in part.
     if not writes or any(row["seq"] is None or row["supersede_group"] or row["error"] for row in writes):
@@ -73,15 +75,15 @@ def set_aside_writes(db: Connection, receipt: Receipt, *, own_only: bool) -> lis
     """Those that make it `failed`. They include a replace that has taken the place of its own write."""
     found = db.execute(
         f"""SELECT DISTINCT w.seq FROM receipts r JOIN writes w
-            ON (w.seq = r.seq OR (NOT ? AND w.supersede_group = r.supersede_group)) AND {rows.SET_ASIDE}
+            ON (w.seq = r.seq OR (NOT :own_only AND w.supersede_group = r.supersede_group)) AND {rows.SET_ASIDE}
             WHERE {_OWN}""",
-        (own_only, receipt.id, receipt.bank, receipt.caller),
+        asdict(receipt) | {"own_only": own_only},
     )
     return [row[0] for row in found]
 
 
 def delete(db: Connection, receipt: Receipt) -> None:
-    db.execute(f"DELETE FROM receipts AS r WHERE {_OWN}", (receipt.id, receipt.bank, receipt.caller))
+    db.execute(f"DELETE FROM receipts AS r WHERE {_OWN}", asdict(receipt))
 
 
 def delete_of_bank(db: Connection, bank: str, caller: str, up_to: int) -> int | None:

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from sqlite3 import Connection, Row
 
-from hsgate.queue import lifecycle
+from hsgate.queue import bodies, lifecycle
 from hsgate.queue.lifecycle import Change, OperationState, WriteState
 from hsgate.queue.model import ANYONE, Caller, Fingerprint, Json, Kind, Mode, Scope, Write, patched
+from hsgate.queue.tenants import may_be_same_bank
 
 _GROUP_WRITES, _GROUP_BYTES = 200, 2 << 20
 
@@ -23,6 +24,7 @@ def allowing(change: Change) -> str:
 
 
 LIVE, SET_ASIDE, DELETED = map(in_state, (lifecycle.LIVE, lifecycle.SET_ASIDE, lifecycle.DELETED))
+AWAITING_KEY = in_state(lifecycle.AWAITING_KEY)
 STOPPED = f"operations.{in_state(lifecycle.STOPPED)}"
 STUCK = f"(operations.{in_state({*lifecycle.STOPPED, OperationState.OVERDUE})} AND not_before IS NOT NULL)"
 """For an operation and one of its documents: the drain has moved on, and it holds that document."""
@@ -31,6 +33,13 @@ SHOWN = in_state(state for state, names in lifecycle.NAMES.items() if names.oper
 
 TOTALS = f"""coalesce(sum(writes * ({LIVE})), 0) AS writes,
               coalesce(sum(writes * ({SET_ASIDE})), 0) AS set_aside"""
+
+
+def is_behind_a_refused_key(bank: str, document: str, seq: str, caller: str) -> str:
+    """A condition on a write, given as four SQL expressions: an earlier one to its document awaits a new key."""
+    return f"""EXISTS (SELECT 1 FROM writes k INDEXED BY writes_awaiting_key
+                       WHERE k.bank = {bank} AND k.document = {document} AND k.{AWAITING_KEY} AND k.seq < {seq}
+                       AND {may_be_same_bank(bank, "k.caller", caller)})"""
 
 
 def within(scope: Scope) -> tuple[str, tuple[str, ...]]:
@@ -77,7 +86,7 @@ def caller_of(row: Row) -> Caller:
 
 
 def load_write(db: Connection, row: Row) -> Write:
-    body = json.loads(db.execute("SELECT body FROM bodies WHERE seq = ?", (row["seq"],)).fetchone()[0])
+    body = json.loads(bodies.read(db, row))
     return Write(
         caller=caller_of(row),
         kind=Kind(row["kind"]),
@@ -106,6 +115,7 @@ def move(db: Connection, writes: Sequence[Row], change: Change, now: float) -> N
             (status, None if status in ("pending", "failed") else now, write["seq"], write["supersede_group"]),
         )
         if lifecycle.is_final(state):
+            bodies.hand_over(db, write["seq"])
             db.execute("DELETE FROM writes WHERE seq = ?", (write["seq"],))
         else:
             db.execute(
@@ -172,12 +182,13 @@ def has_writes(db: Connection, scope: Scope, caller: str) -> bool:
     )
 
 
-def makes_document_exist(db: Connection, bank: str, name: str, caller: str, up_to: int) -> bool | None:
-    """Whether the caller's writes up to that number do, or None if that is for Hindsight to say."""
-    query = (
-        f"SELECT max(NOT {DELETED}) FROM writes WHERE bank = ? AND document = ? AND caller = ? AND {LIVE} AND seq <= ?"
-    )
-    found = db.execute(query, (bank, name, caller, up_to)).fetchone()[0]
+def makes_document_exist(db: Connection, bank: str, name: str, callers: Sequence[str], up_to: int) -> bool | None:
+    """Whether those callers' writes up to that number do, or None if that is for Hindsight to say."""
+    found = db.execute(
+        f"""SELECT max(NOT {DELETED}) FROM writes WHERE bank = ? AND document = ? AND ({LIVE} OR {AWAITING_KEY})
+            AND caller IN (SELECT value FROM json_each(?)) AND seq <= ?""",
+        (bank, name, json.dumps(callers), up_to),
+    ).fetchone()[0]
     return None if found is None else bool(found)
 
 
@@ -190,6 +201,25 @@ def credentials(db: Connection, bank: str, caller: str) -> Caller | None:
     query = f"SELECT caller, headers FROM writes WHERE bank = ? AND caller = ? AND {LIVE} AND NOT {DELETED}"
     row = db.execute(query, (bank, caller)).fetchone()
     return caller_of(row) if row else None
+
+
+def any_credentials(db: Connection, bank: str, caller: str) -> Caller | None:
+    """Those of any of the caller's writes to the bank."""
+    row = db.execute("SELECT caller, headers FROM writes WHERE bank = ? AND caller = ?", (bank, caller)).fetchone()
+    return caller_of(row) if row else None
+
+
+def give_to(db: Connection, caller: Caller, writes: Sequence[Row]) -> None:
+    """They are that caller's from now on, with their receipts, and go with its key."""
+    for write in writes:
+        db.execute(
+            "UPDATE writes SET caller = ?, headers = ? WHERE seq = ?",
+            (caller.id, json.dumps(caller.headers), write["seq"]),
+        )
+        db.execute(
+            "UPDATE receipts SET caller = ? WHERE seq = ? OR supersede_group = ?",
+            (caller.id, write["seq"], write["supersede_group"]),
+        )
 
 
 def are_all_restored(db: Connection, bank: str, caller: str) -> bool:

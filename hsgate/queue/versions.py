@@ -2,60 +2,147 @@
 
 A version of a document is a replace and the appends after it, or the appends before any replace.
 Only the newest version is live. If its replace is set aside or removed, the version before it is live again.
+
+A session that has grown by a thousand replaces may fail for something in its sixth turn. To try each version in turn
+would take the model all night. So where each version only goes on from the one before, they are searched by halves:
+the middle one is live as well, and goes first. If it fails, so would all those after it.
 """
 
+import json
 from collections.abc import Sequence
+from itertools import pairwise
 from sqlite3 import Connection, Row
+from typing import NamedTuple
 
-from hsgate.queue import rows
+from hsgate.queue import bodies, lifecycle, rows
 from hsgate.queue.lifecycle import Change, WriteState
-from hsgate.queue.model import Scope
+from hsgate.queue.model import Kind, Scope
 
-EARLIER_VERSIONS_KEPT = 2
-_SUPERSEDED = rows.in_state([WriteState.SUPERSEDED])
-_TO_BE_DELIVERED = rows.in_state(
-    [WriteState.WAITING, WriteState.NEEDS_REPAIR, WriteState.SUBMITTED, WriteState.SUPERSEDED]
-)
+SPARE_BYTES = 1 << 20
+"""A document's earlier versions may take this much, beyond twice the largest of them."""
+_BYTES_PER_ROW = 512
+_UNSENT = (WriteState.WAITING, WriteState.NEEDS_REPAIR)
+_PENDING = (*_UNSENT, WriteState.SUBMITTED, WriteState.SUPERSEDED)
+_IN_ORDER = rows.in_state({*_PENDING, *lifecycle.AWAITING_KEY})
+
+
+class _Pending(NamedTuple):
+    seq: int
+    caller: str
+    state: str
+    is_replace: bool
+    size: int
+    shared: int
+    prefix_of: int | None
 
 
 def move(db: Connection, writes: Sequence[Row], change: Change, now: float) -> None:
     """As `rows.move`, for a change that may make another version the newest."""
     rows.move(db, writes, change, now)
+    changed = [write for write in writes if write["mode"] == "replace" or write["state"] in lifecycle.AWAITING_KEY]
+    for bank, document in {(write["bank"], write["document"]) for write in changed}:
+        update(db, Scope(bank, document), now)
+
+
+def update(db: Connection, scope: Scope, now: float) -> int:
+    """Decide which of a document's writes are live. Returns how many it superseded."""
+    writes = _load(db, f"bank = ? AND document = ? AND {_IN_ORDER}", scope.bank, scope.document)
+    return sum(_update_series(db, series, now) for series in _series(writes))
+
+
+def that_would_fail_too(db: Connection, failed: Row) -> list[Row]:
+    """The unsent versions that go on from this one's text, if they lead up to one that has failed already."""
+    between: list[Row] = []
+    write = failed
+    while write["is_prefix"]:
+        (write,) = rows.numbered(db, [write["next_version"]])
+        if write["state"] == WriteState.SET_ASIDE:
+            return between
+        if write["state"] not in (WriteState.WAITING, WriteState.SUPERSEDED):
+            break
+        between.append(write)
+    return []
+
+
+def _load(db: Connection, condition: str, *parameters: object) -> list[_Pending]:
+    query = f"""SELECT seq, caller, state, mode = 'replace', size, shared, iif(is_prefix, next_version, NULL)
+                FROM writes WHERE {condition} ORDER BY seq"""
+    return [_Pending(*row) for row in db.execute(query, parameters)]
+
+
+def _series(writes: Sequence[_Pending]) -> list[list[_Pending]]:
+    """A series ends at another caller's write, which may add to it and must find it there."""
+    found: list[list[_Pending]] = [[]]
     for write in writes:
-        if write["mode"] == "replace":
-            update(db, Scope(write["bank"], write["document"]), write["caller"], write["seq"], now)
+        if write.state not in _PENDING:
+            found.append([])
+        elif found[-1] and found[-1][-1].caller != write.caller:
+            found.append([write])
+        else:
+            found[-1].append(write)
+    return [series for series in found if series]
 
 
-def update(db: Connection, scope: Scope, caller: str, near: int, now: float) -> int:
-    """For the caller's writes around the one numbered `near`. Returns how many it superseded.
+def _update_series(db: Connection, series: list[_Pending], now: float) -> int:
+    newest = max((index for index, write in enumerate(series) if write.is_replace), default=0)
+    earlier, live = series[:newest], series[newest:]
+    if (longer := live[0].prefix_of) and rows.numbered(db, [longer], rows.in_state([WriteState.SET_ASIDE])):
+        live = [*_middle_version(earlier, live[0]), *live]
+    revived = [write.seq for write in live if write.state == WriteState.SUPERSEDED]
+    superseded = [write.seq for write in earlier if write.state in _UNSENT and write != live[0]]
 
-    They end at another caller's write, which may add to them and must find them there.
-    """
-    count, after, before = db.execute(
-        f"""SELECT count(*), coalesce(max(iif(caller != ?3 AND seq < ?4, seq, NULL)), 0),
-                   coalesce(min(iif(caller != ?3 AND seq > ?4, seq, NULL)), 1e19)
-            FROM writes WHERE bank = ?1 AND document = ?2 AND seq != ?4 AND {_TO_BE_DELIVERED}""",
-        (scope.bank, scope.document, caller, near),
-    ).fetchone()
-    if count == 0:
+    for seq in [write.seq for write in live if write.shared]:
+        bodies.make_whole(db, *rows.numbered(db, [seq]))
+    if not (revived or superseded):
         return 0
-
-    def select(condition: str, *values: object) -> list[Row]:
-        return rows.select(
-            db, scope, f"caller = ? AND seq > ? AND seq < ? AND {condition}", caller, after, before, *values
-        )
-
-    newest = max((write["seq"] for write in select(f"mode = 'replace' AND {_TO_BE_DELIVERED}")), default=0)
-    older = select(f"seq < ? AND {rows.allowing(Change.SUPERSEDE)}", newest)
+    older = rows.numbered(db, superseded)
     if any(write["urgent"] for write in older):
-        db.execute("UPDATE writes SET urgent = 1 WHERE seq = ?", (newest,))
-    rows.move(db, select(f"seq >= ? AND {_SUPERSEDED}", newest), Change.REVIVE, now)
+        db.execute("UPDATE writes SET urgent = 1 WHERE seq = ?", (series[newest].seq,))
+    rows.move(db, rows.numbered(db, revived), Change.REVIVE, now)
     rows.move(db, older, Change.SUPERSEDE, now)
 
-    kept = select(f"mode = 'replace' AND {_SUPERSEDED}")[-EARLIER_VERSIONS_KEPT:] if older else []
-    if len(kept) == EARLIER_VERSIONS_KEPT and (oldest := select(f"seq < ? AND {_SUPERSEDED}", kept[0]["seq"])):
-        _absorb(db, kept[0], oldest, now)
+    _shorten(db, older, series)
+    changed = {
+        write.seq: write for write in _load(db, "seq IN (SELECT value FROM json_each(?))", json.dumps(superseded))
+    }
+    kept = [changed.get(write.seq, write) for write in earlier if write != live[0]]
+    kept = [write for write in kept if write.state == WriteState.SUPERSEDED]
+    if count := _too_old_to_keep(kept):
+        *oldest, heir = rows.numbered(db, [write.seq for write in kept[: count + 1]])
+        _absorb(db, heir, oldest, now)
     return len(older)
+
+
+def _shorten(db: Connection, superseded: Sequence[Row], series: Sequence[_Pending]) -> None:
+    following = dict(pairwise(write.seq for write in series if write.is_replace))
+    for write in superseded:
+        if write["seq"] in following and not write["shared"]:
+            (next_version,) = rows.numbered(db, [following[write["seq"]]])
+            if write["kind"] == next_version["kind"] == Kind.RETAIN:
+                bodies.shorten(db, write, next_version)
+
+
+def _middle_version(earlier: Sequence[_Pending], newest: _Pending) -> list[_Pending]:
+    """Of the replaces that lead up to `newest`, each going on from the one before. Empty if there are none."""
+    chain = [newest]
+    for write in reversed(earlier):
+        if write.prefix_of != chain[-1].seq:
+            break
+        chain.append(write)
+    return [chain[len(chain) // 2]] if len(chain) > 1 else []
+
+
+def _too_old_to_keep(superseded: Sequence[_Pending]) -> int:
+    """How many of the first writes must go, as whole versions, for the others to stay within the bound."""
+    starts = [index for index, write in enumerate(superseded) if index == 0 or write.is_replace]
+    versions = [superseded[start:end] for start, end in pairwise([*starts, len(superseded)])]
+    largest = max((sum(write.size + _BYTES_PER_ROW for write in version) for version in versions), default=0)
+    room = 2 * largest + SPARE_BYTES
+    for start, version in zip(reversed(starts), reversed(versions), strict=True):
+        room -= sum(write.size - write.shared + _BYTES_PER_ROW for write in version)
+        if room < 0:
+            return start + len(version)
+    return 0
 
 
 def _absorb(db: Connection, heir: Row, writes: list[Row], now: float) -> None:

@@ -11,11 +11,13 @@ from hsgate.recall import transcripts
 from hsgate.recall.query import LexiconFor, Query
 from hsgate.recall.relevance import sentences
 from hsgate.recall.transcripts import Line
+from hsgate.recall.words import terms_of
 
 LONGEST_COMPARED = 2_000_000
 """Characters of either text, unless the new one only goes on from the old."""
 _TELLING_WEIGHT = 2.4
 """A word this rare is not in a fact by chance."""
+_SHARE_OF_A_REWORDING = 0.75
 _RUN = 3
 _REDACTED = "[REDACTED:"
 
@@ -41,6 +43,27 @@ class Removal:
         lost = [word for word in weights if removed[word] and not remaining[word]]
         telling = any(weights[word] >= _TELLING_WEIGHT or word.isdigit() for word in lost)
         return telling or closest(removed) >= closest(remaining)
+
+
+class Rewordings:
+    """Facts that have been extracted anew, in which to find an earlier one."""
+
+    def __init__(self, facts: Sequence[str], source: str) -> None:
+        self._facts = facts
+        self._terms = _Sentences([" ".join(terms_of(fact)) for fact in facts])
+        self._source = _Sentences(list(_sentences(source)))
+
+    def closest(self, fact: str, lexicon_for: LexiconFor) -> str | None:
+        """The one that has the most of the words which this fact took from its document, if it has nearly all."""
+        weights = Query.of(fact, lexicon_for).weights
+        own = {word: round(weight * 100) for word, weight in weights.items() if self._source.holding(word)}
+        shared: Counter[int] = Counter()
+        for word, weight in own.items():
+            shared.update(dict.fromkeys(self._terms.holding(word), weight))
+        for number, weight in shared.most_common(1):
+            if weight >= _SHARE_OF_A_REWORDING * sum(own.values()):
+                return self._facts[number]
+        return None
 
 
 def compare(stored: str, new: str) -> Removal | None:

@@ -14,7 +14,11 @@ _BANKS_CONSIDERED = 16
 _LOOKAHEAD = 32  # Documents in each bank among which to find one that fits.
 _LARGEST_MERGED_APPEND = 50_000  # About the bytes in 10,000 tokens of prose.
 
-_READY = "coalesce(not_before, 0) <= ?"
+_DUE = "coalesce(not_before, 0) <= ?"
+_NEEDS_KEY = rows.is_behind_a_refused_key(
+    "documents.bank", "documents.document", "first_seq", "(SELECT caller FROM writes WHERE seq = first_seq)"
+)
+_READY = f"{_DUE} AND NOT {_NEEDS_KEY}"
 _UNSENT_BATCH = f"(is_batch AND operations.state = '{OperationState.PREPARED}')"  # Its other documents need a window.
 # A deleted write whose operation is in doubt would hold a request up for an hour, most likely for nothing.
 _DEMANDED = f"""{rows.LIVE} AND seq <= ? AND coalesce(instr(?, caller), 1)
@@ -42,6 +46,8 @@ def candidates(
     for held in ("IN", "NOT IN"):  # What an operation holds must not hide what is merely backing off.
         in_runs = f"(bank, document) {held} (SELECT bank, document FROM runs)"
         found += _documents(db, f"not_before > ? AND {in_runs} ORDER BY not_before LIMIT 1", now)
+    awaiting_key = f"(bank, document) IN (SELECT bank, document FROM writes WHERE {rows.AWAITING_KEY})"
+    found += _documents(db, f"{awaiting_key} AND {_NEEDS_KEY} LIMIT 1")
     for bank in banks[:_BANKS_CONSIDERED]:
         found += _documents(db, f"bank = ? AND {_READY} ORDER BY position LIMIT {_LOOKAHEAD}", bank, now)
     for condition, parameters in map(rows.within, flushes):
@@ -55,7 +61,7 @@ def candidates(
             f"""SELECT w.kind, r.bank, r.document, not_before IS NOT NULL AS postponed FROM runs r
             CROSS JOIN documents USING (bank, document) CROSS JOIN operations ON id = r.operation
             CROSS JOIN writes w ON w.operation = id AND w.document = r.document AND w.{rows.LIVE}
-            WHERE NOT postponed OR ((w.{rows.DELETED} OR {rows.STUCK}) AND NOT {_UNSENT_BATCH} AND {_READY})
+            WHERE NOT postponed OR ((w.{rows.DELETED} OR {rows.STUCK}) AND NOT {_UNSENT_BATCH} AND {_DUE})
             ORDER BY postponed""",
             (now,),
         ).fetchone()
@@ -117,6 +123,13 @@ def count_demanded(db: Connection, demand: Demand, limit: int = -1) -> int:
     return int(db.execute(query, (*names, demand.up_to, _callers(demand), limit)).fetchone()[0])
 
 
+def count_awaiting_key(db: Connection, demand: Demand) -> int:
+    inside, names = rows.within(demand.scope)
+    query = f"""SELECT count(*) FROM writes INDEXED BY writes_awaiting_key
+                WHERE {inside} AND {rows.AWAITING_KEY} AND coalesce(instr(?, caller), 1)"""
+    return int(db.execute(query, (*names, _callers(demand))).fetchone()[0])
+
+
 def clear_backoff(db: Connection, scope: Scope) -> None:
     """Let what is backing off be tried at once."""
     condition, parameters = rows.within(scope)
@@ -136,7 +149,8 @@ def _documents(db: Connection, condition: str, *parameters: object) -> list[Work
     found = db.execute(
         f"""SELECT d.*, w.kind, w.mode, w.size AS first_size, w.operation,
                    (SELECT {rows.STUCK} FROM operations WHERE id = w.operation) AS stuck
-            FROM (SELECT * FROM documents WHERE {condition}) d CROSS JOIN writes w ON w.seq = d.first_seq""",
+            FROM (SELECT *, {_NEEDS_KEY} AS needs_key FROM documents WHERE {condition}) d
+            CROSS JOIN writes w ON w.seq = d.first_seq""",
         parameters,
     )
     return [_work(row) for row in found]
@@ -156,6 +170,7 @@ def _work(row: Row) -> Work:
         urgent=bool(row["urgent"]),
         submitted=row["operation"] is not None,
         stuck=bool(row["stuck"]),
+        needs_key=bool(row["needs_key"]),
     )
 
 

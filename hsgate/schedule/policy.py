@@ -36,6 +36,8 @@ class Work:
     bank_has_documents: bool = False
     stuck: bool = False
     """It is in an operation that the drain has moved on from."""
+    needs_key: bool = False
+    """An earlier write to the document has been set aside until it is given a key that works."""
     others: tuple[str, ...] = ()
     """Further documents of the bank that may go in the same operation."""
 
@@ -69,6 +71,7 @@ class WaitReason(StrEnum):
     OUTAGE = "outage"
     RETRY = "retry"
     STUCK = "stuck"
+    NEEDS_KEY = "needs_key"
     COOLDOWN = "resting"
     OUTSIDE_WINDOW = "outside_window"
     DOES_NOT_FIT = "does_not_fit"
@@ -136,6 +139,8 @@ def decide(work: Work, situation: Situation) -> Go | Wait:
     flushing = is_flushing(work, situation.flushes)
     if work.stuck:
         return Wait(WaitReason.STUCK)
+    if work.needs_key:
+        return Wait(WaitReason.NEEDS_KEY)
     if now < situation.paused_until and not flushing:
         return Wait(WaitReason.PAUSED, situation.paused_until if isfinite(situation.paused_until) else None)
 

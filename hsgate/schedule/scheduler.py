@@ -117,7 +117,7 @@ class Scheduler:
         ready = [
             work
             for work in (*found.documents, *situation.pending_consolidations)
-            if work.not_before <= now and not work.stuck
+            if work.not_before <= now and not (work.stuck or work.needs_key)
         ]
         await self.controls.end_flushes([s for s in flushes if not any(policy.is_flushing(w, [s]) for w in ready)])
 

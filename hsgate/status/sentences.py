@@ -14,6 +14,7 @@ EXPLANATIONS = {
     WaitReason.OUTAGE: "Hindsight or its model is failing, so the drain is backing off.",
     WaitReason.RETRY: "What is left has failed, and will be tried again.",
     WaitReason.STUCK: "What is left is stuck in Hindsight.",
+    WaitReason.NEEDS_KEY: "What is left comes after writes whose key Hindsight has refused.",
     WaitReason.COOLDOWN: "Three operations in a row outlived their deadline, so the drain is resting.",
     WaitReason.OUTSIDE_WINDOW: "No window is open.",
     WaitReason.DOES_NOT_FIT: "What is left would not finish before the window closes.",
@@ -24,6 +25,7 @@ EXPLANATIONS = {
 _OF_ONE_DOCUMENT = {
     WaitReason.RETRY: "It has failed, and will be tried again.",
     WaitReason.STUCK: "It is stuck in Hindsight.",
+    WaitReason.NEEDS_KEY: "It comes after writes whose key Hindsight has refused.",
     WaitReason.DOES_NOT_FIT: "It would not finish before the window closes.",
 }
 _BECAUSE = {Trigger.MAX_AGE: ", when a document reaches its maximum age", Trigger.IDLE: ", if the GPU stays idle"}
@@ -75,6 +77,8 @@ class Sentences:
             return "Nothing goes until the drain is resumed or flushed."
         if wait.reason is WaitReason.STUCK:
             return "It goes on when Hindsight finishes it, or it is released."
+        if wait.reason is WaitReason.NEEDS_KEY:
+            return "It goes once those writes have been retried with a new key, or dropped."
         if wait.reason is WaitReason.BUSY:
             return f"It goes when the GPU has been quiet for {prose.duration(self.situation.drain.quiet_seconds)}."
         if self.has_signal_windows:

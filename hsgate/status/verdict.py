@@ -72,7 +72,8 @@ def problems(seen: Symptoms) -> Iterator[Problem]:
         mostly = "mostly " if len(seen.refusals) > 1 else ""
         yield Problem("refused", f"{text}, {mostly}with HTTP {status}.", advice)
     if seen.stuck:
-        yield Problem("stuck", f"{count(seen.stuck, 'operation')} stuck in Hindsight.", "Release it: `hsgate release`.")
+        advice = "If it does not end, restart Hindsight's workers, then run `hsgate release --workers-restarted`."
+        yield Problem("stuck", f"{count(seen.stuck, 'operation')} stuck in Hindsight.", advice)
     if seen.set_aside:
         text = f"{count(seen.set_aside, 'write')} could not be delivered, and {_is(seen.set_aside)} set aside."
         yield Problem("set_aside", text, "See why, then retry or drop: `hsgate list --set-aside`.")

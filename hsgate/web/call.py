@@ -67,7 +67,9 @@ class Call(ABC):
         return self.reply
 
     async def send(self, headers: Iterable[tuple[str, str]], body: bytes | None) -> Reply:
-        method, path = self.request.method.decode(), self.request.uri.decode("latin-1")
+        # An overlay needs the body, and Twisted leaves it out of the answer to a HEAD.
+        method = "GET" if self.request.method == b"HEAD" else self.request.method.decode()
+        path = self.request.uri.decode("latin-1")
         return await self.hindsight.call(method, path, headers, body, self.settings.proxy_timeout_seconds, self.on_head)
 
     def on_head(self, head: Reply) -> None:  # noqa: B027
@@ -103,6 +105,15 @@ class Call(ABC):
     @abstractmethod
     def set_context(self, context: str) -> None:
         """Change what the relay will send for a reflect."""
+
+    @abstractmethod
+    def set_fact(self, fact: str) -> None:
+        """Change which fact the call is about."""
+
+    @property
+    @abstractmethod
+    def invalidates(self) -> bool:
+        """Whether it asks for a fact to be invalidated."""
 
     # Formatting.
 

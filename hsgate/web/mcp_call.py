@@ -21,7 +21,7 @@ from hsgate.web.event_stream import EventStream
 from hsgate.web.exchange import header, headers_to_ask_with, reply_to_error
 from hsgate.web.server import GateRequest
 
-_ABSENT = re.compile(r"(Document|Bank|Operation) .* not found", re.DOTALL)
+_ABSENT = re.compile(r"(Document|Bank|Operation|Memory) .* not found", re.DOTALL)
 _OPERATION_FIELDS = ("progress", "child_operations", "task_payload", "details", "mental_model_id")
 
 
@@ -111,6 +111,14 @@ class McpCall(Call):
     def set_context(self, context: str) -> None:
         self.body = self.tool.with_arguments(context=context)
         self.request.replace_body(self.body)
+
+    def set_fact(self, fact: str) -> None:
+        self.body = self.tool.with_arguments(memory_id=fact)
+        self.request.replace_body(self.body)
+
+    @property
+    def invalidates(self) -> bool:
+        return self.tool.name == "invalidate_memory" and not self.tool.arguments.get("restore")
 
     async def respond(self, answer: Answer) -> Reply | None:
         """If the call has had to wait, its stream has begun, and the answer goes there."""

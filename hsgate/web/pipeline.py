@@ -18,7 +18,6 @@ from hsgate.bank.polls import Operations
 from hsgate.bank.retain import Retains, Uploads
 from hsgate.drain.deletes import Deletes
 from hsgate.errors import GateError
-from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import protective
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Forward, Reply, UpstreamError
@@ -27,6 +26,7 @@ from hsgate.hindsight.routes import Action, Entry, Handling, Touches
 from hsgate.locks import Offload
 from hsgate.recall import passages
 from hsgate.recall.answers import Recall, cannot_change_passage
+from hsgate.recall.successors import Successors
 from hsgate.status.counts import Cause
 from hsgate.web.call import Call
 from hsgate.web.exchange import headers_to_ask_with, json_reply, traceparent_of
@@ -39,7 +39,6 @@ _Handler = Callable[[Call, Forward], Awaitable[Reply | None]]
 class Pipeline:
     """A reply of None leaves the request to the relay."""
 
-    aliases: Aliases
     banks: Banks
     order: Order
     deletes: Deletes
@@ -49,6 +48,7 @@ class Pipeline:
     listing: Listing
     operations: Operations
     recall: Recall
+    successors: Successors
     monitor: Monitor
     offload: Offload
 
@@ -58,7 +58,7 @@ class Pipeline:
             return True
         if rules.handling is Handling.FORWARDED:
             return self.deletes.any_may_land and bool(call.bank) and call.target.action is not Action.MCP
-        return self.order.anything_queued
+        return self.order.anything_queued or (rules.touches is Touches.FACT and self.successors.any_remembered)
 
     async def answer(self, call: Call) -> Reply | None:
         action, rules, names_a_passage = call.target.action, call.target.rules, _names_a_passage(call)
@@ -76,8 +76,8 @@ class Pipeline:
 
         if rules.handling is Handling.QUEUED:
             return await (self._retain(call) if action is Action.RETAIN else self._upload(call))
-        if rules.handling is Handling.DELIVERED_FIRST:
-            await self._deliver_what_it_touches(call)
+        if rules.handling is Handling.DELIVERED_FIRST and (reply := await self._deliver_what_it_touches(call)):
+            return reply
 
         # Nothing may see, or build on, what an operation has stored in a document that was deleted meanwhile.
         is_repeatable = call.only_reads and action is not Action.TRANSFER
@@ -122,12 +122,12 @@ class Pipeline:
         ):
             await self.order.deliver_all(call.bank or None, None)
 
-    async def _deliver_what_it_touches(self, call: Call) -> None:
+    async def _deliver_what_it_touches(self, call: Call) -> Reply | None:
         match call.target.rules.touches:
             case Touches.DOCUMENT:
                 await self.order.deliver(call.caller, call.bank, [call.name])
             case Touches.FACT:
-                await self.order.deliver_for_fact(call.caller, call.bank, call.name)
+                return await self._follow_fact(call)
             case Touches.PROTECTIONS:
                 await self.order.deliver_if_protections_change(
                     call.caller, call.bank, protective(call.setting_updates())
@@ -137,12 +137,25 @@ class Pipeline:
                 await self.order.deliver(call.caller, call.bank, documents or None)
                 if other_bank := dict(call.query).get("target_bank_id"):
                     await self.order.deliver(call.caller, other_bank)
+        return None
+
+    async def _follow_fact(self, call: Call) -> Reply | None:
+        fate = await self.successors.deliver_document_of(call.caller, call.bank, call.name)
+        if fate is None:
+            return None
+        if fate.successor:
+            call.set_fact(fate.successor)
+            return None
+        if await call.forward() is not None:  # Hindsight judges access.
+            return call.reply
+        if fate.is_removed and call.invalidates:
+            return call.show(fate.fact | {"state": "invalidated"})
+        raise GateError(409, "A queued write has just replaced this fact. List its document's facts again.")
 
     async def _deliver_others_and_find_own(self, call: Call) -> str | None:
-        """Returns the bank's id, if the caller has queued writes there to overlay."""
-        document = call.name if call.target.rules.touches is Touches.DOCUMENT else None
-        await self.order.deliver_others_writes(call.caller, call.bank, document)
-        return await self.order.bank_with_own_writes(call.caller, call.bank, document)
+        """Returns the bank's id, if the caller has queued writes to the document to overlay."""
+        await self.order.deliver_others_writes(call.caller, call.bank, call.name)
+        return await self.order.bank_with_own_writes(call.caller, call.bank, call.name)
 
     # Queueing.
 
@@ -212,22 +225,23 @@ class Pipeline:
         return None
 
     async def _delete_document(self, call: Call, forward: Forward) -> Reply | None:
-        if bank := await self._deliver_others_and_find_own(call):
-            return call.show_deleted(existed=await self.deletes.delete_document(call.caller, bank, call.name, forward))
+        if owners := await self.order.prepare_delete(call.caller, call.bank, call.name):
+            existed = await self.deletes.delete_document(call.caller, call.bank, call.name, owners, forward)
+            return call.show_deleted(existed=existed)
         return None
 
     async def _clear_bank(self, call: Call, forward: Forward) -> Reply | None:
         """Clearing one type of fact leaves the documents, and no queued write holds an observation."""
         fact_type = dict(call.query).get("type")
-        if not fact_type and (bank := await self._deliver_others_and_find_own(call)):
-            await self.deletes.clear_bank(call.caller, bank, forward)
+        if not fact_type and (owners := await self.order.prepare_delete(call.caller, call.bank, None)):
+            await self.deletes.clear_bank(call.caller, call.bank, owners, forward)
         elif fact_type and fact_type != "observation":
             await self.order.deliver(call.caller, call.bank)
         return call.reply
 
     async def _delete_bank(self, call: Call, forward: Forward) -> Reply | None:
-        await self.order.deliver_others_writes(call.caller, call.bank, None)
-        await self.deletes.delete_bank(call.caller, await self.aliases.id_of(call.caller, call.bank), forward)
+        owners = await self.order.prepare_delete(call.caller, call.bank, None)
+        await self.deletes.delete_bank(call.caller, call.bank, owners or [call.caller.id], forward)
         return call.reply
 
     async def _get_operation(self, call: Call, forward: Forward) -> Reply | None:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from tempfile import TemporaryFile
 from typing import IO
+from urllib.parse import quote
 
 from pydantic_core import to_json
 from werkzeug.exceptions import RequestEntityTooLarge
@@ -42,7 +43,7 @@ class RestCall(Call):
 
     @property
     def only_reads(self) -> bool:
-        return self.request.method == b"GET" or self.target.action is Action.RECALL
+        return self.request.method in (b"GET", b"HEAD") or self.target.action is Action.RECALL
 
     @property
     def query(self) -> list[tuple[str, str]]:
@@ -74,6 +75,15 @@ class RestCall(Call):
 
     def set_context(self, context: str) -> None:
         self.request.replace_body(json.dumps((self.question() or {}) | {"context": context}).encode())
+
+    def set_fact(self, fact: str) -> None:
+        path, mark, query = self.request.uri.partition(b"?")
+        before, _, rest = path.rpartition(b"/memories/")
+        self.request.uri = b"/".join([before, b"memories", quote(fact).encode(), *rest.split(b"/")[1:]]) + mark + query
+
+    @property
+    def invalidates(self) -> bool:
+        return (self._json() or {}).get("state") == "invalidated"
 
     async def respond(self, answer: Answer) -> Reply | None:
         return await answer(self)

@@ -88,6 +88,7 @@ def test_hindsights_retries_of_a_batch_double_nothing(server, gate, bank):
     gate.stop(signal.SIGKILL)
     bank.on(server).settle()
     gate.start()
+    assert bank.text("a") == "first\nonce"
     gate.drain()
     assert bank.on(server).text("a") == "first\nonce"
 
@@ -107,7 +108,7 @@ def test_work_that_a_restart_orphans_holds_up_no_other_and_can_be_released(own_s
     wait_for(lambda: gate.flush() or bank.on(own_server).text("other"))
     assert f"Stuck       {'retain' if call == 'extraction' else call} of {bank.name}" in gate.cli("status").stdout
 
-    released = gate.cli("release")
+    released = gate.cli("release", "--workers-restarted")
     if own_server.version == OLDEST:
         assert (released.returncode, "cannot cancel running work" in released.stdout) == (4, True)
         return
@@ -132,8 +133,62 @@ def test_work_that_a_restart_has_resumed_is_not_released(tmp_path):
         direct.call("DELETE", f"/operations/{running}").raise_for_status()
         gate.admin("flush")
         wait_for(lambda: time.sleep(1) or gate.admin("status")["stuck"], 180)
-        released = gate.cli("release")
+        released = gate.cli("release", "--workers-restarted")
         assert (released.returncode, "may still be storing it" in released.stdout) == (4, True)
+
+
+def test_an_old_write_never_lands_on_a_newer_one_where_the_worker_is_separate(tmp_path):
+    def running(document, text):
+        rig.control(reset=True)
+        bank.submit(document, text)
+        gate.admin("flush")
+        wait_for(lambda: rig.calls("extraction"))
+        rig.control(delay=0)
+
+    no_worker, drain = {"HINDSIGHT_API_WORKER_ENABLED": "false"}, QUICK | {"op_deadline_seconds": 2}
+    with Rig(NEWEST, no_worker) as rig, GateProcess(tmp_path, rig.url, drain=drain) as gate:
+        direct = (bank := Bank(gate.http)).on(rig)
+        with rig.worker("first"):
+            rig.control(delay=40)
+            running("d", "OLD")
+            rig.stop()
+            rig.start()
+            bank.submit("d", "NEW")
+            wait_for(lambda: gate.admin("status")["stuck"])
+            assert (gate.cli("release").returncode, direct.text("d")) == (4, None)
+            gate.drain()
+            assert direct.text("d") == "NEW"
+
+            rig.control(delay=600)
+            running("e", "once")
+        with rig.worker("second"):
+            wait_for(lambda: gate.admin("status")["stuck"])
+            gate.cli("release", "--workers-restarted", check=True)
+            gate.drain()
+            assert (direct.text("d"), direct.text("e")) == ("NEW", "once")
+
+
+def test_a_few_bad_documents_do_not_pass_for_an_outage(server, gate, bank):
+    server.control(fail_on="POISON", fail_status=500)
+    for number in range(12):
+        bank.submit(f"d{number}", "good" if number % 3 == 2 else "POISON")
+    gate.configure(drain=gate.settings["drain"] | {"batch_seconds": 0})
+    gate.reload()
+    gate.flush()
+    assert bank.on(server).ids() == {"d2", "d5", "d8", "d11"}
+    gate.drain()
+    assert (gate.metric("queue_dead"), "event=outage" in gate.log) == (8, False)
+
+
+def test_items_with_no_id_are_stored_where_hindsight_takes_no_synchronous_retain(tmp_path):
+    env = {"HINDSIGHT_API_RETAIN_BATCH_ENABLED": "true", "HINDSIGHT_API_RETAIN_EXTRACTION_MODE": "chunks"}
+    with Rig(NEWEST, env) as rig, GateProcess(tmp_path, rig.url) as gate:
+        direct = (bank := Bank(gate.http)).on(rig)
+        bank.retain({"content": "one"}, {"content": "two"}).raise_for_status()
+        shared_id = [{"content": text, "document_id": "d"} for text in ("one", "two")]
+        assert [each.retain(*shared_id, **{"async": False}).status_code for each in (direct, bank)] == [400, 400]
+        gate.drain()
+        assert sorted(map(direct.text, direct.ids())) == ["one", "two"]
 
 
 def test_a_bank_is_consolidated_where_its_settings_cannot_be_read(tmp_path):

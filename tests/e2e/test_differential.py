@@ -1,13 +1,16 @@
 """Real Hindsight, given the same traffic directly, is the oracle."""
 
+import itertools
 import json
 import os
 import random
+from contextlib import closing
+from http.client import HTTPConnection
 from urllib.parse import quote
 
 import pytest
 
-from testkit.bank import Bank
+from testkit.bank import Bank, prose
 from testkit.mcp import Mcp
 from testkit.processes import QUICK, GateProcess
 from testkit.rig import OLDEST
@@ -27,6 +30,8 @@ def random_item(chance, name, number):
         "update_mode": chance.choice(["append"] * 4 + ["replace", None]),
         "tags": chance.sample(TAGS, chance.randrange(3)),
     }
+    if chance.random() < 0.08:
+        item["content"] = prose(7000, number)
     rare = {"metadata": {"n": str(number)}, "context": "a context", "timestamp": "2024-01-15T10:30:00Z"}
     return item | {key: value for key, value in rare.items() if chance.random() < 0.25}
 
@@ -125,6 +130,12 @@ def alike(ours, theirs):
     return ours == theirs
 
 
+def chunks_without_facts(bank, name):
+    """Merging changes how a text is cut, and so the number of its facts. The stand-in gives one for each chunk."""
+    chunks = bank.call("GET", f"/documents/{quote(name)}/chunks", params={"limit": 1000}).json().get("items", ())
+    return len({chunk["chunk_id"] for chunk in chunks} - {fact["chunk_id"] for fact in bank.facts(name)})
+
+
 @both_releases
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HSGATE_DIFFERENTIAL_SEEDS", 3))))
 def test_random_traffic_is_shown_and_stored_alike(server, tmp_path, seed):
@@ -154,6 +165,7 @@ def test_random_traffic_is_shown_and_stored_alike(server, tmp_path, seed):
         assert (gate.metric("queue_dead"), "_error " in gate.log) == (0, False)
     for name in NAMES:
         assert shown(first.on(server).document("GET", name), False) == shown(direct.document("GET", name), False)
+        assert chunks_without_facts(first.on(server), name) == chunks_without_facts(direct, name)
 
 
 def test_a_retain_is_answered_as_hindsight_answers_it(server, gate, bank):
@@ -180,3 +192,67 @@ def test_a_retain_is_answered_as_hindsight_answers_it(server, gate, bank):
             for each in (server, gate)
         }
         assert statuses in ({400}, {404}), path
+
+
+def spellings_of_a_retain(bank):
+    """Each as the method, the target, the headers and the body."""
+    path, text = f"/v1/default/banks/{bank}/memories", json.dumps({"items": [{"content": "é"}], "async": True})
+    json_type = [("Content-Type", "application/json")]
+    targets = [path, f"{path}/", f"{path}?a=b", f"{path}?", f"/{path}", f"{path};a", path.upper(), f"{path}%20"]
+    targets += [
+        path.replace(*change) for change in (("m", "%6d"), ("/mem", "%2Fmem"), ("/mem", "/./mem"), ("v1", "v%31"))
+    ]
+    for method, target in itertools.product(["POST", "PUT"], [*targets, f"http://any.example{path}"]):
+        yield method, target, json_type, text.encode()
+    types = [
+        "APPLICATION/JSON",
+        "application/json; charset=latin-1",
+        "application/x+json",
+        "text/json",
+        "text/plain",
+        "",
+    ]
+    for headers in [[], *([("Content-Type", each), *more] for each in types for more in ([], json_type))]:
+        yield "POST", path, headers, text.encode()
+    for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32"):
+        yield "POST", path, json_type, text.encode(encoding)
+    for body in (f" {text}\n", text + text, text.replace("async", "async_"), text.replace("{", '{"items": 1, ', 1)):
+        yield "POST", path, json_type, body.encode()
+    yield (
+        "POST",
+        path,
+        [*json_type, ("Transfer-Encoding", "chunked")],
+        b"%x\r\n%b\r\n0\r\n\r\n" % (len(text), text.encode()),
+    )
+
+
+def send_verbatim(port, method, target, headers=(), body=b""):
+    with closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.putrequest(method, target)
+        for header in headers if "Transfer-Encoding" in dict(headers) else [*headers, ("Content-Length", len(body))]:
+            connection.putheader(*header)
+        connection.endheaders(body)
+        reply = connection.getresponse()
+        return reply.status, bool(reply.read()), "date" in reply.headers
+
+
+def test_whatever_hindsight_takes_as_a_rest_retain_is_queued_and_nothing_else(server, gate, bank):
+    def answers(port, name):
+        return [(number, *send_verbatim(port, *each)) for number, each in enumerate(spellings_of_a_retain(name))]
+
+    through = answers(gate.port, bank.name)
+    assert (gate.metric("queue_writes"), bank.operations()) == (sum(each[1] == 200 for each in through), [])
+    direct = Bank(server.http)
+    assert through == answers(server.port, direct.name)
+    assert {200, 404, 422} <= {each[1] for each in through}
+    direct.settle()
+
+
+def test_head_is_answered_as_hindsight_answers_it(server, gate, bank):
+    direct = Bank(server.http)
+    direct.outcome(direct.submit("d", "text"))
+    bank.submit("d", "text")
+    for route in ("documents/d", "documents/absent", "documents", "stats"):
+        expected = send_verbatim(server.port, "HEAD", f"/v1/default/banks/{direct.name}/{route}")
+        assert send_verbatim(gate.port, "HEAD", f"/v1/default/banks/{bank.name}/{route}") == expected
+    direct.settle()

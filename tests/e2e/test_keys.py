@@ -5,7 +5,8 @@ import pytest
 
 from testkit.bank import Bank
 from testkit.processes import QUICK, GateProcess, wait_for
-from testkit.rig import NEWEST, WITH_KEY, Rig
+from testkit.rig import NEWEST, WITH_KEY, WITH_TENANTS, Rig
+from tests.support.bodies import ID
 
 
 def test_only_a_key_that_hindsight_has_accepted_is_acknowledged(locked_server, tmp_path):
@@ -61,3 +62,38 @@ def test_a_revoked_key_is_refused_and_a_new_one_is_for_one_caller(tmp_path):
         gate.cli("retry", "--new-key", "--caller", caller, input="third-key\n", check=True)
         gate.drain()
         assert [Bank(rig.http, name, "third-key").text("d") for name in ("first", "second")] == [None, "text"]
+
+
+def test_order_deletes_and_ids_outlive_a_key_and_no_other_tenant_touches_them(tmp_path):
+    def keys(mine):
+        return {"HINDSIGHT_API_TENANT_KEYS": f"{mine}=public neighbour=neighbour"}
+
+    replayed = {"content": "once", "document_id": "replayed", "update_mode": "append"}
+    with Rig(NEWEST, WITH_TENANTS | keys("old")) as rig, GateProcess(tmp_path, rig.url) as gate:
+        old, new, neighbour = (Bank(gate.http, "b", key) for key in ("old", "new", "neighbour"))
+        old.append("appended", "one")
+        old.submit("replaced", "one")
+        old.submit("deleted", "one")
+        old.retain(replayed, operation_id=ID).raise_for_status()
+        Bank(gate.http, "gone", "old").submit("d", "one")
+        rig.stop()
+        rig.start(**keys("new"))
+
+        for name in ("appended", "replaced"):
+            new.append(name, "two")
+            neighbour.submit(name, "theirs")
+        assert new.retain(replayed, operation_id=ID).headers["x-hindsight-gate"] == "replay"
+        new.document("DELETE", "deleted").raise_for_status()
+        Bank(gate.http, "gone", "new").call("DELETE").raise_for_status()
+        neighbour.submit("replayed", "theirs")
+        gate.flush()
+        assert (neighbour.text("replayed"), neighbour.call("DELETE").status_code) == ("theirs", 200)
+        assert new.document("GET", "appended").status_code == 503
+        assert new.call("GET", "/documents").headers["x-hindsight-gate-omitted"] == "other-key"
+
+        gate.cli("retry", "--new-key", input="new\n", check=True)
+        gate.drain()
+        direct = new.on(rig)
+        stored = {name: direct.text(name) for name in direct.ids()}
+        assert stored == {"appended": "one\ntwo", "replaced": "one\ntwo", "replayed": "once"}
+        assert Bank(rig.http, "gone", "new").call("GET", "/config").status_code == 404

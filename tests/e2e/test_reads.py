@@ -6,7 +6,8 @@ from http.client import HTTPConnection
 
 import pytest
 
-from testkit.bank import Bank
+from testkit.bank import SECRET, Bank, defense
+from testkit.mcp import Mcp
 from testkit.processes import GateProcess, wait_for
 from tests.e2e.conftest import both_releases
 from tests.support.servers import serving
@@ -67,3 +68,48 @@ def test_an_answer_about_a_queued_document_keeps_hindsights_headers(server, bank
     request = {"params": {"unknown": 1}, "json": {"tags": []} if method == "PATCH" else None}
     direct, reply = (each.document(method, "d", **request) for each in (bank.on(server), bank))
     assert (reply.status_code, reply.headers["x-ignored-params"]) == (200, direct.headers["x-ignored-params"])
+
+
+@pytest.mark.parametrize("over_mcp", [False, True])
+def test_facts_that_were_just_listed_can_be_invalidated(server, gate, bank, over_mcp):
+    def invalidate(fact):
+        if over_mcp:
+            return Mcp(bank)("invalidate_memory", memory_id=fact["id"])["state"]
+        return bank.call("PATCH", f"/memories/{fact['id']}", json={"state": "invalidated"}).json()["state"]
+
+    def recalled():
+        results = bank.call("POST", "/memories/recall", json={"query": "Alice bees door code"}).json()["results"]
+        return {each["document_id"] for each in results}
+
+    versions = {
+        "grown": ("Alice keeps bees.", "Alice keeps bees. She lives in Lisbon."),
+        "corrected": ("The door code is 4711.", "The door code is 9902."),
+    }
+    bank.consolidates_by_itself(False)
+    for name, (first, _) in versions.items():
+        bank.submit(name, first)
+    gate.drain()
+    for name, (_, second) in versions.items():
+        bank.submit(name, second)
+    listed = [fact for name in versions for fact in bank.facts(name)]
+    assert [invalidate(fact) for fact in listed] == ["invalidated"] * 2
+    gate.drain()
+    assert recalled() == {"corrected"}
+
+
+def test_a_search_of_queued_uploads_starts_no_model(server, bank):
+    bank.consolidates_by_itself(False)
+    bank.upload(b"a needle", document_id="file").raise_for_status()
+    found = bank.call("GET", "/documents", params={"q": "needle"})
+    assert (found.json()["items"], found.headers["x-hindsight-gate-omitted"]) == ([], "unsearched-text")
+    assert (bank.ids(), server.calls()) == ({"file"}, [])
+
+
+def test_the_last_version_that_the_bank_does_not_block_is_stored(server, gate, bank):
+    bank.configure(memory_defense=defense("block"))
+    turns = [f"Turn {number}: {SECRET if number == 6 else 'hello'}." for number in range(1, 41)]
+    for count in range(1, 41):
+        bank.submit("session", "\n".join(turns[:count]))
+    gate.drain()
+    assert (bank.on(server).text("session"), gate.metric("queue_dead")) == ("\n".join(turns[:5]), 35)
+    assert gate.metric("submitted_total") <= 7

@@ -70,7 +70,9 @@ class FakeHindsight:
         self.now = now
         self.keys = keys
         self.banks = {}
+        self.created = {}
         self.configs = {}
+        self.has_worker = True
         self.aliases = {}
         self.ops = {}
         self.retains = []
@@ -144,6 +146,13 @@ class FakeHindsight:
         self._running = [op for op in self._running if self._is_parked(op)]
         self.started = self.now() - 0.001  # A real one takes a while before it can take up work.
 
+    def is_at_work(self):
+        self.advance()
+        return any(op.body for op in self._running)
+
+    def restart_only_the_api(self):
+        self.started = self.now() - 0.001
+
     def resume(self, running=True, **saved):
         op = self.ops[saved["id"]] = Op(**saved)
         if op.status == "pending" and running:
@@ -155,18 +164,18 @@ class FakeHindsight:
         raw_path, _, query = target.partition("?")
         path, query = unquote(raw_path), parse_qs(query)
         if path in ("/version", "/v1/version"):
-            return 200, {"api_version": self.version, "features": {}}
+            return 200, {"api_version": self.version, "features": {"worker": self.has_worker}}
         if path == "/health":
             return (200, {"status": "healthy"}) if self.healthy else (503, {"status": "unhealthy"})
         if path == "/metrics":
             return 200, f"process_start_time_seconds {self.started}\n".encode()
         if path == "/v1/default/banks":
-            return 200, {"banks": [{"bank_id": bank, "created_at": stamp(0)} for bank in self.banks]}
+            return self._refusal(headers) or (200, {"banks": [self._describe_bank(bank) for bank in self.banks]})
         match = re.fullmatch(r"/v1/default/banks/([^/]+)(?:/(.*))?", path, re.DOTALL)
         if not match:
             return 404, {"detail": "Not Found"}
-        if self.keys is not None and headers.get("authorization", "").removeprefix("Bearer ") not in self.keys:
-            return 401, {"detail": "Authentication failed: Invalid API key"}
+        if refusal := self._refusal(headers):
+            return refusal
         bank, rest = self.aliases.get(match[1], match[1]), match[2] or ""
         area, _, name = rest.partition("/")
         try:
@@ -180,6 +189,14 @@ class FakeHindsight:
         except Refused as refusal:
             return refusal.args[0], {"detail": refusal.args[1]}
 
+    def _refusal(self, headers):
+        if self.keys is not None and headers.get("authorization", "").removeprefix("Bearer ") not in self.keys:
+            return 401, {"detail": "Authentication failed: Invalid API key"}
+        return None
+
+    def _describe_bank(self, bank):
+        return {"bank_id": bank, "created_at": stamp(self.created.get(bank, 0))}
+
     def _bank(self, method, bank, rest, query, body):
         match method, rest:
             case "POST", "memories":
@@ -188,7 +205,8 @@ class FakeHindsight:
                 self.banks.setdefault(bank, {})
                 return {"bank_id": bank}
             case "DELETE", "":
-                self.banks.pop(bank, None)
+                if self.banks.pop(bank, None) is not None:
+                    self.created[bank] = self.created.get(bank, 0) + 1  # The next of that name is another.
                 for op in self.ops.values():
                     op.forgotten |= op.bank == bank
                     if op.bank == bank and self._is_parked(op):
@@ -216,7 +234,8 @@ class FakeHindsight:
                 return {"operations": shown[: int(query.get("limit", [20])[0])]}
             case "GET" | "PATCH", "config":
                 self.configs.setdefault(bank, {}).update(body.get("updates", {}))
-                return {"bank_id": bank, "config": {"enable_auto_consolidation": True, **self.configs[bank]}}
+                config = {"enable_auto_consolidation": True, **self.configs[bank]}
+                return {"bank_id": bank, "config": config, "overrides": self.configs[bank]}
             case "POST", "consolidate":
                 return {"operation_id": self.start(bank, "consolidation", self.consolidation_delay).id}
             case "POST", "memories/recall":
@@ -232,6 +251,8 @@ class FakeHindsight:
     def _retain(self, bank, body):
         items, asynchronous = body["items"], body.get("async", False)
         reply = {"success": True, "bank_id": bank, "items_count": len(items), "async": asynchronous}
+        if not items:
+            return reply
         if any(isinstance(item["content"], str) and not item["content"].strip() for item in items):
             raise Refused(422, [{"msg": "content cannot be empty"}])
         appends = any(item.get("update_mode") == "append" for item in items)

@@ -65,6 +65,9 @@ class Wire:
         self.meddle = None
         self.requests = []
         self.pages = {}
+        self.last_body = b""
+        self.other_tenants = {}
+        """By key."""
 
     def request(self, method, uri, headers=None, bodyProducer=None):
         sent = StringTransport()
@@ -75,13 +78,15 @@ class Wire:
         method, target = method.decode(), uri.decode().removeprefix("http://hindsight")
         named = {name.decode().lower(): values[0].decode("latin-1") for name, values in headers.getAllRawHeaders()}
         self.requests.append((method, target, named))
+        self.last_body = sent.value()
         if page := self.pages.get(target):
             return page(named) if callable(page) else succeed(Response(200, page.encode()))
         if self.down or target.startswith("http"):
             return fail(ConnectionRefusedError())
 
         def deliver():
-            return Response(*self.hindsight.handle(method, target, named, sent.value()))
+            hindsight = self.other_tenants.get(named.get("authorization"), self.hindsight)
+            return Response(*hindsight.handle(method, target, named, sent.value()))
 
         return (self.meddle and self.meddle(method, target, deliver)) or succeed(deliver())
 

@@ -22,6 +22,8 @@ from twisted.internet.error import ConnectionLost
 from twisted.internet.task import deferLater
 from twisted.logger import LogLevel, globalLogPublisher
 
+from hsgate.queue.rows import AWAITING_KEY
+from testkit.bank import SECRET, defense
 from tests.support.fake_hindsight import facts_in, join
 from tests.support.harness import HOUR, TOKEN, Harness, Response
 
@@ -29,6 +31,9 @@ DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "cha
 WINDOWS = [{"start": f"{hour}:00", "end": f"{hour}:30"} for hour in range(24)]
 WORD = re.compile(r"turn-\d+")
 UPSETS = ["down", "model down", "cancel", "vanish", "twice", "skip", "retry", "restart", "lose a chunk", "lose a chunk"]
+UPSETS += ["restart the API"]
+LEFT_OUT = f"""SELECT seq, 1 FROM receipts WHERE status IN ('failed', 'cancelled')
+               AND seq NOT IN (SELECT seq FROM writes WHERE {AWAITING_KEY})"""
 QUICK_MODEL = {"weight": 19, "chunks": 1, "seconds": 1}
 DRAIN = {
     "op_deadline_seconds": 200,
@@ -60,6 +65,11 @@ class Simulation:
         )
         self.history = defaultdict(list)
         self.receipts = []
+        self.keys = {"first": "first", "second": "second"}
+        """Each client's present key."""
+        self.rotates, self.may_redact, self.redacts = seed % 3 == 1, seed % 4 == 2, False
+        h.hindsight.has_worker = seed % 7 != 0
+        self.session = ""
         self.uploaded = set()
         self.uploads = {}
         self.numbers = itertools.count()
@@ -84,6 +94,7 @@ class Simulation:
         actions = {
             self.write: 14,
             self.upload: 1,
+            self.save_a_session: 1,
             self.wait: 10,
             self.read: 3,
             self.delete: 2,
@@ -93,6 +104,9 @@ class Simulation:
             self.plan_crash: 4,
             self.upset_hindsight: 4,
             self.upset_machine: 1,
+            self.rotate: 3 * self.rotates,
+            self.give_new_keys: 2 * self.rotates,
+            self.change_settings: 5 * self.may_redact,
         }
         for action in self.random.choices(list(actions), list(actions.values()), k=36):
             action()
@@ -124,13 +138,10 @@ class Simulation:
     def meddle(self, method, target, deliver):
         h = self.h
         submit = method == "POST" and target.endswith(("/memories", "/files/retain"))
+        submit &= h.wire.last_body != b'{"items":[]}'
         if submit:
             self.check_allowed()
             h.hindsight.delay = self.random.choice([0, 0, 15, 15, 50, 500]) if self.faulty else 0
-        if method == "DELETE" and target.count("/") == 4:
-            # With its bank gone, an operation is given up at the deadline, as Hindsight itself gives it up.
-            for op in h.hindsight.ops.values():
-                op.due = min(op.due, max(h.now + 100, op.retry_at or 0))
         self.maybe_crash()
         if not self.faulty or self.random.random() > (0.35 if submit else 0.05):
             return None
@@ -169,6 +180,8 @@ class Simulation:
                         hindsight.retry(op)
             case "restart":
                 hindsight.restart_as_another_worker()
+            case "restart the API":
+                hindsight.restart_only_the_api()
             case "skip":
                 hindsight.skips_next = True
             case "lose a chunk":
@@ -190,7 +203,7 @@ class Simulation:
                 self.h.disk.fix()
             case "forward":
                 self.h.skew += self.random.uniform(60, 3 * HOUR)
-            case "back":
+            case "back" if not self.rotates:  # A retry compares the gate's clock with Hindsight's.
                 self.h.skew -= self.random.uniform(60, HOUR)
         self.calmly(lambda: self.h.run(8))  # A step is taken for time that passed if the gate dies before it notices.
 
@@ -198,7 +211,28 @@ class Simulation:
 
     def key(self, bank):
         """Two keys of one tenant share the second bank."""
-        return self.random.choice(["first", "second"]) if bank == "c" else "first"
+        return self.keys[self.random.choice(["first", "second"]) if bank == "c" else "first"]
+
+    def rotate(self):
+        client = self.random.choice(["first", "first", "second"])
+        self.keys[client] = f"{client} {next(self.numbers)}"
+        self.h.hindsight.keys = set(self.keys.values())
+
+    def successor_of(self, key):
+        return self.keys[key.removeprefix("Bearer ").split()[0]]
+
+    def give_new_keys(self):
+        for seq, headers in self.h.disk.db.execute(f"SELECT seq, headers FROM writes WHERE {AWAITING_KEY}").fetchall():
+            retry = {"write": seq, "key": self.successor_of(json.loads(headers)[0][1])}
+            self.h.ask("POST", "/admin/retry", retry, {"Authorization": TOKEN})
+            self.revive()
+
+    def change_settings(self):
+        """Secrets are sent only while the bank redacts them, so none may ever be seen."""
+        redacts = self.random.random() < 0.6
+        updates = {"memory_defense": defense("redact") if redacts else None}
+        if self.insist("PATCH", "/config", {"updates": updates}, bank="c", key=self.key("c")).status == 200:
+            self.redacts = redacts
 
     def upload(self):
         """With no id of its own to replay under, a client that got no answer cannot know, so the queue is asked."""
@@ -219,11 +253,22 @@ class Simulation:
         text = json.dumps([{"said": word}], separators=(",", ":")) if document == "json" else word
         return {"content": text, "document_id": document, "update_mode": mode, "tags": [self.random.choice("xyz")]}
 
-    def write(self):
-        bank, document = self.random.choice(DOCUMENTS)
+    def save_a_session(self):
+        for _ in range(self.random.randrange(2, 7)):
+            self.write(("c", "notes"))
+
+    def write(self, place=None):
+        bank, document = place or self.random.choice(DOCUMENTS)
         mode = "append" if self.random.random() < 0.7 else "replace"
+        if place:  # A session that grows, and is saved whole.
+            mode = "replace"
         shape = self.random.choices(["one", "several documents", "same id", "no id"], [12, 2, 1, 1])[0]
         first = self.item(document, mode)
+        if place:
+            first["content"] = self.session = self.session + first["content"]
+        if bank == "c" and self.redacts:
+            first["content"] += f" {SECRET}"
+            self.h.skew += 0.001  # The gate knows a redacted write by its time of arrival.
         writes = {
             "one": [[first]],
             "several documents": [[first], [self.item("other", "append")]] if bank == "b" else [[first]],
@@ -242,9 +287,8 @@ class Simulation:
         seqs = [seq for (seq,) in self.h.disk.db.execute("SELECT seq FROM receipts WHERE id = ? ORDER BY 1", (chosen,))]
         assert seqs or answer.status != 200  # A refused replay does not take back its original.
         for items, seq in zip(writes, seqs, strict=False):
-            step = Step(
-                items[0]["update_mode"] or "replace", [item["content"] for item in items], items[0]["tags"], seq
-            )
+            texts = [item["content"].replace(SECRET, "[REDACTED:aws_access_key]") for item in items]
+            step = Step(items[0]["update_mode"] or "replace", texts, items[0]["tags"], seq)
             self.history[bank, items[0]["document_id"] or seq].append(step)
         self.receipts.append((bank, chosen, key))
 
@@ -261,6 +305,7 @@ class Simulation:
         bank, document = self.random.choice(DOCUMENTS)
         path = self.random.choice([f"/documents/{quote(document)}"] * 4 + ["/memories", ""])
         self.insist("DELETE", path, bank=bank, key=self.key(bank))
+        self.redacts &= (bank, path) != ("c", "")
         for key in [key for key in self.history if key == (bank, document) or (key[0] == bank and "doc" not in path)]:
             del self.history[key]
 
@@ -276,14 +321,22 @@ class Simulation:
     def cancel(self):
         if self.receipts:
             bank, chosen, key = self.random.choice(self.receipts[-3:])
-            self.insist("DELETE", f"/operations/{chosen}", bank=bank, key=key)
+            self.insist("DELETE", f"/operations/{chosen}", bank=bank, key=self.successor_of(key))
 
     def flush(self):
         self.flushed = True
         self.fix_hindsight()
-        self.h.admin("release")
+        self.give_new_keys()
+        self.release()
         self.h.flush()
         self.h.run(100)
+
+    def release(self):
+        """As status advises. Workers are left alone while they have something to do that may yet end."""
+        restarts = not self.h.hindsight.is_at_work() or self.random.random() < 0.3
+        if restarts:
+            self.h.hindsight.restart_as_another_worker()
+        self.h.admin("release", workers_restarted=restarts)
 
     def calmly(self, act):
         was = self.faulty, self.crash_in, self.h.wire.down, self.h.disk.full
@@ -308,6 +361,7 @@ class Simulation:
             answer = self.h.bank("POST", "/memories/recall", {"query": "turn", "max_tokens": 100_000}, bank, key)
         if not answer or answer.status not in (200, 404):
             return
+        assert SECRET.encode() not in answer.body, "a secret was shown"
         texts = {before, self.expected(bank, document)[0]}  # A write may be set aside during the read.
         if route == "document":
             shown = answer.json().get("original_text")
@@ -323,7 +377,8 @@ class Simulation:
             deleted = set(WORD.findall(answer.body.decode())) - set(WORD.findall(str(steps)))
             assert not deleted, f"{deleted} were recalled after their deletion"
             kept = set.intersection(*(set(WORD.findall(text or "")) for text in texts)) - self.uploaded
-            missed = kept - set(WORD.findall(answer.body.decode())) if bank == "b" and faults == self.faults else ()
+            is_all_its_own = bank == "b" and key == "first"
+            missed = kept - set(WORD.findall(answer.body.decode())) if is_all_its_own and faults == self.faults else ()
             assert not missed or answer.status == 404, f"{missed} were in neither the queue nor Hindsight"
 
     def operate(self):
@@ -351,7 +406,7 @@ class Simulation:
 
     def expected(self, bank, document):
         """Its text and tags, had Hindsight been sent directly all but the writes that were cancelled or failed."""
-        left_out = dict(self.h.disk.db.execute("SELECT seq, 1 FROM receipts WHERE status IN ('failed', 'cancelled')"))
+        left_out = dict(self.h.disk.db.execute(LEFT_OUT))
         text = tags = None
         for step in self.history[bank, document]:
             if step.kind == "patch":
@@ -370,9 +425,10 @@ class Simulation:
         h.run(30)
         h.skip_to(h.now + 600)
         for _ in range(60):
-            h.admin("release")
+            self.give_new_keys()
+            self.release()
             h.flush()
-            if not h.disk.db.execute("SELECT 1 FROM writes WHERE state NOT LIKE '%set_aside'").fetchone():
+            if not h.disk.db.execute("SELECT 1 FROM writes WHERE state != 'set_aside'").fetchone():
                 return
             h.skip_to(h.now + 300)
         raise AssertionError("the queue never emptied")

@@ -93,6 +93,11 @@ class Drop(Chosen):
         return self
 
 
+class Release(Scoped):
+    workers_restarted: bool = False
+    """The operator's word that no worker which had the work is still running."""
+
+
 class Pause(Section):
     seconds: PositiveSeconds | None = None
 
@@ -250,7 +255,8 @@ class Admin:
     @endpoint
     async def _release(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
-        done = await self.stuck.release(_arguments(request, Scoped).scope)
+        release = _arguments(request, Release)
+        done = await self.stuck.release(release.scope, workers_restarted=release.workers_restarted)
         self.drain.backoff.clear()
         self.drain.wake()
         said = [f"Left the {w['text']}. {w['left']}" if w["left"] else f"Released the {w['text']}." for w in done]

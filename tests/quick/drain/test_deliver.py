@@ -59,12 +59,29 @@ def test_an_operation_that_runs_on_unseen_is_not_sent_again(h, upset):
     assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)
 
 
-def test_a_vanished_operation_that_never_lands_is_sent_again_after_the_deadline(h):
+def test_a_vanished_operation_is_sent_again_only_when_its_worker_is_gone(h):
     submitted(h, 1e9).forgotten = True
-    h.run(HOUR - 60)
-    assert len(h.sent) == 1
-    h.run(600)
+    h.run(5 * HOUR)
+    assert (len(h.sent), h.admin("release")["left"]) == (1, 1)
+    h.admin("release", workers_restarted=True)
+    h.run(60)
     assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)
+
+
+@pytest.mark.parametrize("can_dry_run", [True, False])
+def test_a_few_bad_documents_do_not_pass_for_an_outage(can_dry_run):
+    h = Harness(windows=ALWAYS, drain={"max_attempts": 2, "op_poll_interval_seconds": 10, "poll_interval_seconds": 60})
+    h.hindsight.fail_on, h.hindsight.fail_status, h.hindsight.can_dry_run = "POISON", 500, can_dry_run
+    for number in range(8):
+        h.replace(f"bad {number}", "POISON")
+    for hour in range(6):
+        h.replace(f"good {hour}", "text")
+        h.run(HOUR)
+    assert (len(h.set_aside()), len(h.hindsight.banks["b"]), h.admin("status")["verdict"]["code"]) == (
+        8,
+        6,
+        "set_aside",
+    )
 
 
 def test_a_failed_append_whose_text_landed_is_completed_by_a_replace():

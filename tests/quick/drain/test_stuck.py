@@ -17,7 +17,7 @@ def test_an_orphaned_operation_holds_only_its_documents_until_it_is_released():
     h.run(60)
     assert (h.text("a"), h.text("c"), h.metric("stuck")) == (None, "once", 1)
     assert [work["documents"] for work in h.admin("status")["stuck"]] == [["a", "b"]]
-    assert [work["left"] for work in h.admin("release")["items"]] == [None]
+    assert [work["left"] for work in h.admin("release", workers_restarted=True)["items"]] == [None]
     h.run(60)
     assert (h.text("a"), h.text("b"), h.metric("stuck")) == ("once\nonce", "once", 0)
 
@@ -33,6 +33,21 @@ def test_releasing_what_may_still_be_running_sends_nothing_twice():
     assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)
 
 
+@pytest.mark.parametrize("has_worker", [True, False], ids=["several workers", "a separate worker"])
+def test_neither_the_apis_restart_nor_an_hour_shows_that_work_is_dead(has_worker):
+    h = Harness(windows=ALWAYS, prepare=lambda hindsight: setattr(hindsight, "has_worker", has_worker))
+    h.hindsight.delay = 3 * HOUR
+    h.replace("d", "OLD")
+    h.run(20)
+    h.hindsight.delay = 0
+    h.hindsight.restart_only_the_api()
+    h.replace("d", "NEW")
+    for seconds in (60, 2 * HOUR, HOUR):
+        h.run(seconds)
+        assert h.admin("release")["changed"] == 0
+    assert h.text("d") == "NEW"
+
+
 def test_work_that_was_resumed_after_a_restart_and_then_cancelled_is_not_released():
     h = Harness(windows=ALWAYS)
     h.hindsight.delay = 1000
@@ -43,7 +58,7 @@ def test_work_that_was_resumed_after_a_restart_and_then_cancelled_is_not_release
     (op,) = [op for op in h.hindsight.ops.values() if op.body]
     op.child_cancelled_at = h.now
     h.run(200)
-    assert "may still be storing it" in h.admin("release")["items"][0]["left"]
+    assert "may still be storing it" in h.admin("release", workers_restarted=True)["items"][0]["left"]
     h.run(2 * HOUR)
     assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)
 

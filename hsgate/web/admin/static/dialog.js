@@ -37,9 +37,22 @@ function NewKey({ dialog: { key, row, inOrder } }) {
   </form>`;
 }
 
+function Release() {
+  const release = (workers_restarted) => () => {
+    close();
+    send("stuck", "release", { workers_restarted });
+  };
+  return html`<p id="question">Has every worker of Hindsight's been restarted since this work began?
+      One that still has a write would store it a second time, or over a newer one.</p>
+    <div class="actions"><${Button} onPress=${release(false)}>No, release only what is safe<//>
+      <${Button} danger onPress=${release(true)}>Yes, release all<//></div>`;
+}
+
+const QUESTIONS = { drop: Drop, key: NewKey, release: Release };
+
 export function Dialog() {
   const { dialog } = state;
   return dialog && html`<dialog ref=${open} aria-labelledby="question" onClose=${() => state.dialog === dialog && update({ dialog: null })}>
-    <${dialog.kind === "drop" ? Drop : NewKey} dialog=${dialog} />
+    <${QUESTIONS[dialog.kind]} dialog=${dialog} />
   </dialog>`;
 }

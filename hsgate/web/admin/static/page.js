@@ -51,7 +51,7 @@ function Verdict({ status: { verdict, problems, stuck } }) {
     ${verdict.advice && html`<p>${withCode(verdict.advice)}</p>`}
     ${problems.slice(1).map(({ text, advice }) => html`<p key=${text} class="also">Also: ${text} ${withCode(advice)}</p>`)}
     ${(stuck?.length > 0 || state.outcomes.has("stuck")) && html`<${Actions} id="stuck">
-      <${Button} off=${!stuck?.length} onPress=${() => send("stuck", "release")}>Release stuck work<//>
+      <${Button} off=${!stuck?.length} onPress=${() => update({ dialog: { kind: "release" } })}>Release stuck work<//>
     <//>`}
   </section>`;
 }

@@ -1,0 +1,91 @@
+"""Order, deletes and ids belong to the bank, and outlive its keys."""
+
+import pytest
+
+from tests.support.bodies import ID
+from tests.support.fake_hindsight import FakeHindsight
+from tests.support.harness import Harness
+
+
+@pytest.fixture
+def h():
+    h = Harness(keys={"old"})
+    h.neighbour = h.wire.other_tenants["neighbour"] = FakeHindsight(h.clock.seconds)
+    h.neighbour.created["b"] = 1000
+    return h
+
+
+def rotate(h):
+    h.hindsight.keys = {"new"}
+
+
+def recover(h):
+    h.flush()
+    h.admin("retry", key="new")
+    h.flush()
+
+
+@pytest.mark.parametrize("mode", ["append", "replace"])
+def test_a_later_write_waits_for_those_under_the_old_key(h, mode):
+    h.replace("d", "one", key="old", update_mode=mode)
+    rotate(h)
+    h.append("d", "two", key="new")
+    h.append("other", "goes on", key="new")
+    h.flush()
+    assert (h.text("d"), h.text("other"), h.admin("status")["reason"]) == (None, "goes on", "needs_key")
+    refused = h.document("GET", "d", key="new")
+    assert (refused.status, "--new-key" in refused.json()["detail"]) == (503, True)
+    recover(h)
+    assert (h.text("d"), h.set_aside()) == ("one\ntwo", [])
+
+
+def test_dropping_them_lets_it_go(h):
+    h.append("d", "one", key="old")
+    rotate(h)
+    h.append("d", "two", key="new")
+    h.flush()
+    h.admin("drop", all=True)
+    h.flush()
+    assert h.text("d") == "two"
+
+
+@pytest.mark.parametrize("route", ["/documents/d", "/memories", ""])
+@pytest.mark.parametrize("state", ["waiting", "set aside", "submitted"])
+def test_a_delete_removes_them(h, route, state):
+    h.append("d", "one", key="old")
+    if state == "submitted":
+        h.hindsight.delay = 100
+        h.admin("flush")
+        h.run(10)
+    rotate(h)
+    h.flush() if state == "set aside" else h.admin("pause")
+    h.restart()
+    assert h.bank("DELETE", route, key="new").status == 200
+    h.run(200)
+    assert (h.text("d"), h.metric("queue_writes"), h.set_aside()) == (None, 0, [])
+
+
+@pytest.mark.parametrize("is_delivered", [False, True])
+def test_a_replay_under_the_new_key_adds_nothing(h, is_delivered):
+    accepted = h.append("d", "once", key="old", envelope={"operation_id": ID})
+    if is_delivered:
+        h.flush()
+    rotate(h)
+    assert h.poll(accepted, key="new")["status"] == ("completed" if is_delivered else "pending")
+    h.append("d", "once", key="new", envelope={"operation_id": ID})
+    recover(h)
+    assert h.text("d") == "once"
+
+
+def test_another_tenant_neither_waits_for_them_nor_touches_them(h):
+    accepted = h.replace("d", "mine", key="old", envelope={"operation_id": ID})
+    rotate(h)
+    h.flush()
+    h.append("e", "makes the bank", key="neighbour")
+    assert h.poll(accepted, key="neighbour")["status"] == "not_found"
+    h.replace("d", "theirs", key="neighbour", envelope={"operation_id": ID})
+    h.flush()
+    assert h.document("GET", "d", key="neighbour").json()["original_text"] == "theirs"
+    assert h.bank("DELETE", key="neighbour").status == 200
+    recover(h)
+    assert h.text("d") == "mine"
