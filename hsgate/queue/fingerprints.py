@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 
 from hsgate.queue.model import Fingerprint, RemoteDocument
-from hsgate.queue.text import digest
+from hsgate.queue.text import digest, parts_of
 
 _MOST_COPIES = 20
 
@@ -21,9 +21,8 @@ def effect_of(fingerprint: Fingerprint, stored: RemoteDocument | None) -> Effect
         return effect_on("", fingerprint)
     if fingerprint.digest_after is None:
         return Effect.LANDED if has_date_of(stored, fingerprint) else Effect.ABSENT
-    return (
-        Effect.LANDED if is_redacted_form(stored, fingerprint) else effect_on(stored.text, fingerprint, stored.digest)
-    )
+    effect = effect_on(stored.text, fingerprint, stored.digest)
+    return Effect.LANDED if effect is not Effect.DOUBLED and is_redacted_form(stored, fingerprint) else effect
 
 
 def effect_on(text: str | None, fingerprint: Fingerprint, known_digest: str | None = None) -> Effect:
@@ -36,6 +35,8 @@ def effect_on(text: str | None, fingerprint: Fingerprint, known_digest: str | No
     if now == fingerprint.digest_if_doubled or fingerprint.digest_if_doubled in set(
         _with_fewer_copies(text, fingerprint)
     ):
+        return Effect.DOUBLED
+    if is_redacted_and_doubled(text, fingerprint):
         return Effect.DOUBLED
     # Somebody else has written too. If they only added to it, the expected text is how the document begins.
     start = text[: fingerprint.length]
@@ -59,6 +60,14 @@ def _with_fewer_copies(text: str, fingerprint: Fingerprint) -> Iterator[str]:
                 break
             shorter = shorter[: -1 - step] + shorter[-1]
             yield digest(shorter)
+
+
+def is_redacted_and_doubled(text: str, fingerprint: Fingerprint) -> bool:
+    if not (fingerprint.parts_added and "[REDACTED" in text):
+        return False
+    added = parts_of(text)[fingerprint.parts_after - fingerprint.parts_added :]
+    copies = len(added) // fingerprint.parts_added
+    return copies > 1 and added == added[: fingerprint.parts_added] * copies
 
 
 def is_redacted_form(stored: RemoteDocument, fingerprint: Fingerprint) -> bool:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import takewhile
 
-from hsgate.queue.fingerprints import Effect, effect_on, has_date_of, is_redacted_form
+from hsgate.queue.fingerprints import Effect, effect_on, has_date_of, is_redacted_and_doubled, is_redacted_form
 from hsgate.queue.model import Fingerprint, Json, Kind, Mode, RemoteDocument, Write
 from hsgate.queue.schema import date_of, parse_timestamp
-from hsgate.queue.text import appended, digest, turns_of
+from hsgate.queue.text import appended, digest, first_parts, parts_of, turns_of
 
 # Fields in which the writes of one run may differ. Any other difference, in an unknown field too, ends the run.
 _MERGEABLE = {"content", "timestamp", "tags", "metadata", "entities", "update_mode", "resolve_entities"}
@@ -180,11 +180,14 @@ def _body(run: Sequence[Write], stored: RemoteDocument | None, text: str, mode: 
 
 
 def _fingerprint(mode: Mode, stored: RemoteDocument | None, after: str, added: str | None = None) -> Fingerprint:
+    parts = len(parts_of(after)) if added else 0
     return Fingerprint(
         digest_after=digest(after),
         length=len(after),
         digest_before=(stored.digest if stored else digest("")) if mode is Mode.APPEND else None,
         digest_if_doubled=digest(appended(after, [added])) if added else None,
+        parts_after=parts,
+        parts_added=len(parts_of(appended(after, [added]))) - parts if added else 0,
     )
 
 
@@ -194,7 +197,8 @@ def with_one_copy(text: str, run: Sequence[Write], landed: Fingerprint) -> str:
         return text
     own = appended(None, [write.texts[0] for write in run])
     guesses = (text[: landed.length], text[: landed.length - 1] + "]", own)
-    return next((guess for guess in guesses if digest(guess) == landed.digest_after), text)
+    otherwise = first_parts(text, landed.parts_after) if is_redacted_and_doubled(text, landed) else text
+    return next((guess for guess in guesses if digest(guess) == landed.digest_after), otherwise)
 
 
 def can_batch(first: Write, submission: Submission, stored: RemoteDocument | None, *, screened: bool) -> bool:

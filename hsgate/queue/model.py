@@ -113,6 +113,9 @@ class Fingerprint:
     """Its timestamp, by which its text is known even when Hindsight has converted or redacted it."""
     copy_lengths: Sequence[int] = ()
     """The characters that each further copy of an append adds, as a line or as turns."""
+    parts_after: int = 0
+    parts_added: int = 0
+    """The lines or turns that an append leaves and adds. They show a copy even where Hindsight has redacted it."""
     revision_before: str | None = None
     """The document's, if there was a document to be read."""
     revises: bool = False

@@ -51,6 +51,17 @@ def turns_of(text: str) -> list[Any] | None:
     return value if isinstance(value, list) and all(isinstance(turn, dict) for turn in value) else None
 
 
+def parts_of(text: str) -> list[Any]:
+    """Its turns if it is a conversation, and otherwise its lines."""
+    turns = turns_of(text)
+    return text.split("\n") if turns is None else turns
+
+
+def first_parts(text: str, count: int) -> str:
+    turns = turns_of(text)
+    return "\n".join(text.split("\n")[:count]) if turns is None else _write_turns(turns[:count])
+
+
 def as_conversation(parts: Sequence[str]) -> str | None:
     """The parts as one conversation, if every one of them is a conversation."""
     turns: list[Any] = []

@@ -6,7 +6,8 @@ import pytest
 from twisted.internet.defer import fail, succeed
 from twisted.internet.error import ConnectionLost
 
-from tests.support.fake_hindsight import stamp
+from testkit.bank import SECRET, defense
+from tests.support.fake_hindsight import join, stamp
 from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness, Response, answer_with, lose_reply
 
 SLOW = {"op_poll_interval_seconds": 10, "poll_interval_seconds": 60}
@@ -410,3 +411,15 @@ def test_a_synchronous_failure_is_not_taken_for_a_lost_reply_when_the_next_read_
     h.run(HOUR)
     h.flush()
     assert h.text("d") == "one\ntwo"
+
+
+@pytest.mark.parametrize("form", ["{}", '[{{"said": "{}"}}]'])
+def test_a_redacted_append_that_hindsight_ran_twice_ends_as_one_copy(h, form):
+    h.bank("PUT", body={})
+    h.bank("PATCH", "/config", {"updates": {"memory_defense": defense("redact")}})
+    h.append("d", form.format("first"))
+    h.flush()
+    h.hindsight.runs_twice = True
+    h.append("d", form.format(SECRET))
+    h.flush()
+    assert h.text("d") == join([form.format("first"), form.format("[REDACTED:aws_access_key]")])
