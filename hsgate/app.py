@@ -14,7 +14,7 @@ from hsgate.bank.order import DeliverFirst, Order
 from hsgate.bank.polls import Operations
 from hsgate.bank.retain import FailedReads, Retains, Uploads
 from hsgate.clock import Clock
-from hsgate.config.settings import Settings
+from hsgate.config.settings import ModelSettings, Settings
 from hsgate.drain.consolidation import Consolidations
 from hsgate.drain.deletes import Deletes
 from hsgate.drain.deliver import Delivery
@@ -24,6 +24,7 @@ from hsgate.drain.history import History
 from hsgate.drain.loop import Drain, Worker
 from hsgate.drain.stuck import Stuck
 from hsgate.drain.transports import AsyncRetain, SyncRetain, Transport, Transports, Upload
+from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight import tokens
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.backoff import Backoff
@@ -36,6 +37,11 @@ from hsgate.hindsight.probe import Probe
 from hsgate.hindsight.routes import Action
 from hsgate.hindsight.tokens import CountWithinLimit
 from hsgate.locks import Offload
+from hsgate.model_proxy.dispatcher import Dispatcher
+from hsgate.model_proxy.listener import Listener, reply_to_failure
+from hsgate.model_proxy.pacing import Pacing
+from hsgate.model_proxy.recovery import Recovery
+from hsgate.model_proxy.upstream import ModelServer
 from hsgate.queue import meta
 from hsgate.queue.database import Database, Pool, Reserve
 from hsgate.queue.model import Kind
@@ -72,12 +78,21 @@ class World:
     reserve: Reserve
     agent: IAgent
     proxy_agent: IAgent
+    model_agent: Callable[[str], IAgent]
+    """For the model server at that URL."""
     count_within_limit: CountWithinLimit
     offload: Offload
     tracer: Tracer
     token: str
     most_connections: int
     on_damage: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class ModelProxy:
+    site: GateSite
+    dispatcher: Dispatcher
+    listen: str
 
 
 class Gate(MultiService):
@@ -121,9 +136,16 @@ class Gate(MultiService):
         )
 
         # The schedule and the drain.
-        controls, telemetry = Controls(database, clock), DrainTelemetry(metrics, world.tracer, clock)
+        usage = ModelUsage()
+        controls, telemetry = Controls(database, usage, clock), DrainTelemetry(metrics, world.tracer, clock)
         self.scheduler = scheduler = Scheduler(
-            database=database, controls=controls, backoff=backoff, http=http, settings=settings, clock=clock
+            database=database,
+            controls=controls,
+            backoff=backoff,
+            http=http,
+            usage=usage,
+            settings=settings,
+            clock=clock,
         )
         by_kind: dict[Kind, Transport] = {
             Kind.RETAIN: AsyncRetain(hindsight),
@@ -144,6 +166,7 @@ class Gate(MultiService):
             deletes=deletes,
             scheduler=scheduler,
             telemetry=telemetry,
+            usage=usage,
             count_within_limit=world.count_within_limit,
             new_id=world.new_id,
             settings=settings,
@@ -169,6 +192,7 @@ class Gate(MultiService):
             history=history,
             backoff=backoff,
             telemetry=telemetry,
+            usage=usage,
             settings=settings,
             clock=clock,
         )
@@ -299,6 +323,7 @@ class Gate(MultiService):
             failed_reads=failed_reads,
             recent_errors=recent_errors,
             unpaced=unpaced,
+            usage=usage,
             metrics=metrics,
             clock=clock,
         )
@@ -317,8 +342,15 @@ class Gate(MultiService):
             router.handle, largest_body=router.largest_body, most_connections=world.most_connections, clock=clock
         )
 
-        with_saved_state = (database, keys, aliases, controls, scheduler, history, monitor, retains, deletes)
-        self._loaders = [part.load for part in with_saved_state]
+        # The model proxy.
+        self.model_proxy, recovery = None, None
+        if initial.model:
+            self.model_proxy = _model_proxy(initial.model, world, drain, monitor, settings)
+            recovery = Recovery(hindsight=hindsight, keys=keys)
+        self.saved_usage = maintenance.SavedUsage(database, usage)
+
+        with_saved_state = (database, keys, aliases, controls, scheduler, history, monitor, retains, deletes, delivery)
+        self._loaders = [part.load for part in (*with_saved_state, self.saved_usage)]
         tasks = maintenance.services(
             database=database,
             monitor=monitor,
@@ -326,6 +358,8 @@ class Gate(MultiService):
             uploads=uploads,
             search=search,
             follow_on=follow_on,
+            recovery=recovery,
+            saved_usage=self.saved_usage,
             settings=settings,
             clock=clock,
         )
@@ -341,3 +375,36 @@ class Gate(MultiService):
     def reconfigure(self, settings: Settings) -> None:
         self.settings = settings
         self.drain.wake()
+
+
+def _model_proxy(
+    model: ModelSettings, world: World, drain: Drain, monitor: Monitor, settings: Callable[[], Settings]
+) -> ModelProxy:
+    usage, clock = drain.usage, drain.clock
+    pacing = Pacing(drain=drain, scheduler=drain.scheduler, usage=usage, settings=settings, clock=clock)
+    dispatcher = Dispatcher(pacing=pacing, usage=usage, model=model, settings=settings, clock=clock)
+    relay = Relay(
+        world.model_agent(model.base_url),
+        model.base_url,
+        on_failure=reply_to_failure,
+        timeout=lambda: settings().proxy_timeout_seconds,
+        clock=clock,
+    )
+    listener = Listener(
+        relay=relay,
+        server=ModelServer(relay),
+        dispatcher=dispatcher,
+        usage=usage,
+        monitor=monitor,
+        model=model,
+        settings=settings,
+        clock=clock,
+    )
+    site = GateSite(
+        listener.handle,
+        largest_body=listener.largest_body,
+        keeps_in_memory=listener.keeps_in_memory,
+        most_connections=world.most_connections,
+        clock=clock,
+    )
+    return ModelProxy(site, dispatcher, model.listen)

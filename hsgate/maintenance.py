@@ -1,6 +1,7 @@
 """What the gate does in the background, apart from draining."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 
 from twisted.application.service import Service
 from twisted.internet.defer import CancelledError, Deferred
@@ -12,10 +13,12 @@ from hsgate.clock import Clock
 from hsgate.config.settings import Settings
 from hsgate.drain.follow_on import FollowOn
 from hsgate.errors import StoreUnavailable
+from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.capabilities import Condition
 from hsgate.hindsight.http import Unavailable
 from hsgate.hindsight.monitor import OBSERVE_EVERY_SECONDS, Monitor
+from hsgate.model_proxy.recovery import Recovery
 from hsgate.queue import file, meta, receipts
 from hsgate.queue.database import Database
 from hsgate.recall.search import Search
@@ -76,6 +79,25 @@ class Task(Service):
             logs.crash("maintenance_error", error)
 
 
+@dataclass
+class SavedUsage:
+    """The model proxy's totals outlive a restart. The proxy itself never waits for the disk."""
+
+    database: Database
+    usage: ModelUsage
+    _saved: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    async def load(self) -> None:
+        self._saved = await self.database.read(meta.get, "model_usage", {})
+        for job, totals in self._saved.items():
+            self.usage.totals[job].update(totals)
+
+    async def save(self) -> None:
+        if (totals := {job: dict(each) for job, each in self.usage.totals.items()}) != self._saved:
+            await self.database.write(meta.put, "model_usage", totals)
+            self._saved = totals
+
+
 def services(
     *,
     database: Database,
@@ -84,6 +106,8 @@ def services(
     uploads: Uploads,
     search: Search,
     follow_on: FollowOn,
+    recovery: Recovery | None,
+    saved_usage: SavedUsage,
     settings: Callable[[], Settings],
     clock: Clock,
 ) -> list[Task]:
@@ -105,6 +129,11 @@ def services(
             await aliases.resolve_all()
             await follow_on.forget_ended()
 
+    async def tend_model_proxy() -> None:
+        await saved_usage.save()
+        if recovery and monitor.reachable:
+            await recovery.run()
+
     async def expire_receipts() -> None:
         kept = settings().limits.queue_bytes // _QUEUE_BYTES_PER_RECEIPT
         while await database.write(receipts.expire, clock.wall(), kept):
@@ -117,5 +146,7 @@ def services(
 
     vacuuming, saving_skew = Task(vacuum, clock), Task(save_skew, clock)
     database.on_garbage, clock.on_step = vacuuming.wake, saving_skew.wake
-    periodic = ((check_hindsight, OBSERVE_EVERY_SECONDS), (expire_receipts, 600), (check_queue, DAY))
+    periodic = [(check_hindsight, OBSERVE_EVERY_SECONDS), (expire_receipts, 600), (check_queue, DAY)]
+    if recovery:
+        periodic.append((tend_model_proxy, OBSERVE_EVERY_SECONDS))
     return [vacuuming, saving_skew, *(Task(run, clock, every=seconds) for run, seconds in periodic)]

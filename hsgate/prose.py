@@ -9,6 +9,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def verb(number: int, singular: str, plural: str) -> str:
+    return singular if number == 1 else plural
+
+
 def duration(seconds: float) -> str:
     for unit, length in (("d", DAY), ("h", 3600), ("min", 60)):
         if seconds >= length:

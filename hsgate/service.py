@@ -12,7 +12,7 @@ from typing import Any
 from twisted.application.internet import TimerService
 from twisted.application.service import Service
 from twisted.internet.address import IPv6Address, UNIXAddress
-from twisted.internet.defer import Deferred, TimeoutError, maybeDeferred
+from twisted.internet.defer import Deferred, DeferredList, TimeoutError, maybeDeferred
 from twisted.internet.endpoints import serverFromString
 from twisted.internet.task import deferLater
 
@@ -23,9 +23,14 @@ from hsgate.errors import StoreUnavailable
 from hsgate.queue.folder import Folder
 from hsgate.telemetry import logs
 from hsgate.times import iso
+from hsgate.web.server import GateSite
 
 _GRACE_SECONDS = 60
 _STALE_TICK_SECONDS = 30
+
+
+class _CannotListen(Exception):
+    pass
 
 
 class Notifier:
@@ -49,7 +54,9 @@ class GateService(Service):
     notifier: Notifier
     fail: Callable[[str], None]
     reactor: Any
+    queue_problem: str | None = None
     _port: Any = None
+    _model_port: Any = None
 
     def startService(self) -> None:
         super().startService()
@@ -60,23 +67,56 @@ class GateService(Service):
         super().stopService()
         return Deferred.fromCoroutine(self._stop())
 
+    def give_up_queue(self, problem: str) -> None:
+        """The gate stops, unless people's chat goes through it. Then only the model proxy goes on."""
+        if self.gate.model_proxy is None:
+            self.fail(problem)
+            return
+        self.queue_problem = problem
+        logs.warn("only_model_proxy", problem=problem)
+        self.notifier.send(f"STATUS=Only the model proxy is running: {problem}")
+        Deferred.fromCoroutine(self._stop_queue())
+
     async def _start(self) -> None:
-        settings = self.gate.settings
+        settings, proxy = self.gate.settings, self.gate.model_proxy
+        if problem := self.queue_problem or await self._load():
+            self.give_up_queue(problem)
+        try:
+            if proxy:
+                self._model_port = await self._listen("model.listen", proxy.listen, proxy.site)
+            if not problem:
+                self._port = await self._listen("listen", settings.listen, self.gate.site)
+        except _CannotListen as error:
+            self.fail(str(error))
+            return
+        if self._port:
+            self.gate.startService()
+            self._announce()
+        if self._port or self._model_port:
+            self.notifier.send("READY=1")
+        if self.notifier.watchdog_seconds:
+            TimerService(self.notifier.watchdog_seconds / 3, self._feed_watchdog).startService()
+
+    async def _load(self) -> str | None:
+        """Returns why the queue cannot be used."""
         try:
             await self.gate.load()
         except StoreUnavailable:
-            return self.fail(f"{self.folder.queue} cannot be used. Check the space on its disk, and its permissions.")
+            return f"{self.folder.queue} cannot be used. Check the space on its disk, and its permissions."
         except Exception as error:
             logs.crash("load_error", error)
-            return self.fail(f"cannot load {self.folder.queue} ({type(error).__name__}); the log says where")
-        try:
-            self._port = await serverFromString(self.reactor, settings.listen).listen(self.gate.site)
-        except Exception as error:  # Each kind of endpoint has errors of its own.
-            return self.fail(
-                f"listen: cannot listen on {settings.listen} ({error}); free the address or choose another"
-            )
-        self.gate.startService()
+            return f"cannot load {self.folder.queue} ({type(error).__name__}); the log says where"
+        return None
 
+    async def _listen(self, key: str, endpoint: str, site: GateSite) -> Any:
+        try:
+            return await serverFromString(self.reactor, endpoint).listen(site)
+        except Exception as error:  # Each kind of endpoint has errors of its own.
+            message = f"{key}: cannot listen on {endpoint} ({error}); free the address or choose another"
+            raise _CannotListen(message) from None
+
+    def _announce(self) -> None:
+        settings = self.gate.settings
         address = _url_of(self._port.getHost(), secure=settings.listen.startswith(("ssl:", "tls:")))
         with suppress(OSError):  # A full disk must not stop the drain that would empty it.
             self.folder.note_start(address, self.config)
@@ -90,24 +130,33 @@ class GateService(Service):
             else "never"
         )
         logs.info("started", listen=address, queue=self.folder.queue, next_window=when)
-        self.notifier.send("READY=1")
-        if self.notifier.watchdog_seconds:
-            TimerService(self.notifier.watchdog_seconds / 3, self._feed_watchdog).setServiceParent(self.gate)
-        return None
 
     async def _stop(self) -> None:
         """The pool closes after this, and finishes any commit that it has begun."""
         self.notifier.send("STOPPING=1")
-        if self._port is None:
-            return
-        await maybeDeferred(self._port.stopListening)
-        await self.gate.stopService()
+        has_queue = self._port is not None
+        stopping = [Deferred.fromCoroutine(each) for each in (self._stop_queue(), self._stop_model_proxy())]
         with suppress(TimeoutError):
-            await Deferred.fromCoroutine(self.gate.site.finish_requests()).addTimeout(_GRACE_SECONDS, self.reactor)
+            await DeferredList(stopping, consumeErrors=True).addTimeout(_GRACE_SECONDS, self.reactor)
         await deferLater(self.reactor, 0.05)  # The last answers are still in their sockets' buffers.
-        with suppress(StoreUnavailable):
-            await self.gate.database.vacuum()
-        logs.info("stopped")
+        if has_queue:
+            with suppress(StoreUnavailable):
+                await self.gate.saved_usage.save()
+                await self.gate.database.vacuum()
+            logs.info("stopped")
+
+    async def _stop_queue(self) -> None:
+        port, self._port = self._port, None
+        if port:
+            await maybeDeferred(port.stopListening)
+            await self.gate.stopService()
+            await self.gate.site.finish_requests()
+
+    async def _stop_model_proxy(self) -> None:
+        if self._model_port and (proxy := self.gate.model_proxy):
+            await maybeDeferred(self._model_port.stopListening)
+            proxy.dispatcher.stop()
+            await proxy.site.finish_requests()
 
     def _reload(self) -> None:
         old = self.gate.settings
@@ -121,7 +170,7 @@ class GateService(Service):
         logs.info("reloaded", needs_restart=",".join(fixed) or None)
 
     def _feed_watchdog(self) -> None:
-        if self.gate.clock.seconds() - self.gate.drain.last_tick < _STALE_TICK_SECONDS:
+        if self.queue_problem or self.gate.clock.seconds() - self.gate.drain.last_tick < _STALE_TICK_SECONDS:
             self.notifier.send("WATCHDOG=1")
 
 

@@ -39,12 +39,13 @@ def make_service(config: str | None) -> GateService:
     try:
         settings = loading.load(path, os.environ)
         folder.claim()
-        file.prepare(folder.queue, file.migrations())
-        token = folder.admin_token()
     except (loading.ConfigError, file.StoreError) as error:
         sys.exit(f"hsgate: {error}")
-    except (OSError, sqlite3.Error) as error:
-        sys.exit(f"hsgate: cannot use {folder.path} ({error}); see that this user owns it, and that its disk has room")
+    except OSError as error:
+        sys.exit(f"hsgate: {_cannot_use(folder, error)}")
+    token, queue_problem = _open_queue(folder)
+    if queue_problem and not settings.model:
+        sys.exit(f"hsgate: {queue_problem}")
 
     def fail(message: str) -> None:
         """twistd gives a running service no way to exit with an error."""
@@ -67,28 +68,48 @@ def make_service(config: str | None) -> GateService:
         reserve=folder,
         agent=connections.agent(),
         proxy_agent=connections.verbatim_agent(settings.hindsight_base_url),
+        # Model servers close idle connections at times of their own, and a request that is sent just then is lost.
+        model_agent=Connections(reactor, persistent=False).verbatim_agent,
         count_within_limit=tokens.count_within_limit,
         offload=deferToThread,
         tracer=tracer_for(os.environ),
         token=token,
-        most_connections=_most_connections(),
-        on_damage=lambda: fail(file.damaged(folder.queue)),
+        most_connections=_most_connections(listeners=2 if settings.model else 1),
+        on_damage=lambda: service.give_up_queue(file.damaged(folder.queue)),
     )
-    return GateService(
+    service: GateService = GateService(
         gate=Gate(settings, world),
         folder=folder,
         config=path,
         notifier=Notifier(os.environ),
         fail=fail,
         reactor=reactor,
+        queue_problem=queue_problem,
     )
+    return service
 
 
-def _most_connections() -> int:
-    wanted = _MOST_CONNECTIONS * _FILES_PER_CONNECTION + _OTHER_FILES
+def _open_queue(folder: Folder) -> tuple[str, str | None]:
+    """The admin token, or why the queue cannot be used."""
+    try:
+        file.prepare(folder.queue, file.migrations())
+        return folder.admin_token(), None
+    except file.StoreError as error:
+        return "", str(error)
+    except (OSError, sqlite3.Error) as error:
+        return "", _cannot_use(folder, error)
+
+
+def _cannot_use(folder: Folder, error: Exception) -> str:
+    return f"cannot use {folder.path} ({error}); see that this user owns it, and that its disk has room"
+
+
+def _most_connections(*, listeners: int) -> int:
+    """For each listener."""
+    wanted = listeners * _MOST_CONNECTIONS * _FILES_PER_CONNECTION + _OTHER_FILES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files := max(soft, min(wanted, hard)), hard))
-    return max(min((files - _OTHER_FILES) // _FILES_PER_CONNECTION, _MOST_CONNECTIONS), 16)
+    return max(min((files - _OTHER_FILES) // _FILES_PER_CONNECTION // listeners, _MOST_CONNECTIONS), 16)
 
 
 def _limit_heap_growth() -> None:

@@ -1,4 +1,4 @@
-"""A stand-in for the GPU: an OpenAI-compatible server that records what it is asked.
+"""A stand-in for the GPU: a server in OpenAI's and Ollama's forms that records what it is asked.
 
     python -m testkit.model PORT
 
@@ -7,6 +7,7 @@ GET /_calls lists the chat calls. POST /_control changes any key of `CONTROL`, a
 
 import json
 import re
+import select
 import sys
 import time
 import zlib
@@ -21,6 +22,7 @@ CONTROL = {
     "fail_on": None,
     "fail_status": 400,
     "fail_delay": 0.0,
+    "retry_after": None,
 }
 CALLS = []
 CARD = ThreadPoolExecutor(1)  # First come, first served, one at a time.
@@ -56,11 +58,13 @@ def answer(request):
     return "chat", {"ok": True}
 
 
-def think(kind, prompt):
+def think(kind, prompt, watched):
+    """It stops if the client closes the `watched` connection."""
     tail = prompt if kind == "reflect" else prompt[-3000:]
     call = {"start": time.time(), "end": None, "kind": kind, "prompt_chars": len(prompt), "tail": tail}
-    CALLS.append(call)
-    time.sleep(CONTROL["delay"] + CONTROL["seconds_per_char"] * len(prompt))
+    CALLS.append(call := call | {"aborted": False})
+    seconds = CONTROL["delay"] + CONTROL["seconds_per_char"] * len(prompt)
+    call["aborted"] = bool(select.select(watched, [], [], seconds)[0])
     call["end"] = time.time()
 
 
@@ -77,13 +81,13 @@ def tool_call(request):
     }
 
 
-def chat(request):
+def chat(request, watched):
     kind, content = ("reflect", None) if request.get("tools") else answer(request)
     prompt = "".join(str(message["content"]) for message in request["messages"])
     if CONTROL["serial"]:
-        CARD.submit(think, kind, prompt).result()
+        CARD.submit(think, kind, prompt, watched).result()
     else:
-        think(kind, prompt)
+        think(kind, prompt, watched)
     if CONTROL["fail_on"] and CONTROL["fail_on"] in prompt:
         time.sleep(CONTROL["fail_delay"])
         return {"error": {"message": "the model refused", "type": "error"}}, CONTROL["fail_status"]
@@ -94,20 +98,46 @@ def chat(request):
     return named | {"choices": [choice], "usage": usage}, 200
 
 
+def as_events(whole):
+    """An answer as OpenAI streams it, in pieces."""
+    (choice,) = whole["choices"]
+    text, calls = choice["message"]["content"] or "", choice["message"].get("tool_calls", ())
+    deltas = [{"content": text[start : start + 16]} for start in range(0, len(text), 16)]
+    deltas += [{"tool_calls": [call | {"index": 0}]} for call in calls]
+    pieces = [*({"delta": delta} for delta in deltas), {"delta": {}, "finish_reason": choice["finish_reason"]}]
+    named = whole | {"object": "chat.completion.chunk", "usage": None}
+    events = [*(named | {"choices": [piece | {"index": 0}]} for piece in pieces), whole | {"choices": []}]
+    return "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
+
+
+def as_ollama_lines(whole, stream):
+    text, usage = whole["choices"][0]["message"]["content"], whole["usage"]
+    counts = {"prompt_eval_count": usage["prompt_tokens"], "eval_count": usage["completion_tokens"]}
+    pieces = [text[:16], text[16:], ""] if stream else [text]
+    lines = [{"message": {"role": "assistant", "content": piece}, "done": False} for piece in pieces]
+    lines[-1] |= {"done": True, "done_reason": "stop", **counts}
+    return "".join(json.dumps(line) + "\n" for line in lines)
+
+
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *args):
         pass
 
     def reply(self, value, status=200):
-        body = json.dumps(value).encode()
+        self.send(json.dumps(value), "application/json", status)
+
+    def send(self, text, media_type, status=200):
+        body = text.encode()
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
+        if status == 429 and CONTROL["retry_after"]:
+            self.send_header("Retry-After", CONTROL["retry_after"])
+        self.send_header("Content-Type", media_type)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
 
     def do_GET(self):
-        self.reply(CALLS)
+        self.reply({"data": []} if self.path.endswith("/models") else CALLS)
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -122,7 +152,17 @@ class Handler(BaseHTTPRequestHandler):
             usage = {"prompt_tokens": 1, "total_tokens": 1}
             self.reply({"object": "list", "model": "stand-in", "data": data, "usage": usage})
         else:
-            self.reply(*chat(request))
+            self.answer_chat(request)
+
+    def answer_chat(self, request):
+        stream = request.get("stream")
+        whole, status = chat(request, [self.connection] if stream else [])
+        if status == 200 and self.path == "/api/chat":
+            self.send(as_ollama_lines(whole, stream), "application/x-ndjson" if stream else "application/json")
+        elif status == 200 and stream:
+            self.send(as_events(whole), "text/event-stream")
+        else:
+            self.reply(whole, status)
 
 
 class Server(ThreadingHTTPServer):

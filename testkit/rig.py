@@ -60,7 +60,7 @@ class Rig:
         self.url, self.model_url = f"http://127.0.0.1:{self.port}", f"http://127.0.0.1:{self._model_port}"
         self._database_url = f"postgresql://postgres:postgres@127.0.0.1:{self._database_port}/postgres"
         self.http, self._model = client(self.url), client(self.model_url)
-        self._env = env or {}
+        self.env = dict(env or {})
         self._server = None
 
     def __enter__(self):
@@ -124,11 +124,7 @@ class Rig:
             "FASTMCP_CHECK_FOR_UPDATES": "off",
         }
         env = (
-            os.environ
-            | {f"HINDSIGHT_API_{name}": value for name, value in settings.items()}
-            | offline
-            | self._env
-            | env
+            os.environ | {f"HINDSIGHT_API_{name}": value for name, value in settings.items()} | offline | self.env | env
         )
         command = [self._venv / "bin" / program, *map(str, arguments)]
         with (self._data / "log").open("ab") as log:
@@ -148,9 +144,16 @@ class Rig:
     def postdate(self, bank, document, seconds):
         """To a retain that begins within `seconds`, the document looks as if it had been patched at that moment."""
         update = "UPDATE documents SET updated_at = now() + :s * interval '1 s' WHERE (bank_id, id) = (:'b', :'d')"
+        assert self._sql(update, s=seconds, b=bank, d=document) == "UPDATE 1\n"
+
+    def end_deferrals(self):
+        """Minutes pass."""
+        self._sql("UPDATE async_operations SET next_retry_at = now() WHERE status = 'pending'")
+
+    def _sql(self, statement, **values):
         psql = [next(self._data.glob(".pg0/installation/*/bin/psql")), self._database_url, "-v", "ON_ERROR_STOP=1"]
-        values = [f"--set=s={seconds}", f"--set=b={bank}", f"--set=d={document}"]
-        assert subprocess.check_output([*psql, *values], input=update, text=True) == "UPDATE 1\n"
+        named = [f"--set={name}={value}" for name, value in values.items()]
+        return subprocess.check_output([*psql, *named], input=statement, text=True)
 
     def _packaged(self, path):
         return next(self._venv.glob("lib/python*/site-packages")) / path

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from twisted.internet.defer import Deferred
 from twisted.internet.task import react
 
-from hsgate.cli import advice
+from hsgate.cli import advice, model_check
 from hsgate.cli.advice import Findings
 from hsgate.cli.install import Install
 from hsgate.config import loading
@@ -47,7 +47,18 @@ async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
     busy, windows = [await signals.read_all(http, each, environ) for each in (settings.busy, settings.window_signals)]
     spans = Schedule.of(settings).upcoming(time.time())[:_WINDOWS_SHOWN]
     address_setting = loading.source_of("hindsight_base_url", environ)
+    notes = list(advice.unknowns(found))
+    changes = list(advice.changes(found, address_setting=address_setting, gate_consolidates=settings.drain.consolidate))
+    model = None
+    if settings.model:
+        model = await model_check.examine(http, settings.model)
+        changes += model_check.changes(model, settings.model)
+    if not model:
+        notes.append(model_check.WITHOUT_THE_PROXY)
+    elif model["is_llama_cpp"]:
+        notes.append(model_check.FOR_LLAMA_CPP)
     return {
+        "passed": not (model and model["error"]),
         "valid": found.condition is not Condition.NOT_HINDSIGHT,
         "config": str(install.config) if install.config else None,
         "timezone": str(settings.zone),
@@ -55,10 +66,9 @@ async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
         "hindsight": {"url": url, "version": found.version, "error": None if found.answers else found.cause},
         "probes": [each.summary(for_window=False) for each in busy],
         "window_signals": [each.summary(for_window=True) for each in windows],
-        "not_seen": list(advice.unknowns(found)),
-        "changes": list(
-            advice.changes(found, address_setting=address_setting, gate_consolidates=settings.drain.consolidate)
-        ),
+        "model": model,
+        "not_seen": notes,
+        "changes": changes,
     }
 
 
@@ -118,5 +128,9 @@ def _lines(report: Json) -> Iterator[tuple[str, str]]:
         yield "Hindsight", f"{url} {'does not answer' if report['valid'] else 'is not Hindsight'}: {error}"
     else:
         yield "Hindsight", f"{url} answers, version {version or 'unknown'}"
+    if model := report["model"]:
+        yield "Model", f"{model['url']} {'fails: ' + model['error'] if model['error'] else 'answers'}."
+        yield "Hindsight", "To send its calls through the model proxy, it needs these:"
+        yield from (("", line) for line in model["hindsight_settings"])
     yield from (("Note", text) for text in report["not_seen"])
     yield from (("Change", text) for text in report["changes"] or ["No changes are needed."])

@@ -232,7 +232,7 @@ def check(as_json: bool) -> None:
 
     def show_and_exit(report: Json) -> None:
         _print(report, as_json, describe(report))
-        sys.exit(0 if report["valid"] else BadConfig.exit_code)
+        sys.exit(BadConfig.exit_code if not report["valid"] else 0 if report["passed"] else 1)
 
     install = _install()
     run(_settings(install), install, show_and_exit)

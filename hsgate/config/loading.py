@@ -17,6 +17,9 @@ _OVERRIDES = {
     "hindsight_base_url": "HINDSIGHT_GATE_UPSTREAM",
     "timezone": "HINDSIGHT_GATE_TZ",
     "listen": "HINDSIGHT_GATE_LISTEN",
+    "model.base_url": "HINDSIGHT_GATE_MODEL_UPSTREAM",
+    "model.listen": "HINDSIGHT_GATE_MODEL_LISTEN",
+    "model.timeout_seconds": "HINDSIGHT_GATE_MODEL_TIMEOUT",
 }
 _LARGEST_FILE = 256 * 1024
 
@@ -57,17 +60,26 @@ def load(path: Path | None, environ: Mapping[str, str]) -> Settings:
 def parse(content: bytes, environ: Mapping[str, str], source: str = "config") -> Settings:
     overrides = _overrides(environ)
     try:
-        return Settings.model_validate(_read_yaml(content, source) | overrides)
+        return Settings.model_validate(_overridden(_read_yaml(content, source), overrides))
     except ValidationError as error:
         # A misspelt key also shows up as a missing one. The misspelling is the cause.
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     location = problem["loc"]
-    if location and location[0] in overrides:
-        source = _OVERRIDES[str(location[0])]
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+    if key in overrides:
+        source = _OVERRIDES[key]
     raise ConfigError(
         _one_line(": ".join(filter(None, (source, key, _fix_for(problem["type"], problem["msg"], location)))))
     )
+
+
+def _overridden(document: dict[str, Any], overrides: Mapping[str, str]) -> dict[str, Any]:
+    for key, value in overrides.items():
+        section, _, name = key.rpartition(".")
+        target = document.setdefault(section, {}) if section else document
+        if isinstance(target, dict):  # Otherwise the file is at fault, and that is reported.
+            target[name] = value
+    return document
 
 
 class _Loader(yaml.BaseLoader):

@@ -33,7 +33,7 @@ _LONGEST_RETRY_WAIT = 3600
 Seconds = Annotated[float, Field(ge=0, le=_TEN_YEARS)]
 PositiveSeconds = Annotated[float, Field(gt=0, le=_TEN_YEARS)]
 
-NEEDS_RESTART = ("listen", "hindsight_base_url", "identity_headers")
+NEEDS_RESTART = ("listen", "hindsight_base_url", "identity_headers", "model")
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 
 
@@ -235,6 +235,13 @@ class Limits(Section):
     queue_bytes: Size = ByteSize(4 << 30)
 
 
+class ModelSettings(Section):
+    base_url: Annotated[str, AfterValidator(_base_url), AfterValidator(lambda url: url.removesuffix("/v1"))]
+    listen: Annotated[str, AfterValidator(_endpoint)] = _endpoint("127.0.0.1:8890")
+    parallel: int = Field(default=1, ge=1)
+    timeout_seconds: PositiveSeconds | None = None
+
+
 class Admin(Section):
     trusted_networks: tuple[IPvAnyNetwork, ...] = (ip_network("127.0.0.0/8"), ip_network("::1"))
 
@@ -251,6 +258,7 @@ class Settings(Section):
     proxy_timeout_seconds: PositiveSeconds = 1830
     windows: tuple[WindowSetting, ...] = Field(default=(_NIGHT,), max_length=100)
     drain: DrainSettings = DrainSettings()
+    model: ModelSettings | None = None
     busy: tuple[Signal, ...] = ()
     urgent: tuple[UrgentRule, ...] = ()
     recall_queued: bool = True

@@ -18,6 +18,7 @@ from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.judge import Outcome, Verdict, judge, needs_document
 from hsgate.drain.machine import Ended, Event, Idle, InDoubt, Running
 from hsgate.drain.transports import CONVERSION, Transports
+from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight import tokens
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import BankSettings
@@ -73,7 +74,7 @@ class _Request:
         return bodies[0] | {"items": [item for body in bodies for item in body["items"]]}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Delivery:
     database: Database
     hindsight: Hindsight
@@ -84,11 +85,17 @@ class Delivery:
     deletes: Deletes
     scheduler: Scheduler
     telemetry: DrainTelemetry
+    usage: ModelUsage
     count_within_limit: tokens.CountWithinLimit
     new_id: Callable[[], str]
     settings: Callable[[], Settings]
     clock: Clock
     _recent_failures: failures.RecentFailures = field(default_factory=failures.RecentFailures)
+    _held_seconds: float = 0
+    _started: float = 0
+
+    async def load(self) -> None:
+        self._started = self.clock.seconds()
 
     # The three things that the drain asks for.
 
@@ -318,6 +325,7 @@ class Delivery:
     # Read, and judge.
 
     async def _settle(self, polled: Operation, report: Report, allowed: Allowed) -> Event | None:
+        await self._allow_for_holds()
         outage = await self._is_outage(polled, report, allowed)  # It may call the model, so the bank is not yet locked.
         async with self.banks.lock(polled.bank):
             operation = await self.database.read(operations.load, polled.id)  # Its caller may have deleted or patched.
@@ -340,6 +348,12 @@ class Delivery:
             self.telemetry.runs_in_doubt(operation, verdict.outcomes)
         return await self._conclude(operation, verdict.outcomes, report, outage=outage)
 
+    async def _allow_for_holds(self) -> None:
+        """The other documents of a failed batch may be waiting in the model proxy."""
+        if (held := self.usage.held_seconds(self.clock.seconds())) > self._held_seconds:
+            await self.database.write(operations.prolong_doubts, held - self._held_seconds)
+            self._held_seconds = held
+
     async def _judge(self, operation: Operation, report: Report) -> Verdict:
         documents = [
             await self.hindsight.document(operation.caller, run.bank, run.document)
@@ -358,6 +372,8 @@ class Delivery:
             return False
         if Outcome.FAILED not in (await self._judge(operation, report)).outcomes:
             return False
+        if self.settings().model and operation.opened_at <= self._started and failures.is_transient(report.error):
+            return True  # The gate's own restart has cut Hindsight off from its model.
         others_succeed = self._recent_failures.note(operation.bank, operation.runs[0].document)
         models_answer = None
         if allowed():
@@ -438,7 +454,8 @@ class Delivery:
             raise ModelUnavailable("its models do not answer")
         since = epoch(report.created_at) if report.created_at else self.clock.to_wall(operation.opened_at)
         succeeded = report.status is not Status.FAILED and len(delivered) == len(outcomes)
-        return Ended(operation.caller, since, succeeded, size_together(run.size for run in operation.runs))
+        size = size_together(run.size for run in operation.runs)
+        return Ended(operation.caller, since, succeeded, size, gave_facts=succeeded and not report.no_facts)
 
     async def _note_documents_without_facts(self, operation: Operation, documents: list[str]) -> None:
         with suppress(Unavailable, KeyRefused):  # They have been delivered all the same.

@@ -76,7 +76,7 @@ class DrainTelemetry:
     def job_ended(self, last: AwaitingFollowOn | Postponing, window: Span | None) -> None:
         """`window` is the one in which the job started."""
         job, work, now = last.job, last.job.work, self.clock.seconds()
-        seconds = now - job.started
+        seconds = job.seconds_of_work(now)
         self.metrics.draining.inc(seconds)
         if job.trigger is Trigger.WINDOW and window:
             self.metrics.overrun.inc(max(now - window.end, 0))

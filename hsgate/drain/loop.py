@@ -17,8 +17,10 @@ from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.follow_on import FollowOn
 from hsgate.drain.history import History
 from hsgate.errors import StoreUnavailable
+from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.http import ModelUnavailable, ReplyKind, Unavailable
+from hsgate.hindsight.jobs import ModelJob
 from hsgate.queue.model import Kind
 from hsgate.schedule.policy import Job, Situation, WaitReason, Work
 from hsgate.schedule.scheduler import Scheduler
@@ -43,6 +45,7 @@ class Drain(Service):
     follow_on: FollowOn
     history: History
     backoff: Backoff
+    usage: ModelUsage
     settings: Callable[[], Settings]
     clock: Clock
     telemetry: DrainTelemetry
@@ -53,6 +56,8 @@ class Drain(Service):
         self._timer: IDelayedCall | None = None
         self._step: Deferred[None] | None = None
         self._woken = False
+        self._held = 0.0
+        self._saw_consolidation = False
         self._listeners: list[Deferred[None]] = []
         self.machine = m.Machine()
         self.crashes = 0
@@ -122,12 +127,18 @@ class Drain(Service):
             listener.callback(None)
 
     def _advance(self, event: m.Event) -> None:
+        self._allow_for_holds()
         now = self.clock.seconds()
         self.machine = m.advance(
             self.machine, event, now, self.settings().drain, self.scheduler.schedule.next_opening(now)
         )
 
+    def _allow_for_holds(self) -> None:
+        before, self._held = self._held, self.usage.held_seconds(self.clock.seconds())
+        self.machine = m.after_hold(self.machine, self._held - before)
+
     async def _take_step(self) -> None:
+        self._allow_for_holds()
         state = self.machine.state
         try:
             self._advance(event := await self._act_or_fail())
@@ -149,7 +160,7 @@ class Drain(Service):
             if isinstance(before, m.Choosing):
                 await self.history.observe()
             elif not (self.job or before.job.work.stuck):
-                await self.history.add_time(self.clock.seconds() - before.job.started)
+                await self.history.add_time(before.job.seconds_of_work(self.clock.seconds()))
 
     async def _act_or_fail(self) -> m.Event:
         following = isinstance(self.machine.state, m.AwaitingFollowOn)
@@ -166,7 +177,9 @@ class Drain(Service):
         if following or isinstance(event, m.Running | m.InDoubt | m.Ended):  # Each has heard from Hindsight.
             self.backoff.note_success(of_model=isinstance(event, m.Ended))
         if isinstance(event, m.Ended):
-            self.crashes = 0
+            self.crashes, self._saw_consolidation = 0, False
+            if event.gave_facts and (job := self.job) and job.undisturbed:
+                self.usage.expect_calls(ModelJob.RETAIN, job.started)
         return event
 
     def _back_off(self, failure: Unavailable) -> m.Failed:
@@ -189,8 +202,17 @@ class Drain(Service):
                 await self.workers[job.work.kind].postpone(job.work, until, overdue=overdue)
                 return m.Idle()
             case m.AwaitingFollowOn(job, ended, deadline):
-                if self.clock.seconds() >= deadline and self.settings().drain.follow_on_deadline_seconds > 0:
-                    await self.follow_on.mark_stuck(ended.caller, job.work.bank, ended.since)
-                    return m.Idle()
-                running = await self.follow_on.running(ended.caller, job.work.bank, ended.since)
-                return m.Running() if running else m.Idle()
+                return await self._await_follow_on(job, ended, deadline)
+
+    async def _await_follow_on(self, job: Job, ended: m.Ended, deadline: float) -> m.Event:
+        if self.usage.waits_for_the_schedule:  # That may be until tomorrow.
+            return m.Idle()
+        if self.clock.seconds() >= deadline and self.settings().drain.follow_on_deadline_seconds > 0:
+            await self.follow_on.mark_stuck(ended.caller, job.work.bank, ended.since)
+            return m.Idle()
+        if running := await self.follow_on.running(ended.caller, job.work.bank, ended.since):
+            self._saw_consolidation |= any(task["task_type"] == "consolidation" for task in running)
+            return m.Running()
+        if self._saw_consolidation and ended.gave_facts and job.undisturbed:
+            self.usage.expect_calls(ModelJob.CONSOLIDATION, job.started)
+        return m.Idle()

@@ -45,6 +45,7 @@ class Ended:
     succeeded: bool
     size: int | None = None
     """Of what was really sent."""
+    gave_facts: bool = False
 
 
 class Idle:
@@ -114,6 +115,17 @@ class Machine:
     last_ended: float = -inf
 
 
+def after_hold(machine: Machine, seconds: float) -> Machine:
+    """Time for which the model proxy has held calls back is not work, and counts against no deadline."""
+    state = machine.state
+    if isinstance(state, Choosing):
+        return machine
+    state = replace(state, job=replace(state.job, held=state.job.held + seconds))
+    if isinstance(state, AwaitingFollowOn):
+        state = replace(state, deadline=state.deadline + seconds)
+    return replace(machine, state=state)
+
+
 def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, next_opening: float | None) -> Machine:
     def to(state: State, wait: float = 0) -> Machine:
         return replace(machine, state=state, due=now + wait)
@@ -124,7 +136,7 @@ def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, ne
     if isinstance(event, Failed):
         wait = event.wait
         if (isinstance(state, Starting) and event.suspect) or (
-            isinstance(state, Polling) and now >= state.job.started + drain.op_deadline_seconds
+            isinstance(state, Polling) and state.job.seconds_of_work(now) >= drain.op_deadline_seconds
         ):
             return to(Postponing(state.job, now + 2 * wait, overdue=False))
         if isinstance(state, Polling) or (isinstance(state, AwaitingFollowOn) and now < state.deadline):
@@ -150,7 +162,7 @@ def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, ne
             return to(Polling(job, since), drain.poll_wait(now - job.started))
         case Polling(job), Running(overdue_before, orphaned) if overdue_before or orphaned:
             return to(Postponing(job, now + _RECHECK_SECONDS, overdue=True, again=overdue_before))
-        case Polling(job), Running() if now >= job.started + drain.op_deadline_seconds:
+        case Polling(job), Running() if job.seconds_of_work(now) >= drain.op_deadline_seconds:
             machine = replace(machine, overdue=(machine.overdue + 1) % OVERDUE_BEFORE_COOLDOWN)
             if not machine.overdue:
                 machine = replace(machine, cooldown_until=next_opening or now + drain.op_deadline_seconds)

@@ -177,6 +177,11 @@ def mark_cannot_land(db: Connection, operation: Operation, report: Report, now: 
     _set_not_before(db, operation.runs, None)
 
 
+def prolong_doubts(db: Connection, seconds: float) -> None:
+    in_doubt = f"{rows.STOPPED} AND state != '{OperationState.RELEASED}'"
+    db.execute(f"UPDATE operations SET may_land_until = may_land_until + ? WHERE {in_doubt}", (seconds,))
+
+
 def postpone(db: Connection, bank: str, document: str, until: float) -> None:
     """Leave a document until later, with any operation that it has open and that operation's other documents."""
     db.execute(f"UPDATE documents SET not_before = ? WHERE {_DOCUMENT}", (until, bank, document))

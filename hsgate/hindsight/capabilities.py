@@ -37,6 +37,8 @@ class Capabilities:
     searches_text: bool = True
     uploads: bool = True
     documents_in_turn: bool = False
+    defers_model_work: bool = True
+    """It parks a consolidation or a refresh whose model asks it to come back later."""
     has_worker: bool = True
     """In the API's own process."""
 
@@ -54,6 +56,7 @@ class Capabilities:
             lists_by_time=number >= (0, 10, 1),
             documents_in_turn=number < (0, 10, 0),
             searches_text=number >= (1, 1, 0),
+            defers_model_work=number >= (1, 2, 0),
             uploads=features.get("file_upload_api") is not False,
             has_worker=features.get("worker") is not False,
         )

@@ -207,6 +207,21 @@ class Hindsight:
         reply = self._checked(caller, await self.call_as(caller, "POST", path_of(bank, "consolidate"), b"{}"))
         return str(reply.json()["operation_id"])
 
+    async def list_banks(self, caller: Caller) -> list[Json]:
+        found: list[Json] = []
+        while True:
+            page = await self._get(caller, f"/v1/default/banks?offset={len(found)}") or {}
+            found += page.get("banks", ())
+            if not page.get("banks") or len(found) >= page.get("total", 0):
+                return found
+
+    async def recover_consolidation(self, caller: Caller, bank: str) -> int:
+        """Have the facts that are marked as failed consolidated again. Returns how many there were."""
+        reply = await self.call_as(caller, "POST", path_of(bank, "consolidation", "recover"), b"{}")
+        if failed := 0 if reply.absent else self._checked(caller, reply).json()["retried_count"]:
+            await self.consolidate(caller, bank)
+        return int(failed)
+
     async def models_answer(self, caller: Caller, bank: str, timeout: float) -> bool | None:
         """Whether embedding and extraction work on a harmless text, or None if that cannot be asked.
 

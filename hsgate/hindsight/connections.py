@@ -8,7 +8,7 @@ from typing import Any
 
 import idna
 from twisted.internet.abstract import isIPAddress, isIPv6Address
-from twisted.internet.endpoints import HostnameEndpoint, wrapClientTLS
+from twisted.internet.endpoints import HostnameEndpoint, TCP4ClientEndpoint, wrapClientTLS
 from twisted.internet.interfaces import IStreamClientEndpoint
 from twisted.internet.ssl import optionsForClientTLS
 from twisted.web.client import URI, Agent, HTTPConnectionPool, ProxyAgent
@@ -23,10 +23,10 @@ _NEXT_ADDRESS_SECONDS = 0.03  # Twisted reports even a refused connection only a
 
 @implementer(IAgentEndpointFactory)
 class Connections:
-    def __init__(self, reactor: Any) -> None:
+    def __init__(self, reactor: Any, *, persistent: bool = True) -> None:
         self._reactor = reactor
         self._endpoints: dict[tuple[bytes, bytes, int], IStreamClientEndpoint] = {}
-        self._pool = pool = HTTPConnectionPool(reactor)
+        self._pool = pool = HTTPConnectionPool(reactor, persistent)
         pool.maxPersistentPerHost = 128
         pool.cachedConnectionTimeout = 2  # uvicorn closes an idle one at 5 s, and a request sent just then is lost.
         twisted_private.silence(pool)
@@ -48,6 +48,8 @@ class Connections:
             if not _twisted_accepts(host):
                 endpoint, tls_options = twisted_private.AnyNameEndpoint, twisted_private.tls_options_for_any_name
             plain = endpoint(self._reactor, host, uri.port, _CONNECT_SECONDS, attemptDelay=_NEXT_ADDRESS_SECONDS)
+            if isIPAddress(host):  # Looking it up would take a thread.
+                plain = TCP4ClientEndpoint(self._reactor, host, uri.port, _CONNECT_SECONDS)
             self._endpoints[key] = wrapClientTLS(tls_options(host), plain) if uri.scheme == b"https" else plain
         return self._endpoints[key]
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from urllib.parse import unquote
 
+from hsgate.hindsight.jobs import ModelJob
+
 BANK = "/v1/default/banks/{bank_id}"
 
 _MCP = "/mcp/*"
@@ -122,6 +124,8 @@ class Entry:
     """Set if it uses the model, to the `kind` under which it is counted when it does so outside the drain."""
     changes_facts: bool = False
     """Hindsight would consolidate after it, if it did so by itself."""
+    job: ModelJob | None = None
+    """The background job whose model calls it asks for."""
 
 
 _FORWARDED = Entry(Action.OTHER)
@@ -142,7 +146,9 @@ _ROUTES = {
     "GET ~/documents": Entry(Action.LIST_DOCUMENTS),
     "GET ~/documents/{document_id}/chunks": Entry(Action.USE_DOCUMENT),
     "GET ~/documents/{document_id}/history": Entry(Action.USE_DOCUMENT),
-    "POST ~/documents/{document_id}/reprocess": Entry(Action.USE_DOCUMENT, "reprocess", changes_facts=True),
+    "POST ~/documents/{document_id}/reprocess": Entry(
+        Action.USE_DOCUMENT, "reprocess", changes_facts=True, job=ModelJob.RETAIN
+    ),
     "GET ~/documents/{document_id}": Entry(Action.GET_DOCUMENT),
     "PATCH ~/documents/{document_id}": Entry(Action.PATCH_DOCUMENT, changes_facts=True),
     "DELETE ~/documents/{document_id}": Entry(Action.DELETE_DOCUMENT, changes_facts=True),
@@ -166,18 +172,20 @@ _ROUTES = {
     "PATCH ~": Entry(Action.CHANGE_BANK),
     "PATCH ~/config": Entry(Action.CHANGE_SETTINGS),
     "DELETE ~/config": Entry(Action.CHANGE_SETTINGS),
-    "POST ~/import": Entry(Action.CHANGE_SETTINGS, "template"),
+    "POST ~/import": Entry(Action.CHANGE_SETTINGS, "template", job=ModelJob.REFRESH),
     "DELETE ~/aliases/{alias}": Entry(Action.CHANGE_BANK),
-    "POST ~/memories/dry-run-extract": Entry(Action.OTHER, "dry-run-extract"),
+    "POST ~/memories/dry-run-extract": Entry(Action.OTHER, "dry-run-extract", job=ModelJob.RETAIN),
     "POST ~/health/llm": Entry(Action.OTHER, "health/llm"),
-    "POST ~/consolidate": Entry(Action.OTHER, "consolidate"),
-    "POST ~/consolidation/recover": Entry(Action.OTHER, "consolidate"),
+    "POST ~/consolidate": Entry(Action.OTHER, "consolidate", job=ModelJob.CONSOLIDATION),
+    "POST ~/consolidation/recover": Entry(Action.OTHER, "consolidate", job=ModelJob.CONSOLIDATION),
     "DELETE ~/observations": Entry(Action.OTHER, "curation", changes_facts=True),
-    "POST ~/mental-models": Entry(Action.OTHER, "mental-models"),
-    "POST ~/mental-models/{mental_model_id}/refresh": Entry(Action.OTHER, "mental-models"),
-    "POST ~/mental-models/{mental_model_id}/dry-run-refresh": Entry(Action.OTHER, "mental-models"),
-    "POST ~/knowledge-base/pages": Entry(Action.OTHER, "knowledge-base"),
-    "PATCH ~/knowledge-base/nodes/{node_id}": Entry(Action.OTHER, "knowledge-base"),
+    "POST ~/mental-models": Entry(Action.OTHER, "mental-models", job=ModelJob.REFRESH),
+    "POST ~/mental-models/{mental_model_id}/refresh": Entry(Action.OTHER, "mental-models", job=ModelJob.REFRESH),
+    "POST ~/mental-models/{mental_model_id}/dry-run-refresh": Entry(
+        Action.OTHER, "mental-models", job=ModelJob.REFRESH
+    ),
+    "POST ~/knowledge-base/pages": Entry(Action.OTHER, "knowledge-base", job=ModelJob.REFRESH),
+    "PATCH ~/knowledge-base/nodes/{node_id}": Entry(Action.OTHER, "knowledge-base", job=ModelJob.REFRESH),
     "GET /metrics": Entry(Action.MONITORING),
     **_forwarded("GET", "/health", "/health/ready", "/health/live", "/v1/default/banks", "/v1/bank-template-schema"),
     **_forwarded("GET", "/v1/default/chunks/{chunk_id}", "/v1/default/files/download/{key}"),
@@ -222,7 +230,7 @@ TOOLS = {
     "update_bank": Entry(Action.CHANGE_SETTINGS),
     **dict.fromkeys(
         ["create_mental_model", "refresh_mental_model", "create_knowledge_page", "update_knowledge_node"],
-        Entry(Action.OTHER, "mcp"),
+        Entry(Action.OTHER, "mcp", job=ModelJob.REFRESH),
     ),
     **dict.fromkeys(["list_banks", "get_bank", "list_operations", "list_tags", "list_memories"], _FORWARDED),
     **dict.fromkeys(["list_mental_models", "get_mental_model", "update_mental_model"], _FORWARDED),

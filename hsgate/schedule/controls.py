@@ -8,6 +8,8 @@ from sqlite3 import Connection
 from twisted.internet.defer import DeferredLock
 
 from hsgate.clock import Clock
+from hsgate.gpu.usage import ModelUsage
+from hsgate.hindsight.jobs import ModelJob
 from hsgate.queue import meta
 from hsgate.queue.database import Database
 from hsgate.queue.model import Scope
@@ -16,7 +18,8 @@ from hsgate.telemetry import logs
 
 
 class Controls:
-    def __init__(self, database: Database, clock: Clock) -> None:
+    def __init__(self, database: Database, usage: ModelUsage, clock: Clock) -> None:
+        self._usage = usage
         self._database = database
         self._clock = clock
         self._lock = DeferredLock()
@@ -34,6 +37,7 @@ class Controls:
     async def pause(self, seconds: float | None) -> None:
         async with self._lock:
             await self._set(inf if seconds is None else self._clock.seconds() + seconds, [])
+        self._usage.forget_wants()
         logs.info("paused", seconds=seconds)
 
     async def resume(self) -> None:
@@ -47,6 +51,7 @@ class Controls:
             # A new object, which the drain has not yet seen and so cannot take for finished.
             others = [other for other in self.flushes if other != scope]
             await self._set(self.paused_until, [*others, Scope(scope.bank, scope.document)])
+        self._usage.want(ModelJob, self._clock.seconds())
         logs.info("flush_began", bank=scope.bank, document=scope.document)
 
     async def end_flushes(self, scopes: Sequence[Scope]) -> None:

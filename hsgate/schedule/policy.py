@@ -77,6 +77,7 @@ class WaitReason(StrEnum):
     DOES_NOT_FIT = "does_not_fit"
     BUSY = "busy"
     RECALL = "recall"
+    PERSON = "person"
     SPACING = "spacing"
 
 
@@ -114,6 +115,8 @@ class Situation:
     last_ended: float = -inf
     last_started: float = -inf
     traffic: Traffic = field(default_factory=Traffic)
+    people: Traffic = field(default_factory=Traffic)
+    """Their requests to the model proxy."""
     gpu: Gpu = FREE_GPU
     duration_models: Mapping[str, DurationModel] = field(default_factory=dict)
     """By the label of a kind of work."""
@@ -168,6 +171,16 @@ def decide(work: Work, situation: Situation) -> Go | Wait:
     return Go(work, trigger)
 
 
+def closed(situation: Situation) -> Wait | None:
+    """Why no off-peak work may go, however small it is and whoever is using the GPU."""
+    now, idle_seconds = situation.now, situation.drain.idle_seconds
+    if now < situation.paused_until:
+        return Wait(WaitReason.PAUSED, situation.paused_until if isfinite(situation.paused_until) else None)
+    if situation.schedule.current(now) or (idle_seconds and now >= situation.gpu.idle_since + idle_seconds):
+        return None
+    return Wait(WaitReason.OUTSIDE_WINDOW, situation.schedule.next_opening(now))
+
+
 def needs_signals(documents: Sequence[Work], situation: Situation) -> bool:
     """Whether the busy signals alone stand between some work and its start. They are read only then."""
     answer = choose_for_a_free_gpu(documents, situation)
@@ -184,7 +197,7 @@ def next_step(documents: Sequence[Work], situation: Situation, signals: BusySign
     if signals and isinstance(answer, Go) and answer.trigger in OFF_PEAK:
         gpu = situation.gpu.sampled(situation.now, signals)
         return Step(choose(documents, replace(situation, gpu=gpu)), gpu)
-    if isinstance(answer, Wait) and answer.reason not in (WaitReason.SPACING, WaitReason.RECALL):
+    if isinstance(answer, Wait) and answer.reason not in (WaitReason.SPACING, WaitReason.RECALL, WaitReason.PERSON):
         return Step(answer, Gpu(), signals_lapse=True)
     return Step(answer, situation.gpu)
 
@@ -215,6 +228,10 @@ def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
         return Wait(WaitReason.BUSY, until if isfinite(until) else None)
     if now < (until := situation.traffic.delays_until(now, drain.quiet_seconds)):
         return Wait(WaitReason.RECALL, until)
+    if situation.people.running or now < situation.people.last + drain.quiet_seconds:
+        return Wait(
+            WaitReason.PERSON, None if situation.people.running else situation.people.last + drain.quiet_seconds
+        )
     return trigger
 
 
@@ -279,3 +296,8 @@ class Job:
     started: float
     undisturbed: bool = True
     """Polled from start to end with no outage, so its duration is worth learning from."""
+    held: float = 0
+    """Seconds for which the model proxy has kept its calls waiting."""
+
+    def seconds_of_work(self, now: float) -> float:
+        return now - self.started - self.held

@@ -11,6 +11,7 @@ from hsgate.config.settings import Settings, Signal
 from hsgate.gpu import signals
 from hsgate.gpu.activity import FREE_GPU, BusySignals, Gpu, Traffic
 from hsgate.gpu.readings import Reading
+from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.http import HttpClient
 from hsgate.queue import meta
@@ -43,6 +44,7 @@ class Scheduler:
     controls: Controls
     backoff: Backoff
     http: HttpClient
+    usage: ModelUsage
     settings: Callable[[], Settings]
     clock: Clock
     duration_models: dict[str, DurationModel] = field(default_factory=dict)
@@ -88,6 +90,9 @@ class Scheduler:
 
     async def situation(self, pace: Pace) -> Situation:
         consolidations = await self.database.read(backlog.consolidations, self.clock.seconds())
+        return replace(self.situation_in_memory(pace), pending_consolidations=consolidations)
+
+    def situation_in_memory(self, pace: Pace) -> Situation:
         return Situation(
             now=self.clock.seconds(),
             schedule=self.schedule,
@@ -100,9 +105,9 @@ class Scheduler:
             last_ended=pace.last_ended,
             last_started=pace.last_started,
             traffic=self._traffic,
+            people=self.usage.people,
             gpu=self._gpu if self.settings().busy else FREE_GPU,
             duration_models=self.duration_models,
-            pending_consolidations=consolidations,
             turns=self._turns,
         )
 
@@ -142,6 +147,9 @@ class Scheduler:
             answer = batches.fill(answer, others, situation)
         return answer
 
+    async def is_gpu_busy(self) -> bool:
+        return BusySignals.of(await self._read(self.settings().busy)).busy
+
     def still_allows(self, job: Job) -> bool:
         if policy.is_flushing(job.work, self.controls.flushes):
             return True
@@ -153,7 +161,7 @@ class Scheduler:
         )
 
     async def learn(self, job: Job, size: int | None) -> None:
-        label, seconds = job.work.kind.label, self.clock.seconds() - job.started
+        label, seconds = job.work.kind.label, job.seconds_of_work(self.clock.seconds())
         if job.undisturbed:
             self.duration_models[label] = self.duration_models[label].learn(size or job.work.size, seconds)
             await self.database.write(meta.put, f"{label}_forecast", asdict(self.duration_models[label]))

@@ -1,11 +1,26 @@
 """A snapshot, as Prometheus scrapes it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from hsgate.gpu.readings import Reading
+from hsgate.gpu.usage import PERSON, HoldReason, Measure, ModelUsage
+from hsgate.hindsight.jobs import ModelJob
 from hsgate.schedule.policy import WaitReason
 from hsgate.status.report import Snapshot, current_wait
 from hsgate.telemetry.metrics import Gauge
+
+_MEASURES = {
+    Measure.CALLS: "Model calls that were answered.",
+    Measure.SECONDS: "Time at the model server.",
+    Measure.OFF_PEAK_SECONDS: "The part of that time which fell in windows or lulls.",
+    Measure.EVALUATED_TOKENS: "Prompt tokens that the model evaluated.",
+    Measure.CACHED_TOKENS: "Prompt tokens that the model server had cached.",
+    Measure.GENERATED_TOKENS: "Tokens that the model generated.",
+    Measure.ABORTS: "Calls that were aborted for a person.",
+    Measure.WASTED_SECONDS: "Time that aborts threw away.",
+    Measure.DEFERRALS: "Calls that Hindsight was asked to make later.",
+    Measure.LET_THROUGH: "Calls that could not wait any longer.",
+}
 
 
 def gauges(snapshot: Snapshot) -> list[Gauge]:
@@ -56,7 +71,18 @@ def gauges(snapshot: Snapshot) -> list[Gauge]:
         Gauge("hindsight_gate_bank_documents", "A bank's queued documents.", documents, "bank_id"),
         Gauge("hindsight_gate_bank_set_aside", "A bank's set-aside writes.", set_aside, "bank_id"),
         Gauge("hindsight_gate_bank_bytes", "A bank's queued bytes.", size, "bank_id"),
+        *(_of_model(snapshot.model) if snapshot.model else ()),
     ]
+
+
+def _of_model(usage: ModelUsage) -> Iterator[Gauge]:
+    waiting = {reason.value: usage.waiting[reason] for reason in HoldReason}
+    yield Gauge("hindsight_gate_model_waiting", "Background calls that wait, by why.", waiting, "reason")
+    yield Gauge("hindsight_gate_model_running", "Background calls that are running.", usage.running)
+    for measure, text in _MEASURES.items():
+        jobs = [*ModelJob, PERSON] if measure in (Measure.CALLS, Measure.SECONDS) else list(ModelJob)
+        by_job = {str(job): usage.totals[job][measure] for job in jobs}
+        yield Gauge(f"hindsight_gate_model_{measure}_total", text, by_job, "model_job", only_grows=True)
 
 
 def _by_label(readings: Sequence[Reading]) -> dict[str, Reading]:

@@ -9,11 +9,12 @@ from hsgate.config.settings import Settings
 from hsgate.drain.periods import Period
 from hsgate.gpu.activity import BusySignals
 from hsgate.gpu.readings import Reading
+from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.capabilities import Observation
 from hsgate.queue.model import Json
 from hsgate.schedule import policy
 from hsgate.schedule.policy import Job, Situation, Wait, WaitReason, Work
-from hsgate.status import estimate, sentences, verdict
+from hsgate.status import estimate, model_report, sentences, verdict
 from hsgate.status.estimate import Counts, Sample, Start
 from hsgate.status.sentences import Sentences
 from hsgate.times import DAY
@@ -59,6 +60,7 @@ class Snapshot:
     unpaced: Sequence[Json]
     searchable_bytes: int
     partly_searched: bool
+    model: ModelUsage | None
 
     @property
     def paused(self) -> bool:
@@ -105,6 +107,7 @@ def report(snapshot: Snapshot, *, with_names: bool) -> Json:
         "savings": snapshot.queue.savings,
         "searchable": {"limit_bytes": snapshot.searchable_bytes, "exceeded": snapshot.partly_searched},
         "unpaced": snapshot.unpaced,
+        "model": model_report.fields(snapshot.model) if snapshot.model else None,
     }
     lines = list(_lines(snapshot, wait, expected, say))
     if with_names:
@@ -156,7 +159,8 @@ def _problems(snapshot: Snapshot) -> list[verdict.Problem]:
         failing=snapshot.queue.failing,
         signal_faults=[f"{each.signal.name} fails: {each.error}" for each in readings if each.error],
     )
-    return list(verdict.problems(symptoms))
+    of_model = model_report.problems(snapshot.model, snapshot.situation.now) if snapshot.model else ()
+    return [*verdict.problems(symptoms), *of_model]
 
 
 def _times(snapshot: Snapshot, expected: _Estimate) -> Json:
@@ -216,6 +220,8 @@ def _lines(snapshot: Snapshot, wait: Wait | None, expected: _Estimate, say: Sent
     if last := snapshot.queue.last_period:
         yield "Last", f"{last.title(snapshot.situation.schedule.zone)}: {last.outcome()}"
     yield "Savings", sentences.savings(snapshot.queue.savings)
+    if snapshot.model:
+        yield from model_report.lines(snapshot.model)
     if snapshot.partly_searched:
         yield "Recall", f"Only the newest {snapshot.searchable_bytes / 1e6:g} MB of a bank's queued text is searched."
     for cause in snapshot.unpaced:

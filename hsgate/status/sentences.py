@@ -20,6 +20,7 @@ EXPLANATIONS = {
     WaitReason.DOES_NOT_FIT: "What is left would not finish before the window closes.",
     WaitReason.BUSY: "The busy signals have not yet shown a quiet GPU for long enough.",
     WaitReason.RECALL: "Someone is using recall or reflect.",
+    WaitReason.PERSON: "Someone is using the model.",
     WaitReason.SPACING: "The drain is between two operations.",
 }
 _OF_ONE_DOCUMENT = {

@@ -65,6 +65,7 @@ class Snapshots:
             unpaced=self.unpaced.report(),
             searchable_bytes=SEARCHABLE_BYTES,
             partly_searched=settings.recall_queued and self.search.any_full,
+            model=self.scheduler.usage if settings.model else None,
         )
 
     def _read_queue(self, db: Connection, situation: Situation) -> tuple[QueueState, list[Operation]]:

@@ -11,7 +11,7 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 _REQUEST_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
@@ -68,9 +68,11 @@ class Gauge(Collector):
     text: str
     value: float | Mapping[str, float]
     label: str | None = None
+    only_grows: bool = False
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        family = GaugeMetricFamily(self.name, self.text, labels=[self.label] if self.label else [])
+    def collect(self) -> Iterator[GaugeMetricFamily | CounterMetricFamily]:
+        kind = CounterMetricFamily if self.only_grows else GaugeMetricFamily
+        family = kind(self.name, self.text, labels=[self.label] if self.label else [])
         for key, value in self.value.items() if isinstance(self.value, Mapping) else [("", self.value)]:
             family.add_metric([key], value)
         yield family

@@ -7,6 +7,7 @@ from twisted.internet.defer import Deferred
 from hsgate.bank.retain import FailedReads
 from hsgate.clock import Clock
 from hsgate.drain.consolidation import Consolidations
+from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import classify
 from hsgate.hindsight.keys import Keys
@@ -29,6 +30,7 @@ class Recorder:
     failed_reads: FailedReads
     recent_errors: RecentErrors
     unpaced: Unpaced
+    usage: ModelUsage
     metrics: Metrics
     clock: Clock
 
@@ -38,6 +40,9 @@ class Recorder:
         if call.target.rules.for_a_person:
             self.scheduler.recall_began()
             finished.addBoth(lambda _: self.scheduler.recall_ended())
+        if job := call.target.entry.job:
+            self.usage.request_began(job)
+            finished.addBoth(lambda _: self.usage.request_ended(job))
 
     def _ended(self, lost: object, call: Call, began: float) -> None:
         method, seconds = _METHODS.get(call.request.method, "other"), self.clock.seconds() - began
@@ -71,5 +76,7 @@ class Recorder:
             return
         if not target.over_mcp and call.request.method != b"OPTIONS":  # A preflight needs no key.
             self.keys.note(call.caller, classify(upstream_status))
+        if target.entry.job and upstream_status < 300:
+            self.usage.want([target.entry.job], self.clock.seconds())
         if target.entry.changes_facts and upstream_status < 300:
             Deferred.fromCoroutine(self.consolidations.note_change(call.caller, call.bank))

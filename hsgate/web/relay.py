@@ -41,12 +41,16 @@ class Relay:
         return uri.removeprefix(self._prefix) if uri.startswith(self._prefix + b"/") else uri
 
     def forward(self, request: GateRequest) -> None:
-        headers = Headers({b"Host": [self._host]})
+        headers = Headers()
         for name, values in end_to_end(request.requestHeaders, NOT_FORWARDED):
             headers.setRawHeaders(name, values)
-        headers.addRawHeader(b"via", VIA)
-        pending = self._agent.request(request.method, self._prefix + request.uri, headers, _body_of(request))
+        pending = self.request(request.method, request.uri, headers, _body_of(request))
         _Exchange(request, pending, self._base_url, self._on_failure, self._timeout(), self._clock)
+
+    def request(self, method: bytes, uri: bytes, headers: Headers, body: IBodyProducer | None) -> Deferred[IResponse]:
+        headers.setRawHeaders(b"host", [self._host])
+        headers.addRawHeader(b"via", VIA)
+        return self._agent.request(method, self._prefix + uri, headers, body)
 
 
 def _body_of(request: GateRequest) -> IBodyProducer | None:
@@ -54,11 +58,11 @@ def _body_of(request: GateRequest) -> IBodyProducer | None:
     if not content.seek(0, SEEK_END):
         return None
     content.seek(0)
-    return _SmallBody(content.getvalue()) if isinstance(content, BytesIO) else FileBodyProducer(content)
+    return SmallBody(content.getvalue()) if isinstance(content, BytesIO) else FileBodyProducer(content)
 
 
 @implementer(IBodyProducer)
-class _SmallBody:
+class SmallBody:
     """Goes out with the headers, where FileBodyProducer would wait for a turn of the reactor."""
 
     def __init__(self, data: bytes) -> None:

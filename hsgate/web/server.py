@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from io import BytesIO
 from tempfile import SpooledTemporaryFile
 from typing import Any
@@ -88,6 +89,8 @@ class Channel(http.HTTPChannel):
 
     def connectionMade(self) -> None:
         super().connectionMade()
+        with suppress(AttributeError, OSError):  # Not on a unix socket.
+            self.transport.setTcpNoDelay(True)  # Or a stream's first event waits 40 ms behind its headers.
         if not self.site.connections.admit(self):
             self._refuse(503, f"hsgate is answering on all of its {self.site.connections.limit} connections.")
 
@@ -133,12 +136,13 @@ class GateRequest(server.Request):
 
     def gotLength(self, length: int | None) -> None:
         self.site = self.channel.site
+        method, target = twisted_private.method_and_uri(self.channel)
         if length != 0:
-            method, target = twisted_private.method_and_uri(self.channel)
             self._limit = self.site.largest_body(method, origin_form(target))
         self.site.in_progress.add(self)
         small = length is not None and length <= _KEPT_IN_MEMORY
-        self.content = BytesIO() if small else SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115
+        in_memory = small or self.site.keeps_in_memory(method, origin_form(target))
+        self.content = BytesIO() if in_memory else SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115
         if length is not None and length > self._limit:
             self._refuse_size()
 
@@ -216,6 +220,7 @@ class GateSite(server.Site):
         handle: Callable[[GateRequest], None],
         *,
         largest_body: Callable[[bytes, bytes], int],
+        keeps_in_memory: Callable[[bytes, bytes], bool] = lambda method, uri: False,
         most_connections: int,
         clock: IReactorTime,
     ) -> None:
@@ -223,6 +228,7 @@ class GateSite(server.Site):
         super().__init__(Resource(), GateRequest, timeout=_IDLE_SECONDS, reactor=clock, parsePOSTFormSubmission=False)
         self.handle = handle
         self.largest_body = largest_body
+        self.keeps_in_memory = keeps_in_memory
         self.connections = Connections(most_connections, clock)
         self.clock = clock
         self.in_progress: set[GateRequest] = set()

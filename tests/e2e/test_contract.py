@@ -45,3 +45,17 @@ def test_the_gate_knows_whether_this_release_stops_at_a_batchs_first_failure(ban
     failing = bank.retain(*({"content": text, "document_id": text} for text in ("POISON", "later")))
     assert bank.outcome(failing.json()["operation_id"]) == "failed"
     assert bank.text("later") is None if release.documents_in_turn else wait_for(lambda: bank.text("later"), 10)
+
+
+def test_the_gate_knows_whether_this_release_defers_a_consolidation(bank, server, release):
+    bank.consolidates_by_itself(False)
+    bank.outcome(bank.submit("d", "text"))
+    server.control(fail_on="observation", fail_status=429, retry_after=90)
+    operation = bank.call("POST", "/consolidate", json={}).json()["operation_id"]
+    wait_for(lambda: any(map(bank.operation(operation).get, ("next_retry_at", "completed_at"))))
+    server.control(fail_on=None, retry_after=None)
+    (fact,) = bank.facts("d")
+    found = bank.operation(operation)
+    is_parked = bool(found.get("next_retry_at")) and not (found["retry_count"] or fact["consolidation_failed_at"])
+    bank.call("DELETE", f"/operations/{operation}")
+    assert is_parked == release.defers_model_work

@@ -9,7 +9,20 @@ from testkit.processes import ROOT
 
 PACKAGES = [
     *("errors", "times", "prose", "clock", "locks", "twisted_private", "telemetry", "config", "queue", "hindsight"),
-    *("gpu", "schedule", "drain", "bank", "recall", "status", "web", "maintenance", "app", "service", "world"),
+    *(
+        "gpu",
+        "schedule",
+        "drain",
+        "bank",
+        "recall",
+        "status",
+        "web",
+        "model_proxy",
+        "maintenance",
+        "app",
+        "service",
+        "world",
+    ),
     *("tap", "cli"),
 ]
 PURE = {
@@ -35,6 +48,8 @@ PURE = {
         "status.sentences",
         "status.verdict",
     ),
+    *("hindsight.jobs", "gpu.usage", "status.model_report"),
+    *("model_proxy.admission", "model_proxy.paths", "model_proxy.streams"),
 }
 IMPURE = {"twisted", "treq", "klein", "sqlite3", "time", "os", "pathlib", "random", "socket"}
 MODULES = {

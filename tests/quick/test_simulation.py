@@ -36,6 +36,10 @@ def ignore_the_windows(patch):
     patch.setattr("hsgate.schedule.windows.Schedule.current", lambda self, now: self.upcoming(now)[0])
 
 
+def hold_calls_for_as_long_as_people_chat(patch):
+    patch.setattr("hsgate.model_proxy.admission._unless_too_late", lambda call, hold, *_: hold)
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -44,6 +48,7 @@ def ignore_the_windows(patch):
         take_a_failure_for_a_delivery,
         believe_every_completion,
         ignore_the_windows,
+        hold_calls_for_as_long_as_people_chat,
     ],
 )
 def test_it_catches_a_planted_bug(plant, monkeypatch):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import uuid
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from email import message_from_bytes
@@ -42,6 +43,7 @@ class Op:
     error: str | None = None
     documents: list = field(default_factory=list)
     facts: int | None = None
+    model_error: str | None = None
     skips: set = field(default_factory=set)
     """Documents that changed as it began."""
 
@@ -73,6 +75,8 @@ class FakeHindsight:
         self.created = {}
         self.configs = {}
         self.has_worker = True
+        self.before_work = lambda op: None
+        self.failed_consolidation = Counter()
         self.aliases = {}
         self.ops = {}
         self.retains = []
@@ -112,8 +116,9 @@ class FakeHindsight:
             if op.kind == "file_convert_retain":
                 self._convert(op)
                 continue
-            op.error = self._apply(op.bank, op.body, op.due, op.documents, op.skips) if op.body else None
-            if op.body and self.runs_twice:
+            cut_off, op.model_error = op.model_error, None
+            op.error = cut_off or (self._apply(op.bank, op.body, op.due, op.documents, op.skips) if op.body else None)
+            if op.body and self.runs_twice and not cut_off:
                 self._apply(op.bank, op.body, op.due, op.documents, op.skips)
             op.facts = sum(
                 self.banks.get(op.bank, {}).get(name, {}).get("memory_unit_count", 0) for name in op.documents
@@ -135,6 +140,7 @@ class FakeHindsight:
             op.skips, self.skips_next = {item.get("document_id") for item in body["items"]} - half_stored, False
         self.ops[op.id] = op
         self._running.append(op)
+        self.before_work(op)
         return op
 
     def postdate(self, bank, document, seconds):
@@ -212,6 +218,7 @@ class FakeHindsight:
                     if op.bank == bank and self._is_parked(op):
                         self._running.remove(op)
                 self.configs.pop(bank, None)
+                self.failed_consolidation.pop(bank, None)
                 return {"success": True}
             case "DELETE", "memories":
                 if "type" not in query:
@@ -236,6 +243,8 @@ class FakeHindsight:
                 self.configs.setdefault(bank, {}).update(body.get("updates", {}))
                 config = {"enable_auto_consolidation": True, **self.configs[bank]}
                 return {"bank_id": bank, "config": config, "overrides": self.configs[bank]}
+            case "POST", "consolidation/recover":
+                return {"retried_count": self.failed_consolidation.pop(bank, 0)}
             case "POST", "consolidate":
                 return {"operation_id": self.start(bank, "consolidation", self.consolidation_delay).id}
             case "POST", "memories/recall":

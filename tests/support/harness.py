@@ -152,6 +152,15 @@ class Life:
         return result
 
 
+@dataclass
+class Verbatim:
+    life: Life
+    url: bytes
+
+    def request(self, method, target, *rest):
+        return self.life.request(method, self.url + target, *rest)
+
+
 def count_by_length(texts, as_lines, limit):
     return succeed(sum(len(joined(texts[:n], as_lines)) <= 4 * limit for n in range(1, len(texts) + 1)))
 
@@ -173,6 +182,7 @@ class Harness:
     count_within_limit = staticmethod(count_by_length)
 
     def __init__(self, db=None, keys=None, seed=0, start=NOON, prepare=lambda hindsight: None, **settings):
+        self._most_connections = settings.pop("most_connections", 100)
         self.clock, self.skew = Clock(), 0
         self.clock.advance(start)
         self.hindsight = FakeHindsight(self.clock.seconds, keys)
@@ -203,11 +213,12 @@ class Harness:
             reserve=self.disk,
             agent=life,
             proxy_agent=life,
+            model_agent=lambda url: Verbatim(life, url.encode()),
             count_within_limit=lambda *args: self.count_within_limit(*args),
             offload=execute,
             tracer=Tracer(),
             token=TOKEN,
-            most_connections=100,
+            most_connections=self._most_connections,
             on_damage=lambda: setattr(self, "damaged", True),
         )
         self.gate = gate = Gate(self.settings, world)
@@ -230,13 +241,13 @@ class Harness:
         """Pass idle hours in one step, as a machine that was asleep would."""
         self.clock.advance(moment - self.now)
 
-    def begin(self, method, path, body=None, headers=None, peer="127.0.0.1"):
+    def begin(self, method, path, body=None, headers=None, peer="127.0.0.1", to_model=False):
         """Send a request. The function returned gives its answer, or None while there is none."""
         data = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
         fields = {"Host": "localhost:8889", "Content-Type": "application/json", "Content-Length": len(data)}
         head = "".join(f"{name}: {value}\r\n" for name, value in (fields | (headers or {})).items())
         transport, life = StringTransport(peerAddress=IPv4Address("TCP", peer, 1)), self.life
-        channel = self.gate.site.buildProtocol(None)
+        channel = (self.gate.model_proxy if to_model else self.gate).site.buildProtocol(None)
         channel.makeConnection(transport)
         channel.dataReceived(f"{method} {path} HTTP/1.1\r\n{head}\r\n".encode("latin-1") + data)
 

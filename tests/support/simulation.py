@@ -25,6 +25,7 @@ from twisted.logger import LogLevel, globalLogPublisher
 from hsgate.queue.rows import AWAITING_KEY
 from testkit.bank import SECRET, defense
 from tests.support.fake_hindsight import facts_in, join
+from tests.support.fake_model import MODEL, FakeModel, ModelCalls
 from tests.support.harness import HOUR, TOKEN, Harness, Response
 
 DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "chat"), ("c", "notes")]
@@ -61,6 +62,7 @@ class Simulation:
             keys={"first", "second"},
             seed=seed,
             windows=WINDOWS,
+            model=MODEL | {"parallel": 1 + seed % 2} if seed % 5 == 3 else None,
             drain=DRAIN | {"consolidate": seed % 3 == 0, "max_append_tokens": 12 if seed % 5 < 2 else 1000},
         )
         self.history = defaultdict(list)
@@ -89,6 +91,8 @@ class Simulation:
             h.disk.db.execute("INSERT INTO meta VALUES ('retain_forecast', ?)", [json.dumps(QUICK_MODEL)])
             h.restart()
         h.hindsight.retry_backoff = self.random.choice([10, 60])
+        self.model = FakeModel(h)
+        self.calls = ModelCalls(self.model, lambda: self.random.uniform(1, 20), 120) if h.settings.model else None
 
     def run(self):
         actions = {
@@ -104,6 +108,7 @@ class Simulation:
             self.plan_crash: 4,
             self.upset_hindsight: 4,
             self.upset_machine: 1,
+            self.chat: 8 * bool(self.calls),
             self.rotate: 3 * self.rotates,
             self.give_new_keys: 2 * self.rotates,
             self.change_settings: 5 * self.may_redact,
@@ -381,6 +386,15 @@ class Simulation:
             missed = kept - set(WORD.findall(answer.body.decode())) if is_all_its_own and faults == self.faults else ()
             assert not missed or answer.status == 404, f"{missed} were in neither the queue nor Hindsight"
 
+    def chat(self):
+        def let_through():
+            return sum(totals["let_through"] for totals in self.h.gate.drain.usage.totals.values())
+
+        self.h.run(self.random.uniform(0, 20), until=lambda: self.h.life.dead or set(self.model.running()) - {"person"})
+        if self.h.gate.running and not self.h.life.dead:
+            self.model.call(None, self.random.choice([5, 5, 30, 300]))
+            assert set(self.model.running()) == {"person"} or let_through(), "a person met a background call"
+
     def operate(self):
         verb = self.random.choice(["flush", "flush", "release", "pause", "resume", "resume"])
         if verb != "pause":  # Permissions count from the asking, and a pause from its answer.
@@ -423,17 +437,29 @@ class Simulation:
         h.disk.fix()
         self.revive()
         h.run(30)
-        h.skip_to(h.now + 600)
+        pass_time = h.run if self.calls else lambda seconds: h.skip_to(h.now + seconds)
+        pass_time(600)
         for _ in range(60):
             self.give_new_keys()
             self.release()
             h.flush()
             if not h.disk.db.execute("SELECT 1 FROM writes WHERE state != 'set_aside'").fetchone():
                 return
-            h.skip_to(h.now + 300)
+            pass_time(300)
         raise AssertionError("the queue never emptied")
 
+    def check_model_calls(self):
+        for key in self.keys.values():
+            self.h.bank("GET", "/config", key=key)  # After a restart, the gate needs to be shown a key.
+        self.h.run(40)
+        assert self.h.run(2 * HOUR, until=lambda: not self.calls.unanswered), "a model call never ended"
+        assert not self.calls.timed_out, "a model call timed out"
+        failed = [bank for bank in +self.h.hindsight.failed_consolidation if bank in self.h.hindsight.banks]
+        assert not failed, f"facts are marked as failed in {failed}"
+
     def check(self):
+        if self.calls:
+            self.check_model_calls()
         for bank in ("b", "c"):
             stored = self.h.hindsight.banks.get(bank, {})
             unnamed = [(each["original_text"], []) for name, each in stored.items() if len(name) == 36]

@@ -1,0 +1,64 @@
+"""What `hsgate check` finds of the model server, and how Hindsight is to be pointed at the proxy."""
+
+import re
+import socket
+from collections.abc import Iterator
+
+from hsgate.config.settings import ModelSettings
+from hsgate.hindsight.http import VIA, HttpClient, ReplyKind, Unavailable
+from hsgate.hindsight.jobs import ModelJob
+from hsgate.queue.model import Json
+from hsgate.times import DAY
+
+_TIMEOUT_SECONDS = 10
+WITHOUT_THE_PROXY = (
+    "The model proxy is off. On llama.cpp or Ollama, set HINDSIGHT_API_RETAIN_LLM_MAX_CONCURRENT=1 on Hindsight, "
+    "or each of the server's slots evaluates Hindsight's instructions again."
+)
+FOR_LLAMA_CPP = (
+    "A person waits for one batch of an aborted prompt, so start llama-server with a small one: -b 16 on a CPU. "
+    "Set HINDSIGHT_API_LLM_STRICT_SCHEMA=true on Hindsight, so that all its instructions stay in the server's cache."
+)
+
+
+async def examine(http: HttpClient, model: ModelSettings) -> Json:
+    """It only lists the models, which loads none. A server that asks for a key has answered too."""
+    found: Json = {"url": model.base_url, "error": None, "is_llama_cpp": False}
+    try:
+        reply = await http.request("GET", f"{model.base_url}/v1/models", _TIMEOUT_SECONDS, [("via", VIA)])
+    except Unavailable as failure:
+        found["error"] = failure.cause
+    else:
+        found["is_llama_cpp"] = reply.headers.getRawHeaders("server", [""])[0] == "llama.cpp"
+        if reply.kind is ReplyKind.LOOP:
+            found["error"] = "it is an hsgate"
+        elif not (reply.refuses_key or (reply.ok and "data" in reply.json())):
+            found["error"] = f"it does not list its models at /v1/models (HTTP {reply.status})"
+    return found | {"hindsight_settings": list(hindsight_settings(model))}
+
+
+def changes(found: Json, model: ModelSettings) -> Iterator[str]:
+    if found["error"]:
+        yield "Start the model server, or set model.base_url to where it runs."
+    if model.timeout_seconds is None:
+        yield (
+            f"Once Hindsight has the timeouts above, set model.timeout_seconds to {DAY}. "
+            "Until then, calls can wait only briefly for people."
+        )
+
+
+def hindsight_settings(model: ModelSettings) -> Iterator[str]:
+    address, timeout = _address(model.listen), f"{model.timeout_seconds or DAY:.0f}"
+    yield f"HINDSIGHT_API_LLM_BASE_URL={address}/v1"
+    yield from (f"{job.base_url_variable}={address}/{job}/v1" for job in ModelJob)
+    yield from (f"{job.call_timeout_variable}={timeout}" for job in ModelJob)
+    yield from (f"{job.operation_timeout_variable}={timeout}" for job in ModelJob)
+
+
+def _address(endpoint: str) -> str:
+    if not (match := re.fullmatch(r"tcp6?:(\d+):interface=(.*)", endpoint)):
+        return "http://PROXY"
+    host = match[2].replace("\\", "")
+    if host in ("0.0.0.0", "::"):
+        host = socket.gethostname()
+    return f"http://[{host}]:{match[1]}" if ":" in host else f"http://{host}:{match[1]}"
