@@ -1,0 +1,92 @@
+"""What the model proxy itself costs, and what it leaves outside the window. Neither needs a real model."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+from pathlib import Path
+from statistics import median
+
+from bench.common import hsgate, scratch, table
+from hsgate.cli.model_check import hindsight_settings
+from hsgate.config.settings import ModelSettings
+from testkit.bank import Bank
+from testkit.processes import free_port
+from testkit.rig import OWN_DEFAULTS, Rig
+from tests.support.servers import serving
+
+EVENT = b'data: {"choices":[{"index":0,"delta":{"content":" token"}}],"padding":"%b"}\n\n' % (b"x" * 150)
+STREAMS, TOKENS_A_SECOND, SECONDS = 32, 50, 10
+
+
+def stream_tokens(request):
+    tokens, began = int(request.body() or 0), time.monotonic()
+    request.head(200, ("Content-Type", "text/event-stream"), ("Transfer-Encoding", "chunked"))
+    for number in range(tokens):
+        time.sleep(max(began + (number + 1) / TOKENS_A_SECOND - time.monotonic(), 0))
+        request.wfile.write(b"%x\r\n%b\r\n" % (len(EVENT), EVENT))
+    request.wfile.write(b"0\r\n\r\n")
+
+
+def first_token_seconds(connection, tokens):
+    began = time.perf_counter()
+    connection.request("POST", "/v1/chat/completions", str(tokens))
+    reply = connection.getresponse()
+    first = reply.read(len(EVENT))
+    seconds = time.perf_counter() - began
+    assert first + reply.read() == EVENT * tokens
+    return seconds
+
+
+def cpu_seconds(pid):
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
+
+
+def overhead(folder):
+    address = f"127.0.0.1:{free_port()}"
+    with (
+        serving(stream_tokens) as url,
+        hsgate(folder, url + "/none", model={"base_url": url, "listen": address}) as gate,
+    ):
+        with closing(HTTPConnection(url.removeprefix("http://"))) as direct, closing(HTTPConnection(address)) as proxy:
+            pairs = [(first_token_seconds(direct, 1), first_token_seconds(proxy, 1)) for _ in range(200)]
+        before, began = cpu_seconds(gate.process.pid), time.monotonic()
+        with ThreadPoolExecutor(STREAMS) as threads:
+            connections = [HTTPConnection(address) for _ in range(STREAMS)]
+            list(threads.map(first_token_seconds, connections, [TOKENS_A_SECOND * SECONDS] * STREAMS))
+        share = (cpu_seconds(gate.process.pid) - before) / (time.monotonic() - began)
+    yield "Added to a person's first token", f"{median(ours - theirs for theirs, ours in pairs) * 1e3:.1f} ms"
+    yield f"The gate's CPU for {STREAMS} streams of {TOKENS_A_SECOND} tokens a second", f"{share:.0%} of a core"
+
+
+def calls_outside_the_window(folder, *, proxy):
+    """After a flush, a document is deleted, another is retagged, and a refresh is due every minute."""
+    rig = Rig(env=OWN_DEFAULTS | {"HINDSIGHT_API_MENTAL_MODEL_REFRESH_TICK_SECONDS": "5"})
+    model = {"base_url": rig.model_url, "listen": f"127.0.0.1:{free_port()}", "timeout_seconds": 86400}
+    if proxy:
+        rig.env |= dict(line.split("=") for line in hindsight_settings(ModelSettings(**model)))
+    with hsgate(folder, rig.url, model=model if proxy else None) as gate, rig:
+        bank, page = Bank(gate.http), {"name": "bees", "source_query": "Who keeps bees?"}
+        bank.call("PUT", json={}).raise_for_status()
+        gate.http.get("/version")
+        bank.call("POST", "/mental-models", json=page | {"trigger": {"refresh_cron": "* * * * *"}}).raise_for_status()
+        for name in ("Alice", "Bob", "Carol"):
+            bank.submit(name, f"{name} keeps bees.")
+        gate.drain()
+        gate.admin("pause", seconds=0.001)  # It ends the flush for Hindsight's own work too.
+        rig.control(reset=True)
+        bank.document("DELETE", "Bob").raise_for_status()
+        bank.document("PATCH", "Carol", json={"tags": ["new"]}).raise_for_status()
+        time.sleep(75)
+        return len(rig.calls())
+
+
+def main():
+    with scratch() as folder:
+        table("The model proxy's own cost", ["Measure", "Result"], overhead(folder / "overhead"))
+        ways = {"The queue alone": False, "With the proxy": True}
+        table(
+            "Model calls outside the window",
+            ["Gate", "Calls"],
+            ((name, calls_outside_the_window(folder / name, proxy=proxy)) for name, proxy in ways.items()),
+        )
