@@ -1,5 +1,5 @@
 # hsgate's settings. Every value shown is the default, so any line can be left out.
-# SIGHUP reloads all of them but listen, hindsight_base_url and identity_headers.
+# SIGHUP reloads all of them but listen, hindsight_base_url, identity_headers and model.
 
 # HOST:PORT, or a Twisted endpoint string such as unix:/run/hsgate/hsgate.sock.
 listen: 127.0.0.1:8889
@@ -39,7 +39,7 @@ drain:
   #   on Hindsight:  HINDSIGHT_API_ENABLE_AUTO_CONSOLIDATION=false
   consolidate: false
 
-  # An operation starts only after this long with no busy signal, recall or reflect.
+  # An operation starts only after this long with no busy signal, recall, reflect or chat through the model proxy.
   quiet_seconds: 30
 
   # Drain outside the windows too, once the busy signals have shown an idle GPU for this long...
@@ -49,6 +49,13 @@ drain:
 
   # A document this old goes regardless of windows and busy signals.
   # max_age_seconds: 86400
+
+# The model proxy, which makes Hindsight's own calls give way to people. docs/model-proxy.md explains it.
+# model:
+#   base_url: http://127.0.0.1:8080   # llama.cpp, Ollama, vLLM, or a gateway.
+#   listen: 127.0.0.1:8890
+#   parallel: 1                       # Background calls at once. Raise it for vLLM.
+#   timeout_seconds: 86400            # What you have set Hindsight's timeouts to. Left out, they are its defaults.
 
 # Signals that say when the GPU is in use. A signal reads one value from a page, and tests it.
 busy: []

@@ -1,5 +1,6 @@
 # Hindsight with the gate in front of it. Clients keep port 8888, which is now the gate's.
-# Put Hindsight's own settings, its model's at least, in hindsight.env beside this file.
+# Chat clients reach the model server, at MODEL_URL, through the gate's port 8890.
+# Put Hindsight's own settings, its provider and model at least, in hindsight.env beside this file.
 services:
   hindsight:
     image: ${HINDSIGHT_IMAGE:-ghcr.io/vectorize-io/hindsight:1.2.0}
@@ -9,23 +10,39 @@ services:
       HINDSIGHT_API_WORKER_ID: hindsight
       # The control plane retains and deletes too, so it goes through the gate.
       HINDSIGHT_CP_DATAPLANE_API_URL: http://hsgate:8889
+      HINDSIGHT_API_LLM_BASE_URL: http://hsgate:8890/v1
+      HINDSIGHT_API_RETAIN_LLM_BASE_URL: http://hsgate:8890/retain/v1
+      HINDSIGHT_API_CONSOLIDATION_LLM_BASE_URL: http://hsgate:8890/consolidation/v1
+      HINDSIGHT_API_MENTAL_MODEL_REFRESH_LLM_BASE_URL: http://hsgate:8890/refresh/v1
+      # So that a call can wait for people, and for a window.
+      HINDSIGHT_API_RETAIN_LLM_TIMEOUT: &timeout "86400"
+      HINDSIGHT_API_CONSOLIDATION_LLM_TIMEOUT: *timeout
+      HINDSIGHT_API_MENTAL_MODEL_REFRESH_LLM_TIMEOUT: *timeout
+      HINDSIGHT_API_RETAIN_WALL_TIMEOUT: *timeout
+      HINDSIGHT_API_CONSOLIDATION_WALL_TIMEOUT: *timeout
+      HINDSIGHT_API_REFLECT_WALL_TIMEOUT: *timeout
     ports:
       - 127.0.0.1:9999:9999
     extra_hosts:
-      - host.docker.internal:host-gateway  # For a model server on the host.
+      - host.docker.internal:host-gateway  # For an embedding server on the host.
     volumes:
       - hindsight-data:/home/hindsight/.pg0
+    stop_grace_period: 30s  # Or Docker kills its PostgreSQL.
     restart: unless-stopped
 
   hsgate:
     build: ..
     ports:
       - 127.0.0.1:8888:8889
+      - 127.0.0.1:8890:8890
     environment:
       HINDSIGHT_GATE_UPSTREAM: http://hindsight:8888
       HINDSIGHT_GATE_TZ: ${TZ:?set TZ to the zone of your windows, such as Europe/Berlin}
+      HINDSIGHT_GATE_MODEL_UPSTREAM: ${MODEL_URL:-http://host.docker.internal:11434}
+      HINDSIGHT_GATE_MODEL_LISTEN: 0.0.0.0:8890
+      HINDSIGHT_GATE_MODEL_TIMEOUT: *timeout
     extra_hosts:
-      - host.docker.internal:host-gateway  # For its busy signal.
+      - host.docker.internal:host-gateway  # For a model server on the host.
     volumes:
       - hsgate-data:/data
       - ../config.yaml:/app/config.yaml:ro
