@@ -143,7 +143,7 @@ def _fix_for_unknown_key(key: str, location: tuple[int | str, ...]) -> str:
     homes = [f"under {name}" for name in Settings.model_fields if key in _keys_at((name,)) and not _is_list(name)]
     if key in Settings.model_fields:
         homes.append("at the top, with no indent")
-    if homes and key not in keys:
+    if homes and not any(key in each for each in keys):
         return f"this key belongs {' or '.join(homes)}"
     guesses = [each for each in get_close_matches(key, keys, cutoff=0.8) if abs(len(each) - len(key)) <= 1]
     return f"unknown key; did you mean {guesses[0]}?" if guesses else f"unknown key; use one of {', '.join(keys)}"
