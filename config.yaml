@@ -42,9 +42,10 @@ drain:
   # An operation starts only after this long with no busy signal, recall, reflect or chat through the model proxy.
   quiet_seconds: 30
 
-  # Drain outside the windows too, once the busy signals have shown an idle GPU for this long...
-  # idle_seconds: 900
-  # ...but leave a document that was written to less than this long ago.
+  # Drain outside the windows too, once no chat, recall or busy signal has used the GPU for this long.
+  # idle_seconds: 60
+
+  # A document that is still being written to waits this long after its last write.
   settle_seconds: 300
 
   # A document this old goes regardless of windows and busy signals.
@@ -65,6 +66,7 @@ busy: []
 #    above: 0                            # Or below, or both, or equals.
 #    headers: {Authorization: "Bearer ${VLLM_KEY}"}   # ${NAME} comes from the environment.
 #    timeout_seconds: 5                  # A page that is slower than this counts as busy.
+#    interval_seconds: 900               # The least time between two requests. Left out, the gate chooses.
 
 # Writes that make their document due at once. Every condition in a rule must hold.
 urgent: []

@@ -25,6 +25,7 @@ from hsgate.drain.loop import Drain, Worker
 from hsgate.drain.stuck import Stuck
 from hsgate.drain.transports import AsyncRetain, SyncRetain, Transport, Transports, Upload
 from hsgate.gpu.usage import ModelUsage
+from hsgate.gpu.watch import Watch
 from hsgate.hindsight import tokens
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.backoff import Backoff
@@ -72,6 +73,8 @@ class World:
 
     monotonic: IReactorTime
     wall: Callable[[], float]
+    asleep: Callable[[], float]
+    """Seconds for which the machine has been suspended, in all."""
     new_id: Callable[[], str]
     pool: Pool
     readers: Pool
@@ -101,7 +104,7 @@ class Gate(MultiService):
     def __init__(self, initial: Settings, world: World) -> None:
         super().__init__()
         self.settings = initial
-        self.clock = clock = Clock(world.monotonic, world.wall)
+        self.clock = clock = Clock(world.monotonic, world.wall, world.asleep)
         metrics, base_url = Metrics(), initial.hindsight_base_url
 
         def settings() -> Settings:
@@ -142,7 +145,8 @@ class Gate(MultiService):
             database=database,
             controls=controls,
             backoff=backoff,
-            http=http,
+            busy=Watch(for_window=False, http=http, settings=settings, clock=clock),
+            windows=Watch(for_window=True, http=http, settings=settings, clock=clock),
             usage=usage,
             settings=settings,
             clock=clock,
@@ -166,7 +170,6 @@ class Gate(MultiService):
             deletes=deletes,
             scheduler=scheduler,
             telemetry=telemetry,
-            usage=usage,
             count_within_limit=world.count_within_limit,
             new_id=world.new_id,
             settings=settings,

@@ -15,7 +15,9 @@ class Clock:
     passed, so timers can be stored. `skew` is how far the wall clock has been stepped since.
     """
 
-    def __init__(self, monotonic: IReactorTime, wall: Callable[[], float]) -> None:
+    def __init__(self, monotonic: IReactorTime, wall: Callable[[], float], asleep: Callable[[], float]) -> None:
+        self._asleep = asleep
+        self._asleep_before = asleep()
         self._monotonic = monotonic
         self.wall = wall
         self.on_step: Callable[[], None] = lambda: None
@@ -29,6 +31,14 @@ class Clock:
 
     def seconds(self) -> float:
         return self._origin + self._monotonic.seconds()
+
+    def seconds_asleep(self) -> float:
+        """The whole seconds, since the gate started, for which the machine has been suspended."""
+        return round(self._asleep() - self._asleep_before)
+
+    def seconds_awake(self) -> float:
+        """As `seconds`, but it stands still while the machine is suspended."""
+        return self.seconds() - self.seconds_asleep()
 
     @property
     def skew(self) -> float:

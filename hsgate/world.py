@@ -62,6 +62,7 @@ def make_service(config: str | None) -> GateService:
     world = World(
         monotonic=reactor,
         wall=time.time,
+        asleep=lambda: time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic(),
         new_id=lambda: str(uuid.uuid4()),
         pool=open_pool(folder.queue),
         readers=open_pool(folder.queue, _READERS),

@@ -16,6 +16,7 @@ import yaml
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 QUICK = {"spacing_seconds": 0, "op_poll_interval_seconds": 0.03, "poll_interval_seconds": 0.1, "quiet_seconds": 0}
+QUICK |= {"settle_seconds": 0}
 _claims = ExitStack()
 atexit.register(_claims.close)
 

@@ -163,6 +163,8 @@ class Retains:
             self.tracer.record(
                 "hsgate.accept", traceparent, now, self.clock.wall(), bank=bank.id, items=retain.items_count
             )
+            for write in retain.writes:
+                self.drain.scheduler.note_write(bank.id, write.document)
             self.drain.write_arrived(urgent=bool(urgent))
         return accepted, urgent
 

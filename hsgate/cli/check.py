@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from math import isfinite
 from typing import Any
 from urllib.parse import urlsplit
@@ -44,11 +45,14 @@ async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
 
     http, url, environ = HttpClient(Connections(reactor).agent(), reactor), settings.hindsight_base_url, install.environ
     found = await _findings(Probe(http, url), environ.get("HINDSIGHT_API_KEY", "").strip())
-    busy, windows = [await signals.read_all(http, each, environ) for each in (settings.busy, settings.window_signals)]
+    read = partial(signals.read_all, http, wall=time.time, zone=settings.zone, environ=environ)
+    busy, windows = await read(settings.busy, for_window=False), await read(settings.window_signals, for_window=True)
+    failing = [reading.signal.name for reading in (*busy, *windows) if reading.error]
     spans = Schedule.of(settings).upcoming(time.time())[:_WINDOWS_SHOWN]
     address_setting = loading.source_of("hindsight_base_url", environ)
     notes = list(advice.unknowns(found))
     changes = list(advice.changes(found, address_setting=address_setting, gate_consolidates=settings.drain.consolidate))
+    changes += [f"Mend the signal {name}, or its entry in the config: it cannot be read." for name in failing]
     model = None
     if settings.model:
         model = await model_check.examine(http, settings.model)
@@ -58,7 +62,7 @@ async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
     elif model["is_llama_cpp"]:
         notes.append(model_check.FOR_LLAMA_CPP)
     return {
-        "passed": not (model and model["error"]),
+        "passed": not (failing or (model and model["error"])),
         "valid": found.condition is not Condition.NOT_HINDSIGHT,
         "config": str(install.config) if install.config else None,
         "timezone": str(settings.zone),

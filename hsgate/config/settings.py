@@ -152,6 +152,7 @@ class Signal(Section):
     url: Annotated[str, AfterValidator(_http_url)] = Field(repr=False)
     headers: dict[HeaderName, SecretStr] = Field(default_factory=dict)
     timeout_seconds: PositiveSeconds = 5
+    interval_seconds: PositiveSeconds | None = None
     metric: Annotated[str, AfterValidator(_selector)] | None = None
     labels: dict[str, str] = Field(default_factory=dict)
     expression: Annotated[str, AfterValidator(_expression)] | None = Field(default=None, alias="json")
@@ -267,12 +268,6 @@ class Settings(Section):
     limits: Limits = Limits()
     admin: Admin = Admin()
     monitoring: Monitoring = Monitoring()
-
-    @model_validator(mode="after")
-    def _idle_needs_a_signal(self) -> Self:
-        if self.drain.idle_seconds and not self.busy:
-            raise ValueError("drain.idle_seconds: add a signal under busy, or nothing can show that the GPU is idle")
-        return self
 
     @model_validator(mode="after")
     def _has_a_zone(self) -> Self:

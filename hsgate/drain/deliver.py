@@ -18,7 +18,6 @@ from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.judge import Outcome, Verdict, judge, needs_document
 from hsgate.drain.machine import Ended, Event, Idle, InDoubt, Running
 from hsgate.drain.transports import CONVERSION, Transports
-from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight import tokens
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import BankSettings
@@ -85,7 +84,6 @@ class Delivery:
     deletes: Deletes
     scheduler: Scheduler
     telemetry: DrainTelemetry
-    usage: ModelUsage
     count_within_limit: tokens.CountWithinLimit
     new_id: Callable[[], str]
     settings: Callable[[], Settings]
@@ -349,8 +347,8 @@ class Delivery:
         return await self._conclude(operation, verdict.outcomes, report, outage=outage)
 
     async def _allow_for_holds(self) -> None:
-        """The other documents of a failed batch may be waiting in the model proxy."""
-        if (held := self.usage.held_seconds(self.clock.seconds())) > self._held_seconds:
+        """The other documents of a failed batch may have waited in the model proxy, or slept with the machine."""
+        if (held := self.scheduler.seconds_not_at_work()) > self._held_seconds:
             await self.database.write(operations.prolong_doubts, held - self._held_seconds)
             self._held_seconds = held
 

@@ -89,7 +89,7 @@ class Drain(Service):
             self._set_timer(0)
 
     def write_arrived(self, *, urgent: bool) -> None:
-        if urgent or self.telemetry.waiting in (WaitReason.EMPTY, WaitReason.RETRY, None):
+        if urgent or self.telemetry.waiting in (WaitReason.EMPTY, WaitReason.RETRY, WaitReason.SETTLING, None):
             self.wake()
 
     async def situation(self) -> Situation:
@@ -134,7 +134,7 @@ class Drain(Service):
         )
 
     def _allow_for_holds(self) -> None:
-        before, self._held = self._held, self.usage.held_seconds(self.clock.seconds())
+        before, self._held = self._held, self.scheduler.seconds_not_at_work()
         self.machine = m.after_hold(self.machine, self._held - before)
 
     async def _take_step(self) -> None:

@@ -116,7 +116,7 @@ class Machine:
 
 
 def after_hold(machine: Machine, seconds: float) -> Machine:
-    """Time for which the model proxy has held calls back is not work, and counts against no deadline."""
+    """Time for which the model proxy has held calls, or the machine has slept, counts against no deadline."""
     state = machine.state
     if isinstance(state, Choosing):
         return machine

@@ -2,15 +2,17 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import tzinfo
 from math import isfinite, isnan
 
 import jmespath
-from jmespath.exceptions import JMESPathError
+from jmespath.exceptions import JMESPathError, UnknownFunctionError
 from prometheus_client.parser import text_string_to_metric_families
 
 from hsgate.config.conditions import Selector, Value, as_value
 from hsgate.config.settings import Signal
+from hsgate.gpu.slots import SlotFunctions
 from hsgate.prose import duration
 from hsgate.queue.model import Json
 
@@ -32,16 +34,22 @@ def series_on(page: bytes, selector: Selector) -> list[Value]:
     raise ValueError("no such series on the page")
 
 
-def found_in(page: bytes, expression: str) -> list[Value]:
+def found_in(page: bytes, expression: str, functions: SlotFunctions, *, only_one: bool) -> list[Value]:
     try:
-        found = jmespath.search(expression, json.loads(page))
-    except JMESPathError:
-        raise ValueError("the expression does not fit the page") from None
+        value = json.loads(page)
     except (ValueError, RecursionError):
         raise ValueError("not JSON") from None
+    try:
+        found = jmespath.search(expression, value, jmespath.Options(custom_functions=functions))
+    except UnknownFunctionError:
+        raise ValueError("the expression calls a function that does not exist") from None
+    except (JMESPathError, TypeError, RecursionError):
+        raise ValueError("the expression does not fit the page") from None
     values = found if isinstance(found, list) else [found]
     if any(isinstance(each, dict | list) for each in values):
         raise ValueError("the expression gives an object, not a number or a word")
+    if only_one and len(values) > 1:
+        raise ValueError(f"it gives {len(values)} values, and a window needs one; pick the present one with current()")
     if usable := [value for each in values if each is not None and (value := as_value(each)) not in _NO_VALUE]:
         return usable
     raise ValueError("unavailable" if found else "the expression finds nothing")
@@ -54,7 +62,14 @@ class Reading:
     passes: bool = False
     error: str | None = None
     too_slow: bool = False
+    retry_after: float | None = None
     at: float = 0
+    page: bytes = field(default=b"", repr=False)
+    """Kept if the value is that of the present slot in a list."""
+
+    @property
+    def is_of_a_slot(self) -> bool:
+        return bool(self.page)
 
     @property
     def busy(self) -> bool:
@@ -77,14 +92,17 @@ class Reading:
         return {"metric": name, "value": value, **meaning, "error": self.error, "text": f"{name} {said}{age}"}
 
 
-def reading_from(page: bytes, signal: Signal) -> Reading:
-    """Where there are several values, one that passes the test is enough, as one busy card is."""
+def reading_from(page: bytes, signal: Signal, now: float, zone: tzinfo, for_window: bool) -> Reading:
+    """Of a busy signal's several values, one that passes the test is enough, as one busy card is."""
+    functions = SlotFunctions(now, zone)
     try:
         if signal.metric:
             values = series_on(page, Selector.parse(signal.metric, signal.labels))
         else:
-            values = found_in(page, signal.name)
+            values = found_in(page, signal.name, functions, only_one=for_window)
+        if for_window and len(values) > 1:
+            raise ValueError(f"it gives {len(values)} series, and a window needs one; pick it by its labels")
         passing = [value for value in values if signal.test.passes(value)]
     except ValueError as problem:
         return Reading(signal, error=str(problem))
-    return Reading(signal, (passing or values)[0], passes=bool(passing))
+    return Reading(signal, (passing or values)[0], passes=bool(passing), page=page if functions.were_used else b"")

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from datetime import tzinfo
 from urllib.parse import urljoin, urlsplit
 
 from twisted.internet.defer import Deferred, gatherResults
@@ -11,31 +12,40 @@ from hsgate.config.settings import Signal
 from hsgate.gpu.readings import Reading, reading_from
 from hsgate.hindsight.http import HttpClient, Reply, Unavailable
 
+LARGEST_PAGE = 4 << 20
 _MOST_REDIRECTS = 3
 
 
 async def read_all(
-    client: HttpClient, signals: Sequence[Signal], environ: Mapping[str, str] = os.environ
+    client: HttpClient,
+    signals: Sequence[Signal],
+    wall: Callable[[], float],
+    zone: tzinfo,
+    *,
+    for_window: bool,
+    environ: Mapping[str, str] = os.environ,
 ) -> list[Reading]:
     """Signals on the same page share one request."""
+
+    def read(answer: Reply | Unavailable, signal: Signal) -> Reading:
+        if isinstance(answer, Unavailable):
+            return Reading(signal, error=answer.cause, too_slow=answer.timed_out)
+        if not answer.ok:
+            return Reading(signal, error=f"HTTP {answer.status}", retry_after=answer.retry_after(wall()))
+        return reading_from(answer.body, signal, wall(), zone, for_window)
+
     pages = [(signal.url, signal.headers, signal.timeout_seconds) for signal in signals]
     firsts = sorted({pages.index(page) for page in pages})
     asking = [Deferred.fromCoroutine(_fetch(client, signals[first], environ)) for first in firsts]
     answers = dict(zip(firsts, await gatherResults(asking, consumeErrors=True), strict=True))
-    return [_read(answers[pages.index(page)], signal) for page, signal in zip(pages, signals, strict=True)]
-
-
-def _read(answer: Reply | Unavailable, signal: Signal) -> Reading:
-    if isinstance(answer, Unavailable):
-        return Reading(signal, error=answer.cause, too_slow=answer.timed_out)
-    return reading_from(answer.body, signal) if answer.ok else Reading(signal, error=f"HTTP {answer.status}")
+    return [read(answers[pages.index(page)], signal) for page, signal in zip(pages, signals, strict=True)]
 
 
 async def _fetch(client: HttpClient, signal: Signal, environ: Mapping[str, str]) -> Reply | Unavailable:
     try:
         url, headers = signal.url, _headers(signal, environ)
         for _ in range(_MOST_REDIRECTS + 1):
-            reply = await client.request("GET", url, signal.timeout_seconds, headers)
+            reply = await client.request("GET", url, signal.timeout_seconds, headers, most_bytes=LARGEST_PAGE)
             url = urljoin(url, reply.headers.getRawHeaders("location", [""])[0])
             if not 300 <= reply.status < 400 or urlsplit(url)[:2] != urlsplit(signal.url)[:2]:
                 break  # The headers are for that server alone.

@@ -4,6 +4,7 @@ import json
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from math import inf
 from urllib.parse import urlsplit
 
 import treq
@@ -163,6 +164,7 @@ class HttpClient:
         headers: Iterable[tuple[str, str]] = (),
         body: bytes | IBodyProducer | None = None,
         on_head: Callable[[Reply], None] | None = None,
+        most_bytes: float = inf,
     ) -> Reply:
         """One deadline covers the request and the whole reply; treq's own ends with the headers.
 
@@ -172,14 +174,24 @@ class HttpClient:
         for name, value in headers:
             sent.addRawHeader(name, value.encode("latin-1"))
 
+        received = bytearray()
+
+        def take(data: bytes) -> None:
+            received.extend(data)
+            if len(received) > most_bytes:
+                raise Unavailable(f"its answer is over {most_bytes / (1 << 20):g} MiB")
+
         async def exchange() -> Reply:
             origin = "{}://{}".format(*urlsplit(url))
             agent, target = _AtOrigin(self._agent, origin), _ANY_ORIGIN + url[len(origin) :]
             # treq.request makes a client for each call, so no cookie passes from one caller to the next.
-            response = await treq.request(method, target, headers=sent, data=body, agent=agent, allow_redirects=False)
+            response = await treq.request(
+                method, target, headers=sent, data=body, agent=agent, allow_redirects=False, unbuffered=True
+            )
             if on_head:
                 on_head(Reply(response.code, b"", response.headers))
-            return Reply(response.code, await response.content(), response.headers)
+            await treq.collect(response, take)
+            return Reply(response.code, bytes(received), response.headers)
 
         # Twisted reports a cancelled request as a network error. A caller that cancels must get CancelledError.
         exchanging = Deferred.fromCoroutine(exchange())
@@ -189,7 +201,7 @@ class HttpClient:
             return await reply.addTimeout(timeout, self._clock)
         except Exception as error:
             exchanging.cancel()
-            if isinstance(error, CancelledError):
+            if isinstance(error, CancelledError | Unavailable):
                 raise
             if isinstance(error, TimeoutError):
                 raise Unavailable(f"no answer in {timeout:g} s", timed_out=True) from None

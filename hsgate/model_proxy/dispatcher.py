@@ -78,7 +78,7 @@ class Dispatcher:
 
     def decide(self) -> None:
         if not (entries := list(self._entries.values())):
-            self.usage.note_calls(0, Counter(), self.clock.seconds())
+            self.usage.note_calls(0, Counter(), self.clock.seconds_awake())
             return
         calls = [self._as_it_is(entry) for entry in entries]
         conditions = self.pacing.conditions(parallel=self.model.parallel, is_stopping=self._is_stopping)
@@ -87,7 +87,7 @@ class Dispatcher:
         decisions = admission.admit(calls, conditions)
         holds = [decision for decision in decisions if isinstance(decision, Hold)]
         running = sum(not isinstance(decision, Hold | Defer) for decision in decisions)
-        self.usage.note_calls(running, Counter(hold.reason for hold in holds), conditions.now)
+        self.usage.note_calls(running, Counter(hold.reason for hold in holds), self.clock.seconds_awake())
         if holds:
             wait = max(min(hold.until for hold in holds) - conditions.now, _SHORTEST_WAIT)
             self.decide_after(min(wait, self.settings().drain.poll_interval_seconds))
@@ -165,7 +165,7 @@ class Dispatcher:
 
     def _share_out_time(self) -> None:
         """Calls that run together share the model, so its time is counted once."""
-        now, running = self.clock.seconds(), [entry for entry in self._entries.values() if entry.running]
+        now, running = self.clock.seconds_awake(), [entry for entry in self._entries.values() if entry.running]
         is_off_peak = bool(running) and self.pacing.is_off_peak
         for entry in running:
             share = (now - self._shared_until) / len(running)

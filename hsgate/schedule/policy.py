@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from math import inf, isfinite
+from typing import NamedTuple
 
 from hsgate.config.settings import DrainSettings
 from hsgate.gpu.activity import FREE_GPU, BusySignals, Gpu, Traffic
@@ -14,6 +15,7 @@ from hsgate.times import DAY
 
 TURNS_PER_ROUND = 4
 """How many operations a bank gets before every other bank has had its share."""
+_LONGEST_SETTLING = 12  # Times `drain.settle_seconds`, from the oldest write that is waiting.
 _USABLE_SHARE = 0.9  # Work that needs more of a window than this is treated as fitting no window.
 _LONGEST_WAIT_FOR_A_FIT = 8 * DAY
 
@@ -40,6 +42,12 @@ class Work:
     """An earlier write to the document has been set aside until it is given a key that works."""
     others: tuple[str, ...] = ()
     """Further documents of the bank that may go in the same operation."""
+
+
+class LastWrite(NamedTuple):
+    at: float
+    follows_another: bool
+    """It came soon after the one before, which may have been delivered since."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -75,6 +83,7 @@ class WaitReason(StrEnum):
     COOLDOWN = "resting"
     OUTSIDE_WINDOW = "outside_window"
     DOES_NOT_FIT = "does_not_fit"
+    SETTLING = "settling"
     BUSY = "busy"
     RECALL = "recall"
     PERSON = "person"
@@ -122,6 +131,10 @@ class Situation:
     """By the label of a kind of work."""
     pending_consolidations: Sequence[Work] = ()
     turns: Mapping[str, int] = field(default_factory=dict)
+    started: float = -inf
+    """The gate knows nothing of people before then."""
+    last_writes: Mapping[tuple[str, str], LastWrite] = field(default_factory=dict)
+    """By bank and document."""
 
 
 def is_flushing(work: Work, flushes: Sequence[Scope]) -> bool:
@@ -173,31 +186,31 @@ def decide(work: Work, situation: Situation) -> Go | Wait:
 
 def closed(situation: Situation) -> Wait | None:
     """Why no off-peak work may go, however small it is and whoever is using the GPU."""
-    now, idle_seconds = situation.now, situation.drain.idle_seconds
+    now = situation.now
     if now < situation.paused_until:
         return Wait(WaitReason.PAUSED, situation.paused_until if isfinite(situation.paused_until) else None)
-    if situation.schedule.current(now) or (idle_seconds and now >= situation.gpu.idle_since + idle_seconds):
+    lull_at = _idle_at(replace(situation, gpu=FREE_GPU))  # The busy signals are read only when work could start.
+    if situation.schedule.current(now) or now >= lull_at:
         return None
-    return Wait(WaitReason.OUTSIDE_WINDOW, situation.schedule.next_opening(now))
+    return Wait(WaitReason.OUTSIDE_WINDOW, _soonest(lull_at, situation.schedule.next_opening(now)))
 
 
-def needs_signals(documents: Sequence[Work], situation: Situation) -> bool:
-    """Whether the busy signals alone stand between some work and its start. They are read only then."""
-    answer = choose_for_a_free_gpu(documents, situation)
-    return isinstance(answer, Go) and answer.trigger in OFF_PEAK
+def needs_signals(for_a_free_gpu: Go | Wait) -> bool:
+    """Whether only the GPU's use stands between some work and its start. The busy signals are read only then."""
+    return isinstance(for_a_free_gpu, Go) and for_a_free_gpu.trigger in OFF_PEAK
 
 
 def choose_for_a_free_gpu(documents: Sequence[Work], situation: Situation) -> Go | Wait:
-    return choose(documents, replace(situation, gpu=FREE_GPU))
+    """As if nobody had ever used it."""
+    return choose(documents, replace(situation, gpu=FREE_GPU, traffic=Traffic(), people=Traffic(), started=-inf))
 
 
-def next_step(documents: Sequence[Work], situation: Situation, signals: BusySignals | None) -> Step:
-    """One decision of the scheduler's. `signals` are as just read, or None if there are none or they were not."""
-    answer = choose_for_a_free_gpu(documents, situation)
-    if signals and isinstance(answer, Go) and answer.trigger in OFF_PEAK:
-        gpu = situation.gpu.sampled(situation.now, signals)
+def next_step(answer: Go | Wait, documents: Sequence[Work], situation: Situation, signals: BusySignals | None) -> Step:
+    """One decision of the scheduler's, from its `answer` for a free GPU. `signals` are None if none were read."""
+    if needs_signals(answer):
+        gpu = situation.gpu.sampled(situation.now, signals) if signals else situation.gpu
         return Step(choose(documents, replace(situation, gpu=gpu)), gpu)
-    if isinstance(answer, Wait) and answer.reason not in (WaitReason.SPACING, WaitReason.RECALL, WaitReason.PERSON):
+    if isinstance(answer, Wait) and answer.reason is not WaitReason.SPACING:
         return Step(answer, Gpu(), signals_lapse=True)
     return Step(answer, situation.gpu)
 
@@ -214,15 +227,22 @@ def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
     if now < situation.cooldown_until:
         return Wait(WaitReason.COOLDOWN, situation.cooldown_until)
 
-    settled_at = -inf if work.kind is Kind.CONSOLIDATION else work.last_at + drain.settle_seconds
-    idle_at = max(gpu.idle_since + drain.idle_seconds, settled_at) if drain.idle_seconds else inf
+    settled_at = _settled_at(work, drain)
+    idle_at = max(_idle_at(situation), settled_at)
     if window and _fits(work, window, situation):
         trigger = Trigger.WINDOW
+        last_start = window.end - _seconds_with_consolidations(work, situation) - drain.batch_seconds
+        if _is_being_written_to(work, situation) and now < (
+            until := min(settled_at, last_start - drain.poll_interval_seconds)
+        ):
+            return Wait(WaitReason.SETTLING, until)
     elif now >= idle_at:
         trigger = Trigger.IDLE
     else:
         reason = WaitReason.DOES_NOT_FIT if window else WaitReason.OUTSIDE_WINDOW
-        return Wait(reason, idle_at if idle_at < (opening or inf) else opening)
+        if now >= _idle_at(situation):
+            reason = WaitReason.SETTLING
+        return Wait(reason, _soonest(idle_at, opening))
 
     if now < (until := gpu.not_busy_since + drain.quiet_seconds):
         return Wait(WaitReason.BUSY, until if isfinite(until) else None)
@@ -235,21 +255,52 @@ def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
     return trigger
 
 
+def _idle_at(situation: Situation) -> float:
+    """When nothing that the gate can see will have used the GPU for `drain.idle_seconds`."""
+    seen = (situation.people, situation.traffic)
+    if not situation.drain.idle_seconds or any(each.running for each in seen):
+        return inf
+    return (
+        max(situation.started, situation.gpu.idle_since, *(each.last for each in seen)) + situation.drain.idle_seconds
+    )
+
+
+def _settled_at(work: Work, drain: DrainSettings) -> float:
+    if work.kind is Kind.CONSOLIDATION or work.submitted:
+        return -inf
+    return min(work.last_at + drain.settle_seconds, work.first_at + _LONGEST_SETTLING * drain.settle_seconds)
+
+
+def _is_being_written_to(work: Work, situation: Situation) -> bool:
+    last = situation.last_writes.get((work.bank, work.document))
+    return last.follows_another if last else work.first_at < work.last_at
+
+
+def _soonest(moment: float, other: float | None) -> float | None:
+    return moment if moment < (other or inf) else other
+
+
 def _fits(work: Work, window: Span, situation: Situation) -> bool:
     return work.submitted or _goes_first(work, window, situation) or ends_in_window(work, situation)
 
 
 def ends_in_window(work: Work, situation: Situation) -> bool:
     window = situation.schedule.current(situation.now)
-    needed = _seconds_for(work, situation)
-    if work.kind is not Kind.CONSOLIDATION and situation.drain.consolidate:
-        # Leave time for the pending consolidations, this document's included.
-        sizes = {other.bank: other.size for other in situation.pending_consolidations}
-        sizes[work.bank] = sizes.get(work.bank, 0) + work.size
-        needed += sum(
-            _seconds_for(Work(Kind.CONSOLIDATION, bank, size=size), situation) for bank, size in sizes.items()
-        )
-    return window is not None and situation.now + needed <= window.end
+    return window is not None and situation.now + _seconds_with_consolidations(work, situation) <= window.end
+
+
+def consolidations_after(queued_bytes: Mapping[str, int], situation: Situation) -> list[Work]:
+    """Those that will be pending once that much has been delivered to each bank."""
+    sizes = dict(queued_bytes) if situation.drain.consolidate else {}
+    for pending in situation.pending_consolidations:
+        sizes[pending.bank] = sizes.get(pending.bank, 0) + pending.size
+    return [Work(Kind.CONSOLIDATION, bank, size=size) for bank, size in sizes.items()]
+
+
+def _seconds_with_consolidations(work: Work, situation: Situation) -> float:
+    is_followed = work.kind is not Kind.CONSOLIDATION and situation.drain.consolidate
+    following = consolidations_after({work.bank: work.size}, situation) if is_followed else []
+    return sum(_seconds_for(each, situation) for each in (work, *following))
 
 
 def _goes_first(work: Work, window: Span, situation: Situation) -> bool:
@@ -297,7 +348,7 @@ class Job:
     undisturbed: bool = True
     """Polled from start to end with no outage, so its duration is worth learning from."""
     held: float = 0
-    """Seconds for which the model proxy has kept its calls waiting."""
+    """Seconds for which the model proxy has kept its calls waiting, or the machine has slept."""
 
     def seconds_of_work(self, now: float) -> float:
         return now - self.started - self.held

@@ -6,25 +6,27 @@ from dataclasses import asdict, dataclass, field, replace
 from math import inf
 from typing import Protocol
 
+from cachetools import LRUCache
+
 from hsgate.clock import Clock
-from hsgate.config.settings import Settings, Signal
-from hsgate.gpu import signals
+from hsgate.config.settings import Settings
 from hsgate.gpu.activity import FREE_GPU, BusySignals, Gpu, Traffic
-from hsgate.gpu.readings import Reading
 from hsgate.gpu.usage import ModelUsage
+from hsgate.gpu.watch import Watch
 from hsgate.hindsight.backoff import Backoff
-from hsgate.hindsight.http import HttpClient
 from hsgate.queue import meta
 from hsgate.queue.database import Database
 from hsgate.queue.model import Kind
 from hsgate.schedule import backlog, batches, policy
 from hsgate.schedule.controls import Controls
 from hsgate.schedule.durations import DurationModel
-from hsgate.schedule.policy import Demand, Go, Job, Situation, Trigger, Wait
+from hsgate.schedule.policy import Demand, Go, Job, LastWrite, Situation, Trigger, Wait, WaitReason, Work
 from hsgate.schedule.windows import Schedule
-from hsgate.telemetry import logs
 
 _SLOW_READ_SECONDS = 60
+_READINGS_IN_A_LULL = 3
+_AWAITING_IDLE = (WaitReason.OUTSIDE_WINDOW, WaitReason.DOES_NOT_FIT)
+_DOCUMENTS_WATCHED = 10_000
 
 
 class Pace(Protocol):
@@ -43,14 +45,16 @@ class Scheduler:
     database: Database
     controls: Controls
     backoff: Backoff
-    http: HttpClient
+    busy: Watch
+    windows: Watch
     usage: ModelUsage
     settings: Callable[[], Settings]
     clock: Clock
     duration_models: dict[str, DurationModel] = field(default_factory=dict)
     batch_limit: int = batches.MOST_DOCUMENTS
-    _readings: list[Reading] = field(default_factory=list)
-    _windows_read_at: float = -inf
+    _started: float = -inf
+    _is_reading_busy: bool = False
+    _last_writes: LRUCache[tuple[str, str], LastWrite] = field(default_factory=lambda: LRUCache(_DOCUMENTS_WATCHED))
     _traffic: Traffic = field(default_factory=Traffic)
     _gpu: Gpu = field(default_factory=Gpu)
     _demands: list[Demand] = field(default_factory=list)
@@ -59,16 +63,18 @@ class Scheduler:
     @property
     def schedule(self) -> Schedule:
         settings = self.settings()
-        passing = [each.signal for each in self.readings(settings.window_signals) if each.passes]
+        passing = [each.signal for each in self.windows.readings if each.passes]
         return Schedule.of(settings, passing, self.clock.skew)
 
-    def readings(self, wanted: Sequence[Signal]) -> list[Reading]:
-        """The last of each, for those that have been read."""
-        return [reading for signal in wanted for reading in self._readings if reading.signal == signal]
-
     async def load(self) -> None:
+        self._started = self.clock.seconds()
         for label in {kind.label for kind in Kind}:
             self.duration_models[label] = DurationModel(**await self.database.read(meta.get, f"{label}_forecast", {}))
+
+    def note_write(self, bank: str, document: str) -> None:
+        now, before = self.clock.seconds(), self._last_writes.get((bank, document))
+        follows_another = before is not None and now < before.at + self.settings().drain.settle_seconds
+        self._last_writes[bank, document] = LastWrite(now, follows_another)
 
     def recall_began(self) -> None:
         self._traffic = self._traffic.began(self.clock.seconds(), self.settings().drain.quiet_seconds)
@@ -109,6 +115,8 @@ class Scheduler:
             gpu=self._gpu if self.settings().busy else FREE_GPU,
             duration_models=self.duration_models,
             turns=self._turns,
+            started=self._started,
+            last_writes=self._last_writes,
         )
 
     async def next(self, pace: Pace) -> Go | Wait:
@@ -127,15 +135,19 @@ class Scheduler:
         await self.controls.end_flushes([s for s in flushes if not any(policy.is_flushing(w, [s]) for w in ready)])
 
         answer = policy.choose_for_a_free_gpu(found.documents, situation)
-        if (isinstance(answer, Wait) or answer.trigger in policy.OFF_PEAK) and await self._read_if_due(bool(ready)):
+        has_signals = self.settings().busy or self.settings().window_signals
+        if has_signals and (isinstance(answer, Wait) or answer.trigger in policy.OFF_PEAK):
+            await self.busy.read_new_and_failing()
+            await self.windows.read(unless_within=0 if ready else _SLOW_READ_SECONDS)
             situation = await self.situation(pace)
+            answer = policy.choose_for_a_free_gpu(found.documents, situation)
         busy_signals = None
-        if self.settings().busy and policy.needs_signals(found.documents, situation):
-            busy_signals = BusySignals.of(await self._read(self.settings().busy))
+        if self.settings().busy and policy.needs_signals(answer):
+            busy_signals = await self._read_busy_signals(found.documents, situation)
             situation = await self.situation(pace)
-        step = policy.next_step(found.documents, situation, busy_signals)
+        step = policy.next_step(answer, found.documents, situation, busy_signals)
         if busy_signals or step.signals_lapse:
-            self._gpu = step.gpu
+            self._gpu, self._is_reading_busy = step.gpu, not step.signals_lapse
         answer, situation = step.answer, replace(situation, gpu=step.gpu)
 
         if isinstance(answer, Go):
@@ -148,7 +160,11 @@ class Scheduler:
         return answer
 
     async def is_gpu_busy(self) -> bool:
-        return BusySignals.of(await self._read(self.settings().busy)).busy
+        return BusySignals.of(await self.busy.read()).busy
+
+    def seconds_not_at_work(self) -> float:
+        """In all: for how long the model proxy has held Hindsight's calls, or the machine has slept."""
+        return self.usage.held_seconds(self.clock.seconds_awake()) + self.clock.seconds_asleep()
 
     def still_allows(self, job: Job) -> bool:
         if policy.is_flushing(job.work, self.controls.flushes):
@@ -166,26 +182,9 @@ class Scheduler:
             self.duration_models[label] = self.duration_models[label].learn(size or job.work.size, seconds)
             await self.database.write(meta.put, f"{label}_forecast", asdict(self.duration_models[label]))
 
-    async def _read_if_due(self, work_waits: bool) -> bool:
-        """The windows' signals, and any that is new or failing, so that status shows a fault and its end."""
-        settings, now = self.settings(), self.clock.seconds()
-        due = [signal for signal in (*settings.busy, *settings.window_signals) if not self.readings([signal])]
-        failing = [each for each in self.readings(settings.busy) if each.error and not each.too_slow]
-        due += [each.signal for each in failing if now >= each.at + _SLOW_READ_SECONDS]
-        if now >= self._windows_read_at + (settings.drain.poll_interval_seconds if work_waits else _SLOW_READ_SECONDS):
-            self._windows_read_at = now
-            due += settings.window_signals
-        return bool(due and await self._read(due))
-
-    async def _read(self, wanted: Sequence[Signal]) -> list[Reading]:
-        readings = await signals.read_all(self.http, wanted)
-        for reading in readings:
-            if reading.error != next((each.error for each in self.readings([reading.signal])), None):
-                logs.warn(
-                    "probe_failed" if reading.error else "probe_back", metric=reading.signal.name, cause=reading.error
-                )
-            self._readings = [
-                replace(reading, at=self.clock.seconds()),
-                *(each for each in self._readings if each.signal != reading.signal),
-            ]
-        return readings
+    async def _read_busy_signals(self, works: Sequence[Work], situation: Situation) -> BusySignals:
+        """While they only count towards `drain.idle_seconds`, they are read seldom: a reading may wake a model."""
+        answer, rest = policy.choose(works, situation), 0.0
+        if self._is_reading_busy and isinstance(answer, Wait) and answer.reason in _AWAITING_IDLE:
+            rest = (situation.drain.idle_seconds or 0) / _READINGS_IN_A_LULL
+        return BusySignals.of(await self.busy.read(unless_within=rest))

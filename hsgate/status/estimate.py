@@ -60,14 +60,14 @@ def next_start(works: Sequence[Work], situation: Situation, signals: BusySignals
     if situation.people.running:
         situation = replace(situation, people=replace(situation.people, running=0, last=situation.now))
     for _ in range(_MOST_WAITS):
-        step = policy.next_step(works, situation, signals)
+        step = policy.next_step(policy.choose_for_a_free_gpu(works, situation), works, situation, signals)
         if isinstance(step.answer, Go):
             return Start(situation.now, step.answer.trigger)
         if step.answer.until is None:
             break
         if signals and step.signals_lapse:
             signals = replace(signals, busy=False)
-        situation = replace(situation, now=step.answer.until, gpu=step.gpu)
+        situation = replace(situation, now=step.answer.until, gpu=step.gpu if signals else situation.gpu)
     return None
 
 
@@ -103,7 +103,7 @@ def operations_and_seconds(
     sample: Sample, whole: Counts, bytes_by_bank: Mapping[str, int], situation: Situation, batch_limit: int
 ) -> tuple[int, float | None]:
     retains = operations_for(sample.documents, situation, batch_limit)
-    consolidations = consolidations_for(bytes_by_bank, situation)
+    consolidations = policy.consolidations_after(bytes_by_bank, situation)
     scale = 1.0
     if 0 < sample.writes < whole.writes:
         least = size_together([0])
@@ -122,13 +122,6 @@ def seconds_for(operations: Sequence[Work], situation: Situation) -> float | Non
         return None
     expected = (model.expected(each.size) for model, each in zip(duration_models, operations, strict=True))
     return sum(expected) + len(operations) * situation.drain.spacing_seconds
-
-
-def consolidations_for(queued_bytes: Mapping[str, int], situation: Situation) -> list[Work]:
-    sizes = dict(queued_bytes) if situation.drain.consolidate else {}
-    for pending in situation.pending_consolidations:
-        sizes[pending.bank] = sizes.get(pending.bank, 0) + pending.size
-    return [Work(Kind.CONSOLIDATION, bank, size=size) for bank, size in sizes.items()]
 
 
 def done_by(start: Start, seconds: float, situation: Situation) -> float | None:

@@ -44,7 +44,7 @@ class Lists:
         situation, wall = await self.drain.situation(), self.drain.clock.to_wall
         settings, alone, shown = self.settings(), replace(situation, pending_consolidations=()), []
         say = Sentences.of(situation, settings)
-        signals = BusySignals.of(self.drain.scheduler.readings(settings.busy)) if settings.busy else None
+        signals = BusySignals.of(self.drain.scheduler.busy.readings) if settings.busy else None
         for row, work in zip(found, works, strict=True):
             answer = policy.decide(work, situation) if work else None
             wait = answer if isinstance(answer, Wait) else None

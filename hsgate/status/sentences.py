@@ -18,6 +18,7 @@ EXPLANATIONS = {
     WaitReason.COOLDOWN: "Three operations in a row outlived their deadline, so the drain is resting.",
     WaitReason.OUTSIDE_WINDOW: "No window is open.",
     WaitReason.DOES_NOT_FIT: "What is left would not finish before the window closes.",
+    WaitReason.SETTLING: "What is left is still being written to.",
     WaitReason.BUSY: "The busy signals have not yet shown a quiet GPU for long enough.",
     WaitReason.RECALL: "Someone is using recall or reflect.",
     WaitReason.PERSON: "Someone is using the model.",
@@ -27,6 +28,7 @@ _OF_ONE_DOCUMENT = {
     WaitReason.RETRY: "It has failed, and will be tried again.",
     WaitReason.STUCK: "It is stuck in Hindsight.",
     WaitReason.NEEDS_KEY: "It comes after writes whose key Hindsight has refused.",
+    WaitReason.SETTLING: "It is still being written to.",
     WaitReason.DOES_NOT_FIT: "It would not finish before the window closes.",
 }
 _BECAUSE = {Trigger.MAX_AGE: ", when a document reaches its maximum age", Trigger.IDLE: ", if the GPU stays idle"}
@@ -52,6 +54,8 @@ class Sentences:
             until = f" until {self.moment(wait.until)}" if wait.until else ""
             goes_on = " The running operation goes on." if running else ""
             return f"The drain is paused{until}.{goes_on}"
+        if wait.reason is WaitReason.OUTSIDE_WINDOW and (idle := self.situation.drain.idle_seconds):
+            return f"The GPU has not yet been idle for {prose.duration(idle)}, and no window is open."
         if wait.reason is WaitReason.OUTSIDE_WINDOW and not self.has_windows:
             return "No windows are set."
         return EXPLANATIONS[wait.reason]

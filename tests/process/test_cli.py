@@ -4,6 +4,7 @@ import pytest
 
 from testkit.bank import Bank
 from testkit.processes import QUICK
+from tests.support.servers import serving
 
 ODD_ID = "odd\x9b2J\nid"
 
@@ -99,3 +100,9 @@ def test_with_no_gate_running(new_gate):
     gate.configure(timezone="Mars")
     refused = gate.cli("check", "--config", "config.yaml")
     assert (refused.returncode, "timezone: write an IANA" in refused.stderr) == (2, True)
+
+
+def test_check_fails_on_a_signal_that_cannot_be_read(new_gate):
+    with serving(lambda request: request.reply(400, b"{}")) as url:
+        checked = new_gate(busy=[{"url": url, "metric": "load"}]).cli("check")
+    assert (checked.returncode, "Mend the signal load" in checked.stdout) == (1, True)

@@ -48,7 +48,7 @@ PURE = {
         "status.sentences",
         "status.verdict",
     ),
-    *("hindsight.jobs", "gpu.usage", "status.model_report"),
+    *("hindsight.jobs", "gpu.usage", "gpu.slots", "gpu.intervals", "status.model_report"),
     *("model_proxy.admission", "model_proxy.paths", "model_proxy.streams"),
 }
 IMPURE = {"twisted", "treq", "klein", "sqlite3", "time", "os", "pathlib", "random", "socket"}

@@ -79,7 +79,7 @@ class FakeModel:
 
 
 class ModelCalls:
-    """Each retain and consolidation first makes a model call, and fails as Hindsight would if that does."""
+    """Each retain and consolidation first makes its model calls in turn, and fails as Hindsight would if one does."""
 
     TRIES = 4
 
@@ -93,17 +93,17 @@ class ModelCalls:
         if op.kind != "file_convert_retain" and not op.forgotten:
             seconds, op.due = op.due - op.created, inf
             self.unanswered += 1
-            self._h.clock.callLater(0, self._call, op, seconds, self._seconds(), self.TRIES)
+            self._h.clock.callLater(0, self._call, op, seconds, self._seconds(op), self.TRIES)
 
     def _call(self, op, then, seconds, tries):
         h, job = self._h, "retain" if op.body else "consolidation"
         if h.life.dead or not h.gate.running:
             return self._failed(op, then, seconds, tries)
-        answer, deadline = self._model.call(job, seconds, op.id, self._timeout), h.now + self._timeout
+        answer, deadline = self._model.call(job, seconds[0], op.id, self._timeout), h.now + self._timeout
 
         def look():
             if not answer.ready() and h.now < deadline:
-                return h.clock.callLater(5, look)
+                return h.clock.callLater(2, look)
             self.timed_out += not answer.ready()
             reply = answer()
             if reply is None:
@@ -113,7 +113,7 @@ class ModelCalls:
                 op.retry_at = h.now + int(reply.headers["retry-after"])
                 return h.clock.callLater(op.retry_at - h.now, self._call, op, then, seconds, self.TRIES)
             assert reply.status == 200, reply
-            return self._end(op, then)
+            return self._call(op, then, seconds[1:], self.TRIES) if seconds[1:] else self._end(op, then)
 
         return look()
 

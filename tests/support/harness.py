@@ -183,7 +183,7 @@ class Harness:
 
     def __init__(self, db=None, keys=None, seed=0, start=NOON, prepare=lambda hindsight: None, **settings):
         self._most_connections = settings.pop("most_connections", 100)
-        self.clock, self.skew = Clock(), 0
+        self.clock, self.skew, self.asleep = Clock(), 0, 0
         self.clock.advance(start)
         self.hindsight = FakeHindsight(self.clock.seconds, keys)
         prepare(self.hindsight)
@@ -207,6 +207,7 @@ class Harness:
         world = World(
             monotonic=life,
             wall=life.wall,
+            asleep=lambda: self.asleep,
             new_id=lambda: str(uuid.UUID(int=self._random.getrandbits(128), version=4)),
             pool=life,
             readers=life,
@@ -238,8 +239,15 @@ class Harness:
         return True
 
     def skip_to(self, moment):
-        """Pass idle hours in one step, as a machine that was asleep would."""
+        """Pass idle hours in one step."""
         self.clock.advance(moment - self.now)
+
+    def sleep_until(self, moment):
+        """The machine is suspended, with Hindsight on it."""
+        for op in self.hindsight.ops.values():
+            op.due += (moment - self.now) * (op.due > self.now)
+        self.asleep += moment - self.now
+        self.skip_to(moment)
 
     def begin(self, method, path, body=None, headers=None, peer="127.0.0.1", to_model=False):
         """Send a request. The function returned gives its answer, or None while there is none."""

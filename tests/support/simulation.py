@@ -63,7 +63,12 @@ class Simulation:
             seed=seed,
             windows=WINDOWS,
             model=MODEL | {"parallel": 1 + seed % 2} if seed % 5 == 3 else None,
-            drain=DRAIN | {"consolidate": seed % 3 == 0, "max_append_tokens": 12 if seed % 5 < 2 else 1000},
+            drain=DRAIN
+            | {
+                "settle_seconds": 30 * (seed % 2),
+                "consolidate": seed % 3 == 0,
+                "max_append_tokens": 12 if seed % 5 < 2 else 1000,
+            },
         )
         self.history = defaultdict(list)
         self.receipts = []
@@ -92,7 +97,7 @@ class Simulation:
             h.restart()
         h.hindsight.retry_backoff = self.random.choice([10, 60])
         self.model = FakeModel(h)
-        self.calls = ModelCalls(self.model, lambda: self.random.uniform(1, 20), 120) if h.settings.model else None
+        self.calls = ModelCalls(self.model, lambda _: [self.random.uniform(1, 20)], 120) if h.settings.model else None
 
     def run(self):
         actions = {

@@ -93,7 +93,6 @@ def test_the_environment_overrides_the_file():
         ("hindsight_base_url: http://u:secret@h", "leave the user name and password out"),
         ("drain: {spacing_seconds: -1}", "drain.spacing_seconds: must be greater than or equal to 0"),
         ("drain: {op_deadline_seconds: nan}", "drain.op_deadline_seconds: must be a finite number"),
-        ("drain: {idle_seconds: 60}", "add a signal under busy"),
         ("urgent: [{}]", "urgent[0]: give the rule"),
         ("listen: 1\nlisten: 2", "line 2: listen is set twice"),
         ("drain:\n\tspacing_seconds: 1", "indent with spaces"),

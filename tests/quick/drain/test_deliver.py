@@ -10,7 +10,7 @@ from testkit.bank import SECRET, defense
 from tests.support.fake_hindsight import join, stamp
 from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness, Response, answer_with, lose_reply
 
-SLOW = {"op_poll_interval_seconds": 10, "poll_interval_seconds": 60}
+SLOW = {"op_poll_interval_seconds": 10, "poll_interval_seconds": 60, "settle_seconds": 0}
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from tests.support.harness import ALWAYS, HOUR, Harness
 
 
 def test_an_orphaned_operation_holds_only_its_documents_until_it_is_released():
-    h = warm(10, windows=ALWAYS)
+    h = warm(10, windows=ALWAYS, drain={"settle_seconds": 0})
     h.admin("pause")
     append_to_each(h, "ab")
     h.admin("resume")

@@ -1,6 +1,8 @@
 """Signals, for `busy` and for `windows`."""
 
 import json
+import re
+from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 from twisted.internet.defer import Deferred, succeed
@@ -8,7 +10,8 @@ from twisted.internet.defer import Deferred, succeed
 from hsgate.config.loading import ConfigError, parse
 from hsgate.config.settings import Signal
 from hsgate.gpu.readings import reading_from
-from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness, Response, answer_with
+from testkit.processes import ROOT
+from tests.support.harness import ALWAYS, HOUR, NIGHT, NOON, Harness, Response, answer_with
 
 URL = "http://home/api/states/sensor.price"
 CHEAP = {"url": URL, "json": "state", "below": 0.15}
@@ -53,7 +56,7 @@ CARDS = 'use{gpu="0"} 5\n  use{gpu="1",note="a } b"} 80 1700000000\r\nuse_total 
     ],
 )
 def test_reading_a_page(page, signal, value, holds):
-    reading = reading_from(page.encode(), Signal(url=URL, **signal))
+    reading = reading_from(page.encode(), Signal(url=URL, **signal), 0, UTC, False)
     assert (reading.value, reading.passes, reading.error is None) == (value, holds, value is not None)
     json.dumps(reading.summary(for_window=True), allow_nan=False)
 
@@ -83,14 +86,14 @@ def price(h, state):
 
 
 def test_a_window_is_open_only_while_its_signal_holds():
-    h = Harness(windows=[{"when": CHEAP}])
+    h = Harness(windows=[{"when": CHEAP}], drain={"settle_seconds": 0})
     for state, shown in (("0.30", "state is 0.3, so the window is shut"), ("unavailable", "fails: unavailable")):
         price(h, state)
         h.replace("d", "text")
         h.run(60)
         assert (h.sent, shown in h.admin("status")["window_signals"][0]["text"]) == ([], True)
     price(h, "0.10")
-    h.run(10)
+    h.run(60)
     assert (h.text("d"), h.metric("in_window")) == ("text", 1)
     del h.wire.pages[URL]
     h.run(5)
@@ -109,7 +112,7 @@ def test_a_window_with_times_and_a_signal_needs_both():
     h.run(HOUR)
     assert h.sent == []
     price(h, 0.1)
-    h.run(10)
+    h.run(310)
     assert h.text("d") == "text"
 
 
@@ -143,3 +146,112 @@ def test_a_redirect_is_followed_only_on_the_same_server(location, error):
     h.replace("d", "text")
     h.run(60)
     assert h.admin("status")["probes"][0]["error"] == error
+
+
+def requests_for(h, url=URL):
+    return [target for _, target, _ in h.wire.requests].count(url)
+
+
+def slots(make):
+    """A day's prices from midnight. They are low only from 18:00 to 19:00 UTC."""
+    starts = [NOON + (hour - 12) * HOUR for hour in range(24)]
+    return [make(start, start + HOUR, 0.08 if start == NOON + 6 * HOUR else 0.41) for start in starts]
+
+
+def local(moment):
+    return datetime.fromtimestamp(moment, timezone(timedelta(hours=2))).isoformat()
+
+
+PAGES = {
+    "evcc": {"rates": slots(lambda start, end, price: {"start": local(start), "end": local(end), "value": price})},
+    "aWATTar": {
+        "data": slots(
+            lambda start, end, price: {
+                "start_timestamp": int(start * 1000),
+                "end_timestamp": int(end * 1000),
+                "marketprice": price * 500,
+            }
+        )
+    },
+    "Nord Pool": {
+        "attributes": {
+            "raw_today": slots(lambda start, end, price: {"start": local(start), "end": local(end), "value": price})
+        }
+    },
+    "ENTSO-e": {
+        "attributes": {
+            "prices": slots(lambda start, _, price: {"time": local(start).replace("T", " "), "price": price})
+        }
+    },
+}
+
+
+@pytest.mark.parametrize("feed", PAGES)
+def test_each_recipe_opens_the_window_in_the_cheap_hour_alone(feed, monkeypatch):
+    monkeypatch.setenv("HA_TOKEN", "token")
+    recipe = re.search(rf"  # {feed}.*\n((?:  .*\n)+?)(?=  #|```)", (ROOT / "docs/scheduling.md").read_text())[1]
+    (window,) = parse(f"windows:\n{recipe}".encode(), {}).windows
+    h = Harness(windows=[window], drain={"poll_interval_seconds": 30})
+    h.wire.pages[window.when.url] = json.dumps(PAGES[feed])
+    h.replace("d", "text")
+    h.run(7 * HOUR + 60)
+    h.replace("later", "text")
+    h.run(HOUR)
+    assert [at - NOON for at, *_ in h.hindsight.retains] == [pytest.approx(6 * HOUR + 15, abs=15)]
+    assert requests_for(h, window.when.url) <= 20
+
+
+@pytest.mark.parametrize(
+    ("page", "expression", "found"),
+    [
+        ([{"t": NOON - 10, "v": 1}, {"t": str(NOON + 10), "v": 2}], "current(@, &t).v", 1),
+        ([{"t": "2026-06-01T12:00:00Z", "v": 2}, {"t": "2026-06-01T11:00Z", "v": 1}], "current(@, &t).v", 2),
+        ([{"t": "2026-06-01T13:30", "e": "2026-06-01T14:30", "v": 1}], "current(@, &t, &e).v", 1),
+        ([{"t": NOON - 30, "v": 1}, {"t": NOON - 20, "v": 2}], "current(@, &t).v", "no slot"),
+        ([], "current(@, &t).v", "no slot"),
+        ([{"t": "soon"}], "current(@, &t).v", "neither ISO 8601"),
+        ([{"t": 1}], "current(@, 't').v", "does not fit"),
+        ([{"t": 1}], "curent(@, &t).v", "does not exist"),
+        ([{"v": 0.41}, {"v": 0.08}], "[].v", "gives 2 values"),
+        ([{"v": 0.08}], "[].v", 0.08),
+    ],
+)
+def test_a_window_needs_the_one_present_value(page, expression, found):
+    signal = Signal(url=URL, json=expression, below=5)
+    reading = reading_from(json.dumps(page).encode(), signal, NOON, timezone(timedelta(hours=2)), True)
+    assert found in reading.error if isinstance(found, str) else reading.value == found
+    assert reading.passes != isinstance(found, str)
+
+
+@pytest.mark.parametrize(
+    ("page", "most"),
+    [
+        (answer_with(429, b"", {"retry-after": ["3600"]}), 3),
+        (answer_with(500, b""), 20),
+        ('{"state": 0.3}', 80),
+    ],
+)
+def test_a_page_that_fails_or_stays_the_same_is_read_seldom(page, most):
+    h = Harness(windows=[{"when": CHEAP}])
+    h.wire.pages[URL] = page
+    h.replace("d", "text")
+    h.wire.requests.clear()
+    h.run(3 * HOUR)
+    assert 2 < requests_for(h) <= most
+
+
+def test_waiting_for_a_lull_takes_few_readings():
+    h = Harness(windows=[], busy=[BUSY], drain={"idle_seconds": 900})
+    h.wire.pages[URL] = "load 0"
+    h.replace("d", "text")
+    h.run(60)
+    h.wire.requests.clear()
+    assert h.run(HOUR, until=lambda: h.sent)
+    assert 2 < requests_for(h) <= 6
+
+
+def test_a_page_past_the_limit_is_a_fault():
+    h = Harness(busy=[BUSY])
+    h.wire.pages[URL] = "load 0\n" * 700_000
+    h.run(10)
+    assert h.admin("status")["probes"][0]["error"] == "its answer is over 4 MiB"

@@ -190,7 +190,7 @@ def test_only_so_many_calls_wait():
 
 def test_time_spent_held_is_not_work():
     h, model = proxied(windows=ALWAYS, drain={"op_deadline_seconds": 100, "op_poll_interval_seconds": 5})
-    ModelCalls(model, lambda: 10, DAY)
+    ModelCalls(model, lambda _: [10], DAY)
     h.append("d", "once")
     h.run(5)
     model.call(None, 2000)
@@ -211,7 +211,7 @@ def test_no_operation_starts_while_a_person_chats():
 
 def test_an_urgent_write_is_not_held_behind_a_consolidation_that_waits_for_the_window():
     h, model = proxied("0.8.6", windows=[{"start": "12:00", "end": "12:01"}], urgent=[{"tag": "now"}])
-    ModelCalls(model, lambda: 70, DAY)
+    ModelCalls(model, lambda _: [70], DAY)
     h.append("d", "once")
     h.run(200)
     assert h.admin("status")["model"]["waiting"] == {"outside_window": 1}

@@ -43,6 +43,8 @@ def new_gate(tmp_path, wire):
         world = World(
             monotonic=reactor,
             wall=time.time,
+            asleep=lambda: 0,
+            model_agent=lambda url: wire,
             new_id=lambda: str(uuid.uuid4()),
             pool=pool,
             readers=pool,

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.harness import ALWAYS, HOUR, Harness
 
-SLOW = {"op_poll_interval_seconds": 10, "poll_interval_seconds": 60}
+SLOW = {"op_poll_interval_seconds": 10, "poll_interval_seconds": 60, "settle_seconds": 0}
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ OPENING = 90_000
 
 OPEN, CLOSED, CLOSING = 4000, 30_000, 7100  # The window is from 3,600 to 7,200.
 SLOW = DurationModel().learn(3000, 200)
+JUST_WRITTEN = {"first_at": CLOSED, "last_at": CLOSED}
 IDLE = DrainSettings(idle_seconds=600)
 
 
@@ -36,7 +37,7 @@ IDLE = DrainSettings(idle_seconds=600)
         (CLOSED, {}, {"drain": DrainSettings(max_age_seconds=CLOSED)}, Trigger.MAX_AGE),
         (CLOSED, {}, {"drain": DrainSettings(max_age_seconds=40_000)}, Wait(WaitReason.OUTSIDE_WINDOW, 40_000)),
         (CLOSED, {}, {"drain": IDLE, "gpu": Gpu(0, 0)}, Trigger.IDLE),
-        (CLOSED, {"last_at": CLOSED}, {"drain": IDLE, "gpu": Gpu(0, 0)}, Wait(WaitReason.OUTSIDE_WINDOW, CLOSED + 300)),
+        (CLOSED, JUST_WRITTEN, {"drain": IDLE, "gpu": Gpu(0, 0)}, Wait(WaitReason.SETTLING, CLOSED + 300)),
         (CLOSING, {}, {"duration_models": {"retain": SLOW}}, Wait(WaitReason.DOES_NOT_FIT, OPENING)),
         (CLOSING, {"submitted": True}, {"duration_models": {"retain": SLOW}}, Trigger.WINDOW),
         (OPEN, {}, {"gpu": Gpu()}, Wait(WaitReason.BUSY)),

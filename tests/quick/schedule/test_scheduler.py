@@ -84,15 +84,15 @@ def test_a_flush_ignores_people():
     assert starts(h, began) == [(0, "d")]
 
 
-def test_an_idle_gpu_drains_by_day_but_leaves_a_live_chat_until_its_age():
-    h = Harness(busy=[PROBE], drain={"idle_seconds": 600, "max_age_seconds": 2 * HOUR})
+def test_an_idle_gpu_drains_by_day_but_leaves_a_live_chat_for_an_hour():
+    h = Harness(busy=[PROBE], drain={"idle_seconds": 600})
     gpu(h, 0)
     began = h.now
     h.replace("note", "text")
-    for _ in range(61):
+    for _ in range(40):
         h.append("chat", "turn")
         h.run(120)
-    assert starts(h, began) == [(900, "note"), (2 * HOUR, "chat")]
+    assert starts(h, began) == [(900, "note"), (HOUR + 600, "chat")]
 
 
 def test_a_probe_that_fails_does_not_show_an_idle_gpu():
@@ -109,3 +109,49 @@ def test_a_document_that_is_replaced_all_day_still_ages():
         h.replace("session", "text")
         h.run(90)
     assert starts(h, began) == [(600, "session")]
+
+
+def chat(h, turns, seconds_apart):
+    for _ in range(turns):
+        h.append("chat", "turn")
+        h.run(seconds_apart)
+
+
+def test_in_a_window_a_single_write_goes_at_once_and_a_conversation_when_it_has_ended():
+    h = Harness(windows=ALWAYS)
+    began = h.now
+    chat(h, 5, 60)
+    assert h.admin("status")["reason"] == "settling"
+    h.replace("note", "text")
+    h.run(600)
+    assert starts(h, began) == [(0, "chat"), (300, "note"), (540, "chat")]
+
+
+def test_a_conversation_waits_neither_for_ever_nor_past_the_windows_end():
+    h = Harness(windows=[{"start": "12:00", "end": "13:30"}], drain={"poll_interval_seconds": 30})
+    began = h.now
+    chat(h, 30, 200)
+    assert [at for at, _ in starts(h, began)] == [0, 200 + HOUR, pytest.approx(1.5 * HOUR - 90, abs=2)]
+
+
+def test_a_lull_needs_no_signal_and_no_window():
+    h = Harness(windows=[], drain={"idle_seconds": 600})
+    began = h.now
+    h.replace("d", "text")
+    h.run(500)
+    h.bank("POST", "/memories/recall", {"query": "q"})
+    assert h.admin("status")["next_at"] == began + 1100
+    h.run(700)
+    assert starts(h, began) == [(1100, "d")]
+
+
+def test_a_sleep_counts_as_a_lull_and_not_as_work():
+    h = Harness(windows=[], drain={"idle_seconds": 60, "settle_seconds": 0, "batch_seconds": 0})
+    h.hindsight.delay = 100
+    h.replace("running", "text")
+    h.replace("waiting", "text")
+    h.run(100)
+    h.sleep_until(woken := h.now + 9 * HOUR)
+    h.run(200)
+    assert (starts(h, woken)[1], h.metric("drain_timeout_total")) == ((pytest.approx(61, abs=2), "waiting"), 0)
+    assert h.meta("retain_forecast")["seconds"] == pytest.approx(100, abs=2)

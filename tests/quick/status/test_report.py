@@ -145,7 +145,7 @@ def test_next_is_when_something_really_goes(seed):
     window = {"start": f"{start}:00", "end": f"{(start + chance.choice([1, 6, 20])) % 24}:00"}
     window |= chance.choice([{}, {"days": ["tue", "wed"]}])
     drain = {"max_age_seconds": chance.choice([None, None, 5 * HOUR]), "poll_interval_seconds": 60}
-    drain |= {"idle_seconds": chance.choice([None, 900]) if busy else None}
+    drain |= {"idle_seconds": chance.choice([None, 900])}
     h = Harness(windows=[window], busy=busy, drain=drain)
     h.wire.pages[BUSY["url"]] = "load 0"
     h.restart()
