@@ -138,7 +138,8 @@ def turn(url, chance):
 
 
 def chat(url, turns, gaps):
-    chance, taken = random.Random(1), []
+    """Each run has words of its own, so that none finds its prompts in the server's cache."""
+    chance, taken = random.Random(f"{turns} {gaps}"), []
     for _ in range(turns):
         time.sleep(chance.uniform(*gaps))
         taken.append(turn(url, chance))

@@ -29,6 +29,13 @@ groups:
         annotations:
           summary: The windows no longer empty the queue. Make them longer, or flush.
 
+      - alert: HsgateWindowMissed
+        expr: hindsight_gate_window_missed == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The gate was stopped or asleep for its last window, and writes are waiting. Move the window, or flush.
+
       - alert: HsgateWritesSetAside
         expr: hindsight_gate_queue_dead > 0
         for: 5m
@@ -48,4 +55,4 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: Work is stuck in Hindsight. `hsgate status` names it, and `hsgate release` frees it.
+          summary: Work is stuck in Hindsight. `hsgate status` names it, and says what to do.

@@ -27,6 +27,19 @@ tests:
             exp_annotations:
               summary: A window has been open for two hours and nothing is draining. `hsgate status` says why.
 
+  - name: a missed window, until its writes have gone
+    interval: 1m
+    input_series:
+      - {series: hindsight_gate_window_missed, values: 1x20 0x20}
+    alert_rule_test:
+      - {eval_time: 30m, alertname: HsgateWindowMissed}
+      - eval_time: 10m
+        alertname: HsgateWindowMissed
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The gate was stopped or asleep for its last window, and writes are waiting. Move the window, or flush.
+
   - name: a loop that stops ticking
     interval: 1m
     input_series:
@@ -86,4 +99,4 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: Work is stuck in Hindsight. `hsgate status` names it, and `hsgate release` frees it.
+              summary: Work is stuck in Hindsight. `hsgate status` names it, and says what to do.

@@ -187,7 +187,7 @@ class Gate(MultiService):
             metrics=metrics,
         )
         workers: dict[Kind, Worker] = {**dict.fromkeys(by_kind, delivery), Kind.CONSOLIDATION: consolidations}
-        history = History(database=database, scheduler=scheduler, clock=clock)
+        history = History(database=database, scheduler=scheduler, settings=settings, clock=clock)
         self.drain = drain = Drain(
             scheduler=scheduler,
             workers=workers,

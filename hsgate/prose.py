@@ -33,6 +33,11 @@ def moment(at: float, zone: tzinfo | None = None) -> str:
     return f"{local:%a} {local.day} {local:%b %H:%M %Z}"
 
 
+def day(at: float, zone: tzinfo) -> str:
+    local = datetime.fromtimestamp(at, zone)
+    return f"{local:%a} {local.day} {local:%b}"
+
+
 def place(bank: str, documents: list[str]) -> str:
     return "/".join([bank, *documents[:1]]) + (f" and {len(documents) - 1:,} more" if documents[1:] else "")
 

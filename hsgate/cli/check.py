@@ -25,7 +25,7 @@ from hsgate.hindsight.client import path_of
 from hsgate.hindsight.connections import Connections
 from hsgate.hindsight.http import HttpClient, Unavailable
 from hsgate.hindsight.probe import Probe
-from hsgate.prose import printable
+from hsgate.prose import duration, printable
 from hsgate.queue.model import Json
 from hsgate.schedule.windows import Schedule
 from hsgate.times import iso
@@ -67,6 +67,7 @@ async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
         "config": str(install.config) if install.config else None,
         "timezone": str(settings.zone),
         "windows": [{"start": moment(span.start), "end": moment(span.end)} for span in spans],
+        "idle_seconds": settings.drain.idle_seconds,
         "hindsight": {"url": url, "version": found.version, "error": None if found.answers else found.cause},
         "probes": [each.summary(for_window=False) for each in busy],
         "window_signals": [each.summary(for_window=True) for each in windows],
@@ -121,17 +122,25 @@ def describe(report: Json) -> Iterator[str]:
 
 
 def _lines(report: Json) -> Iterator[tuple[str, str]]:
-    yield "Config", report["config"] or "no file, so these are the defaults; name yours with --config"
+    if report["config"]:
+        yield "Config", f"{report['config']} is valid."
+    else:
+        yield "Config", "There is no file, so these are the defaults. Name yours with --config."
     for window in report["windows"]:
-        yield "Window", f"{window['start']} to {window['end']}" if window["start"] else "always open"
-    if not (report["windows"] or report["window_signals"]):
-        yield "Window", "none: the queue drains only on flush"
+        yield (
+            "Window",
+            f"It is open from {window['start']} to {window['end']}." if window["start"] else "It is always open.",
+        )
+    if report["idle_seconds"]:
+        yield "Lulls", f"The queue drains whenever the GPU has been idle for {duration(report['idle_seconds'])}."
+    elif not (report["windows"] or report["window_signals"]):
+        yield "Window", "No window is set."
     yield from (("Signal", signal["text"]) for signal in (*report["probes"], *report["window_signals"]))
     url, version, error = report["hindsight"].values()
     if error:
-        yield "Hindsight", f"{url} {'does not answer' if report['valid'] else 'is not Hindsight'}: {error}"
+        yield "Hindsight", f"{url} {'does not answer' if report['valid'] else 'is not Hindsight'}: {error}."
     else:
-        yield "Hindsight", f"{url} answers, version {version or 'unknown'}"
+        yield "Hindsight", f"{url} answers, and is version {version}." if version else f"{url} answers."
     if model := report["model"]:
         yield "Model", f"{model['url']} {'fails: ' + model['error'] if model['error'] else 'answers'}."
         yield "Hindsight", "To send its calls through the model proxy, it needs these:"

@@ -133,7 +133,7 @@ def flush(bank: str | None, document: str | None, wait: bool, as_json: bool) -> 
     before = now = tally()
     answer = api.post("flush", bank=bank, document=document)
     if not wait:
-        _print(answer, as_json, ["Flushing."])
+        _print(answer, as_json, [answer["text"]])
         return
     with click.progressbar(
         length=before["writes"], label="Flushing", show_pos=True, file=sys.stderr, hidden=as_json

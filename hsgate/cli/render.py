@@ -12,7 +12,7 @@ def status(report: Json) -> Iterator[str]:
     yield f"{first['text']} {first['advice']}".strip()
     lines = [
         *(("Also", f"{each['text']} {each['advice']}") for each in others),
-        ("State", f"{report['state']}{', flushing' * report['flushing']}. {report['explanation']}"),
+        ("Now", f"A flush is under way. {report['explanation']}" if report["flushing"] else report["explanation"]),
         *((line["label"], line["text"]) for line in report["lines"]),
     ]
     yield from (f"{label:<12}{printable(text)}" for label, text in lines)

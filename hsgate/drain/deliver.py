@@ -12,10 +12,11 @@ from zoneinfo import ZoneInfo
 
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.drain import consolidation, failures, no_facts, operations
+from hsgate.drain import consolidation, failures, ledger, no_facts, operations
 from hsgate.drain.deletes import Deletes
 from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.judge import Outcome, Verdict, judge, needs_document
+from hsgate.drain.ledger import Entry, Line
 from hsgate.drain.machine import Ended, Event, Idle, InDoubt, Running
 from hsgate.drain.transports import CONVERSION, Transports
 from hsgate.hindsight import tokens
@@ -35,7 +36,6 @@ from hsgate.schedule import batches
 from hsgate.schedule.durations import size_together
 from hsgate.schedule.policy import Work
 from hsgate.schedule.scheduler import Scheduler
-from hsgate.telemetry import logs
 from hsgate.times import epoch
 
 Allowed = Callable[[], bool]
@@ -94,6 +94,7 @@ class Delivery:
 
     async def load(self) -> None:
         self._started = self.clock.seconds()
+        await ledger.write_log(self.database)
 
     # The three things that the drain asks for.
 
@@ -140,11 +141,23 @@ class Delivery:
         except KeyRefused as error:
             reason = f"{failures.KEY_REFUSED} (HTTP {error.reply.status}). Retry with a new one."
             change = Change.REFUSE_KEY if error.reply.kind is ReplyKind.BAD_KEY else Change.FORBID
-            count = await self.database.write(
-                operations.refuse_key, work.bank, work.document, error.caller.id, change, reason, self.clock.wall()
+            caller, now = error.caller.id, self.clock.wall()
+            await self._set_aside(
+                work.bank,
+                work.document,
+                "key_refused",
+                lambda db: operations.refuse_key(db, work.bank, work.document, caller, change, reason, now),
             )
-            logs.warn("set_aside", bank=work.bank, document=work.document, writes=count, cause="key_refused")
             return Idle()
+
+    async def _set_aside(self, bank: str, document: str, cause: str, change: Callable[[Connection], int]) -> None:
+        def record(db: Connection) -> None:
+            count = change(db)
+            fields = {"bank": bank, "document": document, "writes": count, "cause": cause}
+            ledger.record(db, None, Entry(set_aside=count), Line("set_aside", fields, is_warning=True))
+
+        await self.database.write(record)
+        await ledger.write_log(self.database)
 
     # Prepare.
 
@@ -187,9 +200,10 @@ class Delivery:
         if conflict or await self._is_for_a_bank_deleted_since_its_backup(head):
             await self.database.write(operations.requeue, tried, self.clock.wall())
             set_aside = operations.set_aside_overtaken if conflict else operations.set_aside_unsent
-            await self.database.write(set_aside, head, conflict or _BANK_DELETED, self.clock.wall())
-            cause = "newer_content" if conflict else "bank_deleted"
-            logs.warn("set_aside", bank=head.bank, document=head.document, writes=1, cause=cause)
+            reason, cause = (conflict, "newer_content") if conflict else (_BANK_DELETED, "bank_deleted")
+            await self._set_aside(
+                head.bank, head.document, cause, lambda db: set_aside(db, head, reason, self.clock.wall())
+            )
             return None
 
         run = writes if unsent else merge.first_run(writes, stored)
@@ -404,24 +418,28 @@ class Delivery:
             elif run.patch:
                 await self.hindsight.patch_document(operation.caller, run.bank, run.document, run.patch)
 
-        def record(db: Connection) -> list[bool]:
+        def record(db: Connection) -> None:
             if len(ended) < len(operation.runs):
                 operations.mark_in_doubt(db, operation, report, verdict.may_land_until, ran_again=verdict.ran_again)
-            return [self._record_run(db, operation, run, outcome, report, outage) for run, outcome in ended]
+            for run, outcome in ended:
+                entry = self._record_run(db, operation, run, outcome, report, outage)
+                ledger.record(
+                    db, operation.period, entry, self.telemetry.line_for(operation, run, outcome, report, entry)
+                )
 
-        for (run, outcome), set_aside in zip(ended, await self.database.write(record), strict=True):
-            self.telemetry.run_ended(operation, run, outcome, report, set_aside=set_aside)
+        await self.database.write(record)
+        self.telemetry.runs_ended(ended)
+        await ledger.write_log(self.database)
 
     def _record_run(
         self, db: Connection, operation: Operation, run: Run, outcome: Outcome, report: Report, outage: bool
-    ) -> bool:
-        """Returns whether the run was set aside."""
+    ) -> Entry:
         now, drain = self.clock.wall(), self.settings().drain
         match outcome:
             case Outcome.DELIVERED:
-                size = operations.deliver(db, run, now, report.extraction_errors, report.remote_id)
                 if drain.consolidate:
-                    consolidation.call_for(db, run.bank, operation.caller, size, self.clock.seconds())
+                    consolidation.call_for(db, run.bank, operation.caller, run.size, self.clock.seconds())
+                return operations.deliver(db, run, now, report.extraction_errors, report.remote_id)
             case Outcome.DELETED:
                 operations.requeue(db, [run], now)
             case Outcome.RETRY_WITHOUT_ATTEMPT:
@@ -429,14 +447,12 @@ class Delivery:
             case Outcome.REPAIR:
                 operations.require_repair(db, run, now)
             case Outcome.NEEDS_OPERATOR:
-                operations.set_aside(db, run, _UNKNOWN, now)
-                return True
+                return Entry(set_aside=operations.set_aside(db, run, _UNKNOWN, now))
             case Outcome.FAILED:
                 error = _SKIPPED if report.status is Status.DONE else report.error
                 choice = failures.after_failure(run, error, drain, self.clock.seconds(), outage=outage)
-                operations.fail(db, run, error, choice, now)
-                return isinstance(choice, failures.SetAside)
-        return False
+                return operations.fail(db, run, error, choice, now)
+        return Entry()
 
     async def _conclude(self, operation: Operation, outcomes: list[Outcome], report: Report, *, outage: bool) -> Event:
         delivered = [run for run, outcome in zip(operation.runs, outcomes, strict=True) if outcome is Outcome.DELIVERED]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from hsgate.clock import Clock
 from hsgate.drain.judge import Outcome
+from hsgate.drain.ledger import Entry, Line
 from hsgate.drain.machine import AwaitingFollowOn, Event, Postponing
 from hsgate.hindsight.reports import Report
 from hsgate.queue.model import Operation, Run
@@ -44,20 +45,22 @@ class DrainTelemetry:
             if outcome is Outcome.MAY_STILL_LAND:
                 logs.warn("operation_unsure", id=operation.id, bank=run.bank, document=run.document)
 
-    def run_ended(self, operation: Operation, run: Run, outcome: Outcome, report: Report, *, set_aside: bool) -> None:
-        delivered = run.writes if outcome is Outcome.DELIVERED else 0
-        self.metrics.coalesced.inc(max(delivered - 1, 0))
-        (logs.info if outcome in _GOOD and not report.extraction_errors else logs.warn)(
-            "operation",
-            id=operation.id,
-            bank=run.bank,
-            document=run.document,
-            outcome=outcome.name.lower(),
-            writes=delivered or None,
-            set_aside=run.writes if set_aside else None,
-            extraction_errors=report.extraction_errors or None,
-            seconds=round(self.clock.seconds() - operation.opened_at, 3),
-        )
+    def line_for(self, operation: Operation, run: Run, outcome: Outcome, report: Report, entry: Entry) -> Line:
+        fields = {
+            "id": operation.id,
+            "bank": run.bank,
+            "document": run.document,
+            "outcome": outcome.name.lower(),
+            "writes": entry.delivered or None,
+            "superseded": entry.superseded or None,
+            "set_aside": entry.set_aside or None,
+            "extraction_errors": report.extraction_errors or None,
+            "seconds": round(self.clock.seconds() - operation.opened_at, 3),
+        }
+        return Line("operation", fields, is_warning=outcome not in _GOOD or bool(report.extraction_errors))
+
+    def runs_ended(self, ended: Sequence[tuple[Run, Outcome]]) -> None:
+        self.metrics.coalesced.inc(sum(run.writes - 1 for run, outcome in ended if outcome is Outcome.DELIVERED))
 
     def operation_ended(self, operation: Operation, outcomes: Sequence[Outcome], report: Report) -> None:
         worst = min(outcomes, key=lambda outcome: outcome in _GOOD)

@@ -1,121 +1,159 @@
-"""The last week's windows, flushes and backlog."""
+"""The last week's periods and backlog: when a period begins and ends. `ledger` counts what happens in it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import datetime, time
+from itertools import takewhile
+from math import inf
 from sqlite3 import Connection
 
 from hsgate.clock import Clock
+from hsgate.config.settings import Settings
+from hsgate.drain import ledger
 from hsgate.drain.periods import Period, PeriodKind, Shortfall
 from hsgate.queue import rows
 from hsgate.queue.database import Database
 from hsgate.queue.model import Scope
+from hsgate.schedule.policy import Trigger
 from hsgate.schedule.scheduler import Scheduler
+from hsgate.schedule.windows import Schedule, Span
 from hsgate.times import DAY
 
 KEPT_SECONDS = 7 * DAY
 SAMPLE_SECONDS = 600
 _MOST_PERIODS = 500
-_OPEN = "id = (SELECT max(id) FROM periods) AND NOT ended"
-_ANY_STUCK = f"""SELECT 1 FROM runs CROSS JOIN documents USING (bank, document) CROSS JOIN operations ON id = operation
-                 WHERE {rows.STUCK}"""
+_SHORTEST_ABSENCE = 60
+_KINDS = {Trigger.IDLE: PeriodKind.IDLE, Trigger.MAX_AGE: PeriodKind.MAX_AGE, Trigger.URGENT: PeriodKind.URGENT}
+_ANY_HELD = f"""SELECT count(*), total({rows.CLEARS_BY_ITSELF}) FROM runs CROSS JOIN documents USING (bank, document)
+                CROSS JOIN operations ON id = operation WHERE {rows.STUCK}"""
 
 
 @dataclass(kw_only=True)
 class History:
     database: Database
     scheduler: Scheduler
+    settings: Callable[[], Settings]
     clock: Clock
     _open: Period | None = None
     _scopes: Sequence[Scope] = (Scope(),)
-    _sampled_at: float | None = None
+    _sampled_at: float = -inf
+    _seen_at: float | None = None
+    """When the gate is last known to have been running."""
 
     async def load(self) -> None:
         self._open = next((last for last in await self.database.read(periods, 1) if not last.ended), None)
+        if last_samples := (await self.database.read(samples))[-1:]:
+            self._seen_at = last_samples[0][0] - self.clock.skew
 
     async def add_time(self, seconds: float) -> None:
-        if self._open:
-            await self.database.write(add, seconds=seconds)
+        await self.database.write(ledger.record, None, ledger.Entry(seconds=seconds))
 
-    async def observe(self) -> None:
+    async def notice_absence(self) -> None:
+        """Record the windows that closed while the gate was stopped or the machine slept. Call it at every step."""
+        now, seen_at = self.clock.seconds(), self._seen_at
+        if seen_at is not None and now > seen_at + _SHORTEST_ABSENCE + self.settings().drain.poll_interval_seconds:
+            skew = self.clock.skew
+            spans = Schedule.of(self.settings(), skew=skew).upcoming(max(seen_at, now - KEPT_SECONDS))
+            closed = [Span(each.start + skew, each.end + skew) for each in takewhile(lambda s: s.end <= now, spans)]
+            if closed:
+                await self.database.write(_record_missed, closed, self._open)
+                self._open = None
+        self._seen_at = now
+
+    async def observe(self, starting: Trigger | None) -> None:
         """Call it between operations, so that one which overruns counts in the period in which it began."""
-        now, flushes = self.clock.seconds(), self.scheduler.controls.flushes
-        window = self.scheduler.schedule.current(now)
-        kind = PeriodKind.FLUSH if flushes else PeriodKind.WINDOW if window else None
-        last, scopes, wall = self._open, self._scopes, self.clock.wall()
-        # A window that never closes is cut into days, and a restart may have come between two windows.
-        since = max(self.clock.to_wall(window.start) - 1, wall - DAY) if window and not flushes else 0
+        now, wall, last, scopes = self.clock.seconds(), self.clock.wall(), self._open, self._scopes
+        kind, since = self._present_period(starting)
         changed = kind is not (last.kind if last else None) or bool(last and last.started_at < since)
-        silent = self._sampled_at is None or now > self._sampled_at + 2 * SAMPLE_SECONDS
+        silent = now > self._sampled_at + 2 * SAMPLE_SECONDS
 
         def record(db: Connection) -> Period | None:
             writes = rows.tally(db, Scope())["writes"]
             if changed and not silent:  # After a silence the gate was down, and the period ended at its last sample.
-                sample(db, writes, wall)
+                _sample(db, writes, wall)
             if changed and last:
-                left = sum(rows.tally(db, scope)["writes"] for scope in scopes)
-                end(db, min(left, writes), self._shortfall(db))
+                left = 0 if last.kind.lasts_a_day else sum(rows.tally(db, scope)["writes"] for scope in scopes)
+                _end(db, min(left, writes), None if last.kind.lasts_a_day else self._shortfall(db))
             if changed and kind:
-                begin(db, kind, wall)
-            sample(db, writes, wall)
+                _begin(db, kind, wall, since)
+            _sample(db, writes, wall)
             return periods(db, 1)[0] if kind else None
 
-        if changed or self._sampled_at is None or now >= self._sampled_at + SAMPLE_SECONDS:
+        if changed or now >= self._sampled_at + SAMPLE_SECONDS:
             self._open, self._sampled_at = await self.database.write(record), now
-        self._scopes = flushes or (Scope(),)
+        self._scopes = self.scheduler.controls.flushes if kind is PeriodKind.FLUSH else (Scope(),)
+
+    def _present_period(self, starting: Trigger | None) -> tuple[PeriodKind | None, float]:
+        """Its kind, and the earliest wall time at which a row of that kind can have begun, and still be this one."""
+        wall, zone = self.clock.wall(), self.settings().zone
+        if window := self.scheduler.schedule.current(self.clock.seconds()):
+            # A window that never closes is cut into days, and a restart may have come between two windows.
+            return PeriodKind.WINDOW, max(self.clock.to_wall(window.start) - 1, wall - DAY)
+        if self.scheduler.controls.flushes:
+            return PeriodKind.FLUSH, 0
+        if starting in _KINDS:
+            return _KINDS[starting], datetime.combine(datetime.fromtimestamp(wall, zone), time(), zone).timestamp()
+        return None, 0
 
     def _shortfall(self, db: Connection) -> Shortfall | None:
         (period,) = periods(db, 1)
+        held, clearing = db.execute(_ANY_HELD).fetchone()
         causes = {
             Shortfall.OUTAGE: self.scheduler.backoff.failures,
-            Shortfall.STUCK: db.execute(_ANY_STUCK).fetchone(),
-            Shortfall.FAILED: period.failures or period.set_aside,
+            Shortfall.STUCK: held > clearing,
+            Shortfall.FAILED: period.failures or period.set_aside or clearing,
             Shortfall.PAUSED: self.scheduler.controls.paused,
         }
         return next((cause for cause, applies in causes.items() if applies), None)
 
 
-def periods(db: Connection, limit: int = _MOST_PERIODS) -> list[Period]:
-    """Newest first."""
-    found = (dict(row) for row in db.execute("SELECT * FROM periods ORDER BY id DESC LIMIT ?", (limit,)))
-    return [
-        Period(
-            **row
-            | {
-                "kind": PeriodKind(row["kind"]),
-                "ended": bool(row["ended"]),
-                "shortfall": Shortfall(row["shortfall"]) if row["shortfall"] else None,
-            }
-        )
-        for row in found
-    ]
+def periods(db: Connection, limit: int = _MOST_PERIODS, kind: PeriodKind | None = None) -> list[Period]:
+    """The one that is open, and then the latest first."""
+    query = "SELECT * FROM periods WHERE kind = coalesce(?, kind) ORDER BY ended, until DESC, id DESC LIMIT ?"
+    found = []
+    for row in db.execute(query, (kind, limit)):
+        shortfall = Shortfall(row["shortfall"]) if row["shortfall"] else None
+        typed = {"kind": PeriodKind(row["kind"]), "ended": bool(row["ended"]), "shortfall": shortfall}
+        found.append(Period(**dict(row) | typed))
+    return found
 
 
 def samples(db: Connection) -> list[tuple[int, int]]:
     return [(at, writes) for at, writes in db.execute("SELECT at, writes FROM samples ORDER BY at")]
 
 
-def begin(db: Connection, kind: PeriodKind, now: float) -> None:
+def _record_missed(db: Connection, windows: Sequence[Span], unended: Period | None) -> None:
+    writes = rows.tally(db, Scope())["writes"]
+    if unended:
+        _end(db, 0 if unended.kind.lasts_a_day else writes, None if unended.kind.lasts_a_day else Shortfall.MISSED)
+    for window in windows:
+        has_a_row = "SELECT 1 FROM periods WHERE kind = ? AND started_at >= ?"
+        if writes and not db.execute(has_a_row, (PeriodKind.WINDOW, window.start - 1)).fetchone():
+            db.execute(
+                'INSERT INTO periods (kind, started_at, until, ended, "left", shortfall) VALUES (?, ?, ?, 1, ?, ?)',
+                (PeriodKind.WINDOW, window.start, window.end - 1, writes, Shortfall.MISSED),
+            )
+
+
+def _begin(db: Connection, kind: PeriodKind, now: float, since: float) -> None:
+    if kind.lasts_a_day:
+        todays = (
+            "UPDATE periods SET ended = 0 WHERE id = (SELECT max(id) FROM periods WHERE kind = ? AND started_at >= ?)"
+        )
+        if db.execute(todays, (kind, since)).rowcount:
+            return
     number = db.execute("INSERT INTO periods (kind, started_at, until) VALUES (?, ?2, ?2)", (kind, now)).lastrowid or 0
     db.execute("DELETE FROM periods WHERE id <= ?", (number - _MOST_PERIODS,))
 
 
-def add(db: Connection, *, delivered: int = 0, failures: int = 0, set_aside: int = 0, seconds: float = 0) -> None:
-    """To the open period, if there is one."""
-    db.execute(
-        f"""UPDATE periods SET delivered = delivered + ?, failures = failures + ?, set_aside = set_aside + ?,
-            seconds = seconds + ? WHERE {_OPEN}""",
-        (delivered, failures, set_aside, seconds),
-    )
-
-
-def end(db: Connection, left: int, shortfall: Shortfall | None) -> None:
+def _end(db: Connection, left: int, shortfall: Shortfall | None) -> None:
     """It ends at its last sample."""
-    db.execute(f'UPDATE periods SET ended = 1, "left" = ?, shortfall = ? WHERE {_OPEN}', (left, shortfall))
+    db.execute('UPDATE periods SET ended = 1, "left" = ?, shortfall = ? WHERE NOT ended', (left, shortfall))
 
 
-def sample(db: Connection, writes: int, now: float) -> None:
+def _sample(db: Connection, writes: int, now: float) -> None:
     db.execute("INSERT OR REPLACE INTO samples VALUES (?, ?)", (int(now), writes))
-    db.execute(f"UPDATE periods SET until = max(until, ?) WHERE {_OPEN}", (now,))
+    db.execute("UPDATE periods SET until = max(until, ?) WHERE NOT ended", (now,))
     db.execute(
         """DELETE FROM samples WHERE at NOT BETWEEN ? AND ?
            OR at <= (SELECT at FROM samples ORDER BY at DESC LIMIT 1 OFFSET ?)""",

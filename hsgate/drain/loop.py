@@ -157,8 +157,9 @@ class Drain(Service):
 
     async def _keep_history(self, before: m.State) -> None:
         with suppress(StoreUnavailable):  # A full disk must not stop the drain that would empty it.
+            await self.history.notice_absence()
             if isinstance(before, m.Choosing):
-                await self.history.observe()
+                await self.history.observe(self.job.trigger if self.job else None)
             elif not (self.job or before.job.work.stuck):
                 await self.history.add_time(before.job.seconds_of_work(self.clock.seconds()))
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from sqlite3 import Connection, Row
 
-from hsgate.drain import history
 from hsgate.drain.failures import BackOff, Narrow, SetAside
+from hsgate.drain.ledger import PRESENT_PERIOD, Entry
 from hsgate.hindsight.reports import Report
 from hsgate.queue import meta, rows, versions
 from hsgate.queue.lifecycle import Change, OperationState, WriteState
@@ -74,6 +74,7 @@ def load(db: Connection, operation: str) -> Operation | None:
         remote_id=row["remote_id"],
         record_changed_at=row["record_changed_at"],
         latest_upload=row["latest_upload"],
+        period=row["period"],
     )
 
 
@@ -213,8 +214,7 @@ def requeue(db: Connection, runs: Sequence[Run], now: float) -> None:
     versions.move(db, [write for run in runs for write in _rows_of(db, run)], Change.REQUEUE, now)
 
 
-def deliver(db: Connection, run: Run, now: float, extraction_errors: int, remote_id: str | None) -> int:
-    """Returns the size of the run's writes."""
+def deliver(db: Connection, run: Run, now: float, extraction_errors: int, remote_id: str | None) -> Entry:
     writes = _rows_of(db, run)
     first, key = writes[0], (run.bank, run.document)
     superseded = rows.select(
@@ -237,13 +237,15 @@ def deliver(db: Connection, run: Run, now: float, extraction_errors: int, remote
     count, size = rows.totals(ended)
     request = db.execute("SELECT request_bytes FROM operations WHERE id = ?", (run.operation,)).fetchone()[0]
     db.execute("UPDATE operations SET request_bytes = NULL WHERE id = ?", (run.operation,))
-    meta.add_savings(
-        db, writes=count, bytes_accepted=size, operations=request is not None, bytes_submitted=request or 0
-    )
     meta.put(db, "last_drain", now)
-    history.add(db, delivered=count)
     versions.move(db, ended, Change.DELIVER, now)
-    return sum(int(write["size"]) for write in writes)
+    return Entry(
+        delivered=len(writes),
+        superseded=count - len(writes),
+        operations=int(request is not None),
+        bytes_accepted=size,
+        bytes_submitted=request or 0,
+    )
 
 
 def require_repair(db: Connection, run: Run, now: float) -> None:
@@ -252,15 +254,14 @@ def require_repair(db: Connection, run: Run, now: float) -> None:
     retry_at_once(db, run, now)
 
 
-def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAside, now: float) -> None:
+def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAside, now: float) -> Entry:
     spent = choice.spends_attempt if isinstance(choice, BackOff) else isinstance(choice, SetAside)
     _update(db, run, "error = ?, attempts = attempts + ?", error, spent)
-    history.add(db, failures=1)
     match choice:
         case SetAside():
             writes = _rows_of(db, run)
-            _set_aside(db, [*writes, *versions.that_would_fail_too(db, writes[0])], Change.SET_ASIDE, error, now)
-            return None
+            writes += versions.that_would_fail_too(db, writes[0])
+            return Entry(failures=1, set_aside=_set_aside(db, writes, Change.SET_ASIDE, error, now))
         case Narrow(max_run):
             db.execute(f"UPDATE documents SET max_run = ? WHERE {_DOCUMENT}", (max_run, run.bank, run.document))
         case BackOff(until):
@@ -268,29 +269,31 @@ def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAsi
                 f"UPDATE documents SET failures = failures + 1, not_before = ? WHERE {_DOCUMENT}",
                 (until, run.bank, run.document),
             )
-    return requeue(db, [run], now)
+    requeue(db, [run], now)
+    return Entry(failures=1)
 
 
-def set_aside(db: Connection, run: Run, reason: str, now: float) -> None:
-    _set_aside(db, _rows_of(db, run), Change.SET_ASIDE, reason, now)
+def set_aside(db: Connection, run: Run, reason: str, now: float) -> int:
+    return _set_aside(db, _rows_of(db, run), Change.SET_ASIDE, reason, now)
 
 
-def set_aside_overtaken(db: Connection, write: Write, reason: str, now: float) -> None:
+def set_aside_overtaken(db: Connection, write: Write, reason: str, now: float) -> int:
     """Set aside a write that would overwrite newer content. It is marked as overtaken, so a retry stops here too."""
     db.execute("UPDATE writes SET overtaken = coalesce(overtaken, 'append') WHERE seq = ?", (write.seq,))
-    set_aside_unsent(db, write, reason, now)
+    return set_aside_unsent(db, write, reason, now)
 
 
-def set_aside_unsent(db: Connection, write: Write, reason: str, now: float) -> None:
+def set_aside_unsent(db: Connection, write: Write, reason: str, now: float) -> int:
     found = rows.select(db, Scope(), f"seq = ? AND {rows.allowing(Change.SET_ASIDE)}", write.seq)
-    _set_aside(db, found, Change.SET_ASIDE, reason, now)
+    return _set_aside(db, found, Change.SET_ASIDE, reason, now)
 
 
 def _insert(db: Connection, operation: Operation) -> None:
     ended = OperationState.ENDED
     db.execute("DELETE FROM operations WHERE state = ? AND may_land_until <= ?", (ended, operation.opened_at))
     db.execute(
-        "INSERT INTO operations (id, kind, bank, is_batch, opened_at, latest_upload) VALUES (?, ?, ?, ?, ?, ?)",
+        f"""INSERT INTO operations (id, kind, bank, is_batch, opened_at, latest_upload, period)
+            VALUES (?, ?, ?, ?, ?, ?, {PRESENT_PERIOD})""",
         (
             operation.id,
             operation.kind,
@@ -323,7 +326,6 @@ def _set_aside(db: Connection, writes: Sequence[Row], change: Change, reason: st
         "UPDATE writes SET error = ?, absent_since = coalesce(absent_since, ?) WHERE seq = ?",
         [(reason, now, write["seq"]) for write in writes],
     )
-    history.add(db, set_aside=len(writes))
     versions.move(db, writes, change, now)
     return len(writes)
 

@@ -19,7 +19,7 @@ from hsgate.telemetry import logs
 
 _MAY_BE_RUNNING = (
     "A worker of Hindsight's may still be storing it, and would then double it or overwrite a newer write. "
-    "Once all of Hindsight's workers have been restarted, run `hsgate release --workers-restarted`."
+    "Restart all of Hindsight's workers, and then release it again, saying that you have (`--workers-restarted`)."
 )
 _RESUMED = "Hindsight has been at it since it restarted, and may still be storing it."
 _CANNOT_CANCEL = (
@@ -39,14 +39,16 @@ class Stuck:
     clock: Clock
 
     def describe(self, held: Sequence[Operation]) -> list[Json]:
-        """Those operations, and the follow-on work that is stuck."""
-        return [*map(self._describe, held), *map(self._describe_task, self.follow_on.stuck.values())]
+        """Those of the operations that will not clear by themselves, and the follow-on work that is stuck."""
+        stuck = [self._describe(operation) for operation in held if not operation.clears_by_itself]
+        return [*stuck, *map(self._describe_task, self.follow_on.stuck.values())]
 
     async def release(self, scope: Scope, *, workers_restarted: bool) -> list[Json]:
         """Each stuck piece of work in `scope`, with why it was `left` if it could not be released."""
         done = []
         for operation in await self.database.read(operations.stuck):
-            if any(scope.covers(run.bank, run.document) for run in operation.runs):
+            is_meant = workers_restarted or not operation.clears_by_itself
+            if is_meant and any(scope.covers(run.bank, run.document) for run in operation.runs):
                 async with self.banks.lock(operation.bank):
                     left = await self._release(operation.id, workers_restarted=workers_restarted)
                 done.append(self._describe(operation) | {"left": left})
@@ -99,5 +101,5 @@ class Stuck:
 
     def _entry(self, name: str, kind: str, bank: str, documents: list[str], since: float) -> Json:
         age = prose.duration(self.clock.wall() - since)
-        text = f"{kind.replace('_', ' ')} of {prose.place(bank, documents)}, begun {age} ago"
+        text = f"{kind.replace('_', ' ')} of {prose.place(bank, documents)}, which began {age} ago"
         return {"id": name, "kind": kind, "bank": bank, "documents": documents, "since": since, "text": text}

@@ -76,20 +76,26 @@ class Reading:
         """A server that is too slow to answer is at work. One that refuses the connection is not running."""
         return self.passes or self.too_slow
 
-    def summary(self, *, for_window: bool, now: float = 0) -> Json:
-        value = self.value
-        if value is not None and not (isinstance(value, float) and isfinite(value)):
-            value = str(value)[:_LONGEST_SHOWN]
-        said = f"fails: {self.error}" if self.error else f"is {value:g}" if isinstance(value, float) else f"is {value}"
+    def sentence(self, *, for_window: bool) -> str:
+        value = f"{self._shown:g}" if isinstance(self._shown, float) else self._shown
+        said = f"cannot be read ({self.error})" if self.error else f"is {value}"
         if for_window:
-            meaning = {"open": self.passes}
-            said += f", so the window is {'open' if self.passes else 'shut'}"
-        else:
-            meaning = {"busy": self.busy}
-            said += ", busy" if self.busy else "" if self.error else ", idle"
-        age = f" (read {duration(now - self.at)} ago)" if now - self.at > _STILL_FRESH_SECONDS else ""
-        name = self.signal.name
-        return {"metric": name, "value": value, **meaning, "error": self.error, "text": f"{name} {said}{age}"}
+            said += f", so its window is {'open' if self.passes else 'shut'}"
+        elif self.busy or not self.error:
+            said += f", so the GPU is {'busy' if self.busy else 'idle'}"
+        return f"The signal {self.signal.name} {said}."
+
+    def summary(self, *, for_window: bool, now: float = 0) -> Json:
+        meaning = {"open": self.passes} if for_window else {"busy": self.busy}
+        text = self.sentence(for_window=for_window)
+        if now - self.at > _STILL_FRESH_SECONDS:
+            text += f" It was read {duration(now - self.at)} ago."
+        return {"metric": self.signal.name, "value": self._shown, **meaning, "error": self.error, "text": text}
+
+    @property
+    def _shown(self) -> Value | None:
+        is_plain = self.value is None or (isinstance(self.value, float) and isfinite(self.value))
+        return self.value if is_plain else str(self.value)[:_LONGEST_SHOWN]
 
 
 def reading_from(page: bytes, signal: Signal, now: float, zone: tzinfo, for_window: bool) -> Reading:

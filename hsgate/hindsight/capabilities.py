@@ -6,6 +6,8 @@ from enum import StrEnum, auto
 
 from hsgate.queue.model import Json
 
+SAYS_UNHEALTHY = "it says so"
+
 
 class Condition(StrEnum):
     UP = auto()

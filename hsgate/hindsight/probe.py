@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hsgate.hindsight.capabilities import Condition, Observation
+from hsgate.hindsight.capabilities import SAYS_UNHEALTHY, Condition, Observation
 from hsgate.hindsight.client import path_of
 from hsgate.hindsight.http import VIA, HttpClient, Reply, ReplyKind, Unavailable
 
@@ -33,10 +33,10 @@ class Probe:
         try:
             health = await self.get("/health", timeout=_HEALTH_TIMEOUT_SECONDS)
             if health.json().get("status") == "unhealthy":  # A proxy that does not route it says nothing against it.
-                return Observation(Condition.UNHEALTHY, "it says so", version=version)
+                return Observation(Condition.UNHEALTHY, SAYS_UNHEALTHY, version=version)
             found = await self.identify() if identify else Observation(Condition.UP)
         except Unavailable as failure:
-            hangs = failure.timed_out and version is not None
+            hangs = failure.timed_out and version is not None and await self._still_answers()
             return Observation(Condition.UNHEALTHY if hangs else Condition.UNREACHABLE, failure.cause, version=version)
         return replace(found, version=version)
 
@@ -71,6 +71,13 @@ class Probe:
 
     async def get(self, path: str, headers: Sequence[tuple[str, str]] = (), timeout: float = _TIMEOUT_SECONDS) -> Reply:
         return await self.http.request("GET", self.url + path, timeout, [*headers, ("via", VIA)])
+
+    async def _still_answers(self) -> bool:
+        """Otherwise the whole process has frozen, and not just its database."""
+        try:
+            return is_version(await self.get("/version"))
+        except Unavailable:
+            return False
 
     async def _why_not_hindsight(self, reply: Reply, timeout: float) -> str | None:
         said = reply.json()

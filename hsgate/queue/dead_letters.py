@@ -39,7 +39,18 @@ def totals(db: Connection, chosen: Selection) -> Json:
                        count(DISTINCT bank) AS banks, min(bank) AS bank, min(document) AS document,
                        total(size) AS bytes, coalesce(max(seq), 0) AS up_to
                 FROM writes WHERE {condition} AND {rows.SHOWN}"""
-    return dict(db.execute(query, parameters).fetchone())
+    # What else it does to those documents.
+    others = f"""
+        WITH chosen AS (SELECT * FROM writes WHERE {condition}),
+             rest AS (SELECT w.state, w.mode, w.seq, c.first, c.replaces FROM writes w JOIN (
+                          SELECT bank, document, caller, min(seq) AS first,
+                                 max(mode = 'replace' AND {rows.LIVE}) AS replaces
+                          FROM chosen GROUP BY bank, document, caller) c USING (bank, document, caller)
+                      WHERE w.seq NOT IN (SELECT seq FROM chosen))
+        SELECT (SELECT count(*) FROM chosen WHERE NOT {rows.SHOWN}) AS superseded,
+               EXISTS (SELECT 1 FROM rest WHERE replaces AND seq < first AND NOT {rows.SHOWN}) AS revives,
+               (SELECT count(*) FROM rest WHERE seq > first AND mode = 'append' AND {rows.LIVE}) AS later"""
+    return dict(db.execute(query, parameters).fetchone()) | dict(db.execute(others, parameters).fetchone())
 
 
 def callers(db: Connection, chosen: Selection) -> list[Json]:

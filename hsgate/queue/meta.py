@@ -12,8 +12,3 @@ def get(db: Connection, name: str, default: Any = None) -> Any:
 
 def put(db: Connection, name: str, value: object) -> None:
     db.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", (name, json.dumps(value)))
-
-
-def add_savings(db: Connection, **amounts: int) -> None:
-    savings = get(db, "savings", {})
-    put(db, "savings", savings | {name: savings.get(name, 0) + amount for name, amount in amounts.items()})

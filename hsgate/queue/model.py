@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from datetime import tzinfo
 from enum import StrEnum, auto
 from functools import lru_cache
+from math import inf
 from typing import Any
 
 from hsgate.queue.lifecycle import STOPPED, OperationState, WriteState
@@ -212,6 +213,13 @@ class Operation:
     """The time on Hindsight's record of it, when it was found to have stopped."""
     latest_upload: str | None = None
     """For an upload: when the bank's last one before it was made, by Hindsight's clock."""
+    period: int | None = None
+    """The row of the history in which it began."""
+
+    @property
+    def clears_by_itself(self) -> bool:
+        """It has stopped, and holds its documents only for a set time."""
+        return self.has_stopped and self.may_land_until != inf
 
     @property
     def has_stopped(self) -> bool:

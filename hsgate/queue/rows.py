@@ -28,6 +28,8 @@ AWAITING_KEY = in_state(lifecycle.AWAITING_KEY)
 STOPPED = f"operations.{in_state(lifecycle.STOPPED)}"
 STUCK = f"(operations.{in_state({*lifecycle.STOPPED, OperationState.OVERDUE})} AND not_before IS NOT NULL)"
 """For an operation and one of its documents: the drain has moved on, and it holds that document."""
+CLEARS_BY_ITSELF = f"({STOPPED} AND coalesce(may_land_until, 0) < 9e999)"
+"""For such an operation: it holds its documents only for a set time."""
 SHOWN = in_state(state for state, names in lifecycle.NAMES.items() if names.operator)
 
 

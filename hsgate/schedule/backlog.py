@@ -141,6 +141,13 @@ def clear_backoff(db: Connection, scope: Scope) -> None:
     db.execute("UPDATE pending_consolidations SET not_before = NULL WHERE coalesce(?, bank) = bank", (scope.bank,))
 
 
+def works_in(db: Connection, scope: Scope) -> list[Work]:
+    """The first few, with any that nothing holds before those that an operation does."""
+    inside, names = rows.within(scope)
+    free = f"{inside} AND (bank, document) NOT IN (SELECT bank, document FROM runs) AND NOT {_NEEDS_KEY} LIMIT 1"
+    return _documents(db, free, *names) or _documents(db, f"{inside} LIMIT {_LOOKAHEAD}", *names)
+
+
 def work_of(db: Connection, bank: str, document: str) -> Work | None:
     return next(iter(_documents(db, "bank = ? AND document = ?", bank, document)), None)
 
@@ -148,7 +155,9 @@ def work_of(db: Connection, bank: str, document: str) -> Work | None:
 def _documents(db: Connection, condition: str, *parameters: object) -> list[Work]:
     found = db.execute(
         f"""SELECT d.*, w.kind, w.mode, w.size AS first_size, w.operation,
-                   (SELECT {rows.STUCK} FROM operations WHERE id = w.operation) AS stuck
+                   (SELECT {rows.STUCK} FROM operations WHERE id = w.operation) AS stuck,
+                   (SELECT may_land_until FROM operations WHERE id = w.operation AND {rows.CLEARS_BY_ITSELF})
+                   AS clears_at
             FROM (SELECT *, {_NEEDS_KEY} AS needs_key FROM documents WHERE {condition}) d
             CROSS JOIN writes w ON w.seq = d.first_seq""",
         parameters,
@@ -166,10 +175,10 @@ def _work(row: Row) -> Work:
         order=row["position"],
         first_at=row["first_at"],
         last_at=row["last_at"],
-        not_before=row["not_before"] or -inf,
+        not_before=max(row["not_before"] or -inf, (row["stuck"] and row["clears_at"]) or -inf),
         urgent=bool(row["urgent"]),
         submitted=row["operation"] is not None,
-        stuck=bool(row["stuck"]),
+        stuck=bool(row["stuck"]) and row["clears_at"] is None,
         needs_key=bool(row["needs_key"]),
     )
 

@@ -37,7 +37,7 @@ class Work:
     """Hindsight may have it already, so the drain may only have to poll it."""
     bank_has_documents: bool = False
     stuck: bool = False
-    """It is in an operation that the drain has moved on from."""
+    """It is in an operation that the drain has moved on from, and that will not clear by itself."""
     needs_key: bool = False
     """An earlier write to the document has been set aside until it is given a key that works."""
     others: tuple[str, ...] = ()
@@ -325,7 +325,7 @@ def _seconds_for(work: Work, situation: Situation) -> float:
     return max(model.at_most(work.size), model.at_the_usual_rate(work.size) if work.others else 0)
 
 
-def _rank(go: Go, situation: Situation) -> tuple[int, bool, int]:
+def _rank(go: Go, situation: Situation) -> tuple[float, int, bool, int]:
     work = go.work
     window = situation.schedule.current(situation.now)
     if go.trigger is Trigger.URGENT:
@@ -337,7 +337,10 @@ def _rank(go: Go, situation: Situation) -> tuple[int, bool, int]:
     else:  # A consolidation waits for its bank's documents, unless it is left over from an earlier window.
         is_left_over = window is not None and work.last_at < window.start
         rank = 2 if is_left_over or not work.bank_has_documents else 4
-    return rank, situation.turns.get(work.bank, 0) >= TURNS_PER_ROUND, work.order
+    # What the operator has asked for goes before the rest, and the latest request first.
+    flushes = [number for number, scope in enumerate(situation.flushes, 1) if is_flushing(work, [scope])]
+    precedence = -inf if go.trigger is Trigger.URGENT else -max(flushes, default=0)
+    return precedence, rank, situation.turns.get(work.bank, 0) >= TURNS_PER_ROUND, work.order
 
 
 @dataclass(frozen=True, slots=True)

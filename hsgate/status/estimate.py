@@ -1,8 +1,9 @@
 """When the drain will next start something, how long the backlog will take, and when it will be done."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
+from math import ceil
 
 from hsgate.gpu.activity import BusySignals
 from hsgate.queue.model import Kind
@@ -32,6 +33,14 @@ class Counts:
     file_size: int
     consolidations: int
     oldest_at: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Failing:
+    documents: int
+    first: Work
+    """The one that goes again first."""
+    error: str | None = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +131,15 @@ def seconds_for(operations: Sequence[Work], situation: Situation) -> float | Non
         return None
     expected = (model.expected(each.size) for model, each in zip(duration_models, operations, strict=True))
     return sum(expected) + len(operations) * situation.drain.spacing_seconds
+
+
+def windows_needed(seconds: float, operations: int, situation: Situation) -> int:
+    """Counting from the next. An operation that fits no window still ends, past the end of one."""
+    lengths = [span.end - max(span.start, situation.now) for span in situation.schedule.upcoming(situation.now)]
+    for number, length in enumerate(lengths, 1):
+        if (seconds := seconds - length) <= 0:
+            return min(number, operations)
+    return min(len(lengths) + ceil(seconds * len(lengths) / sum(lengths)), operations) if lengths else 0
 
 
 def done_by(start: Start, seconds: float, situation: Situation) -> float | None:

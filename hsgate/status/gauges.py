@@ -6,7 +6,7 @@ from hsgate.gpu.readings import Reading
 from hsgate.gpu.usage import PERSON, HoldReason, Measure, ModelUsage
 from hsgate.hindsight.jobs import ModelJob
 from hsgate.schedule.policy import WaitReason
-from hsgate.status.report import Snapshot, current_wait
+from hsgate.status.report import Snapshot, current_wait, missed_window
 from hsgate.telemetry.metrics import Gauge
 
 _MEASURES = {
@@ -54,6 +54,10 @@ def gauges(snapshot: Snapshot) -> list[Gauge]:
             snapshot.wall_time(snapshot.last_tick),
         ),
         "hindsight_gate_stuck": ("Operations and follow-on work that are stuck.", len(snapshot.stuck)),
+        "hindsight_gate_window_missed": (
+            "Whether writes are waiting because the gate was away for the last window.",
+            missed_window(snapshot) is not None,
+        ),
         "hindsight_gate_paused": ("Whether the drain is paused.", snapshot.paused),
         "hindsight_gate_in_window": ("Whether a window is open.", schedule.current(now) is not None),
         "hindsight_gate_upstream_up": ("Whether Hindsight answered when last asked.", snapshot.hindsight_reachable),

@@ -9,12 +9,13 @@ from hsgate.config.settings import Settings
 from hsgate.drain import history
 from hsgate.drain.loop import Drain
 from hsgate.gpu.activity import BusySignals
+from hsgate.queue import rows
 from hsgate.queue.database import Database
 from hsgate.queue.model import Json, Scope
 from hsgate.schedule import backlog, policy
 from hsgate.schedule.policy import Wait
 from hsgate.status import estimate, queries
-from hsgate.status.sentences import Sentences
+from hsgate.status.sentences import Sentences, why_flush_cannot_send
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +76,13 @@ class Lists:
             queries.writes, scope, after, limit, set_aside=set_aside, content=content, search=search
         )
         return [row | {"text": text(row)} for row in found]
+
+    async def why_flush_cannot_send(self, scope: Scope) -> str | None:
+        works, tally = await self.database.read(lambda db: (backlog.works_in(db, scope), rows.tally(db, scope)))
+        situation = await self.drain.situation()
+        if not works and any(policy.is_flushing(each, [scope]) for each in situation.pending_consolidations):
+            return None
+        return why_flush_cannot_send(works, tally["set_aside"], Sentences.of(situation, self.settings()))
 
     async def history(self) -> Json:
         """The days are worked out here, since a browser may not know the gate's zone."""

@@ -36,13 +36,13 @@ def problems(usage: ModelUsage, now: float) -> Iterator[Problem]:
     for job, came_as_a_persons in usage.missing.items():
         calls, advice = f"Hindsight's {_NAMES[job]} calls", f"Set {job.base_url_variable}. {_SEE_CHECK}"
         if came_as_a_persons:
-            yield Problem("model_as_person", f"{calls} seem to come as a person's, so they do not give way.", advice)
+            yield Problem.of("model_as_person", f"{calls} seem to come as a person's, so they do not give way.", advice)
         else:
-            yield Problem("model_bypassed", f"{calls} do not come through the model proxy.", advice)
+            yield Problem.of("model_bypassed", f"{calls} do not come through the model proxy.", advice)
     for job, found in usage.too_short.items():
         if now < found.at + DAY:
             text = f"A call for {_NAMES[job]} could not wait its turn, because Hindsight would have given up on it."
-            yield Problem("model_timeout", text, f"Raise {found.variable}. {_SEE_CHECK}")
+            yield Problem.of("model_timeout", text, f"Raise {found.variable}. {_SEE_CHECK}")
 
 
 def lines(usage: ModelUsage) -> Iterator[tuple[str, str]]:
@@ -50,9 +50,23 @@ def lines(usage: ModelUsage) -> Iterator[tuple[str, str]]:
     for reason, number in usage.waiting.items():
         now.append(f"{number:,} {prose.verb(number, 'waits', 'wait')} for {_WAITING_FOR[reason]}.")
     yield "Model", " ".join(now) if usage.running or usage.waiting else "No background call is running or waiting."
+    if seconds := _in_all(usage, Measure.SECONDS):
+        tokens = _in_all(usage, Measure.EVALUATED_TOKENS) + _in_all(usage, Measure.GENERATED_TOKENS)
+        yield (
+            "Model",
+            (
+                f"Hindsight has used the model for {prose.duration(seconds)} and {prose.count(int(tokens), 'token')}. "
+                f"{_in_all(usage, Measure.OFF_PEAK_SECONDS) / seconds:.0%} of that time fell in windows or lulls. "
+                f"It gave way to a person {prose.count(int(_in_all(usage, Measure.ABORTS)), 'time')}."
+            ),
+        )
     for job in ModelJob:
         if (total := usage.totals[job])[Measure.SECONDS] or total[Measure.DEFERRALS]:
             yield "Model", _of_job(job, {measure: total[measure] for measure in Measure})
+
+
+def _in_all(usage: ModelUsage, measure: Measure) -> float:
+    return sum(usage.totals[job][measure] for job in ModelJob)
 
 
 def _of_job(job: ModelJob, total: dict[Measure, float]) -> str:

@@ -5,10 +5,12 @@ from sqlite3 import Connection, Row
 
 from hsgate import prose
 from hsgate.drain.failures import KEY_REFUSED
-from hsgate.queue import lifecycle, meta, rows
+from hsgate.queue import lifecycle, rows
 from hsgate.queue.model import Json, Scope
 from hsgate.queue.rows import TOTALS, used_bytes
-from hsgate.status.estimate import Counts
+from hsgate.recall.words import fold
+from hsgate.schedule import backlog
+from hsgate.status.estimate import Counts, Failing
 
 _BYTES = f"coalesce(sum(size * ({rows.LIVE})), 0) AS bytes"
 
@@ -37,25 +39,27 @@ def counts(db: Connection) -> Counts:
     )
 
 
-def failing(db: Connection) -> int:
-    return int(db.execute("SELECT count(*) FROM documents WHERE not_before IS NOT NULL AND failures").fetchone()[0])
+def failing(db: Connection) -> Failing | None:
+    """Documents that have failed, and will go again by themselves."""
+    found = db.execute(
+        f"""SELECT count(*) OVER (), d.bank, d.document, error FROM documents d CROSS JOIN writes ON seq = first_seq
+            LEFT JOIN operations ON id = operation
+            WHERE not_before IS NOT NULL AND iif(operation IS NULL, failures, {rows.CLEARS_BY_ITSELF})
+            ORDER BY not_before LIMIT 1"""
+    ).fetchone()
+    work = backlog.work_of(db, found["bank"], found["document"]) if found else None
+    return Failing(found[0], work, found["error"]) if work else None
 
 
 def banks(db: Connection, limit: int = -1, *, after: str | None = None, search: str = "") -> list[Json]:
     """The largest first or, with `after`, by name."""
     found = db.execute(
         f"""SELECT bank AS cursor, bank, coalesce(documents, 0) AS documents, {TOTALS}, {_BYTES}
-            FROM counters LEFT JOIN banks USING (bank) WHERE coalesce(bank > ?, 1) AND {_matches("bank")}
+            FROM counters LEFT JOIN banks USING (bank) WHERE coalesce(bank > ?, 1) AND {_matches(db, search, "bank")}
             GROUP BY bank ORDER BY {"bytes DESC" if after is None else "bank"} LIMIT ?""",
-        (after, search, limit),
+        (after, _folded(search), limit),
     )
     return [dict(row) for row in found]
-
-
-def savings(db: Connection) -> Json:
-    """Over the writes that have left the queue: what came in, and what went out in their place."""
-    saved = meta.get(db, "savings", {})
-    return {name: saved.get(name, 0) for name in ("writes", "operations", "bytes_accepted", "bytes_submitted")}
 
 
 def documents(db: Connection, scope: Scope, after: int, limit: int, search: str = "") -> list[Json]:
@@ -63,10 +67,10 @@ def documents(db: Connection, scope: Scope, after: int, limit: int, search: str 
     found = db.execute(
         f"""SELECT position AS cursor, d.bank, d.document, writes, d.size AS bytes, first_at,
                    attempts, error, operation
-            FROM (SELECT * FROM documents WHERE {condition} AND position > ? AND {_matches("document")}
+            FROM (SELECT * FROM documents WHERE {condition} AND position > ? AND {_matches(db, search, "document")}
                   ORDER BY position LIMIT ?) d
             CROSS JOIN writes ON seq = first_seq ORDER BY position""",
-        (*parameters, after, search, limit),
+        (*parameters, after, _folded(search), limit),
     )
     return [dict(row) for row in found]
 
@@ -77,14 +81,22 @@ def writes(
     condition, parameters = rows.within(scope)
     found = db.execute(
         f"""SELECT * FROM writes WHERE {rows.SET_ASIDE if set_aside else rows.SHOWN} AND {condition} AND seq > ?
-            AND {_matches("document")} ORDER BY seq LIMIT ?""",
-        (*parameters, after, search, limit),
+            AND {_matches(db, search, "bank", "document")} ORDER BY seq LIMIT ?""",
+        (*parameters, after, _folded(search), limit),
     ).fetchall()
     return [_describe(db, row) | (_content(db, row) if content else {}) for row in found]
 
 
-def _matches(column: str) -> str:
-    return f"instr(lower({column}), lower(?))"
+def _matches(db: Connection, search: str, *columns: str) -> str:
+    """A condition with one parameter, which is the folded search."""
+    if not _folded(search):
+        return "? = ''"
+    db.create_function("folded", 1, _folded, deterministic=True)
+    return f"instr({' || char(10) || '.join(f'folded({column})' for column in columns)}, ?)"
+
+
+def _folded(name: str) -> str:
+    return " ".join(fold(name).split())
 
 
 def _content(db: Connection, row: Row) -> Json:

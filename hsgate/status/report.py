@@ -1,25 +1,28 @@
 """Status: everything that the admin API, the page and the command line show, worked out from one snapshot."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from math import isfinite
 
 from hsgate import prose
 from hsgate.config.settings import Settings
-from hsgate.drain.periods import Period
+from hsgate.drain.periods import Period, Shortfall
 from hsgate.gpu.activity import BusySignals
 from hsgate.gpu.readings import Reading
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.capabilities import Observation
 from hsgate.queue.model import Json
 from hsgate.schedule import policy
-from hsgate.schedule.policy import Job, Situation, Wait, WaitReason, Work
+from hsgate.schedule.policy import Job, Situation, Trigger, Wait, WaitReason, Work
 from hsgate.status import estimate, model_report, sentences, verdict
-from hsgate.status.estimate import Counts, Sample, Start
+from hsgate.status.estimate import Counts, Failing, Sample, Start
 from hsgate.status.sentences import Sentences
 from hsgate.times import DAY
 
 BANKS_SHOWN = 50
+_SAMPLE_ERROR = 600  # A period in which the gate stopped ends at its last sample.
+_FOR_A_CHANCE = (WaitReason.OUTSIDE_WINDOW, WaitReason.BUSY, WaitReason.PERSON)
+_LONGEST_UNREMARKED_WAIT = 2 * DAY
 _STATES = {WaitReason.PAUSED: "paused", WaitReason.EMPTY: "idle", WaitReason.SPACING: "draining"}
 
 
@@ -30,10 +33,11 @@ class QueueState:
     """What the scheduler would choose from."""
     banks: Sequence[Json]
     """The largest first."""
-    failing: int
+    failing: Failing | None
     savings: Json
     no_facts: Json
     last_period: Period | None
+    last_window: Period | None
     last_drain: float
 
 
@@ -82,8 +86,9 @@ class _Estimate:
 
 def report(snapshot: Snapshot, *, with_names: bool) -> Json:
     """Without names, it holds nothing that says whose memories are queued."""
-    counts, wait, problems = snapshot.queue.counts, current_wait(snapshot), _problems(snapshot)
+    counts, wait = snapshot.queue.counts, current_wait(snapshot)
     expected, say = _estimate(snapshot, wait), Sentences.of(snapshot.situation, snapshot.settings)
+    problems = _problems(snapshot, wait, expected, say)
     shown: Json = {
         "verdict": asdict(problems[0] if problems else verdict.HEALTHY),
         "problems": [asdict(problem) for problem in problems],
@@ -133,8 +138,7 @@ def _estimate(snapshot: Snapshot, wait: Wait | None) -> _Estimate:
     if snapshot.job and not wait:
         start = Start(situation.now, snapshot.job.trigger)
     else:
-        signals = BusySignals.of(snapshot.busy_readings) if snapshot.settings.busy else None
-        start = estimate.next_start(queue.candidates, situation, signals)
+        start = estimate.next_start(queue.candidates, situation, _busy_signals(snapshot))
     bytes_by_bank = {row["bank"]: row["bytes"] for row in queue.banks if row["writes"]}
     operations, seconds = estimate.operations_and_seconds(
         snapshot.sample, queue.counts, bytes_by_bank, situation, snapshot.batch_limit
@@ -143,34 +147,93 @@ def _estimate(snapshot: Snapshot, wait: Wait | None) -> _Estimate:
     return _Estimate(start, operations, seconds, done_at)
 
 
-def _problems(snapshot: Snapshot) -> list[verdict.Problem]:
-    counts, last = snapshot.queue.counts, snapshot.queue.last_period
+def missed_window(snapshot: Snapshot) -> Period | None:
+    """The last window, if the gate was away for it, and writes that it should have delivered are still waiting."""
+    window = snapshot.queue.last_window
+    is_missed = window and window.shortfall is Shortfall.MISSED and _has_left_writes(window, snapshot)
+    return window if is_missed and not snapshot.situation.flushes else None
+
+
+def _has_left_writes(period: Period, snapshot: Snapshot) -> bool:
+    oldest = snapshot.wall_time(snapshot.queue.counts.oldest_at)
+    return bool(period.left) and oldest is not None and oldest <= period.until + _SAMPLE_ERROR
+
+
+def _failed_flush(snapshot: Snapshot) -> str | None:
+    """For as long as its cause may still be there. Only the next delivery shows that an outage is over."""
+    last = snapshot.queue.last_period
+    causes = {Shortfall.OUTAGE: True, Shortfall.STUCK: snapshot.stuck, Shortfall.FAILED: snapshot.queue.failing}
+    lasts = last and last.shortfall and causes.get(last.shortfall) and _has_left_writes(last, snapshot)
+    return last.failure() if last and lasts else None
+
+
+def _windows_needed(snapshot: Snapshot, expected: _Estimate) -> int:
+    """0 if the next window is enough, or if the backlog does not depend on timed windows alone."""
+    settings, situation = snapshot.settings, snapshot.situation
+    has_other_ways = settings.drain.idle_seconds or settings.drain.max_age_seconds or settings.window_signals
+    if has_other_ways or situation.flushes or snapshot.paused or _fits_next_window(snapshot, expected) is not False:
+        return 0
+    needed = estimate.windows_needed(expected.seconds or 0, expected.operations, situation)
+    return needed if needed > 1 + (situation.schedule.current(situation.now) is not None) else 0
+
+
+def _fits_next_window(snapshot: Snapshot, expected: _Estimate) -> bool | None:
+    now = snapshot.situation.now
+    spans = snapshot.situation.schedule.upcoming(now)
+    next_end = next((span.end for span in spans if span.start > now or not isfinite(span.end)), None)
+    if expected.seconds is None or next_end is None:
+        return None
+    return not expected.operations or (expected.done_at is not None and expected.done_at <= next_end)
+
+
+def _problems(snapshot: Snapshot, wait: Wait | None, expected: _Estimate, say: Sentences) -> list[verdict.Problem]:
+    counts, failing, situation = snapshot.queue.counts, snapshot.queue.failing, snapshot.situation
+    missed, reason = missed_window(snapshot), wait.reason if wait and counts.writes else None
+    waited = situation.now - (counts.oldest_at or situation.now)
+    has_no_time = expected.start is None or expected.start.trigger is Trigger.IDLE
+    awaits_a_chance = reason in _FOR_A_CHANCE and has_no_time and waited > _LONGEST_UNREMARKED_WAIT
+    has_schedule = snapshot.settings.windows or situation.drain.idle_seconds or situation.drain.max_age_seconds
     has_work = bool(counts.writes or counts.consolidations)
-    readings = (*snapshot.busy_readings, *snapshot.window_readings)
+    faults = [each.sentence(for_window=False) for each in snapshot.busy_readings if each.error]
+    faults += [each.sentence(for_window=True) for each in snapshot.window_readings if each.error]
     symptoms = verdict.Symptoms(
         full=not snapshot.has_room,
         hindsight=snapshot.hindsight,
         crashed=snapshot.has_crashed and has_work,
         outage=snapshot.is_backing_off and has_work,
-        failed_flush=last.failure() if last and counts.writes else None,
+        failed_flush=_failed_flush(snapshot),
         refusals=snapshot.recent_errors,
         stuck=len(snapshot.stuck),
         set_aside=counts.set_aside,
-        failing=snapshot.queue.failing,
-        signal_faults=[f"{each.signal.name} fails: {each.error}" for each in readings if each.error],
+        failing=failing.documents if failing else 0,
+        failing_goes_at=_goes_again_at(snapshot, say),
+        signal_faults=faults,
+        missed_window=prose.moment(missed.started_at, situation.schedule.zone) if missed else None,
+        windows_needed=_windows_needed(snapshot, expected),
+        next_window_is_tonight=say.is_tonight(situation.schedule.next_opening(situation.now)),
+        paused_for_good=reason is WaitReason.PAUSED and not isfinite(situation.paused_until),
+        has_no_schedule=reason is WaitReason.OUTSIDE_WINDOW and not has_schedule,
+        waited_in_vain=prose.duration(waited) if awaits_a_chance else None,
     )
     of_model = model_report.problems(snapshot.model, snapshot.situation.now) if snapshot.model else ()
     return [*verdict.problems(symptoms), *of_model]
 
 
+def _goes_again_at(snapshot: Snapshot, say: Sentences) -> str | None:
+    failing, alone = snapshot.queue.failing, replace(snapshot.situation, pending_consolidations=())
+    start = estimate.next_start([failing.first], alone, _busy_signals(snapshot)) if failing else None
+    return say.moment(start.at) if start else None
+
+
+def _busy_signals(snapshot: Snapshot) -> BusySignals | None:
+    return BusySignals.of(snapshot.busy_readings) if snapshot.settings.busy else None
+
+
 def _times(snapshot: Snapshot, expected: _Estimate) -> Json:
     now, schedule, wall_time = snapshot.situation.now, snapshot.situation.schedule, snapshot.wall_time
-    next_end = next((span.end for span in schedule.upcoming(now) if span.start > now or not isfinite(span.end)), None)
-    fits = None
-    if expected.seconds is not None and next_end is not None:
-        fits = not expected.operations or (expected.done_at is not None and expected.done_at <= next_end)
     return {
         "now": wall_time(now),
+        "now_text": prose.moment(now + schedule.skew, schedule.zone),
         "timezone": str(schedule.zone),
         "in_window": schedule.current(now) is not None,
         "next_window": wall_time(schedule.next_opening(now)),
@@ -183,7 +246,7 @@ def _times(snapshot: Snapshot, expected: _Estimate) -> Json:
         "done_at": wall_time(expected.done_at),
         "estimated_operations": expected.operations,
         "estimated_seconds": expected.seconds,
-        "fits_next_window": fits,
+        "fits_next_window": _fits_next_window(snapshot, expected),
     }
 
 
@@ -219,20 +282,22 @@ def _lines(snapshot: Snapshot, wait: Wait | None, expected: _Estimate, say: Sent
     yield "Estimate", say.estimate(expected.operations, expected.seconds, expected.done_at)
     if last := snapshot.queue.last_period:
         yield "Last", f"{last.title(snapshot.situation.schedule.zone)}: {last.outcome()}"
-    yield "Savings", sentences.savings(snapshot.queue.savings)
+    yield "So far", sentences.work_done(snapshot.queue.savings)
     if snapshot.model:
         yield from model_report.lines(snapshot.model)
     if snapshot.partly_searched:
         yield "Recall", f"Only the newest {snapshot.searchable_bytes / 1e6:g} MB of a bank's queued text is searched."
     for cause in snapshot.unpaced:
-        yield "Unpaced", f"{prose.count(cause['requests'], 'request')}. {cause['explanation']}"
+        yield "Unpaced", f"{prose.count(cause['requests'], 'request')} could not be queued. {cause['explanation']}"
 
 
 def _lines_with_names(snapshot: Snapshot, shown: Json, lines: Sequence[_Line]) -> Iterator[_Line]:
     if snapshot.job:
         yield "Running", sentences.running(snapshot.job, snapshot.situation.now, follow_on=snapshot.awaits_follow_on)
     for work in snapshot.stuck:
-        yield "Stuck", work["text"]
+        yield "Stuck", f"Hindsight has not finished the {work['text']}."
+    if (failing := snapshot.queue.failing) and failing.error:
+        yield "Failed", sentences.failure(failing)
     yield from lines
     for signal in (*shown["probes"], *shown["window_signals"]):
         yield "Signal", signal["text"]

@@ -1,21 +1,24 @@
 """What status says of the drain. The page and the command line only show it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 from hsgate import prose
 from hsgate.config.settings import Settings
 from hsgate.queue.model import Json
-from hsgate.schedule.policy import Job, Situation, Trigger, Wait, WaitReason
-from hsgate.status.estimate import Counts, Start
+from hsgate.schedule.policy import Job, Situation, Trigger, Wait, WaitReason, Work
+from hsgate.status.estimate import Counts, Failing, Start
+from hsgate.times import DAY
 
 EXPLANATIONS = {
     WaitReason.EMPTY: "Nothing is waiting.",
     WaitReason.PAUSED: "The drain is paused.",
-    WaitReason.OUTAGE: "Hindsight or its model is failing, so the drain is backing off.",
+    WaitReason.OUTAGE: "Hindsight or its model is failing, so the drain is waiting before it tries again.",
     WaitReason.RETRY: "What is left has failed, and will be tried again.",
     WaitReason.STUCK: "What is left is stuck in Hindsight.",
     WaitReason.NEEDS_KEY: "What is left comes after writes whose key Hindsight has refused.",
-    WaitReason.COOLDOWN: "Three operations in a row outlived their deadline, so the drain is resting.",
+    WaitReason.COOLDOWN: "Three operations in a row took too long, so the drain has stopped for a while.",
     WaitReason.OUTSIDE_WINDOW: "No window is open.",
     WaitReason.DOES_NOT_FIT: "What is left would not finish before the window closes.",
     WaitReason.SETTLING: "What is left is still being written to.",
@@ -31,6 +34,8 @@ _OF_ONE_DOCUMENT = {
     WaitReason.SETTLING: "It is still being written to.",
     WaitReason.DOES_NOT_FIT: "It would not finish before the window closes.",
 }
+_LONGEST_ERROR = 300
+_DAYTIME = range(6, 20)
 _BECAUSE = {Trigger.MAX_AGE: ", when a document reaches its maximum age", Trigger.IDLE: ", if the GPU stays idle"}
 
 
@@ -46,6 +51,12 @@ class Sentences:
 
     def moment(self, at: float) -> str:
         return prose.moment(at + self.situation.schedule.skew, self.situation.schedule.zone)
+
+    def is_tonight(self, at: float | None) -> bool:
+        if at is None or at > self.situation.now + DAY:
+            return False
+        schedule = self.situation.schedule
+        return datetime.fromtimestamp(at + schedule.skew, schedule.zone).hour not in _DAYTIME
 
     def explanation(self, wait: Wait | None, *, running: bool) -> str:
         if wait is None:
@@ -77,21 +88,21 @@ class Sentences:
             may_be_sooner = self.has_signal_windows and wait.reason is WaitReason.OUTSIDE_WINDOW
             sooner = ", or sooner if a signal opens a window" if may_be_sooner else ""
             when = f"{self.moment(start.at)}, in {prose.duration(start.at - self.situation.now)}"
-            return f"{when}{_BECAUSE.get(start.trigger, '')}{sooner}."
+            return f"The drain starts on {when}{_BECAUSE.get(start.trigger, '')}{sooner}."
         if wait.reason is WaitReason.PAUSED and wait.until is None:
             return "Nothing goes until the drain is resumed or flushed."
         if wait.reason is WaitReason.STUCK:
-            return "It goes on when Hindsight finishes it, or it is released."
+            return "The stuck writes go on when Hindsight finishes them, or they are released."
         if wait.reason is WaitReason.NEEDS_KEY:
-            return "It goes once those writes have been retried with a new key, or dropped."
+            return "The rest goes once those writes have been retried with a new key, or dropped."
         if wait.reason is WaitReason.BUSY:
-            return f"It goes when the GPU has been quiet for {prose.duration(self.situation.drain.quiet_seconds)}."
+            return f"The drain starts when the GPU has been quiet for {prose.duration(self.situation.drain.quiet_seconds)}."
         if self.has_signal_windows:
-            return "It goes when a signal opens a window."
+            return "The drain starts when a signal opens a window."
         return (
-            "It goes when the GPU has been idle for long enough."
+            "The drain starts when the GPU has been idle for long enough."
             if self.situation.drain.idle_seconds
-            else "It goes only on a flush."
+            else "Nothing goes until somebody flushes."
         )
 
     def estimate(self, operations: int, seconds: float | None, done_at: float | None) -> str | None:
@@ -105,31 +116,61 @@ class Sentences:
 
     def queue(self, counts: Counts) -> str:
         queued = f"{prose.count(counts.writes, 'write')} to {prose.count(counts.documents, 'document')}"
-        parts = [f"{queued}, {prose.size(counts.size)}"]
+        said = [f"{queued} {prose.verb(counts.writes, 'is', 'are')} waiting, {prose.size(counts.size)} in all."]
         if counts.oldest_at:
-            parts.append(f"the oldest came {prose.duration(self.situation.now - counts.oldest_at)} ago")
+            said.append(f"The oldest came {prose.duration(self.situation.now - counts.oldest_at)} ago.")
         if counts.consolidations:
-            parts.append(f"{prose.count(counts.consolidations, 'consolidation')} pending")
-        return "; ".join(parts) + "."
+            said.append(f"The gate has yet to consolidate {prose.count(counts.consolidations, 'bank')}.")
+        return " ".join(said if counts.writes else said[1:])
 
 
 def running(job: Job, now: float, *, follow_on: bool) -> str:
-    what = "What follows the delivery" if follow_on else f"The {job.work.kind.label}"
+    what = "The work that follows the delivery" if follow_on else f"The {job.work.kind.label}"
     where = prose.place(job.work.bank, [job.work.document] if job.work.document else [])
     batch = " and its batch" if job.work.others else ""
-    return f"{what} of {where}{batch}, for {prose.duration(now - job.started)}."
+    return f"{what} of {where}{batch} has been running for {prose.duration(now - job.started)}."
 
 
 def no_facts(found: Json) -> str | None:
     names = ", ".join(prose.place(each["bank"], [each["document"]]) for each in found["latest"][:3])
-    return f"{prose.count(found['count'], 'document')} gave none, most lately {names}." if names else None
+    return f"{prose.count(found['count'], 'document')} gave no facts. The latest: {names}." if names else None
 
 
-def savings(saved: Json) -> str:
-    if not saved["writes"]:
+def work_done(totals: Json) -> str:
+    if not (writes := totals["writes"]):
         return "Nothing has been delivered yet."
-    went = f"{prose.count(saved['writes'], 'write')} went as {prose.count(saved['operations'], 'operation')}"
-    return f"{went}; {prose.size(saved['bytes_accepted'])} accepted, {prose.size(saved['bytes_submitted'])} submitted."
+    said = f"{prose.count(writes, 'write')} {prose.verb(writes, 'has', 'have')} been delivered"
+    if totals["superseded"]:
+        said += f", in place of {prose.count(totals['superseded'], 'earlier one')},"
+    said += f" in {prose.count(totals['operations'], 'operation')}."
+    timed = totals["operations"] - totals["untimed_operations"]
+    if not (timed and totals["seconds"]):
+        return said
+    which = f"The last {prose.count(timed, 'operation')}" if totals["untimed_operations"] else "That"
+    return f"{said} {which} took {prose.duration(totals['seconds'])}."
+
+
+def failure(failing: Failing) -> str:
+    where = prose.place(failing.first.bank, [failing.first.document])
+    return f"For {where}, Hindsight said: {(failing.error or '')[:_LONGEST_ERROR]}"
+
+
+def why_flush_cannot_send(works: Sequence[Work], set_aside: int, say: Sentences) -> str | None:
+    """`works` are some of those in its scope. None if it can send any."""
+    if not works and set_aside:
+        return f"Nothing is waiting here but {prose.count(set_aside, 'set-aside write')}. Retry that first."
+    if not works:
+        return "Nothing is waiting."
+    if not all(
+        work.stuck or work.needs_key or (work.submitted and work.not_before > say.situation.now) for work in works
+    ):
+        return None
+    work = works[0]
+    if work.stuck or work.needs_key:
+        return _OF_ONE_DOCUMENT[WaitReason.STUCK if work.stuck else WaitReason.NEEDS_KEY]
+    return (
+        f"It has failed, and Hindsight may still be storing it, so it cannot go before {say.moment(work.not_before)}."
+    )
 
 
 def drop_question(chosen: Json, *, write: int | None, waiting: bool) -> str:
@@ -141,7 +182,14 @@ def drop_question(chosen: Json, *, write: int | None, waiting: bool) -> str:
     else:
         banks = chosen["bank"] if chosen["banks"] == 1 else prose.count(chosen["banks"], "bank")
         where = f"{prose.count(chosen['documents'], 'document')} in {banks}"
-    return f"The gate holds the only copy. Drop {what} ({prose.size(chosen['bytes'])}) to {where}?"
+    said = ["The gate holds the only copy."]
+    if chosen["superseded"]:
+        said.append(f"This also drops {prose.count(chosen['superseded'], 'earlier write')} that later ones replaced.")
+    if chosen["revives"]:
+        said.append("The version before it will be sent in its place.")
+    if chosen["later"]:
+        said.append(f"{prose.count(chosen['later'], 'later append')} will still be sent.")
+    return " ".join([*said, f"Drop {what} ({prose.size(chosen['bytes'])}) to {where}?"])
 
 
 def done(verb: str, changed: int, left: int, why_left: str) -> str:
@@ -149,5 +197,5 @@ def done(verb: str, changed: int, left: int, why_left: str) -> str:
     if changed or not left:
         parts.append(f"{verb}: {prose.count(changed, 'write')}.")
     if left:
-        parts.append(f"Left {prose.count(left, 'write')}: {why_left}.")
+        parts.append(f"{prose.count(left, 'write')} {prose.verb(left, 'was', 'were')} left, because {why_left}.")
     return " ".join(parts)

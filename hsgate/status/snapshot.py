@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from sqlite3 import Connection
 
 from hsgate.config.settings import Settings
-from hsgate.drain import history, no_facts, operations
+from hsgate.drain import history, ledger, no_facts, operations
 from hsgate.drain.loop import Drain
 from hsgate.drain.machine import AwaitingFollowOn
+from hsgate.drain.periods import PeriodKind
 from hsgate.drain.stuck import Stuck
 from hsgate.hindsight.monitor import Monitor
 from hsgate.queue import meta
@@ -76,9 +77,10 @@ class Snapshots:
             candidates=candidates.documents,
             banks=queries.banks(db, -1 if needs_every_bank else BANKS_SHOWN),
             failing=queries.failing(db),
-            savings=queries.savings(db),
+            savings=ledger.totals(db),
             no_facts=no_facts.get(db),
             last_period=next(iter(history.periods(db, 1)), None),
+            last_window=next(iter(history.periods(db, 1, PeriodKind.WINDOW)), None),
             last_drain=meta.get(db, "last_drain", 0),
         )
         return queue, operations.stuck(db)

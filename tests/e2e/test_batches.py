@@ -106,7 +106,9 @@ def test_work_that_a_restart_orphans_holds_up_no_other_and_can_be_released(own_s
     own_server.start(HINDSIGHT_API_WORKER_ID=f"worker-of-{bank.name}")
     bank.append("other", "goes on")
     wait_for(lambda: gate.flush() or bank.on(own_server).text("other"))
-    assert f"Stuck       {'retain' if call == 'extraction' else call} of {bank.name}" in gate.cli("status").stdout
+    assert (
+        f"has not finished the {'retain' if call == 'extraction' else call} of {bank.name}" in gate.cli("status").stdout
+    )
 
     released = gate.cli("release", "--workers-restarted")
     if own_server.version == OLDEST:

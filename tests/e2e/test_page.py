@@ -76,7 +76,7 @@ def test_an_operator_finds_a_document_and_acts_on_it(server, gate, bank, browse,
 
     def use(page):
         expect(page.locator("#verdict")).to_contain_text("1 write could not be delivered")
-        expect(page.locator("#summary")).to_contain_text("only on a flush")
+        expect(page.locator("#summary")).to_contain_text("until somebody flushes")
         expect(page.locator("#aside")).to_contain_text(MARKUP)
         assert (page.locator("main img, main script").count(), page.url) == (0, f"{gate.url}/admin/")
         page.keep(f"{name}-overview")
@@ -85,9 +85,11 @@ def test_an_operator_finds_a_document_and_acts_on_it(server, gate, bank, browse,
         expect(page.locator("#documents li")).to_have_count(25)
         page.locator("#documents").get_by_role("link", name="Next page").click()
         expect(page.locator("#documents li")).to_have_count(5)
+        expect(page.get_by_role("link", name="Next page")).to_be_focused()
         page.get_by_role("searchbox").fill("NOTE 17")
         page.keyboard.press("Enter")
         expect(page.locator("#documents li")).to_have_count(1)
+        expect(page.get_by_role("searchbox")).to_be_focused()
         page.keep(f"{name}-bank")
         page.get_by_role("link", name="note 17").click()
         page.reload()
@@ -139,6 +141,87 @@ def test_a_double_click_does_one_thing_and_a_refresh_keeps_focus_and_selection(s
         page.keep("outcomes")
 
     browse(gate, use, **PHONE)
+
+
+def test_retry_all_and_drop_all_and_a_message_that_is_no_longer_true(server, gate, bank, browse):
+    set_aside(server, gate, bank, "first", "second")
+
+    def use(page):
+        aside = page.locator("#aside")
+        expect(page.locator("#verdict")).to_contain_text("See why under Set aside, below.")
+        button(page, "Pause").click()
+        expect(page.locator("header")).to_contain_text("Paused until")
+        gate.admin("resume")
+        expect(page.locator("header")).not_to_contain_text("Paused until")
+        expect(button(page, "Pause")).to_be_focused()
+
+        server.control(fail_on="POISON")
+        button(page, "Retry all").click()
+        expect(aside).to_contain_text("Queued again: 2 writes.")
+        gate.drain()
+        expect(aside).not_to_contain_text("Queued again")
+        page.locator("#banks").get_by_role("link", name=bank.name).click()
+        button(page, "Send this bank now").click()
+        expect(page.locator("main")).to_contain_text("Not applied. Nothing is waiting here but 2 set-aside writes.")
+        page.keep("cannot-send")
+        page.go_back()
+        button(page, "Drop all…").click()
+        button(page, "Drop for good").click()
+        expect(page.locator("#verdict")).to_have_text("Healthy.")
+
+    browse(gate, use)
+    assert gate.metric("queue_dead") == 0
+
+
+def test_one_search_finds_an_upload_that_waits_for_a_price(server, gate, browse):
+    bank, price = Bank(gate.http, f"Émile-Notes-{gate.port}"), [0.41]
+    bank.call("PUT", json={}).raise_for_status()
+    bank.upload(b"Emile keeps bees.", document_id="Émile's Café.txt").raise_for_status()
+    Bank(gate.http).submit("other", "text")
+
+    def use(page):
+        expect(page.locator("#summary")).to_contain_text("The signal price is 0.41, so its window is shut.")
+        page.get_by_role("searchbox").fill(" émile ")
+        page.keyboard.press("Enter")
+        expect(page.locator("#banks li a")).to_have_text([bank.name, f"{bank.name} / Émile's Café.txt"])
+        page.keep("search")
+        page.get_by_role("link", name="Café").click()
+        button(page, "Show text").click()
+        expect(page.locator("pre")).to_have_text("An uploaded file of 17 B.")
+        page.get_by_role("link", name="Overview").click()
+        price[0] = 0.08
+        expect(page.locator("#history")).to_contain_text("2 writes were delivered", timeout=30_000)
+        page.keep("signal-window")
+
+    with serving(lambda request: request.reply(200, b'{"price": %g}' % price[0])) as url:
+        gate.configure(windows=[{"when": {"url": url, "json": "price", "below": 0.15}}])
+        gate.reload()
+        browse(gate, use)
+    assert bank.on(server).text("Émile's Café.txt") == "Emile keeps bees."
+    bank.on(server).settle()
+
+
+def test_stuck_work_is_released_only_on_the_operators_word(server, gate, bank, browse):
+    server.control(delay=15)
+    gate.configure(drain=gate.settings["drain"] | {"op_deadline_seconds": 0.5})
+    gate.reload()
+    bank.submit("d", "text")
+    gate.flush()
+    server.control(delay=0)
+
+    def use(page):
+        expect(page.locator("#verdict")).to_contain_text("then press Release stuck work.")
+        button(page, "Release stuck work").click()
+        page.keep("release")
+        button(page, "No, release only what is safe").click()
+        expect(page.locator("#verdict")).to_contain_text("may still be storing it")
+        button(page, "Release stuck work").click()
+        button(page, "Yes, release all").click()
+        expect(page.locator("#verdict")).to_contain_text("Released the retain")
+
+    browse(gate, use, **PHONE)
+    gate.drain()
+    assert bank.on(server).text("d") == "text"
 
 
 def test_a_frozen_or_dead_gate_shows_and_its_errors_go_when_it_is_back(gate, browse):
@@ -225,13 +308,13 @@ def test_a_week_is_drawn_in_a_zone_that_has_no_name(server, tmp_path, browse):
     with closing(sqlite3.connect(gate.data / "queue.db")) as db, db:
         db.execute("DELETE FROM periods")
         meta.put(db, "retain_forecast", {"weight": 19, "chunks": 6, "seconds": 48})
-        meta.add_savings(db, writes=2723, operations=364, bytes_accepted=9_400_000, bytes_submitted=3_100_000)
+        meta.put(db, "savings", {"writes": 2723, "operations": 364, "seconds": 24_500})
         for day in range(-7, 1):
             opening, writes = now - now % 86400 + day * 86400, 300 + day * 37 % 200
             if opening + 6 * 3600 < now:
                 row = ("window", opening, opening + 6 * 3600, 1, writes, writes * 9)
                 db.execute(
-                    "INSERT INTO periods VALUES (NULL, ?, ?, ?, ?, ?, 0, 0, ?, 0, NULL)",
+                    "INSERT INTO periods VALUES (NULL, ?, ?, ?, ?, ?, 0, 0, ?, 0, NULL, 0)",
                     row,
                 )
             for at in range(opening - 86400 + 6 * 3600, min(opening + 6 * 3600, now), 600):

@@ -35,8 +35,8 @@ def test_any_name_that_docker_allows_works(new_gate, rig, names, name):
     gate.drain()
     assert (bank.on(rig).text("d"), gate.http.get("/health").status_code) == ("some text", 200)
     checked = gate.cli("check").stdout
-    assert "answers, version 1.2.0" in checked
-    assert "status is healthy, idle" in checked
+    assert "answers, and is version 1.2.0" in checked
+    assert "status is healthy, so the GPU is idle" in checked
 
 
 @pytest.mark.parametrize(("certified", "status"), [("hindsight_api", 200), ("other_name", 502), ("name.invalid", 502)])

@@ -23,7 +23,7 @@ def never_look_at_the_document(patch):
 
 def take_a_failure_for_a_delivery(patch):
     def fail(db, run, error, choice, now):
-        operations.deliver(db, run, now, 0, None)
+        return operations.deliver(db, run, now, 0, None)
 
     patch.setattr(operations, "fail", fail)
 

@@ -86,6 +86,8 @@ class Simulation:
         self.paused = False
         self.flushed = False
         self.violations = []
+        self.logged = {}
+        """The ledger's lines in the log, by their entry numbers."""
         h.wire.meddle = self.meddle
         h.disk.before = h.disk.after = self.maybe_crash
         h.hindsight.fail_on = "POISON"
@@ -462,7 +464,17 @@ class Simulation:
         failed = [bank for bank in +self.h.hindsight.failed_consolidation if bank in self.h.hindsight.banks]
         assert not failed, f"facts are marked as failed in {failed}"
 
+    def check_ledger(self):
+        lines = [dict(re.findall(r"(\w+)=(\w+)", line)) for line in self.logged.values()]
+        delivered = sum(int(line.get("writes", 0)) for line in lines if line["event"] == "operation")
+        set_aside = sum(int(line.get("set_aside" if line["event"] == "operation" else "writes", 0)) for line in lines)
+        periods = self.h.admin("history")["periods"]
+        in_history = [sum(period[key] for period in periods) for key in ("delivered", "set_aside")]
+        assert in_history == [delivered, set_aside], f"the history has {in_history}, the log {[delivered, set_aside]}"
+        assert self.h.admin("status")["savings"]["writes"] == delivered, "the totals differ from the log"
+
     def check(self):
+        self.check_ledger()
         if self.calls:
             self.check_model_calls()
         for bank in ("b", "c"):
@@ -490,6 +502,8 @@ def simulate(seed):
     errors = []
 
     def observe(event):
+        if entry := re.search(r" entry=(\d+)$", event.get("line", "")):
+            assert simulation.logged.setdefault(entry[1], event["line"]) == event["line"]
         if event["log_level"] >= LogLevel.error and "queue_error" not in event.get("line", ""):
             errors.append(event.get("line") or event)
 

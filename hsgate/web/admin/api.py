@@ -195,20 +195,25 @@ class Admin:
         scope = _arguments(request, Scoped).scope
         if scope.bank is not None:
             self._require(request, Access.TOKEN)
-        await self.controls.flush(scope)
+        obstacle = await self.lists.why_flush_cannot_send(scope)
+        await self.controls.flush(scope)  # Even so, it frees Hindsight's own work in the model proxy.
         self.drain.backoff.clear()
         self.drain.wake()
-        return json_reply({"flushing": True, "text": "Flush started."})
+        started = "The flush has started." if scope.bank is None else "It goes next."
+        return json_reply({"flushing": True, "sends": obstacle is None, "text": obstacle or started})
 
     @app.route("/admin/pause", methods=["POST"])
     @endpoint
     async def _pause(self, request: GateRequest) -> Reply:
         await self._require_control(request)
         seconds = _arguments(request, Pause).seconds
+        was_flushing = bool(self.controls.flushes)
         await self.controls.pause(seconds)
         self.drain.wake()
         until = self.clock.to_wall(self.controls.paused_until) if seconds else None
         text = f"Paused until {prose.moment(until, self.settings().zone)}." if until else "Paused."
+        if was_flushing:
+            text += " That has ended the flush."
         return json_reply({"paused": True, "until": until, "text": text})
 
     @app.route("/admin/resume", methods=["POST"])
@@ -233,7 +238,7 @@ class Admin:
             done += await self.database.write(dead_letters.retry, batch, retry.key, self.clock.wall())
         logs.info("retried", writes=done.changed, left=done.left)
         self.drain.wake()
-        return _done(done, "Queued again", "newer content would be overwritten. Export or drop what is left")
+        return await self._done(done, "Queued again", "newer content would be overwritten. Export or drop that")
 
     @app.route("/admin/drop", methods=["POST"])
     @endpoint
@@ -249,7 +254,7 @@ class Admin:
             done += await self.database.write(dead_letters.drop, batch, self.clock.wall())
         logs.warn("dropped", writes=done.changed, left=done.left)
         self.drain.wake()
-        return _done(done, "Dropped", "Hindsight may be working on what is left")
+        return await self._done(done, "Dropped", "Hindsight may be working on that")
 
     @app.route("/admin/release", methods=["POST"])
     @endpoint
@@ -264,6 +269,11 @@ class Admin:
         return json_reply(
             {"items": done, "changed": len(done) - left, "left": left, "text": " ".join(said) or "Nothing is stuck."}
         )
+
+    async def _done(self, done: Done, verb: str, why_left: str) -> Reply:
+        set_aside = (await self.database.read(rows.tally, Scope()))["set_aside"]
+        text = sentences.done(verb, done.changed, done.left, why_left)
+        return json_reply(asdict(done) | {"set_aside": set_aside, "text": text})
 
     async def _require_control(self, request: GateRequest) -> None:
         """The gate is no more open than the server behind it."""
@@ -285,10 +295,6 @@ def _arguments(request: GateRequest, model: type[M]) -> M:
         raise GateError(422, detail) from None
     except (ValueError, TypeError):
         raise GateError(422, "The body must be a JSON object.") from None
-
-
-def _done(done: Done, verb: str, why_left: str) -> Reply:
-    return json_reply(asdict(done) | {"text": sentences.done(verb, done.changed, done.left, why_left)})
 
 
 def _paged(found: list[Json], limit: int) -> Reply:

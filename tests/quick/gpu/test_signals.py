@@ -87,7 +87,10 @@ def price(h, state):
 
 def test_a_window_is_open_only_while_its_signal_holds():
     h = Harness(windows=[{"when": CHEAP}], drain={"settle_seconds": 0})
-    for state, shown in (("0.30", "state is 0.3, so the window is shut"), ("unavailable", "fails: unavailable")):
+    for state, shown in (
+        ("0.30", "state is 0.3, so its window is shut"),
+        ("unavailable", "cannot be read (unavailable)"),
+    ):
         price(h, state)
         h.replace("d", "text")
         h.run(60)

@@ -45,7 +45,7 @@ def test_a_full_queue_leads_and_nothing_says_that_retains_are_queued():
 
 def test_refused_retains_show_for_a_while(h):
     assert h.replace("d", " ").status == 422
-    assert h.admin("status")["verdict"]["text"] == "1 retain refused in the last 15 minutes, with HTTP 422."
+    assert h.admin("status")["verdict"]["text"] == "1 retain was refused in the last 15 minutes, with HTTP 422."
     h.run(900)
     assert verdict(h) == "healthy"
 
@@ -67,7 +67,7 @@ def test_a_failed_flush_says_what_did_not_go_and_why_even_after_a_restart(h):
     assert h.admin("status")["verdict"]["text"] == text
     h.hindsight.fail_on = None
     h.flush()
-    assert (verdict(h), line(h, "Savings")[:29]) == ("healthy", "2 writes went as 2 operations")
+    assert (verdict(h), line(h, "So far")[:45]) == ("healthy", "2 writes have been delivered in 2 operations.")
 
 
 def test_failing_writes_show_and_then_show_as_set_aside():
@@ -119,14 +119,18 @@ def test_the_state_during_a_pause_and_between_two_operations():
 @pytest.mark.parametrize(
     ("settings", "pause", "said"),
     [
-        ({}, 2 * HOUR, "Tue 2 Jun 01:00 UTC, in 13 h."),
-        ({"windows": [{"start": "01:00", "end": "07:00", "days": ["sun"]}]}, None, "Sun 7 Jun 01:00 UTC, in 5.5 d."),
-        ({"windows": []}, None, "It goes only on a flush."),
-        ({"windows": [{"when": BUSY}]}, None, "It goes when a signal opens a window."),
+        ({}, 2 * HOUR, "The drain starts on Tue 2 Jun 01:00 UTC, in 13 h."),
+        (
+            {"windows": [{"start": "01:00", "end": "07:00", "days": ["sun"]}]},
+            None,
+            "The drain starts on Sun 7 Jun 01:00 UTC, in 5.5 d.",
+        ),
+        ({"windows": []}, None, "Nothing goes until somebody flushes."),
+        ({"windows": [{"when": BUSY}]}, None, "The drain starts when a signal opens a window."),
         (
             {"drain": {"max_age_seconds": HOUR}},
             None,
-            "Mon 1 Jun 13:00 UTC, in 1 h, when a document reaches its maximum age.",
+            "The drain starts on Mon 1 Jun 13:00 UTC, in 1 h, when a document reaches its maximum age.",
         ),
     ],
 )
@@ -212,7 +216,7 @@ def test_a_window_is_remembered_across_restarts_with_no_names():
     (period,) = h.admin("history")["periods"]
     assert (period["started_at"], period["until"]) == (NIGHT, pytest.approx(NIGHT + 600, abs=5))
     assert [period[key] for key in ("kind", "delivered", "failures", "set_aside", "left")] == ["window", 2, 1, 1, 2]
-    assert line(h, "Last").startswith("Window of Tue 2 Jun 01:00 UTC: 2 writes delivered in ")
+    assert line(h, "Last").startswith("Window of Tue 2 Jun 01:00 UTC: 2 writes were delivered in ")
     assert "private" not in str(h.admin("history"))
 
 

@@ -20,10 +20,10 @@ function Chart({ start, end, days, samples, sample_seconds, periods }) {
   const peak = most.toLocaleString("en");
   return html`<figure>
     <figcaption class="muted">
-      <span class="key backlog">Writes waiting, at most ${peak}</span> <span class="key window">Window</span> <span class="key flush">Flush</span>
+      <span class="key backlog">Writes waiting, at most ${peak}</span> <span class="key window">Window</span> <span class="key flush">Flush</span> <span class="key other">Lulls and others</span>
     </figcaption>
     <svg class="chart" viewBox="0 0 ${WIDTH} ${HEIGHT}" preserveAspectRatio="none" role="img" aria-label="Writes waiting over seven days: at most ${peak}, and ${samples.at(-1)[1]} now.">
-      ${periods.map((period) => html`<rect key=${period.id} class=${period.kind} x=${Math.min(x(period.started_at), WIDTH - 3)} width=${Math.max(x(period.until) - x(period.started_at), 3)} height=${HEIGHT}>
+      ${periods.map((period) => html`<rect key=${period.id} class=${["window", "flush"].includes(period.kind) ? period.kind : "other"} x=${Math.min(x(period.started_at), WIDTH - 3)} width=${Math.max(x(period.until) - x(period.started_at), 3)} height=${HEIGHT}>
         <title>${period.title}: ${period.text}</title>
       </rect>`)}
       ${days.map(({ at }) => html`<line x1=${x(at)} x2=${x(at)} y2=${HEIGHT} />`)}
@@ -42,7 +42,7 @@ export function History({ history }) {
   return html`<section id="history">
     <h2>The last seven days</h2>
     <${Chart} ...${history} />
-    ${rows.length ? html`<ul>${rows.slice(0, SHOWN)}</ul>` : html`<p class="muted">No window or flush yet.</p>`}
+    ${rows.length ? html`<ul>${rows.slice(0, SHOWN)}</ul>` : html`<p class="muted">Nothing has been delivered yet.</p>`}
     ${rows.length > SHOWN && html`<details><summary>${rows.length - SHOWN} earlier</summary><ul>${rows.slice(SHOWN)}</ul></details>`}
   </section>`;
 }

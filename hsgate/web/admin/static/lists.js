@@ -24,9 +24,9 @@ function Write({ row, named }) {
 export function SetAside() {
   const { bank, q, aside_after } = state.route, page = state.lists.aside;
   if (!(page?.items.length || aside_after || state.outcomes.has("aside"))) return null;
-  const where = bank ? " in this bank" : "";
+  const where = (bank ? " in this bank" : "") + (q ? ", matching or not" : "");
   return html`<section id="aside">
-    <h2>Set aside${bank ? q && ", of those that match" : `: ${state.status.counts.set_aside}`}</h2>
+    <h2>Set aside${q ? ", of those that match" : !bank && `: ${state.status.counts.set_aside}`}</h2>
     <${Actions} id="aside">
       <${Button} onPress=${() => send("aside", "retry", { bank })}>Retry all${where}<//>
       <${Button} danger onPress=${() => askToDrop("aside", { bank, all: true })}>Drop all${where}…<//>
@@ -37,11 +37,11 @@ export function SetAside() {
   </section>`;
 }
 
-function Queued({ row }) {
+function Queued({ row, withBank }) {
   const { bank, document, gone } = row, key = keyOf(row);
   return html`<li class="row ${gone && "gone"}">
     <div>
-      <a href=${address({ bank, document })}>${document ?? bank}</a>
+      <a href=${address({ bank, document })}>${withBank && document ? `${bank} / ${document}` : document ?? bank}</a>
       <p class="muted">${gone ? "No longer waiting." : row.text}</p>
       ${!gone && row.why && html`<p>${row.why}</p>`}
       ${!gone && row.error && html`<p class="error">${row.error}</p>`}
@@ -52,14 +52,16 @@ function Queued({ row }) {
   </li>`;
 }
 
-export function Backlog({ what }) {
-  const page = state.lists[what];
-  return html`<section id=${what}>
-    <h2>Waiting, by ${what.slice(0, -1)}</h2>
-    <${Search} what=${what} />
-    <${Paged} page=${page} cursor="after" empty=${state.route.q ? "No name matches." : "Nothing is waiting."}>
-      ${page?.items.map((row) => html`<${Queued} key=${keyOf(row)} row=${row} />`)}
-    <//>
+// In a bank it lists documents. On the overview it lists banks, and a search finds documents too.
+export function Backlog() {
+  const { bank, q } = state.route, { banks, documents } = state.lists;
+  const rows = (page) => page?.items.map((row) => html`<${Queued} key=${keyOf(row)} row=${row} withBank=${!bank} />`);
+  const empty = (what) => (q ? `No ${what}'s name matches.` : "Nothing is waiting.");
+  return html`<section id=${bank ? "documents" : "banks"}>
+    <h2>Waiting, by ${bank ? "document" : "bank"}</h2>
+    <${Search} what=${bank ? "documents" : "banks and documents"} />
+    ${!bank && html`<${Paged} page=${banks} cursor="after" empty=${empty("bank")}>${rows(banks)}<//>`}
+    ${(bank || q) && html`<${Paged} page=${documents} cursor=${bank ? "after" : "documents_after"} empty=${empty("document")}>${rows(documents)}<//>`}
   </section>`;
 }
 

@@ -27,7 +27,7 @@ function Header({ status }) {
 }
 
 function Stale() {
-  const since = state.answeredAt && ` What is shown is from ${new Date(state.answeredAt).toLocaleTimeString()}.`;
+  const since = state.status && ` What is shown is from ${state.status.now_text}.`;
   return html`<p id="stale" role="alert">${isStale() && `${state.problem || "The gate does not answer."}${since || ""}`}</p>`;
 }
 
@@ -48,8 +48,8 @@ function SignIn() {
 function Verdict({ status: { verdict, problems, stuck } }) {
   return html`<section id="verdict" class=${problems.length ? "attention" : "healthy"}>
     <p class="lead" role="status">${verdict.text}</p>
-    ${verdict.advice && html`<p>${withCode(verdict.advice)}</p>`}
-    ${problems.slice(1).map(({ text, advice }) => html`<p key=${text} class="also">Also: ${text} ${withCode(advice)}</p>`)}
+    ${verdict.page_advice && html`<p>${withCode(verdict.page_advice)}</p>`}
+    ${problems.slice(1).map(({ text, page_advice }) => html`<p key=${text} class="also">Also: ${text} ${withCode(page_advice)}</p>`)}
     ${(stuck?.length > 0 || state.outcomes.has("stuck")) && html`<${Actions} id="stuck">
       <${Button} off=${!stuck?.length} onPress=${() => update({ dialog: { kind: "release" } })}>Release stuck work<//>
     <//>`}
@@ -70,10 +70,10 @@ function Summary({ status: { explanation, lines, no_facts } }) {
 function View({ status }) {
   const { bank, document } = isSignedIn() ? state.route : {};
   if (bank && document) return html`<${Place} /><${Writes} />`;
-  if (bank) return html`<${Place} /><${SetAside} /><${Backlog} what="documents" />`;
+  if (bank) return html`<${Place} /><${SetAside} /><${Backlog} />`;
   return html`
     <${Summary} status=${status} />
-    ${isSignedIn() && html`<${SetAside} /><${Backlog} what="banks" />`}
+    ${isSignedIn() && html`<${SetAside} /><${Backlog} />`}
     ${state.history && html`<${History} history=${state.history} />`}`;
 }
 

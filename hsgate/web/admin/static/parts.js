@@ -22,10 +22,10 @@ export function Actions({ id, children }) {
 export function Search({ what }) {
   const search = (event) => {
     event.preventDefault();
-    location.hash = address({ bank: state.route.bank, q: event.target.q.value });
+    location.hash = address({ bank: state.route.bank, q: state.typed.trim() });
   };
   return html`<form role="search" class="actions" onSubmit=${search}>
-    <input name="q" type="search" aria-label="Search ${what}" placeholder="Search ${what}" defaultValue=${state.route.q ?? ""} key=${state.route.q} />
+    <input name="q" type="search" aria-label="Search ${what}" placeholder="Search ${what}" value=${state.typed} onInput=${(event) => (state.typed = event.target.value)} />
     <button>Search</button>
   </form>`;
 }
@@ -34,10 +34,11 @@ export function Search({ what }) {
 export function Paged({ page, cursor, empty, children }) {
   if (!page) return html`<p class="muted">Loading…</p>`;
   const from = (after) => address({ ...state.route, [cursor]: after });
+  // A link that leads nowhere stays, so that it keeps the focus.
+  const link = (text, after, isOn) => html`<a href=${from(isOn ? after : state.route[cursor])} aria-disabled=${!isOn}>${text}</a>`;
   return html`
     ${page.items.length ? html`<ul>${children}</ul>` : html`<p class="muted">${empty}</p>`}
-    <nav class="pages" aria-label="Pages">
-      ${state.route[cursor] && html`<a href=${from(null)}>First page</a>`}
-      ${page.next && html`<a href=${from(page.next)}>Next page</a>`}
-    </nav>`;
+    ${(state.route[cursor] || page.next) && html`<nav class="pages" aria-label="Pages">
+      ${link("First page", null, Boolean(state.route[cursor]))} ${link("Next page", page.next, Boolean(page.next))}
+    </nav>`}`;
 }

@@ -9,6 +9,7 @@ const PAGE = 25;
 
 export const state = {
   route: {},
+  typed: "", // In the search box.
   status: null,
   history: null,
   lists: {}, // By name: a page of the API, for this route.
@@ -46,7 +47,9 @@ function navigate() {
     address.delete("token");
     history.replaceState(null, "", address.size ? `#${address}` : location.pathname);
   }
-  update({ route: Object.fromEntries(address), lists: {}, outcomes: new Map(), texts: new Map(), dialog: null });
+  // Within one place the lists stay until the new ones come, and with them whatever has the focus.
+  const route = Object.fromEntries(address), isSamePlace = route.bank === state.route.bank && route.document === state.route.document;
+  update({ route, typed: route.q ?? "", lists: isSamePlace ? state.lists : {}, outcomes: new Map(), texts: new Map(), dialog: null });
   refresh();
 }
 
@@ -67,10 +70,11 @@ function signOut() {
   Object.assign(state, { lists: {}, texts: new Map(), dialog: null });
 }
 
-function requestsFor({ bank, document, q, after, aside_after }) {
+function requestsFor({ bank, document, q, after, aside_after, documents_after }) {
   if (document) return { writes: ["writes", { bank, document, after }], documents: ["documents", { bank, document }] };
-  const aside = ["writes", { bank, set_aside: true, after: aside_after, q: bank && q }];
-  return bank ? { aside, documents: ["documents", { bank, q, after }] } : { aside, banks: ["banks", { q, after }] };
+  const aside = ["writes", { bank, set_aside: true, after: aside_after, q }];
+  if (bank) return { aside, documents: ["documents", { bank, q, after }] };
+  return { aside, banks: ["banks", { q, after }], ...(q && { documents: ["documents", { q, after: documents_after }] }) };
 }
 
 async function load() {
@@ -91,7 +95,7 @@ async function refresh() {
     const loaded = await load();
     if (mine !== latest) return;
     if (!loaded.status.banks) signOut();
-    forgetOldOutcomes();
+    forgetOldOutcomes(loaded.status);
     update({ ...loaded, lists: withRowsActedOn(loaded.lists), problem: "", answeredAt: Date.now() });
   } catch (error) {
     if (mine !== latest) return;
@@ -103,9 +107,20 @@ async function refresh() {
   timer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
 }
 
-function forgetOldOutcomes() {
+// For each action: whether what its answer said is still true.
+const STILL_TRUE = {
+  pause: (status) => status.paused,
+  resume: (status) => !status.paused,
+  flush: (status, answer) => status.flushing || !answer.sends,
+  retry: (status, answer) => status.counts.set_aside <= answer.set_aside,
+  release: (status, answer) => !answer.left || status.stuck.length > 0,
+};
+
+function forgetOldOutcomes(status) {
   const focused = document.activeElement?.closest("[data-key]")?.dataset.key;
-  for (const [key, { kind, at }] of state.outcomes) {
+  for (const [key, outcome] of state.outcomes) {
+    const { kind, at, path, answer } = outcome;
+    if (STILL_TRUE[path]?.(status, answer) === false) outcome.text = "";
     if (Date.now() > at + SHOWN_MS[kind] && !(kind === "applied" && key === focused)) state.outcomes.delete(key);
   }
 }
@@ -124,9 +139,9 @@ function withRowsActedOn(lists) {
 }
 
 // Runs one request for the thing named `key`, and keeps its outcome. `then` takes the answer in place of showing it.
-export async function act(key, request, then) {
+export async function act(key, request, then, path) {
   if (state.outcomes.get(key)?.kind === "working") return;
-  const note = (kind, text) => state.outcomes.set(key, { kind, text, at: Date.now() });
+  const note = (kind, text, more) => state.outcomes.set(key, { kind, text, at: Date.now(), ...more });
   note("working", "Working…");
   update({ dialog: null });
   try {
@@ -135,8 +150,8 @@ export async function act(key, request, then) {
       state.outcomes.delete(key);
       return then(answer);
     }
-    const nothing = answer.changed === 0;
-    note(nothing || answer.left ? "refused" : "applied", nothing ? `Not applied. ${answer.text}` : answer.text);
+    const nothing = answer.changed === 0 || answer.sends === false;
+    note(nothing || answer.left ? "refused" : "applied", nothing ? `Not applied. ${answer.text}` : answer.text, { path, answer });
   } catch (error) {
     if (error.timedOut) note("unanswered", "No answer from the gate. It may still be applied.");
     else note(error instanceof Silence ? "unanswered" : "refused", `Not applied. ${error.message}`);
@@ -146,7 +161,7 @@ export async function act(key, request, then) {
   refresh();
 }
 
-export const send = (key, path, values) => act(key, () => post(path, values));
+export const send = (key, path, values) => act(key, () => post(path, values), null, path);
 
 export function askToDrop(key, chosen) {
   act(key, () => post("drop", { ...chosen, dry_run: true }), ({ writes, up_to, text }) => {

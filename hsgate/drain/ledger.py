@@ -1,0 +1,73 @@
+"""The one record of what the drain has done, from which the history, the totals and the log all come.
+
+An entry is made in the transaction that delivers its writes or sets them aside. It counts in the period in which its
+operation began, and in the totals. Its line for the log waits in the queue until it has been written, so a crash loses
+none. A crash may have one written twice, under the same `entry` number.
+"""
+
+import json
+from dataclasses import dataclass
+from sqlite3 import Connection
+
+from hsgate.queue import meta
+from hsgate.queue.database import Database
+from hsgate.queue.model import Json
+from hsgate.telemetry import logs
+
+_TOTALS = ("writes", "superseded", "operations", "untimed_operations", "seconds", "bytes_accepted", "bytes_submitted")
+PRESENT_PERIOD = "(SELECT id FROM periods ORDER BY ended, until DESC, id DESC LIMIT 1)"
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """Writes are counted as status counts those that wait, so a version that a replace superseded is not one."""
+
+    delivered: int = 0
+    superseded: int = 0
+    set_aside: int = 0
+    failures: int = 0
+    seconds: float = 0
+    operations: int = 0
+    bytes_accepted: int = 0
+    bytes_submitted: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    event: str
+    fields: Json
+    is_warning: bool
+
+
+def record(db: Connection, period: int | None, entry: Entry, line: Line | None = None) -> None:
+    """With no `period`, or one that is no longer kept, it counts in the present one."""
+    db.execute(
+        f"""UPDATE periods SET delivered = delivered + ?1, superseded = superseded + ?2, set_aside = set_aside + ?3,
+                failures = failures + ?4, seconds = seconds + ?5, "left" = max("left" - ?1 - ?3, 0)
+            WHERE id = coalesce((SELECT id FROM periods WHERE id = ?6), {PRESENT_PERIOD})""",
+        (entry.delivered, entry.superseded, entry.set_aside, entry.failures, entry.seconds, period),
+    )
+    added = {name: getattr(entry, name, 0) for name in _TOTALS} | {"writes": entry.delivered}
+    meta.put(db, "savings", {name: total + added[name] for name, total in totals(db).items()})
+    if line:
+        db.execute(
+            "INSERT INTO unlogged_entries (line) VALUES (?)", (json.dumps([line.event, line.fields, line.is_warning]),)
+        )
+
+
+def totals(db: Connection) -> Json:
+    saved = meta.get(db, "savings", {})
+    return {name: saved.get(name, 0) for name in _TOTALS}
+
+
+async def write_log(database: Database) -> None:
+    waiting = await database.read(lambda db: db.execute("SELECT id, line FROM unlogged_entries ORDER BY id").fetchall())
+    for number, line in waiting:
+        event, fields, is_warning = json.loads(line)
+        (logs.warn if is_warning else logs.info)(event, **fields, entry=number)
+    if waiting:
+        await database.write(_forget_lines, waiting[-1]["id"])
+
+
+def _forget_lines(db: Connection, up_to: int) -> None:
+    db.execute("DELETE FROM unlogged_entries WHERE id <= ?", (up_to,))
