@@ -45,6 +45,7 @@ _BYTES_PER_TOKEN_AT_MOST = 128  # The longest token in either vocabulary.
 _BYTES_PER_TOKEN_OF_PROSE = 6  # A little over the usual. It only bounds what is prepared for a batch.
 _UNKNOWN = "Nothing shows whether all of this write reached the document. Look at it, then retry or drop the write."
 _BANK_DELETED = "The bank was deleted after the backup was made. To store this write all the same, retry it."
+_TURNED_AWAY = "A proxy in front of Hindsight answered that it was unavailable."
 _SKIPPED = "Hindsight reported this write as completed, but the document did not change."
 
 
@@ -442,6 +443,10 @@ class Delivery:
                 return operations.deliver(db, run, now, report.extraction_errors, report.remote_id)
             case Outcome.DELETED:
                 operations.requeue(db, [run], now)
+            case Outcome.RETRY_WITHOUT_ATTEMPT if operation.state is OperationState.TURNED_AWAY:
+                # Hindsight answers its polls, so only its own backoff keeps it from going round for ever.
+                choice = failures.after_failure(run, _TURNED_AWAY, drain, self.clock.seconds(), outage=True)
+                return operations.fail(db, run, _TURNED_AWAY, choice, now)
             case Outcome.RETRY_WITHOUT_ATTEMPT:
                 operations.retry_at_once(db, run, now)
             case Outcome.REPAIR:
@@ -469,7 +474,8 @@ class Delivery:
         since = epoch(report.created_at) if report.created_at else self.clock.to_wall(operation.opened_at)
         succeeded = report.status is not Status.FAILED and len(delivered) == len(outcomes)
         size = size_together(run.size for run in operation.runs)
-        return Ended(operation.caller, since, succeeded, size, gave_facts=succeeded and not report.no_facts)
+        has_new_text = any(run.fingerprint.appends or not run.fingerprint.revision_before for run in delivered)
+        return Ended(operation.caller, since, succeeded, size, gave_facts=has_new_text and not report.no_facts)
 
     async def _note_documents_without_facts(self, operation: Operation, documents: list[str]) -> None:
         with suppress(Unavailable, KeyRefused):  # They have been delivered all the same.

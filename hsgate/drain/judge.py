@@ -1,6 +1,24 @@
 """What became of an operation that Hindsight does not show as running.
 
-`_outcome_of` follows the table in `docs/guarantees.md`, row by row. `queue/lifecycle.py` has the theory.
+`queue/lifecycle.py` has the theory. Each document is judged by the first of these that fits, as in `_outcome_of`.
+
+- Its caller has deleted it. Whatever the write stores is deleted again, for as long as it may still land.
+- Hindsight refused the request. That is a failure.
+- It completed, but the document is as it was. Hindsight skips a retain whose document is patched just as it begins, so
+  it is sent again. That spends an attempt, unless the patch came through the gate.
+- It completed, but an append was stored twice, or a batch's long document was stored only at a later attempt. A replace
+  with the right text repairs it, and extracts only what is missing. Any other that completed is delivered.
+- It failed, was cancelled or is gone, and the text is there. A batch's document of one chunk is whole. Any other may
+  lack facts, and is repaired or sent again once Hindsight can no longer be at it.
+- Hindsight has never seen the id. It is sent again under the same one.
+- The text is not there, but may still land. The document is held: until the operator releases it if a worker may have
+  it, and otherwise for `_longest_wait`. From 0.10, Hindsight goes on with a batch after it has reported a failure.
+- The document has changed in some other way. The write is set aside.
+- It is tried again under a new id. In a batch, it spends an attempt only if the failure is known to be its own.
+
+Several items that share an id can only be sent synchronously, with no operation to ask about. Only the document shows
+their outcome, and past `max_append_tokens` it does not show that every fact was stored, so a lost reply spends an
+attempt. Hindsight picks an upload's id, so after a lost reply `transports.py` looks for a newer conversion instead.
 """
 
 from collections.abc import Sequence

@@ -46,6 +46,7 @@ class Ended:
     size: int | None = None
     """Of what was really sent."""
     gave_facts: bool = False
+    """It is known to have needed the model."""
 
 
 class Idle:

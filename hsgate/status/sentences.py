@@ -96,7 +96,8 @@ class Sentences:
         if wait.reason is WaitReason.NEEDS_KEY:
             return "The rest goes once those writes have been retried with a new key, or dropped."
         if wait.reason is WaitReason.BUSY:
-            return f"The drain starts when the GPU has been quiet for {prose.duration(self.situation.drain.quiet_seconds)}."
+            quiet = prose.duration(self.situation.drain.quiet_seconds)
+            return f"The drain starts when the GPU has been quiet for {quiet}."
         if self.has_signal_windows:
             return "The drain starts when a signal opens a window."
         return (

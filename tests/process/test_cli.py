@@ -94,8 +94,8 @@ def test_with_no_gate_running(new_gate):
     )
     assert gate.cli("status").returncode == 3
     checked = gate.cli("check", "--config", "config.yaml")
-    assert checked.returncode == 0
-    for expected in ("T01:00:00+00:00 to ", "answers, version 1.2.0", "load fails: ConnectionRefusedError"):
+    assert checked.returncode == 1
+    for expected in ("T01:00:00+00:00 to ", "answers, and is version 1.2.0", "ConnectionRefusedError"):
         assert expected in checked.stdout
     gate.configure(timezone="Mars")
     refused = gate.cli("check", "--config", "config.yaml")
@@ -104,5 +104,5 @@ def test_with_no_gate_running(new_gate):
 
 def test_check_fails_on_a_signal_that_cannot_be_read(new_gate):
     with serving(lambda request: request.reply(400, b"{}")) as url:
-        checked = new_gate(busy=[{"url": url, "metric": "load"}]).cli("check")
+        checked = new_gate(busy=[{"url": url, "metric": "load"}]).cli("check", "--config", "config.yaml")
     assert (checked.returncode, "Mend the signal load" in checked.stdout) == (1, True)

@@ -102,3 +102,13 @@ def test_a_busy_hindsight_costs_an_upload_no_attempt(h, reply, request_):
         h.run(100)
         h.flush()
     assert (h.text("d"), conversions(h)) == ("text", 1)
+
+
+def test_a_flush_ends_though_a_proxy_turns_every_upload_away():
+    h = Harness()
+    h.bank("PUT", body={})
+    h.upload("d", "text")
+    h.wire.meddle = lambda method, target, _: answer_with(503, b"<html>")() if target.endswith("/retain") else None
+    h.flush()
+    (waiting,) = h.admin("documents")["items"]
+    assert (waiting["attempts"], "A proxy" in waiting["error"]) == (0, True)

@@ -91,7 +91,7 @@ def test_a_fault_in_the_gates_own_code_is_named_as_that(monkeypatch, log):
     monkeypatch.undo()
     log.clear()
     h.run(60)
-    h.admin("pause")
+    h.admin("pause", seconds=60)
     h.replace("e", "text")
     assert (h.text("d"), verdict(h)) == ("text", "healthy")
 

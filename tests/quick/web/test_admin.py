@@ -86,7 +86,7 @@ def test_drop_leaves_what_hindsight_may_be_working_on(h):
     h.admin("flush")
     h.run(5)
     assert h.admin("drop", bank="b") == {"changed": 0, "left": 0, "set_aside": 0, "text": "Dropped: 0 writes."}
-    assert h.admin("drop", bank="b", waiting=True)["text"].startswith("Dropped: 1 write. Left 1 write")
+    assert h.admin("drop", bank="b", waiting=True)["text"].startswith("Dropped: 1 write. 1 write was left")
     h.flush()
     assert [h.poll(answer)["status"] for answer in accepted] == ["completed", "cancelled"]
 
