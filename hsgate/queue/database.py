@@ -46,6 +46,26 @@ def open_pool(path: Path, connections: int = 1) -> ConnectionPool:
     )
 
 
+class _Group:
+    """Retains that share a commit. More can join until the writer's thread takes it."""
+
+    def __init__(self, arrival: Arrival, waiter: Deferred[Accepted]) -> None:
+        self.arrivals, self.waiters = [arrival], [waiter]
+        self._is_open = True
+        self._lock = threading.Lock()
+
+    def add(self, arrival: Arrival, waiter: Deferred[Accepted]) -> bool:
+        with self._lock:
+            if self._is_open:
+                self.arrivals.append(arrival)
+                self.waiters.append(waiter)
+            return self._is_open
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_open = False
+
+
 class Database:
     def __init__(
         self,
@@ -61,8 +81,7 @@ class Database:
         self._reserve = reserve
         self._max_bytes = max_bytes
         self._on_damage = on_damage
-        self._group: list[tuple[Arrival, Deferred[Accepted]]] = []
-        self._committing = False
+        self._group: _Group | None = None
         self._damaged = False
         self._reserved = False
         self._refusing = False
@@ -77,6 +96,8 @@ class Database:
         self.banks_awaiting_key: set[str] = set()
         self.changes = 0
         """Counts the calls of `write` that have ended."""
+        self.newest_write = 0
+        """The number of the newest write that has been acknowledged since the start."""
 
     async def load(self) -> None:
         self._note_use(await self._run(lambda db: self._with_reserve(db, _counters)))
@@ -131,8 +152,11 @@ class Database:
     def accept(self, arrival: Arrival) -> Deferred[Accepted]:
         """Fires once the retain is on disk. Retains that arrive during one commit share the next."""
         result: Deferred[Accepted] = Deferred()
-        self._group.append((arrival, result))
-        self._commit_group()
+        if not (self._group and self._group.add(arrival, result)):
+            group = _Group(arrival, result)
+            committing = self._commit(group)
+            self._group = group
+            committing.addBoth(self._answer, group)
         return result
 
     def can_accept(self) -> Deferred[bool]:
@@ -171,13 +195,11 @@ class Database:
         self.banks_with_revoked = {row["bank"] for row in counters if row["state"] in lifecycle.DELETED}
         self.banks_awaiting_key = {row["bank"] for row in counters if row["state"] in lifecycle.AWAITING_KEY}
 
-    def _commit_group(self) -> None:
-        if self._committing or not self._group:
-            return
-        group, self._group, self._committing = self._group, [], True
-        arrivals = [arrival for arrival, _ in group]
+    def _commit(self, group: _Group) -> Deferred[list[Accepted]]:
+        arrivals = group.arrivals
 
         def store(db: sqlite3.Connection) -> list[Accepted]:
+            group.close()
             try:
                 room = self._room(db)
                 results = _atomically(db, lambda: intake.accept(db, arrivals, room))
@@ -192,17 +214,18 @@ class Database:
                 if accepted.superseded:
                     self.note_garbage()
                 if accepted.result is Result.STORED:
+                    self.newest_write = max(self.newest_write, accepted.newest_write)
                     self.banks_with_writes.setdefault(arrival.caller.id, set()).add(arrival.bank)
                     self.writers.setdefault(arrival.bank, set()).add(arrival.caller.id)
             return results
 
-        def answer(results: list[Accepted] | Failure) -> None:
-            self._committing = False
-            self._commit_group()  # The disk works on the next group while this one is answered.
-            for index, (_, waiter) in enumerate(group):
-                waiter.errback(results) if isinstance(results, Failure) else waiter.callback(results[index])
+        return self._run(store, note)
 
-        self._run(store, note).addBoth(answer)
+    def _answer(self, results: list[Accepted] | Failure, group: _Group) -> None:
+        if self._group is group:  # It holds the bodies.
+            self._group = None
+        for index, waiter in enumerate(group.waiters):
+            waiter.errback(results) if isinstance(results, Failure) else waiter.callback(results[index])
 
     def _room(self, db: sqlite3.Connection) -> int:
         return self._max_bytes() - rows.used_bytes(db) if self._hold_reserve(db) else 0
@@ -257,6 +280,8 @@ class Database:
                 self._on_damage()
             return Failure(StoreUnavailable())
 
+        if pool is None:  # A later retain must not be stored before this.
+            self._group = None
         # A Deferred of its own, so that a caller who gives up does not cut `then` off from a commit that goes on.
         result: Deferred[Any] = Deferred()
         (pool or self._pool).runWithConnection(guarded).addCallbacks(then, failed).addBoth(result.callback)

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from sqlite3 import Connection
 
-from hsgate.queue import receipts, versions
-from hsgate.queue.model import Caller, Kind, Mode, Scope
+from hsgate.queue import receipts, rows, versions
+from hsgate.queue.model import Caller, Json, Kind, NewWrite, Scope
 from hsgate.queue.parse import Retain
 from hsgate.queue.tenants import same_bank
+
+_ROWS_PER_STATEMENT = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,20 +45,28 @@ class Accepted:
     superseded: int = 0
     earlier: receipts.Receipt | None = None
     """The receipt that already has the retain's id."""
+    newest_write: int = 0
+    """The number of the queue's newest write, once this retain was stored."""
 
 
 def accept(db: Connection, arrivals: Sequence[Arrival], room: int) -> list[Accepted]:
     """Store a group of retains, for as long as they fit in `room` bytes."""
-    results = []
-    for arrival in arrivals:
+    results: dict[int, Accepted] = {}
+    unstored: dict[int, Arrival] = {}
+    for index, arrival in enumerate(arrivals):
+        chosen = arrival.retain.chosen_id
+        if chosen and any(chosen in each.retain.receipts for each in unstored.values()):  # Sent twice in this group.
+            results |= _store(db, unstored)
+            unstored = {}
         if earlier := _sent_before(db, arrival):
-            results.append(earlier)
+            results[index] = earlier
         elif (size := arrival.size) > room:
-            results.append(Accepted(Result.NO_ROOM))
+            results[index] = Accepted(Result.NO_ROOM)
         else:
             room -= size
-            results.append(Accepted(Result.STORED, arrival.retain.items_count, _store(db, arrival)))
-    return results
+            unstored[index] = arrival
+    results |= _store(db, unstored)
+    return [results[index] for index in range(len(arrivals))]
 
 
 def _sent_before(db: Connection, arrival: Arrival) -> Accepted | None:
@@ -79,48 +89,69 @@ def _sent_before(db: Connection, arrival: Arrival) -> Accepted | None:
     )
 
 
-def _store(db: Connection, arrival: Arrival) -> int:
-    retain, bank, caller = arrival.retain, arrival.bank, arrival.caller
-    headers = json.dumps(caller.headers)
-    superseded = 0
-    for write in retain.writes:
-        urgent, upload = write.document in arrival.urgent, write.kind is Kind.UPLOAD
-        seq = db.execute(
-            """INSERT INTO writes (bank, document, caller, headers, kind, mode, tags, size,
-                                   accepted_at, queued_at, urgent, traceparent, file)
-               VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
-            (
-                bank,
-                write.document,
-                caller.id,
-                headers,
-                write.kind.value,
-                write.mode.value,
-                json.dumps(write.tags),
-                len(write.body) + write.file_size,
-                arrival.at,
-                arrival.queued_at,
-                urgent,
-                arrival.traceparent,
-                write.receipt if upload else None,
-            ),
-        ).lastrowid
-        assert seq is not None
-        db.execute("INSERT INTO bodies VALUES (?, ?)", (seq, write.body))
-        if write.mode is Mode.REPLACE:
-            superseded += versions.update(db, Scope(bank, write.document), arrival.at)
-        db.execute(
-            """INSERT INTO receipts (seq, id, caller, bank, items_count, digest, created_at, uploaded)
-               VALUES (?, ?, ?, ?, ?, ?, ?, ?)""",
-            (
-                seq,
-                write.receipt,
-                caller.id,
-                bank,
-                retain.items_count,
-                retain.digest,
-                arrival.at,
-                write.document if upload else None,
-            ),
-        )
-    return superseded
+def _store(db: Connection, arrivals: dict[int, Arrival]) -> dict[int, Accepted]:
+    """In few statements, since each one must wait for the interpreter, which is busy with the next requests."""
+    first = rows.newest_seq(db) + 1
+    new = [(index, arrival, write) for index, arrival in arrivals.items() for write in arrival.retain.writes]
+    numbered = [(seq, arrival, write) for seq, (_, arrival, write) in enumerate(new, first)]
+    _insert(db, "writes", [_write_row(*each) for each in numbered])
+    _insert(db, "bodies", [{"seq": seq, "body": write.body} for seq, _, write in numbered])
+    _insert(db, "receipts", [_receipt_row(*each) for each in numbered])
+
+    superseded = dict.fromkeys(arrivals, 0)
+    for seq in _replaces_after_other_writes(db, first):
+        index, arrival, write = new[seq - first]
+        superseded[index] += versions.update(db, Scope(arrival.bank, write.document), arrival.at)
+    return {
+        index: Accepted(Result.STORED, arrival.retain.items_count, superseded[index], newest_write=first + len(new) - 1)
+        for index, arrival in arrivals.items()
+    }
+
+
+def _write_row(seq: int, arrival: Arrival, write: NewWrite) -> Json:
+    return {
+        "seq": seq,
+        "bank": arrival.bank,
+        "document": write.document,
+        "caller": arrival.caller.id,
+        "headers": json.dumps(arrival.caller.headers),
+        "kind": write.kind.value,
+        "mode": write.mode.value,
+        "tags": json.dumps(write.tags),
+        "size": len(write.body) + write.file_size,
+        "accepted_at": arrival.at,
+        "queued_at": arrival.queued_at,
+        "urgent": write.document in arrival.urgent,
+        "traceparent": arrival.traceparent,
+        "file": write.receipt if write.kind is Kind.UPLOAD else None,
+    }
+
+
+def _receipt_row(seq: int, arrival: Arrival, write: NewWrite) -> Json:
+    return {
+        "seq": seq,
+        "id": write.receipt,
+        "caller": arrival.caller.id,
+        "bank": arrival.bank,
+        "items_count": arrival.retain.items_count,
+        "digest": arrival.retain.digest,
+        "created_at": arrival.at,
+        "uploaded": write.document if write.kind is Kind.UPLOAD else None,
+    }
+
+
+def _insert(db: Connection, table: str, new: Sequence[Json]) -> None:
+    """The numbers of rows are powers of two, so that SQLite has only a few statements to prepare."""
+    start = 0
+    while left := len(new) - start:
+        count = min(1 << (left.bit_length() - 1), _ROWS_PER_STATEMENT)
+        values = ", ".join([f"({', '.join('?' * len(new[0]))})"] * count)
+        parameters = [value for row in new[start : start + count] for value in row.values()]
+        db.execute(f"INSERT INTO {table} ({', '.join(new[0])}) VALUES {values}", parameters)
+        start += count
+
+
+def _replaces_after_other_writes(db: Connection, first: int) -> list[int]:
+    query = """SELECT seq FROM writes new WHERE seq >= ? AND mode = 'replace' AND EXISTS
+               (SELECT 1 FROM writes WHERE bank = new.bank AND document = new.document AND seq < new.seq)"""
+    return [seq for (seq,) in db.execute(query, (first,))]

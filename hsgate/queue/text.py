@@ -13,6 +13,8 @@ _SLICE = 1 << 16
 
 def clean(text: str) -> str:
     """Drop what Hindsight drops: lone surrogates, and control characters other than tab and line ends."""
+    if len(text) <= _SLICE:
+        return text if text.isprintable() else _DROPPED.sub("", text)
     # One pass over megabytes would hold the interpreter lock, and with it every other request.
     if any(_DROPPED.search(text, start, start + _SLICE) for start in range(0, len(text), _SLICE)):
         return "".join(_DROPPED.sub("", text[start : start + _SLICE]) for start in range(0, len(text), _SLICE))

@@ -1,6 +1,7 @@
 """The gate on the real reactor and the real adbapi pool."""
 
 import json
+import random
 import time
 import uuid
 
@@ -13,7 +14,7 @@ from twisted.internet.task import deferLater
 from hsgate.app import Gate, World
 from hsgate.config.settings import Settings
 from hsgate.drain import machine
-from hsgate.queue import file, meta
+from hsgate.queue import file, intake, meta, rows
 from hsgate.queue.database import open_pool
 from hsgate.queue.folder import Folder
 from hsgate.queue.intake import Arrival
@@ -23,7 +24,7 @@ from hsgate.status import queries
 from hsgate.telemetry.tracing import Tracer
 from testkit.processes import QUICK
 from tests.support.fake_hindsight import FakeHindsight
-from tests.support.harness import Wire, count_by_length
+from tests.support.harness import Wire, count_by_length, memory_database
 
 
 @pytest.fixture
@@ -99,6 +100,27 @@ async def test_concurrent_retains_keep_their_order(new_gate, wire):
     await gatherResults([append(gate, turn) for turn in turns])
     await drain(gate)
     assert wire.hindsight.text("b", "d") == "\n".join(turns)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_group_of_retains_leaves_what_they_would_one_by_one(seed):
+    chance, arrivals = random.Random(seed), []
+    for number in range(75):
+        item = {"content": "turn " * (number + 1), "document_id": chance.choice("abcd")}
+        item["update_mode"] = chance.choice(["append", "replace", "replace"])
+        chosen = {"operation_id": str(uuid.UUID(int=chance.randrange(5)))} if chance.random() < 0.2 else {}
+        body = json.dumps({"items": [item], "async": True} | chosen).encode()
+        retain = parse_retain(body, "application/json", Rules(64, 10, 1000), number, lambda: str(uuid.uuid4()))
+        arrivals.append(Arrival(retain, "b", Caller.of([]), number, number))
+
+    def stored(groups):
+        file.configure(db := memory_database())
+        results = [accepted for group in groups for accepted in intake.accept(db, group, 1 << 30)]
+        writes = [(row["state"], rows.load_write(db, row).texts) for row in rows.select(db, Scope(), "1")]
+        documents = [tuple(row) for row in db.execute("SELECT * FROM documents")]
+        return [each.result for each in results], sum(each.superseded for each in results), writes, documents
+
+    assert stored([arrivals]) == stored([arrival] for arrival in arrivals)
 
 
 @pytest.mark.parametrize("state", machine.State.__args__)

@@ -30,10 +30,20 @@ def test_commits_are_durable(path):
 def test_retains_that_arrive_during_a_commit_share_the_next_and_are_answered_after_it(h):
     h.replace("d", "known bank")
     commits, run = [], h.disk.runWithConnection
-    h.disk.runWithConnection = lambda work: commits.append(Deferred().addCallback(lambda _: run(work))) or commits[-1]
-    answers = [
-        h.begin("POST", "/v1/default/banks/b/memories", {"items": [{"content": f"{n}\ud800"}]}) for n in range(9)
-    ]
+
+    def commit_and_wait(work):
+        stored = run(work)
+        commits.append(Deferred().addCallback(lambda _: stored))
+        return commits[-1]
+
+    def wait_and_commit(work):
+        commits.append(Deferred().addCallback(lambda _: run(work)))
+        return commits[-1]
+
+    answers = []
+    for number in range(9):
+        h.disk.runWithConnection = wait_and_commit if number else commit_and_wait
+        answers.append(h.begin("POST", "/v1/default/banks/b/memories", {"items": [{"content": f"{number}\ud800"}]}))
     assert not any(answer.ready() for answer in answers)
     commits[0].callback(None)
     assert [answer.ready() for answer in answers] == [True] + [False] * 8
