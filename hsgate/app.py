@@ -60,6 +60,7 @@ from hsgate.telemetry.tracing import Tracer
 from hsgate.web.admin.api import Admin
 from hsgate.web.admin.monitoring import Monitoring
 from hsgate.web.exchange import reply_to_error
+from hsgate.web.mcp_tools import OfferedTools
 from hsgate.web.pipeline import Pipeline
 from hsgate.web.recorder import Recorder
 from hsgate.web.relay import Relay
@@ -237,7 +238,7 @@ class Gate(MultiService):
             new_id=world.new_id,
             clock=clock,
         )
-        documents = Documents(database=database, banks=banks, order=order)
+        documents = Documents(database=database, banks=banks, order=order, offload=world.offload)
         listing = Listing(
             database=database,
             aliases=aliases,
@@ -245,6 +246,7 @@ class Gate(MultiService):
             hindsight=hindsight,
             monitor=monitor,
             documents=documents,
+            clock=clock,
         )
         operations = Operations(
             database=database,
@@ -318,7 +320,9 @@ class Gate(MultiService):
             timeout=lambda: settings().proxy_timeout_seconds,
             clock=clock,
         )
+        offered_tools = OfferedTools(clock)
         recorder = Recorder(
+            offered_tools=offered_tools,
             banks=banks,
             keys=keys,
             scheduler=scheduler,
@@ -335,7 +339,8 @@ class Gate(MultiService):
             pipeline=pipeline,
             relay=relay,
             recorder=recorder,
-            hindsight=hindsight,
+            offered_tools=offered_tools,
+            keys=keys,
             monitor=monitor,
             new_id=world.new_id,
             settings=settings,
@@ -360,6 +365,7 @@ class Gate(MultiService):
             aliases=aliases,
             uploads=uploads,
             search=search,
+            listing=listing,
             follow_on=follow_on,
             recovery=recovery,
             saved_usage=self.saved_usage,

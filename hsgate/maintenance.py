@@ -8,6 +8,7 @@ from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.interfaces import IDelayedCall
 from twisted.internet.task import deferLater
 
+from hsgate.bank.listing import Listing
 from hsgate.bank.retain import Uploads
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
@@ -105,6 +106,7 @@ def services(
     aliases: Aliases,
     uploads: Uploads,
     search: Search,
+    listing: Listing,
     follow_on: FollowOn,
     recovery: Recovery | None,
     saved_usage: SavedUsage,
@@ -115,6 +117,7 @@ def services(
 
     async def vacuum() -> None:
         search.free_memory()
+        listing.free_memory()
         await uploads.remove_unused()
         await database.vacuum()
 

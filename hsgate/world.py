@@ -1,6 +1,7 @@
 """The real world that the gate is built in: its reactor, files, threads and connections."""
 
 import ctypes
+import gc
 import os
 import platform
 import resource
@@ -9,13 +10,14 @@ import sys
 import time
 import uuid
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from twisted.internet.error import ReactorNotRunning
 from twisted.internet.threads import deferToThread
 
 from hsgate.app import Gate, World
-from hsgate.config import loading
+from hsgate.config import loading, places
 from hsgate.hindsight import tokens
 from hsgate.hindsight.connections import Connections
 from hsgate.queue import file
@@ -25,6 +27,7 @@ from hsgate.service import GateService, Notifier
 from hsgate.telemetry.tracing import tracer_for
 
 _M_MMAP_THRESHOLD = -3
+_OBJECTS_BETWEEN_COLLECTIONS = 5000
 _READERS = 3
 _MOST_CONNECTIONS = 1000
 _FILES_PER_CONNECTION = 3  # The client's socket, one to Hindsight, and a temporary file for a large body.
@@ -35,7 +38,7 @@ def make_service(config: str | None) -> GateService:
     from twisted.internet import reactor as installed  # Only now has twistd chosen it.
 
     reactor: Any = installed
-    path, folder = loading.config_path(config, os.environ), Folder(loading.data_folder(os.environ))
+    path, folder = places.config_path(config, os.environ), Folder(places.data_folder(os.environ))
     try:
         settings = loading.load(path, os.environ)
         folder.claim()
@@ -55,9 +58,10 @@ def make_service(config: str | None) -> GateService:
             reactor.stop()
 
     _limit_heap_growth()
+    _collect_garbage_less_often()
     connections = Connections(reactor)
     # The reactor's own timers follow the wall clock, so a step back of an hour would stop them for an hour.
-    reactor.seconds = lambda: time.clock_gettime(time.CLOCK_BOOTTIME)
+    reactor.seconds = partial(time.clock_gettime, time.CLOCK_BOOTTIME)
     sys.setswitchinterval(0.001)  # A long read in a thread would add the default, 5 ms, to each step of a retain.
     world = World(
         monotonic=reactor,
@@ -70,7 +74,7 @@ def make_service(config: str | None) -> GateService:
         agent=connections.agent(),
         proxy_agent=connections.verbatim_agent(settings.hindsight_base_url),
         # Model servers close idle connections at times of their own, and a request that is sent just then is lost.
-        model_agent=Connections(reactor, persistent=False).verbatim_agent,
+        model_agent=partial(connections.verbatim_agent, persistent=False),
         count_within_limit=tokens.count_within_limit,
         offload=deferToThread,
         tracer=tracer_for(os.environ),
@@ -111,6 +115,12 @@ def _most_connections(*, listeners: int) -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files := max(soft, min(wanted, hard)), hard))
     return max(min((files - _OTHER_FILES) // _FILES_PER_CONNECTION // listeners, _MOST_CONNECTIONS), 16)
+
+
+def _collect_garbage_less_often() -> None:
+    """By default, Python looks for cycles every few requests, and now and then through all that has been imported."""
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def _limit_heap_growth() -> None:

@@ -3,34 +3,44 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from sqlite3 import Connection
+from itertools import groupby
+from operator import itemgetter
+from sqlite3 import Connection, Row
 
-from hsgate.bank.overlay import document_after, row_after
+from hsgate.bank.overlay import Listed, applied, document_after, row_after
 from hsgate.drain import operations
 from hsgate.hindsight.bank_settings import Protection, Protections
-from hsgate.queue import rows
-from hsgate.queue.model import Json, Run, Scope, Write
+from hsgate.queue import lifecycle, rows
+from hsgate.queue.model import Json, Kind, Run, Scope, Write
 
 _OWN = f"bank = ? AND document = ? AND caller = ? AND {rows.LIVE}"
 
 
-@dataclass(slots=True)
-class Listed:
-    document: str
-    first_seq: int
-    recreated: bool
-    """It was deleted, so whatever Hindsight holds of it is on its way out."""
-    deleted: bool = True
-    appends: bool = True
-    """Its writes only add to the stored text."""
-    text_is_known: bool = True
-    """Not if it comes from a file that Hindsight has yet to convert, or is to be screened for secrets."""
-    text_is_kept: bool = True
-    tags: Sequence[str] = ()
-    first_at: float = 0
-    last_at: float = 0
-    has_text: bool = False
-    """Its writes hold the text that was searched for."""
+@dataclass(frozen=True, slots=True)
+class QueuedDocument:
+    """A caller's writes to one document, at one moment."""
+
+    writes: list[Write]
+    run: Run | None
+    size: int
+    progress: object
+
+    @property
+    def has_upload(self) -> bool:
+        return any(write.kind is Kind.UPLOAD for write in self._kept)
+
+    def protection(self, protections: Protections) -> Protection:
+        """The strictest that applies to any of them. All the items of a write have one strategy."""
+        if not protections.by_strategy:
+            return protections.of_bank
+        return protections.strictest(write.items[0].get("strategy") for write in self._kept)
+
+    @property
+    def _kept(self) -> list[Write]:
+        return [write for write in self.writes if write.state not in lifecycle.DELETED]
+
+    def applied_to(self, stored: Json | None) -> Json | None:
+        return document_after(stored, self.writes, self.run)
 
 
 def has_upload(db: Connection, bank: str, name: str, caller: str) -> bool:
@@ -38,47 +48,46 @@ def has_upload(db: Connection, bank: str, name: str, caller: str) -> bool:
     return db.execute(query, (bank, name, caller)).fetchone() is not None
 
 
-def protection(db: Connection, bank: str, name: str, caller: str, protections: Protections) -> Protection:
-    """The strictest that applies to any of the document's writes. All the items of a write have one strategy."""
-    if not protections.by_strategy:
-        return protections.of_bank
-    query = f"""SELECT DISTINCT json_extract(CAST(body AS TEXT), '$.items[0].strategy')
-                FROM writes JOIN bodies USING (seq) WHERE {_OWN} AND NOT {rows.DELETED}"""
-    return protections.strictest(strategy for (strategy,) in db.execute(query, (bank, name, caller)))
-
-
 def progress(db: Connection, bank: str, name: str, caller: str) -> object:
     """Changes whenever a write may have passed from the queue into the stored document."""
-    query = f"SELECT seq, landed FROM writes WHERE {_OWN} ORDER BY seq LIMIT 1"
-    return tuple(db.execute(query, (bank, name, caller)).fetchone() or ())
+    query = f"SELECT * FROM writes WHERE {_OWN} ORDER BY seq LIMIT 1"
+    return _progress(db.execute(query, (bank, name, caller)).fetchall())
 
 
-def document(db: Connection, bank: str, name: str, caller: str, stored: Json | None) -> tuple[object, Json | None]:
-    """Its `progress`, and `stored` with the queued writes applied."""
-    return progress(db, bank, name, caller), document_after(stored, *_writes(db, bank, name, caller))
+def document(db: Connection, bank: str, name: str, caller: str) -> QueuedDocument:
+    return _document(db, rows.select(db, Scope(bank, name), f"{rows.LIVE} AND caller = ?", caller))
 
 
-def listing(db: Connection, bank: str, caller: str, search: str, protections: Protections) -> dict[str, Listed]:
-    """The caller's queued documents, the one written last first."""
+def listing(
+    db: Connection, bank: str, caller: str, search: str, protections: Protections, *, after: int
+) -> tuple[dict[str, Listed], int]:
+    """The documents with a write after that one, the one written last coming last. Also the newest write's number."""
+    own = f"bank = :bank AND caller = :caller AND {rows.LIVE}"
+    if after:
+        own += " AND document IN (SELECT document FROM writes NOT INDEXED WHERE seq > :after AND bank = :bank)"
+    names = {"bank": bank, "caller": caller, "after": after}
     found: dict[str, Listed] = {}
-    for seq, name, revoked, mode, tags, at, file in db.execute(
-        f"""SELECT seq, document, {rows.DELETED}, mode, tags, accepted_at, file FROM writes
-            WHERE bank = ? AND caller = ? AND {rows.LIVE} ORDER BY seq""",
-        (bank, caller),
-    ):
+    query = f"SELECT seq, document, {rows.DELETED}, mode, tags, accepted_at, file FROM writes WHERE {own} ORDER BY seq"
+    for seq, name, revoked, mode, tags, at, file in db.execute(query, names):
         entry = found[name] = found.pop(name) if name in found else Listed(name, seq, recreated=bool(revoked))
         entry.appends &= mode == "append" and not revoked
         if not revoked:
             entry.text_is_known &= file is None
             entry.deleted, entry.tags, entry.first_at, entry.last_at = False, json.loads(tags), entry.first_at or at, at
+
     for entry in found.values():
-        applied = protection(db, bank, entry.document, caller, protections)
-        entry.text_is_known &= not applied.screens_secrets
-        entry.text_is_kept = applied.stores_text
-        if search and entry.text_is_known and entry.text_is_kept:
-            shown = document_after(None, *_writes(db, bank, entry.document, caller))
-            entry.has_text = shown is not None and search.lower() in shown["original_text"].lower()
-    return dict(reversed(found.items()))
+        protection = protections.of_bank
+        if protections.by_strategy:
+            protection = document(db, bank, entry.document, caller).protection(protections)
+        entry.text_is_known &= not protection.screens_secrets
+        entry.text_is_kept = protection.stores_text
+    if search:
+        query = f"SELECT * FROM writes WHERE {own} AND NOT {rows.DELETED} ORDER BY document, seq"
+        for name, writes in groupby(db.execute(query, names), itemgetter("document")):
+            if found[name].text_is_known and found[name].text_is_kept:
+                text = applied(None, [rows.load_write(db, row) for row in writes])
+                found[name].has_text = search.lower() in text.lower()
+    return found, rows.newest_seq(db)
 
 
 def listed_rows(
@@ -87,9 +96,9 @@ def listed_rows(
     """Leaves out a document that the drain has moved on since it was listed."""
     found = {}
     for entry in entries:
-        writes, run = _writes(db, bank, entry.document, caller)
-        unmoved = bool(writes) and writes[0].seq == entry.first_seq
-        if unmoved and (row := row_after(stored.get(entry.document), writes, run, appends=entry.appends)):
+        queued = document(db, bank, entry.document, caller)
+        unmoved = bool(queued.writes) and queued.writes[0].seq == entry.first_seq
+        if unmoved and (row := row_after(stored.get(entry.document), queued.writes, queued.run, appends=entry.appends)):
             found[entry.document] = row
     return found
 
@@ -114,9 +123,13 @@ def patch(db: Connection, bank: str, name: str, caller: str, changes: Json, up_t
     return rows.makes_document_exist(db, bank, name, [caller], up_to)
 
 
-def _writes(db: Connection, bank: str, name: str, caller: str) -> tuple[list[Write], Run | None]:
-    found = rows.select(db, Scope(bank, name), f"{rows.LIVE} AND caller = ?", caller)
+def _document(db: Connection, found: Sequence[Row]) -> QueuedDocument:
     sent = next((row["operation"] for row in found if row["operation"]), None)
     operation = operations.load(db, sent) if sent else None
-    runs = operation.runs if operation else ()
-    return [rows.load_write(db, row) for row in found], next((run for run in runs if run.document == name), None)
+    run = next((run for run in operation.runs if run.document == found[0]["document"]), None) if operation else None
+    writes = [rows.load_write(db, row) for row in found]
+    return QueuedDocument(writes, run, sum(row["size"] for row in found), _progress(found))
+
+
+def _progress(found: Sequence[Row]) -> object:
+    return [(row["seq"], row["operation"], row["landed"]) for row in found[:1]]

@@ -4,14 +4,24 @@ import json
 from dataclasses import dataclass
 
 from hsgate.bank import caller_view
+from hsgate.bank.caller_view import QueuedDocument
 from hsgate.bank.order import Order
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import despite_deadlock
 from hsgate.hindsight.http import Forward
+from hsgate.locks import Offload
 from hsgate.queue import rows
 from hsgate.queue.database import Database
 from hsgate.queue.model import Caller, Json
 from hsgate.queue.text import clean
+
+_LARGE = 64 << 10
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    document: Json | None
+    """None if it does not exist."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,28 +29,48 @@ class Documents:
     database: Database
     banks: Banks
     order: Order
+    offload: Offload
 
-    async def get(self, caller: Caller, bank: str, document: str, forward: Forward) -> Json | None:
+    async def get(self, caller: Caller, bank: str, document: str, forward: Forward) -> Read | None:
+        """None if the caller has no writes to it."""
         protections = (await self.banks.find(caller, bank)).settings.protections
-        applied = await self.database.read(caller_view.protection, bank, document, caller.id, protections)
-        if applied.screens_secrets or await self.database.read(caller_view.has_upload, bank, document, caller.id):
-            await self.order.deliver(caller, bank, [document])  # Only Hindsight knows what it would show.
-            return await forward()
-        shown = await self.overlay(caller, bank, document, forward)
-        if protections.by_strategy:
-            later = await self.database.read(caller_view.protection, bank, document, caller.id, protections)
-            if applied.shows_text and not later.shows_text:  # A write under another strategy has come meanwhile.
-                return await self.get(caller, bank, document, forward)
-        return shown | {"original_text": None} if shown and not applied.stores_text else shown
+        has_forwarded = False
+        while True:
+            changes, queued = self.database.changes, await self._queued(caller, bank, document)
+            if not queued.writes:  # Any answer that Hindsight has given so far is from before they were delivered.
+                return Read(await forward()) if has_forwarded else None
+            protection = queued.protection(protections)
+            if protection.screens_secrets or queued.has_upload:
+                await self.order.deliver(caller, bank, [document])  # Only Hindsight knows what it would show.
+                return Read(await forward())
+            if read := await self._apply(caller, bank, document, queued, changes, forward):
+                if read.document and not protection.stores_text:
+                    return Read(read.document | {"original_text": None})
+                return read
+            has_forwarded = True
 
     async def overlay(self, caller: Caller, bank: str, document: str, read: Forward) -> Json | None:
-        """It takes no lock, but reads again if the drain has moved the document on meanwhile."""
-        progress = await self.database.read(caller_view.progress, bank, document, caller.id)
+        """With whatever is queued for it, and with no regard to what its bank hides."""
         while True:
-            stored, before = await read(), progress
-            progress, shown = await self.database.scan(caller_view.document, bank, document, caller.id, stored)
-            if progress == before:
-                return shown
+            changes, queued = self.database.changes, await self._queued(caller, bank, document)
+            if done := await self._apply(caller, bank, document, queued, changes, read):
+                return done.document
+
+    async def _queued(self, caller: Caller, bank: str, document: str) -> QueuedDocument:
+        return await self.database.scan(caller_view.document, bank, document, caller.id)
+
+    async def _apply(
+        self, caller: Caller, bank: str, document: str, queued: QueuedDocument, changes: int, read: Forward
+    ) -> Read | None:
+        """It takes no lock. None if the drain has moved the document on since `queued` was read, at `changes`."""
+        stored = await read()
+        if changes != self.database.changes:  # An operation is committed before it is sent.
+            progress = await self.database.read(caller_view.progress, bank, document, caller.id)
+            if progress != queued.progress:
+                return None
+        if queued.size + len((stored or {}).get("original_text") or "") <= _LARGE:
+            return Read(queued.applied_to(stored))
+        return Read(await self.offload(lambda: queued.applied_to(stored)))
 
     async def patch(self, caller: Caller, bank: str, document: str, body: bytes, forward: Forward) -> bool:
         """Returns whether the document exists."""

@@ -1,20 +1,26 @@
 """A page of a bank's documents, with the caller's queued documents in their places.
 
-It takes no lock, and a few calls to Hindsight however much is queued. The queue is read before Hindsight is,
-so a document that is delivered meanwhile is in one or both, and never in neither.
+The queue is read before Hindsight is, so a document that is delivered meanwhile is in one or both.
+
+To count the documents, each queued one must be compared with what Hindsight holds. That is remembered for as long as
+the queue has only had retains, and Hindsight's own listing begins as it did. Each listing then compares only the
+documents that have been written to since the last, and costs the same however much is queued.
 """
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from cachetools import TTLCache
 from twisted.internet.defer import Deferred, DeferredSemaphore, FirstError, gatherResults
 
 from hsgate.bank import caller_view
-from hsgate.bank.caller_view import Listed
+from hsgate.bank.comparison import Comparison, Head, Stored
 from hsgate.bank.documents import Documents
-from hsgate.bank.overlay import Filter
+from hsgate.bank.overlay import Filter, Listed
+from hsgate.clock import Clock
 from hsgate.hindsight.aliases import Aliases
+from hsgate.hindsight.bank_settings import Protections
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.capabilities import Capabilities
 from hsgate.hindsight.client import Hindsight
@@ -28,19 +34,10 @@ from hsgate.times import epoch
 _ROWS_PER_CALL = 10_000
 _MOST_READS = 8
 """Up to this many documents are read from Hindsight one by one, side by side."""
+_DOCUMENTS_REMEMBERED, _LEAST_COST, _SECONDS_REMEMBERED = 100_000, 1000, 600
 
 Query = list[tuple[str, str]]
 T = TypeVar("T")
-
-
-@dataclass(slots=True)
-class _Rows:
-    """What a listing of Hindsight's holds, apart from the queued documents."""
-
-    first: list[Json] = field(default_factory=list)
-    total: int = 0
-    queued: dict[str, Json] = field(default_factory=dict)
-    """The rows that it has for queued documents."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +47,20 @@ class Page:
     """Only Hindsight knows what some queued text will be, so those documents were matched by their ids alone."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
+class _Remembered:
+    protections: Protections
+    changes: int
+    newest_write: int = 0
+    comparison: Comparison = field(default_factory=Comparison)
+    rows: dict[str, Json] = field(default_factory=dict)
+    """Those of the queued documents on the last page that was shown."""
+
+    def cost(self) -> int:
+        return min(max(len(self.comparison.queued), 10 * len(self.rows), _LEAST_COST), _DOCUMENTS_REMEMBERED)
+
+
+@dataclass(kw_only=True)
 class Listing:
     database: Database
     aliases: Aliases
@@ -58,134 +68,193 @@ class Listing:
     hindsight: Hindsight
     monitor: Monitor
     documents: Documents
+    clock: Clock
+
+    def __post_init__(self) -> None:
+        self._remembered: TTLCache[object, _Remembered] = TTLCache(
+            _DOCUMENTS_REMEMBERED, _SECONDS_REMEMBERED, self.clock.seconds, _Remembered.cost
+        )
+
+    def free_memory(self) -> None:
+        for key, known in list(self._remembered.items()):
+            if known.changes != self.database.changes:
+                self._remembered.pop(key, None)
 
     async def page(self, caller: Caller, bank: str, query: Query, forward: Forward) -> Page | None:
         """It delivers nothing, since a listing must not start the model."""
-        search = dict(query).get("q", "") if self.monitor.capabilities.searches_text else ""
+        conditions = [pair for pair in query if pair[0] not in ("limit", "offset")]
         protections = (await self.banks.find(caller, bank)).settings.protections
-        queued = await self.database.scan(caller_view.listing, bank, caller.id, search, protections)
+        key = (caller.id, bank, tuple(conditions), self.monitor.capabilities)
+        known = self._remembered.get(key)
+        if not known or (known.protections, known.changes) != (protections, self.database.changes):
+            known = _Remembered(protections, self.database.changes)
+
+        written: dict[str, Listed] = {}
+        newest_write = known.newest_write
+        if not newest_write or newest_write < self.database.newest_write:
+            search = dict(query).get("q", "") if self.monitor.capabilities.searches_text else ""
+            written, newest_write = await self.database.scan(
+                caller_view.listing, bank, caller.id, search, protections, after=newest_write
+            )
         answer = await forward()  # Hindsight checks the query too.
-        if answer is None and any(not entry.deleted for entry in queued.values()):
-            # The writes were accepted while Hindsight was away, and their bank is yet to be made.
-            async with self.banks.lock(bank):
-                if await self.database.read(rows.credentials, bank, caller.id):
-                    await self.aliases.resolve(caller, bank)
+        if answer is None and await self._make_bank(caller, bank):
             answer = await forward()
         if answer is None:
             return None
 
-        merge = _Merge(self, caller, bank, _filter(query, self.monitor.capabilities), queued)
-        page = await merge.page([pair for pair in query if pair[0] not in ("limit", "offset")], answer)
-        items = [_without_hidden_text(row, queued.get(row["id"])) for row in page["items"]]
-        unsearched = any(not (entry.text_is_known or entry.deleted) for entry in queued.values())
-        return Page(page | {"items": items}, has_unsearched_text=bool(search) and unsearched)
+        merge = _Merge(self, caller, bank, conditions, _filter(query, self.monitor.capabilities), answer)
+        comparison, rows = await merge.compare(known.comparison, written, known.rows)
+        items, rows = await merge.items(comparison, rows)
+        self._remembered[key] = replace(known, newest_write=newest_write, comparison=comparison, rows=rows)
+        has_unsearched_text = merge.filter.searches_text and bool(merge.filter.search) and comparison.has_unknown_text
+        return Page(answer | {"items": items, "total": comparison.total}, has_unsearched_text)
+
+    async def _make_bank(self, caller: Caller, bank: str) -> bool:
+        """For writes that were accepted while Hindsight was away. False if there are none."""
+        async with self.banks.lock(bank):
+            if has_writes := bool(await self.database.read(rows.credentials, bank, caller.id)):
+                await self.aliases.resolve(caller, bank)
+        return has_writes
 
 
-def _without_hidden_text(row: Json, entry: Listed | None) -> Json:
-    if entry and not entry.text_is_known:
-        row = row | {"content_hash": None}
-    if entry and not entry.text_is_kept:
-        row = row | {"text_length": 0}
-    return row
+@dataclass(slots=True)
+class _Scan:
+    """What a listing of Hindsight's holds."""
+
+    head: Head
+    queued: dict[str, Json] = field(default_factory=dict)
+    """Its rows for queued documents."""
+    first: list[Json] = field(default_factory=list)
+    """The first of its other rows."""
+    others: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Merge:
+    """One request's calls to Hindsight and reads of the queue."""
+
     listing: Listing
     caller: Caller
     bank: str
+    conditions: Query
     filter: Filter
-    queued: dict[str, Listed]
+    answer: Json
+    """Hindsight's, to the client's own request."""
+    _first_others: list[Json] | None = None
 
-    async def page(self, conditions: Query, answer: Json) -> Json:
-        offset, wanted = answer["offset"], answer["offset"] + answer["limit"]
-        matches, stored = await self._stored(conditions, answer, wanted)
-        shown = {
-            name: fields
-            for name, entry in self.queued.items()
-            if (fields := self._matched_fields(entry, stored.get(name), matches.queued.get(name))) is not None
-        }
-        # A queued document is newer than any stored one, but by creation it keeps the place that it has.
-        merged: list[str | Json] = [*shown, *matches.first]
-        if self.filter.time_field == "created_at":
-            merged.sort(reverse=True, key=lambda entry: self._created(entry, stored))
-        chosen = merged[offset:wanted]
-        rows = await self._rows([entry for entry in chosen if isinstance(entry, str)], stored)
-        items = [
-            rows[entry] | {"matched_fields": shown[entry]} if isinstance(entry, str) else entry
-            for entry in chosen
-            if not isinstance(entry, str) or entry in rows
-        ]
-        return answer | {"items": items, "total": matches.total + len(shown)}
+    @property
+    def _wanted(self) -> int:
+        return int(self.answer["offset"] + self.answer["limit"])
 
-    def _matched_fields(self, entry: Listed, stored: Json | None, match: Json | None) -> list[str] | None:
-        """None if the listing does not hold the queued document."""
-        created_at = epoch(stored["created_at"]) if stored and not entry.recreated else entry.first_at
-        moment = created_at if self.filter.time_field == "created_at" else entry.last_at
-        if entry.deleted or not self.filter.admits(entry.tags, moment):
+    async def compare(
+        self, known: Comparison, written: dict[str, Listed], rows: dict[str, Json]
+    ) -> tuple[Comparison, dict[str, Json]]:
+        """`known` brought up to date, and those of `rows` that still hold."""
+        head = Head.of(self.answer) if self.answer["limit"] and not self.answer["offset"] else await self._head()
+        if not head.agrees_with(known.head):
+            known, written, rows = Comparison(head, others=head.total), known.queued_with(written), {}
+        if not written:
+            return known, rows
+        if (stored := await self._read_few([name for name in written if name not in known.queued], head)) is None:
+            return await self._compare_all(known.queued_with(written)), {}
+        return known.updated(written, stored, self.filter), {name: rows[name] for name in rows.keys() - written.keys()}
+
+    async def _read_few(self, names: list[str], head: Head) -> dict[str, Stored] | None:
+        """What Hindsight has of those documents. None if it is better to read its whole listing."""
+        if len(names) > _MOST_READS or (names and self._has_whole_listing and not self.conditions):
             return None
-        in_stored_text = entry.appends and "original_text" in (match or {}).get("matched_fields", ())
-        fields = self.filter.matched_fields(entry.document, in_text=entry.has_text or in_stored_text)
-        return fields if fields or not self.filter.search else None
+        found = {
+            name: self.filter.row(document) for name, document in (await _each(names, self._get)).items() if document
+        }
+        if found and not head.agrees_with(await self._head()):  # An operation has landed, so the calls do not add up.
+            return None
+        return {
+            name: Stored(row, self.filter.includes(row), "original_text" in row["matched_fields"])
+            for name, row in found.items()
+        }
 
-    def _created(self, entry: str | Json, stored: dict[str, Json]) -> float:
-        if not isinstance(entry, str):
-            return epoch(entry["created_at"])
-        known = entry in stored and not self.queued[entry].recreated
-        return epoch(stored[entry]["created_at"]) if known else self.queued[entry].first_at
+    async def _compare_all(self, queued: dict[str, Listed]) -> Comparison:
+        matches = await self._scan(self.conditions, queued, self.answer if self._has_whole_listing else None)
+        rows = (await self._scan([], queued)).queued if self.conditions else matches.queued
+        searched = matches.queued
+        if self.filter.search and not self.filter.needs_only_search:  # Its stored text counts under its new tags.
+            searched = (await self._scan([("q", self.filter.search)], queued)).queued
+        stored = {
+            name: Stored(
+                row, name in matches.queued, "original_text" in searched.get(name, {}).get("matched_fields", ())
+            )
+            for name, row in (matches.queued | rows).items()
+        }
+        self._first_others = matches.first
+        return Comparison(matches.head, others=matches.others + len(matches.queued)).updated(
+            queued, stored, self.filter
+        )
 
-    async def _stored(self, conditions: Query, answer: Json, wanted: int) -> tuple[_Rows, dict[str, Json]]:
-        """Hindsight's matches, and its rows for the queued documents, whether or not they match."""
-        whole = answer["total"] <= len(answer["items"])
-        if len(self.queued) > _MOST_READS:
-            matches = await self._scan(conditions, wanted, answer if whole else None)
-            stored = (await self._scan([], 0)).queued if conditions else matches.queued
-            if self.filter.search and not self.filter.needs_only_search:  # Its stored text counts under its new tags.
-                matches.queued = (await self._scan([("q", self.filter.search)], 0)).queued
-            return matches, stored
+    @property
+    def _has_whole_listing(self) -> bool:
+        return bool(self.answer["total"] <= len(self.answer["items"]))
 
-        first = answer if whole else await self._list(conditions, wanted + len(self.queued), 0)
-        found = await _each(self.queued, lambda name: self.listing.hindsight.get_document(self.caller, self.bank, name))
-        stored = {name: self.filter.row(document) for name, document in found.items() if document}
-        if first["total"] <= len(first["items"]):
-            matches = await self._scan(conditions, wanted, first)
-        elif (await self._list(conditions, 1, 0)) == first | {"limit": 1, "items": first["items"][:1]}:
-            rows = [row for row in first["items"] if row["id"] not in self.queued]
-            matches = _Rows(rows, first["total"] - sum(map(self.filter.includes, stored.values())))
-        else:  # An operation landed between those calls, so they do not add up.
-            matches = await self._scan(conditions, wanted)
-        matches.queued = stored
-        return matches, stored
+    async def items(self, comparison: Comparison, rows: dict[str, Json]) -> tuple[list[Json], dict[str, Json]]:
+        """The page's rows, and by name those of its queued documents. `rows` has any that are known already."""
+        others = await self._others(comparison, comparison.others_needed(self._wanted, self.filter))
+        chosen = comparison.page(others, self.answer["offset"], self._wanted, self.filter)
+        names = [entry for entry in chosen if isinstance(entry, str)]
+        if missing := [name for name in names if name not in rows]:
+            rows = rows | await self._rows(missing, comparison)
+        items = [rows.get(entry) if isinstance(entry, str) else entry for entry in chosen]
+        return [item for item in items if item], {name: rows[name] for name in names if name in rows}
 
-    async def _scan(self, conditions: Query, wanted: int, page: Json | None = None) -> _Rows:
+    async def _others(self, comparison: Comparison, count: int) -> list[Json]:
+        """At least that many of Hindsight's first rows for documents that are not queued."""
+        if self._first_others is not None:
+            return self._first_others
+        first = [] if self.answer["offset"] else self.answer["items"]
+        others = [row for row in first if row["id"] not in comparison.queued]
+        if len(others) >= count:
+            return others
+        enough = count + comparison.head.total - comparison.others
+        return (await self._scan(self.conditions, comparison.queued, most=enough)).first
+
+    async def _scan(
+        self, conditions: Query, queued: Collection[str], page: Json | None = None, most: int | None = None
+    ) -> _Scan:
         """A document that lands between two pages pushes rows down, so that some come twice."""
-        rows, seen, offset = _Rows(), set(), 0
+        limit = min(most or _ROWS_PER_CALL, _ROWS_PER_CALL)
+        page = page or await self._list(conditions, limit, 0)
+        scan, seen, offset = _Scan(Head.of(page)), set(), 0
         while True:
-            page = page or await self._list(conditions, _ROWS_PER_CALL, offset)
             for row in page["items"]:
-                if row["id"] in self.queued:
-                    rows.queued[row["id"]] = row
+                if row["id"] in queued:
+                    scan.queued[row["id"]] = row
                 elif row["id"] not in seen:
                     seen.add(row["id"])
-                    rows.first += [row] if len(seen) <= wanted else []
-            offset, rows.total = offset + len(page["items"]), len(seen)
-            if not page["items"] or offset >= page["total"]:
-                return rows
-            page = None
+                    if len(seen) <= self._wanted:
+                        scan.first.append(row)
+            offset, scan.others = offset + len(page["items"]), len(seen)
+            if not page["items"] or offset >= min(page["total"], most or page["total"]):
+                return scan
+            page = await self._list(conditions, limit, offset)
 
-    async def _rows(self, names: list[str], stored: dict[str, Json]) -> dict[str, Json]:
+    async def _rows(self, names: list[str], comparison: Comparison) -> dict[str, Json]:
         """Appends to a stored document need its text, which a listing does not give. Past a few, they are estimated."""
-        exact = [name for name in names if self.queued[name].appends and name in stored][:_MOST_READS]
-        others = [self.queued[name] for name in names if name not in exact]
+        queued, documents = comparison.queued, self.listing.documents
+        stored = {name: comparison.stored[name].row for name in names if name in comparison.stored}
+        exact = [name for name in stored if queued[name].appends][:_MOST_READS]
+        others = [queued[name] for name in names if name not in exact]
         rows = await self.listing.database.scan(caller_view.listed_rows, self.bank, self.caller.id, others, stored)
 
         async def overlay(name: str) -> Json | None:
-            return await self.listing.documents.overlay(
-                self.caller, self.bank, name, lambda: self.listing.hindsight.get_document(self.caller, self.bank, name)
-            )
+            return await documents.overlay(self.caller, self.bank, name, lambda: self._get(name))
 
-        documents = await _each([name for name in names if name not in rows], overlay)  # Also those just delivered.
-        return rows | {name: self.filter.row(document) for name, document in documents.items() if document}
+        read = await _each([name for name in names if name not in rows], overlay)  # Also those just delivered.
+        rows |= {name: self.filter.row(document) for name, document in read.items() if document}
+        return {name: comparison.as_shown(name, row) for name, row in rows.items()}
+
+    async def _head(self) -> Head:
+        return Head.of(await self._list(self.conditions, 1, 0))
+
+    async def _get(self, name: str) -> Json | None:
+        return await self.listing.hindsight.get_document(self.caller, self.bank, name)
 
     async def _list(self, conditions: Query, limit: int, offset: int) -> Json:
         query = [*conditions, ("limit", str(limit)), ("offset", str(offset))]

@@ -108,7 +108,11 @@ class Order:
         bank = await self.aliases.id_of(caller, name)
         if bank not in self.database.banks_with_writes.get(caller.id, ()):
             return None
-        return bank if await self.database.read(rows.has_writes, Scope(bank, document), caller.id) else None
+        return (
+            bank
+            if document is None or await self.database.read(rows.has_writes, Scope(bank, document), caller.id)
+            else None
+        )
 
     async def has_writes(self, caller: Caller, name: str, document: str) -> bool:
         """Whether any key may have some queued for the caller's document."""

@@ -47,7 +47,7 @@ def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None
         text = with_one_copy(
             text or "", [write for write in writes if write.operation == run.operation], run.fingerprint
         )
-    text = _applied(text, unapplied)
+    text = applied(text, unapplied)
 
     newest = writes[-1]
     first_item = newest.items[0]
@@ -90,7 +90,7 @@ def _is_restored_from_before(write: Write, changed_at: float) -> bool:
     return write.restored and unsent and write.absent_since is not None and write.absent_since < changed_at
 
 
-def _applied(text: str | None, writes: Sequence[Write]) -> str:
+def applied(text: str | None, writes: Sequence[Write]) -> str:
     for simple, group in groupby(writes, lambda write: write.mode is Mode.APPEND and write.kind is Kind.RETAIN):
         if simple:
             text = appended(text, [write.texts[0] for write in group])
@@ -98,6 +98,27 @@ def _applied(text: str | None, writes: Sequence[Write]) -> str:
             for write in group:
                 text = write.applied_to(text)
     return text or ""
+
+
+@dataclass(slots=True)
+class Listed:
+    """A queued document, as a listing needs it."""
+
+    document: str
+    first_seq: int
+    recreated: bool
+    """It was deleted, so whatever Hindsight holds of it is on its way out."""
+    deleted: bool = True
+    appends: bool = True
+    """Its writes only add to the stored text."""
+    text_is_known: bool = True
+    """Not if it comes from a file that Hindsight has yet to convert, or is to be screened for secrets."""
+    text_is_kept: bool = True
+    tags: Sequence[str] = ()
+    first_at: float = 0
+    last_at: float = 0
+    has_text: bool = False
+    """Its writes hold the text that was searched for."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dotenv import dotenv_values
 
-from hsgate.config import loading
+from hsgate.config import places
 from hsgate.queue.folder import Folder
 
 
@@ -20,11 +20,11 @@ class Install:
 
     @cached_property
     def folder(self) -> Folder:
-        return Folder(loading.data_folder(self._given if loading.DATA in self._given else self.environ))
+        return Folder(places.data_folder(self._given if places.DATA in self._given else self.environ))
 
     @cached_property
     def config(self) -> Path | None:
-        return loading.config_path(self._option, self.environ) or self.folder.last_config()
+        return places.config_path(self._option, self.environ) or self.folder.last_config()
 
     @cached_property
     def environ(self) -> Mapping[str, str]:
@@ -33,14 +33,14 @@ class Install:
             return self._given
         from_file = dotenv_values(self._service_config.with_name("env"), interpolate=False)
         return {
-            loading.DATA: str(self._service_data),
+            places.DATA: str(self._service_data),
             **{name: value for name, value in from_file.items() if value},
-            loading.CONFIG: str(self._service_config),
+            places.CONFIG: str(self._service_config),
             **self._given,
         }
 
     def _is_service(self) -> bool:
         if not self._service_config.exists():
             return False
-        own = Folder(loading.data_folder(self._given))
-        return own.path == self._service_data if loading.DATA in self._given else not own.is_claimed()
+        own = Folder(places.data_folder(self._given))
+        return own.path == self._service_data if places.DATA in self._given else not own.is_claimed()

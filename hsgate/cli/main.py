@@ -7,19 +7,20 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from hsgate.cli import render
 from hsgate.cli.admin_client import Api
 from hsgate.cli.install import Install
-from hsgate.config import loading
-from hsgate.config.settings import Settings
 from hsgate.prose import count, printable
 from hsgate.queue import backup as backups
 from hsgate.queue.file import StoreError
 from hsgate.queue.model import Json, Scope
+
+if TYPE_CHECKING:
+    from hsgate.config.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., None])
 _WRITES_LEFT = 4
@@ -225,17 +226,14 @@ def release(bank: str | None, document: str | None, workers_restarted: bool, as_
 @reporting
 def check(as_json: bool) -> None:
     """Validate the config, try Hindsight and the signals, and say what to change."""
-    from hsgate.cli.check import (
-        describe,
-        run,  # Twisted is slow to import, and only this command needs it.
-    )
+    from hsgate.cli import check as checks  # Twisted is slow to import, and only this command needs it.
 
     def show_and_exit(report: Json) -> None:
-        _print(report, as_json, describe(report))
+        _print(report, as_json, checks.describe(report))
         sys.exit(BadConfig.exit_code if not report["valid"] else 0 if report["passed"] else 1)
 
     install = _install()
-    run(_settings(install), install, show_and_exit)
+    checks.run(_settings(install), install, show_and_exit)
 
 
 @main.command()
@@ -291,7 +289,9 @@ def _queue() -> Path:
     return queue
 
 
-def _settings(install: Install) -> Settings:
+def _settings(install: Install) -> "Settings":
+    from hsgate.config import loading  # It would double the time of the commands that do not need it.
+
     try:
         return loading.load(install.config, install.environ)
     except loading.ConfigError as error:

@@ -5,14 +5,12 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-import platformdirs
 import yaml
 from pydantic import BaseModel, ValidationError
 
 from hsgate.config.settings import Settings
 from hsgate.prose import printable
 
-DATA, CONFIG = "HINDSIGHT_GATE_DATA", "HINDSIGHT_GATE_CONFIG"
 _OVERRIDES = {
     "hindsight_base_url": "HINDSIGHT_GATE_UPSTREAM",
     "timezone": "HINDSIGHT_GATE_TZ",
@@ -26,15 +24,6 @@ _LARGEST_FILE = 256 * 1024
 
 class ConfigError(Exception):
     """One line that names the key and the fix."""
-
-
-def config_path(option: str | None, environ: Mapping[str, str]) -> Path | None:
-    chosen = option or environ.get(CONFIG)
-    return Path(chosen).expanduser().absolute() if chosen else None
-
-
-def data_folder(environ: Mapping[str, str]) -> Path:
-    return Path(environ.get(DATA) or platformdirs.user_state_dir("hsgate")).expanduser().absolute()
 
 
 def source_of(key: str, environ: Mapping[str, str]) -> str:

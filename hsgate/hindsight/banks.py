@@ -18,7 +18,7 @@ from hsgate.queue import tenants
 from hsgate.queue.database import Database
 from hsgate.queue.model import ANYONE, Caller, Json
 
-_FRESH_SECONDS = 30  # Also how long a revoked key may go on being acknowledged.
+FRESH_SECONDS = 30  # Also how long a revoked key may go on being acknowledged.
 _TIMEOUT_SECONDS = 2  # A client is waiting for its acknowledgement.
 _TIMEOUT_FOR_A_NEW_KEY = 10  # With no answer, that client gets no acknowledgement at all.
 _MOST_REMEMBERED = 50_000
@@ -105,7 +105,7 @@ class Banks:
         if created := next(found, "" if whole else None):
             with suppress(StoreUnavailable):
                 await self._database.write(tenants.note, bank, caller.id, created)
-                self._created[caller.id, bank] = (self._clock.seconds() + _FRESH_SECONDS, created)
+                self._created[caller.id, bank] = (self._clock.seconds() + FRESH_SECONDS, created)
         return created
 
     async def note_identity(
@@ -194,7 +194,7 @@ class Banks:
         return reply
 
     def _remember(self, caller: Caller, name: str, reply: Reply, settings: BankSettings) -> Bank:
-        bank = Bank(str(reply.json().get("bank_id", name)), settings, self._clock.seconds() + _FRESH_SECONDS, True)
+        bank = Bank(str(reply.json().get("bank_id", name)), settings, self._clock.seconds() + FRESH_SECONDS, True)
         if len(self._known) >= _MOST_REMEMBERED:
             self._known.clear()
         self._known[caller.id, name] = self._known[caller.id, bank.id] = bank

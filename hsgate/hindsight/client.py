@@ -65,11 +65,10 @@ class Hindsight:
         headers: Iterable[tuple[str, str]] = (),
         body: bytes | IBodyProducer | None = None,
         timeout: float | None = None,
-        on_head: Callable[[Reply], None] | None = None,
     ) -> Reply:
         """Any request, and any answer to it."""
         url, headers = self.base_url + path, [*headers, ("via", VIA)]
-        return await self.http.request(method, url, timeout or self.timeout(), headers, body, on_head)
+        return await self.http.request(method, url, timeout or self.timeout(), headers, body)
 
     async def call_as(
         self,

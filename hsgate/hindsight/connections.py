@@ -1,4 +1,4 @@
-"""Outgoing connections, in one pool.
+"""Outgoing connections.
 
 Twisted holds every host name to IDNA, which refuses names that Docker allows, such as `hindsight_api`.
 The gate's URLs are ASCII, so such a name is used as it is.
@@ -11,11 +11,12 @@ from twisted.internet.abstract import isIPAddress, isIPv6Address
 from twisted.internet.endpoints import HostnameEndpoint, TCP4ClientEndpoint, wrapClientTLS
 from twisted.internet.interfaces import IStreamClientEndpoint
 from twisted.internet.ssl import optionsForClientTLS
-from twisted.web.client import URI, Agent, HTTPConnectionPool, ProxyAgent
+from twisted.web.client import URI, Agent, HTTPConnectionPool
 from twisted.web.iweb import IAgent, IAgentEndpointFactory
 from zope.interface import implementer
 
 from hsgate import twisted_private
+from hsgate.hindsight.verbatim_agent import IDLE_SECONDS, MOST_IDLE, VerbatimAgent
 
 _CONNECT_SECONDS = 10
 _NEXT_ADDRESS_SECONDS = 0.03  # Twisted reports even a refused connection only after this long.
@@ -23,21 +24,21 @@ _NEXT_ADDRESS_SECONDS = 0.03  # Twisted reports even a refused connection only a
 
 @implementer(IAgentEndpointFactory)
 class Connections:
-    def __init__(self, reactor: Any, *, persistent: bool = True) -> None:
+    def __init__(self, reactor: Any) -> None:
         self._reactor = reactor
         self._endpoints: dict[tuple[bytes, bytes, int], IStreamClientEndpoint] = {}
-        self._pool = pool = HTTPConnectionPool(reactor, persistent)
-        pool.maxPersistentPerHost = 128
-        pool.cachedConnectionTimeout = 2  # uvicorn closes an idle one at 5 s, and a request sent just then is lost.
-        twisted_private.silence(pool)
 
     def agent(self) -> IAgent:
-        agent: IAgent = Agent.usingEndpointFactory(self._reactor, self, self._pool)
+        """For treq."""
+        pool = HTTPConnectionPool(self._reactor)
+        pool.maxPersistentPerHost, pool.cachedConnectionTimeout = MOST_IDLE, IDLE_SECONDS
+        twisted_private.silence(pool)
+        agent: IAgent = Agent.usingEndpointFactory(self._reactor, self, pool)
         return agent
 
-    def verbatim_agent(self, url: str) -> IAgent:
-        """For one server. ProxyAgent is the only agent that sends a request's target byte for byte."""
-        return ProxyAgent(self.endpointForURI(URI.fromBytes(url.encode())), self._reactor, self._pool)
+    def verbatim_agent(self, url: str, *, persistent: bool = True) -> IAgent:
+        """For relaying to one server."""
+        return VerbatimAgent(self.endpointForURI(URI.fromBytes(url.encode())), self._reactor, persistent=persistent)
 
     def endpointForURI(self, uri: URI) -> IStreamClientEndpoint:
         key = (uri.scheme, uri.host, uri.port)

@@ -1,17 +1,21 @@
 """HTTP calls whose replies the gate reads."""
 
 import json
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import inf
+from typing import Any
 from urllib.parse import urlsplit
 
 import treq
 from twisted.internet.defer import CancelledError, Deferred, TimeoutError
 from twisted.internet.error import ConnectError, DNSLookupError
 from twisted.internet.interfaces import IReactorTime
-from twisted.web.http import stringToDatetime
+from twisted.internet.protocol import Protocol, connectionDone
+from twisted.python.failure import Failure
+from twisted.web.client import ResponseDone
+from twisted.web.http import PotentialDataLoss, stringToDatetime
 from twisted.web.http_headers import Headers
 from twisted.web.iweb import IAgent, IBodyProducer, IResponse
 from zope.interface import implementer
@@ -163,50 +167,104 @@ class HttpClient:
         timeout: float,
         headers: Iterable[tuple[str, str]] = (),
         body: bytes | IBodyProducer | None = None,
-        on_head: Callable[[Reply], None] | None = None,
         most_bytes: float = inf,
     ) -> Reply:
-        """One deadline covers the request and the whole reply; treq's own ends with the headers.
+        origin, sent = "{}://{}".format(*urlsplit(url)), headers_of(headers)
+        agent, target = _AtOrigin(self._agent, origin), _ANY_ORIGIN + url[len(origin) :]
 
-        `on_head` is given the reply without its body, as soon as that much has come.
-        """
-        sent = Headers()
-        for name, value in headers:
-            sent.addRawHeader(name, value.encode("latin-1"))
-
-        received = bytearray()
-
-        def take(data: bytes) -> None:
-            received.extend(data)
-            if len(received) > most_bytes:
-                raise Unavailable(f"its answer is over {most_bytes / (1 << 20):g} MiB")
-
-        async def exchange() -> Reply:
-            origin = "{}://{}".format(*urlsplit(url))
-            agent, target = _AtOrigin(self._agent, origin), _ANY_ORIGIN + url[len(origin) :]
+        async def ask() -> IResponse:
             # treq.request makes a client for each call, so no cookie passes from one caller to the next.
-            response = await treq.request(
+            return await treq.request(
                 method, target, headers=sent, data=body, agent=agent, allow_redirects=False, unbuffered=True
             )
-            if on_head:
-                on_head(Reply(response.code, b"", response.headers))
-            await treq.collect(response, take)
-            return Reply(response.code, bytes(received), response.headers)
 
-        # Twisted reports a cancelled request as a network error. A caller that cancels must get CancelledError.
-        exchanging = Deferred.fromCoroutine(exchange())
-        reply: Deferred[Reply] = Deferred()
-        exchanging.addBoth(reply.callback)
-        try:
-            return await reply.addTimeout(timeout, self._clock)
-        except Exception as error:
-            exchanging.cancel()
-            if isinstance(error, CancelledError | Unavailable):
-                raise
-            if isinstance(error, TimeoutError):
-                raise Unavailable(f"no answer in {timeout:g} s", timed_out=True) from None
-            never_sent = isinstance(error, ConnectError | DNSLookupError)
-            raise Unavailable(type(error).__name__, never_sent=never_sent) from None
+        asking = Deferred.fromCoroutine(ask())
+        return await within(timeout, self._clock, reply_to(asking, most_bytes))
+
+
+def headers_of(pairs: Iterable[tuple[str, str]]) -> Headers:
+    headers = Headers()
+    for name, value in pairs:
+        headers.addRawHeader(name, value.encode("latin-1"))
+    return headers
+
+
+async def within(timeout: float, clock: IReactorTime, reading: Coroutine[Any, Any, Reply]) -> Reply:
+    """One deadline for the request and the whole reply; treq's own ends with the headers."""
+    try:
+        return await Deferred.fromCoroutine(reading).addTimeout(timeout, clock)
+    except TimeoutError:
+        raise Unavailable(f"no answer in {timeout:g} s", timed_out=True) from None
+
+
+async def reply_to(
+    asking: Deferred[IResponse], most_bytes: float = inf, on_head: Callable[[Reply], None] | None = None
+) -> Reply:
+    """`on_head` is given the reply without its body, as soon as that much has come."""
+    response = await response_to(asking)
+    if on_head:
+        on_head(Reply(response.code, b"", response.headers))
+    return await read_whole(response, most_bytes)
+
+
+async def response_to(asking: Deferred[IResponse]) -> IResponse:
+    # Twisted reports a cancelled request as a network error. A caller that cancels must get CancelledError.
+    answered: Deferred[IResponse] = Deferred()
+    asking.addErrback(_as_unavailable).addBoth(answered.callback)
+    try:
+        return await answered
+    except CancelledError:
+        asking.cancel()
+        raise
+
+
+def _as_unavailable(why: Failure) -> Failure:
+    return Failure(Unavailable(type(why.value).__name__, never_sent=bool(why.check(ConnectError, DNSLookupError))))
+
+
+async def read_whole(response: IResponse, most_bytes: float) -> Reply:
+    parts: list[bytes] = []
+    await collect(response, parts.append, most_bytes)
+    return Reply(response.code, b"".join(parts), response.headers)
+
+
+def collect(response: IResponse, take: Callable[[bytes], None], most_bytes: float) -> Deferred[None]:
+    """Cancelling it closes the connection, which treq's own does not."""
+    reader = _Reader(take, most_bytes)
+    response.deliverBody(reader)
+    return reader.done
+
+
+class _Reader(Protocol):
+    transport: Any
+
+    def __init__(self, take: Callable[[bytes], None], most_bytes: float) -> None:
+        self._take = take
+        self._most_bytes = most_bytes
+        self._size = 0
+        self.done: Deferred[None] = Deferred(self._cancel)
+        self._is_over = False
+
+    def dataReceived(self, data: bytes) -> None:
+        self._size += len(data)
+        if self._size > self._most_bytes:
+            self._end(Unavailable(f"its answer is over {self._most_bytes / (1 << 20):g} MiB"))
+            self.transport.stopProducing()
+        elif not self._is_over:
+            self._take(data)
+
+    def connectionLost(self, reason: Failure = connectionDone) -> None:
+        is_whole = isinstance(reason.value, ResponseDone | PotentialDataLoss)
+        self._end(None if is_whole else Unavailable("its answer was cut short"))
+
+    def _cancel(self, _: object) -> None:
+        self._is_over = True
+        self.transport.stopProducing()
+
+    def _end(self, error: Unavailable | None) -> None:
+        if not self._is_over:
+            self._is_over = True
+            self.done.callback(None) if error is None else self.done.errback(error)
 
 
 @implementer(IAgent)

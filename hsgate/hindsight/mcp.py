@@ -2,8 +2,10 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
+
+from pydantic_core import to_json
 
 from hsgate.hindsight.http import Reply
 from hsgate.queue.model import Json
@@ -77,20 +79,30 @@ def value_of(result: Json) -> Json | None:
     return value if isinstance(value, dict) else None
 
 
-def answer(call: ToolCall, like: Reply, value: Json, *, failed: bool = False) -> Reply:
-    """A tool's result, framed as `like`, Hindsight's reply to another request on the same session, is."""
-    model = result_of(like) or {}
-    wrapped = _is_wrapped(model)
-    text = json.dumps(
-        value, ensure_ascii=False, indent=2 if wrapped else None, separators=None if wrapped else (",", ":")
-    )
-    result = {key: model[key] for key in ("resultType", "_meta") if key in model} | {
-        "content": [{"type": "text", "text": text}],
-        "isError": failed,
-        **({} if failed else {"structuredContent": {"result": text} if wrapped else value}),
-    }
-    message = json.dumps({"jsonrpc": "2.0", "id": call.id, "result": result}).encode()
-    return replace(like, body=_event(message) if is_stream(like) else message)
+@dataclass(frozen=True, slots=True)
+class Framing:
+    """How Hindsight frames a result on one session."""
+
+    head: Reply
+    fields: Json
+    is_wrapped: bool
+
+    @staticmethod
+    def of(reply: Reply, result: Json | None) -> "Framing":
+        fields = {key: value for key, value in (result or {}).items() if key in ("resultType", "_meta")}
+        headers = reply.headers.copy()
+        headers.removeHeader(b"date")
+        return Framing(Reply(reply.status, b"", headers), fields, _is_wrapped(result or {}))
+
+    def answer(self, call: ToolCall, value: Json, *, failed: bool = False) -> Reply:
+        text = to_json(value, indent=2 if self.is_wrapped else None).decode()
+        result = self.fields | {"content": [{"type": "text", "text": text}], "isError": failed}
+        if not failed:
+            result["structuredContent"] = {"result": text} if self.is_wrapped else value
+        # The client's id may be any text, even one that UTF-8 cannot hold.
+        message = b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (json.dumps(call.id).encode(), to_json(result))
+        body = _event(message) if is_stream(self.head) else message
+        return Reply(self.head.status, body, self.head.headers.copy())
 
 
 def as_events(call: ToolCall, reply: Reply) -> bytes:

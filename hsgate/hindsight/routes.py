@@ -6,6 +6,7 @@ Nothing that comes through the gate overtakes a queued write. What the table lac
 import re
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from functools import lru_cache
 from urllib.parse import unquote
 
 from hsgate.hindsight.jobs import ModelJob
@@ -285,8 +286,13 @@ _PATTERNS = _patterns()
 
 
 def find_target(verb: bytes, uri: bytes) -> Target:
+    return _target_of_path(verb, uri.partition(b"?")[0])
+
+
+@lru_cache(maxsize=32)
+def _target_of_path(verb: bytes, quoted: bytes) -> Target:
     method = "GET" if verb == b"HEAD" else verb.decode("latin-1")
-    path = unquote(uri.partition(b"?")[0].decode("latin-1"))
+    path = unquote(quoted.decode("latin-1"))
     if path in ("/healthz", "/readyz", "/metrics"):
         return Target(Entry(Action.MONITORING), path)
     if path == "/admin" or path.startswith("/admin/"):

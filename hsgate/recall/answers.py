@@ -1,6 +1,7 @@
 """Adding the queue to the answer of a recall, to the context of a reflect, and to a request for a passage.
 
-The queue is searched before Hindsight is asked, so a write that is delivered meanwhile is in one or both.
+The queue is searched while Hindsight works. If a write is delivered meanwhile, Hindsight is asked again, so that
+the write is in one or both.
 Nothing that is found may be shown unless Hindsight then accepts the request.
 """
 
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from sqlite3 import Connection
 from typing import TypeVar
 
-from twisted.internet.defer import CancelledError
+from twisted.internet.defer import CancelledError, Deferred
 
 from hsgate.bank import tags
 from hsgate.clock import Clock
@@ -26,6 +27,7 @@ from hsgate.recall import passages, queued, ranking
 from hsgate.recall.frequencies import Frequencies
 from hsgate.recall.passages import Passage
 from hsgate.recall.query import Query
+from hsgate.recall.queued import Edit
 from hsgate.recall.ranking import CountTokens, Match
 from hsgate.recall.search import Search
 from hsgate.recall.searchable import Searchable
@@ -74,8 +76,20 @@ class Recall:
         """Hindsight's answer as the queue changes it, and the number of passages in it. None if it is unchanged."""
         if not (bank := await _or_none(self._bank(caller, name))):
             return None
-        found = await _or_none(self._find(caller, bank, request))
-        own, answer = await self._ask_hindsight(caller, bank, request, forward)
+        began = self.clock.wall()
+        finding = Deferred.fromCoroutine(_or_none(self._find(caller, bank, request)))
+        try:
+            own, found = await forward(), await finding
+        finally:
+            finding.addErrback(lambda _: None).cancel()
+        edits, delivered = await self._edits(caller, bank, own, began)
+        if delivered:  # The answer may be from before a write that has just left the queue.
+            own = await forward()
+            edits, _ = await self._edits(caller, bank, own, began)
+        answer = own
+        if own and edits:
+            allows, labels = tags.filter_of(request), bank.settings.label_tags
+            answer = await self.stale_facts.remove(caller, bank.id, own, edits, allows, labels)
         if answer is None:
             return None
         merged: Sequence[Passage | Json] = answer["results"]
@@ -142,22 +156,16 @@ class Recall:
 
         return await self.search.read(bank.id, caller.id, search)
 
-    async def _ask_hindsight(
-        self, caller: Caller, bank: _Bank, request: Json, forward: Forward, *, again: bool = True
-    ) -> tuple[Json | None, Json | None]:
-        """Its own answer, and the same without the facts that a queued edit will remove or hide."""
-        began = self.clock.wall()
-        own = await forward()
-        names = {name for fact in facts_in(own) if (name := fact.get("document_id"))} if own else ()
-        if not (own and names):
-            return own, own
-        edits, delivered = await self.database.scan(
+    async def _edits(
+        self, caller: Caller, bank: _Bank, answer: Json | None, began: float
+    ) -> tuple[dict[str, Edit], bool]:
+        """Those that are queued for the answer's documents, and whether a write has been delivered since `began`."""
+        if answer is None:
+            return {}, False
+        names = {name for fact in facts_in(answer) if (name := fact.get("document_id"))}
+        return await self.database.scan(
             lambda db: (queued.edits(db, bank.id, caller.id, names), queued.any_delivered(db, bank.id, began))
         )
-        if delivered and again:  # The answer may be from before an edit that has just left the queue.
-            return await self._ask_hindsight(caller, bank, request, forward, again=False)
-        allows, labels = tags.filter_of(request), bank.settings.label_tags
-        return own, await self.stale_facts.remove(caller, bank.id, own, edits, allows, labels) if edits else own
 
 
 def cannot_change_passage(passage_id: str) -> GateError:

@@ -100,11 +100,11 @@ def tags_after(db: Connection, seq: int) -> Tags | None:
 
 def edits(db: Connection, bank: str, caller: str, documents: Collection[str]) -> dict[str, Edit]:
     found = {}
+    edited = f"""SELECT document, max(seq) FROM writes WHERE bank = ? AND caller = ? AND {_SHOWN}
+                 AND document IN (SELECT value FROM json_each(?)) GROUP BY document"""
     own = f"FROM writes WHERE bank = ? AND caller = ? AND document = ? AND {_SHOWN}"
-    for name in documents:
-        key = (bank, caller, name)
-        if not (newest := db.execute(f"SELECT * {own} ORDER BY seq DESC LIMIT 1", key).fetchone()):
-            continue
+    for name, last in db.execute(edited, (bank, caller, json.dumps(list(documents)))).fetchall():
+        key, (newest,) = (bank, caller, name), rows.numbered(db, [last])
         first = db.execute(f"SELECT mode, file {own} ORDER BY seq LIMIT 1", key).fetchone()
         replaced = first["mode"] == Mode.REPLACE and first["file"] is None
         writes = db.execute(f"SELECT seq {own} ORDER BY seq", key) if replaced else ()

@@ -9,12 +9,13 @@ from typing import ClassVar
 from hsgate.bank.retain import Acknowledgement, Body
 from hsgate.config.settings import Settings
 from hsgate.errors import GateError
-from hsgate.hindsight.client import Hindsight
-from hsgate.hindsight.http import Reply
+from hsgate.hindsight.http import Reply, headers_of
+from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.routes import Target
 from hsgate.queue.model import ANYONE, Caller, Json
 from hsgate.status.counts import Cause
 from hsgate.web.exchange import credentials_of, headers_to_ask_with
+from hsgate.web.relay import Relay
 from hsgate.web.server import GateRequest
 
 Answer = Callable[["Call"], Awaitable[Reply | None]]
@@ -25,7 +26,8 @@ Answer = Callable[["Call"], Awaitable[Reply | None]]
 class Call(ABC):
     request: GateRequest
     target: Target
-    hindsight: Hindsight
+    relay: Relay
+    keys: Keys
     settings: Settings
     reply: Reply | None = None
     """Hindsight's, once the call has been forwarded. It stands where the queue has nothing to add."""
@@ -47,7 +49,7 @@ class Call(ABC):
     def caller(self) -> Caller:
         identity_headers = self.settings.identity_headers
         caller = Caller.of(credentials_of(self.request, identity_headers))
-        tells_callers_apart = identity_headers or self.hindsight.keys.needed is not False
+        tells_callers_apart = identity_headers or self.keys.needed is not False
         return caller if tells_callers_apart else Caller(ANYONE, caller.headers)
 
     @cached_property
@@ -68,9 +70,8 @@ class Call(ABC):
 
     async def send(self, headers: Iterable[tuple[str, str]], body: bytes | None) -> Reply:
         # An overlay needs the body, and Twisted leaves it out of the answer to a HEAD.
-        method = "GET" if self.request.method == b"HEAD" else self.request.method.decode()
-        path = self.request.uri.decode("latin-1")
-        return await self.hindsight.call(method, path, headers, body, self.settings.proxy_timeout_seconds, self.on_head)
+        method = b"GET" if self.request.method == b"HEAD" else self.request.method
+        return await self.relay.fetch(method, self.request.uri, headers_of(headers), body, self.on_head)
 
     def on_head(self, head: Reply) -> None:  # noqa: B027
         """Hindsight has begun to answer."""

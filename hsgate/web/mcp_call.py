@@ -13,12 +13,13 @@ from hsgate.bank.retain import Acknowledgement, Body
 from hsgate.errors import GateError
 from hsgate.hindsight import mcp
 from hsgate.hindsight.http import Reply, Unavailable, UpstreamError
-from hsgate.hindsight.mcp import ToolCall
+from hsgate.hindsight.mcp import Framing, ToolCall
 from hsgate.hindsight.routes import TOOLS, Target
 from hsgate.queue.model import Json
 from hsgate.web.call import Answer, Call
 from hsgate.web.event_stream import EventStream
 from hsgate.web.exchange import header, headers_to_ask_with, reply_to_error
+from hsgate.web.mcp_tools import Offer, OfferedTools, session_key
 from hsgate.web.server import GateRequest
 
 _ABSENT = re.compile(r"(Document|Bank|Operation|Memory) .* not found", re.DOTALL)
@@ -42,44 +43,64 @@ def target_of(tool: ToolCall, request: GateRequest, by_path: Target) -> Target:
 class McpCall(Call):
     tool: ToolCall
     stream: EventStream
+    offered_tools: OfferedTools
     new_id: Callable[[], str]
     _value: Json = field(default_factory=dict)
     """What the tool returned, when it was last forwarded."""
-    _tools_reply: Reply | None = None
-    """Hindsight's list of tools. Its framing serves for an answer that Hindsight did not give."""
+    _framing: Framing | None = None
+    """That of the tool's own result."""
+    _framing_of_tools: Framing | None = None
+    """That of Hindsight's list of tools, which serves for an answer that Hindsight did not give."""
     _tool_failed: bool = False
 
     type_field = "fact_type"
 
     async def forward(self) -> Json | None:
-        reply = await self.fetch_reply()
-        result = mcp.result_of(reply)
+        reply, result = await self._fetch_result()
         value = mcp.value_of(result) if result else None
         if value is None or ("error" in value and not _ABSENT.search(str(value["error"]))):
             raise UpstreamError(reply)
         self._value = value
         return None if "error" in value or value.get("document_deleted") == 0 else value
 
+    async def _fetch_result(self) -> tuple[Reply, Json | None]:
+        reply = await self.fetch_reply()
+        result = mcp.result_of(reply)
+        self._framing = Framing.of(reply, result)
+        return reply, result
+
     def on_head(self, head: Reply) -> None:
         self.stream.follow(head)
 
     async def is_allowed(self) -> bool:
         """Hindsight's list of tools shows whether it would run this one, with no side effect."""
-        # Some versions of the protocol refuse headers that disagree with the message, so those must still disagree.
-        method = "tools/list" if self._headers_agree() else "tools/call"
-        headers = [
-            (name, method if name.lower() == "mcp-method" else value)
-            for name, value in headers_to_ask_with(self.request)
-            if name.lower() != "mcp-name"
-        ]
-        reply = await self.send(headers, self.tool.as_listing(self.new_id()))
-        tools = (mcp.result_of(reply) or {}).get("tools")
+        offers, key = self.offered_tools.offers, session_key(self.request.uri, self._headers_for_listing(), self.tool)
+        offer = offers.get(key)
+        if offer is None or self.tool.name not in offer.tools:
+            offer = await self._list_tools()
+            if offer.tools:
+                offers[key] = offer
+        self._framing_of_tools = offer.framing
+        return self.tool.name in offer.tools
+
+    async def _list_tools(self) -> Offer:
+        reply = await self.send(self._headers_for_listing(), self.tool.as_listing(self.new_id()))
+        result = mcp.result_of(reply)
+        tools = (result or {}).get("tools")
         if tools is None and reply.status not in range(400, 500):
             raise GateError(
                 502, "Hindsight did not list its tools, so hsgate cannot tell whether this call is allowed."
             )
-        self._tools_reply = reply
-        return any(tool["name"] == self.tool.name for tool in tools or ())
+        return Offer(frozenset(tool["name"] for tool in tools or ()), Framing.of(reply, result))
+
+    def _headers_for_listing(self) -> list[tuple[str, str]]:
+        """Some versions of the protocol refuse headers that disagree with the message, so those must still disagree."""
+        method = "tools/list" if self._headers_agree() else "tools/call"
+        return [
+            (name, method if name.lower() == "mcp-method" else value)
+            for name, value in headers_to_ask_with(self.request)
+            if name.lower() != "mcp-name"
+        ]
 
     def _headers_agree(self) -> bool:
         methods, names = (self.request.requestHeaders.getRawHeaders(name, ()) for name in (b"mcp-method", b"mcp-name"))
@@ -139,24 +160,24 @@ class McpCall(Call):
 
     async def _ask_for_a_head(self) -> None:
         with suppress(GateError, Unavailable):  # The call itself will meet the same.
-            await self.is_allowed()
+            self._framing_of_tools = (await self._list_tools()).framing
 
     async def _with_errors_as_results(self, answer: Answer) -> Reply | None:
         try:
             return await answer(self)
         except GateError as error:
-            framing = self._tools_reply or self.reply
+            framing = self._framing_of_tools or self._framing
             if framing is None:
                 raise
             self._tool_failed = True
-            return mcp.answer(self.tool, framing, {"error": error.detail}, failed=True)
+            return framing.answer(self.tool, {"error": error.detail}, failed=True)
 
     def show(self, value: Json | None) -> Reply | None:
-        return self.reply if value is None or self.reply is None else mcp.answer(self.tool, self.reply, value)
+        return self.reply if value is None or self._framing is None else self._framing.answer(self.tool, value)
 
     def _show_unforwarded(self, value: Json) -> Reply:
-        assert self._tools_reply
-        return mcp.answer(self.tool, self._tools_reply, value)
+        assert self._framing_of_tools
+        return self._framing_of_tools.answer(self.tool, value)
 
     def show_acknowledgement(self, done: Acknowledgement) -> Reply:
         if done.asynchronous:
@@ -192,7 +213,7 @@ class McpCall(Call):
         return self.show(done | {"bank_id": self.bank}) if done else self.reply
 
     async def show_passage(self, passage: Json) -> Reply | None:
-        await self.fetch_reply()  # Hindsight's error for this id shows how the tool frames its result.
+        await self._fetch_result()  # Hindsight's error for this id shows how the tool frames its result.
         return self.show(passage)
 
     @property

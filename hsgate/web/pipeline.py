@@ -152,11 +152,6 @@ class Pipeline:
             return call.show(fate.fact | {"state": "invalidated"})
         raise GateError(409, "A queued write has just replaced this fact. List its document's facts again.")
 
-    async def _deliver_others_and_find_own(self, call: Call) -> str | None:
-        """Returns the bank's id, if the caller has queued writes to the document to overlay."""
-        await self.order.deliver_others_writes(call.caller, call.bank, call.name)
-        return await self.order.bank_with_own_writes(call.caller, call.bank, call.name)
-
     # Queueing.
 
     async def _retain(self, call: Call) -> Reply | None:
@@ -205,9 +200,10 @@ class Pipeline:
         }
 
     async def _get_document(self, call: Call, forward: Forward) -> Reply | None:
-        if bank := await self._deliver_others_and_find_own(call):
-            return call.show_document(await self.documents.get(call.caller, bank, call.name, forward))
-        return None
+        await self.order.deliver_others_writes(call.caller, call.bank, call.name)
+        bank = await self.order.bank_with_own_writes(call.caller, call.bank, None)
+        read = await self.documents.get(call.caller, bank, call.name, forward) if bank else None
+        return call.show_document(read.document) if read else None
 
     async def _list_documents(self, call: Call, forward: Forward) -> Reply | None:
         if await self.order.has_others_writes(call.caller, call.bank):
@@ -219,7 +215,8 @@ class Pipeline:
         return call.show(page.answer if page else None)
 
     async def _patch_document(self, call: Call, forward: Forward) -> Reply | None:
-        if bank := await self._deliver_others_and_find_own(call):
+        await self.order.deliver_others_writes(call.caller, call.bank, call.name)
+        if bank := await self.order.bank_with_own_writes(call.caller, call.bank, call.name):
             exists = await self.documents.patch(call.caller, bank, call.name, call.body or b"", forward)
             return call.show({"success": True}) if exists else call.show_document(None)
         return None

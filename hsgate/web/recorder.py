@@ -17,6 +17,7 @@ from hsgate.status.counts import RecentErrors, Unpaced
 from hsgate.telemetry import logs
 from hsgate.telemetry.metrics import Metrics
 from hsgate.web.call import Call
+from hsgate.web.mcp_tools import OfferedTools
 
 _METHODS = {method.encode(): method for method in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")}
 
@@ -25,6 +26,7 @@ _METHODS = {method.encode(): method for method in ("GET", "HEAD", "POST", "PUT",
 class Recorder:
     banks: Banks
     keys: Keys
+    offered_tools: OfferedTools
     scheduler: Scheduler
     consolidations: Consolidations
     failed_reads: FailedReads
@@ -72,6 +74,8 @@ class Recorder:
             self.failed_reads.note(call.caller, call.bank, call.name, failed=client_left or call.has_failed)
         if target.rules.changes_bank:
             self.banks.forget(call.bank or None)
+        if target.rules.changes_bank or (target.over_mcp and _ends_a_session(call)):
+            self.offered_tools.forget()
         if not (upstream_status and call.bank):
             return
         if not target.over_mcp and call.request.method != b"OPTIONS":  # A preflight needs no key.
@@ -80,3 +84,7 @@ class Recorder:
             self.usage.want([target.entry.job], self.clock.seconds())
         if target.entry.changes_facts and upstream_status < 300:
             Deferred.fromCoroutine(self.consolidations.note_change(call.caller, call.bank))
+
+
+def _ends_a_session(call: Call) -> bool:
+    return call.request.method == b"DELETE" or call.request.upstream_status in (401, 404)

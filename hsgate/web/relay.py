@@ -15,7 +15,7 @@ from twisted.web.http_headers import Headers
 from twisted.web.iweb import UNKNOWN_LENGTH, IAgent, IBodyProducer, IResponse
 from zope.interface import implementer
 
-from hsgate.hindsight.http import VIA, Reply, Unavailable
+from hsgate.hindsight.http import VIA, Reply, Unavailable, reply_to, within
 from hsgate.web.exchange import NOT_FORWARDED, end_to_end, send
 from hsgate.web.server import GateRequest
 
@@ -46,6 +46,13 @@ class Relay:
             headers.setRawHeaders(name, values)
         pending = self.request(request.method, request.uri, headers, _body_of(request))
         _Exchange(request, pending, self._base_url, self._on_failure, self._timeout(), self._clock)
+
+    async def fetch(
+        self, method: bytes, uri: bytes, headers: Headers, body: bytes | None, on_head: Callable[[Reply], None]
+    ) -> Reply:
+        """For a client's request whose answer the gate must read."""
+        asking = self.request(method, uri, headers, SmallBody(body) if body else None)
+        return await within(self._timeout(), self._clock, reply_to(asking, on_head=on_head))
 
     def request(self, method: bytes, uri: bytes, headers: Headers, body: IBodyProducer | None) -> Deferred[IResponse]:
         headers.setRawHeaders(b"host", [self._host])
@@ -139,7 +146,7 @@ class _Exchange(Protocol):
         if self._request.gone:
             return
         self._request.unregisterProducer()
-        if reason.check(ResponseDone, PotentialDataLoss) and not self._timed_out:
+        if isinstance(reason.value, ResponseDone | PotentialDataLoss) and not self._timed_out:
             self._request.finish()
         else:  # Closing without the last chunk, or short of the length, shows the client that the reply was cut.
             self._request.transport.abortConnection()

@@ -9,14 +9,15 @@ from twisted.web.resource import IResource
 
 from hsgate.clock import Clock
 from hsgate.config.settings import Settings
-from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import LOOP_DETECTED, VIA
+from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.routes import UNKNOWN, Action, Target, find_target
 from hsgate.web.call import Call
 from hsgate.web.event_stream import EventStream
 from hsgate.web.exchange import json_reply, reply_to_error, send
 from hsgate.web.mcp_call import McpCall, read_tool_call, target_of
+from hsgate.web.mcp_tools import OfferedTools
 from hsgate.web.pipeline import Pipeline
 from hsgate.web.recorder import Recorder
 from hsgate.web.relay import Relay
@@ -33,7 +34,8 @@ class Router:
     pipeline: Pipeline
     relay: Relay
     recorder: Recorder
-    hindsight: Hindsight
+    keys: Keys
+    offered_tools: OfferedTools
     monitor: Monitor
     new_id: Callable[[], str]
     settings: Callable[[], Settings]
@@ -83,9 +85,19 @@ class Router:
     def _parse(self, request: GateRequest, target: Target) -> Call:
         tool = read_tool_call(request) if target.action is Action.MCP and request.method == b"POST" else None
         if tool is None:
-            return RestCall(request, target, self.hindsight, self.settings())
+            return RestCall(request, target, self.relay, self.keys, self.settings())
         target, stream = target_of(tool, request, target), EventStream(request, self.clock)
-        return McpCall(request, target, self.hindsight, self.settings(), tool=tool, stream=stream, new_id=self.new_id)
+        return McpCall(
+            request,
+            target,
+            self.relay,
+            self.keys,
+            self.settings(),
+            tool=tool,
+            stream=stream,
+            offered_tools=self.offered_tools,
+            new_id=self.new_id,
+        )
 
     async def _answer(self, call: Call) -> None:
         try:

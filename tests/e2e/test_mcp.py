@@ -119,6 +119,28 @@ def test_hindsight_judges_sessions_hidden_tools_and_arguments(server, gate, bank
     assert gate.metric("queue_writes") == 0
 
 
+def test_a_sessions_tools_are_remembered_until_it_ends_or_its_bank_changes(server, tmp_path):
+    listings = []
+
+    def proxy(request):
+        body = request.body()
+        listings.extend([body] if b'"tools/list"' in body else [])
+        reply = server.http.request(request.command, request.path, content=body, headers=request.headers.items())
+        kept = [(name, reply.headers[name]) for name in ("content-type", "mcp-session-id") if name in reply.headers]
+        request.reply(reply.status_code, reply.content, *kept)
+
+    with serving(proxy) as url, GateProcess(tmp_path, url) as gate:
+        bank = Bank(gate.http)
+        ended, hidden = Mcp(bank), Mcp(bank)
+        statuses = {mcp("retain", content="text")["status"] for mcp in (ended, hidden) * 3}
+        assert (statuses, len(listings)) == ({"accepted"}, 2)
+        gate.http.delete(ended.path, headers=ended.headers).raise_for_status()
+        assert ended.post("tools/call", {"name": "retain", "arguments": {"content": "text"}}).status_code == 404
+        assert hidden("retain", content="text")["status"] == "accepted"
+        bank.configure(mcp_enabled_tools=["recall"])
+        assert ("Unknown tool" in hidden("retain", content="text"), gate.metric("queue_writes")) == (True, 7)
+
+
 def test_a_wrong_key_gets_hindsights_refusal(locked_server, tmp_path):
     with GateProcess(tmp_path, locked_server.url) as gate:
         bank = Bank(gate.http, key="Bearer right-key")

@@ -37,7 +37,7 @@ PURE = {
         "hindsight.routes",
     ),
     *("gpu.activity", "schedule.batches", "schedule.durations", "schedule.policy", "schedule.windows"),
-    *("drain.failures", "drain.judge", "drain.machine", "bank.overlay", "bank.tags"),
+    *("drain.failures", "drain.judge", "drain.machine", "bank.comparison", "bank.overlay", "bank.tags"),
     *("recall.edits", "recall.passages", "recall.query", "recall.ranking", "recall.relevance", "recall.transcripts"),
     *(
         "recall.words",

@@ -1,5 +1,7 @@
 """A listing with queued documents in it."""
 
+import random
+
 import pytest
 from twisted.internet.task import deferLater
 
@@ -81,3 +83,51 @@ def test_a_listing_or_a_search_delivers_nothing_and_says_what_it_left_out():
     assert listing("tags=unused", "second") == ([], "other-key")
     h.run(100)
     assert (h.hindsight.retains, h.metric("queue_writes")) == ([], 2)
+
+
+def test_a_repeated_listing_asks_hindsight_only_about_what_is_newly_queued(h):
+    def calls():
+        before = len(h.wire.requests)
+        return listed(h, "limit=2"), len(h.wire.requests) - before
+
+    items = [{"content": "stored", "document_id": f"s{number}"} for number in range(30)]
+    h.hindsight.start("b", "batch_retain", 0, {"items": items})
+    for number in range(20):
+        h.replace(f"d{number}", "text")
+    calls()
+    assert calls() == ((["d19", "d18"], 50), 1)
+    h.replace("d0", "again")
+    assert calls() == ((["d0", "d19"], 50), 1)
+    h.replace("new", "text")
+    assert calls() == ((["new", "d0"], 51), 2)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_remembered_listing_equals_one_that_is_worked_out_afresh(seed):
+    h, chance = Harness(), random.Random(seed)
+    h.bank("PUT", body={})
+    queries = ["limit=5", "limit=4&offset=9", "tags=t&limit=3", "q=needle&tags=u", "time_field=created_at&limit=6"]
+
+    def item():
+        text = chance.choice(["needle", "hay"]) + str(chance.random())
+        return {"document_id": f"d{chance.randrange(30)}", "content": text, "tags": [chance.choice("tu")]}
+
+    def retain():
+        h.bank("POST", "/memories", {"items": [item() | {"update_mode": chance.choice(["append", "replace"])}]})
+
+    steps = [
+        *[retain] * 10,
+        lambda: h.hindsight.start("b", "batch_retain", 0, {"items": [item() | {"document_id": f"a{h.now}"}]}),
+        lambda: h.document("DELETE", item()["document_id"]),
+        lambda: h.document("PATCH", item()["document_id"], {"tags": ["u"]}),
+        lambda: h.flush(bank="b", document=item()["document_id"]),
+    ]
+    listing = h.gate.site.handle.__self__.pipeline.listing
+    for _ in range(70):
+        chance.choice(steps)()
+        h.run(0.5)
+        query = chance.choice(queries)
+        remembered, kept = h.bank("GET", f"/documents?{query}").json(), dict(listing._remembered)
+        listing._remembered.clear()
+        assert remembered == h.bank("GET", f"/documents?{query}").json()
+        listing._remembered.update(kept)

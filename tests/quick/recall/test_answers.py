@@ -154,16 +154,16 @@ def test_an_mcp_call_that_waits_before_hindsight_has_seen_it_gets_headers_and_pi
     def mcp(_):
         return succeed(Response(200, next(replies), {"content-type": ["text/event-stream"]}))
 
-    results = [{"tools": [{"name": "recall"}]}, {"structuredContent": {"results": []}}]
+    results = [{"tools": [{"name": "reflect"}]}, {"structuredContent": {"text": "its answer"}}]
     replies = (b"data: %b\r\n\r\n" % json.dumps({"jsonrpc": "2.0", "result": each}).encode() for each in results)
     h.wire.pages["/mcp/b/"] = mcp
     h.replace("d", "my bees")
     scan = h.gate.database.scan
     h.gate.database.scan = lambda *args: deferLater(h.clock, 40, lambda: Deferred.fromCoroutine(scan(*args)))
-    call = {"name": "recall", "arguments": {"query": "bees"}}
+    call = {"name": "reflect", "arguments": {"query": "bees"}}
     answer = h.begin("POST", "/mcp/b/", {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": call})
     assert h.run(2, until=answer.ready)
     h.run(60)
     whole = answer()
     assert (whole.headers["content-type"], whole.body.count(b": ping")) == ("text/event-stream", 2)
-    assert b"my bees" in whole.body
+    assert b"its answer" in whole.body

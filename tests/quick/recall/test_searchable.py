@@ -93,7 +93,8 @@ def test_long_indexing_holds_one_thread_in_short_steps_and_others_go_between(h, 
         waiting.pop(0).callback(None)
     assert len(waiting) == 1
     light = h.begin("POST", "/v1/default/banks/b/memories/recall", {"query": "bees"})
-    waiting.pop().callback(None)
+    for _search_then_edits in range(2):
+        waiting.pop().callback(None)
     assert (light().json()["results"][0]["text"], [each.ready() for each in heavy]) == ("bees 1", [False] * 3)
     while waiting:
         indexed.clear()
