@@ -1,6 +1,7 @@
 """`hsgate check`: what a gate would find with these settings."""
 
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -26,6 +27,7 @@ from hsgate.hindsight.connections import Connections
 from hsgate.hindsight.http import HttpClient, Unavailable
 from hsgate.hindsight.probe import Probe
 from hsgate.prose import duration, printable
+from hsgate.queue import file
 from hsgate.queue.model import Json
 from hsgate.schedule.windows import Schedule
 from hsgate.times import iso
@@ -53,6 +55,8 @@ async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
     notes = list(advice.unknowns(found))
     changes = list(advice.changes(found, address_setting=address_setting, gate_consolidates=settings.drain.consolidate))
     changes += [f"Mend the signal {name}, or its entry in the config: it cannot be read." for name in failing]
+    if queue_problem := _queue_problem(install):
+        changes.append(queue_problem)
     model = None
     if settings.model:
         model = await model_check.examine(http, settings.model)
@@ -62,7 +66,7 @@ async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
     elif model["is_llama_cpp"]:
         notes.append(model_check.FOR_LLAMA_CPP)
     return {
-        "passed": not (failing or (model and model["error"])),
+        "passed": not (failing or queue_problem or (model and model["error"])),
         "valid": found.condition is not Condition.NOT_HINDSIGHT,
         "config": str(install.config) if install.config else None,
         "timezone": str(settings.zone),
@@ -75,6 +79,16 @@ async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
         "not_seen": notes,
         "changes": changes,
     }
+
+
+def _queue_problem(install: Install) -> str | None:
+    """Why the gate would not start on its queue. One that this user may not read is left to the gate."""
+    try:
+        if os.access(install.folder.queue, os.R_OK) and not install.folder.is_claimed():
+            file.check_format(install.folder.queue)
+    except file.StoreError as error:
+        return str(error)
+    return None
 
 
 async def _findings(probe: Probe, key: str) -> Findings:

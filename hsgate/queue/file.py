@@ -34,6 +34,12 @@ def prepare(path: Path, scripts: Sequence[str]) -> None:
         migrate(db, scripts)
 
 
+def check_format(path: Path) -> None:
+    """Raises what `prepare` would for a file that is foreign or too new."""
+    with read_only(path) as db:
+        _version(db, path, len(migrations()))
+
+
 def migrate(db: sqlite3.Connection, scripts: Sequence[str]) -> None:
     """Each script is one transaction, so an upgrade that is cut short leaves a whole, earlier format."""
     db.execute("PRAGMA secure_delete = ON")  # A table that is rebuilt must not leave keys behind.
@@ -93,5 +99,6 @@ def _version(db: sqlite3.Connection, path: Path, newest: int) -> int:
         raise StoreError(f"{path} is from a newer release (format {version}, not {newest}). {_KEPT} Upgrade hsgate.")
     empty = db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0] == 0
     if not empty and db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-        raise StoreError(f"{path} is not an hsgate queue. {_KEPT} Set HINDSIGHT_GATE_DATA to another folder.")
+        advice = "Set HINDSIGHT_GATE_DATA to another folder. If it is hindsight-gate's, first flush that gate."
+        raise StoreError(f"{path} is not an hsgate queue. {_KEPT} {advice}")
     return version

@@ -1,7 +1,9 @@
 """`hsgate check` and status, on what they find at Hindsight's address."""
 
 import re
+import sqlite3
 import subprocess
+from contextlib import closing
 
 from testkit.bank import Bank
 from testkit.processes import BIN, ROOT, GateProcess, wait_for
@@ -61,6 +63,15 @@ def test_it_names_metrics_that_a_proxy_hides(server, tmp_path):
 
     with serving(proxy) as url:
         assert "Let the gate reach Hindsight's /metrics" in GateProcess(tmp_path, url).cli(*CHECK).stdout
+
+
+def test_it_fails_on_a_queue_that_the_gate_would_refuse(server, tmp_path):
+    gate = GateProcess(tmp_path, server.url)
+    gate.data.mkdir()
+    with closing(sqlite3.connect(gate.data / "queue.db")) as db:
+        db.execute("CREATE TABLE pending (document_id)")
+    done = gate.cli(*CHECK)
+    assert (done.returncode, "If it is hindsight-gate's, first flush that gate" in done.stdout) == (1, True)
 
 
 def test_the_readmes_first_commands(server, tmp_path):
