@@ -26,9 +26,11 @@ def test_promtool_accepts_the_metrics_and_the_alerts(gate, bank):
         assert (done.returncode, done.stderr) == (0, b"")
 
 
-def test_every_dashboard_query_finds_data_in_a_real_prometheus(gate, bank, tmp_path):
-    gate.configure(windows=[{"start": "03:00", "end": "03:01", "days": ["sun"]}])
-    gate.reload()
+def test_every_dashboard_query_finds_data_in_a_real_prometheus(server, gate, bank, tmp_path):
+    model = {"base_url": server.model_url, "listen": f"127.0.0.1:{free_port()}"}
+    gate.configure(windows=[{"start": "03:00", "end": "03:01", "days": ["sun"]}], model=model)
+    gate.stop()
+    gate.start()
     bank.submit("d", "text")
     gate.flush()
     bank.submit("d", bank.text("d"))
