@@ -85,16 +85,21 @@ class Stopwatch:
     def __init__(self, server, **headers):
         self._connection = HTTPConnection(server.url.removeprefix("http://"), timeout=120)
         self._headers = {"Content-Type": "application/json"} | headers
+        self._used_at = 0
+        self.content = b""
 
-    def __call__(self, path, body=None):
+    def __call__(self, path, body=None, method=None, **headers):
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        if time.perf_counter() > self._used_at + 4:  # Hindsight closes a connection that is idle for 5 s.
+            self._connection.close()
+            self._connection.connect()
         began = time.perf_counter()
-        self._connection.request("POST" if data else "GET", path, data, self._headers)
+        self._connection.request(method or ("POST" if data else "GET"), path, data, self._headers | headers)
         reply = self._connection.getresponse()
-        content = reply.read()
-        seconds = time.perf_counter() - began
-        assert reply.status == 200, (reply.status, content)
-        return seconds
+        self.content = reply.read()
+        self._used_at = time.perf_counter()
+        assert reply.status == 200, (reply.status, self.content)
+        return self._used_at - began
 
 
 def percentile(values, share):
