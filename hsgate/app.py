@@ -238,7 +238,7 @@ class Gate(MultiService):
             new_id=world.new_id,
             clock=clock,
         )
-        documents = Documents(database=database, banks=banks, order=order, offload=world.offload)
+        documents = Documents(database=database, banks=banks, order=order, offload=world.offload, clock=clock)
         listing = Listing(
             database=database,
             aliases=aliases,

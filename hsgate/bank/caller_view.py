@@ -108,7 +108,7 @@ def count(db: Connection, bank: str, caller: str) -> int:
     return int(db.execute(query, (bank, caller)).fetchone()[0])
 
 
-def patch(db: Connection, bank: str, name: str, caller: str, changes: Json, up_to: int) -> bool | None:
+def patch(db: Connection, bank: str, name: str, caller: str, changes: Json, up_to: int, now: float) -> bool | None:
     """Returns what `rows.makes_document_exist` does."""
     chosen = f"bank = ?2 AND document = ?3 AND caller = ?4 AND seq <= ?5 AND NOT {rows.DELETED}"
     merged, values = "json_patch(coalesce(patch, '{}'), ?1)", (json.dumps(changes), bank, name, caller, up_to)
@@ -120,6 +120,7 @@ def patch(db: Connection, bank: str, name: str, caller: str, changes: Json, up_t
             WHERE document = ?3 AND operation IN (SELECT operation FROM writes WHERE {chosen})""",
         values,
     )
+    operations.note_patch(db, bank, name, now)
     return rows.makes_document_exist(db, bank, name, [caller], up_to)
 
 

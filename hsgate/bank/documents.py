@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from hsgate.bank import caller_view
 from hsgate.bank.caller_view import QueuedDocument
 from hsgate.bank.order import Order
+from hsgate.clock import Clock
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import despite_deadlock
 from hsgate.hindsight.http import Forward
@@ -30,6 +31,7 @@ class Documents:
     banks: Banks
     order: Order
     offload: Offload
+    clock: Clock
 
     async def get(self, caller: Caller, bank: str, document: str, forward: Forward) -> Read | None:
         """None if the caller has no writes to it."""
@@ -83,5 +85,7 @@ class Documents:
             sent = json.loads(body)  # Hindsight has checked it.
             changes = {key: sent[key] for key in ("tags", "observation_scopes") if sent.get(key) is not None}
             changes = json.loads(clean(json.dumps(changes, ensure_ascii=False)))
-            queued = await self.database.write(caller_view.patch, bank, document, caller.id, changes, up_to)
+            queued = await self.database.write(
+                caller_view.patch, bank, document, caller.id, changes, up_to, self.clock.wall()
+            )
         return stored is not None if queued is None else queued

@@ -14,7 +14,7 @@ from twisted.internet.task import deferLater
 
 from hsgate.clock import Clock
 from hsgate.drain import consolidation, operations
-from hsgate.drain.judge import can_store_nothing_more
+from hsgate.drain.judge import can_store_nothing_more, shows_lost_acceptance
 from hsgate.drain.transports import Transports
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
@@ -24,7 +24,7 @@ from hsgate.hindsight.reports import Status
 from hsgate.queue import meta, receipts, rows, tenants
 from hsgate.queue.database import Database
 from hsgate.queue.fingerprints import is_stored_by
-from hsgate.queue.lifecycle import Change, OperationState
+from hsgate.queue.lifecycle import Change
 from hsgate.queue.model import Caller, Json, Operation, Run, Scope
 
 
@@ -104,9 +104,12 @@ class Deletes:
     async def _operations_that_are_over(self, caller: Caller, bank: str) -> list[str]:
         over = []
         for operation in await self.database.read(operations.in_bank, bank):
-            if operation.caller == caller and operation.state is not OperationState.PREPARED:
+            if operation.caller == caller:
                 with suppress(KeyRefused):
-                    if can_store_nothing_more(operation, await self.transports.poll_and_cancel_retries(operation)):
+                    report = await self.transports.poll_and_cancel_retries(operation)
+                    if shows_lost_acceptance(operation, report):  # After the delete, nothing would show it.
+                        await self.database.write(operations.acknowledge, operation, report)
+                    if can_store_nothing_more(operation, report):
                         over.append(operation.id)
         return over
 

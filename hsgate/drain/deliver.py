@@ -15,7 +15,7 @@ from hsgate.config.settings import Settings
 from hsgate.drain import consolidation, failures, ledger, no_facts, operations
 from hsgate.drain.deletes import Deletes
 from hsgate.drain.events import DrainTelemetry
-from hsgate.drain.judge import Outcome, Verdict, judge, needs_document
+from hsgate.drain.judge import Outcome, Verdict, judge, needs_document, shows_lost_acceptance
 from hsgate.drain.ledger import Entry, Line
 from hsgate.drain.machine import Ended, Event, Idle, InDoubt, Running
 from hsgate.drain.transports import CONVERSION, Transports
@@ -323,8 +323,8 @@ class Delivery:
     async def _poll(self, operation: Operation, allowed: Allowed) -> Event | None:
         """None if it is to be sent again."""
         report = await self.transports.poll_and_cancel_retries(operation)
-        if operation.state is OperationState.PREPARED and (report.remote_id or report.status is not Status.MISSING):
-            await self._acknowledge(operation, report)  # The reply to its submit was lost.
+        if shows_lost_acceptance(operation, report):
+            await self._acknowledge(operation, report)
         return await self._follow(operation, report, allowed)
 
     async def _follow(self, operation: Operation, report: Report, allowed: Allowed) -> Event | None:
@@ -423,6 +423,8 @@ class Delivery:
             if len(ended) < len(operation.runs):
                 operations.mark_in_doubt(db, operation, report, verdict.may_land_until, ran_again=verdict.ran_again)
             for run, outcome in ended:
+                if run.patch:
+                    operations.note_patch(db, run.bank, run.document, self.clock.wall())
                 entry = self._record_run(db, operation, run, outcome, report, outage)
                 ledger.record(
                     db, operation.period, entry, self.telemetry.line_for(operation, run, outcome, report, entry)

@@ -255,6 +255,12 @@ def with_noted_failure(operation: Operation, report: Report) -> Report:
     return replace(report, status=Status.FAILED, error=operation.error or report.error)
 
 
+def shows_lost_acceptance(operation: Operation, report: Report) -> bool:
+    """Hindsight has the operation, though the reply to its submit never came."""
+    is_known = report.remote_id is not None or report.status is not Status.MISSING
+    return operation.state is OperationState.PREPARED and is_known
+
+
 def can_store_nothing_more(operation: Operation, report: Report) -> bool:
     if operation.is_batch:
         return report.status is Status.DONE and not report.ran_again

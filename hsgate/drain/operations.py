@@ -151,6 +151,10 @@ def begin(db: Connection, operation: Operation, writes: Sequence[Write], unchang
 
 
 def acknowledge(db: Connection, operation: Operation, report: Report) -> None:
+    """The drain and a client's delete may both learn of it."""
+    query = "SELECT 1 FROM operations WHERE id = ? AND state = ?"
+    if not db.execute(query, (operation.id, OperationState.PREPARED)).fetchone():
+        return
     rows.move_operation(
         db, operation.id, Change.ACKNOWLEDGE, remote_id=report.remote_id, request_bytes=report.submitted_bytes
     )
@@ -246,6 +250,12 @@ def deliver(db: Connection, run: Run, now: float, extraction_errors: int, remote
         bytes_accepted=size,
         bytes_submitted=request or 0,
     )
+
+
+def note_patch(db: Connection, bank: str, document: str, now: float) -> None:
+    """A patch changes the document's time, but is not newer content that a retried write must leave alone."""
+    query = f"UPDATE writes SET absent_since = ? WHERE {_DOCUMENT} AND {rows.LIVE} AND absent_since AND NOT restored"
+    db.execute(query, (now, bank, document))
 
 
 def require_repair(db: Connection, run: Run, now: float) -> None:

@@ -89,3 +89,16 @@ def test_another_tenant_neither_waits_for_them_nor_touches_them(h):
     assert h.bank("DELETE", key="neighbour").status == 200
     recover(h)
     assert h.text("d") == "mine"
+
+
+def test_a_patch_after_the_retry_is_not_taken_for_newer_content(h):
+    h.replace("d", "one", key="old")
+    h.flush()
+    h.replace("d", "two", key="old")
+    rotate(h)
+    h.flush()
+    h.admin("retry", key="new")
+    h.run(10)
+    assert h.document("PATCH", "d", {"tags": ["t"]}, key="new").status == 200
+    h.flush()
+    assert (h.text("d"), h.set_aside()) == ("two", [])

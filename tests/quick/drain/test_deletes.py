@@ -1,6 +1,7 @@
 """Deletes that race the drain."""
 
 import pytest
+from twisted.internet.defer import Deferred
 
 from tests.quick.bank.steps import shown, start
 from tests.support.harness import Harness, answer_with
@@ -116,3 +117,19 @@ def test_a_clear_that_deadlocks_with_the_drain_is_made_again(h):
     assert h.bank("DELETE", "/memories").status == 200
     h.flush()
     assert h.text("d") is None
+
+
+def test_a_bank_stays_deleted_though_its_operations_reply_was_lost_and_it_lands_late():
+    h = Harness(drain={"op_deadline_seconds": 200})
+    h.hindsight.delay = 1000
+    h.append("d", "text")
+    h.on_next("POST", "/memories", lambda deliver: deliver() and Deferred())
+    h.admin("flush")
+    h.run(1)
+    h.wire.down = True
+    h.restart()
+    h.run(5)
+    h.wire.down = False
+    assert h.bank("DELETE").status == 200
+    h.run(1200)
+    assert (h.text("d"), h.metric("queue_depth")) == (None, 0)
