@@ -162,7 +162,7 @@ def test_retry_all_and_drop_all_and_a_message_that_is_no_longer_true(server, gat
         expect(aside).not_to_contain_text("Queued again")
         page.locator("#banks").get_by_role("link", name=bank.name).click()
         button(page, "Send this bank now").click()
-        expect(page.locator("main")).to_contain_text("Not applied. Nothing is waiting here but 2 set-aside writes.")
+        expect(page.locator("main")).to_contain_text("Not applied. Nothing is waiting here but 2 set-aside writes")
         page.keep("cannot-send")
         page.go_back()
         button(page, "Drop all…").click()

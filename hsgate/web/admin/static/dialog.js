@@ -44,7 +44,8 @@ function Release() {
   };
   return html`<p id="question">Has every worker of Hindsight's been restarted since this work began?
       One that still has a write would store it a second time, or over a newer one.</p>
-    <div class="actions"><${Button} onPress=${release(false)}>No, release only what is safe<//>
+    <div class="actions"><${Button} onPress=${close}>Cancel<//>
+      <${Button} onPress=${release(false)}>No, release only what is safe<//>
       <${Button} danger onPress=${release(true)}>Yes, release all<//></div>`;
 }
 
