@@ -15,6 +15,8 @@ def table():
     routes = {name.replace(BANK, "~"): entry for name, entry in ROUTES.items() if entry.action is not Action.MONITORING}
     for handling in Handling:
         for model in (True, False):
+            if handling is Handling.FORWARDED and not model:
+                continue
             cells = [
                 ", ".join(
                     f"`{name}`"
@@ -24,7 +26,7 @@ def table():
                 for entries in (routes, TOOLS)
             ]
             lines += [f"| {handling.capitalize()} | {'yes' if model else 'no'} | {' | '.join(cells)} |"] * any(cells)
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines) + "\n\n</details>\n"
 
 
 def test_the_docs_show_the_table():
