@@ -14,6 +14,8 @@ from hsgate.hindsight.http import HttpClient, Reply, Unavailable
 
 LARGEST_PAGE = 4 << 20
 _MOST_REDIRECTS = 3
+_NOT_LOADED = b"model is not loaded"
+"""How llama.cpp in router mode answers for a model that nobody is using."""
 
 
 async def read_all(
@@ -30,6 +32,8 @@ async def read_all(
     def read(answer: Reply | Unavailable, signal: Signal) -> Reading:
         if isinstance(answer, Unavailable):
             return Reading(signal, error=answer.cause, too_slow=answer.timed_out)
+        if not for_window and answer.status == 400 and _NOT_LOADED in answer.body:
+            return Reading(signal, 0.0)
         if not answer.ok:
             return Reading(signal, error=f"HTTP {answer.status}", retry_after=answer.retry_after(wall()))
         return reading_from(answer.body, signal, wall(), zone, for_window)

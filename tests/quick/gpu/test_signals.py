@@ -253,6 +253,14 @@ def test_waiting_for_a_lull_takes_few_readings():
     assert 2 < requests_for(h) <= 6
 
 
+def test_a_model_that_llama_cpps_router_has_not_loaded_is_idle():
+    h = Harness(windows=[], busy=[BUSY], drain={"idle_seconds": 60})
+    h.wire.pages[URL] = answer_with(400, {"error": {"code": 400, "message": "model is not loaded"}})
+    h.replace("d", "text")
+    assert h.run(HOUR, until=lambda: h.sent)
+    assert h.admin("status")["probes"][0]["error"] is None
+
+
 def test_a_page_past_the_limit_is_a_fault():
     h = Harness(busy=[BUSY])
     h.wire.pages[URL] = "load 0\n" * 700_000
