@@ -254,8 +254,8 @@ def deliver(db: Connection, run: Run, now: float, extraction_errors: int, remote
 
 def note_patch(db: Connection, bank: str, document: str, now: float) -> None:
     """A patch changes the document's time, but is not newer content that a retried write must leave alone."""
-    query = f"UPDATE writes SET absent_since = ? WHERE {_DOCUMENT} AND {rows.LIVE} AND absent_since AND NOT restored"
-    db.execute(query, (now, bank, document))
+    retried = f"absent_since AND NOT restored AND NOT {rows.SET_ASIDE}"
+    db.execute(f"UPDATE writes SET absent_since = ? WHERE {_DOCUMENT} AND {retried}", (now, bank, document))
 
 
 def require_repair(db: Connection, run: Run, now: float) -> None:

@@ -91,7 +91,8 @@ def test_another_tenant_neither_waits_for_them_nor_touches_them(h):
     assert h.text("d") == "mine"
 
 
-def test_a_patch_after_the_retry_is_not_taken_for_newer_content(h):
+@pytest.mark.parametrize("is_superseded", [False, True])
+def test_a_patch_after_the_retry_is_not_taken_for_newer_content(h, is_superseded):
     h.replace("d", "one", key="old")
     h.flush()
     h.replace("d", "two", key="old")
@@ -99,6 +100,10 @@ def test_a_patch_after_the_retry_is_not_taken_for_newer_content(h):
     h.flush()
     h.admin("retry", key="new")
     h.run(10)
+    if is_superseded:
+        h.hindsight.fail_on = "POISON"
+        h.replace("d", "POISON", key="new")
     assert h.document("PATCH", "d", {"tags": ["t"]}, key="new").status == 200
-    h.flush()
-    assert (h.text("d"), h.set_aside()) == ("two", [])
+    for _ in range(h.settings.drain.max_attempts + 1):
+        h.flush()
+    assert (h.text("d"), len(h.set_aside())) == ("two", int(is_superseded))
