@@ -81,7 +81,9 @@ def admit(calls: Sequence[Call], conditions: Conditions) -> list[Decision]:
     order = sorted(range(len(calls)), key=lambda index: (not calls[index].is_running, calls[index].deadline))
     last_moments = dict(zip(order, _last_safe_moments([calls[index] for index in order], conditions), strict=True))
     # If one must go beside a person, nothing is gained by aborting the others.
-    may_abort = all(conditions.now < last_moments[index] or call.can_defer for index, call in enumerate(calls))
+    must_go = {
+        index for index, call in enumerate(calls) if conditions.now >= last_moments[index] and not call.can_defer
+    }
     most_aborts = max((call.aborts for call in calls), default=0)
 
     decisions: dict[int, Decision] = {}
@@ -89,7 +91,8 @@ def admit(calls: Sequence[Call], conditions: Conditions) -> list[Decision]:
     for index in order:
         call = calls[index]
         if call.is_running:
-            hold = Hold(HoldReason.PERSON) if conditions.people.running and may_abort else None
+            should_give_way = conditions.people.running and (not must_go or index in must_go)
+            hold = Hold(HoldReason.PERSON) if should_give_way else None
         else:
             hold = _obstacle(call, conditions, most_aborts, running)
         decisions[index] = Run() if hold is None else _unless_too_late(call, hold, last_moments[index], conditions.now)

@@ -93,10 +93,12 @@ class Dispatcher:
             self.decide_after(min(wait, self.settings().drain.poll_interval_seconds))
 
         for entry, decision in zip(entries, decisions, strict=True):
+            if isinstance(decision, LetThrough) and not entry.call.was_let_through:
+                self._note_let_through(entry, decision.despite)
             if isinstance(decision, Hold | Defer):
                 self._give_way(entry, decision)
             elif not entry.running:
-                self._start(entry, decision if isinstance(decision, LetThrough) else None)
+                self._start(entry)
         awaits_signals = HoldReason.BUSY in self.usage.waiting and not running
         if awaits_signals and self.pacing.signals_are_due and not self._is_reading_signals:
             Deferred.fromCoroutine(self._read_signals())
@@ -122,10 +124,7 @@ class Dispatcher:
             self._forget(entry)
             entry.exchange.defer(decision.seconds)
 
-    def _start(self, entry: _Entry, let_through: LetThrough | None) -> None:
-        if let_through:
-            entry.call = replace(entry.call, was_let_through=True)
-            self._note_let_through(entry, let_through.despite)
+    def _start(self, entry: _Entry) -> None:
         self._share_out_time()
         entry.seconds = entry.seconds_kept = 0
         entry.running = running = Deferred[None]()
@@ -175,7 +174,7 @@ class Dispatcher:
         self._shared_until = now
 
     def _note_let_through(self, entry: _Entry, despite: HoldReason) -> None:
-        call = entry.call
+        call = entry.call = replace(entry.call, was_let_through=True)
         self.usage.add(call.job, Measure.LET_THROUGH)
         if not self._is_stopping:
             is_its_own = call.deadline >= call.arrived + entry.timeout

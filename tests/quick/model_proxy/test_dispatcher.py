@@ -88,6 +88,17 @@ def test_no_extraction_times_out_or_is_deferred_however_long_a_person_chats(coun
     assert codes(h) == []
 
 
+def test_a_running_call_that_is_too_near_its_timeout_to_abort_is_counted_once():
+    h, model = proxied(model=MODEL)
+    answer = model.call("retain", 100)
+    h.run(70)
+    for _ in range(2):
+        model.call(None, 5)
+        h.run(20)
+    assert (answer().status, h.metric('model_let_through_total{model_job="retain"}')) == (200, 1)
+    assert "model_timeout" in codes(h)
+
+
 def test_a_refresh_is_let_through_before_its_operation_runs_out():
     h, model = proxied(model=MODEL)
     answer = model.call("refresh", 5, timeout=DAY, tools=[{}])
