@@ -71,6 +71,12 @@ def retry(db: Connection, group: Sequence[int], key: str | None, now: float) -> 
         chosen |= {
             row["seq"]: row for row in rows.select(db, Scope(), f"operation = ? AND {rows.SET_ASIDE}", operation)
         }
+    for sent in [row for row in chosen.values() if row["operation"]]:  # The versions that it supersedes end with it.
+        scope, earlier = Scope(sent["bank"], sent["document"]), f"{rows.AWAITING_KEY} AND caller = ? AND seq < ?"
+        chosen |= {row["seq"]: row for row in rows.select(db, scope, earlier, sent["caller"], sent["seq"])}
+    # No key can deliver these any more, so later writes must stop waiting for them.
+    overtaken = [row for row in chosen.values() if row["state"] == WriteState.NEEDS_KEY and _would_overwrite(row)]
+    versions.move(db, overtaken, Change.SET_ASIDE, now)
     writes = [row for row in chosen.values() if not _would_overwrite(row)]
     for row in writes:
         db.execute("UPDATE writes SET attempts = 0, error = NULL, restored = 0 WHERE seq = ?", (row["seq"],))

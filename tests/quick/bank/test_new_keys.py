@@ -107,3 +107,17 @@ def test_a_patch_after_the_retry_is_not_taken_for_newer_content(h, is_superseded
     for _ in range(h.settings.drain.max_attempts + 1):
         h.flush()
     assert (h.text("d"), len(h.set_aside())) == ("two", int(is_superseded))
+
+
+def test_retrying_only_a_submitted_write_takes_the_versions_that_it_superseded(h):
+    h.hindsight.delay = 20
+    for text in ("one", "two"):
+        h.replace("d", text, key="old")
+    h.admin("flush")
+    h.run(5)
+    rotate(h)
+    h.run(30)
+    h.admin("retry", write=2, key="new")
+    h.append("d", "three", key="new")
+    h.flush()
+    assert (h.text("d"), h.set_aside()) == ("two\nthree", [])
