@@ -118,7 +118,8 @@ class FakeHindsight:
                 continue
             cut_off, op.model_error = op.model_error, None
             op.error = cut_off or (self._apply(op.bank, op.body, op.due, op.documents, op.skips) if op.body else None)
-            if op.body and self.runs_twice and not cut_off:
+            # A worker that dies leaves nothing running, so a batch's failure comes twice only with a retry that shows.
+            if op.body and self.runs_twice and not (cut_off or (op.error and len(op.documents) > 1)):
                 self._apply(op.bank, op.body, op.due, op.documents, op.skips)
             op.facts = sum(
                 self.banks.get(op.bank, {}).get(name, {}).get("memory_unit_count", 0) for name in op.documents
