@@ -148,7 +148,7 @@ def test_an_action_says_all_that_it_does():
     h.hindsight.fail_on = "POISON"
     h.replace("bad", "POISON")
     h.flush()
-    assert "1 set-aside write. Retry" in h.admin("flush", bank="b", document="bad")["text"]
+    assert "1 set-aside write, which only a retry sends" in h.admin("flush", bank="b", document="bad")["text"]
     h.run(1)
     for text in ("one", "two", "three"):
         h.replace("d", text)
