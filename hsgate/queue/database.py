@@ -22,6 +22,7 @@ Transaction = Callable[Concatenate[sqlite3.Connection, P], T]
 
 _PAGES_FREED_AT_ONCE = 64  # For each, SQLite may search all the free pages, and retains wait meanwhile.
 _ROOM_FOR_A_RETAIN = 64 << 10
+_SHARES_OF_RESERVE = (1 / 16, 1 / 4, 1)
 
 
 class Pool(Protocol):
@@ -30,7 +31,7 @@ class Pool(Protocol):
 
 class Reserve(Protocol):
     def hold_reserve(self) -> bool: ...
-    def spend_reserve(self) -> None: ...
+    def spend_reserve(self, share: float) -> None: ...
 
 
 def open_pool(path: Path, connections: int = 1) -> ConnectionPool:
@@ -237,20 +238,22 @@ class Database:
         return self._reserved
 
     def _with_reserve(self, db: sqlite3.Connection, work: Callable[[sqlite3.Connection], T]) -> T:
-        """What the work leaves of the reserve is taken back at once, before another process can fill it."""
+        """Another process may fill whatever is given up. So it is spent in steps, and taken back at once."""
         try:
-            return work(db)
-        except sqlite3.OperationalError as error:
-            if not file.is_disk_fault(error):
-                raise
-            self._make_room(db)
+            for share in _SHARES_OF_RESERVE:
+                try:
+                    return work(db)
+                except sqlite3.OperationalError as error:
+                    if not file.is_disk_fault(error):
+                        raise
+                    self._make_room(db, share)
             return work(db)
         finally:
             self._hold_reserve(db)
 
-    def _make_room(self, db: sqlite3.Connection) -> None:
+    def _make_room(self, db: sqlite3.Connection, share: float) -> None:
         self._reserved = False
-        self._reserve.spend_reserve()
+        self._reserve.spend_reserve(share)
         # Overwriting a large body would need as much room again in the log. `vacuum` cuts those pages off instead.
         db.execute("PRAGMA secure_delete = FAST")
         with suppress(sqlite3.OperationalError):

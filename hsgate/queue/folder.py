@@ -35,7 +35,7 @@ class Folder:
                 f"Another gate is using {self.queue}. Stop it, or give this one a HINDSIGHT_GATE_DATA of its own."
             ) from None
         if shutil.disk_usage(self.path).free < _RESERVE_BYTES // 8:  # Even opening the queue takes room.
-            self.spend_reserve()
+            self.spend_reserve(1 / 8)
 
     def is_claimed(self) -> bool:
         """Whether a gate is running. Trying the lock could fail one that is just starting, so this reads the list."""
@@ -74,9 +74,10 @@ class Folder:
             return False
         return True
 
-    def spend_reserve(self) -> None:
+    def spend_reserve(self, share: float) -> None:
+        """Give that share of what is left of it back to the disk."""
         with suppress(FileNotFoundError):
-            os.truncate(self._reserve, 0)
+            os.truncate(self._reserve, int(self._reserve.stat().st_size * (1 - share)))
 
     def _is_shared(self) -> bool:
         """Closing a folder such as /tmp or /var/lib to everyone else would break the machine."""

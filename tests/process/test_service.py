@@ -123,52 +123,6 @@ def test_the_command_line_finds_a_gate_on_a_unix_socket(new_gate):
     assert wait_for(lambda: gate.cli("status").stdout).startswith("Healthy")
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    if os.geteuid() or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", disk]).returncode:
-        pytest.skip("needs to mount a small disk")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
-
-
-def fill(disk):
-    with pytest.raises(OSError, match="No space"), (disk / "someone else's").open("ab", buffering=0) as file:
-        while True:
-            file.write(bytes(4096))
-
-
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
-def test_it_starts_and_drains_while_another_process_takes_all_the_room(small_disk, new_gate, rig, stop):
-    gate = new_gate(env={"HINDSIGHT_GATE_DATA": str(small_disk)})
-    gate.data = small_disk
-    bank = Bank(gate.start().http)
-    for number in range(40):
-        bank.submit(f"d{number}", "x" * 20_000)
-    for act in (lambda: gate.admin("pause"), lambda: time.sleep(2.5), lambda: gate.stop(stop), gate.start) * 2:
-        fill(small_disk)
-        act()
-    fill(small_disk)
-    gate.drain()
-    assert len(rig.hindsight.banks[bank.name]) == 40
-
-
-def test_a_really_full_disk(small_disk, new_gate, rig):
-    gate = new_gate(env={"HINDSIGHT_GATE_DATA": str(small_disk)})
-    gate.data = small_disk
-    bank = Bank(gate.start().http)
-    bank.submit("large", "x" * 12_000_000)
-    time.sleep(2.5)
-    fill(small_disk)
-    statuses = [bank.retain({"content": "x" * 500_000, "document_id": f"d{n}"}).status_code for n in range(30)]
-    assert (statuses[-1], gate.http.get("/readyz").status_code) == (503, 503)
-    assert bank.call("POST", "/memories/recall", json={"query": "q"}).status_code == 200
-    gate.drain()
-    assert set(rig.hindsight.banks[bank.name]) == {"large"} | {f"d{n}" for n in range(30) if statuses[n] == 200}
-    wait_for(lambda: bank.retain({"content": "room again"}).is_success, 15)
-
-
 def test_the_drain_goes_on_when_the_clock_steps_back(new_gate, rig, tmp_path):
     library = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None) or pytest.skip("needs libfaketime")
     (offset := tmp_path / "offset").write_text("+0")

@@ -115,7 +115,7 @@ class Disk:
     def hold_reserve(self):
         return not self.full
 
-    def spend_reserve(self):
+    def spend_reserve(self, share=1):
         pages = self.db.execute("PRAGMA page_count").fetchone()[0]
         self.db.execute(f"PRAGMA max_page_count = {pages + 16 if self.full else 2**30}")
 

@@ -175,7 +175,7 @@ def test_an_export_has_no_keys_and_can_be_posted(path):
 
 def test_a_mistake_in_sql_is_a_crash_and_not_a_full_disk(h, log):
     h.replace("d", "text")
-    h.disk.spend_reserve = lambda: pytest.fail("the reserve was spent")
+    h.disk.spend_reserve = lambda share: pytest.fail("the reserve was spent")
     h.disk.db.execute("ALTER TABLE receipts RENAME TO mistyped")
     assert [h.replace("e", "text").status, h.document("DELETE", "d").status] == [500, 500]
     assert h.ask("GET", "/readyz").status == 200
