@@ -3,8 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from operator import itemgetter
 from sqlite3 import Connection, Row
 
 from hsgate.bank.overlay import Listed, applied, document_after, row_after
@@ -14,6 +12,11 @@ from hsgate.queue import lifecycle, rows
 from hsgate.queue.model import Json, Kind, Run, Scope, Write
 
 _OWN = f"bank = ? AND document = ? AND caller = ? AND {rows.LIVE}"
+_PLAIN_TEXT = """
+    SELECT json_extract(CAST(body AS TEXT), '$.items[0].content') FROM bodies WHERE bodies.seq = writes.seq
+    AND json_array_length(CAST(body AS TEXT), '$.items') = 1
+    AND json_type(CAST(body AS TEXT), '$.items[0].content') = 'text'"""
+"""The text of a write that is one string. Most documents are one such write, and SQLite reads it much faster."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +31,11 @@ class QueuedDocument:
     @property
     def has_upload(self) -> bool:
         return any(write.kind is Kind.UPLOAD for write in self._kept)
+
+    @property
+    def text(self) -> str:
+        """Without what Hindsight holds of it."""
+        return applied(None, self._kept)
 
     def protection(self, protections: Protections) -> Protection:
         """The strictest that applies to any of them. All the items of a write have one strategy."""
@@ -82,10 +90,11 @@ def listing(
         entry.text_is_known &= not protection.screens_secrets
         entry.text_is_kept = protection.stores_text
     if search:
-        query = f"SELECT * FROM writes WHERE {own} AND NOT {rows.DELETED} ORDER BY document, seq"
-        for name, writes in groupby(db.execute(query, names), itemgetter("document")):
+        query = f"""SELECT document, CASE count(*) WHEN 1 THEN ({_PLAIN_TEXT}) END FROM writes
+                    WHERE {own} AND NOT {rows.DELETED} GROUP BY document"""
+        for name, plain_text in db.execute(query, names):
             if found[name].text_is_known and found[name].text_is_kept:
-                text = applied(None, [rows.load_write(db, row) for row in writes])
+                text = plain_text or document(db, bank, name, caller).text
                 found[name].has_text = search.lower() in text.lower()
     return found, rows.newest_seq(db)
 

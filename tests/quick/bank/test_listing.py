@@ -1,6 +1,7 @@
 """A listing with queued documents in it."""
 
 import random
+from urllib.parse import quote
 
 import pytest
 from twisted.internet.task import deferLater
@@ -23,6 +24,19 @@ def test_a_listing_has_filters_paging_and_total_right(h):
     assert listed(h, "tags=u") == (["s299"], 1)
     assert listed(h, "q=NEEDLE") == (["new", "s0"], 2)
     assert listed(h, "limit=0") == ([], 301)
+
+
+def test_a_search_reads_the_text_of_every_shape_of_write_and_nothing_else(h):
+    word = 'É"\\😀'
+    h.replace("string", f"a {word} b")
+    h.replace("blocks", [{"type": "text", "text": word[:2]}, {"type": "text", "text": word[2:]}])
+    h.replace("appended", "first")
+    h.append("appended", word)
+    h.bank("POST", "/memories", {"items": [{"content": text, "document_id": "items"} for text in ("first", word)]})
+    h.replace("replaced", word)
+    h.replace("replaced", "other")
+    h.replace("context", "other", context=word)
+    assert listed(h, f"q={quote(word.lower())}") == (["items", "appended", "blocks", "string"], 4)
 
 
 @pytest.mark.parametrize("requests_before", range(4))
