@@ -246,6 +246,7 @@ class Gate(MultiService):
             hindsight=hindsight,
             monitor=monitor,
             documents=documents,
+            offload=world.offload,
             clock=clock,
         )
         operations = Operations(

@@ -26,6 +26,7 @@ from hsgate.hindsight.capabilities import Capabilities
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import Forward
 from hsgate.hindsight.monitor import Monitor
+from hsgate.locks import Offload
 from hsgate.queue import rows
 from hsgate.queue.database import Database
 from hsgate.queue.model import Caller, Json
@@ -68,6 +69,7 @@ class Listing:
     hindsight: Hindsight
     monitor: Monitor
     documents: Documents
+    offload: Offload
     clock: Clock
 
     def __post_init__(self) -> None:
@@ -186,9 +188,8 @@ class _Merge:
             for name, row in (matches.queued | rows).items()
         }
         self._first_others = matches.first
-        return Comparison(matches.head, others=matches.others + len(matches.queued)).updated(
-            queued, stored, self.filter
-        )
+        empty = Comparison(matches.head, others=matches.others + len(matches.queued))
+        return await self.listing.offload(lambda: empty.updated(queued, stored, self.filter))
 
     @property
     def _has_whole_listing(self) -> bool:
