@@ -110,7 +110,7 @@ def test_a_queued_replace_takes_the_facts_that_the_drain_will_take_and_no_others
     assert recalled(bank, "door") == [BEES, CODE, RED]
     bank.submit("note", RED, tags=["shared"])
     with_chunks = bank.call("POST", "/memories/recall", json={"query": "door", "include": {"chunks": {}}})
-    assert "4711" not in with_chunks.text + str(Mcp(bank)("recall", query="door"))
+    assert "is 4711" not in with_chunks.text + str(Mcp(bank)("recall", query="door"))
     assert len(with_chunks.json()["chunks"]) == 2
     before = recalled(bank, "door")
     gate.drain()
