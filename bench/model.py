@@ -1,6 +1,6 @@
 """People's chat and the model's work on a real llama.cpp server, behind real Hindsight.
 
-LLAMA_SERVER=PROGRAM GGUF=FILE [LLAMA_FLAGS="-t 1 -b 16"] python -m bench model
+LLAMA_SERVER=PROGRAM GGUF=FILE [LLAMA_FLAGS="-t 1 -b 4"] python -m bench model
 """
 
 import json
@@ -26,6 +26,7 @@ from testkit.rig import OWN_DEFAULTS, Rig
 
 RETAINS = 6
 TIMEOUT = 86400
+SLOTS = ["-np", "4", "-c", "32768"]
 ALWAYS = [{"start": "00:00", "end": "24:00"}]
 ADVISED = {"HINDSIGHT_API_LLM_STRICT_SCHEMA": "true"} | {
     variable: str(TIMEOUT)
@@ -37,8 +38,8 @@ ADVISED = {"HINDSIGHT_API_LLM_STRICT_SCHEMA": "true"} | {
 @contextmanager
 def llama_server():
     program, weights = (os.environ.get(name) or sys.exit(__doc__) for name in ("LLAMA_SERVER", "GGUF"))
-    port, flags = free_port(), shlex.split(os.environ.get("LLAMA_FLAGS", "-t 1 -b 16"))
-    command = [program, "-m", weights, "--host", "127.0.0.1", "--port", str(port), "-c", "16384", *flags]
+    port, flags = free_port(), shlex.split(os.environ.get("LLAMA_FLAGS", "-t 1 -b 4"))
+    command = [program, "-m", weights, "--host", "127.0.0.1", "--port", str(port), *SLOTS, *flags]
     server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
         wait_for(lambda: client().get(f"http://127.0.0.1:{port}/health").is_success, 300, "llama-server")
@@ -165,11 +166,16 @@ def chat_while_draining(setup, turns, gaps, *, proxy, **drain):
     return taken, {key: sum(job[key] for job in jobs) for key in ("aborts", "wasted_seconds", "seconds")}
 
 
-def peoples_chat(setup):
-    turn(setup.llama, random.Random(0))
-    idle = chat(setup.llama, 10, (0.5, 1))
+def idle_chat(url):
+    """Measure this before any memory work: what that leaves in the server's slots can itself slow a person."""
+    turn(url, random.Random(0))
+    idle = chat(url, 10, (0.5, 1))
     first, speed = median(each[0] for each in idle), mean(each[1] for each in idle)
     print(f"Idle, the first token takes {first:.3f} s, at {speed:.0f} tokens a second.", file=sys.stderr)
+    return first, speed
+
+
+def peoples_chat(setup, first, speed):
     runs = {
         "The proxy, turns 3 to 8 s apart, `quiet_seconds: 1`": (12, (3, 8), {"proxy": True, "quiet_seconds": 1}),
         "The proxy, turns 20 to 120 s apart": (10, (20, 120), {"proxy": True}),
@@ -192,6 +198,7 @@ def main():
         env = OWN_DEFAULTS | ADVISED | {"HINDSIGHT_API_LLM_BASE_URL": f"{between.address}/v1"}
         with Rig(env=env) as rig:
             setup = Setup(rig, between, llama, (folder / str(number) for number in range(99)))
+            idle = idle_chat(llama)
             setup.directly([{"content": "The server now has Hindsight's instructions in its cache."}])
             table(
                 f"The model's work for {RETAINS} retains",
@@ -201,6 +208,6 @@ def main():
             table(
                 "A person's chat while the queue drains, ÷ idle",
                 ["Through", "Tokens a second", "First token, median", "Worst", "Turns that aborted a call", "Wasted"],
-                peoples_chat(setup),
+                peoples_chat(setup, *idle),
             )
     model_overhead.main()

@@ -16,7 +16,8 @@ WITHOUT_THE_PROXY = (
     "or each of the server's slots evaluates Hindsight's instructions again."
 )
 FOR_LLAMA_CPP = (
-    "A person waits for one batch of an aborted prompt, so start llama-server with a small one: -b 16 on a CPU. "
+    "So that a person does not wait for an aborted call, start llama-server with a cache for each slot (-np 4, "
+    "which divides -c by four) and a small batch (-b 4 on a CPU). "
     "Set HINDSIGHT_API_LLM_STRICT_SCHEMA=true on Hindsight, so that all its instructions stay in the server's cache."
 )
 
