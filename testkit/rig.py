@@ -150,6 +150,25 @@ class Rig:
         """Minutes pass."""
         self._sql("UPDATE async_operations SET next_retry_at = now() WHERE status = 'pending'")
 
+    @contextmanager
+    def losing_a_deadlock(self, bank):
+        """The next change to one of the bank's facts fails as a deadlock's loser does. There must be one."""
+        self._sql(
+            """CREATE SEQUENCE changes;
+            CREATE FUNCTION lose() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                IF nextval('changes') = 1 THEN RAISE deadlock_detected USING MESSAGE = 'deadlock detected'; END IF;
+                RETURN NULL;
+            END $$;
+            CREATE TRIGGER lose AFTER UPDATE OR DELETE ON memory_units
+            FOR EACH ROW WHEN (OLD.bank_id = :'b') EXECUTE FUNCTION lose()""",
+            b=bank,
+        )
+        try:
+            yield
+            assert "lost" in self._sql("SELECT 'lost' AS outcome FROM changes WHERE is_called")
+        finally:
+            self._sql("DROP FUNCTION lose CASCADE; DROP SEQUENCE changes")
+
     def _sql(self, statement, **values):
         psql = [next(self._data.glob(".pg0/installation/*/bin/psql")), self._database_url, "-v", "ON_ERROR_STOP=1"]
         named = [f"--set={name}={value}" for name, value in values.items()]

@@ -8,7 +8,6 @@ from hsgate.bank.caller_view import QueuedDocument
 from hsgate.bank.order import Order
 from hsgate.clock import Clock
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.client import despite_deadlock
 from hsgate.hindsight.http import Forward
 from hsgate.locks import Offload
 from hsgate.queue import rows
@@ -81,7 +80,7 @@ class Documents:
             await self.order.deliver(caller, bank, [document])
         up_to = await self.database.read(rows.newest_seq)
         async with self.banks.lock(bank):
-            stored = await despite_deadlock(forward)
+            stored = await forward()
             sent = json.loads(body)  # Hindsight has checked it.
             changes = {key: sent[key] for key in ("tags", "observation_scopes") if sent.get(key) is not None}
             changes = json.loads(clean(json.dumps(changes, ensure_ascii=False)))

@@ -18,7 +18,7 @@ from hsgate.drain.judge import can_store_nothing_more, shows_lost_acceptance
 from hsgate.drain.transports import Transports
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.client import Hindsight, KeyRefused, despite_deadlock
+from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import Forward
 from hsgate.hindsight.reports import Status
 from hsgate.queue import meta, receipts, rows, tenants
@@ -61,7 +61,7 @@ class Deletes:
         """Returns whether the document existed."""
         bank, up_to = await self.aliases.id_of(caller, name), await self.database.read(rows.newest_seq)
         async with self.banks.lock(bank):
-            stored = await despite_deadlock(forward)
+            stored = await forward()
             queued = await self.database.read(rows.makes_document_exist, bank, document, owners, up_to)
             for owner in owners:
                 await self._remove_writes(Deletion(bank, document, owner, up_to, with_receipts=False), caller)
@@ -70,7 +70,7 @@ class Deletes:
     async def clear_bank(self, caller: Caller, name: str, owners: Sequence[str], forward: Forward) -> None:
         bank, up_to = await self.aliases.id_of(caller, name), await self.database.read(rows.newest_seq)
         async with self.banks.lock(bank):
-            await despite_deadlock(forward)
+            await forward()
             for owner in owners:
                 await self._remove_writes(Deletion(bank, None, owner, up_to, with_receipts=False), caller)
 
@@ -80,7 +80,7 @@ class Deletes:
         async with self.banks.lock(bank):
             await self._wait_for_tries_in_transit(bank)
             over = await self._operations_that_are_over(caller, bank)
-            await despite_deadlock(forward)
+            await forward()
             self.banks.forget(bank)
             for owner in reversed(owners):  # The caller's own last, since it takes over what the others have sent.
                 await self._remove_writes(Deletion(bank, None, owner, up_to, with_receipts=True), caller)

@@ -1,7 +1,8 @@
 """Hindsight's routes and reply shapes, in one place."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 from urllib.parse import quote, urlencode
 
 from pydantic_core import to_json
@@ -9,7 +10,7 @@ from twisted.web.iweb import IBodyProducer
 
 from hsgate.clock import Clock
 from hsgate.hindsight.bank_settings import BankSettings
-from hsgate.hindsight.http import VIA, Forward, HttpClient, Reply, ReplyKind, Unavailable, UpstreamError
+from hsgate.hindsight.http import VIA, HttpClient, Reply, ReplyKind, Unavailable, UpstreamError
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.multipart import MultipartBody
 from hsgate.hindsight.reports import Report, Status, is_deadlock, read_status
@@ -22,6 +23,8 @@ _REPEATS_AFTER_DEADLOCK = 3
 _PROBE_CHARACTERS = 2900
 _MOST_FACTS = 10_000
 _JSON = ("content-type", "application/json")
+
+T = TypeVar("T")
 
 
 class KeyRefused(UpstreamError):
@@ -39,13 +42,13 @@ def error_of(reply: Reply) -> str:
     return f"HTTP {reply.status}: {reply.json().get('detail', '')}"
 
 
-async def despite_deadlock(change: Forward) -> Json | None:
-    """Hindsight's database may roll a change back in favour of the drain's own operation."""
+async def despite_deadlock(change: Callable[[], Awaitable[T]]) -> T:
+    """Hindsight's database may roll a change back in favour of an operation, or of the upkeep that follows one."""
     for _ in range(_REPEATS_AFTER_DEADLOCK):
         try:
             return await change()
-        except UpstreamError as error:
-            if not is_deadlock(error.reply.body.decode(errors="replace")):
+        except (UpstreamError, Unavailable) as error:
+            if not (error.reply and is_deadlock(error.reply.body.decode(errors="replace"))):
                 raise
     return await change()
 
@@ -138,10 +141,8 @@ class Hindsight:
         return await self._change_operation(caller, path_of(bank, "operations", operation, "delete"))
 
     async def _change_operation(self, caller: Caller, path: str) -> bool:
-        reply = await self.call_as(caller, "DELETE", path)
         # A key that may not do this may not retry one either.
-        if reply.kind not in (ReplyKind.ABSENT, ReplyKind.FORBIDDEN, ReplyKind.CONFLICT):
-            self._checked(caller, reply)
+        reply = await self._change(caller, "DELETE", path, tolerated=(ReplyKind.FORBIDDEN, ReplyKind.CONFLICT))
         return reply.kind is not ReplyKind.CONFLICT
 
     async def list_documents(self, caller: Caller, bank: str, query: Sequence[tuple[str, str]]) -> Json | None:
@@ -174,14 +175,10 @@ class Hindsight:
         return list((await self._get(caller, path_of(bank, "memories", "list", query=query)) or {}).get("items", ()))
 
     async def delete_document(self, caller: Caller, bank: str, document: str) -> None:
-        reply = await self.call_as(caller, "DELETE", path_of(bank, "documents", document))
-        if not reply.absent:
-            self._checked(caller, reply)
+        await self._change(caller, "DELETE", path_of(bank, "documents", document))
 
     async def patch_document(self, caller: Caller, bank: str, document: str, patch: Json) -> None:
-        reply = await self.call_as(caller, "PATCH", path_of(bank, "documents", document), to_json(patch))
-        if not reply.absent:
-            self._checked(caller, reply)
+        await self._change(caller, "PATCH", path_of(bank, "documents", document), to_json(patch))
 
     async def latest_operations(self, caller: Caller, bank: str, status: str | None = None) -> list[Json]:
         query = [("limit", "100"), *([("status", status)] if status else [])]
@@ -247,6 +244,17 @@ class Hindsight:
         if found := self._checked(caller, reply).json():
             return found
         raise Unavailable("a reply that is not Hindsight's", reply=reply)
+
+    async def _change(
+        self, caller: Caller, method: str, path: str, body: bytes | None = None, tolerated: Sequence[ReplyKind] = ()
+    ) -> Reply:
+        """One that does no harm if it is made twice, to something that may be absent."""
+
+        async def once() -> Reply:
+            reply = await self.call_as(caller, method, path, body)
+            return reply if reply.absent or reply.kind in tolerated else self._checked(caller, reply)
+
+        return await despite_deadlock(once)
 
     def _checked(self, caller: Caller, reply: Reply) -> Reply:
         if reply.refuses_key:

@@ -85,6 +85,10 @@ class Rules:
     names_a_fact: bool = False
     changes_bank: bool = False
     """What the gate knows of the bank's settings is then out of date."""
+    repeated_after_deadlock: bool = False
+    """It can meet work whose time the drain chose, and not the client. It does no harm if it is made twice."""
+    failure_is_noted: bool = False
+    """A replace is refused after a failed read."""
 
 
 _QUEUED, _OVERLAID, _DELIVERED_FIRST = Handling.QUEUED, Handling.OVERLAID, Handling.DELIVERED_FIRST
@@ -96,18 +100,27 @@ RULES = {
     Action.VERSION: Rules(_OVERLAID, with_empty_queue=True),
     Action.STATS: Rules(_OVERLAID),
     Action.LIST_DOCUMENTS: Rules(_OVERLAID),
-    Action.GET_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT),
-    Action.PATCH_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT, body_in_memory=True),
-    Action.DELETE_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT),
-    Action.CLEAR_BANK: Rules(_OVERLAID, Touches.BANK),
-    Action.DELETE_BANK: Rules(_OVERLAID, Touches.BANK, with_empty_queue=True, changes_bank=True),
+    Action.GET_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT, failure_is_noted=True),
+    Action.PATCH_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT, body_in_memory=True, repeated_after_deadlock=True),
+    Action.DELETE_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT, repeated_after_deadlock=True),
+    Action.CLEAR_BANK: Rules(_OVERLAID, Touches.BANK, repeated_after_deadlock=True),
+    Action.DELETE_BANK: Rules(
+        _OVERLAID, Touches.BANK, with_empty_queue=True, changes_bank=True, repeated_after_deadlock=True
+    ),
     Action.GET_OPERATION: Rules(_OVERLAID, with_empty_queue=True),
     Action.CANCEL_OPERATION: Rules(_OVERLAID, with_empty_queue=True),
     Action.RETRY_OPERATION: Rules(_OVERLAID, with_empty_queue=True),
     Action.DELETE_OPERATION: Rules(_OVERLAID, with_empty_queue=True),
     Action.GET_FACT: Rules(_OVERLAID, names_a_fact=True),
     Action.USE_DOCUMENT: Rules(_DELIVERED_FIRST, Touches.DOCUMENT, ends_with_client=True),
-    Action.USE_FACT: Rules(_DELIVERED_FIRST, Touches.FACT, ends_with_client=True, names_a_fact=True),
+    Action.USE_FACT: Rules(
+        _DELIVERED_FIRST,
+        Touches.FACT,
+        body_in_memory=True,
+        ends_with_client=True,
+        names_a_fact=True,
+        repeated_after_deadlock=True,
+    ),
     Action.TRANSFER: Rules(_DELIVERED_FIRST, Touches.BANK, ends_with_client=True),
     Action.CHANGE_SETTINGS: Rules(
         _DELIVERED_FIRST, Touches.PROTECTIONS, body_in_memory=True, ends_with_client=True, changes_bank=True
@@ -264,6 +277,11 @@ class Target:
     @property
     def over_mcp(self) -> bool:
         return self.template == _MCP
+
+    @property
+    def reply_is_read(self) -> bool:
+        """Whatever is queued. Over MCP, only the body shows a failure."""
+        return self.rules.repeated_after_deadlock or (self.rules.failure_is_noted and self.over_mcp)
 
 
 UNKNOWN = Target(Entry(Action.OTHER), "/*")

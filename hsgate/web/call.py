@@ -9,6 +9,7 @@ from typing import ClassVar
 from hsgate.bank.retain import Acknowledgement, Body
 from hsgate.config.settings import Settings
 from hsgate.errors import GateError
+from hsgate.hindsight.client import despite_deadlock
 from hsgate.hindsight.http import Reply, headers_of
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.routes import Target
@@ -59,9 +60,14 @@ class Call(ABC):
 
     # Asking Hindsight.
 
-    @abstractmethod
     async def forward(self) -> Json | None:
         """Make the client's own call. This is the `forward` that `hsgate.bank` describes."""
+        if self.target.rules.repeated_after_deadlock:
+            return await despite_deadlock(self.forward_once)
+        return await self.forward_once()
+
+    @abstractmethod
+    async def forward_once(self) -> Json | None: ...
 
     async def fetch_reply(self) -> Reply:
         self.reply = await self.send(headers_to_ask_with(self.request), self.body)

@@ -55,7 +55,7 @@ class McpCall(Call):
 
     type_field = "fact_type"
 
-    async def forward(self) -> Json | None:
+    async def forward_once(self) -> Json | None:
         reply, result = await self._fetch_result()
         value = mcp.value_of(result) if result else None
         if value is None or ("error" in value and not _ABSENT.search(str(value["error"]))):

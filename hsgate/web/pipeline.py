@@ -53,14 +53,24 @@ class Pipeline:
     offload: Offload
 
     def has_a_part_in(self, call: Call) -> bool:
+        return call.target.reply_is_read or self._queue_has_a_part_in(call)
+
+    async def answer(self, call: Call) -> Reply | None:
+        reply = await self._answer_with_queue(call) if self._queue_has_a_part_in(call) else None
+        if reply is None and call.target.reply_is_read:
+            await call.forward()
+            return call.reply
+        return reply
+
+    def _queue_has_a_part_in(self, call: Call) -> bool:
         rules = call.target.rules
-        if rules.with_empty_queue or _names_a_passage(call) or _must_see_its_outcome(call):
+        if rules.with_empty_queue or _names_a_passage(call):
             return True
         if rules.handling is Handling.FORWARDED:
             return self.deletes.any_may_land and bool(call.bank) and call.target.action is not Action.MCP
         return self.order.anything_queued or (rules.touches is Touches.FACT and self.successors.any_remembered)
 
-    async def answer(self, call: Call) -> Reply | None:
+    async def _answer_with_queue(self, call: Call) -> Reply | None:
         action, rules, names_a_passage = call.target.action, call.target.rules, _names_a_passage(call)
 
         # Before anything is queued, made due or shown, Hindsight must have shown that it would allow the call.
@@ -89,7 +99,7 @@ class Pipeline:
 
         if rules.handling is Handling.OVERLAID and (reply := await self._overlays[action](call, forward)):
             return reply
-        if _must_see_its_outcome(call) or (is_repeatable and await self.deletes.may_land_in(call.caller, call.bank)):
+        if is_repeatable and await self.deletes.may_land_in(call.caller, call.bank):
             await forward()
         return call.reply
 
@@ -290,8 +300,3 @@ def _note_omitted(call: Call, what: str) -> None:
 
 def _names_a_passage(call: Call) -> bool:
     return call.target.rules.names_a_fact and bool(passages.document_of(call.name))
-
-
-def _must_see_its_outcome(call: Call) -> bool:
-    """A replace is refused after a failed read, and over MCP only the body shows a failure."""
-    return call.target.action is Action.GET_DOCUMENT and call.target.over_mcp

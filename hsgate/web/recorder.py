@@ -11,7 +11,7 @@ from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import classify
 from hsgate.hindsight.keys import Keys
-from hsgate.hindsight.routes import Action, Handling
+from hsgate.hindsight.routes import Handling
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.status.counts import RecentErrors, Unpaced
 from hsgate.telemetry import logs
@@ -70,7 +70,7 @@ class Recorder:
 
     def _learn(self, call: Call, *, client_left: bool) -> None:
         target, upstream_status = call.target, call.request.upstream_status
-        if target.action is Action.GET_DOCUMENT:
+        if target.rules.failure_is_noted:
             self.failed_reads.note(call.caller, call.bank, call.name, failed=client_left or call.has_failed)
         if target.rules.changes_bank:
             self.banks.forget(call.bank or None)

@@ -32,7 +32,7 @@ _NO_USAGE = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 class RestCall(Call):
     type_field = "type"
 
-    async def forward(self) -> Json | None:
+    async def forward_once(self) -> Json | None:
         reply = await self.fetch_reply()
         if not reply.allowed:
             raise UpstreamError(reply)

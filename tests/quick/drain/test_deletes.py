@@ -109,14 +109,40 @@ def test_a_delete_reaches_a_write_that_was_accepted_under_an_alias_in_an_outage(
     assert (h.document("DELETE", "d").status, h.metric("queue_depth")) == (200, 0)
 
 
-def test_a_clear_that_deadlocks_with_the_drain_is_made_again(h):
+lose_a_deadlock = answer_with(500, {"detail": "Failed to delete agent data: deadlock detected"})
+
+
+@pytest.mark.parametrize("in_flight", ["d", "another", None])
+@pytest.mark.parametrize("path", ["/documents/d", "/memories", ""])
+def test_a_delete_that_loses_a_deadlock_is_made_again(h, path, in_flight):
     h.replace("d", "unwanted")
-    start(h, delay=10)
-    detail = "Failed to delete agent data: DeadlockDetectedError: deadlock detected"
-    h.on_next("DELETE", "/memories", answer_with(500, {"detail": detail}))
-    assert h.bank("DELETE", "/memories").status == 200
+    h.flush()
+    if in_flight:
+        h.replace(in_flight, "unwanted too")
+        start(h, delay=10)
+    h.on_next("DELETE", path, lose_a_deadlock)
+    assert h.bank("DELETE", path).status == 200
     h.flush()
     assert h.text("d") is None
+
+
+@pytest.mark.parametrize(("detail", "tries"), [("deadlock detected", 4), ("out of memory", 1)])
+def test_a_delete_that_goes_on_failing_gets_hindsights_error(h, detail, tries):
+    h.wire.meddle = answer_with(500, {"detail": detail})
+    answer = h.document("DELETE", "d")
+    assert (answer.status, answer.json()) == (500, {"detail": detail})
+    assert [method for method, _, _ in h.wire.requests].count("DELETE") == tries
+
+
+def test_a_read_is_answered_though_the_gates_own_delete_loses_a_deadlock():
+    h = Harness(drain={"op_poll_interval_seconds": 500})
+    h.replace("d", "unwanted")
+    start(h, delay=10)
+    h.document("DELETE", "d")
+    h.run(20)
+    assert h.text("d") == "unwanted"
+    h.on_next("DELETE", "/documents/d", lose_a_deadlock)
+    assert (h.document("GET", "d").status, h.text("d")) == (404, None)
 
 
 def test_a_bank_stays_deleted_though_its_operations_reply_was_lost_and_it_lands_late():
