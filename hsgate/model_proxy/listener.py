@@ -97,8 +97,7 @@ class Listener:
         Hindsight's own OpenAI client takes it well, in a call with no tools. LiteLLM's asks for the raw response.
         """
         is_own_client = header(request, b"x-stainless-lang") and not header(request, b"x-stainless-raw-response")
-        is_known_release = self.monitor.last_version and self.monitor.capabilities.defers_model_work
-        if job is ModelJob.RETAIN or not (is_own_client and is_known_release):
+        if not (is_own_client and self.monitor.last_version and job in self.monitor.capabilities.deferred_jobs):
             return False
         # A call that is back early has only been retried, as it is if Hindsight's longest backoff has been raised.
         is_back_early = self.clock.seconds() < self._deferred_until.get(_digest(request), -inf)

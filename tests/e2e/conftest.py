@@ -1,6 +1,7 @@
 import os
 import shutil
 import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -29,19 +30,29 @@ def locked_server(request):
         yield rig
 
 
+@contextmanager
+def rig_for(request):
+    """The release that is the fixture's parameter. The newest and the oldest are shared between tests."""
+    version = getattr(request, "param", NEWEST)
+    if shared := {NEWEST: "newest", OLDEST: "oldest"}.get(version):
+        yield request.getfixturevalue(shared)
+    else:
+        with Rig(version) as rig:
+            yield rig
+
+
 @pytest.fixture
 def server(request):
-    """The newest Hindsight, unless the test is marked with `both_releases`."""
-    rig = request.getfixturevalue(getattr(request, "param", "newest"))
-    wait_for(
-        lambda: all(call["end"] and call["end"] < time.time() - 0.3 for call in rig.calls())
-    )  # Earlier tests' work.
-    rig.control(delay=0, fail_on=None, fail_status=400, fail_delay=0, reset=True)
-    yield rig
-    rig.control(delay=0, fail_on=None)
+    """The newest Hindsight, unless the test is marked with `each_release`."""
+    with rig_for(request) as rig:
+        # An earlier test's work may still be running.
+        wait_for(lambda: all(call["end"] and call["end"] < time.time() - 0.3 for call in rig.calls()))
+        rig.control(delay=0, fail_on=None, fail_status=400, fail_delay=0, reset=True)
+        yield rig
+        rig.control(delay=0, fail_on=None)
 
 
-both_releases = pytest.mark.parametrize("server", ["newest", "oldest"], indirect=True)
+each_release = pytest.mark.parametrize("server", RELEASES, indirect=True)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from hsgate.hindsight.capabilities import Capabilities
 from testkit.bank import SECRET, Bank, defense, prose
 from testkit.mcp import Mcp
 from testkit.processes import QUICK, wait_for
-from tests.e2e.conftest import both_releases
+from tests.e2e.conftest import each_release
 
 
 def test_a_write_is_dated_in_the_banks_zone(server, gate, bank):
@@ -30,14 +30,14 @@ def test_a_write_is_dated_in_the_banks_zone(server, gate, bank):
     assert stamp.endswith("+14:00")
 
 
-@both_releases
+@each_release
 def test_a_bank_that_keeps_no_text_refuses_an_append_from_the_moment_it_is_set(gate, bank):
     bank.submit("d", "text")
     bank.configure(store_document_text=False)
     assert bank.retain({"content": "text", "document_id": "d", "update_mode": "append"}).status_code == 400
 
 
-@both_releases
+@each_release
 def test_a_secret_is_never_shown_as_it_was_sent(server, gate, bank):
     bank.configure(memory_defense=defense("redact"))
     bank.submit("d", f"the key is {SECRET}")
@@ -52,7 +52,7 @@ def test_a_secret_is_never_shown_as_it_was_sent(server, gate, bank):
     assert bank.text("d") == "the key is [REDACTED:aws_access_key]"
 
 
-@both_releases
+@each_release
 def test_a_redacted_append_that_fails_halfway_is_repaired(server, gate, bank):
     bank.configure(memory_defense=defense("redact"))
     bank.append("d", "earlier")
@@ -68,7 +68,7 @@ def test_a_redacted_append_that_fails_halfway_is_repaired(server, gate, bank):
     assert (bank.on(server).text("d"), gate.metric("queue_dead")) == (expected, 0)
 
 
-@both_releases
+@each_release
 def test_a_bank_that_blocks_secrets_answers_as_it_would_directly(server, gate, bank):
     def send(text):
         return bank.retain({"content": text, "document_id": "d"}, **{"async": False})
@@ -85,7 +85,7 @@ def recalled(bank, query):
     return [each["text"] for each in bank.call("POST", "/memories/recall", json={"query": query}).json()["results"]]
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("as_default", [False, True], ids=["the item's strategy", "the default strategy"])
 def test_a_strategys_protections_hold_for_its_own_items(server, gate, bank, as_default):
     strategies = {"careful": {"memory_defense": defense("redact")}, "strict": {"memory_defense": defense("block")}}
@@ -101,7 +101,7 @@ def test_a_strategys_protections_hold_for_its_own_items(server, gate, bank, as_d
     assert bank.retain({"content": SECRET, "strategy": "strict"}, **{"async": False}).status_code == 422
 
 
-@both_releases
+@each_release
 def test_text_that_the_bank_does_not_keep_is_never_shown(server, gate, bank):
     def seen():
         found = bank.call("GET", "/documents", params={"q": "zeppelin"}).json()["total"]
@@ -116,7 +116,7 @@ def test_text_that_the_bank_does_not_keep_is_never_shown(server, gate, bank):
     assert seen() == queued
 
 
-@both_releases
+@each_release
 def test_a_redacted_text_that_is_not_kept_stays_deleted(server, gate, bank):
     bank.configure(store_document_text=False, memory_defense=defense("redact"))
     server.control(delay=1.5)
@@ -155,7 +155,7 @@ def test_a_change_of_protections_comes_after_the_writes_before_it(server, gate, 
     assert [bank.on(server).text(name) for name in ("before", "after")] == ["[REDACTED:aws_access_key]", SECRET]
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("stricter", [{"store_document_text": False}, {"memory_defense": defense("block")}])
 def test_a_write_is_not_refused_by_a_later_setting(server, gate, bank, stricter):
     bank.append("d", SECRET)

@@ -8,7 +8,7 @@ import pytest
 from testkit.bank import Bank, prose
 from testkit.processes import QUICK, GateProcess, wait_for
 from testkit.rig import NEWEST, OLDEST, OWN_BACKOFF, Rig
-from tests.e2e.conftest import both_releases
+from tests.e2e.conftest import each_release
 
 
 @pytest.fixture(scope="module", params=[NEWEST, OLDEST])
@@ -35,7 +35,7 @@ def shown(bank, name):
     return [document[key] for key in ("original_text", "tags", "document_metadata", "retain_params")], facts
 
 
-@both_releases
+@each_release
 def test_a_batch_stores_what_one_retain_each_stores(server, gate, bank):
     direct = Bank(server.http)
     for round_ in range(2):
@@ -76,7 +76,7 @@ def test_no_model_call_follows_a_pause(own_server, warm):
     assert [each["status"] for each in bank.operations() if each["status"] != "completed"] == []
 
 
-@both_releases
+@each_release
 def test_hindsights_retries_of_a_batch_double_nothing(server, gate, bank):
     bank.append("a", "first")
     gate.drain()
@@ -203,7 +203,7 @@ def test_a_bank_is_consolidated_where_its_settings_cannot_be_read(tmp_path):
         wait_for(lambda: gate.metric("consolidations_owed") == 1)
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("mode", ["replace", "append"])
 def test_a_document_of_a_failed_batch_gets_every_fact_that_it_would_have_had_alone(server, gate, bank, mode):
     text, direct = f"{prose(9000, 1)}\nLATE\n{prose(1500, 2)}", Bank(server.http)

@@ -8,7 +8,7 @@ from contextlib import closing
 from testkit.bank import Bank
 from testkit.processes import BIN, ROOT, GateProcess, wait_for
 from testkit.rig import Rig
-from tests.e2e.conftest import both_releases, program
+from tests.e2e.conftest import each_release, program
 from tests.support.servers import serving
 
 CHECK = ("check", "--config", "config.yaml")
@@ -18,7 +18,7 @@ def last_line(gate):
     return gate.cli(*CHECK).stdout.splitlines()[-1]
 
 
-@both_releases
+@each_release
 def test_an_address_that_ends_in_v1(server, tmp_path):
     with GateProcess(tmp_path, f"{server.url}/v1") as gate:
         bank = Bank(gate.http)

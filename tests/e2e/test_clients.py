@@ -13,7 +13,7 @@ from hindsight_client import Hindsight
 
 from testkit.bank import Bank
 from testkit.processes import QUICK, wait_for
-from tests.e2e.conftest import both_releases, program
+from tests.e2e.conftest import each_release, program
 
 
 def in_a_thread(work):
@@ -22,7 +22,7 @@ def in_a_thread(work):
         return thread.submit(work).result()
 
 
-@both_releases
+@each_release
 def test_the_python_sdk_retains_by_day_and_recalls_at_once_and_after_the_window(server, gate, bank):
     def use():
         with Hindsight(base_url=gate.url) as sdk:
@@ -108,7 +108,7 @@ def test_a_synchronous_urgent_retain_can_be_recalled_at_once(gate, bank):
     assert bank.call("POST", "/memories/recall", json={"query": "bees"}).json()["results"]
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("consolidate", [False, True])
 def test_the_model_has_one_job_at_a_time(server, gate, bank, consolidate):
     bank.consolidates_by_itself(not consolidate)

@@ -5,7 +5,7 @@ import pytest
 from testkit.bank import Bank
 from testkit.mcp import Mcp
 from testkit.processes import QUICK, GateProcess, wait_for
-from tests.e2e.conftest import both_releases
+from tests.e2e.conftest import each_release
 
 CHANGES = {
     "delete": lambda bank, fact: bank.document("DELETE", "d").status_code,
@@ -31,7 +31,7 @@ def tags_of_facts(bank):
     return [fact["tags"] for fact in listing.get("items", ())]
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("with_a_queued_write", [False, True])
 def test_a_clients_change_that_loses_a_deadlock_is_made_again(server, gate, with_a_queued_write):
     for name, change in CHANGES.items():
@@ -46,7 +46,7 @@ def test_a_clients_change_that_loses_a_deadlock_is_made_again(server, gate, with
             each.settle()
 
 
-@both_releases
+@each_release
 def test_a_read_is_answered_though_the_gates_own_delete_loses_a_deadlock(server, tmp_path):
     with GateProcess(tmp_path, server.url, drain=QUICK | {"op_poll_interval_seconds": 5000}) as gate:
         bank = Bank(gate.http)

@@ -14,7 +14,7 @@ from testkit.bank import Bank, prose
 from testkit.mcp import Mcp
 from testkit.processes import QUICK, GateProcess
 from testkit.rig import OLDEST
-from tests.e2e.conftest import both_releases
+from tests.e2e.conftest import each_release
 from tests.support.bodies import ACCEPTED, REFUSED
 
 NAMES = ["chat", "Vault/My nöte.md", "json", "a:b?c", "x%2Fy"]
@@ -136,7 +136,7 @@ def chunks_without_facts(bank, name):
     return len({chunk["chunk_id"] for chunk in chunks} - {fact["chunk_id"] for fact in bank.facts(name)})
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HSGATE_DIFFERENTIAL_SEEDS", 3))))
 def test_random_traffic_is_shown_and_stored_alike(server, tmp_path, seed):
     """Every other seed has an identity header, so that the gate takes its two clients for two callers."""

@@ -13,7 +13,7 @@ import pytest
 
 from testkit.bank import Bank, prose
 from testkit.processes import QUICK, GateProcess, wait_for
-from tests.e2e.conftest import both_releases
+from tests.e2e.conftest import each_release
 from tests.support.harness import ALWAYS
 from tests.support.servers import serving
 
@@ -59,7 +59,7 @@ def test_kills_and_a_restart_of_hindsight_leave_every_turn_once_and_in_order(ser
     print(f"{kills} kills, {sum(chat.result().count('turn') for chat in chats.values())} turns")
 
 
-@both_releases
+@each_release
 def test_a_lost_reply_leaves_one_copy(server, tmp_path):
     lost = []
 
@@ -122,7 +122,7 @@ def test_a_submit_that_arrives_after_its_resend_has_failed_leaves_one_copy(serve
     assert direct.text("d") == "once"
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("upset", ["overdue", "cancelled", "killed"])
 def test_doubt_leaves_one_copy(server, gate, bank, upset):
     direct = bank.on(server)
@@ -144,7 +144,7 @@ def test_doubt_leaves_one_copy(server, gate, bank, upset):
     assert gate.metric("drain_timeout_total") == (upset == "overdue")
 
 
-@both_releases
+@each_release
 def test_a_53_kb_append_that_fails_halfway_ends_as_one_copy_with_all_its_facts(server, gate, bank):
     earlier, text = prose(5000, 1), f"{prose(46_000, 2)}\nHALFWAY\n{prose(7000, 3)}"
     bank.append("d", earlier)
@@ -164,7 +164,7 @@ def test_a_53_kb_append_that_fails_halfway_ends_as_one_copy_with_all_its_facts(s
     assert len(direct.facts("d")) == len(direct.facts("in one go"))
 
 
-@both_releases
+@each_release
 def test_a_long_chat_in_a_dense_script_is_cut_at_the_token_limit(server, gate, bank):
     chance = random.Random(0)
     turns = ["".join(chr(chance.randrange(0x4E00, 0x9000)) for _ in range(200)) for _ in range(40)]
@@ -179,7 +179,7 @@ def test_a_long_chat_in_a_dense_script_is_cut_at_the_token_limit(server, gate, b
     assert (direct.text("d"), len(retains)) == ("\n".join(["earlier", *turns]), 3)
 
 
-@both_releases
+@each_release
 def test_only_the_poison_is_set_aside(server, gate, bank):
     server.control(fail_on="POISON")
     for text in ("one", "POISON", "three"):
@@ -189,7 +189,7 @@ def test_only_the_poison_is_set_aside(server, gate, bank):
     assert (bank.on(server).text("d"), write["content"]["items"][0]["content"]) == ("one\nthree", "POISON")
 
 
-@both_releases
+@each_release
 def test_a_failed_batch_with_no_ids_leaves_no_second_copy(server, gate, bank):
     gate.configure(drain=QUICK)
     gate.reload()
@@ -202,7 +202,7 @@ def test_a_failed_batch_with_no_ids_leaves_no_second_copy(server, gate, bank):
     assert bank.on(server).ids() == listed
 
 
-@both_releases
+@each_release
 def test_a_model_that_is_down_spends_no_attempts(server, gate, bank):
     server.control(fail_on=" ", fail_status=503)
     gate.configure(windows=ALWAYS)
@@ -215,7 +215,7 @@ def test_a_model_that_is_down_spends_no_attempts(server, gate, bank):
     assert bank.on(server).text("d") == "once"
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("path", ["/documents/d", "/memories", ""])
 def test_a_delete_during_the_operation_is_not_undone(server, gate, bank, path):
     server.control(delay=1)

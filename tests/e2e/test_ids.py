@@ -7,10 +7,10 @@ import pytest
 
 from testkit.bank import Bank
 from testkit.processes import QUICK, GateProcess, wait_for
-from tests.e2e.conftest import both_releases
+from tests.e2e.conftest import each_release
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("deleted", ["through the gate", "around it"])
 def test_an_id_is_free_again_once_its_bank_is_deleted(server, gate, bank, deleted):
     chosen, direct = str(uuid.uuid4()), bank.on(server)
@@ -22,7 +22,7 @@ def test_an_id_is_free_again_once_its_bank_is_deleted(server, gate, bank, delete
         assert bank.operation(chosen)["status"] == "not_found"
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("mode", ["append", "replace"])
 def test_nothing_that_the_gate_gave_up_on_is_left_to_retry(server, gate, bank, mode):
     gate.configure(drain=QUICK)
@@ -38,7 +38,7 @@ def test_nothing_that_the_gate_gave_up_on_is_left_to_retry(server, gate, bank, m
     assert direct.text("d") == "POISON\ntwo"
 
 
-@both_releases
+@each_release
 def test_the_gates_own_ids_can_be_retried_and_deleted(server, gate, bank):
     def ask(method, operation, verb):
         return bank.call(method, f"/operations/{operation}/{verb}").status_code
@@ -59,7 +59,7 @@ def test_the_gates_own_ids_can_be_retried_and_deleted(server, gate, bank):
     ]
 
 
-@both_releases
+@each_release
 def test_a_batch_with_no_ids_keeps_the_ids_that_were_shown_even_through_a_restore(server, gate, bank, tmp_path):
     bank.retain({"content": "one"}, {"content": "two"}).raise_for_status()
     shown = {name: bank.text(name) for name in bank.ids()}
@@ -76,7 +76,7 @@ def test_a_batch_with_no_ids_keeps_the_ids_that_were_shown_even_through_a_restor
     assert direct.ids() == set()
 
 
-@both_releases
+@each_release
 def test_good_text_outlives_a_replace_that_the_model_refuses(server, gate, bank):
     server.control(fail_on="POISON")
     operations = [bank.submit("d", text) for text in ("older", "good", "POISON", "more POISON")]
@@ -85,7 +85,7 @@ def test_good_text_outlives_a_replace_that_the_model_refuses(server, gate, bank)
     assert [bank.operation(each)["status"] for each in operations] == ["completed"] * 2 + ["failed"] * 2
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("written", ["around the gate", "through it"])
 def test_a_bank_deleted_while_its_operation_is_parked_is_free_at_once(server, gate, bank, written):
     direct = bank.on(server)
@@ -101,7 +101,7 @@ def test_a_bank_deleted_while_its_operation_is_parked_is_free_at_once(server, ga
     assert direct.text("d") == "new"
 
 
-@both_releases
+@each_release
 def test_what_someone_writes_over_a_deleted_document_stays(server, gate, bank):
     direct = bank.on(server)
     server.control(delay=1)
@@ -117,7 +117,7 @@ def test_what_someone_writes_over_a_deleted_document_stays(server, gate, bank):
     assert direct.text("d") == "theirs"
 
 
-@both_releases
+@each_release
 def test_a_deleted_document_is_not_seen_while_it_lands(server, gate, bank):
     gate.configure(drain=QUICK | {"op_poll_interval_seconds": 600})
     gate.reload()
@@ -134,7 +134,7 @@ def test_a_deleted_document_is_not_seen_while_it_lands(server, gate, bank):
     assert (bank.facts("d"), direct.text("d")) == ([], None)
 
 
-@both_releases
+@each_release
 def test_a_restore_shows_nothing_twice_and_brings_back_no_deleted_bank(server, gate, bank, tmp_path):
     deleted = Bank(gate.http)
     for each in (bank, deleted):

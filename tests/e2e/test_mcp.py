@@ -11,7 +11,7 @@ from testkit.bank import Bank
 from testkit.mcp import Mcp
 from testkit.processes import QUICK, GateProcess
 from testkit.rig import WITH_KEY, Rig
-from tests.e2e.conftest import both_releases
+from tests.e2e.conftest import each_release
 from tests.e2e.test_clients import in_a_thread
 from tests.support.harness import ALWAYS
 from tests.support.servers import serving
@@ -63,14 +63,14 @@ def a_days_work(server, gate, bank, mode, endpoint):
     assert (gate.metric("coalesced_total"), "unpaced_requests_total{" in gate.http.get("/metrics").text) == (1, False)
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("endpoint", ["single", "multi"])
 @pytest.mark.parametrize("mode", ["legacy", "auto"], ids=["a session and events", "no session and JSON"])
 def test_the_official_client_cannot_tell(server, gate, bank, mode, endpoint):
     a_days_work(server, gate, bank, mode, endpoint)
 
 
-@both_releases
+@each_release
 def test_results_have_hindsights_own_shape(server, gate, bank):
     def shapes(bank, path):
         mcp, named = Mcp(bank, path), {"bank_id": bank.name}
@@ -93,7 +93,7 @@ def test_results_have_hindsights_own_shape(server, gate, bank):
             assert ours[1] >= theirs[1] and ours[2] >= theirs[2]
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("tool", ["clear_memories", "delete_bank"])
 def test_what_a_tool_deletes_stays_deleted(server, gate, bank, tool):
     bank.submit("d", "text")

@@ -10,11 +10,11 @@ from hsgate.hindsight.routes import ROUTES, TOOLS
 from testkit.bank import Bank
 from testkit.mcp import Mcp
 from testkit.processes import GateProcess, resident_mb, wait_for
-from tests.e2e.conftest import both_releases
+from tests.e2e.conftest import each_release
 from tests.support.servers import serving
 
 
-@both_releases
+@each_release
 def test_the_table_has_every_route_and_tool(server):
     paths = server.http.get("/openapi.json").json()["paths"]
     routes = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
@@ -90,7 +90,7 @@ def test_a_fact_that_is_invalidated_after_an_edit_stays_invalid(server, gate):
     assert edit_and_invalidate(Bank(gate.http)) == edit_and_invalidate(Bank(server.http)) == (200, 0)
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize(("method", "route"), [("GET", "chunks"), ("POST", "reprocess")])
 def test_a_document_that_is_listed_answers_on_all_its_routes(gate, bank, method, route):
     bank.submit("d", "text")
@@ -112,7 +112,7 @@ def test_with_no_keys_all_callers_are_one(server, gate, bank):
     assert direct.document("GET", "private").json()["tags"] == ["private"]
 
 
-@both_releases
+@each_release
 def test_an_upload_goes_in_the_window_in_order_and_is_waited_for(server, gate, bank):
     bank.submit("d", "older")
     name = 'my "nöte".txt'
@@ -146,7 +146,7 @@ def test_an_upload_is_refused_as_hindsight_refuses_it(server, gate, bank):
     assert (statuses(bank), gate.metric("queue_writes")) == (statuses(Bank(server.http)), 0)
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("fault", ["lost reply", "kill"])
 def test_an_upload_is_converted_once(server, tmp_path, fault):
     def lossy(request):

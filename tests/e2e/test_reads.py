@@ -9,11 +9,11 @@ import pytest
 from testkit.bank import SECRET, Bank, defense
 from testkit.mcp import Mcp
 from testkit.processes import GateProcess, wait_for
-from tests.e2e.conftest import both_releases
+from tests.e2e.conftest import each_release
 from tests.support.servers import serving
 
 
-@both_releases
+@each_release
 def test_a_listing_takes_a_few_calls_however_much_is_queued(server, tmp_path):
     calls = []
 
@@ -61,7 +61,7 @@ def test_a_listing_holds_up_nothing_and_ends_when_its_client_leaves(server, tmp_
     bank.on(server).settle()
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("method", ["GET", "PATCH", "DELETE"])
 def test_an_answer_about_a_queued_document_keeps_hindsights_headers(server, bank, method):
     bank.submit("d", "text")

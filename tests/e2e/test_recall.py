@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from testkit.bank import SECRET, defense
 from testkit.mcp import Mcp
-from tests.e2e.conftest import both_releases
+from tests.e2e.conftest import each_release
 
 TAGS = ["red", "green", "blue"]
 WAYS = ["any", "all", "any_strict", "all_strict", "exact"]
@@ -19,7 +19,7 @@ def random_group(chance, depth=0):
     return {kind: parts[0] if kind == "not" else parts}
 
 
-@both_releases
+@each_release
 def test_tags_select_what_they_select_after_the_drain(gate, bank):
     chance = random.Random(0)
     bank.consolidates_by_itself(False)
@@ -50,7 +50,7 @@ def test_tags_select_what_they_select_after_the_drain(gate, bank):
     assert before == selected(queued=False)
 
 
-@both_releases
+@each_release
 def test_recall_over_mcp_and_at_every_moment_of_the_drain(server, gate, bank):
     bank.consolidates_by_itself(False)
     bank.submit("d", "Alice keeps bees")
@@ -65,14 +65,14 @@ def test_recall_over_mcp_and_at_every_moment_of_the_drain(server, gate, bank):
     assert all(seen) and len(seen) > 1
 
 
-@both_releases
+@each_release
 def test_a_bank_that_redacts_recalls_nothing_that_is_queued(bank):
     bank.configure(memory_defense=defense("redact"))
     bank.submit("d", f"the key is {SECRET}")
     assert bank.call("POST", "/memories/recall", json={"query": "key"}).json()["results"] == []
 
 
-@both_releases
+@each_release
 def test_passages_reach_reflects_prompt(server, bank):
     bank.submit("d", "Alice keeps bees on the roof", tags=["hers"])
     bank.submit("e", "Bob keeps bees in secret", tags=["his"])
@@ -103,7 +103,7 @@ def deliver(gate, bank, **documents):
 CODE, RED, BEES = "The door code is 4711 for now.", "The door was painted red in May.", "The bees are behind the door."
 
 
-@both_releases
+@each_release
 def test_a_queued_replace_takes_the_facts_that_the_drain_will_take_and_no_others(gate, bank):
     deliver(gate, bank, note=f"{CODE}\n\n{RED}", other=BEES)
     bank.submit("note", f"Something new comes first here.\n\n{CODE}\n\n{RED}", tags=["shared"])
@@ -117,7 +117,7 @@ def test_a_queued_replace_takes_the_facts_that_the_drain_will_take_and_no_others
     assert before == recalled(bank, "door") == [BEES, RED]
 
 
-@both_releases
+@each_release
 def test_stored_facts_are_filtered_by_the_tags_that_they_will_have(gate, bank):
     deliver(gate, bank, replaced=CODE, appended=RED, untouched=BEES)
     bank.submit("replaced", CODE, tags=["alice-only"])
@@ -131,7 +131,7 @@ def test_stored_facts_are_filtered_by_the_tags_that_they_will_have(gate, bank):
     assert [recalled(bank, "door", **each) for each in filters] == [[BEES], [BEES]]
 
 
-@both_releases
+@each_release
 def test_a_passages_id_gives_the_passage_or_says_how_to_forget_it(gate, bank):
     bank.submit("Home/bees.md", "Alice keeps bees")
     (passage,) = bank.call("POST", "/memories/recall", json={"query": "Alice"}).json()["results"]

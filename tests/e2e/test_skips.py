@@ -4,7 +4,7 @@ import pytest
 
 from testkit.bank import SECRET, Bank, defense
 from testkit.rig import OLDEST
-from tests.e2e.conftest import both_releases
+from tests.e2e.conftest import each_release
 
 DATED = {"document_id": "d", "timestamp": "2024-01-15T10:30:00Z"}
 CHANGES = {
@@ -22,7 +22,7 @@ def shown(bank):
     return document["original_text"], document["document_metadata"], bank.text("e")
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_skipped_write_is_kept_until_it_is_stored(server, gate, bank, change):
     if (change, server.version == OLDEST) in (("same id", True), ("append", False)):
@@ -46,7 +46,7 @@ def test_a_skipped_write_is_kept_until_it_is_stored(server, gate, bank, change):
     assert gate.metric("drain_failed_total")
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize("way", ["append", "replace", "upload"])
 def test_a_patch_during_the_operation_loses_no_write(server, gate, bank, way):
     bank.submit("d", expected := "turn")
@@ -76,7 +76,7 @@ REPEATED = [
 ]
 
 
-@both_releases
+@each_release
 @pytest.mark.parametrize(
     "settings", [{}, {"memory_defense": defense("redact")}, {"store_document_text": False}], ids=str
 )

@@ -115,6 +115,7 @@ def test_a_refresh_is_let_through_before_its_operation_runs_out():
     ("version", "options", "is_deferred"),
     [
         ("1.2.0", {}, True),
+        ("0.9.2", {}, True),
         ("0.8.6", {}, False),
         ("1.2.0", {"headers": {}, "timeout": None}, False),
         ("1.2.0", {"headers": OWN_CLIENT | {"X-Stainless-Raw-Response": "true"}}, False),
@@ -130,6 +131,14 @@ def test_outside_the_window_a_consolidation_is_deferred_or_else_held(version, op
     h.run(10)
     reply = answer()
     assert (reply.status, reply.headers.get("retry-after")) == ((429, "300") if is_deferred else (200, None))
+
+
+@pytest.mark.parametrize(("version", "status"), [("1.2.0", 429), ("1.1.0", 200)])
+def test_a_refresh_is_deferred_only_on_a_release_that_is_known_to_park_it(version, status):
+    h, model = proxied(version)
+    answer = model.call("refresh", 5)
+    h.run(120)
+    assert answer().status == status
 
 
 def test_a_hindsight_that_only_retries_is_not_deferred_again():
