@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
 
+pytest_plugins = ["tests.support.disks"]
 pytest.register_assert_rewrite("tests.contract")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=80)
 settings.register_profile("fuzz", deadline=None, database=None, max_examples=100_000)

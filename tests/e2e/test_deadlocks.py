@@ -52,7 +52,7 @@ def test_a_read_is_answered_though_the_gates_own_delete_loses_a_deadlock(server,
         bank = Bank(gate.http)
         bank.consolidates_by_itself(False)
         bank.submit("d", "unwanted")
-        server.control(delay=2)
+        server.control(delay=5)
         gate.admin("flush")
         wait_for(lambda: server.calls("extraction"))
         bank.document("DELETE", "d").raise_for_status()

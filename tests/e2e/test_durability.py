@@ -11,9 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from hsgate.queue.versions import SPARE_BYTES
 from testkit.bank import Bank, prose
 from testkit.processes import QUICK, GateProcess, wait_for
 from tests.e2e.conftest import each_release
+from tests.support.disks import fill
 from tests.support.harness import ALWAYS
 from tests.support.servers import serving
 
@@ -253,3 +255,39 @@ def test_a_replay_adds_nothing_wherever_the_original_went(server, gate, bank):
         send(bank, "two", after_it)
         then()
     assert direct.text("d") == "one\ntwo\nthree"
+
+
+@each_release
+def test_versions_stay_within_their_bound_and_the_last_good_one_is_found_in_few_tries(server, gate, bank):
+    gate.configure(drain=QUICK | {"max_attempts": 1})
+    gate.reload()
+    bank.consolidates_by_itself(False)
+    empty = gate.metric("queue_bytes")
+    for number in range(60):
+        bank.submit("d", prose(90_000, number))
+    assert gate.metric("queue_bytes") - empty < 4 * 90_000 + SPARE_BYTES
+
+    server.control(fail_on="POISON")
+    turns = ["POISON" if number == 5 else f"turn {number}" for number in range(64)]
+    for count in range(1, len(turns) + 1):
+        bank.submit("d", "\n".join(turns[:count]))
+    gate.drain()
+    assert (bank.on(server).text("d"), len(bank.facts("d"))) == ("\n".join(turns[:5]), 1)
+    assert 1 < gate.metric("submitted_total") <= 8
+
+
+def test_a_gate_that_was_killed_on_a_full_disk_starts_and_delivers_every_turn_once(server, small_disk, tmp_path):
+    turns = [f"turn {number}" for number in range(5)]
+    with GateProcess(tmp_path, server.url, env={"HINDSIGHT_GATE_DATA": str(small_disk)}) as gate:
+        gate.data, bank = small_disk, Bank(gate.http)
+        for turn, name in itertools.product(turns, "abc"):
+            bank.append(name, turn)
+        fill(small_disk)
+        gate.stop(signal.SIGKILL)
+        fill(small_disk)
+        gate.start()
+        fill(small_disk)
+        gate.drain()
+    direct = bank.on(server)
+    assert [(direct.text(name), len(direct.facts(name))) for name in "abc"] == [("\n".join(turns), 1)] * 3
+    direct.settle()

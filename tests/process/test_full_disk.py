@@ -1,6 +1,5 @@
 """On a small disk that is really full."""
 
-import os
 import signal
 import sqlite3
 import subprocess
@@ -14,23 +13,8 @@ from hsgate.queue import file
 from hsgate.queue.folder import Folder
 from testkit.bank import Bank
 from testkit.processes import wait_for
+from tests.support.disks import fill
 from tests.support.harness import Harness
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    if os.geteuid() or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", disk]).returncode:
-        pytest.skip("needs to mount a small disk")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
-
-
-def fill(disk):
-    with pytest.raises(OSError, match="No space"), (disk / "someone else's").open("ab", buffering=0) as filler:
-        while True:
-            filler.write(bytes(4096))
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
