@@ -19,6 +19,16 @@ def prose(size, seed=0):
     return "\n".join(" ".join(f"w{words.randrange(1000, 9999)}" for _ in range(12)) + "." for _ in range(size // 73))
 
 
+def conversation(said):
+    return json.dumps([{"role": "user", "content": said}])
+
+
+def append_conversations(bank, *tags):
+    """To one document in one retain, which only a synchronous request allows."""
+    items = [{"content": conversation(tag), "document_id": "d", "update_mode": "append", "tags": [tag]} for tag in tags]
+    bank.retain(*items, **{"async": False}).raise_for_status()
+
+
 class Bank:
     def __init__(self, http, name=None, key=None):
         self.http, self.name = http, name or f"bank-{uuid.uuid4().hex[:8]}"

@@ -79,6 +79,9 @@ def compose(
             digests_if_deleted_first=[*fingerprint.digests_if_deleted_first, digest(appended(once, [once]))],
             copy_lengths=steps,
         )
+    if run[0].kind is Kind.MULTI_ITEM:  # Hindsight 0.9 joins conversations only if the document exists.
+        as_lines = digest("\n".join(run[0].texts))
+        fingerprint = replace(fingerprint, digests_if_deleted_first=[*fingerprint.digests_if_deleted_first, as_lines])
     if run[0].kind is Kind.UPLOAD:
         fingerprint = replace(fingerprint, digest_after=None)
     if stored:

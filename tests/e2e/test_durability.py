@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hsgate.queue.versions import SPARE_BYTES
-from testkit.bank import Bank, prose
+from testkit.bank import Bank, append_conversations, prose
 from testkit.processes import QUICK, GateProcess, wait_for
+from testkit.rig import OLDEST
 from tests.e2e.conftest import each_release
 from tests.support.disks import fill
 from tests.support.harness import ALWAYS
@@ -291,3 +292,17 @@ def test_a_gate_that_was_killed_on_a_full_disk_starts_and_delivers_every_turn_on
     direct = bank.on(server)
     assert [(direct.text(name), len(direct.facts(name))) for name in "abc"] == [("\n".join(turns), 1)] * 3
     direct.settle()
+
+
+@each_release
+def test_conversations_that_are_deleted_while_they_are_appended_stay_deleted(server, gate, bank):
+    """Releases differ in how they join them in a new document."""
+    if server.version == OLDEST:
+        pytest.skip("This release takes no items that share an id.")
+    append_conversations(bank, "one", "two")
+    server.control(delay=3)
+    gate.admin("flush")
+    wait_for(lambda: server.calls("extraction"))
+    bank.document("DELETE", "d").raise_for_status()
+    gate.drain()
+    assert bank.on(server).text("d") is None
