@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from sqlite3 import Connection, Row
 
-from hsgate.bank.overlay import Listed, applied, document_after, row_after
+from hsgate.bank.overlay import Listed, applied, document_after, row_after, tags_depend_on_earlier_text
 from hsgate.drain import operations
 from hsgate.hindsight.bank_settings import Protection, Protections
 from hsgate.queue import lifecycle, rows
@@ -75,13 +75,15 @@ def listing(
         own += " AND document IN (SELECT document FROM writes NOT INDEXED WHERE seq > :after AND bank = :bank)"
     names = {"bank": bank, "caller": caller, "after": after}
     found: dict[str, Listed] = {}
-    query = f"SELECT seq, document, {rows.DELETED}, mode, tags, accepted_at, file FROM writes WHERE {own} ORDER BY seq"
-    for seq, name, revoked, mode, tags, at, file in db.execute(query, names):
+    query = f"""SELECT seq, document, {rows.DELETED}, mode, kind, tags, accepted_at, file FROM writes
+                WHERE {own} ORDER BY seq"""
+    for seq, name, revoked, mode, kind, tags, at, file in db.execute(query, names):
         entry = found[name] = found.pop(name) if name in found else Listed(name, seq, recreated=bool(revoked))
         entry.appends &= mode == "append" and not revoked
         if not revoked:
             entry.text_is_known &= file is None
             entry.deleted, entry.tags, entry.first_at, entry.last_at = False, json.loads(tags), entry.first_at or at, at
+            entry.tags_are_known = kind != Kind.MULTI_ITEM or mode != "append" or _tags_are_known(db, seq)
 
     for entry in found.values():
         protection = protections.of_bank
@@ -131,6 +133,10 @@ def patch(db: Connection, bank: str, name: str, caller: str, changes: Json, up_t
     )
     operations.note_patch(db, bank, name, now)
     return rows.makes_document_exist(db, bank, name, [caller], up_to)
+
+
+def _tags_are_known(db: Connection, seq: int) -> bool:
+    return not tags_depend_on_earlier_text(rows.load_write(db, *rows.numbered(db, [seq])))
 
 
 def _document(db: Connection, found: Sequence[Row]) -> QueuedDocument:

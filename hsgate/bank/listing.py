@@ -105,6 +105,7 @@ class Listing:
             return None
 
         merge = _Merge(self, caller, bank, conditions, _filter(query, self.monitor.capabilities), answer)
+        written |= await merge.with_tags([entry for entry in written.values() if not entry.tags_are_known])
         comparison, rows = await merge.compare(known.comparison, written, known.rows)
         items, rows = await merge.items(comparison, rows)
         self._remembered[key] = replace(known, newest_write=newest_write, comparison=comparison, rows=rows)
@@ -147,6 +148,14 @@ class _Merge:
     @property
     def _wanted(self) -> int:
         return int(self.answer["offset"] + self.answer["limit"])
+
+    async def with_tags(self, entries: Sequence[Listed]) -> dict[str, Listed]:
+        read = await _each([entry.document for entry in entries], self._overlay)
+        return {
+            entry.document: replace(entry, tags=document["tags"], tags_are_known=True)
+            for entry in entries
+            if (document := read[entry.document])
+        }
 
     async def compare(
         self, known: Comparison, written: dict[str, Listed], rows: dict[str, Json]
@@ -238,18 +247,17 @@ class _Merge:
 
     async def _rows(self, names: list[str], comparison: Comparison) -> dict[str, Json]:
         """Appends to a stored document need its text, which a listing does not give. Past a few, they are estimated."""
-        queued, documents = comparison.queued, self.listing.documents
+        queued = comparison.queued
         stored = {name: comparison.stored[name].row for name in names if name in comparison.stored}
         exact = [name for name in stored if queued[name].appends][:_MOST_READS]
         others = [queued[name] for name in names if name not in exact]
         rows = await self.listing.database.scan(caller_view.listed_rows, self.bank, self.caller.id, others, stored)
-
-        async def overlay(name: str) -> Json | None:
-            return await documents.overlay(self.caller, self.bank, name, lambda: self._get(name))
-
-        read = await _each([name for name in names if name not in rows], overlay)  # Also those just delivered.
+        read = await _each([name for name in names if name not in rows], self._overlay)  # Also those just delivered.
         rows |= {name: self.filter.row(document) for name, document in read.items() if document}
         return {name: comparison.as_shown(name, row) for name, row in rows.items()}
+
+    async def _overlay(self, name: str) -> Json | None:
+        return await self.listing.documents.overlay(self.caller, self.bank, name, lambda: self._get(name))
 
     async def _head(self) -> Head:
         return Head.of(await self._list(self.conditions, 1, 0))

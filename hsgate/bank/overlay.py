@@ -51,9 +51,6 @@ def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None
 
     newest = writes[-1]
     first_item = newest.items[0]
-    labelled = newest.body
-    if newest.mode is Mode.APPEND and newest.kind is Kind.MULTI_ITEM and as_conversation([text]):
-        labelled = labelled | {"items": [first_item]}  # Items that join into a conversation become the first.
     params = {key: first_item[key] for key in _RETAIN_PARAMS if first_item.get(key)}
     moment = parse_timestamp(first_item["timestamp"])
     params["event_date"] = moment.isoformat() if isinstance(moment, datetime) else None
@@ -69,7 +66,7 @@ def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None
         "original_text": text,
         "content_hash": digest(text),
         "updated_at": iso(newest.accepted_at),
-        "tags": tags_of(labelled),
+        "tags": _tags_after(newest, [text]),
         "document_metadata": params.get("metadata"),
         "retain_params": params,
         "observation_scopes": params.get("observation_scopes"),
@@ -83,6 +80,16 @@ def row_after(stored: Json | None, writes: Sequence[Write], run: Run | None, *, 
     if row and stored and appends:
         return row | {"content_hash": None, "text_length": (stored["text_length"] or 0) + 1 + row["text_length"]}
     return row
+
+
+def tags_depend_on_earlier_text(write: Write) -> bool:
+    return _tags_after(write, write.texts) != tags_of(write.body)
+
+
+def _tags_after(write: Write, parts: Sequence[str]) -> list[str]:
+    """Appended items that join the rest of the text in one conversation leave only the first one's tags."""
+    is_joined = write.mode is Mode.APPEND and write.kind is Kind.MULTI_ITEM and as_conversation(parts)
+    return tags_of(write.body | {"items": write.items[:1]} if is_joined else write.body)
 
 
 def _is_restored_from_before(write: Write, changed_at: float) -> bool:
@@ -115,6 +122,8 @@ class Listed:
     """Not if it comes from a file that Hindsight has yet to convert, or is to be screened for secrets."""
     text_is_kept: bool = True
     tags: Sequence[str] = ()
+    tags_are_known: bool = True
+    """If not, only the whole document shows them."""
     first_at: float = 0
     last_at: float = 0
     has_text: bool = False

@@ -6,7 +6,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from testkit.bank import SECRET, Bank, defense
+from testkit.bank import SECRET, Bank, append_conversations, conversation, defense
 from testkit.mcp import Mcp
 from testkit.processes import GateProcess, wait_for
 from tests.e2e.conftest import each_release
@@ -113,3 +113,17 @@ def test_the_last_version_that_the_bank_does_not_block_is_stored(server, gate, b
     gate.drain()
     assert (bank.on(server).text("session"), gate.metric("queue_dead")) == ("\n".join(turns[:5]), 35)
     assert gate.metric("submitted_total") <= 7
+
+
+@pytest.mark.parametrize("stored", [None, "plain text", conversation("earlier")])
+def test_appended_conversations_are_listed_under_the_tags_that_they_will_leave(server, gate, bank, stored):
+    def totals():
+        return [bank.call("GET", "/documents", params={"tags": tag}).json()["total"] for tag in ("one", "two")]
+
+    if stored:
+        bank.submit("d", stored)
+        gate.drain()
+    append_conversations(bank, "one", "two")
+    before = totals()
+    gate.drain()
+    assert before == totals() == [1, int(stored == "plain text")]

@@ -145,3 +145,16 @@ def test_a_remembered_listing_equals_one_that_is_worked_out_afresh(seed):
         listing._remembered.clear()
         assert remembered == h.bank("GET", f"/documents?{query}").json()
         listing._remembered.update(kept)
+
+
+@pytest.mark.parametrize(("stored", "tags"), [(None, ["one"]), ("[{}]", ["one"]), ("plain", ["one", "two"])])
+@pytest.mark.parametrize("is_delivered", [False, True])
+def test_items_that_join_into_a_conversation_are_listed_under_the_first_ones_tags(h, stored, tags, is_delivered):
+    if stored:
+        h.replace("d", stored)
+    if is_delivered:
+        h.flush()
+    items = [{"content": "[{}]", "document_id": "d", "update_mode": "append", "tags": [tag]} for tag in ("one", "two")]
+    h.bank("POST", "/memories", {"items": items})
+    assert [tag for tag in ("one", "two") if listed(h, f"tags={tag}") == (["d"], 1)] == tags
+    assert h.document("GET", "d").json()["tags"] == tags
