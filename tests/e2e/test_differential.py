@@ -113,7 +113,8 @@ def clone(bank):
 
 def random_step(chance, number, version):
     """What it is, and a function that takes it on a bank and gives what the client is shown."""
-    way = chance.choices(["rest", "mcp", "upload", "clone"], [80, 15, 4, 1 * (version != OLDEST)])[0]
+    can_clone = not version.startswith(("0.8.", "0.9."))
+    way = chance.choices(["rest", "mcp", "upload", "clone"], [80, 15, 4, int(can_clone)])[0]
     if way != "rest":
         return {"mcp": through_mcp, "upload": upload, "clone": lambda *_: ("clone", clone)}[way](chance, number)
     method, path, options = request = random_request(chance, number, version)
