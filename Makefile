@@ -31,7 +31,7 @@ vm image: .venv/.e2e
 	$(BIN)/pytest -x -v -s tests/install/test_$@.py
 
 releases: .venv/.e2e
-	HSGATE_RELEASES="0.8.6 0.9.2 0.10.3 1.0.0 1.1.0 1.2.0" $(BIN)/pytest -q tests/e2e -k "test_contract or gets_every_fact or stay_deleted"
+	HSGATE_RELEASES="0.8.6 0.9.2 0.10.3 1.0.0 1.1.0 1.2.0" $(BIN)/pytest -q tests/e2e -k "test_contract or gets_every_fact or conversations_that"
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -238,7 +238,9 @@ class Gate(MultiService):
             new_id=world.new_id,
             clock=clock,
         )
-        documents = Documents(database=database, banks=banks, order=order, offload=world.offload, clock=clock)
+        documents = Documents(
+            database=database, banks=banks, monitor=monitor, order=order, offload=world.offload, clock=clock
+        )
         listing = Listing(
             database=database,
             aliases=aliases,

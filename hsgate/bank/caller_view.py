@@ -8,6 +8,7 @@ from sqlite3 import Connection, Row
 from hsgate.bank.overlay import Listed, applied, document_after, row_after, tags_depend_on_earlier_text
 from hsgate.drain import operations
 from hsgate.hindsight.bank_settings import Protection, Protections
+from hsgate.hindsight.capabilities import Capabilities
 from hsgate.queue import lifecycle, rows
 from hsgate.queue.model import Json, Kind, Run, Scope, Write
 
@@ -34,8 +35,8 @@ class QueuedDocument:
 
     @property
     def text(self) -> str:
-        """Without what Hindsight holds of it."""
-        return applied(None, self._kept)
+        """Without what Hindsight holds of it. It is for searches, and every release that has them joins alike."""
+        return applied(None, self._kept, Capabilities())
 
     def protection(self, protections: Protections) -> Protection:
         """The strictest that applies to any of them. All the items of a write have one strategy."""
@@ -47,8 +48,8 @@ class QueuedDocument:
     def _kept(self) -> list[Write]:
         return [write for write in self.writes if write.state not in lifecycle.DELETED]
 
-    def applied_to(self, stored: Json | None) -> Json | None:
-        return document_after(stored, self.writes, self.run)
+    def applied_to(self, stored: Json | None, release: Capabilities) -> Json | None:
+        return document_after(stored, self.writes, self.run, release)
 
 
 def has_upload(db: Connection, bank: str, name: str, caller: str) -> bool:
@@ -102,14 +103,15 @@ def listing(
 
 
 def listed_rows(
-    db: Connection, bank: str, caller: str, entries: Sequence[Listed], stored: dict[str, Json]
+    db: Connection, bank: str, caller: str, entries: Sequence[Listed], stored: dict[str, Json], release: Capabilities
 ) -> dict[str, Json]:
     """Leaves out a document that the drain has moved on since it was listed."""
     found = {}
     for entry in entries:
         queued = document(db, bank, entry.document, caller)
         unmoved = bool(queued.writes) and queued.writes[0].seq == entry.first_seq
-        if unmoved and (row := row_after(stored.get(entry.document), queued.writes, queued.run, appends=entry.appends)):
+        before = stored.get(entry.document)
+        if unmoved and (row := row_after(before, queued.writes, queued.run, release, appends=entry.appends)):
             found[entry.document] = row
     return found
 

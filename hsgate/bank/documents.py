@@ -9,6 +9,7 @@ from hsgate.bank.order import Order
 from hsgate.clock import Clock
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Forward
+from hsgate.hindsight.monitor import Monitor
 from hsgate.locks import Offload
 from hsgate.queue import rows
 from hsgate.queue.database import Database
@@ -28,6 +29,7 @@ class Read:
 class Documents:
     database: Database
     banks: Banks
+    monitor: Monitor
     order: Order
     offload: Offload
     clock: Clock
@@ -69,9 +71,10 @@ class Documents:
             progress = await self.database.read(caller_view.progress, bank, document, caller.id)
             if progress != queued.progress:
                 return None
+        release = self.monitor.capabilities
         if queued.size + len((stored or {}).get("original_text") or "") <= _LARGE:
-            return Read(queued.applied_to(stored))
-        return Read(await self.offload(lambda: queued.applied_to(stored)))
+            return Read(queued.applied_to(stored, release))
+        return Read(await self.offload(lambda: queued.applied_to(stored, release)))
 
     async def patch(self, caller: Caller, bank: str, document: str, body: bytes, forward: Forward) -> bool:
         """Returns whether the document exists."""

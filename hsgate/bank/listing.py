@@ -251,7 +251,8 @@ class _Merge:
         stored = {name: comparison.stored[name].row for name in names if name in comparison.stored}
         exact = [name for name in stored if queued[name].appends][:_MOST_READS]
         others = [queued[name] for name in names if name not in exact]
-        rows = await self.listing.database.scan(caller_view.listed_rows, self.bank, self.caller.id, others, stored)
+        database, release = self.listing.database, self.listing.monitor.capabilities
+        rows = await database.scan(caller_view.listed_rows, self.bank, self.caller.id, others, stored, release)
         read = await _each([name for name in names if name not in rows], self._overlay)  # Also those just delivered.
         rows |= {name: self.filter.row(document) for name, document in read.items() if document}
         return {name: comparison.as_shown(name, row) for name, row in rows.items()}

@@ -6,6 +6,7 @@ from datetime import datetime
 from itertools import groupby
 
 from hsgate.bank.tags import matches
+from hsgate.hindsight.capabilities import Capabilities
 from hsgate.queue.fingerprints import Effect, effect_on
 from hsgate.queue.merge import with_one_copy
 from hsgate.queue.model import Json, Kind, Mode, Run, Write, tags_of
@@ -28,7 +29,7 @@ _LISTED = (
 )
 
 
-def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None) -> Json | None:
+def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None, release: Capabilities) -> Json | None:
     """`stored` with a caller's queued writes applied. Those of `run` may be in it already."""
     if run and run.revoked:
         stored, writes = None, [write for write in writes if write.operation != run.operation]
@@ -47,7 +48,7 @@ def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None
         text = with_one_copy(
             text or "", [write for write in writes if write.operation == run.operation], run.fingerprint
         )
-    text = applied(text, unapplied)
+    text = applied(text, unapplied, release)
 
     newest = writes[-1]
     first_item = newest.items[0]
@@ -73,9 +74,11 @@ def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None
     }
 
 
-def row_after(stored: Json | None, writes: Sequence[Write], run: Run | None, *, appends: bool) -> Json | None:
+def row_after(
+    stored: Json | None, writes: Sequence[Write], run: Run | None, release: Capabilities, *, appends: bool
+) -> Json | None:
     """The same for a listing's row, which has no text. After `appends` to one, the hash is not known."""
-    document = document_after(stored and stored | {"original_text": None}, writes, run)
+    document = document_after(stored and stored | {"original_text": None}, writes, run, release)
     row = row_of(document) if document else None
     if row and stored and appends:
         return row | {"content_hash": None, "text_length": (stored["text_length"] or 0) + 1 + row["text_length"]}
@@ -97,13 +100,13 @@ def _is_restored_from_before(write: Write, changed_at: float) -> bool:
     return write.restored and unsent and write.absent_since is not None and write.absent_since < changed_at
 
 
-def applied(text: str | None, writes: Sequence[Write]) -> str:
+def applied(text: str | None, writes: Sequence[Write], release: Capabilities) -> str:
     for simple, group in groupby(writes, lambda write: write.mode is Mode.APPEND and write.kind is Kind.RETAIN):
         if simple:
             text = appended(text, [write.texts[0] for write in group])
         else:
             for write in group:
-                text = write.applied_to(text)
+                text = write.applied_to(text, release.joins_in_new_documents)
     return text or ""
 
 

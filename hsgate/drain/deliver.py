@@ -213,7 +213,13 @@ class Delivery:
             within_limit = await self._count_joined([write.texts[0] for write in run], merge.joins_as_lines(stored))
         if not unsent:
             run = run[: max(within_limit, 1)]
-        submission = merge.compose(run, stored, oversized=within_limit < len(run), chunk_size=bank.chunk_size)
+        submission = merge.compose(
+            run,
+            stored,
+            oversized=within_limit < len(run),
+            chunk_size=bank.chunk_size,
+            joins_in_new_documents=self.monitor.capabilities.joins_in_new_documents,
+        )
         if tried:
             submission = merge.sent_again(submission, tried[0].fingerprint)
         unchanged = head.absent_since is not None and not merge.has_changed_since(head, stored)

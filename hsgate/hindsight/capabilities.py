@@ -35,6 +35,8 @@ class Capabilities:
 
     supported: bool = True
     shared_ids: bool = True
+    joins_in_new_documents: bool = True
+    """Conversations that one retain appends become one even if there is no document yet, and not a line each."""
     content_blocks: bool = True
     lists_by_update: bool = True
     lists_by_time: bool = True
@@ -55,6 +57,7 @@ class Capabilities:
         return Capabilities(
             supported=number >= (0, 8, 6),
             shared_ids=number >= (0, 9, 1),
+            joins_in_new_documents=number >= (1, 0, 0),
             content_blocks=number >= (0, 10, 0),
             lists_by_update=number >= (0, 9, 0),
             lists_by_time=number >= (0, 10, 1),

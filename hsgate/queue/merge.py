@@ -60,11 +60,16 @@ def joins_as_lines(stored: RemoteDocument | None) -> bool:
 
 
 def compose(
-    run: Sequence[Write], stored: RemoteDocument | None, *, oversized: bool = False, chunk_size: int = 0
+    run: Sequence[Write],
+    stored: RemoteDocument | None,
+    *,
+    oversized: bool = False,
+    chunk_size: int = 0,
+    joins_in_new_documents: bool = True,
 ) -> Submission:
-    submission = _compose(run, stored, oversized)
+    submission = _compose(run, stored, oversized, joins_in_new_documents)
     items = submission.body["items"]
-    once = replace(run[0], body=submission.body).applied_to(None)
+    once = replace(run[0], body=submission.body).applied_to(None, joins_in_new_documents)
     fingerprint = replace(
         submission.fingerprint,
         digests_if_deleted_first=[digest(once)],
@@ -79,9 +84,6 @@ def compose(
             digests_if_deleted_first=[*fingerprint.digests_if_deleted_first, digest(appended(once, [once]))],
             copy_lengths=steps,
         )
-    if run[0].kind is Kind.MULTI_ITEM:  # Hindsight 0.9 joins conversations only if the document exists.
-        as_lines = digest("\n".join(run[0].texts))
-        fingerprint = replace(fingerprint, digests_if_deleted_first=[*fingerprint.digests_if_deleted_first, as_lines])
     if run[0].kind is Kind.UPLOAD:
         fingerprint = replace(fingerprint, digest_after=None)
     if stored:
@@ -107,13 +109,15 @@ def _revises(stored: RemoteDocument, kind: Kind, item: Json, fingerprint: Finger
     return (foreseen and differs) or not has_date_of(stored, fingerprint)
 
 
-def _compose(run: Sequence[Write], stored: RemoteDocument | None, oversized: bool) -> Submission:
+def _compose(
+    run: Sequence[Write], stored: RemoteDocument | None, oversized: bool, joins_in_new_documents: bool
+) -> Submission:
     head = run[0]
     before = stored.text if stored else None
     if head.landed and before:
         return _replace(run, stored, with_one_copy(before, run, head.landed))
     if not isinstance(head.items[0]["content"], str) or head.kind is not Kind.RETAIN:
-        return Submission(head.body, _fingerprint(head.mode, stored, head.applied_to(before)))
+        return Submission(head.body, _fingerprint(head.mode, stored, head.applied_to(before, joins_in_new_documents)))
 
     texts = [write.texts[0] for write in run]
     if head.mode is Mode.REPLACE:

@@ -160,9 +160,9 @@ class Write:
     def texts(self) -> list[str]:
         return [text_of(item["content"]) for item in self.items]
 
-    def applied_to(self, stored: str | None) -> str:
+    def applied_to(self, stored: str | None, joins_in_new_documents: bool) -> str:
         texts = self.texts
-        if self.mode is Mode.REPLACE:
+        if self.mode is Mode.REPLACE or not (stored or joins_in_new_documents):
             return "\n".join(texts)
         if len(texts) == 1:
             return appended(stored, texts)

@@ -1,6 +1,7 @@
 """Nothing lost and nothing twice, against real Hindsight."""
 
 import itertools
+import json
 import os
 import random
 import signal
@@ -62,18 +63,23 @@ def test_kills_and_a_restart_of_hindsight_leave_every_turn_once_and_in_order(ser
     print(f"{kills} kills, {sum(chat.result().count('turn') for chat in chats.values())} turns")
 
 
+def losing_the_first_reply(server, lost):
+    def lossy(request):
+        reply = request.for_server(server)()
+        has_items = request.path.endswith("/memories") and json.loads(reply.request.content)["items"]
+        if has_items and not lost:  # The gate also probes with an empty retain.
+            lost.append(reply)
+            request.close_connection = True
+        else:
+            request.reply(reply.status_code, reply.content)
+
+    return serving(lossy)
+
+
 @each_release
 def test_a_lost_reply_leaves_one_copy(server, tmp_path):
     lost = []
-
-    def lossy(request):
-        if request.path.endswith("/memories") and not lost:
-            lost.append(request.for_server(server)())
-            request.close_connection = True
-        else:
-            request.relay(server)
-
-    with serving(lossy) as url, GateProcess(tmp_path, url) as gate:
+    with losing_the_first_reply(server, lost) as url, GateProcess(tmp_path, url) as gate:
         bank = Bank(gate.http)
         bank.append("d", "once")
         gate.drain()
@@ -306,3 +312,23 @@ def test_conversations_that_are_deleted_while_they_are_appended_stay_deleted(ser
     bank.document("DELETE", "d").raise_for_status()
     gate.drain()
     assert bank.on(server).text("d") is None
+
+
+@each_release
+def test_conversations_that_start_a_document_read_as_directly_and_survive_a_lost_reply(server, tmp_path):
+    def shown(bank):
+        document, (row,) = bank.document("GET", "d").json(), bank.call("GET", "/documents").json()["items"]
+        return document["original_text"], sorted(document["tags"]), sorted(row["tags"]), row["content_hash"]
+
+    if server.version == OLDEST:
+        pytest.skip("This release takes no items that share an id.")
+    append_conversations(direct := Bank(server.http), "one", "two")
+    lost, drain = [], QUICK | {"op_deadline_seconds": 5}
+    with losing_the_first_reply(server, lost) as url, GateProcess(tmp_path, url, drain=drain) as gate:
+        append_conversations(bank := Bank(gate.http), "one", "two")
+        before = shown(bank)
+        gate.drain()
+        assert (len(lost), gate.metric("queue_writes"), gate.metric("queue_dead")) == (1, 0, 0)
+    assert before == shown(bank.on(server)) == shown(direct)
+    direct.settle()
+    bank.on(server).settle()

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from hsgate.bank import overlay
 from hsgate.errors import GateError
+from hsgate.hindsight.capabilities import Capabilities
 from hsgate.queue import merge, parse
 from hsgate.queue.model import Caller, Write
 from tests.support.bodies import ACCEPTED, REFUSED
@@ -124,6 +125,6 @@ def test_whatever_is_admitted_can_be_shown_and_sent(body):
             body, "application/json", parse.Rules(64, 100, 1 << 20), 0, lambda: str(uuid.uuid4())
         ).writes:
             write = Write(1, "b", new.document, Caller.of([]), new.kind, new.mode, json.loads(new.body), 0)
-            shown = overlay.document_after(None, [write], None)
+            shown = overlay.document_after(None, [write], None, Capabilities())
             sent = merge.compose(merge.first_run([write], None), None)
             assert sent.fingerprint.digest_after == shown["content_hash"]
