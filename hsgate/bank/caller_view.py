@@ -76,6 +76,7 @@ def listing(
         own += " AND document IN (SELECT document FROM writes NOT INDEXED WHERE seq > :after AND bank = :bank)"
     names = {"bank": bank, "caller": caller, "after": after}
     found: dict[str, Listed] = {}
+    last_append: dict[str, int | None] = {}  # The number of a document's newest write, if that appends several items.
     query = f"""SELECT seq, document, {rows.DELETED}, mode, kind, tags, accepted_at, file FROM writes
                 WHERE {own} ORDER BY seq"""
     for seq, name, revoked, mode, kind, tags, at, file in db.execute(query, names):
@@ -84,9 +85,11 @@ def listing(
         if not revoked:
             entry.text_is_known &= file is None
             entry.deleted, entry.tags, entry.first_at, entry.last_at = False, json.loads(tags), entry.first_at or at, at
-            entry.tags_are_known = kind != Kind.MULTI_ITEM or mode != "append" or _tags_are_known(db, seq)
+            last_append[name] = seq if kind == Kind.MULTI_ITEM and mode == "append" else None
 
     for entry in found.values():
+        if seq := last_append.get(entry.document):
+            entry.tags_are_known = not tags_depend_on_earlier_text(rows.load_write(db, *rows.numbered(db, [seq])))
         protection = protections.of_bank
         if protections.by_strategy:
             protection = document(db, bank, entry.document, caller).protection(protections)
@@ -135,10 +138,6 @@ def patch(db: Connection, bank: str, name: str, caller: str, changes: Json, up_t
     )
     operations.note_patch(db, bank, name, now)
     return rows.makes_document_exist(db, bank, name, [caller], up_to)
-
-
-def _tags_are_known(db: Connection, seq: int) -> bool:
-    return not tags_depend_on_earlier_text(rows.load_write(db, *rows.numbered(db, [seq])))
 
 
 def _document(db: Connection, found: Sequence[Row]) -> QueuedDocument:
