@@ -152,7 +152,7 @@ class _Merge:
     async def with_tags(self, entries: Sequence[Listed]) -> dict[str, Listed]:
         read = await _each([entry.document for entry in entries], self._overlay)
         return {
-            entry.document: replace(entry, tags=document["tags"], tags_are_known=True)
+            entry.document: replace(entry, tags=document["tags"])
             for entry in entries
             if (document := read[entry.document])
         }
@@ -250,7 +250,7 @@ class _Merge:
         queued = comparison.queued
         stored = {name: comparison.stored[name].row for name in names if name in comparison.stored}
         exact = [name for name in stored if queued[name].appends][:_MOST_READS]
-        others = [queued[name] for name in names if name not in exact]
+        others = [queued[name] for name in names if name not in exact and queued[name].tags_are_known]
         database, release = self.listing.database, self.listing.monitor.capabilities
         rows = await database.scan(caller_view.listed_rows, self.bank, self.caller.id, others, stored, release)
         read = await _each([name for name in names if name not in rows], self._overlay)  # Also those just delivered.

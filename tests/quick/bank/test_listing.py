@@ -158,3 +158,15 @@ def test_items_that_join_into_a_conversation_are_listed_under_the_first_ones_tag
     h.bank("POST", "/memories", {"items": items})
     assert [tag for tag in ("one", "two") if listed(h, f"tags={tag}") == (["d"], 1)] == tags
     assert h.document("GET", "d").json()["tags"] == tags
+
+
+def test_rows_have_the_tags_that_they_were_filtered_by_however_many_there_are(h):
+    names = [f"d{number}" for number in range(12)]
+    for name in names:
+        h.replace(name, "plain")
+    h.flush()
+    for name in names:
+        item = {"content": "[{}]", "document_id": name, "update_mode": "append"}
+        h.bank("POST", "/memories", {"items": [item | {"tags": [tag]} for tag in ("one", "two")]})
+    rows = h.bank("GET", "/documents?tags=two").json()["items"]
+    assert [row["tags"] for row in rows] == [["one", "two"]] * 12
