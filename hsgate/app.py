@@ -9,6 +9,7 @@ from twisted.web.iweb import IAgent
 
 from hsgate import maintenance
 from hsgate.bank.documents import Documents
+from hsgate.bank.facts import Facts
 from hsgate.bank.listing import Listing
 from hsgate.bank.order import DeliverFirst, Order
 from hsgate.bank.polls import Operations
@@ -48,8 +49,6 @@ from hsgate.queue.database import Database, Pool, Reserve
 from hsgate.queue.model import Kind
 from hsgate.recall.answers import Recall
 from hsgate.recall.search import Search
-from hsgate.recall.stale import StaleFacts
-from hsgate.recall.successors import Successors
 from hsgate.schedule.controls import Controls
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.status.counts import RecentErrors, Unpaced
@@ -267,7 +266,6 @@ class Gate(MultiService):
             hindsight=hindsight,
             banks=banks,
             search=search,
-            stale_facts=StaleFacts(database=database, hindsight=hindsight, offload=world.offload),
             count_tokens=tokens.count,
             settings=settings,
             clock=clock,
@@ -312,7 +310,7 @@ class Gate(MultiService):
             listing=listing,
             operations=operations,
             recall=recall,
-            successors=Successors(hindsight=hindsight, order=order, offload=world.offload),
+            facts=Facts(hindsight=hindsight, order=order),
             monitor=monitor,
             offload=world.offload,
         )

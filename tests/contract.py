@@ -45,6 +45,14 @@ def test_how_appends_join(bank, texts, stored):
     assert document["content_hash"] == digest(stored)
 
 
+def test_a_recalled_fact_names_its_document_and_is_filtered_by_its_tags(bank):
+    bank.consolidates_by_itself(False)
+    for name, tags in {"hers": ["alice"], "his": ["bob"], "anyone's": []}.items():
+        bank.outcome(bank.submit(name, "Somebody keeps bees", tags=tags))
+    facts = bank.call("POST", "/memories/recall", json={"query": "bees", "tags": ["alice"]}).json()["results"]
+    assert {fact["document_id"]: fact.get("tags") or [] for fact in facts} == {"hers": ["alice"], "anyone's": []}
+
+
 def test_control_characters_are_dropped(bank):
     bank.outcome(bank.submit("d", "a\x01b\x7f\tc"))
     assert bank.text("d") == "ab\tc"

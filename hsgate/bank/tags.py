@@ -1,6 +1,7 @@
 """Hindsight's tag filters."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,20 @@ TagFilter = Callable[[Collection[str]], bool]
 _Test = Callable[[set[str]], set[bool]]
 """Gives the outcomes that are possible."""
 _ANOTHER_LABEL = "\0"
+
+
+@dataclass(frozen=True, slots=True)
+class Tags:
+    """The tags that a document's facts will have, which its newest write decides."""
+
+    seq: int
+    of_document: list[str]
+    of_items: Sequence[list[str]] = ()
+    """Each item's tags, if that write has several. Its facts get their own item's, and older facts may get any."""
+
+    def possible(self, seq: int | None = None, item: int = 0) -> list[list[str]]:
+        """The sets of tags that a fact may end up with, if it comes from that item of that write."""
+        return [self.of_items[item]] if self.of_items and seq == self.seq else [self.of_document, *self.of_items]
 
 
 def matches(wanted: Collection[str], how: str, tags: Collection[str]) -> bool:

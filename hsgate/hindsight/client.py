@@ -170,9 +170,11 @@ class Hindsight:
             return None
         return self._checked(caller, reply).json().get("document_id")
 
-    async def facts_of(self, caller: Caller, bank: str, document: str) -> list[Json]:
+    async def facts_of(self, caller: Caller, bank: str, document: str) -> dict[str, str]:
+        """The texts of the document's facts, by id."""
         query = [("document_id", document), ("limit", str(_MOST_FACTS))]
-        return list((await self._get(caller, path_of(bank, "memories", "list", query=query)) or {}).get("items", ()))
+        page = await self._get(caller, path_of(bank, "memories", "list", query=query)) or {}
+        return {fact["id"]: fact["text"] for fact in page.get("items", ())}
 
     async def delete_document(self, caller: Caller, bank: str, document: str) -> None:
         await self._change(caller, "DELETE", path_of(bank, "documents", document))

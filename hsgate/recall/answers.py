@@ -23,15 +23,13 @@ from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import Forward, Unavailable, UpstreamError
 from hsgate.queue.database import Database
 from hsgate.queue.model import Caller, Json
-from hsgate.recall import passages, queued, ranking
+from hsgate.recall import passages, queued, ranking, retagging
 from hsgate.recall.frequencies import Frequencies
 from hsgate.recall.passages import Passage
 from hsgate.recall.query import Query
-from hsgate.recall.queued import Edit
 from hsgate.recall.ranking import CountTokens, Match
 from hsgate.recall.search import Search
 from hsgate.recall.searchable import Searchable
-from hsgate.recall.stale import StaleFacts, facts_in
 from hsgate.telemetry import logs
 
 T = TypeVar("T")
@@ -62,7 +60,6 @@ class Recall:
     aliases: Aliases
     banks: Banks
     search: Search
-    stale_facts: StaleFacts
     count_tokens: CountTokens
     settings: Callable[[], Settings]
     clock: Clock
@@ -82,16 +79,15 @@ class Recall:
             own, found = await forward(), await finding
         finally:
             finding.addErrback(lambda _: None).cancel()
-        edits, delivered = await self._edits(caller, bank, own, began)
+        new_tags, delivered = await self._queue_after(caller, bank, own, began)
         if delivered:  # The answer may be from before a write that has just left the queue.
             own = await forward()
-            edits, _ = await self._edits(caller, bank, own, began)
-        answer = own
-        if own and edits:
-            allows, labels = tags.filter_of(request), bank.settings.label_tags
-            answer = await self.stale_facts.remove(caller, bank.id, own, edits, allows, labels)
-        if answer is None:
+            new_tags, _ = await self._queue_after(caller, bank, own, began)
+        if own is None:
             return None
+        answer = own
+        if new_tags:
+            answer = retagging.retagged(own, new_tags, tags.filter_of(request), bank.settings.label_tags)
         merged: Sequence[Passage | Json] = answer["results"]
         if found:
             merged = ranking.merge(found.matches, answer["results"], found.query, found.max_tokens, self.count_tokens)
@@ -156,15 +152,18 @@ class Recall:
 
         return await self.search.read(bank.id, caller.id, search)
 
-    async def _edits(
+    async def _queue_after(
         self, caller: Caller, bank: _Bank, answer: Json | None, began: float
-    ) -> tuple[dict[str, Edit], bool]:
-        """Those that are queued for the answer's documents, and whether a write has been delivered since `began`."""
+    ) -> tuple[dict[str, tags.Tags], bool]:
+        """The future tags of the answer's documents, and whether a write has been delivered since `began`."""
         if answer is None:
             return {}, False
-        names = {name for fact in facts_in(answer) if (name := fact.get("document_id"))}
+        names = retagging.documents_in(answer)
         return await self.database.scan(
-            lambda db: (queued.edits(db, bank.id, caller.id, names), queued.any_delivered(db, bank.id, began))
+            lambda db: (
+                queued.tags_by_document(db, bank.id, caller.id, names),
+                queued.any_delivered(db, bank.id, began),
+            )
         )
 
 

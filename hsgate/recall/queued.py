@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from sqlite3 import Connection, Row
 from typing import NamedTuple
 
+from hsgate.bank.tags import Tags
 from hsgate.queue import rows
 from hsgate.queue.model import Kind, Mode, tags_of
 from hsgate.queue.schema import date_of
@@ -47,30 +48,6 @@ class Source:
     strategy: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Tags:
-    """The tags that a document's facts will have, which its newest write decides."""
-
-    seq: int
-    of_document: list[str]
-    of_items: Sequence[list[str]] = ()
-    """Where that write is a batch, its own facts have their item's tags, and older ones may get any of these."""
-
-    def possible(self, source: Source | None = None) -> list[list[str]]:
-        if self.of_items and source and source.seq == self.seq:
-            return [self.of_items[source.number]]
-        return [self.of_document, *self.of_items]
-
-
-@dataclass(frozen=True, slots=True)
-class Edit:
-    """What is queued for a document that Hindsight already has."""
-
-    tags: Tags
-    replacement: tuple[int, ...]
-    """The writes that will be its whole text. Empty if they only append, or if that text is a file's."""
-
-
 def writes_since(db: Connection, bank: str, caller: str, seq: int) -> tuple[list[Queued], int]:
     """Oldest first, and the number of the queue's newest write."""
     query = f"""SELECT seq, document, size, mode = ?, kind = ?, tags FROM writes NOT INDEXED
@@ -98,18 +75,12 @@ def tags_after(db: Connection, seq: int) -> Tags | None:
     return next((_tags_after(db, row) for row in rows.numbered(db, [seq])), None)
 
 
-def edits(db: Connection, bank: str, caller: str, documents: Collection[str]) -> dict[str, Edit]:
-    found = {}
-    edited = f"""SELECT document, max(seq) FROM writes WHERE bank = ? AND caller = ? AND {_SHOWN}
-                 AND document IN (SELECT value FROM json_each(?)) GROUP BY document"""
-    own = f"FROM writes WHERE bank = ? AND caller = ? AND document = ? AND {_SHOWN}"
-    for name, last in db.execute(edited, (bank, caller, json.dumps(list(documents)))).fetchall():
-        key, (newest,) = (bank, caller, name), rows.numbered(db, [last])
-        first = db.execute(f"SELECT mode, file {own} ORDER BY seq LIMIT 1", key).fetchone()
-        replaced = first["mode"] == Mode.REPLACE and first["file"] is None
-        writes = db.execute(f"SELECT seq {own} ORDER BY seq", key) if replaced else ()
-        found[name] = Edit(_tags_after(db, newest), tuple(row["seq"] for row in writes))
-    return found
+def tags_by_document(db: Connection, bank: str, caller: str, documents: Collection[str]) -> dict[str, Tags]:
+    """The future tags of those of the documents that have queued writes."""
+    query = f"""SELECT max(seq) FROM writes WHERE bank = ? AND caller = ? AND {_SHOWN}
+                AND document IN (SELECT value FROM json_each(?)) GROUP BY document"""
+    newest = [seq for (seq,) in db.execute(query, (bank, caller, json.dumps(list(documents))))]
+    return {row["document"]: _tags_after(db, row) for row in rows.numbered(db, newest)}
 
 
 def any_delivered(db: Connection, bank: str, after: float) -> bool:

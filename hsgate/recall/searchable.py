@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from itertools import groupby, islice
 from sqlite3 import Connection
 
-from hsgate.bank.tags import TagFilter
+from hsgate.bank.tags import TagFilter, Tags
 from hsgate.hindsight.bank_settings import Protections
 from hsgate.recall import queued
 from hsgate.recall.index import Hit, Index, Segment
 from hsgate.recall.passages import Passage
 from hsgate.recall.query import Query
-from hsgate.recall.queued import Queued, Source, Tags
+from hsgate.recall.queued import Queued, Source
 from hsgate.recall.ranking import Match
 
 SEARCHABLE_BYTES = 8_000_000
@@ -73,7 +73,7 @@ class Searchable:
         def possible_tags(document: str, source: Source) -> list[list[str]]:
             if document not in tags:
                 tags[document] = self._tags(queue, document)
-            return known.possible(source) if (known := tags[document]) else []
+            return known.possible(source.seq, source.number) if (known := tags[document]) else []
 
         def is_allowed(document: str, source: Source) -> bool:
             if not protections.for_strategy(source.strategy).shows_text:
@@ -88,7 +88,7 @@ class Searchable:
             return None
         hits = self._index.of_document(document)
         shown = (hit for hit in hits if protections.for_strategy(hit.source.strategy).shows_text)
-        found = (_passage(hit, tags.possible(hit.source)[0]) for hit in shown)
+        found = (_passage(hit, tags.possible(hit.source.seq, hit.source.number)[0]) for hit in shown)
         return next((passage for passage in found if passage.id == passage_id), None)
 
     def _tags(self, queue: Connection, document: str) -> Tags | None:

@@ -117,11 +117,6 @@ class Call(ABC):
     def set_fact(self, fact: str) -> None:
         """Change which fact the call is about."""
 
-    @property
-    @abstractmethod
-    def invalidates(self) -> bool:
-        """Whether it asks for a fact to be invalidated."""
-
     # Formatting.
 
     @abstractmethod

@@ -137,10 +137,6 @@ class McpCall(Call):
         self.body = self.tool.with_arguments(memory_id=fact)
         self.request.replace_body(self.body)
 
-    @property
-    def invalidates(self) -> bool:
-        return self.tool.name == "invalidate_memory" and not self.tool.arguments.get("restore")
-
     async def respond(self, answer: Answer) -> Reply | None:
         """If the call has had to wait, its stream has begun, and the answer goes there."""
         self.body = self.request.body()

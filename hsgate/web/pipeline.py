@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from twisted.web.http_headers import Headers
 
 from hsgate.bank.documents import Documents
+from hsgate.bank.facts import Facts
 from hsgate.bank.listing import Listing
 from hsgate.bank.order import Order
 from hsgate.bank.polls import Operations
@@ -26,11 +27,15 @@ from hsgate.hindsight.routes import Action, Entry, Handling, Touches
 from hsgate.locks import Offload
 from hsgate.recall import passages
 from hsgate.recall.answers import Recall, cannot_change_passage
-from hsgate.recall.successors import Successors
 from hsgate.status.counts import Cause
 from hsgate.web.call import Call
 from hsgate.web.exchange import headers_to_ask_with, json_reply, traceparent_of
 from hsgate.web.rest_call import read_form
+
+_FACT_REPLACED = (
+    "Nothing was changed: a newer version of this fact's document has just been stored, and no single fact of it has "
+    "the same text. Recall again, and use the id that you then get."
+)
 
 _Handler = Callable[[Call, Forward], Awaitable[Reply | None]]
 
@@ -48,7 +53,7 @@ class Pipeline:
     listing: Listing
     operations: Operations
     recall: Recall
-    successors: Successors
+    facts: Facts
     monitor: Monitor
     offload: Offload
 
@@ -68,7 +73,7 @@ class Pipeline:
             return True
         if rules.handling is Handling.FORWARDED:
             return self.deletes.any_may_land and bool(call.bank) and call.target.action is not Action.MCP
-        return self.order.anything_queued or (rules.touches is Touches.FACT and self.successors.any_remembered)
+        return self.order.anything_queued or (rules.touches is Touches.FACT and self.facts.any_replaced)
 
     async def _answer_with_queue(self, call: Call) -> Reply | None:
         action, rules, names_a_passage = call.target.action, call.target.rules, _names_a_passage(call)
@@ -86,8 +91,8 @@ class Pipeline:
 
         if rules.handling is Handling.QUEUED:
             return await (self._retain(call) if action is Action.RETAIN else self._upload(call))
-        if rules.handling is Handling.DELIVERED_FIRST and (reply := await self._deliver_what_it_touches(call)):
-            return reply
+        if rules.handling is Handling.DELIVERED_FIRST:
+            await self._deliver_what_it_touches(call)
 
         # Nothing may see, or build on, what an operation has stored in a document that was deleted meanwhile.
         is_repeatable = call.only_reads and action is not Action.TRANSFER
@@ -132,12 +137,12 @@ class Pipeline:
         ):
             await self.order.deliver_all(call.bank or None, None)
 
-    async def _deliver_what_it_touches(self, call: Call) -> Reply | None:
+    async def _deliver_what_it_touches(self, call: Call) -> None:
         match call.target.rules.touches:
             case Touches.DOCUMENT:
                 await self.order.deliver(call.caller, call.bank, [call.name])
             case Touches.FACT:
-                return await self._follow_fact(call)
+                await self._follow_fact(call)
             case Touches.PROTECTIONS:
                 await self.order.deliver_if_protections_change(
                     call.caller, call.bank, protective(call.setting_updates())
@@ -147,20 +152,13 @@ class Pipeline:
                 await self.order.deliver(call.caller, call.bank, documents or None)
                 if other_bank := dict(call.query).get("target_bank_id"):
                     await self.order.deliver(call.caller, other_bank)
-        return None
 
-    async def _follow_fact(self, call: Call) -> Reply | None:
-        fate = await self.successors.deliver_document_of(call.caller, call.bank, call.name)
-        if fate is None:
-            return None
-        if fate.successor:
-            call.set_fact(fate.successor)
-            return None
-        if await call.forward() is not None:  # Hindsight judges access.
-            return call.reply
-        if fate.is_removed and call.invalidates:
-            return call.show(fate.fact | {"state": "invalidated"})
-        raise GateError(409, "A queued write has just replaced this fact. List its document's facts again.")
+    async def _follow_fact(self, call: Call) -> None:
+        fact = await self.facts.id_after_delivery(call.caller, call.bank, call.name)
+        if fact is None:
+            raise GateError(409, _FACT_REPLACED)
+        if fact != call.name:
+            call.set_fact(fact)
 
     # Queueing.
 

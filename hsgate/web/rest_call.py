@@ -81,10 +81,6 @@ class RestCall(Call):
         before, _, rest = path.rpartition(b"/memories/")
         self.request.uri = b"/".join([before, b"memories", quote(fact).encode(), *rest.split(b"/")[1:]]) + mark + query
 
-    @property
-    def invalidates(self) -> bool:
-        return (self._json() or {}).get("state") == "invalidated"
-
     async def respond(self, answer: Answer) -> Reply | None:
         return await answer(self)
 

@@ -70,31 +70,31 @@ def test_an_answer_about_a_queued_document_keeps_hindsights_headers(server, bank
     assert (reply.status_code, reply.headers["x-ignored-params"]) == (200, direct.headers["x-ignored-params"])
 
 
+@each_release
 @pytest.mark.parametrize("over_mcp", [False, True])
-def test_facts_that_were_just_listed_can_be_invalidated(server, gate, bank, over_mcp):
+def test_a_change_reaches_the_fact_with_the_same_text_or_is_refused(server, gate, bank, over_mcp):
     def invalidate(fact):
         if over_mcp:
-            return Mcp(bank)("invalidate_memory", memory_id=fact["id"])["state"]
-        return bank.call("PATCH", f"/memories/{fact['id']}", json={"state": "invalidated"}).json()["state"]
+            return str(Mcp(bank)("invalidate_memory", memory_id=fact["id"]))
+        reply = bank.call("PATCH", f"/memories/{fact['id']}", json={"state": "invalidated"})
+        assert reply.status_code == (409 if "Recall again" in reply.text else 200)
+        return reply.text
 
-    def recalled():
-        results = bank.call("POST", "/memories/recall", json={"query": "Alice bees door code"}).json()["results"]
-        return {each["document_id"] for each in results}
-
-    versions = {
-        "grown": ("Alice keeps bees.", "Alice keeps bees. She lives in Lisbon."),
-        "corrected": ("The door code is 4711.", "The door code is 9902."),
+    allergy = "Since she was a small child in Leeds, Alice has been allergic to penicillin."
+    versions = {  # The stand-in model makes a fact of a text's last twelve words.
+        "dated": (f"updated: 2026-06-01\n{allergy}", f"updated: 2026-06-02\n{allergy}"),
+        "reworded": ("Alice is allergic to penicillin.", "Tom, Alice's son, is not allergic to penicillin."),
     }
     bank.consolidates_by_itself(False)
     for name, (first, _) in versions.items():
-        bank.submit(name, first)
+        bank.submit(name, first, timestamp="unset")
     gate.drain()
     for name, (_, second) in versions.items():
-        bank.submit(name, second)
-    listed = [fact for name in versions for fact in bank.facts(name)]
-    assert [invalidate(fact) for fact in listed] == ["invalidated"] * 2
-    gate.drain()
-    assert recalled() == {"corrected"}
+        bank.submit(name, second, timestamp="unset")
+    same, other = (invalidate(fact) for name in versions for fact in bank.facts(name))
+    assert ("invalidated" in same, "Recall again" in other, gate.metric("queue_writes")) == (True, True, 0)
+    results = bank.call("POST", "/memories/recall", json={"query": "allergic to penicillin"}).json()["results"]
+    assert [(each["document_id"], "Tom" in each["text"]) for each in results] == [("reworded", True)]
 
 
 def test_a_search_of_queued_uploads_starts_no_model(server, bank):

@@ -89,12 +89,13 @@ def test_passages_reach_reflects_prompt(server, bank):
 
 def recalled(bank, query, **request):
     answer = bank.call("POST", "/memories/recall", json={"query": query, **request}).raise_for_status().json()
-    return sorted(result["text"] for result in answer["results"] if "queued" not in result)
+    facts = [result["text"] for result in answer["results"] if "queued" not in result]
+    return sorted(sentence for fact in facts for sentence in (CODE, RED, BEES) if sentence in fact)
 
 
 def deliver(gate, bank, **documents):
-    """Each paragraph becomes a fact."""
-    bank.configure(retain_extraction_mode="chunks", retain_chunk_size=40, enable_auto_consolidation=False)
+    """The stand-in model extracts one fact from each paragraph."""
+    bank.configure(retain_chunk_size=40, enable_auto_consolidation=False)
     for name, text in documents.items():
         bank.submit(name, text, tags=["shared"])
     gate.drain()
@@ -104,17 +105,15 @@ CODE, RED, BEES = "The door code is 4711 for now.", "The door was painted red in
 
 
 @each_release
-def test_a_queued_replace_takes_the_facts_that_the_drain_will_take_and_no_others(gate, bank):
+def test_facts_stay_until_an_edit_is_delivered_and_a_delete_forgets_at_once(gate, bank):
     deliver(gate, bank, note=f"{CODE}\n\n{RED}", other=BEES)
-    bank.submit("note", f"Something new comes first here.\n\n{CODE}\n\n{RED}", tags=["shared"])
-    assert recalled(bank, "door") == [BEES, CODE, RED]
     bank.submit("note", RED, tags=["shared"])
-    with_chunks = bank.call("POST", "/memories/recall", json={"query": "door", "include": {"chunks": {}}})
-    assert "is 4711" not in with_chunks.text + str(Mcp(bank)("recall", query="door"))
-    assert len(with_chunks.json()["chunks"]) == 2
-    before = recalled(bank, "door")
+    bank.submit("other", "Something else.", tags=["shared"])
+    assert recalled(bank, "door") == [BEES, CODE, RED]
+    bank.document("DELETE", "other").raise_for_status()
+    assert recalled(bank, "door") == [CODE, RED]
     gate.drain()
-    assert before == recalled(bank, "door") == [BEES, RED]
+    assert recalled(bank, "door") == [RED]
 
 
 @each_release
@@ -124,6 +123,8 @@ def test_stored_facts_are_filtered_by_the_tags_that_they_will_have(gate, bank):
     bank.append("appended", "More", tags=["alice-only"])
     filters = [{"tags": ["shared"], "tags_match": "any_strict"}, {"tag_groups": [{"not": {"tags": ["alice-only"]}}]}]
     assert [recalled(bank, "door", **each) for each in filters] == [[BEES], [BEES]]
+    with_chunks = bank.call("POST", "/memories/recall", json={"query": "door", "include": {"chunks": {}}} | filters[0])
+    assert ("4711" in with_chunks.text, len(with_chunks.json()["chunks"])) == (False, 1)
     unfiltered = bank.call("POST", "/memories/recall", json={"query": "door"}).json()["results"]
     tags = {result["document_id"]: result["tags"] for result in unfiltered}
     assert tags == {"replaced": ["alice-only"], "appended": ["alice-only"], "untouched": ["shared"]}

@@ -38,7 +38,14 @@ PURE = {
     ),
     *("gpu.activity", "schedule.batches", "schedule.durations", "schedule.policy", "schedule.windows"),
     *("drain.failures", "drain.judge", "drain.machine", "bank.comparison", "bank.overlay", "bank.tags"),
-    *("recall.edits", "recall.passages", "recall.query", "recall.ranking", "recall.relevance", "recall.transcripts"),
+    *(
+        "recall.retagging",
+        "recall.passages",
+        "recall.query",
+        "recall.ranking",
+        "recall.relevance",
+        "recall.transcripts",
+    ),
     *(
         "recall.words",
         "status.estimate",

@@ -249,7 +249,7 @@ class FakeHindsight:
             case "POST", "consolidate":
                 return {"operation_id": self.start(bank, "consolidation", self.consolidation_delay).id}
             case "POST", "memories/recall":
-                return {"results": [{"text": doc["original_text"] or ""} for doc in self.banks[bank].values()]}
+                return {"results": self._recall(bank, set(body.get("tags") or ()))}
             case "POST", "memories/dry-run-extract" if self.can_dry_run:
                 if error := self._model_error(body["content"]):
                     raise Refused(500, error)
@@ -257,6 +257,14 @@ class FakeHindsight:
             case "POST", "memories/dry-run-extract":
                 raise Refused(404, "Dry-run extraction is disabled.")
         raise Refused(404, "Not Found")
+
+    def _recall(self, bank, tags):
+        """One fact for each document, whatever is asked. A filter lets untagged facts through."""
+        facts = [
+            {"text": document["original_text"] or "", "document_id": name, "tags": document.get("tags", [])}
+            for name, document in self.banks[bank].items()
+        ]
+        return [fact for fact in facts if not (tags and fact["tags"]) or tags & set(fact["tags"])]
 
     def _retain(self, bank, body):
         items, asynchronous = body["items"], body.get("async", False)

@@ -32,7 +32,24 @@ def test_a_passage_is_an_ordinary_result(h):
         "tags": ["t"],
         "queued": True,
     }
-    assert (stored, answer.headers["x-hindsight-gate-queued"]) == ({"text": "a stored fact"}, "1")
+    assert stored == {"text": "a stored fact", "document_id": "old", "tags": []}
+    assert answer.headers["x-hindsight-gate-queued"] == "1"
+
+
+@pytest.mark.parametrize("edited", ["updated: 2026-06-02\nThe user is allergic to penicillin", "Etwas ganz anderes."])
+def test_facts_stay_until_the_edit_of_their_document_is_delivered(h, edited):
+    h.replace("d", stored := "updated: 2026-06-01\nThe user is allergic to penicillin")
+    h.flush()
+    h.replace("d", edited)
+    assert [each["text"] for each in recall(h, "allergies").json()["results"] if "queued" not in each] == [stored]
+
+
+def test_facts_are_filtered_by_the_tags_that_their_document_will_have(h):
+    h.replace("d", "my bees", tags=["public"])
+    h.flush()
+    h.append("d", "honey", tags=["private"])
+    assert recall(h, "bees", tags=["public"]).json()["results"] == []
+    assert [each["tags"] for each in recall(h, "bees").json()["results"]] == [["private"]]
 
 
 @pytest.mark.parametrize(
