@@ -37,12 +37,7 @@ def window(starts_in, minutes):
 
 def hsgate(folder, upstream, env=None, **settings):
     """With the default settings, but for a window that is sure to be closed."""
-    return GateProcess(
-        folder,
-        upstream,
-        env,
-        **{"drain": {}, "report_queued_as_completed": True, "windows": [window(12 * 3600, 360)[0]]} | settings,
-    )
+    return GateProcess(folder, upstream, env, **{"timezone": "UTC", "windows": [window(12 * 3600, 360)[0]]} | settings)
 
 
 def baseline(folder, upstream, env=None, **settings):

@@ -34,13 +34,13 @@ def fill(gate, writes, banks=BANKS):
     """Through the gate's own intake, but without HTTP, which would take minutes."""
     gate.data.mkdir()
     file.prepare(gate.data / "queue.db", file.migrations())
-    rules = parse.Rules(64, 100, 1 << 20)
+    rules = parse.ParseRules(64, 100, 1 << 20)
     with closing(sqlite3.connect(gate.data / "queue.db")) as db, db:
         db.row_factory = sqlite3.Row
         for number, (name, text, mode) in enumerate(writes):
             body = json.dumps(retain(name, 0, content=text, update_mode=mode)).encode()
             parsed = parse.parse_retain(body, "application/json", rules, time.time(), lambda: str(uuid.uuid4()))
-            intake.accept(
+            intake.store_retains(
                 db, [intake.Arrival(parsed, f"bank-{number % banks}", Caller.of([]), time.time(), time.time())], 1 << 40
             )
 

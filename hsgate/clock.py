@@ -11,7 +11,7 @@ _SMALLEST_STEP = 0.05
 
 @implementer(IReactorTime)
 class Clock:
-    """`seconds` never steps. It reads as the wall clock did at the queue's first start, plus the time that has
+    """The gate's clock. `seconds` never steps: it is the wall clock at the queue's first start, plus the time that has
     passed, so timers can be stored. `skew` is how far the wall clock has been stepped since.
     """
 

@@ -1,4 +1,4 @@
-"""Errors that a client is told of."""
+"""Errors that every package may meet."""
 
 
 class GateError(Exception):
@@ -11,8 +11,12 @@ class GateError(Exception):
         self.retry_after = retry_after
 
 
+class Outage(Exception):
+    """A server that the gate depends on gave no usable answer. The work is to be tried again later."""
+
+
 class StoreUnavailable(GateError):
-    """Nothing was changed."""
+    """The queue cannot be read or written. Nothing was changed."""
 
     def __init__(self) -> None:
         super().__init__(503, "hsgate cannot use its queue: the disk is full or failing.", 60)

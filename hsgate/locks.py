@@ -21,7 +21,7 @@ class Locks:
 
     @asynccontextmanager
     async def __call__(self, key: object) -> AsyncIterator[None]:
-        """Those who wait go on in the order in which they came."""
+        """Hold the lock of that name. Those who wait go on in the order in which they came."""
         lock = self._locks.setdefault(key, DeferredLock())
         await lock.acquire()
         try:

@@ -28,7 +28,7 @@ def size(number: float) -> str:
 
 
 def moment(at: float, zone: tzinfo | None = None) -> str:
-    """With no `zone`, in the machine's."""
+    """A day and a time, in `zone` or else in the machine's."""
     local = datetime.fromtimestamp(at + 0.5).astimezone(zone)  # Sums of times fall a hair short of the minute.
     return f"{local:%a} {local.day} {local:%b %H:%M %Z}"
 
@@ -43,5 +43,5 @@ def place(bank: str, documents: list[str]) -> str:
 
 
 def printable(value: object) -> str:
-    """For a terminal. Ids, errors and keys come from outside, and must not move the cursor or start a line."""
+    """Text that is safe for a terminal. Ids, errors and keys come from outside, and must not move the cursor."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(value))

@@ -22,7 +22,6 @@ from hsgate.config.settings import NEEDS_RESTART
 from hsgate.errors import StoreUnavailable
 from hsgate.queue.folder import Folder
 from hsgate.telemetry import logs
-from hsgate.times import iso
 from hsgate.web.server import GateSite
 
 _GRACE_SECONDS = 60
@@ -68,7 +67,7 @@ class GateService(Service):
         return Deferred.fromCoroutine(self._stop())
 
     def give_up_queue(self, problem: str) -> None:
-        """The gate stops, unless people's chat goes through it. Then only the model proxy goes on."""
+        """Stop the gate, or only its queue if people's chat goes through the model proxy."""
         if self.gate.model_proxy is None:
             self.fail(problem)
             return
@@ -82,8 +81,8 @@ class GateService(Service):
         if problem := self.queue_problem or await self._load():
             self.give_up_queue(problem)
         try:
-            if proxy:
-                self._model_port = await self._listen("model.listen", proxy.listen, proxy.site)
+            if proxy and settings.model:
+                self._model_port = await self._listen("model.listen", settings.model.listen, proxy.site)
             if not problem:
                 self._port = await self._listen("listen", settings.listen, self.gate.site)
         except _CannotListen as error:
@@ -98,7 +97,7 @@ class GateService(Service):
             TimerService(self.notifier.watchdog_seconds / 3, self._feed_watchdog).startService()
 
     async def _load(self) -> str | None:
-        """Returns why the queue cannot be used."""
+        """Load the gate's state. Returns why the queue cannot be used, if it cannot."""
         try:
             await self.gate.load()
         except StoreUnavailable:
@@ -120,19 +119,10 @@ class GateService(Service):
         address = _url_of(self._port.getHost(), secure=settings.listen.startswith(("ssl:", "tls:")))
         with suppress(OSError):  # A full disk must not stop the drain that would empty it.
             self.folder.note_start(address, self.config)
-        now = self.gate.clock.seconds()
-        opening = (schedule := self.gate.scheduler.schedule).next_opening(now)
-        when = (
-            "now"
-            if schedule.current(now)
-            else iso(round(opening + schedule.skew), schedule.zone)
-            if opening
-            else "never"
-        )
-        logs.info("started", listen=address, queue=self.folder.queue, next_window=when)
+        logs.info("started", listen=address, queue=self.folder.queue, next_window=self.gate.next_window())
 
     async def _stop(self) -> None:
-        """The pool closes after this, and finishes any commit that it has begun."""
+        """Stop in order. The pool closes after this, and finishes any commit that it has begun."""
         self.notifier.send("STOPPING=1")
         has_queue = self._port is not None
         stopping = [Deferred.fromCoroutine(each) for each in (self._stop_queue(), self._stop_model_proxy())]
@@ -141,8 +131,7 @@ class GateService(Service):
         await deferLater(self.reactor, 0.05)  # The last answers are still in their sockets' buffers.
         if has_queue:
             with suppress(StoreUnavailable):
-                await self.gate.saved_usage.save()
-                await self.gate.database.vacuum()
+                await self.gate.close()
             logs.info("stopped")
 
     async def _stop_queue(self) -> None:
@@ -150,13 +139,12 @@ class GateService(Service):
         if port:
             await maybeDeferred(port.stopListening)
             await self.gate.stopService()
-            await self.gate.site.finish_requests()
+            await self.gate.finish_requests()
 
     async def _stop_model_proxy(self) -> None:
         if self._model_port and (proxy := self.gate.model_proxy):
             await maybeDeferred(self._model_port.stopListening)
-            proxy.dispatcher.stop()
-            await proxy.site.finish_requests()
+            await proxy.finish_requests()
 
     def _reload(self) -> None:
         old = self.gate.settings
@@ -170,7 +158,7 @@ class GateService(Service):
         logs.info("reloaded", needs_restart=",".join(fixed) or None)
 
     def _feed_watchdog(self) -> None:
-        if self.queue_problem or self.gate.clock.seconds() - self.gate.drain.last_tick < _STALE_TICK_SECONDS:
+        if self.queue_problem or self.gate.seconds_since_last_tick() < _STALE_TICK_SECONDS:
             self.notifier.send("WATCHDOG=1")
 
 

@@ -24,5 +24,5 @@ def makeService(options: Options) -> Service:
     from hsgate.world import make_service  # Only now, since importing allocates the most.
 
     service = make_service(options["config"])
-    gc.freeze()
+    gc.freeze()  # Full collections would otherwise go through all that has been imported.
     return service

@@ -10,6 +10,6 @@ def iso(moment: float, zone: tzinfo = UTC) -> str:
 
 
 def epoch(text: str) -> float:
-    """Hindsight reads a time with no offset as UTC."""
+    """Epoch seconds for an ISO 8601 time. As in Hindsight, one with no offset is UTC."""
     moment = datetime.fromisoformat(text)
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

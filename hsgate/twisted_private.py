@@ -10,7 +10,7 @@ from twisted.web.http import HTTPChannel, Request
 
 
 def method_and_uri(channel: HTTPChannel) -> tuple[bytes, bytes]:
-    """Of the request that is being read. Twisted gives them only once its body is in, too late to refuse the body."""
+    """The method and target of the request that is being read. Twisted gives them too late to refuse the body."""
     return channel._command, channel._path
 
 
@@ -28,12 +28,12 @@ def is_disconnected(request: Request) -> bool:
 
 
 def silence(pool: HTTPConnectionPool) -> None:
-    """Or it logs the start and the end of every connection."""
+    """Keep a pool from logging the start and the end of every connection."""
     pool._factory.noisy = False
 
 
 class AnyNameEndpoint(HostnameEndpoint):
-    """For an ASCII host name that IDNA refuses."""
+    """An endpoint for an ASCII host name that IDNA refuses."""
 
     @staticmethod
     def _hostAsBytesAndText(host: Any) -> tuple[bool, bytes, str]:
@@ -41,7 +41,7 @@ class AnyNameEndpoint(HostnameEndpoint):
 
 
 def tls_options_for_any_name(host: str) -> IOpenSSLClientConnectionCreator:
-    """For an ASCII host name that IDNA refuses. That name is sent, and the certificate is verified against it."""
+    """TLS options for an ASCII host name that IDNA refuses. That name is sent, and the certificate must match it."""
     options: Any = optionsForClientTLS("name.invalid")
     options._hostnameBytes, options._hostnameASCII = host.encode(), host
     return IOpenSSLClientConnectionCreator(options)

@@ -1,7 +1,6 @@
 """The real world that the gate is built in: its reactor, files, threads and connections."""
 
 import ctypes
-import gc
 import os
 import platform
 import resource
@@ -19,7 +18,7 @@ from twisted.internet.threads import deferToThread
 from hsgate.app import Gate, World
 from hsgate.config import loading, places
 from hsgate.hindsight import tokens
-from hsgate.hindsight.connections import Connections
+from hsgate.hindsight.connections import Connector
 from hsgate.queue import file
 from hsgate.queue.database import open_pool
 from hsgate.queue.folder import Folder
@@ -27,7 +26,6 @@ from hsgate.service import GateService, Notifier
 from hsgate.telemetry.tracing import tracer_for
 
 _M_MMAP_THRESHOLD = -3
-_OBJECTS_BETWEEN_COLLECTIONS = 5000
 _READERS = 3
 _MOST_CONNECTIONS = 1000
 _FILES_PER_CONNECTION = 3  # The client's socket, one to Hindsight, and a temporary file for a large body.
@@ -51,15 +49,14 @@ def make_service(config: str | None) -> GateService:
         sys.exit(f"hsgate: {queue_problem}")
 
     def fail(message: str) -> None:
-        """twistd gives a running service no way to exit with an error."""
+        """Exit with an error, which twistd gives a running service no way to do."""
         print(f"hsgate: {message}", file=sys.__stderr__, flush=True)
         reactor.addSystemEventTrigger("after", "shutdown", os._exit, 1)
         with suppress(ReactorNotRunning):
             reactor.stop()
 
     _limit_heap_growth()
-    _collect_garbage_less_often()
-    connections = Connections(reactor)
+    connections = Connector(reactor)
     # The reactor's own timers follow the wall clock, so a step back of an hour would stop them for an hour.
     reactor.seconds = partial(time.clock_gettime, time.CLOCK_BOOTTIME)
     sys.setswitchinterval(0.001)  # A long read in a thread would add the default, 5 ms, to each step of a retain.
@@ -110,20 +107,14 @@ def _cannot_use(folder: Folder, error: Exception) -> str:
 
 
 def _most_connections(*, listeners: int) -> int:
-    """For each listener."""
+    """How many connections each listener may have, within the limit on open files."""
     wanted = listeners * _MOST_CONNECTIONS * _FILES_PER_CONNECTION + _OTHER_FILES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files := max(soft, min(wanted, hard)), hard))
     return max(min((files - _OTHER_FILES) // _FILES_PER_CONNECTION // listeners, _MOST_CONNECTIONS), 16)
 
 
-def _collect_garbage_less_often() -> None:
-    """By default, Python looks for cycles every few requests, and now and then through all that has been imported."""
-    gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-
-
 def _limit_heap_growth() -> None:
-    """Once it has seen a large body, glibc keeps blocks of that size for good, in every thread."""
+    """Keep glibc from holding on to blocks the size of the largest body that it has seen, in every thread."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)

@@ -29,6 +29,11 @@ def append_conversations(bank, *tags):
     bank.retain(*items, **{"async": False}).raise_for_status()
 
 
+def true_status(polled):
+    """A poll's status, with `pending` for a write that the gate reports as completed while it is still queued."""
+    return "pending" if (polled.get("result_metadata") or {}).get("queued") else polled["status"]
+
+
 class Bank:
     def __init__(self, http, name=None, key=None):
         self.http, self.name = http, name or f"bank-{uuid.uuid4().hex[:8]}"
@@ -57,9 +62,12 @@ class Bank:
     def operation(self, operation_id):
         return self.call("GET", f"/operations/{operation_id}").json()
 
+    def status_of(self, operation_id):
+        return true_status(self.operation(operation_id))
+
     def outcome(self, operation_id):
-        wait_for(lambda: self.operation(operation_id)["status"] not in ("pending", "processing"))
-        return self.operation(operation_id)["status"]
+        wait_for(lambda: self.status_of(operation_id) not in ("pending", "processing"))
+        return self.status_of(operation_id)
 
     def document(self, method, name, **options):
         return self.call(method, f"/documents/{quote(name)}", **options)

@@ -17,6 +17,9 @@ ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
 QUICK = {"spacing_seconds": 0, "op_poll_interval_seconds": 0.03, "poll_interval_seconds": 0.1, "quiet_seconds": 0}
 QUICK |= {"settle_seconds": 0}
+"""Drain settings for a test about when work goes, which would take minutes on the defaults."""
+IMPATIENT = QUICK | {"retry_backoff_seconds": 0.1, "max_attempts": 3, "op_deadline_seconds": 20}
+"""The same, for a test about failures."""
 _claims = ExitStack()
 atexit.register(_claims.close)
 
@@ -56,7 +59,10 @@ def resident_mb(pid, field="VmRSS"):
 
 
 class GateProcess:
-    """Runs in a folder of its own, so that only the installed package can be what it runs."""
+    """A gate on the default settings, in a time zone where it is about noon, so that the default window is shut.
+
+    It runs in a folder of its own, so that only the installed package can be what it runs.
+    """
 
     def __init__(self, folder, upstream, env=None, **settings):
         self.folder = Path(folder)
@@ -66,8 +72,9 @@ class GateProcess:
         self.data, self.config = self.folder / "data", self.folder / "config.yaml"
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HINDSIGHT_GATE", "PYTHONPATH", "OTEL_"))}
         self.env = inherited | {"HINDSIGHT_GATE_DATA": str(self.data)} | (env or {})
-        self.settings = {"listen": f"127.0.0.1:{self.port}", "hindsight_base_url": upstream, "timezone": "UTC"}
-        self.configure(**{"windows": [], "drain": QUICK, "report_queued_as_completed": False} | settings)
+        zone = f"UTC{12 - time.gmtime().tm_hour:+}"
+        self.settings = {"listen": f"127.0.0.1:{self.port}", "hindsight_base_url": upstream, "timezone": zone}
+        self.configure(**settings)
         self.command = [BIN / "twistd", "-n", "hsgate", "--config", "config.yaml"]
         self.http = client(self.url)
         self.process = None
@@ -93,8 +100,9 @@ class GateProcess:
             self.process.send_signal(how)
             self.process.wait(90)
 
-    def reload(self):
-        """The line that it logs in answer."""
+    def reload(self, **settings):
+        """Change settings in the running gate. Returns the line that it logs in answer."""
+        self.configure(**settings) if settings else None
         seen = self.log.count("event=reload")
         self.process.send_signal(signal.SIGHUP)
         return wait_for(lambda: [line for line in self.log.splitlines() if "event=reload" in line][seen:])[0]

@@ -35,11 +35,11 @@ class QueuedDocument:
 
     @property
     def text(self) -> str:
-        """Without what Hindsight holds of it. It is for searches, and every release that has them joins alike."""
+        """The queued text alone, for searches. Every release that has searches joins texts in the same way."""
         return applied(None, self._kept, Capabilities())
 
     def protection(self, protections: Protections) -> Protection:
-        """The strictest that applies to any of them. All the items of a write have one strategy."""
+        """The strictest protection of any of the writes. All the items of a write have one strategy."""
         if not protections.by_strategy:
             return protections.of_bank
         return protections.strictest(write.items[0].get("strategy") for write in self._kept)
@@ -58,7 +58,7 @@ def has_upload(db: Connection, bank: str, name: str, caller: str) -> bool:
 
 
 def progress(db: Connection, bank: str, name: str, caller: str) -> object:
-    """Changes whenever a write may have passed from the queue into the stored document."""
+    """A value that changes whenever a write may have passed from the queue into the stored document."""
     query = f"SELECT * FROM writes WHERE {_OWN} ORDER BY seq LIMIT 1"
     return _progress(db.execute(query, (bank, name, caller)).fetchall())
 
@@ -70,7 +70,7 @@ def document(db: Connection, bank: str, name: str, caller: str) -> QueuedDocumen
 def listing(
     db: Connection, bank: str, caller: str, search: str, protections: Protections, *, after: int
 ) -> tuple[dict[str, Listed], int]:
-    """The documents with a write after that one, the one written last coming last. Also the newest write's number."""
+    """The documents with a write above `after`, in order of their last write, and the newest write's number."""
     own = f"bank = :bank AND caller = :caller AND {rows.LIVE}"
     if after:
         own += " AND document IN (SELECT document FROM writes NOT INDEXED WHERE seq > :after AND bank = :bank)"
@@ -108,7 +108,7 @@ def listing(
 def listed_rows(
     db: Connection, bank: str, caller: str, entries: Sequence[Listed], stored: dict[str, Json], release: Capabilities
 ) -> dict[str, Json]:
-    """Leaves out a document that the drain has moved on since it was listed."""
+    """The listing's rows for those documents, without any that the drain has moved on since they were listed."""
     found = {}
     for entry in entries:
         queued = document(db, bank, entry.document, caller)
@@ -125,7 +125,7 @@ def count(db: Connection, bank: str, caller: str) -> int:
 
 
 def patch(db: Connection, bank: str, name: str, caller: str, changes: Json, up_to: int, now: float) -> bool | None:
-    """Returns what `rows.makes_document_exist` does."""
+    """Apply a patch to the caller's queued writes. Returns what `rows.makes_document_exist` does."""
     chosen = f"bank = ?2 AND document = ?3 AND caller = ?4 AND seq <= ?5 AND NOT {rows.DELETED}"
     merged, values = "json_patch(coalesce(patch, '{}'), ?1)", (json.dumps(changes), bank, name, caller, up_to)
     db.execute(

@@ -35,7 +35,7 @@ class Stored(NamedTuple):
     row: Json
     is_listed: bool
     has_text: bool
-    """Its stored text holds what was searched for."""
+    """Whether its stored text holds what was searched for."""
 
 
 class _Shown(NamedTuple):
@@ -49,7 +49,7 @@ class Comparison:
     others: int = 0
     """How many documents of Hindsight's listing are not queued."""
     queued: dict[str, Listed] = field(default_factory=dict)
-    """Here and in `shown`, the one written last comes last."""
+    """The queued documents by name. Here and in `shown`, the one written last comes last."""
     stored: dict[str, Stored] = field(default_factory=dict)
     shown: dict[str, _Shown] = field(default_factory=dict)
     unknown_text: frozenset[str] = frozenset()
@@ -70,7 +70,7 @@ class Comparison:
         return queued
 
     def updated(self, written: Mapping[str, Listed], found: dict[str, Stored], filter: Filter) -> "Comparison":
-        """With documents that have been written to. `found` has what Hindsight holds of those that are newly queued."""
+        """The comparison after more writes. `found` has what Hindsight holds of the documents that are newly queued."""
         stored, shown = self.stored | found, self.shown.copy()
         for name, entry in written.items():
             shown.pop(name, None)
@@ -91,7 +91,7 @@ class Comparison:
         return min(end if filter.time_field == "created_at" else end - len(self.shown), self.others)
 
     def page(self, others: Sequence[Json], start: int, end: int, filter: Filter) -> list[str | Json]:
-        """Queued documents by name, and the others as their rows.
+        """One page of the listing: queued documents by name, and the others as their rows.
 
         A queued document is newer than any stored one, but by creation it keeps the place that it has.
         """
@@ -113,7 +113,7 @@ class Comparison:
 
 
 def _shown(entry: Listed, stored: Stored | None, filter: Filter) -> _Shown | None:
-    """None if the listing does not hold the queued document."""
+    """A queued document's place in the listing, or None if the listing does not hold it."""
     created_at = epoch(stored.row["created_at"]) if stored and not entry.recreated else entry.first_at
     moment = created_at if filter.time_field == "created_at" else entry.last_at
     if entry.deleted or not filter.admits(entry.tags, moment):

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from hsgate.bank import caller_view
 from hsgate.bank.caller_view import QueuedDocument
 from hsgate.bank.order import Order
-from hsgate.clock import Clock
+from hsgate.core import Component
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Forward
 from hsgate.hindsight.monitor import Monitor
-from hsgate.locks import Offload
 from hsgate.queue import rows
-from hsgate.queue.database import Database
 from hsgate.queue.model import Caller, Json
 from hsgate.queue.text import clean
 
@@ -22,20 +20,16 @@ _LARGE = 64 << 10
 @dataclass(frozen=True, slots=True)
 class Read:
     document: Json | None
-    """None if it does not exist."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Documents:
-    database: Database
+@dataclass(kw_only=True, eq=False)
+class Documents(Component):
     banks: Banks
     monitor: Monitor
     order: Order
-    offload: Offload
-    clock: Clock
 
     async def get(self, caller: Caller, bank: str, document: str, forward: Forward) -> Read | None:
-        """None if the caller has no writes to it."""
+        """The document with the caller's queued writes applied, or None if the caller has none to it."""
         protections = (await self.banks.find(caller, bank)).settings.protections
         has_forwarded = False
         while True:
@@ -53,7 +47,7 @@ class Documents:
             has_forwarded = True
 
     async def overlay(self, caller: Caller, bank: str, document: str, read: Forward) -> Json | None:
-        """With whatever is queued for it, and with no regard to what its bank hides."""
+        """The document with its queued writes applied, even where its bank would hide their text."""
         while True:
             changes, queued = self.database.changes, await self._queued(caller, bank, document)
             if done := await self._apply(caller, bank, document, queued, changes, read):
@@ -65,7 +59,7 @@ class Documents:
     async def _apply(
         self, caller: Caller, bank: str, document: str, queued: QueuedDocument, changes: int, read: Forward
     ) -> Read | None:
-        """It takes no lock. None if the drain has moved the document on since `queued` was read, at `changes`."""
+        """Read the stored document and apply `queued`, with no lock. None if the drain has moved it on meanwhile."""
         stored = await read()
         if changes != self.database.changes:  # An operation is committed before it is sent.
             progress = await self.database.read(caller_view.progress, bank, document, caller.id)
@@ -77,7 +71,7 @@ class Documents:
         return Read(await self.offload(lambda: queued.applied_to(stored, release)))
 
     async def patch(self, caller: Caller, bank: str, document: str, body: bytes, forward: Forward) -> bool:
-        """Returns whether the document exists."""
+        """Patch the stored document and its queued writes. Returns whether the document exists."""
         scoped = b"observation_scopes" in body  # An upload cannot carry them.
         if scoped and await self.database.read(caller_view.has_upload, bank, document, caller.id):
             await self.order.deliver(caller, bank, [document])

@@ -18,7 +18,7 @@ from hsgate.bank import caller_view
 from hsgate.bank.comparison import Comparison, Head, Stored
 from hsgate.bank.documents import Documents
 from hsgate.bank.overlay import Filter, Listed
-from hsgate.clock import Clock
+from hsgate.core import Component
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import Protections
 from hsgate.hindsight.banks import Banks
@@ -26,15 +26,13 @@ from hsgate.hindsight.capabilities import Capabilities
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import Forward
 from hsgate.hindsight.monitor import Monitor
-from hsgate.locks import Offload
 from hsgate.queue import rows
-from hsgate.queue.database import Database
 from hsgate.queue.model import Caller, Json
 from hsgate.times import epoch
 
 _ROWS_PER_CALL = 10_000
 _MOST_READS = 8
-"""Up to this many documents are read from Hindsight one by one, side by side."""
+"""The most documents that are read from Hindsight one by one, side by side."""
 _DOCUMENTS_REMEMBERED, _LEAST_COST, _SECONDS_REMEMBERED = 100_000, 1000, 600
 
 Query = list[tuple[str, str]]
@@ -45,7 +43,7 @@ T = TypeVar("T")
 class Page:
     answer: Json
     has_unsearched_text: bool
-    """Only Hindsight knows what some queued text will be, so those documents were matched by their ids alone."""
+    """Whether some documents were matched by their ids alone, since only Hindsight knows what their text will be."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,24 +53,22 @@ class _Remembered:
     newest_write: int = 0
     comparison: Comparison = field(default_factory=Comparison)
     rows: dict[str, Json] = field(default_factory=dict)
-    """Those of the queued documents on the last page that was shown."""
+    """The rows of the queued documents on the last page that was shown."""
 
     def cost(self) -> int:
         return min(max(len(self.comparison.queued), 10 * len(self.rows), _LEAST_COST), _DOCUMENTS_REMEMBERED)
 
 
-@dataclass(kw_only=True)
-class Listing:
-    database: Database
+@dataclass(kw_only=True, eq=False)
+class Listing(Component):
     aliases: Aliases
     banks: Banks
     hindsight: Hindsight
     monitor: Monitor
     documents: Documents
-    offload: Offload
-    clock: Clock
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._remembered: TTLCache[object, _Remembered] = TTLCache(
             _DOCUMENTS_REMEMBERED, _SECONDS_REMEMBERED, self.clock.seconds, _Remembered.cost
         )
@@ -83,7 +79,7 @@ class Listing:
                 self._remembered.pop(key, None)
 
     async def page(self, caller: Caller, bank: str, query: Query, forward: Forward) -> Page | None:
-        """It delivers nothing, since a listing must not start the model."""
+        """One page of the listing. It delivers nothing, since a listing must not start the model."""
         conditions = [pair for pair in query if pair[0] not in ("limit", "offset")]
         protections = (await self.banks.find(caller, bank)).settings.protections
         key = (caller.id, bank, tuple(conditions), self.monitor.capabilities)
@@ -104,7 +100,18 @@ class Listing:
         if answer is None:
             return None
 
-        merge = _Merge(self, caller, bank, conditions, _filter(query, self.monitor.capabilities), answer)
+        release = self.monitor.capabilities
+        merge = _Merge(
+            self.core,
+            self.hindsight,
+            self.documents,
+            release,
+            caller,
+            bank,
+            conditions,
+            _filter(query, release),
+            answer,
+        )
         written |= await merge.with_tags([entry for entry in written.values() if not entry.tags_are_known])
         comparison, rows = await merge.compare(known.comparison, written, known.rows)
         items, rows = await merge.items(comparison, rows)
@@ -113,7 +120,7 @@ class Listing:
         return Page(answer | {"items": items, "total": comparison.total}, has_unsearched_text)
 
     async def _make_bank(self, caller: Caller, bank: str) -> bool:
-        """For writes that were accepted while Hindsight was away. False if there are none."""
+        """Make the bank for writes that were accepted while Hindsight was away. False if there are none."""
         async with self.banks.lock(bank):
             if has_writes := bool(await self.database.read(rows.credentials, bank, caller.id)):
                 await self.aliases.resolve(caller, bank)
@@ -126,23 +133,25 @@ class _Scan:
 
     head: Head
     queued: dict[str, Json] = field(default_factory=dict)
-    """Its rows for queued documents."""
+    """The listing's rows for queued documents."""
     first: list[Json] = field(default_factory=list)
-    """The first of its other rows."""
+    """The listing's first rows for other documents."""
     others: int = 0
 
 
 @dataclass
-class _Merge:
+class _Merge(Component):
     """One request's calls to Hindsight and reads of the queue."""
 
-    listing: Listing
+    hindsight: Hindsight
+    documents: Documents
+    release: Capabilities
     caller: Caller
     bank: str
     conditions: Query
     filter: Filter
     answer: Json
-    """Hindsight's, to the client's own request."""
+    """Hindsight's answer to the client's own request."""
     _first_others: list[Json] | None = None
 
     @property
@@ -198,7 +207,7 @@ class _Merge:
         }
         self._first_others = matches.first
         empty = Comparison(matches.head, others=matches.others + len(matches.queued))
-        return await self.listing.offload(lambda: empty.updated(queued, stored, self.filter))
+        return await self.offload(lambda: empty.updated(queued, stored, self.filter))
 
     @property
     def _has_whole_listing(self) -> bool:
@@ -228,7 +237,7 @@ class _Merge:
     async def _scan(
         self, conditions: Query, queued: Collection[str], page: Json | None = None, most: int | None = None
     ) -> _Scan:
-        """A document that lands between two pages pushes rows down, so that some come twice."""
+        """Read Hindsight's listing, page by page. A document that lands meanwhile makes some rows come twice."""
         limit = min(most or _ROWS_PER_CALL, _ROWS_PER_CALL)
         page = page or await self._list(conditions, limit, 0)
         scan, seen, offset = _Scan(Head.of(page)), set(), 0
@@ -246,29 +255,30 @@ class _Merge:
             page = await self._list(conditions, limit, offset)
 
     async def _rows(self, names: list[str], comparison: Comparison) -> dict[str, Json]:
-        """Appends to a stored document need its text, which a listing does not give. Past a few, they are estimated."""
+        """The rows of queued documents. An append's needs the stored text, so past a few they are estimated."""
         queued = comparison.queued
         stored = {name: comparison.stored[name].row for name in names if name in comparison.stored}
         exact = [name for name in stored if queued[name].appends][:_MOST_READS]
         others = [queued[name] for name in names if name not in exact and queued[name].tags_are_known]
-        database, release = self.listing.database, self.listing.monitor.capabilities
-        rows = await database.scan(caller_view.listed_rows, self.bank, self.caller.id, others, stored, release)
+        rows = await self.database.scan(
+            caller_view.listed_rows, self.bank, self.caller.id, others, stored, self.release
+        )
         read = await _each([name for name in names if name not in rows], self._overlay)  # Also those just delivered.
         rows |= {name: self.filter.row(document) for name, document in read.items() if document}
         return {name: comparison.as_shown(name, row) for name, row in rows.items()}
 
     async def _overlay(self, name: str) -> Json | None:
-        return await self.listing.documents.overlay(self.caller, self.bank, name, lambda: self._get(name))
+        return await self.documents.overlay(self.caller, self.bank, name, lambda: self._get(name))
 
     async def _head(self) -> Head:
         return Head.of(await self._list(self.conditions, 1, 0))
 
     async def _get(self, name: str) -> Json | None:
-        return await self.listing.hindsight.get_document(self.caller, self.bank, name)
+        return await self.hindsight.get_document(self.caller, self.bank, name)
 
     async def _list(self, conditions: Query, limit: int, offset: int) -> Json:
         query = [*conditions, ("limit", str(limit)), ("offset", str(offset))]
-        return await self.listing.hindsight.list_documents(self.caller, self.bank, query) or {"items": [], "total": 0}
+        return await self.hindsight.list_documents(self.caller, self.bank, query) or {"items": [], "total": 0}
 
 
 async def _each(names: Collection[str], read: Callable[[str], Awaitable[T]]) -> dict[str, T]:

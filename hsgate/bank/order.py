@@ -7,22 +7,22 @@ A listing is the exception: it must not start the model, so it leaves them out.
 Writes whose key no longer works cannot be delivered, so what must not overtake them is refused. A delete removes them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from hsgate.clock import Clock
-from hsgate.config.settings import Settings
+from hsgate.core import Component
 from hsgate.drain.loop import Drain
 from hsgate.errors import GateError
 from hsgate.hindsight.aliases import Aliases
+from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import UpstreamError
 from hsgate.queue import rows
-from hsgate.queue.database import Database
 from hsgate.queue.model import Caller, Json, Scope
 from hsgate.schedule import backlog
 from hsgate.schedule.policy import Demand, Go, Wait, WaitReason
+from hsgate.schedule.scheduler import Scheduler
 
 _SHORT_WAIT = 5
 _OBSTACLES = {
@@ -35,12 +35,11 @@ _OBSTACLES = {
 _TOO_LONG = "they take longer than hsgate may hold a request. Run `hsgate flush --wait`, then try again"
 
 
-@dataclass(frozen=True, kw_only=True)
-class DeliverFirst:
-    database: Database
+@dataclass(kw_only=True, eq=False)
+class DeliverFirst(Component):
     drain: Drain
-    settings: Callable[[], Settings]
-    clock: Clock
+    scheduler: Scheduler
+    backoff: Backoff
 
     async def deliver(self, scope: Scope, callers: Sequence[str] | None = None) -> None:
         """Make the writes that are queued in `scope` due, and wait for them. Refuses if they cannot go."""
@@ -56,8 +55,8 @@ class DeliverFirst:
 
     async def _wait_for(self, demand: Demand) -> None:
         deadline = self.clock.seconds() + self.settings().proxy_timeout_seconds
-        with self.drain.scheduler.demanding(demand):
-            self.drain.backoff.skip()
+        with self.scheduler.demanding(demand):
+            self.backoff.skip()
             self.drain.wake()
             while True:
                 changed = self.drain.changed()
@@ -69,10 +68,10 @@ class DeliverFirst:
         raise _cannot_go(await self.database.scan(backlog.count_demanded, demand), obstacle)
 
     async def _obstacle(self, demand: Demand, deadline: float) -> str | None:
-        situation = await self.drain.situation()
+        situation = await self.scheduler.situation()
         if situation.now >= deadline or not self.drain.running:
             return _TOO_LONG
-        answer = await self.drain.scheduler.choose_for(demand, situation)
+        answer = await self.scheduler.choose_for(demand, situation)
         if isinstance(answer, Go) or _is_brief(answer, situation.now):
             return None
         job = self.drain.job  # A pause does not stop the operation that is running.
@@ -90,9 +89,8 @@ def _is_brief(wait: Wait, now: float) -> bool:
     return wait.reason is WaitReason.RETRY and wait.until is not None and wait.until < now + _SHORT_WAIT
 
 
-@dataclass(frozen=True, kw_only=True)
-class Order:
-    database: Database
+@dataclass(kw_only=True, eq=False)
+class Order(Component):
     aliases: Aliases
     banks: Banks
     deliver_first: DeliverFirst
@@ -106,7 +104,7 @@ class Order:
         if caller.id not in self.database.banks_with_writes:
             return None
         bank = await self.aliases.id_of(caller, name)
-        if bank not in self.database.banks_with_writes.get(caller.id, ()):
+        if not self.database.has_writes(caller.id, bank):
             return None
         return (
             bank
@@ -115,7 +113,7 @@ class Order:
         )
 
     async def has_writes(self, caller: Caller, name: str, document: str) -> bool:
-        """Whether any key may have some queued for the caller's document."""
+        """Whether any key may have writes queued for the caller's document."""
         if await self.bank_with_own_writes(caller, name, document):
             return True
         return bool(await self._other_writers(caller, Scope(await self.aliases.id_of(caller, name), document)))
@@ -144,26 +142,26 @@ class Order:
         return [caller.id, *owners] if owners or await self.bank_with_own_writes(caller, name, document) else []
 
     async def deliver(self, caller: Caller, name: str, documents: Sequence[str] | None = None) -> None:
-        """To some documents, or to the whole bank."""
+        """Deliver every key's queued writes to some documents, or to the whole bank."""
         if self.anything_queued:
             bank = await self.aliases.id_of(caller, name)
             for scope in [Scope(bank)] if documents is None else [Scope(bank, document) for document in documents]:
                 await self._deliver(caller, scope, own=True)
 
     async def deliver_if_protections_change(self, caller: Caller, name: str, updates: Json) -> None:
-        """Writes were acknowledged under the bank's present protections, and Hindsight applies those at the drain."""
+        """Deliver the bank's writes if the updates change its protections, which Hindsight applies only at delivery."""
         if updates and self.anything_queued and await self.banks.would_change_protections(caller, name, updates):
             await self.deliver(caller, name)
 
     async def deliver_all(self, name: str | None, document: str | None) -> None:
-        """For a request about which the gate cannot ask Hindsight: every write that it may touch."""
+        """Deliver every write that a request may touch, when the gate cannot ask Hindsight about that request."""
         await self.aliases.resolve_all()
         for caller_id, banks in [(who, set(banks)) for who, banks in self.database.banks_with_writes.items()]:
             for bank in banks if name is None else banks & await self._banks_meant_by(name, caller_id, banks):
                 await self.deliver_first.deliver(Scope(bank, document), [caller_id])
 
     async def _banks_meant_by(self, name: str, caller_id: str, banks: set[str]) -> set[str]:
-        """It may be an alias, which a caller that has queued writes can look up."""
+        """The bank ids that a name may stand for. A caller that has queued writes can look up an alias."""
         for bank in banks:
             if writer := await self.database.read(rows.credentials, bank, caller_id):
                 with suppress(UpstreamError):
@@ -178,7 +176,7 @@ class Order:
             await self.deliver_first.deliver(scope, callers)
 
     async def _other_writers(self, caller: Caller, scope: Scope) -> dict[str, bool | None]:
-        """Those whose bank of that name may be the caller's, each with whether it is known to be."""
+        """The other callers with writes to what may be this caller's bank, each with whether it is known to be."""
         assert scope.bank
         found = {}
         for other in sorted(self.database.writers.get(scope.bank, set()) - {caller.id}):

@@ -77,7 +77,7 @@ def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None
 def row_after(
     stored: Json | None, writes: Sequence[Write], run: Run | None, release: Capabilities, *, appends: bool
 ) -> Json | None:
-    """The same for a listing's row, which has no text. After `appends` to one, the hash is not known."""
+    """A listing's row with the queued writes applied. A row has no text, so after `appends` its hash is not known."""
     document = document_after(stored and stored | {"original_text": None}, writes, run, release)
     row = row_of(document) if document else None
     if row and stored and appends:
@@ -90,7 +90,7 @@ def tags_depend_on_earlier_text(write: Write) -> bool:
 
 
 def _tags_after(write: Write, parts: Sequence[str]) -> list[str]:
-    """Appended items that join the rest of the text in one conversation leave only the first one's tags."""
+    """The tags that a write leaves. Appended items that join one conversation leave only the first item's tags."""
     is_joined = write.mode is Mode.APPEND and write.kind is Kind.MULTI_ITEM and as_conversation(parts)
     return tags_of(write.body | {"items": write.items[:1]} if is_joined else write.body)
 
@@ -117,20 +117,20 @@ class Listed:
     document: str
     first_seq: int
     recreated: bool
-    """It was deleted, so whatever Hindsight holds of it is on its way out."""
+    """Whether it was deleted, so that whatever Hindsight holds of it is on its way out."""
     deleted: bool = True
     appends: bool = True
-    """Its writes only add to the stored text."""
+    """Whether its writes only add to the stored text."""
     text_is_known: bool = True
-    """Not if it comes from a file that Hindsight has yet to convert, or is to be screened for secrets."""
+    """Whether the gate knows its text: it is not a file yet to be converted, nor to be screened for secrets."""
     text_is_kept: bool = True
     tags: Sequence[str] = ()
     tags_are_known: bool = True
-    """If not, only the whole document shows them."""
+    """Whether `tags` is certain. If not, only the whole document shows its tags."""
     first_at: float = 0
     last_at: float = 0
     has_text: bool = False
-    """Its writes hold the text that was searched for."""
+    """Whether its writes hold the text that was searched for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,7 +150,7 @@ class Filter:
         return not self.tags and self.tags_match != "exact" and self.start is None and self.end is None
 
     def admits(self, tags: Sequence[str], moment: float) -> bool:
-        """Apart from the search."""
+        """Whether a document passes every condition but the search."""
         in_time = (self.start is None or moment >= self.start) and (self.end is None or moment < self.end)
         return in_time and matches(self.tags, self.tags_match, tags)
 

@@ -1,12 +1,10 @@
 """The operation ids that the gate gave out, of which Hindsight knows nothing."""
 
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from hsgate.bank import caller_view
-from hsgate.clock import Clock
-from hsgate.config.settings import Settings
+from hsgate.core import Component
 from hsgate.drain.deletes import Deletes
 from hsgate.drain.loop import Drain
 from hsgate.errors import GateError
@@ -14,28 +12,26 @@ from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Forward
 from hsgate.queue import dead_letters, receipts
-from hsgate.queue.database import Database
 from hsgate.queue.model import Caller, Json, Kind
 from hsgate.queue.receipts import Receipt
 from hsgate.schedule import backlog
 from hsgate.schedule.policy import Wait, Work, decide
+from hsgate.schedule.scheduler import Scheduler
 from hsgate.times import iso
 
 _SET_ASIDE = "hsgate could not deliver this write and has set it aside. Its operator can see why, and retry it."
 _ASK_AGAIN_SECONDS = 60
 
 
-@dataclass(frozen=True, kw_only=True)
-class Operations:
-    """A method that takes an id gives None if the id is not the gate's."""
+@dataclass(kw_only=True, eq=False)
+class Operations(Component):
+    """Polls, cancels, retries and deletes by operation id. Each gives None if the id is not one of the gate's."""
 
-    database: Database
     aliases: Aliases
     banks: Banks
     drain: Drain
+    scheduler: Scheduler
     deletes: Deletes
-    settings: Callable[[], Settings]
-    clock: Clock
 
     async def poll(self, caller: Caller, name: str, operation: str, forward: Forward) -> Json | None:
         known = await forward()
@@ -83,7 +79,7 @@ class Operations:
         raise _conflict(receipt, "retried", why.get(receipt.status))
 
     async def delete(self, caller: Caller, name: str, operation: str, forward: Forward) -> Json | None:
-        """As in Hindsight, the content of a failed one goes with it."""
+        """Delete an operation. As in Hindsight, the content of a failed one goes with it."""
         known = await self.deletes.delete_operation(await self.aliases.id_of(caller, name), forward)
         if known is not None or not (receipt := await self._find(caller, name, operation)):
             return None
@@ -99,7 +95,7 @@ class Operations:
         if self.settings().report_queued_as_completed or caller.id not in self.database.banks_with_writes:
             return None
         bank = await self.aliases.id_of(caller, name)
-        if bank not in self.database.banks_with_writes.get(caller.id, ()) or (stats := await forward()) is None:
+        if not self.database.has_writes(caller.id, bank) or (stats := await forward()) is None:
             return None
         queued = await self.database.read(caller_view.count, bank, caller.id)
         if "pending_operations" in stats:
@@ -129,7 +125,7 @@ class Operations:
         now = self.clock.seconds()
         work = await self.database.read(backlog.work_of, receipt.bank, receipt.document or "")
         answer = decide(
-            work or Work(Kind.RETAIN, receipt.bank, first_at=now, last_at=now), await self.drain.situation()
+            work or Work(Kind.RETAIN, receipt.bank, first_at=now, last_at=now), await self.scheduler.situation()
         )
         return (answer.until or now + _ASK_AGAIN_SECONDS) if isinstance(answer, Wait) else now
 

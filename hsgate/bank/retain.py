@@ -3,28 +3,24 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from enum import StrEnum, auto
 from typing import IO
 
 from twisted.internet.defer import DeferredLock
 from twisted.internet.interfaces import IReactorTime
 
 from hsgate.bank.order import Order
-from hsgate.clock import Clock
-from hsgate.config.settings import Settings
+from hsgate.core import Component
 from hsgate.drain.loop import Drain
 from hsgate.errors import GateError, QueueFull
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import BankSettings
 from hsgate.hindsight.banks import Bank, Banks
 from hsgate.hindsight.monitor import Monitor
-from hsgate.locks import Offload
 from hsgate.queue import chunks, meta, receipts
-from hsgate.queue.database import Database
 from hsgate.queue.intake import Accepted, Arrival, Result
 from hsgate.queue.model import Caller, Kind, Mode
-from hsgate.queue.parse import File, Retain, Rules, parse_retain, parse_upload
-from hsgate.telemetry.metrics import Metrics
-from hsgate.telemetry.tracing import Tracer
+from hsgate.queue.parse import File, ParseRules, Retain, parse_retain, parse_upload
 from hsgate.times import DAY
 
 GUARD_SECONDS = 15
@@ -64,10 +60,20 @@ class Body:
     media_type: str = "application/json"
 
 
+class Disposition(StrEnum):
+    """What became of a retain. All but the last are values of the `X-Hindsight-Gate` header."""
+
+    QUEUED = auto()
+    APPLIED = auto()
+    REPLAY = auto()
+    EMPTY = auto()
+    FORWARD = auto()
+    """It was not stored, because Hindsight must judge it."""
+
+
 @dataclass(frozen=True, slots=True)
 class Acknowledgement:
-    outcome: str
-    """`queued`, `applied`, `replay` or `empty`; or `forward`, if it was not stored and Hindsight must judge it."""
+    outcome: Disposition
     bank: str
     items_count: int
     asynchronous: bool
@@ -76,21 +82,14 @@ class Acknowledgement:
     """The documents that must be delivered before it is answered."""
 
 
-@dataclass(kw_only=True)
-class Retains:
-    database: Database
+@dataclass(kw_only=True, eq=False)
+class Retains(Component):
     aliases: Aliases
     banks: Banks
     monitor: Monitor
     failed_reads: FailedReads
     order: Order
     drain: Drain
-    offload: Offload
-    new_id: Callable[[], str]
-    settings: Callable[[], Settings]
-    clock: Clock
-    metrics: Metrics
-    tracer: Tracer
     _first_started: float = 0
     _large: DeferredLock = field(default_factory=DeferredLock)
 
@@ -103,17 +102,19 @@ class Retains:
     async def accept(self, caller: Caller, name: str, body: Body, traceparent: str | None) -> Acknowledgement:
         # A body takes several times its size in memory from when it is read until it is on disk.
         async with self._large if body.size > _LARGE else nullcontext():
-            done = await self._store(caller, name, body, traceparent)
-        if done.outcome == "forward":
+            done = await self._check_and_enqueue(caller, name, body, traceparent)
+        if done.outcome is Disposition.FORWARD:
             await self.order.deliver(caller, done.bank, sorted(done.due))
         elif done.due:
             with suppress(GateError):  # On an error, the client would send again what is already queued.
                 await self.order.deliver(caller, done.bank, sorted(done.due))
                 receipt = await self.database.read(receipts.find, done.receipts[0], done.bank, caller.id)
-                return replace(done, outcome="applied") if receipt and receipt.status == "completed" else done
+                return replace(done, outcome=Disposition.APPLIED) if receipt and receipt.status == "completed" else done
         return done
 
-    async def _store(self, caller: Caller, name: str, body: Body, traceparent: str | None) -> Acknowledgement:
+    async def _check_and_enqueue(
+        self, caller: Caller, name: str, body: Body, traceparent: str | None
+    ) -> Acknowledgement:
         now = self.clock.wall()
         retain = await self._parse(body, now)
         if any(write.kind is Kind.MULTI_ITEM for write in retain.writes):  # It could only be sent synchronously.
@@ -121,11 +122,11 @@ class Retains:
             if not self.monitor.takes_synchronous_retains:
                 retain = await self._parse(body, now, may_share_ids=False)
 
-        def answer(outcome: str, bank: str, count: int, due: frozenset[str] = frozenset()) -> Acknowledgement:
+        def answer(outcome: Disposition, bank: str, count: int, due: frozenset[str] = frozenset()) -> Acknowledgement:
             return Acknowledgement(outcome, bank, count, retain.asynchronous, retain.receipts, due)
 
         if not retain.writes:
-            return answer("empty", name, 0)
+            return answer(Disposition.EMPTY, name, 0)
         replaced = (write.document for write in retain.writes if write.mode is Mode.REPLACE)
         if any(self.failed_reads.just_failed(caller, name, document) for document in replaced):
             raise GateError(
@@ -133,26 +134,28 @@ class Retains:
             )
         bank = await self.banks.ensure_bank(caller, name)
         if _must_be_judged(retain, bank.settings):
-            return answer("forward", bank.id, 0, frozenset(write.document for write in retain.writes))
+            return answer(Disposition.FORWARD, bank.id, 0, frozenset(write.document for write in retain.writes))
         if await self._sent_directly(retain, caller, bank.id):
-            return answer("replay", bank.id, retain.items_count)
+            return answer(Disposition.REPLAY, bank.id, retain.items_count)
 
-        accepted, urgent = await self.commit(retain, caller, bank, now, traceparent)
+        accepted, urgent = await self.enqueue(retain, caller, bank, now, traceparent)
         if accepted.result is Result.REPLAY:
-            return answer("replay", bank.id, accepted.items_count)
-        return answer("queued", bank.id, retain.items_count, frozenset() if retain.asynchronous else urgent)
+            return answer(Disposition.REPLAY, bank.id, accepted.items_count)
+        return answer(Disposition.QUEUED, bank.id, retain.items_count, frozenset() if retain.asynchronous else urgent)
 
-    async def commit(
+    async def enqueue(
         self, retain: Retain, caller: Caller, bank: Bank, now: float, traceparent: str | None
     ) -> tuple[Accepted, frozenset[str]]:
-        """Also returns the documents that an `urgent` rule has made due."""
+        """Commit a checked retain, count it, and tell the drain. Also returns the documents that are now urgent."""
         urgent = frozenset(
             write.document
             for rule in self.settings().urgent
             for write in retain.writes
             if rule.matches(bank.id, write.tags, not retain.asynchronous)
         )
-        accepted = await self._accept(Arrival(retain, bank.id, caller, now, self.clock.seconds(), traceparent, urgent))
+        accepted = await self._commit_once(
+            Arrival(retain, bank.id, caller, now, self.clock.seconds(), traceparent, urgent)
+        )
         if accepted.result is Result.STORED:
             if not bank.checked:
                 self.aliases.note_unchecked(bank.id)
@@ -163,13 +166,12 @@ class Retains:
             self.tracer.record(
                 "hsgate.accept", traceparent, now, self.clock.wall(), bank=bank.id, items=retain.items_count
             )
-            for write in retain.writes:
-                self.drain.scheduler.note_write(bank.id, write.document)
-            self.drain.write_arrived(urgent=bool(urgent))
+            self.drain.writes_arrived(bank.id, [write.document for write in retain.writes], urgent=bool(urgent))
         return accepted, urgent
 
-    async def _accept(self, arrival: Arrival) -> Accepted:
-        accepted = await self.database.accept(arrival)
+    async def _commit_once(self, arrival: Arrival) -> Accepted:
+        """Commit the retain, unless it is a replay of one that Hindsight still remembers."""
+        accepted = await self.database.commit_retain(arrival)
         earlier = accepted.earlier
         # Hindsight forgets an id with its operation, as when a bank is deleted by another key or around the gate.
         if (
@@ -178,7 +180,7 @@ class Retains:
             and await self.banks.has_operation(arrival.caller, earlier.bank, earlier.remote_id) is False
         ):
             await self.database.write(receipts.delete, earlier)
-            accepted = await self.database.accept(arrival)
+            accepted = await self.database.commit_retain(arrival)
         if accepted.result is Result.NO_ROOM:
             raise QueueFull
         if accepted.result is Result.ID_IN_USE:
@@ -187,7 +189,7 @@ class Retains:
 
     async def _parse(self, body: Body, now: float, *, may_share_ids: bool = True) -> Retain:
         limits, capabilities = self.settings().limits, self.monitor.capabilities
-        rules = Rules(
+        rules = ParseRules(
             max_depth=limits.json_depth,
             max_items=limits.retain_items,
             max_bytes=limits.retain_body_bytes,
@@ -200,14 +202,14 @@ class Retains:
         return await self.offload(lambda: parse_retain(content, body.media_type, rules, now, self.new_id))
 
     async def _sent_directly(self, retain: Retain, caller: Caller, bank: str) -> bool:
-        """Clients replay their ids for hours, so at first a replay's original may have gone straight to Hindsight."""
+        """Whether Hindsight already has the retain's id. Clients replay for hours, so this is asked for a day."""
         if not (retain.chosen_id and retain.asynchronous and self.clock.seconds() < self._first_started + DAY):
             return False
         return bool(await self.banks.has_operation(caller, bank, retain.chosen_id))
 
 
 def _must_be_judged(retain: Retain, bank: BankSettings) -> bool:
-    """Refuses what the bank's settings would. Only Hindsight knows whether it would block a text."""
+    """Whether the bank may block the retain, which only Hindsight can judge. Raises if its settings refuse it."""
     protections = bank.protections
     if not protections.of_bank.stores_text and any(write.mode is Mode.APPEND for write in retain.writes):
         raise GateError(400, _NO_TEXT)
@@ -217,21 +219,18 @@ def _must_be_judged(retain: Retain, bank: BankSettings) -> bool:
     return protections.strictest(retain.strategies_that_may_meet_a_secret()).blocks_secrets
 
 
-@dataclass(frozen=True, kw_only=True)
-class Uploads:
-    database: Database
+@dataclass(kw_only=True, eq=False)
+class Uploads(Component):
     banks: Banks
     monitor: Monitor
     retains: Retains
     order: Order
-    new_id: Callable[[], str]
-    clock: Clock
     _arriving: set[str] = field(default_factory=set)
 
     async def accept(
         self, caller: Caller, name: str, options: str, sent: Sequence[tuple[File, IO[bytes]]], traceparent: str | None
     ) -> list[str] | None:
-        """An operation id for each file, or None if Hindsight must judge the upload. It is then next in order."""
+        """Queue an upload, and return an id for each file. None if Hindsight must judge it; it is then next."""
         if not self.monitor.capabilities.uploads:
             return None
         now = self.clock.wall()
@@ -247,7 +246,7 @@ class Uploads:
                 while data := stream.read(chunks.CHUNK_BYTES):
                     await self.database.add(len(data), chunks.add, write.receipt, number, data)
                     number += 1
-            await self.retains.commit(upload, caller, bank, now, traceparent)
+            await self.retains.enqueue(upload, caller, bank, now, traceparent)
         finally:
             self._arriving.difference_update(upload.receipts)
             self.database.note_garbage()

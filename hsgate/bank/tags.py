@@ -9,7 +9,7 @@ from hsgate.queue.model import Json
 
 TagFilter = Callable[[Collection[str]], bool]
 _Test = Callable[[set[str]], set[bool]]
-"""Gives the outcomes that are possible."""
+"""A test of tags, which gives the outcomes that are possible."""
 _ANOTHER_LABEL = "\0"
 
 
@@ -28,12 +28,12 @@ class Tags:
 
 
 def matches(wanted: Collection[str], how: str, tags: Collection[str]) -> bool:
-    """`tags` and `tags_match` at the top of a request, where no tags mean no filter."""
+    """Whether tags pass the `tags` and `tags_match` at the top of a request, where no tags mean no filter."""
     return _leaf(set(wanted), how, set(tags)) if wanted or how == "exact" else True
 
 
 def filter_of(request: Json, labels: Collection[str] = ()) -> TagFilter | None:
-    """That of a recall or a reflect. None if only Hindsight can evaluate it.
+    """The tag filter of a recall or a reflect. None if only Hindsight can evaluate it.
 
     `labels` are the keys of the tags that extraction may add. Tags then pass only if they would whatever it adds.
     """
@@ -66,7 +66,7 @@ def _group(group: Any, labels: Collection[str]) -> _Test:
 
 
 def _outcomes(wanted: set[str], how: str, labels: Collection[str], tags: set[str]) -> set[bool]:
-    """Extraction may add no tag, the wanted ones, or another."""
+    """The possible outcomes of one condition, given that extraction may add no tag, the wanted ones, or another."""
     added: list[set[str]] = [set()]
     if labels:
         added += [{tag for tag in wanted if is_label(tag, labels)}, {_ANOTHER_LABEL}]

@@ -32,7 +32,7 @@ class _UnixConnection(HTTPConnection):
 
 
 class Api:
-    """The gate leaves its token and its address in the data folder.
+    """A client of the running gate, which leaves its token and its address in the data folder.
 
     The config says only where a gate would listen, and may be half edited, so it is the last resort.
     """

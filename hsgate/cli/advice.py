@@ -19,7 +19,7 @@ class Findings:
     has_worker: bool = True
     shows_restarts: bool = True
     needs_key: bool = False
-    """Its banks could not be read for want of one."""
+    """Whether Hindsight's banks could not be read for want of a key."""
     consolidating: Mapping[str, bool] = field(default_factory=dict)
     """For each bank that keeps observations, whether Hindsight consolidates it after every retain."""
 

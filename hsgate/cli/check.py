@@ -23,7 +23,7 @@ from hsgate.gpu import signals
 from hsgate.hindsight.bank_settings import BankSettings
 from hsgate.hindsight.capabilities import Capabilities, Condition
 from hsgate.hindsight.client import path_of
-from hsgate.hindsight.connections import Connections
+from hsgate.hindsight.connections import Connector
 from hsgate.hindsight.http import HttpClient, Unavailable
 from hsgate.hindsight.probe import Probe
 from hsgate.prose import duration, printable
@@ -45,7 +45,7 @@ async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
     def moment(at: float) -> str | None:
         return iso(at, settings.zone) if isfinite(at) else None
 
-    http, url, environ = HttpClient(Connections(reactor).agent(), reactor), settings.hindsight_base_url, install.environ
+    http, url, environ = HttpClient(Connector(reactor).agent(), reactor), settings.hindsight_base_url, install.environ
     found = await _findings(Probe(http, url), environ.get("HINDSIGHT_API_KEY", "").strip())
     read = partial(signals.read_all, http, wall=time.time, zone=settings.zone, environ=environ)
     busy, windows = await read(settings.busy, for_window=False), await read(settings.window_signals, for_window=True)

@@ -11,7 +11,7 @@ from hsgate.queue.folder import Folder
 
 
 class Install:
-    """What the user names comes first, then a gate of their own that is running, then the service."""
+    """The gate that a command is about: the one that the user names, else their own running one, else the service."""
 
     def __init__(self, config: str | None, environ: Mapping[str, str], root: Path = Path("/")) -> None:
         self._option = config
@@ -28,7 +28,7 @@ class Install:
 
     @cached_property
     def environ(self) -> Mapping[str, str]:
-        """As the gate itself has it. The service's may be for root alone to read."""
+        """The gate's own environment. The service's may be for root alone to read."""
         if not self._is_service():
             return self._given
         from_file = dotenv_values(self._service_config.with_name("env"), interpolate=False)

@@ -23,7 +23,7 @@ FOR_LLAMA_CPP = (
 
 
 async def examine(http: HttpClient, model: ModelSettings) -> Json:
-    """It only lists the models, which loads none. A server that asks for a key has answered too."""
+    """Try the model server by listing its models, which loads none. A server that asks for a key has answered too."""
     found: Json = {"url": model.base_url, "error": None, "is_llama_cpp": False}
     try:
         reply = await http.request("GET", f"{model.base_url}/v1/models", _TIMEOUT_SECONDS, [("via", VIA)])

@@ -54,7 +54,7 @@ class Test:
 
 
 def as_value(given: object) -> Value:
-    """Numbers may come as text, and `true` and `On` are words."""
+    """A signal's value as a number or a word. Numbers may come as text, and `true` and `On` are words."""
     text = str(given).strip().lower()
     try:
         number = float(text)

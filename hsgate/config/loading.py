@@ -127,7 +127,7 @@ def _fix_for(kind: str, message: str, location: tuple[int | str, ...]) -> str:
 
 
 def _fix_for_unknown_key(key: str, location: tuple[int | str, ...]) -> str:
-    """It guesses only at a slip of the keyboard. A key that is merely alike is another setting."""
+    """Advice for an unknown key. It suggests another only for a slip of the keyboard, not for a likeness."""
     keys = _keys_at(location)
     homes = [f"under {name}" for name in Settings.model_fields if key in _keys_at((name,)) and not _is_list(name)]
     if key in Settings.model_fields:

@@ -59,7 +59,7 @@ class DrainSettings(Section):
     max_age_seconds: PositiveSeconds | None = None
 
     def poll_wait(self, elapsed: float) -> float:
-        """Short at first, so that a short operation does not cost a whole interval."""
+        """The wait before the next poll. It starts short, so that a short operation costs no whole interval."""
         return min(max(elapsed / 4, self.op_poll_interval_seconds / 16), self.op_poll_interval_seconds)
 
     def retry_wait(self, failures: int) -> float:
@@ -111,7 +111,7 @@ def _zone_name(name: str) -> str:
 
 
 def _endpoint(listen: str) -> str:
-    """`HOST:PORT` and a bare port become Twisted endpoint strings."""
+    """A Twisted endpoint string, from `HOST:PORT`, a bare port, or such a string."""
     if re.match(r"(tcp6?|ssl|tls|unix|systemd|haproxy):.", listen):
         return listen
     match = re.fullmatch(r"(?:(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):)?([0-9]{1,5})", listen, re.ASCII)
@@ -208,7 +208,7 @@ _NIGHT = WindowSetting.model_validate({"start": "01:00", "end": "07:00"})
 
 
 class UrgentRule(Section):
-    """Every condition that is given must hold."""
+    """A rule that makes a write urgent. Every condition that is given must hold."""
 
     bank: str | None = None
     tag: str | None = None
@@ -243,11 +243,11 @@ class ModelSettings(Section):
     timeout_seconds: PositiveSeconds | None = None
 
 
-class Admin(Section):
+class AdminSettings(Section):
     trusted_networks: tuple[IPvAnyNetwork, ...] = (ip_network("127.0.0.0/8"), ip_network("::1"))
 
 
-class Monitoring(Section):
+class MonitoringSettings(Section):
     bank_labels: bool = False
     log_requests: bool = False
 
@@ -266,8 +266,8 @@ class Settings(Section):
     report_queued_as_completed: bool = True
     identity_headers: tuple[HeaderName, ...] = ()
     limits: Limits = Limits()
-    admin: Admin = Admin()
-    monitoring: Monitoring = Monitoring()
+    admin: AdminSettings = AdminSettings()
+    monitoring: MonitoringSettings = MonitoringSettings()
 
     @model_validator(mode="after")
     def _has_a_zone(self) -> Self:

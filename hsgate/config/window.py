@@ -9,7 +9,7 @@ EVERY_DAY = frozenset(range(7))
 
 @dataclass(frozen=True, slots=True)
 class Window:
-    """Minutes after midnight, end excluded. One that wraps belongs to the day on which it starts; Monday is 0."""
+    """A daily window, in minutes after midnight, end excluded. One that wraps belongs to its first day. Monday is 0."""
 
     start: int
     end: int

@@ -8,7 +8,7 @@ _OFFSET = re.compile(r"(?:UTC|GMT)? ?([+-])(0?[0-9]|1[0-4])(?::?([0-5][0-9]))?",
 
 
 def zone_named(name: str) -> tzinfo:
-    """An IANA name, or an offset in its everyday sense: `UTC+8` is ahead, though IANA's `Etc/GMT+8` is behind."""
+    """The zone for an IANA name or an everyday offset: `UTC+8` is ahead, though IANA's `Etc/GMT+8` is behind."""
     if offset := _OFFSET.fullmatch(name.replace("\N{MINUS SIGN}", "-")):
         ahead = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
         return timezone(ahead if offset[1] == "+" else -ahead)
@@ -19,7 +19,7 @@ def zone_named(name: str) -> tzinfo:
 
 
 def _hint(name: str) -> str:
-    """It names a zone only for the same city. One that is merely spelt alike, as Beirut is to Beijing, is hours off."""
+    """Advice for an unknown zone. It names one only for the same city: Beirut is spelt like Beijing, and hours off."""
     places = [zone for zone in available_timezones() if not zone.startswith(("Etc/", "posix/", "right/"))]
     same = [zone for zone in places if _plain(zone) == _plain(name)]
     same = same or [zone for zone in places if _plain(zone).endswith(f"/{_plain(name)}")]

@@ -4,26 +4,22 @@ One bank's name may stand for several tenants, so each caller has its own. A key
 that was made with it, so none is saved here.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from sqlite3 import Connection
 
-from hsgate.clock import Clock
-from hsgate.config.settings import Settings
+from hsgate.core import Component
 from hsgate.drain.follow_on import FollowOn
-from hsgate.drain.machine import Ended, Event, Idle, Running
+from hsgate.drain.machine import Allowed, Ended, Event, Idle, Running
 from hsgate.errors import StoreUnavailable
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import Unavailable, UpstreamError
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.reports import Status
-from hsgate.queue.database import Database
 from hsgate.queue.model import ANYONE, Caller
 from hsgate.schedule.policy import Work
 from hsgate.telemetry import logs
-from hsgate.telemetry.metrics import Metrics
 from hsgate.times import epoch
 
 _KEY_RECHECK_SECONDS = 300
@@ -39,25 +35,21 @@ class _Pending:
     changes: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class Consolidations:
-    database: Database
+@dataclass(kw_only=True, eq=False)
+class Consolidations(Component):
     hindsight: Hindsight
     aliases: Aliases
     keys: Keys
     follow_on: FollowOn
-    settings: Callable[[], Settings]
-    clock: Clock
-    metrics: Metrics
 
     async def note_change(self, caller: Caller, name: str) -> None:
-        """To the bank's facts, by a request that did not go through the queue."""
+        """Call for a consolidation, after a request that changed the bank's facts without going through the queue."""
         if self.settings().drain.consolidate:
             with suppress(UpstreamError, Unavailable, StoreUnavailable):  # The bank's next delivery will call for one.
                 bank = await self.aliases.id_of(caller, name)
                 await self.database.write(call_for, bank, caller, 0, self.clock.seconds())
 
-    async def start(self, work: Work, allowed: Callable[[], bool]) -> Event:
+    async def start(self, work: Work, allowed: Allowed) -> Event:
         pending = await self._next(work)
         if pending is None:
             return Idle()
@@ -76,7 +68,7 @@ class Consolidations:
         await self.database.write(_begin, pending, operation)
         return Running()
 
-    async def poll(self, work: Work, allowed: Callable[[], bool]) -> Event:
+    async def poll(self, work: Work, allowed: Allowed) -> Event:
         pending = await self._next(work)
         if pending is None or pending.operation is None:
             return Idle()
@@ -111,7 +103,7 @@ class Consolidations:
             await self.database.write(_postpone, pending, until)
 
     async def _next(self, work: Work) -> _Pending | None:
-        """With its caller's key. After a restart, it waits until that caller has made any request."""
+        """The bank's pending consolidation, with its caller's key. None until that key has been seen."""
         pending = await self.database.read(_next_in, work.bank)
         if pending is None or pending.caller.id == ANYONE:
             return pending
@@ -123,7 +115,7 @@ class Consolidations:
         return None
 
     async def _drop(self, pending: _Pending) -> Idle:
-        """The bank's next delivery, under a key that works, makes it pending again."""
+        """Give up a consolidation whose key is refused. The bank's next delivery makes it pending again."""
         await self.database.write(clear, pending.bank, pending.caller.id)
         logs.warn("consolidation", bank=pending.bank, outcome="key_refused")
         return Idle()
@@ -159,7 +151,7 @@ def _begin(db: Connection, pending: _Pending, operation: str) -> None:
 
 
 def _finish(db: Connection, pending: _Pending) -> None:
-    """A change that came while it ran calls for another."""
+    """Record that a consolidation has ended. A change that came while it ran calls for another."""
     key = (pending.bank, pending.caller.id)
     db.execute(f"DELETE FROM pending_consolidations WHERE {_OWN} AND changes = covered", key)
     db.execute(f"UPDATE pending_consolidations SET operation = NULL, size = 0, failures = 0 WHERE {_OWN}", key)

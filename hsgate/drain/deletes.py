@@ -12,7 +12,7 @@ from sqlite3 import Connection
 
 from twisted.internet.task import deferLater
 
-from hsgate.clock import Clock
+from hsgate.core import Component
 from hsgate.drain import consolidation, operations
 from hsgate.drain.judge import can_store_nothing_more, shows_lost_acceptance
 from hsgate.drain.transports import Transports
@@ -22,10 +22,10 @@ from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import Forward
 from hsgate.hindsight.reports import Status
 from hsgate.queue import meta, receipts, rows, tenants
-from hsgate.queue.database import Database
 from hsgate.queue.fingerprints import is_stored_by
 from hsgate.queue.lifecycle import Change
 from hsgate.queue.model import Caller, Json, Operation, Run, Scope
+from hsgate.telemetry import logs
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,16 +38,14 @@ class Deletion:
     with_receipts: bool
 
 
-@dataclass(kw_only=True)
-class Deletes:
-    database: Database
+@dataclass(kw_only=True, eq=False)
+class Deletes(Component):
     hindsight: Hindsight
     aliases: Aliases
     banks: Banks
     transports: Transports
-    clock: Clock
     _deleted_again: int = 0
-    """Changes whenever a document is deleted again, so that a reader can tell whether it may have seen one."""
+    """A count that rises when a document is deleted again, so that a reader can tell whether it may have seen one."""
 
     async def load(self) -> None:
         for deletion in await self.database.read(_unfinished):
@@ -58,7 +56,7 @@ class Deletes:
     async def delete_document(
         self, caller: Caller, name: str, document: str, owners: Sequence[str], forward: Forward
     ) -> bool:
-        """Returns whether the document existed."""
+        """Delete the stored document and its queued writes. Returns whether it existed."""
         bank, up_to = await self.aliases.id_of(caller, name), await self.database.read(rows.newest_seq)
         async with self.banks.lock(bank):
             stored = await forward()
@@ -75,7 +73,7 @@ class Deletes:
                 await self._remove_writes(Deletion(bank, None, owner, up_to, with_receipts=False), caller)
 
     async def delete_bank(self, caller: Caller, name: str, owners: Sequence[str], forward: Forward) -> None:
-        """Hindsight forgets the bank's operations, which frees their ids and leaves no sign that one is over."""
+        """Delete a bank and its queued writes. Hindsight forgets its operations, so their state is read first."""
         bank, up_to = await self.aliases.id_of(caller, name), await self.database.read(rows.newest_seq)
         async with self.banks.lock(bank):
             await self._wait_for_tries_in_transit(bank)
@@ -90,15 +88,16 @@ class Deletes:
                     await self._drop([run for run in operation.runs if run.revoked])
 
     async def delete_operation(self, bank: str, forward: Forward) -> Json | None:
-        """Hindsight lists the drain's own operations too, and deleting one frees its id."""
+        """Forward the delete of an operation. It may be one of the drain's own, and deleting that frees its id."""
         async with self.banks.lock(bank):
             await self._wait_for_tries_in_transit(bank)
             return await forward()
 
     async def _wait_for_tries_in_transit(self, bank: str) -> None:
-        """A try that arrives late does no harm only as long as Hindsight remembers its id."""
+        """Wait until no earlier try can arrive. A late one is harmless only while Hindsight remembers its id."""
         seconds = await self.database.read(operations.in_transit_until, bank) - self.clock.seconds()
         if seconds > 0:
+            logs.info("delete_waiting", bank=bank, seconds=round(seconds))
             await deferLater(self.clock, seconds)
 
     async def _operations_that_are_over(self, caller: Caller, bank: str) -> list[str]:
@@ -114,7 +113,7 @@ class Deletes:
         return over
 
     async def _remove_writes(self, deletion: Deletion, deleter: Caller | None) -> None:
-        """In short transactions, between which retains go on. If the gate stops halfway, its next start goes on."""
+        """Remove a deletion's writes in short transactions. If the gate stops halfway, its next start goes on."""
         await self.database.write(_begin, deletion)
         for group in await self.database.scan(_groups, deletion):
             await self.database.write(_delete, group, deleter, self.clock.wall())
@@ -130,7 +129,7 @@ class Deletes:
         return bool(self.database.banks_with_revoked)
 
     async def delete_again(self, operation: Operation, run: Run) -> bool:
-        """Only what the run itself stored. The bank must be locked. Returns whether there was anything."""
+        """Delete what a revoked run has stored, and return whether there was anything. The bank must be locked."""
         if not is_stored_by(await self.hindsight.document(operation.caller, run.bank, run.document), run.fingerprint):
             return False
         self._deleted_again += 1  # Before too, in case the reply is lost.
@@ -154,7 +153,7 @@ class Deletes:
                         await self._delete_what_it_stored(operation)
 
     async def read_without_deleted(self, caller: Caller, name: str, read: Forward) -> Json | None:
-        """Reads, and reads again until nothing has landed meanwhile."""
+        """Make a read, and make it again until nothing has landed in a deleted document meanwhile."""
         if not await self.may_land_in(caller, name):
             return await read()
         await self.delete_what_has_landed(caller, name)

@@ -3,49 +3,40 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hsgate.clock import Clock
+from hsgate.core import Component
 from hsgate.drain.judge import Outcome
-from hsgate.drain.ledger import Entry, Line
+from hsgate.drain.ledger import Entry, LogLine
 from hsgate.drain.machine import AwaitingFollowOn, Event, Postponing
 from hsgate.hindsight.reports import Report
 from hsgate.queue.model import Operation, Run
 from hsgate.schedule.policy import Job, Trigger, Wait, WaitReason
 from hsgate.schedule.windows import Span
 from hsgate.telemetry import logs
-from hsgate.telemetry.metrics import Metrics
-from hsgate.telemetry.tracing import Tracer
 from hsgate.times import iso
 
 _GOOD = {Outcome.DELIVERED, Outcome.DELETED}
 
 
-@dataclass
-class DrainTelemetry:
-    metrics: Metrics
-    tracer: Tracer
-    clock: Clock
-    waiting: WaitReason | None = None
+@dataclass(kw_only=True, eq=False)
+class DrainTelemetry(Component):
+    _logged_wait: WaitReason | None = None
 
     def stepped(self, event: Event, job: Job | None) -> None:
         """Logs a line when the drain starts or stops waiting, or waits for another reason."""
-        if isinstance(event, Wait) and event.reason not in (WaitReason.SPACING, self.waiting):
-            self.waiting = event.reason
+        if isinstance(event, Wait) and event.reason not in (WaitReason.SPACING, self._logged_wait):
+            self._logged_wait = event.reason
             until = iso(round(self.clock.to_wall(event.until))) if event.until else None
             logs.info("waiting", reason=event.reason, until=until)
-        elif self.waiting and job and job.trigger is not Trigger.RESUMED:
-            self.waiting = None
+        elif self._logged_wait and job and job.trigger is not Trigger.RESUMED:
+            self._logged_wait = None
             logs.info("draining", why=job.trigger)
-
-    def operation_accepted(self, size: int) -> None:
-        self.metrics.submitted.inc()
-        self.metrics.submitted_bytes.inc(size)
 
     def runs_in_doubt(self, operation: Operation, outcomes: Sequence[Outcome]) -> None:
         for run, outcome in zip(operation.runs, outcomes, strict=True):
             if outcome is Outcome.MAY_STILL_LAND:
                 logs.warn("operation_unsure", id=operation.id, bank=run.bank, document=run.document)
 
-    def line_for(self, operation: Operation, run: Run, outcome: Outcome, report: Report, entry: Entry) -> Line:
+    def line_for(self, operation: Operation, run: Run, outcome: Outcome, report: Report, entry: Entry) -> LogLine:
         fields = {
             "id": operation.id,
             "bank": run.bank,
@@ -57,7 +48,7 @@ class DrainTelemetry:
             "extraction_errors": report.extraction_errors or None,
             "seconds": round(self.clock.seconds() - operation.opened_at, 3),
         }
-        return Line("operation", fields, is_warning=outcome not in _GOOD or bool(report.extraction_errors))
+        return LogLine("operation", fields, is_warning=outcome not in _GOOD or bool(report.extraction_errors))
 
     def runs_ended(self, ended: Sequence[tuple[Run, Outcome]]) -> None:
         self.metrics.coalesced.inc(sum(run.writes - 1 for run, outcome in ended if outcome is Outcome.DELIVERED))
@@ -77,7 +68,7 @@ class DrainTelemetry:
             logs.info("no_facts", bank=bank, document=document)
 
     def job_ended(self, last: AwaitingFollowOn | Postponing, window: Span | None) -> None:
-        """`window` is the one in which the job started."""
+        """Count a job's time. `window` is the one in which it started."""
         job, work, now = last.job, last.job.work, self.clock.seconds()
         seconds = job.seconds_of_work(now)
         self.metrics.draining.inc(seconds)

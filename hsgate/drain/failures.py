@@ -42,7 +42,7 @@ class RecentFailures:
         return len(self._since_success)
 
     def note(self, bank: str, document: str) -> bool:
-        """Returns whether another has succeeded since this one last failed."""
+        """Note a failure. Returns whether another document has succeeded since this one last failed."""
         is_new = (bank, document) not in self._since_success
         self._since_success.add((bank, document))
         return is_new and (bank, document) in self._before_success
@@ -53,7 +53,7 @@ class RecentFailures:
 
 
 def is_permanent(error: str) -> bool:
-    """The write's own fault, and no retry would mend it."""
+    """Whether an error is the write's own fault, and no retry would mend it."""
     return _PERMANENT.search(error) is not None
 
 
@@ -62,7 +62,7 @@ def is_transient(error: str) -> bool:
 
 
 def came_before_storing(error: str) -> bool:
-    """The document that brought it on has stored nothing."""
+    """Whether the document that caused the error has stored nothing."""
     return is_permanent(error) or "Fact extraction failed" in error
 
 

@@ -26,7 +26,7 @@ class FollowOn:
     hindsight: Hindsight
     monitor: Monitor
     stuck: dict[str, StuckTask] = field(default_factory=dict)
-    """By id. While a bank has one, the drain does not wait for that bank's follow-on work."""
+    """The stuck tasks, by id. While a bank has one, the drain does not wait for that bank's follow-on work."""
 
     async def running(self, caller: Caller, bank: str, since: float) -> list[Json]:
         """The work that began after `since`, and is worth waiting for."""
@@ -45,7 +45,7 @@ class FollowOn:
             self._note(task, caller, bank)
 
     async def is_blocked(self, caller: Caller, bank: str) -> bool:
-        """Hindsight runs one consolidation in a bank at a time, so an orphaned one holds up all later ones."""
+        """Whether the bank has a stuck task. Hindsight runs one consolidation in a bank, so later ones wait."""
         for task in _unfinished(await self.hindsight.latest_operations(caller, bank, "processing")):
             if await self.monitor.has_restarted_since(running_since(task)):
                 self._note(task, caller, bank)
@@ -72,5 +72,5 @@ def _unfinished(listed: list[Json]) -> list[Json]:
 
 
 def _has_failed(task: Json) -> bool:
-    """Hindsight's retries of it may go on for a long time."""
+    """Whether a task has failed before. Hindsight's retries of it may go on for a long time."""
     return bool(task.get("next_retry_at") or task.get("retry_count"))

@@ -1,19 +1,19 @@
 """The last week's periods and backlog: when a period begins and ends. `ledger` counts what happens in it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, time
 from itertools import takewhile
 from math import inf
 from sqlite3 import Connection
 
-from hsgate.clock import Clock
-from hsgate.config.settings import Settings
+from hsgate.core import Component
 from hsgate.drain import ledger
 from hsgate.drain.periods import Period, PeriodKind, Shortfall
+from hsgate.hindsight.backoff import Backoff
 from hsgate.queue import rows
-from hsgate.queue.database import Database
 from hsgate.queue.model import Scope
+from hsgate.schedule.controls import Controls
 from hsgate.schedule.policy import Trigger
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.schedule.windows import Schedule, Span
@@ -24,16 +24,15 @@ SAMPLE_SECONDS = 600
 _MOST_PERIODS = 500
 _SHORTEST_ABSENCE = 60
 _KINDS = {Trigger.IDLE: PeriodKind.IDLE, Trigger.MAX_AGE: PeriodKind.MAX_AGE, Trigger.URGENT: PeriodKind.URGENT}
-_ANY_HELD = f"""SELECT count(*), total({rows.CLEARS_BY_ITSELF}) FROM runs CROSS JOIN documents USING (bank, document)
-                CROSS JOIN operations ON id = operation WHERE {rows.STUCK}"""
+_BLOCKING = f"""SELECT count(*), total({rows.CLEARS_BY_ITSELF}) FROM runs CROSS JOIN documents USING (bank, document)
+                CROSS JOIN operations ON id = operation WHERE {rows.BLOCKING}"""
 
 
-@dataclass(kw_only=True)
-class History:
-    database: Database
+@dataclass(kw_only=True, eq=False)
+class History(Component):
     scheduler: Scheduler
-    settings: Callable[[], Settings]
-    clock: Clock
+    controls: Controls
+    backoff: Backoff
     _open: Period | None = None
     _scopes: Sequence[Scope] = (Scope(),)
     _sampled_at: float = -inf
@@ -61,7 +60,7 @@ class History:
         self._seen_at = now
 
     async def observe(self, starting: Trigger | None) -> None:
-        """Call it between operations, so that one which overruns counts in the period in which it began."""
+        """Begin and end periods. Call it between operations, so that one which overruns counts where it began."""
         now, wall, last, scopes = self.clock.seconds(), self.clock.wall(), self._open, self._scopes
         kind, since = self._present_period(starting)
         changed = kind is not (last.kind if last else None) or bool(last and last.started_at < since)
@@ -81,15 +80,15 @@ class History:
 
         if changed or now >= self._sampled_at + SAMPLE_SECONDS:
             self._open, self._sampled_at = await self.database.write(record), now
-        self._scopes = self.scheduler.controls.flushes if kind is PeriodKind.FLUSH else (Scope(),)
+        self._scopes = self.controls.flushes if kind is PeriodKind.FLUSH else (Scope(),)
 
     def _present_period(self, starting: Trigger | None) -> tuple[PeriodKind | None, float]:
-        """Its kind, and the earliest wall time at which a row of that kind can have begun, and still be this one."""
+        """The present period's kind, and the earliest wall time at which a row of that kind is still this period."""
         wall, zone = self.clock.wall(), self.settings().zone
         if window := self.scheduler.schedule.current(self.clock.seconds()):
             # A window that never closes is cut into days, and a restart may have come between two windows.
             return PeriodKind.WINDOW, max(self.clock.to_wall(window.start) - 1, wall - DAY)
-        if self.scheduler.controls.flushes:
+        if self.controls.flushes:
             return PeriodKind.FLUSH, 0
         if starting in _KINDS:
             return _KINDS[starting], datetime.combine(datetime.fromtimestamp(wall, zone), time(), zone).timestamp()
@@ -97,18 +96,18 @@ class History:
 
     def _shortfall(self, db: Connection) -> Shortfall | None:
         (period,) = periods(db, 1)
-        held, clearing = db.execute(_ANY_HELD).fetchone()
+        held, clearing = db.execute(_BLOCKING).fetchone()
         causes = {
-            Shortfall.OUTAGE: self.scheduler.backoff.failures,
+            Shortfall.OUTAGE: self.backoff.failures,
             Shortfall.STUCK: held > clearing,
             Shortfall.FAILED: period.failures or period.set_aside or clearing,
-            Shortfall.PAUSED: self.scheduler.controls.paused,
+            Shortfall.PAUSED: self.controls.paused,
         }
         return next((cause for cause, applies in causes.items() if applies), None)
 
 
 def periods(db: Connection, limit: int = _MOST_PERIODS, kind: PeriodKind | None = None) -> list[Period]:
-    """The one that is open, and then the latest first."""
+    """The periods: the one that is open, and then the latest first."""
     query = "SELECT * FROM periods WHERE kind = coalesce(?, kind) ORDER BY ended, until DESC, id DESC LIMIT ?"
     found = []
     for row in db.execute(query, (kind, limit)):
@@ -147,7 +146,7 @@ def _begin(db: Connection, kind: PeriodKind, now: float, since: float) -> None:
 
 
 def _end(db: Connection, left: int, shortfall: Shortfall | None) -> None:
-    """It ends at its last sample."""
+    """End the open period, at its last sample."""
     db.execute('UPDATE periods SET ended = 1, "left" = ?, shortfall = ? WHERE NOT ended', (left, shortfall))
 
 

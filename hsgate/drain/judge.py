@@ -36,34 +36,34 @@ from hsgate.queue.model import Kind, Operation, RemoteDocument, Run
 _DOCUMENTS_AT_ONCE = 8  # In Hindsight.
 _GRACE_IN_BATCHES = 5
 _UNSEEN = (Status.STOPPING, Status.MISSING)
-"""A worker may be at it, and Hindsight will not say when that ends."""
+"""The statuses in which a worker may be at an operation, and Hindsight will not say when that ends."""
 
 
 class Outcome(Enum):
     DELIVERED = auto()
     DELETED = auto()
-    """Its caller has deleted it meanwhile."""
+    """The run's caller has deleted its document meanwhile."""
     REPAIR = auto()
     """The text is stored, but maybe not every fact. A replace with the stored text completes it."""
     RESEND = auto()
-    """Send it under the same id, which Hindsight takes only once."""
+    """The run is to go again under the same id, which Hindsight takes only once."""
     MAY_STILL_LAND = auto()
     FAILED = auto()
-    """It is over, and sending its writes again is safe."""
+    """The run is over, and sending its writes again is safe."""
     RETRY_WITHOUT_ATTEMPT = auto()
-    """As FAILED, but nothing shows that the fault was its own."""
+    """The run is over as for FAILED, but nothing shows that the fault was its own."""
     NEEDS_OPERATOR = auto()
-    """Nothing shows whether it landed."""
+    """Nothing shows whether the run landed."""
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
     outcomes: list[Outcome]
-    """One for each run."""
+    """An outcome for each run."""
     may_land_until: float
     ran_again: bool
     deletes_record: bool
-    """Hindsight's record must be deleted, and the operation judged once more, before any outcome is final."""
+    """Whether Hindsight's record must be deleted, and the operation judged again, before any outcome is final."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +88,7 @@ def judge(
     drain: DrainSettings,
     in_turn: bool,
 ) -> Verdict:
-    """`documents` are those of its runs. `in_turn` says that this Hindsight stops at a batch's first failure."""
+    """Decide each run's outcome from its document. `in_turn` says that Hindsight stops at a batch's first failure."""
     status, changed = report.status, has_run_since_it_stopped(operation, report)
     ran_again = report.ran_again or changed or operation.state is OperationState.RERUN
     may_land_until = operation.may_land_until
@@ -163,7 +163,7 @@ def _outcome_of(run: Run, document: RemoteDocument | None, case: _Case) -> Outco
 
 
 def _of_stored_items(run: Run, document: RemoteDocument, case: _Case) -> Outcome | None:
-    """Several items cannot be repaired, since a repair is one item and would give every fact the same tags.
+    """The outcome of a multi-item run whose text is stored. It cannot be repaired, since a repair is one item.
 
     None if they replace the document, and so can go again.
     """
@@ -178,7 +178,7 @@ def _of_stored_items(run: Run, document: RemoteDocument, case: _Case) -> Outcome
 
 
 def _has_landed(run: Run, document: RemoteDocument | None) -> bool:
-    """A replace may repeat the text that was there, so the document must also show that it has been written since."""
+    """Whether a run's text is stored. A replace may repeat what was there, so it must also have been written since."""
     if document is None or effect_of(run.fingerprint, document) not in (Effect.LANDED, Effect.DOUBLED):
         return False
     rewritten = document.revision != run.fingerprint.revision_before and has_date_of(document, run.fingerprint)
@@ -186,14 +186,14 @@ def _has_landed(run: Run, document: RemoteDocument | None) -> bool:
 
 
 def _shows_a_landing(operation: Operation, absent: Sequence[Run]) -> bool:
-    """Then a batch did arrive, and its record has been erased. Sending it again would repeat the runs that landed."""
+    """Whether some run of a batch has landed. Then the batch did arrive, and sending it again would repeat that run."""
     return operation.is_batch and len(absent) < len(operation.runs)
 
 
 def _run_at_fault(
     operation: Operation, report: Report, absent: Sequence[Run], *, in_time: bool, in_turn: bool
 ) -> Run | None:
-    """The one that made the operation fail, if that is known. Nothing of the operation is then still running."""
+    """The run that made the operation fail, if that is known. Nothing of the operation is then still running."""
     if report.status is not Status.FAILED:
         return None
     if not operation.is_batch:
@@ -223,7 +223,7 @@ def _longest_wait(operation: Operation, status: Status, now: float, drain: Drain
 
 
 def was_skipped(run: Run, document: RemoteDocument | None) -> bool:
-    """Hindsight takes a patch that comes as it begins a retain for newer content. It stores nothing, and completes.
+    """Whether Hindsight completed a run without storing it, as it does if a patch comes just as the retain begins.
 
     A run that repeats what was there leaves no sign either way, so it counts as skipped if the gate saw a patch.
     """
@@ -239,14 +239,14 @@ def needs_document(run: Run, status: Status) -> bool:
 
 
 def has_run_since_it_stopped(operation: Operation, report: Report) -> bool:
-    """Anybody can retry it, which also resets Hindsight's count of retries. Only its record's time shows that."""
+    """Whether somebody has retried a stopped operation. That resets its count of retries, so only its time shows it."""
     if not (operation.has_stopped and report.children and report.changed_at):
         return False
     return operation.record_changed_at is None or report.changed_at > operation.record_changed_at
 
 
 def with_noted_failure(operation: Operation, report: Report) -> Report:
-    """Once the gate has begun to delete Hindsight's record, what is left of that no longer shows the failure."""
+    """A report that still shows a noted failure, which what is left of Hindsight's deleted record does not."""
     running_again = report.status is Status.RUNNING and report.children
     if not operation.is_noted_as_failed or running_again or has_run_since_it_stopped(operation, report):
         return report
@@ -256,7 +256,7 @@ def with_noted_failure(operation: Operation, report: Report) -> Report:
 
 
 def shows_lost_acceptance(operation: Operation, report: Report) -> bool:
-    """Hindsight has the operation, though the reply to its submit never came."""
+    """Whether Hindsight has the operation, though the reply to its submit never came."""
     is_known = report.remote_id is not None or report.status is not Status.MISSING
     return operation.state is OperationState.PREPARED and is_known
 

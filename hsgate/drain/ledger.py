@@ -6,6 +6,7 @@ none. A crash may have one written twice, under the same `entry` number.
 """
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from sqlite3 import Connection
 
@@ -20,7 +21,7 @@ PRESENT_PERIOD = "(SELECT id FROM periods ORDER BY ended, until DESC, id DESC LI
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """Writes are counted as status counts those that wait, so a version that a replace superseded is not one."""
+    """What one step adds to the totals. As in status, a version that a replace superseded does not count as a write."""
 
     delivered: int = 0
     superseded: int = 0
@@ -33,14 +34,14 @@ class Entry:
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class LogLine:
     event: str
     fields: Json
     is_warning: bool
 
 
-def record(db: Connection, period: int | None, entry: Entry, line: Line | None = None) -> None:
-    """With no `period`, or one that is no longer kept, it counts in the present one."""
+def record(db: Connection, period: int | None, entry: Entry, line: LogLine | None = None) -> None:
+    """Add an entry to the totals and to its period, or to the present period if that one is not kept."""
     db.execute(
         f"""UPDATE periods SET delivered = delivered + ?1, superseded = superseded + ?2, set_aside = set_aside + ?3,
                 failures = failures + ?4, seconds = seconds + ?5, "left" = max("left" - ?1 - ?3, 0)
@@ -58,6 +59,20 @@ def record(db: Connection, period: int | None, entry: Entry, line: Line | None =
 def totals(db: Connection) -> Json:
     saved = meta.get(db, "savings", {})
     return {name: saved.get(name, 0) for name in _TOTALS}
+
+
+async def set_aside(
+    database: Database, bank: str, document: str, cause: str, change: Callable[[Connection], int]
+) -> None:
+    """Run a `change` that sets writes aside outside any operation's outcome, and record how many it did."""
+
+    def change_and_record(db: Connection) -> None:
+        count = change(db)
+        fields = {"bank": bank, "document": document, "writes": count, "cause": cause}
+        record(db, None, Entry(set_aside=count), LogLine("set_aside", fields, is_warning=True))
+
+    await database.write(change_and_record)
+    await write_log(database)
 
 
 async def write_log(database: Database) -> None:

@@ -1,18 +1,19 @@
 """The LoopingCall that drives the state machine."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
 
 from twisted.application.service import Service
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.interfaces import IDelayedCall
 from twisted.internet.task import LoopingCall
 
-from hsgate.clock import Clock
-from hsgate.config.settings import Settings
+from hsgate.core import Component
 from hsgate.drain import machine as m
+from hsgate.drain import operations
+from hsgate.drain.consolidation import Consolidations
+from hsgate.drain.deliver import Delivery
 from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.follow_on import FollowOn
 from hsgate.drain.history import History
@@ -22,35 +23,32 @@ from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.http import ModelUnavailable, ReplyKind, Unavailable
 from hsgate.hindsight.jobs import ModelJob
 from hsgate.queue.model import Kind
-from hsgate.schedule.policy import Job, Situation, WaitReason, Work
+from hsgate.schedule.controls import Controls
+from hsgate.schedule.policy import Job, Pace, WaitReason
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.telemetry import logs
 
 _LONGEST_TICK = 5
+_ENDED_BY_A_WRITE = (None, WaitReason.EMPTY, WaitReason.RETRY, WaitReason.SETTLING)
 _FAILURES_THAT_END_A_FLUSH = 6  # Or it would start again by itself, in the middle of some later day.
 
 
-class Worker(Protocol):
-    async def start(self, work: Work, allowed: Callable[[], bool]) -> m.Event: ...
-    async def poll(self, work: Work, allowed: Callable[[], bool]) -> m.Event: ...
-    async def postpone(self, work: Work, until: float, *, overdue: bool) -> None: ...
-
-
 @dataclass(kw_only=True, eq=False)
-class Drain(Service):
-    """Each tick starts the step that is due, if none is under way. A timer starts one that is due between ticks."""
+class Drain(Component, Service):
+    """The drain's loop. Each tick starts the step that is due, and a timer starts one that is due between ticks."""
 
     scheduler: Scheduler
-    workers: Mapping[Kind, Worker]
+    controls: Controls
+    delivery: Delivery
+    consolidations: Consolidations
     follow_on: FollowOn
     history: History
     backoff: Backoff
     usage: ModelUsage
-    settings: Callable[[], Settings]
-    clock: Clock
     telemetry: DrainTelemetry
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._loop = LoopingCall(self._tick)
         self._loop.clock = self.clock
         self._timer: IDelayedCall | None = None
@@ -59,14 +57,21 @@ class Drain(Service):
         self._held = 0.0
         self._saw_consolidation = False
         self._listeners: list[Deferred[None]] = []
-        self.machine = m.Machine()
+        self._machine = m.Machine()
         self.crashes = 0
         """Steps that have failed inside the gate since an operation last ended."""
         self.started = self.last_tick = self.clock.seconds()
 
     @property
     def job(self) -> Job | None:
-        return None if isinstance(self.machine.state, m.Choosing) else self.machine.state.job
+        return None if isinstance(self._machine.state, m.Choosing) else self._machine.state.job
+
+    @property
+    def awaits_follow_on(self) -> bool:
+        return isinstance(self._machine.state, m.AwaitingFollowOn)
+
+    def seconds_since_last_tick(self) -> float:
+        return self.clock.seconds() - self.last_tick
 
     def startService(self) -> None:
         super().startService()
@@ -74,7 +79,7 @@ class Drain(Service):
         self._loop.start(min(self.settings().drain.poll_interval_seconds, _LONGEST_TICK))
 
     def stopService(self) -> None:
-        """Any step can be cut short, since each commits what it must not lose before it acts."""
+        """Stop at once. Any step can be cut short, since each commits what it must not lose before it acts."""
         super().stopService()
         self._loop.stop()
         self._set_timer(None)
@@ -83,20 +88,21 @@ class Drain(Service):
         self._tell_listeners()
 
     def wake(self) -> None:
-        """Something has changed, so choose again."""
+        """Choose again, because something has changed."""
         self._woken = True
         if self.running and not self._step and not self.job:
             self._set_timer(0)
 
-    def write_arrived(self, *, urgent: bool) -> None:
-        if urgent or self.telemetry.waiting in (WaitReason.EMPTY, WaitReason.RETRY, WaitReason.SETTLING, None):
+    def writes_arrived(self, bank: str, documents: Iterable[str], *, urgent: bool) -> None:
+        """Choose again, unless the drain waits for something that holds up new writes too."""
+        for document in documents:
+            self.scheduler.note_write(bank, document)
+        state = self._machine.state
+        if urgent or not isinstance(state, m.Choosing) or state.waiting_for in _ENDED_BY_A_WRITE:
             self.wake()
 
-    async def situation(self) -> Situation:
-        return await self.scheduler.situation(self.machine)
-
     def changed(self) -> Deferred[None]:
-        """Fires after the next step or tick."""
+        """A Deferred that fires after the next step or tick."""
         self._listeners.append(listener := Deferred[None]())
         return listener
 
@@ -105,7 +111,7 @@ class Drain(Service):
         self.last_tick = now
         self.clock.notice_step()
         self._tell_listeners()
-        if self._step is None and (due or now >= self.machine.due):
+        if self._step is None and (due or now >= self._machine.due):
             self._woken = False
             self._step = step = Deferred.fromCoroutine(self._take_step())
             step.addBoth(self._step_ended)
@@ -113,7 +119,7 @@ class Drain(Service):
     def _step_ended(self, _: object) -> None:
         self._step = None
         if self.running:
-            self._set_timer(0 if self._woken and not self.job else max(self.machine.due - self.clock.seconds(), 0))
+            self._set_timer(0 if self._woken and not self.job else max(self._machine.due - self.clock.seconds(), 0))
             self._tell_listeners()
 
     def _set_timer(self, seconds: float | None) -> None:
@@ -127,24 +133,28 @@ class Drain(Service):
             listener.callback(None)
 
     def _advance(self, event: m.Event) -> None:
-        self._allow_for_holds()
         now = self.clock.seconds()
-        self.machine = m.advance(
-            self.machine, event, now, self.settings().drain, self.scheduler.schedule.next_opening(now)
-        )
+        opening = self.scheduler.schedule.next_opening(now)
+        self._machine = machine = m.advance(self._machine, event, now, self.settings().drain, opening)
+        self.scheduler.pace = Pace(machine.cooldown_until, machine.last_started, machine.last_ended)
 
-    def _allow_for_holds(self) -> None:
+    async def _credit_held_time(self) -> None:
+        """Extend every deadline by the time for which the model proxy has held calls, or the machine has slept."""
         before, self._held = self._held, self.scheduler.seconds_not_at_work()
-        self.machine = m.after_hold(self.machine, self._held - before)
+        if (seconds := self._held - before) > 0:
+            self._machine = m.after_hold(self._machine, seconds)
+            if await self.database.read(operations.any_in_doubt):
+                await self.database.write(operations.prolong_doubts, seconds)
 
     async def _take_step(self) -> None:
-        self._allow_for_holds()
-        state = self.machine.state
         try:
-            self._advance(event := await self._act_or_fail())
+            await self._credit_held_time()
+            state, event = self._machine.state, await self._act_or_fail()
+            await self._credit_held_time()
+            self._advance(event)
             self.telemetry.stepped(event, self.job)
             if isinstance(event, m.Failed) and max(self.backoff.failures, self.crashes) >= _FAILURES_THAT_END_A_FLUSH:
-                await self.scheduler.controls.end_flushes(self.scheduler.controls.flushes)
+                await self.controls.end_flushes(self.controls.flushes)
             if isinstance(state, m.AwaitingFollowOn | m.Postponing) and not self.job:
                 self.telemetry.job_ended(state, self.scheduler.schedule.current(state.job.started))
                 if isinstance(state, m.AwaitingFollowOn) and isinstance(event, m.Idle) and state.ended.succeeded:
@@ -160,11 +170,11 @@ class Drain(Service):
             await self.history.notice_absence()
             if isinstance(before, m.Choosing):
                 await self.history.observe(self.job.trigger if self.job else None)
-            elif not (self.job or before.job.work.stuck):
+            elif not (self.job or before.job.work.postponed):
                 await self.history.add_time(before.job.seconds_of_work(self.clock.seconds()))
 
     async def _act_or_fail(self) -> m.Event:
-        following = isinstance(self.machine.state, m.AwaitingFollowOn)
+        following = self.awaits_follow_on
         try:
             event = await self._act()
         except (CancelledError, StoreUnavailable):
@@ -192,18 +202,21 @@ class Drain(Service):
         return m.Failed(self.backoff.until - now, suspect)
 
     async def _act(self) -> m.Event:
-        match self.machine.state:
+        match self._machine.state:
             case m.Choosing():
-                return await self.scheduler.next(self.machine)
+                return await self.scheduler.next()
             case m.Starting(job):
-                return await self.workers[job.work.kind].start(job.work, lambda: self.scheduler.still_allows(job))
+                return await self._worker_for(job).start(job.work, lambda: self.scheduler.still_allows(job))
             case m.Polling(job):
-                return await self.workers[job.work.kind].poll(job.work, lambda: self.scheduler.still_allows(job))
+                return await self._worker_for(job).poll(job.work, lambda: self.scheduler.still_allows(job))
             case m.Postponing(job, until, overdue):
-                await self.workers[job.work.kind].postpone(job.work, until, overdue=overdue)
+                await self._worker_for(job).postpone(job.work, until, overdue=overdue)
                 return m.Idle()
             case m.AwaitingFollowOn(job, ended, deadline):
                 return await self._await_follow_on(job, ended, deadline)
+
+    def _worker_for(self, job: Job) -> Delivery | Consolidations:
+        return self.consolidations if job.work.kind is Kind.CONSOLIDATION else self.delivery
 
     async def _await_follow_on(self, job: Job, ended: m.Ended, deadline: float) -> m.Event:
         if self.usage.waits_for_the_schedule:  # That may be until tomorrow.

@@ -4,23 +4,27 @@ The drain does one thing at a time. Each state names that thing, the shell does 
 comes and reports an event, and `advance` gives the next state.
 
     Choosing --Go--> Starting --Running--> Polling --Ended--> AwaitingFollowOn --Idle--> Choosing
-                                              `--stuck--> Postponing --Idle--> Choosing
+                                              `--overdue--> Postponing --Idle--> Choosing
 
 Nothing here needs to survive a crash. The queue records any operation that Hindsight may have,
 and Choosing resumes that before anything else.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from math import inf
 
 from hsgate.config.settings import DrainSettings
 from hsgate.queue.model import Caller
-from hsgate.schedule.policy import Go, Job, Trigger, Wait
+from hsgate.schedule.policy import Go, Job, Trigger, Wait, WaitReason
 
 OVERDUE_BEFORE_COOLDOWN = 3
 _WAIT_WHILE_IN_DOUBT = 60  # It may be using the model, so nothing else starts for this long.
 _RECHECK_SECONDS = 30  # For a postponed operation. If it fails, Hindsight would retry it after 60 s.
 
+
+Allowed = Callable[[], bool]
+"""Whether the model may be used now. A worker asks at the last moment, since a window can close at any."""
 
 # Events, beside the policy's Go and Wait.
 
@@ -29,11 +33,11 @@ _RECHECK_SECONDS = 30  # For a postponed operation. If it fails, Hindsight would
 class Running:
     overdue_before: bool = False
     orphaned: bool = False
-    """Hindsight has restarted since a worker took it up, and will not finish it."""
+    """Whether Hindsight has restarted since a worker took the operation up, and will not finish it."""
 
 
 class InDoubt:
-    """It is not known to be running, but may yet land."""
+    """The operation is not known to be running, but may yet land."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,9 +48,9 @@ class Ended:
     since: float
     succeeded: bool
     size: int | None = None
-    """Of what was really sent."""
+    """The size of what was really sent."""
     gave_facts: bool = False
-    """It is known to have needed the model."""
+    """Whether the operation is known to have needed the model."""
 
 
 class Idle:
@@ -59,7 +63,7 @@ class Failed:
 
     wait: float
     suspect: bool = False
-    """The work itself may have brought it on, so it must not stay first in line."""
+    """Whether the work itself may have caused the failure, and so must not stay first in line."""
 
 
 class Crashed:
@@ -74,7 +78,7 @@ Event = Go | Wait | Running | InDoubt | Ended | Idle | Failed | Crashed
 
 @dataclass(frozen=True, slots=True)
 class Choosing:
-    pass
+    waiting_for: WaitReason | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,7 +121,7 @@ class Machine:
 
 
 def after_hold(machine: Machine, seconds: float) -> Machine:
-    """Time for which the model proxy has held calls, or the machine has slept, counts against no deadline."""
+    """The machine with its deadlines extended by time in which Hindsight could not work."""
     state = machine.state
     if isinstance(state, Choosing):
         return machine
@@ -145,8 +149,8 @@ def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, ne
         return to(Choosing(), wait)
 
     match state, event:
-        case Choosing(), Wait(until=until):
-            return to(state, min(drain.poll_interval_seconds, inf if until is None else until - now))
+        case Choosing(), Wait(reason, until):
+            return to(Choosing(reason), min(drain.poll_interval_seconds, inf if until is None else until - now))
         case Choosing(), Go(work, Trigger.RESUMED):
             return to(Polling(Job(work, Trigger.RESUMED, now, undisturbed=False)))
         case Choosing(), Go(work, trigger):
@@ -158,7 +162,7 @@ def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, ne
 
         case Polling(job, in_doubt_since), InDoubt():
             since = now if in_doubt_since is None else in_doubt_since
-            if job.work.stuck or now >= since + _WAIT_WHILE_IN_DOUBT:
+            if job.work.postponed or now >= since + _WAIT_WHILE_IN_DOUBT:
                 return to(Postponing(job, now + _RECHECK_SECONDS, overdue=False))
             return to(Polling(job, since), drain.poll_wait(now - job.started))
         case Polling(job), Running(overdue_before, orphaned) if overdue_before or orphaned:

@@ -16,6 +16,7 @@ from hsgate.queue.tenants import may_be_same_bank
 _BYTES_READ_PER_TOKEN = 64  # Counts each write's envelope too. It only bounds what is read to form a run.
 _LARGEST_FOLDED_REPLACE = 16 << 20
 _DOCUMENT = "bank = ? AND document = ?"
+_IN_DOUBT = f"{rows.STOPPED} AND state != '{OperationState.RELEASED}'"
 
 
 def find(db: Connection, bank: str, document: str) -> Operation | None:
@@ -89,13 +90,9 @@ def in_bank(db: Connection, bank: str) -> list[Operation]:
     return [operation for (name,) in names if (operation := load(db, name))]
 
 
-def stuck(db: Connection) -> list[Operation]:
-    """Those that the drain has moved on from, and that hold their documents."""
-    names = db.execute(
-        f"""SELECT id FROM operations WHERE EXISTS (
-                SELECT 1 FROM runs CROSS JOIN documents USING (bank, document) WHERE operation = id AND {rows.STUCK})
-            ORDER BY rowid"""
-    ).fetchall()
+def blocking(db: Connection) -> list[Operation]:
+    """The postponed operations that keep their documents from going on."""
+    names = db.execute(f"SELECT id FROM operations WHERE {rows.BLOCKING} ORDER BY rowid").fetchall()
     return [operation for (name,) in names if (operation := load(db, name))]
 
 
@@ -142,7 +139,7 @@ def begin(db: Connection, operation: Operation, writes: Sequence[Write], unchang
     )
     db.executemany("UPDATE writes SET operation = ? WHERE seq = ?", [(operation.id, write.seq) for write in writes])
     rows.move(db, found, Change.SUBMIT, operation.opened_at)
-    _set_not_before(db, operation.runs, None)
+    _resume(db, operation)
     db.executemany(  # From here on, changes to the document are the queue's own.
         f"UPDATE writes SET absent_since = NULL, restored = 0 WHERE {_DOCUMENT} AND {rows.LIVE} AND absent_since >= ?",
         [(write.bank, write.document, write.absent_since) for write in unchanged],
@@ -151,14 +148,14 @@ def begin(db: Connection, operation: Operation, writes: Sequence[Write], unchang
 
 
 def acknowledge(db: Connection, operation: Operation, report: Report) -> None:
-    """The drain and a client's delete may both learn of it."""
+    """Record that Hindsight has accepted an operation. The drain and a client's delete may both learn of that."""
     query = "SELECT 1 FROM operations WHERE id = ? AND state = ?"
     if not db.execute(query, (operation.id, OperationState.PREPARED)).fetchone():
         return
     rows.move_operation(
         db, operation.id, Change.ACKNOWLEDGE, remote_id=report.remote_id, request_bytes=report.submitted_bytes
     )
-    _set_not_before(db, operation.runs, None)
+    _resume(db, operation)
 
 
 def mark_turned_away(db: Connection, operation: Operation) -> None:
@@ -170,21 +167,24 @@ def mark_in_doubt(db: Connection, operation: Operation, report: Report, until: f
 
 
 def mark_failed(db: Connection, operation: Operation, report: Report, until: float) -> Operation:
-    """Before Hindsight's record of it is deleted. Returns it as it now is."""
+    """Record a failure, before Hindsight's record of it is deleted. Returns the operation as it now is."""
     db.execute("UPDATE writes SET error = ? WHERE operation = ?", (report.error, operation.id))
     _stop(db, operation, Change.FAIL, report, until)
     return load(db, operation.id) or operation
 
 
 def mark_cannot_land(db: Connection, operation: Operation, report: Report, now: float) -> None:
-    """The operator has released it, so the drain may settle it at once."""
+    """Record that the operator has released an operation, so that the drain may settle it at once."""
     _stop(db, operation, Change.RELEASE, report, now)
-    _set_not_before(db, operation.runs, None)
+    _resume(db, operation)
+
+
+def any_in_doubt(db: Connection) -> bool:
+    return db.execute(f"SELECT 1 FROM operations WHERE {_IN_DOUBT}").fetchone() is not None
 
 
 def prolong_doubts(db: Connection, seconds: float) -> None:
-    in_doubt = f"{rows.STOPPED} AND state != '{OperationState.RELEASED}'"
-    db.execute(f"UPDATE operations SET may_land_until = may_land_until + ? WHERE {in_doubt}", (seconds,))
+    db.execute(f"UPDATE operations SET may_land_until = may_land_until + ? WHERE {_IN_DOUBT}", (seconds,))
 
 
 def postpone(db: Connection, bank: str, document: str, until: float) -> None:
@@ -192,6 +192,7 @@ def postpone(db: Connection, bank: str, document: str, until: float) -> None:
     db.execute(f"UPDATE documents SET not_before = ? WHERE {_DOCUMENT}", (until, bank, document))
     if operation := find(db, bank, document):
         _set_not_before(db, operation.runs, until)
+        db.execute("UPDATE operations SET postponed = 1 WHERE id = ?", (operation.id,))
         if operation.state is OperationState.ACCEPTED:
             rows.move_operation(db, operation.id, Change.TIME_OUT)
 
@@ -208,13 +209,13 @@ def refuse_key(db: Connection, bank: str, document: str, caller: str, change: Ch
 
 
 def retry_at_once(db: Connection, run: Run, now: float) -> None:
-    """For a run that has ended through no fault of its own."""
+    """Requeue a run that has ended through no fault of its own, with no backoff."""
     _set_not_before(db, [run], None)
     requeue(db, [run], now)
 
 
 def requeue(db: Connection, runs: Sequence[Run], now: float) -> None:
-    """Only for runs that cannot land any more. Revoked writes end here."""
+    """Put back the writes of runs that cannot land any more. Revoked writes end here."""
     versions.move(db, [write for run in runs for write in _rows_of(db, run)], Change.REQUEUE, now)
 
 
@@ -253,7 +254,7 @@ def deliver(db: Connection, run: Run, now: float, extraction_errors: int, remote
 
 
 def note_patch(db: Connection, bank: str, document: str, now: float) -> None:
-    """A patch changes the document's time, but is not newer content that a retried write must leave alone."""
+    """Keep a patch, which changes the document's time, from passing for newer content that blocks a retried write."""
     retried = f"absent_since AND NOT restored AND NOT {rows.SET_ASIDE}"
     db.execute(f"UPDATE writes SET absent_since = ? WHERE {_DOCUMENT} AND {retried}", (now, bank, document))
 
@@ -324,6 +325,12 @@ def _stop(db: Connection, operation: Operation, change: Change, report: Report, 
         remote_id=report.remote_id or operation.remote_id,
         record_changed_at=max(report.changed_at or 0, operation.record_changed_at or 0) or None,
     )
+
+
+def _resume(db: Connection, operation: Operation) -> None:
+    """Have the drain attend to the operation before anything else."""
+    db.execute("UPDATE operations SET postponed = 0 WHERE id = ?", (operation.id,))
+    _set_not_before(db, operation.runs, None)
 
 
 def _set_not_before(db: Connection, runs: Sequence[Run], moment: float | None) -> None:

@@ -8,7 +8,7 @@ from hsgate.prose import count, day, duration, moment, verb
 
 
 class PeriodKind(StrEnum):
-    """Each is named after what set its deliveries off. Whatever goes while a window is open counts in the window."""
+    """What set a period's deliveries off. Whatever goes while a window is open counts in the window."""
 
     WINDOW = auto()
     FLUSH = auto()
@@ -43,7 +43,7 @@ _SHORTFALLS = {
 
 @dataclass(frozen=True, slots=True)
 class Period:
-    """Its times are by the wall clock."""
+    """A row of the history. Its times are by the wall clock."""
 
     id: int
     kind: PeriodKind
@@ -55,7 +55,7 @@ class Period:
     failures: int
     set_aside: int
     seconds: float
-    """In operations and their follow-on work."""
+    """The time spent in operations and their follow-on work."""
     left: int
     shortfall: Shortfall | None
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hsgate import prose
-from hsgate.clock import Clock
+from hsgate.core import Component
 from hsgate.drain import operations
 from hsgate.drain.follow_on import FollowOn, StuckTask
 from hsgate.drain.transports import Transports
@@ -12,7 +12,6 @@ from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.reports import Report, Status
-from hsgate.queue.database import Database
 from hsgate.queue.model import Json, Operation, Scope
 from hsgate.schedule import backlog
 from hsgate.telemetry import logs
@@ -28,25 +27,23 @@ _CANNOT_CANCEL = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Stuck:
-    database: Database
+@dataclass(kw_only=True, eq=False)
+class Stuck(Component):
     hindsight: Hindsight
     monitor: Monitor
     banks: Banks
     transports: Transports
     follow_on: FollowOn
-    clock: Clock
 
     def describe(self, held: Sequence[Operation]) -> list[Json]:
-        """Those of the operations that will not clear by themselves, and the follow-on work that is stuck."""
+        """The stuck work: the operations that will not clear by themselves, and stuck follow-on tasks."""
         stuck = [self._describe(operation) for operation in held if not operation.clears_by_itself]
         return [*stuck, *map(self._describe_task, self.follow_on.stuck.values())]
 
     async def release(self, scope: Scope, *, workers_restarted: bool) -> list[Json]:
-        """Each stuck piece of work in `scope`, with why it was `left` if it could not be released."""
+        """Release the stuck work in `scope`. Returns each piece, with why it was `left` if it could not be released."""
         done = []
-        for operation in await self.database.read(operations.stuck):
+        for operation in await self.database.read(operations.blocking):
             is_meant = workers_restarted or not operation.clears_by_itself
             if is_meant and any(scope.covers(run.bank, run.document) for run in operation.runs):
                 async with self.banks.lock(operation.bank):
@@ -66,7 +63,7 @@ class Stuck:
         return done
 
     async def _release(self, name: str, *, workers_restarted: bool) -> str | None:
-        """Its writes go again only when it is cancelled, and the operator has said that its worker is gone."""
+        """Release one operation, or return why not. It must be cancelled, and its worker known to be gone."""
         if (operation := await self.database.read(operations.load, name)) is None:
             return None
         report = await self.transports.poll_and_cancel_retries(operation)
@@ -86,7 +83,7 @@ class Stuck:
         return None
 
     async def _has_been_resumed(self, operation: Operation, report: Report) -> bool:
-        """A worker that keeps its id takes its work up again when it starts."""
+        """Whether a worker has taken the operation up again since a restart, as one that keeps its id does."""
         last_sign = report.running_since or report.changed_at
         if last_sign is None or not await self.monitor.has_restarted_since(self.clock.to_wall(operation.opened_at)):
             return False

@@ -1,20 +1,16 @@
 """The three ways in which an operation reaches Hindsight, and how each is asked about afterwards."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from pydantic_core import to_json
 
-from hsgate.clock import Clock
-from hsgate.config.settings import Settings
+from hsgate.core import Component
 from hsgate.drain.judge import with_noted_failure
 from hsgate.hindsight.client import Hindsight, error_of
 from hsgate.hindsight.http import ReplyKind, Unavailable
 from hsgate.hindsight.multipart import MultipartBody
 from hsgate.hindsight.reports import Report, Status, read_status
 from hsgate.queue import chunks
-from hsgate.queue.database import Database
 from hsgate.queue.lifecycle import OperationState
 from hsgate.queue.model import Json, Kind, Operation
 from hsgate.times import epoch
@@ -25,14 +21,9 @@ _SLOWEST_BYTES_PER_SECOND = 1 << 20
 _TIME_TO_CANCEL = 0.25  # A child that a worker has taken up meanwhile would be in doubt for an hour.
 
 
-class Transport(Protocol):
-    async def submit(self, operation: Operation, body: Json) -> Report: ...
-    async def poll(self, operation: Operation) -> Report: ...
-
-
 @dataclass(frozen=True)
 class AsyncRetain:
-    """Under an id that the gate chose, which Hindsight takes only once."""
+    """A retain under an id that the gate chose, which Hindsight takes only once."""
 
     hindsight: Hindsight
 
@@ -44,12 +35,11 @@ class AsyncRetain:
         return await self.hindsight.operation(operation.caller, operation.bank, operation.id)
 
 
-@dataclass(frozen=True)
-class SyncRetain:
-    """Hindsight takes items that share a document id only in this way, and keeps no record of the operation."""
+@dataclass(kw_only=True, eq=False)
+class SyncRetain(Component):
+    """A synchronous retain, the only way to send items that share an id. Hindsight keeps no record of it."""
 
     hindsight: Hindsight
-    settings: Callable[[], Settings]
 
     async def submit(self, operation: Operation, body: Json) -> Report:
         deadline = self.settings().drain.op_deadline_seconds
@@ -65,17 +55,15 @@ class SyncRetain:
         return Report(Status.DONE) if was_answered else _CUT_OFF
 
 
-@dataclass(frozen=True)
-class Upload:
-    """Hindsight converts a file in one operation and extracts it in a second, and picks both ids itself.
+@dataclass(kw_only=True, eq=False)
+class Upload(Component):
+    """An upload. Hindsight converts the file in one operation and extracts it in a second, and picks both ids itself.
 
     If its answer is lost, a conversion of that document after the operation's `latest_upload` is the gate's own. The
     extraction is the retain that was created in the transaction that completed the conversion.
     """
 
     hindsight: Hindsight
-    database: Database
-    settings: Callable[[], Settings]
 
     async def submit(self, operation: Operation, body: Json) -> Report:
         file, (item,) = body["file"], body["items"]
@@ -120,22 +108,25 @@ class Upload:
         return None
 
 
-@dataclass(frozen=True)
-class Transports:
-    """What is the same for all three."""
+@dataclass(kw_only=True, eq=False)
+class Transports(Component):
+    """Picks an operation's transport, and does what is the same for all three."""
 
-    by_kind: Mapping[Kind, Transport]
     hindsight: Hindsight
-    clock: Clock
+
+    def _for(self, operation: Operation) -> AsyncRetain | SyncRetain | Upload:
+        if operation.kind is Kind.RETAIN:
+            return AsyncRetain(self.hindsight)
+        return (Upload if operation.kind is Kind.UPLOAD else SyncRetain)(self.core, hindsight=self.hindsight)
 
     async def submit(self, operation: Operation, body: Json) -> Report:
-        return await self.by_kind[operation.kind].submit(operation, body)
+        return await self._for(operation).submit(operation, body)
 
     async def poll(self, operation: Operation) -> Report:
-        return with_noted_failure(operation, await self.by_kind[operation.kind].poll(operation))
+        return with_noted_failure(operation, await self._for(operation).poll(operation))
 
     async def poll_and_cancel_retries(self, operation: Operation) -> Report:
-        """Hindsight would retry a failure at any hour, and over newer writes. The gate retries it instead."""
+        """Poll, and cancel any retry that Hindsight has planned, which could come at any hour and over newer writes."""
         report = await self.poll(operation)
         soon = self.clock.wall() + _TIME_TO_CANCEL
         parked = [child for child, retry_at in report.parked.items() if retry_at > soon]

@@ -11,7 +11,7 @@ _TURN_IN_QUIET_PERIODS = 10
 
 @dataclass(frozen=True, slots=True)
 class Traffic:
-    """Recalls and reflects through the gate."""
+    """Requests of one kind that people make: how many are running, and when the last one ended."""
 
     running: int = 0
     last: float = -inf
@@ -25,7 +25,7 @@ class Traffic:
         return replace(self, running=self.running - 1, last=now)
 
     def delays_until(self, now: float, quiet: float) -> float:
-        """Constant traffic delays the drain only in every other period, so that it cannot starve the queue."""
+        """Until when this traffic delays the drain. Constant traffic does so only in every other period."""
         until = (now if self.running else self.last) + quiet
         if until <= now:
             return -inf
@@ -36,7 +36,7 @@ class Traffic:
 
 @dataclass(frozen=True, slots=True)
 class BusySignals:
-    """One reading of them all."""
+    """One reading of all the busy signals."""
 
     busy: bool
     failed: bool
@@ -51,9 +51,9 @@ class Gpu:
     """What the busy signals have shown since the drain began reading them."""
 
     not_busy_since: float = inf
-    """A signal that fails does not count against this, so that it cannot stop the drain."""
+    """Since when no signal has said busy. One that fails does not count, so that it cannot stop the drain."""
     idle_since: float = inf
-    """Every signal has answered, and said idle."""
+    """Since when every signal has answered, and said idle."""
 
     def sampled(self, now: float, signals: BusySignals) -> "Gpu":
         return Gpu(

@@ -65,7 +65,7 @@ class Reading:
     retry_after: float | None = None
     at: float = 0
     page: bytes = field(default=b"", repr=False)
-    """Kept if the value is that of the present slot in a list."""
+    """The page, kept if the value is that of the present slot in a list."""
 
     @property
     def is_of_a_slot(self) -> bool:
@@ -73,7 +73,7 @@ class Reading:
 
     @property
     def busy(self) -> bool:
-        """A server that is too slow to answer is at work. One that refuses the connection is not running."""
+        """Whether the GPU is busy. A server that is too slow to answer is at work; one that refuses is not running."""
         return self.passes or self.too_slow
 
     def sentence(self, *, for_window: bool) -> str:
@@ -99,7 +99,7 @@ class Reading:
 
 
 def reading_from(page: bytes, signal: Signal, now: float, zone: tzinfo, for_window: bool) -> Reading:
-    """Of a busy signal's several values, one that passes the test is enough, as one busy card is."""
+    """A signal's reading from its page. Of a busy signal's several values, one that passes is enough."""
     functions = SlotFunctions(now, zone)
     try:
         if signal.metric:

@@ -27,7 +27,7 @@ async def read_all(
     for_window: bool,
     environ: Mapping[str, str] = os.environ,
 ) -> list[Reading]:
-    """Signals on the same page share one request."""
+    """Read the signals. Those on the same page share one request."""
 
     def read(answer: Reply | Unavailable, signal: Signal) -> Reading:
         if isinstance(answer, Unavailable):

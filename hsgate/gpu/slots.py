@@ -16,7 +16,7 @@ class SlotFunctions(Functions):
 
     @signature({"types": ["array"]}, {"types": ["expref"], "variadic": True})
     def _func_current(self, slots: list[Any], start: Any, end: Any = None) -> Any:
-        """Without `end`, a slot lasts until the next begins, and the last one as long as the one before it."""
+        """The present slot. Without `end`, a slot lasts until the next, and the last as long as the one before."""
         self.were_used = True
         timed = sorted(((self._time_of(slot, start), slot) for slot in slots), key=lambda pair: pair[0])
         starts = [begins for begins, _ in timed]
@@ -30,7 +30,7 @@ class SlotFunctions(Functions):
         raise ValueError("no slot in the list holds the present moment")
 
     def _time_of(self, slot: Any, field: Any) -> float:
-        """A time with no offset is in the gate's zone."""
+        """A slot's time in epoch seconds. A time with no offset is in the gate's zone."""
         text = str(field.visit(field.expression, slot))
         with suppress(ValueError):
             number = float(text)

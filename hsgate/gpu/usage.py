@@ -10,7 +10,7 @@ from hsgate.gpu.activity import Traffic
 from hsgate.hindsight.jobs import ModelJob
 
 PERSON = "person"
-"""Stands beside the jobs in the totals."""
+"""The name under which people's requests stand beside the jobs in the totals."""
 _WANTED_SECONDS = 30  # Longer than Hindsight takes to start an operation, or to go from one call to the next.
 
 
@@ -56,7 +56,7 @@ class ModelUsage:
     totals: defaultdict[str, defaultdict[str, float]] = field(
         default_factory=lambda: defaultdict(lambda: defaultdict(float))
     )
-    """By job, and then by measure."""
+    """The totals by job, and then by measure."""
     people: Traffic = field(default_factory=Traffic)
     running: int = 0
     waiting: Counter[HoldReason] = field(default_factory=Counter)
@@ -76,7 +76,7 @@ class ModelUsage:
     # Time that is not work.
 
     def held_seconds(self, now: float) -> float:
-        """In all: for how long calls have waited for people while none ran, and what aborts have thrown away."""
+        """The total time for which calls have waited for people while none ran, and that aborts have thrown away."""
         return self._held_seconds + (0 if self._held_since is None else now - self._held_since)
 
     def note_calls(self, running: int, waiting: Counter[HoldReason], now: float) -> None:
@@ -96,7 +96,7 @@ class ModelUsage:
     # Work that somebody has asked for.
 
     def want(self, jobs: Iterable[ModelJob], now: float) -> None:
-        """Work that has been deferred absorbs the request, so the wish lasts until that is back."""
+        """Give these jobs priority. Hindsight merges new requests into a deferred job, so it lasts until its retry."""
         for job in jobs:
             self._wanted_until[job] = max(now, self._deferred_until.get(job, now)) + _WANTED_SECONDS
 
@@ -125,6 +125,6 @@ class ModelUsage:
             del self.too_short[job]
 
     def expect_calls(self, job: ModelJob, since: float) -> None:
-        """Hindsight has done work of that job since then."""
+        """Note a job's calls as missing if none has come since Hindsight began work of that job."""
         if self._arrived_at.get(job, -inf) < since:
             self.missing[job] = self.people.last >= since

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from hsgate.clock import Clock
-from hsgate.config.settings import Settings, Signal
+from hsgate.config.settings import Signal
+from hsgate.core import Component
 from hsgate.gpu import intervals, signals
 from hsgate.gpu.readings import Reading, reading_from
 from hsgate.hindsight.http import HttpClient
@@ -19,19 +19,17 @@ class _Known:
     rest_until: float
 
 
-@dataclass(kw_only=True)
-class Watch:
-    """Over the busy signals, or over those of the windows."""
+@dataclass(kw_only=True, eq=False)
+class Watch(Component):
+    """The busy signals, or those of the windows, with the last reading of each."""
 
     for_window: bool
     http: HttpClient
-    settings: Callable[[], Settings]
-    clock: Clock
     _known: list[_Known] = field(default_factory=list)
 
     @property
     def readings(self) -> list[Reading]:
-        """For those that have been read."""
+        """The last reading of each signal that has been read."""
         return [known.reading for signal in self._signals if (known := self._find(signal))]
 
     async def read(self, *, unless_within: float = 0) -> list[Reading]:
@@ -40,7 +38,7 @@ class Watch:
         return self.readings
 
     async def read_new_and_failing(self) -> None:
-        """So that status shows a fault, and its end."""
+        """Read the signals that are new or failing, so that status shows a fault, and its end."""
         await self._read(lambda known: bool(known.reading.error) and not known.reading.too_slow)
 
     @property
@@ -61,7 +59,7 @@ class Watch:
                 self._note(replace(reading, at=self.clock.seconds()))
 
     def _at_present(self, known: _Known) -> _Known:
-        """A list of slots gives a new value as time passes. Once it has run out, it is asked for again."""
+        """A reading with the value of the present slot. A list of slots that has run out is asked for again."""
         last = known.reading
         if not last.is_of_a_slot:
             return known

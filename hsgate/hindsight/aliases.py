@@ -6,19 +6,18 @@ the write is queued under the name that the client used, and is moved once that 
 
 from dataclasses import dataclass, field
 
+from hsgate.core import Component
 from hsgate.hindsight.banks import Bank, Banks
 from hsgate.hindsight.http import ReplyKind, Unavailable, UpstreamError
 from hsgate.queue import rows
-from hsgate.queue.database import Database
 from hsgate.queue.model import Caller
 
 _NEVER_A_BANK = (ReplyKind.FAILED, ReplyKind.FOREIGN)
 
 
-@dataclass(kw_only=True)
-class Aliases:
+@dataclass(kw_only=True, eq=False)
+class Aliases(Component):
     banks: Banks
-    database: Database
     _unchecked: set[str] = field(default_factory=set)
     """Names under which writes were queued without Hindsight being asked. Any may be an alias."""
 
@@ -33,7 +32,7 @@ class Aliases:
         if self._unchecked:
             await self.banks.find(caller, name)  # A wrong key is refused here, and sets nothing off.
             await self.resolve_all()
-        queued = name in self.database.banks_with_writes.get(caller.id, ())
+        queued = self.database.has_writes(caller.id, name)
         return name if queued else (await self.banks.find(caller, name)).id
 
     async def resolve_all(self) -> None:
@@ -54,7 +53,7 @@ class Aliases:
             bank = await self.banks.ensure_bank_now(caller, name)
         except UpstreamError:  # The drain will be refused too, and set them aside.
             return Bank(name)
-        if bank.id != name and name in self.database.banks_with_writes.get(caller.id, ()):
+        if bank.id != name and self.database.has_writes(caller.id, name):
             await self.database.write(rows.rename_bank, name, bank.id, caller.id)
         return bank
 

@@ -12,7 +12,7 @@ _FORGOTTEN_AFTER = 120
 
 @dataclass
 class Backoff:
-    """Each failure in a row doubles the drain's wait, and a success clears it.
+    """The drain's wait after failures. Each failure in a row doubles it, and a success clears it.
 
     Hindsight accepts and reports on operations while its model is down, so only an operation that has ended with the
     model at work clears the model's failures. A `Retry-After` is Hindsight's word, which only the operator overrules.
@@ -49,16 +49,16 @@ class Backoff:
             self._until = -inf
 
     def note_healthy(self, now: float) -> None:
-        """A probe's success says little about what the drain sends, so it counts once the drain has stopped trying."""
+        """Note a probe's success. It says little about the drain's work, so it counts once that has stopped."""
         if now > self.until + _FORGOTTEN_AFTER:
             self.note_success()
 
     def skip(self) -> None:
-        """Somebody is waiting, so try now. If that fails too, the wait goes on doubling."""
+        """Try now, since somebody is waiting. If that fails too, the wait goes on doubling."""
         self._until = -inf
 
     def clear(self) -> None:
-        """On the operator's word."""
+        """Forget every failure and `Retry-After`, as the operator asks."""
         self.note_success(of_model=True)
         self._retry_after_until = -inf
 
@@ -66,5 +66,5 @@ class Backoff:
         self._questions_until = now + (_AFTER_SILENCE if timed_out else _AFTER_FAILURE)
 
     def allows_questions(self, now: float) -> bool:
-        """Those that a retain can do without. Its client would wait for each of them to fail."""
+        """Whether to make optional lookups before acknowledging a retain. Its client would wait for each to fail."""
         return now >= self._questions_until

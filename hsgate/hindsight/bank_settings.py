@@ -15,7 +15,7 @@ class Protection:
 
     stores_text: bool = True
     screens_secrets: bool = False
-    """It redacts or blocks them, so the text that was sent is not what it would show."""
+    """Whether it redacts or blocks secrets, so that the text that was sent is not what it would show."""
     blocks_secrets: bool = False
     defense: Json | None = None
     """The whole policy, if it screens, so that any change to that shows."""
@@ -40,12 +40,12 @@ class Protection:
 
 @dataclass(frozen=True, slots=True)
 class Protections:
-    """A retain strategy can override any setting. Two banks that treat every item alike compare equal."""
+    """A bank's protection for each retain strategy. Two banks that treat every item alike compare equal."""
 
     of_bank: Protection = Protection()
-    """For an item that names a strategy which is not in `by_strategy`."""
+    """The protection of an item whose strategy is not in `by_strategy`."""
     by_strategy: Mapping[str | None, Protection] = field(default_factory=dict)
-    """Only where it differs from the bank's. None stands for an item that names no strategy."""
+    """The protections that differ from the bank's. None stands for an item that names no strategy."""
 
     @staticmethod
     def of(config: Json) -> "Protections":
@@ -62,7 +62,7 @@ class Protections:
         return self.by_strategy.get(strategy or None, self.of_bank)
 
     def strictest(self, strategies: Iterable[str | None]) -> Protection:
-        """For a document whose writes name these strategies."""
+        """The protection of a document whose writes name these strategies."""
         each = [self.for_strategy(strategy) for strategy in strategies]
         return Protection(
             stores_text=all(one.stores_text for one in each),
@@ -73,15 +73,15 @@ class Protections:
 
 @dataclass(frozen=True, slots=True)
 class BankSettings:
-    """The defaults are Hindsight's."""
+    """The settings that the gate heeds, with Hindsight's defaults."""
 
     zone: str = "UTC"
     protections: Protections = field(default_factory=Protections)
     chunk_size: int = _DEFAULT_CHUNK_SIZE
-    """In characters: the smallest under any strategy."""
+    """The smallest chunk size under any strategy, in characters."""
     keeps_observations: bool = True
     consolidates_by_itself: bool | None = None
-    """None where Hindsight does not say."""
+    """Whether Hindsight consolidates after each retain, or None where it does not say."""
     label_tags: frozenset[str] = frozenset()
     """The keys of the entity labels that extraction turns into tags, under any strategy."""
 
@@ -101,7 +101,7 @@ class BankSettings:
 
 
 UNREADABLE = BankSettings(protections=Protections(Protection(screens_secrets=True)), chunk_size=0)
-"""For a bank whose settings the gate has not been able to read."""
+"""The cautious settings that stand in for those which the gate has not been able to read."""
 
 
 def protective(updates: object) -> Json:
@@ -111,7 +111,7 @@ def protective(updates: object) -> Json:
 
 
 def changes_protections(config_reply: Json, updates: Json) -> bool:
-    """An update to None removes the bank's override, and the server's own value, which is not shown, takes over."""
+    """Whether the updates may change protections. None lets the server's own value, which is hidden, take over."""
     config, overrides = config_reply.get("config") or {}, config_reply.get("overrides") or {}
     effective = {key: value for key, value in updates.items() if value is not None or overrides.get(key) is not None}
     if effective.get("store_document_text", True) is None:

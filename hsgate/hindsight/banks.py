@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import inf
 from urllib.parse import urlencode
 
-from hsgate.clock import Clock
+from hsgate.core import Component
 from hsgate.errors import GateError, StoreUnavailable
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.bank_settings import UNREADABLE, BankSettings, changes_protections
@@ -15,7 +15,6 @@ from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.reports import Status
 from hsgate.locks import Locks
 from hsgate.queue import tenants
-from hsgate.queue.database import Database
 from hsgate.queue.model import ANYONE, Caller, Json
 
 FRESH_SECONDS = 30  # Also how long a revoked key may go on being acknowledged.
@@ -27,28 +26,29 @@ _MOST_REMEMBERED = 50_000
 @dataclass(frozen=True, slots=True)
 class Bank:
     id: str
-    """Its own, where it was called by an alias."""
+    """The bank's own id, even if it was called by an alias."""
     settings: BankSettings = UNREADABLE
     fresh_until: float = -inf
     checked: bool = False
-    """Hindsight has given this id. Otherwise it is the name that the client used, and may be an alias."""
+    """Whether Hindsight has given this id. Otherwise it is the name that the client used, and may be an alias."""
 
 
-class Banks:
-    def __init__(self, *, hindsight: Hindsight, keys: Keys, backoff: Backoff, database: Database, clock: Clock) -> None:
-        self._database = database
-        self._hindsight = hindsight
-        self._keys = keys
-        self._backoff = backoff
-        self._clock = clock
+@dataclass(kw_only=True, eq=False)
+class Banks(Component):
+    hindsight: Hindsight
+    keys: Keys
+    backoff: Backoff
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._known: dict[tuple[str, str], Bank] = {}
         self._created: dict[tuple[str, str], tuple[float, str | None]] = {}
-        self._asking = Locks(clock)
-        self.lock = Locks(clock)
-        """By a bank's id. It keeps the drain and a client from changing that bank at the same time."""
+        self._asking = Locks(self.clock)
+        self.lock = Locks(self.clock)
+        """A lock for each bank's id. It keeps the drain and a client from changing that bank at the same time."""
 
     def forget(self, name: str | None) -> None:
-        """That bank, or any, may have changed or gone, so ask again at its next use."""
+        """Ask again about that bank, or about all, at its next use, since it may have changed or gone."""
         self._created.clear()
         ids = {name} | {bank.id for (_, alias), bank in self._known.items() if alias == name}
         for key, bank in self._known.items():
@@ -56,28 +56,28 @@ class Banks:
                 self._known[key] = replace(bank, fresh_until=-inf)
 
     async def ensure_bank(self, caller: Caller, name: str, *, create: bool = True) -> Bank:
-        """For a retain: make the bank if need be. If Hindsight does not answer, what is remembered will do."""
+        """The bank for a retain, made if need be. If Hindsight does not answer, what is remembered will do."""
         key = (caller.id, name)
         if key not in self._asking and (bank := self._fresh(caller, name)):
             return bank
         async with self._asking(key):
-            accepted = self._keys.accepts(caller)
+            accepted = self.keys.accepts(caller)
             if not self._fresh(caller, name) and (not accepted or self._may_ask()):
                 try:
                     timeout = _TIMEOUT_SECONDS if accepted else _TIMEOUT_FOR_A_NEW_KEY
                     return await self._ask(caller, name, timeout, create=create)
                 except Unavailable as failure:
                     self._note_unanswered(failure)
-            if not self._keys.accepts(caller):
+            if not self.keys.accepts(caller):
                 raise GateError(503, "Hindsight does not answer, and has not accepted this key before.", 30)
             return self._known.get(key) or Bank(name)
 
     async def ensure_bank_now(self, caller: Caller, name: str) -> Bank:
-        """For the drain: make the bank if need be, or fail."""
+        """The bank for the drain, made if need be. It fails if Hindsight does not answer."""
         return self._fresh(caller, name) or await self._ask(caller, name, None)
 
     async def find(self, caller: Caller, name: str) -> Bank:
-        """Without making it."""
+        """The bank's id and settings. It makes no bank."""
         if bank := self._fresh(caller, name):
             return bank
         reply = await self._call(caller, "GET", path_of(name, "config"), None)
@@ -89,30 +89,30 @@ class Banks:
         return Bank(name, BankSettings())
 
     async def would_change_protections(self, caller: Caller, name: str, updates: Json) -> bool:
-        """By the settings as they are now. True if the key may not read them."""
+        """Whether the updates change the bank's present protections. True if the key may not read them."""
         reply = await self._call(caller, "GET", path_of(name, "config"), None)
         return reply.kind is ReplyKind.FORBIDDEN or changes_protections(reply.json(), updates)
 
     async def created_at(self, caller: Caller, bank: str, timeout: float | None = None) -> str | None:
-        """Empty if the caller has no such bank, and None if Hindsight does not say."""
+        """When the caller's bank was made: empty if there is no such bank, and None if Hindsight does not say."""
         fresh_until, created = self._created.get((caller.id, bank), (-inf, None))
-        if self._clock.seconds() < fresh_until:
+        if self.clock.seconds() < fresh_until:
             return created
         path = f"/v1/default/banks?{urlencode({'q': bank})}"
-        page = (await self._hindsight.call_as(caller, "GET", path, timeout=timeout)).json()
+        page = (await self.hindsight.call_as(caller, "GET", path, timeout=timeout)).json()
         whole = "banks" in page and page.get("total", 0) <= len(page["banks"])
         found = (each["created_at"] for each in page.get("banks", ()) if each["bank_id"] == bank)
         if created := next(found, "" if whole else None):
             with suppress(StoreUnavailable):
-                await self._database.write(tenants.note, bank, caller.id, created)
-                self._created[caller.id, bank] = (self._clock.seconds() + FRESH_SECONDS, created)
+                await self.database.write(tenants.note, bank, caller.id, created)
+                self._created[caller.id, bank] = (self.clock.seconds() + FRESH_SECONDS, created)
         return created
 
     async def note_identity(
         self, caller: Caller, bank: str, timeout: float | None = None, *, is_new: bool = False
     ) -> None:
         """See that `queue/tenants.py` can tell the caller's bank from another of that name."""
-        if caller.id != ANYONE and (is_new or not await self._database.read(tenants.created_at, bank, caller.id)):
+        if caller.id != ANYONE and (is_new or not await self.database.read(tenants.created_at, bank, caller.id)):
             self._created.pop((caller.id, bank), None)
             await self.created_at(caller, bank, timeout)
 
@@ -120,23 +120,23 @@ class Banks:
         """Whether that other caller's bank is this one's, or None if that is not known. `writer` has its key."""
         theirs = await self.created_at(writer, bank) if writer else None
         if theirs is None:
-            theirs = await self._database.read(tenants.created_at, bank, other)
+            theirs = await self.database.read(tenants.created_at, bank, other)
         if not theirs:
             return None
         mine = await self.created_at(caller, bank)
-        mine = mine or await self._database.read(tenants.created_at, bank, caller.id) or mine
+        mine = mine or await self.database.read(tenants.created_at, bank, caller.id) or mine
         return None if mine is None else mine == theirs
 
     async def refuses_key(self, caller: Caller, bank: str) -> bool:
-        """Whether Hindsight, asked now, no longer knows it."""
-        return (await self._hindsight.call_as(caller, "GET", path_of(bank, "config"))).kind is ReplyKind.BAD_KEY
+        """Whether Hindsight, asked now, no longer knows the caller's key."""
+        return (await self.hindsight.call_as(caller, "GET", path_of(bank, "config"))).kind is ReplyKind.BAD_KEY
 
     async def has_operation(self, caller: Caller, bank: str, operation: str) -> bool | None:
-        """For a retain. None if Hindsight does not say in time."""
+        """Whether Hindsight has the operation, or None if it does not say soon enough for a waiting retain."""
         if not self._may_ask():
             return None
         try:
-            report = await self._hindsight.operation(caller, bank, operation, _TIMEOUT_SECONDS)
+            report = await self.hindsight.operation(caller, bank, operation, _TIMEOUT_SECONDS)
         except Unavailable as failure:
             self._note_unanswered(failure)
             return None
@@ -146,13 +146,13 @@ class Banks:
 
     def _fresh(self, caller: Caller, name: str) -> Bank | None:
         bank = self._known.get((caller.id, name))
-        return bank if bank and self._clock.seconds() < bank.fresh_until and self._keys.accepts(caller) else None
+        return bank if bank and self.clock.seconds() < bank.fresh_until and self.keys.accepts(caller) else None
 
     def _may_ask(self) -> bool:
-        return self._backoff.allows_questions(self._clock.seconds())
+        return self.backoff.allows_questions(self.clock.seconds())
 
     def _note_unanswered(self, failure: Unavailable) -> None:
-        self._backoff.note_unanswered_question(self._clock.seconds(), timed_out=failure.timed_out)
+        self.backoff.note_unanswered_question(self.clock.seconds(), timed_out=failure.timed_out)
 
     async def _ask(self, caller: Caller, name: str, timeout: float | None, *, create: bool = True) -> Bank:
         config = await self._call(caller, "GET", path_of(name, "config"), timeout)
@@ -183,18 +183,18 @@ class Banks:
         *,
         optional: bool = False,
     ) -> Reply:
-        """An `optional` route is one that older releases lack."""
-        reply = await self._hindsight.call_as(caller, method, path, body, timeout)
+        """Ask about a bank, and raise unless Hindsight answers. An `optional` route is one that older releases lack."""
+        reply = await self.hindsight.call_as(caller, method, path, body, timeout)
         if reply.kind in (ReplyKind.REJECTED, ReplyKind.BAD_KEY):
             raise UpstreamError(reply)
         if not (reply.allowed or reply.refuses_key or (optional and reply.kind is ReplyKind.FOREIGN)):
-            raise Unavailable(f"HTTP {reply.status}", reply=reply, retry_after=reply.retry_after(self._clock.wall()))
+            raise Unavailable(f"HTTP {reply.status}", reply=reply, retry_after=reply.retry_after(self.clock.wall()))
         if reply.kind is ReplyKind.FORBIDDEN:
-            self._keys.note(caller, ReplyKind.OK)
+            self.keys.note(caller, ReplyKind.OK)
         return reply
 
     def _remember(self, caller: Caller, name: str, reply: Reply, settings: BankSettings) -> Bank:
-        bank = Bank(str(reply.json().get("bank_id", name)), settings, self._clock.seconds() + FRESH_SECONDS, True)
+        bank = Bank(str(reply.json().get("bank_id", name)), settings, self.clock.seconds() + FRESH_SECONDS, True)
         if len(self._known) >= _MOST_REMEMBERED:
             self._known.clear()
         self._known[caller.id, name] = self._known[caller.id, bank.id] = bank

@@ -16,7 +16,7 @@ class Condition(StrEnum):
     UNREACHABLE = auto()
     NOT_HINDSIGHT = auto()
     UNHEALTHY = auto()
-    """It runs, but says that it cannot work, or answers only what needs no database."""
+    """Hindsight runs, but says that it cannot work, or answers only what needs no database."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +24,9 @@ class Observation:
     condition: Condition
     cause: str | None = None
     needs_key: bool | None = None
-    """None if that was not asked, or not answered."""
+    """Whether it needs a key. None if that was not asked, or not answered."""
     version: bytes | None = field(default=None, repr=False)
-    """Its answer to `/version`, if that was Hindsight's."""
+    """The answer to `/version`, if that was Hindsight's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class Capabilities:
     supported: bool = True
     shared_ids: bool = True
     joins_in_new_documents: bool = True
-    """Conversations that one retain appends become one even if there is no document yet, and not a line each."""
+    """Whether conversations that one retain appends become one, and not a line each, even in a new document."""
     content_blocks: bool = True
     lists_by_update: bool = True
     lists_by_time: bool = True
@@ -44,9 +44,9 @@ class Capabilities:
     uploads: bool = True
     documents_in_turn: bool = False
     deferred_jobs: frozenset[ModelJob] = frozenset(_DEFERRED_SINCE)
-    """It is known to park these, with no attempt spent, when the model asks it to come back later."""
+    """The jobs that it is known to park, with no attempt spent, when the model asks it to come back later."""
     has_worker: bool = True
-    """In the API's own process."""
+    """Whether a worker runs in the API's own process."""
 
     @staticmethod
     def of(version_reply: Json) -> "Capabilities":

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode
 from pydantic_core import to_json
 from twisted.web.iweb import IBodyProducer
 
-from hsgate.clock import Clock
+from hsgate.core import Component
 from hsgate.hindsight.bank_settings import BankSettings
 from hsgate.hindsight.http import VIA, HttpClient, Reply, ReplyKind, Unavailable, UpstreamError
 from hsgate.hindsight.keys import Keys
@@ -43,7 +43,7 @@ def error_of(reply: Reply) -> str:
 
 
 async def despite_deadlock(change: Callable[[], Awaitable[T]]) -> T:
-    """Hindsight's database may roll a change back in favour of an operation, or of the upkeep that follows one."""
+    """Make a change, and repeat it if Hindsight's database rolls it back in favour of an operation or its upkeep."""
     for _ in range(_REPEATS_AFTER_DEADLOCK):
         try:
             return await change()
@@ -53,13 +53,10 @@ async def despite_deadlock(change: Callable[[], Awaitable[T]]) -> T:
     return await change()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Hindsight:
+@dataclass(kw_only=True, eq=False)
+class Hindsight(Component):
     http: HttpClient
     keys: Keys
-    base_url: str
-    clock: Clock
-    timeout: Callable[[], float]
 
     async def call(
         self,
@@ -69,9 +66,10 @@ class Hindsight:
         body: bytes | IBodyProducer | None = None,
         timeout: float | None = None,
     ) -> Reply:
-        """Any request, and any answer to it."""
-        url, headers = self.base_url + path, [*headers, ("via", VIA)]
-        return await self.http.request(method, url, timeout or self.timeout(), headers, body)
+        """Make any request, and return whatever it is answered."""
+        settings = self.settings()
+        url, timeout = settings.hindsight_base_url + path, timeout or settings.drain.submit_timeout_seconds
+        return await self.http.request(method, url, timeout, [*headers, ("via", VIA)], body)
 
     async def call_as(
         self,
@@ -89,7 +87,7 @@ class Hindsight:
         return reply
 
     async def submit(self, operation: Operation, body: bytes, accepted: Status, timeout: float | None = None) -> Report:
-        """Hindsight's acceptance, or its refusal of this body. A 500 may be either's fault, and is raised."""
+        """Send a retain, and report its acceptance or refusal. A 500 may be either side's fault, and is raised."""
         caller, trace = operation.caller, [("traceparent", operation.traceparent)] if operation.traceparent else []
         path = path_of(operation.bank, "memories")
         reply = await self.call_as(caller, "POST", path, body, timeout, *trace)
@@ -116,7 +114,7 @@ class Hindsight:
         return None if found is None or found.get("status") == "not_found" else found
 
     async def operations_since(self, caller: Caller, bank: str, kind: str, since: str | None) -> list[Json]:
-        """Newest first. With no `since`, only the newest."""
+        """The bank's operations of one kind, newest first. With no `since`, only the newest."""
         found: list[Json] = []
         while True:
             query = [("type", kind), ("limit", "100" if since else "1"), ("offset", str(len(found)))]
@@ -137,7 +135,7 @@ class Hindsight:
         return await self._change_operation(caller, path_of(bank, "operations", operation))
 
     async def delete_operation(self, caller: Caller, bank: str, operation: str) -> bool:
-        """False if it has not ended."""
+        """Delete Hindsight's record of an operation. False if it has not ended."""
         return await self._change_operation(caller, path_of(bank, "operations", operation, "delete"))
 
     async def _change_operation(self, caller: Caller, path: str) -> bool:
@@ -194,7 +192,7 @@ class Hindsight:
         return [row["id"] for row in rows if row and row.get("memory_unit_count") == 0]
 
     async def needs_consolidating(self, caller: Caller, bank: str) -> bool:
-        """Where the bank's settings cannot be read, it is taken to need it: with nothing to do, that costs nothing."""
+        """Whether the gate should consolidate the bank. True if its settings cannot be read: that costs nothing."""
         reply = await self.call_as(caller, "GET", path_of(bank, "config"))
         if reply.kind in (ReplyKind.FORBIDDEN, ReplyKind.ABSENT, ReplyKind.FOREIGN):
             return "not found" not in str(reply.json().get("detail"))
@@ -250,7 +248,7 @@ class Hindsight:
     async def _change(
         self, caller: Caller, method: str, path: str, body: bytes | None = None, tolerated: Sequence[ReplyKind] = ()
     ) -> Reply:
-        """One that does no harm if it is made twice, to something that may be absent."""
+        """Make a change that does no harm if it is made twice, to something that may be absent."""
 
         async def once() -> Reply:
             reply = await self.call_as(caller, method, path, body)

@@ -23,13 +23,13 @@ _NEXT_ADDRESS_SECONDS = 0.03  # Twisted reports even a refused connection only a
 
 
 @implementer(IAgentEndpointFactory)
-class Connections:
+class Connector:
     def __init__(self, reactor: Any) -> None:
         self._reactor = reactor
         self._endpoints: dict[tuple[bytes, bytes, int], IStreamClientEndpoint] = {}
 
     def agent(self) -> IAgent:
-        """For treq."""
+        """An agent for treq."""
         pool = HTTPConnectionPool(self._reactor)
         pool.maxPersistentPerHost, pool.cachedConnectionTimeout = MOST_IDLE, IDLE_SECONDS
         twisted_private.silence(pool)
@@ -37,7 +37,7 @@ class Connections:
         return agent
 
     def verbatim_agent(self, url: str, *, persistent: bool = True) -> IAgent:
-        """For relaying to one server."""
+        """An agent for relaying to one server."""
         return VerbatimAgent(self.endpointForURI(URI.fromBytes(url.encode())), self._reactor, persistent=persistent)
 
     def endpointForURI(self, uri: URI) -> IStreamClientEndpoint:
@@ -56,7 +56,7 @@ class Connections:
 
 
 def _twisted_accepts(host: str) -> bool:
-    """Whether Twisted takes it as it is: a name that IDNA allows, or an address."""
+    """Whether Twisted takes a host as it is: a name that IDNA allows, or an address."""
     try:
         idna.encode(host)
     except idna.IDNAError:

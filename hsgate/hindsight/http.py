@@ -20,10 +20,11 @@ from twisted.web.http_headers import Headers
 from twisted.web.iweb import IAgent, IBodyProducer, IResponse
 from zope.interface import implementer
 
+from hsgate.errors import Outage
 from hsgate.queue.model import Json
 
 VIA = "1.1 hsgate"
-"""On every request to Hindsight. A gate that receives it answers `LOOP_DETECTED`."""
+"""The `Via` header on every request of the gate's. A gate that receives it answers `LOOP_DETECTED`."""
 LOOP_DETECTED = 508
 _ANY_ORIGIN = "http://origin"
 
@@ -41,7 +42,7 @@ class ReplyKind(Enum):
     """The request itself is at fault, and nothing was done."""
     CONFLICT = auto()
     BUSY = auto()
-    """Try later. It says nothing about the request."""
+    """The server says to try later, and nothing about the request."""
     NO_BACKEND = auto()
     """A proxy has lost Hindsight, perhaps after passing the request on."""
     FAILED = auto()
@@ -99,7 +100,7 @@ class Reply:
 
     @property
     def allowed(self) -> bool:
-        """Hindsight let the caller ask, whether or not it had the thing."""
+        """Whether Hindsight let the caller ask, whether or not it had the thing."""
         return self.kind in (ReplyKind.OK, ReplyKind.ABSENT)
 
     @property
@@ -108,7 +109,7 @@ class Reply:
 
     @property
     def unavailable(self) -> bool:
-        """The server did not get as far as judging the request."""
+        """Whether the server did not get as far as judging the request."""
         return self.kind in (ReplyKind.BUSY, ReplyKind.NO_BACKEND, ReplyKind.FAILED, ReplyKind.LOOP)
 
     def json(self) -> Json:
@@ -131,7 +132,7 @@ class UpstreamError(Exception):
         self.reply = reply
 
 
-class Unavailable(Exception):
+class Unavailable(Outage):
     """No usable answer. The request may have been carried out all the same, unless `never_sent`."""
 
     def __init__(
@@ -190,7 +191,7 @@ def headers_of(pairs: Iterable[tuple[str, str]]) -> Headers:
 
 
 async def within(timeout: float, clock: IReactorTime, reading: Coroutine[Any, Any, Reply]) -> Reply:
-    """One deadline for the request and the whole reply; treq's own ends with the headers."""
+    """Read a reply under one deadline for the request and the whole body. treq's own ends with the headers."""
     try:
         return await Deferred.fromCoroutine(reading).addTimeout(timeout, clock)
     except TimeoutError:
@@ -200,7 +201,7 @@ async def within(timeout: float, clock: IReactorTime, reading: Coroutine[Any, An
 async def reply_to(
     asking: Deferred[IResponse], most_bytes: float = inf, on_head: Callable[[Reply], None] | None = None
 ) -> Reply:
-    """`on_head` is given the reply without its body, as soon as that much has come."""
+    """The whole reply to a request. `on_head` is given the reply without its body, as soon as that much has come."""
     response = await response_to(asking)
     if on_head:
         on_head(Reply(response.code, b"", response.headers))
@@ -229,7 +230,7 @@ async def read_whole(response: IResponse, most_bytes: float) -> Reply:
 
 
 def collect(response: IResponse, take: Callable[[bytes], None], most_bytes: float) -> Deferred[None]:
-    """Cancelling it closes the connection, which treq's own does not."""
+    """Pass a response's body to `take`. Cancelling this closes the connection, which treq's own does not."""
     reader = _Reader(take, most_bytes)
     response.deliverBody(reader)
     return reader.done
@@ -270,7 +271,7 @@ class _Reader(Protocol):
 @implementer(IAgent)
 @dataclass(frozen=True)
 class _AtOrigin:
-    """treq refuses host names that Docker allows, so it is given `_ANY_ORIGIN`, and this puts the real one back."""
+    """An agent that puts the real origin back. treq refuses host names that Docker allows, so it gets `_ANY_ORIGIN`."""
 
     agent: IAgent
     origin: str

@@ -20,22 +20,22 @@ class Keys:
         self._accepted: set[str] = set()
         self._seen: dict[str, Caller] = {}
         self.needed: bool | None = None
-        """None until Hindsight has first answered."""
+        """Whether Hindsight needs a key. None until it has first answered."""
 
     async def load(self) -> None:
         self.needed = await self._database.read(meta.get, "needs_key")
         self._accepted = await self._database.read(load)
 
     def accepts(self, caller: Caller) -> bool:
-        """As far as the gate knows."""
+        """Whether Hindsight accepts the caller's key, as far as the gate knows."""
         return not self.needed or caller.id in self._accepted
 
     def credentials(self, caller_id: str) -> Caller | None:
-        """Those of a caller that has been seen since the start. They are kept in memory alone."""
+        """The credentials of a caller that has been seen since the start. They are kept in memory alone."""
         return self._seen.get(caller_id)
 
     def callers(self) -> list[Caller]:
-        """Those whose keys the gate can use now."""
+        """The callers whose keys the gate can use now."""
         return list(self._seen.values()) if self.needed else [*self._seen.values(), Caller.of([])]
 
     def note(self, caller: Caller, kind: ReplyKind) -> None:
@@ -62,7 +62,7 @@ class Keys:
             self._save(self._database.write(put, caller.id, accepted))
 
     def _save(self, writing: Deferred[None]) -> None:
-        """Nothing waits for it. Transactions run in order, so it is on disk before any retain that relies on it."""
+        """Let a write finish unawaited. Transactions run in order, so it comes before any retain that needs it."""
 
         async def wait() -> None:
             with suppress(StoreUnavailable):

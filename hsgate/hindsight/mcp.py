@@ -11,7 +11,7 @@ from hsgate.hindsight.http import Reply
 from hsgate.queue.model import Json
 
 LARGEST_MESSAGE = 4 << 20
-"""Hindsight's MCP library refuses anything larger."""
+"""The largest message that Hindsight's MCP library takes."""
 PING, PING_SECONDS = b": ping\r\n\r\n", 15
 _INTERNAL_ERROR = -32603
 
@@ -24,7 +24,7 @@ class ToolCall:
 
     @staticmethod
     def parse(body: bytes) -> "ToolCall | None":
-        """None for a message that Hindsight would not run as a tool. Unlike its REST API, it takes only plain UTF-8."""
+        """The call in a message, or None if Hindsight would not run it as a tool. MCP takes only plain UTF-8."""
         try:
             message = _loads(body.decode())
         except UnicodeDecodeError:
@@ -49,7 +49,7 @@ class ToolCall:
         return value if isinstance(value := self.arguments.get(argument), str) and value else None
 
     def structured(self, argument: str) -> Any:
-        """Hindsight parses a list or an object that is sent as JSON text."""
+        """An argument that is a list or an object. Hindsight parses one that is sent as JSON text."""
         value = self.arguments.get(argument)
         return parsed if isinstance(value, str) and isinstance(parsed := _loads(value), list | dict) else value
 
@@ -64,7 +64,7 @@ class ToolCall:
 
 
 def result_of(reply: Reply) -> Json | None:
-    """None for anything but a JSON-RPC result."""
+    """The JSON-RPC result in a reply, or None if it has none."""
     events = (line[5:] for line in reply.body.splitlines() if line.startswith(b"data:"))
     for message in map(_loads, events if is_stream(reply) else [reply.body]):
         if reply.ok and isinstance(message, dict) and isinstance(result := message.get("result"), dict):
@@ -106,7 +106,7 @@ class Framing:
 
 
 def as_events(call: ToolCall, reply: Reply) -> bytes:
-    """Any reply to the call, for a stream that has already begun, and so can no longer carry its status."""
+    """A reply to the call as events, for a stream that has already begun, and so can no longer carry its status."""
     if is_stream(reply):
         return reply.body
     message = reply.json()

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote, urlsplit
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.task import deferLater
 
-from hsgate.clock import Clock
+from hsgate.core import Component
 from hsgate.errors import StoreUnavailable
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.capabilities import Capabilities, Condition, Observation
@@ -19,7 +19,6 @@ from hsgate.hindsight.http import Reply, Unavailable
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.probe import Probe, is_version
 from hsgate.queue import meta, rows
-from hsgate.queue.database import Database
 from hsgate.queue.model import ANYONE, Caller
 from hsgate.telemetry import logs
 
@@ -31,19 +30,15 @@ _BRIEF_TIMEOUT_SECONDS = 2  # Somebody is waiting.
 _MOST_BASE_PATHS = 8
 
 
-@dataclass(kw_only=True)
-class Monitor:
+@dataclass(kw_only=True, eq=False)
+class Monitor(Component):
     probe: Probe
     keys: Keys
     backoff: Backoff
-    database: Database
-    clock: Clock
-    one_caller: bool
-    """No identity header tells callers apart."""
     observation: Observation | None = None
     capabilities: Capabilities = field(default_factory=Capabilities)
     last_version: bytes | None = None
-    """Its last good answer to `/version`. Clients turn features off when that route fails."""
+    """Hindsight's last good answer to `/version`. Clients turn features off when that route fails."""
     takes_synchronous_retains: bool = True
     _synchronous_asked_at: float = -inf
     _base_paths: set[str] = field(default_factory=set)
@@ -86,7 +81,7 @@ class Monitor:
         return found.condition
 
     async def observe_briefly(self) -> None:
-        """For status, which goes by the last observation if a new one takes long."""
+        """Observe again for status, which goes by the last observation if the new one takes long."""
         if self.clock.seconds() >= self._observed_at + _FRESH_FOR_STATUS_SECONDS:
             pause: Deferred[None] = deferLater(self.clock, _STATUS_WAITS_SECONDS)
             Deferred.fromCoroutine(self.observe()).addBoth(lambda _: pause.cancel())
@@ -100,7 +95,7 @@ class Monitor:
         return bool(self.keys.needed)
 
     async def ask_version(self, path: str, headers: Sequence[tuple[str, str]]) -> Reply | None:
-        """For a client. None if Hindsight fails, and `last_version` is to stand in."""
+        """Ask for `/version` for a client. None if Hindsight fails, and `last_version` is to stand in."""
         try:
             if self.last_version is None:
                 reply = await self.probe.get(path, headers)
@@ -115,7 +110,7 @@ class Monitor:
         return None if reply.unavailable and self.last_version else reply
 
     async def has_restarted_since(self, moment: float | None) -> bool:
-        """Whether the API and its own worker have, by its clock. False where its metrics do not say.
+        """Whether the API and its worker have restarted since then, by its clock. False if its metrics do not say.
 
         Other workers may run beside it, so this is a reason to stop waiting for work, but none to send it again.
         """
@@ -128,7 +123,7 @@ class Monitor:
         return moment < self._started_at
 
     async def ask_about_synchronous_retains(self, caller: Caller, bank: str) -> None:
-        """Hindsight refuses them all while it uses its provider's batch API. An empty one shows that."""
+        """Learn from an empty retain whether Hindsight takes synchronous ones. With a batch API it does not."""
         if self.clock.seconds() < self._synchronous_asked_at + OBSERVE_EVERY_SECONDS:
             return
         self._synchronous_asked_at = self.clock.seconds()
@@ -142,7 +137,7 @@ class Monitor:
         return prefix in self._base_paths
 
     async def try_base_path(self, prefix: str) -> bool:
-        """With `HINDSIGHT_API_BASE_PATH`, Hindsight answers both with that path and without it."""
+        """Whether a prefix is `HINDSIGHT_API_BASE_PATH`, under which Hindsight answers as it does without."""
         if not re.fullmatch(r"(/[\w-][\w.-]*){1,8}", prefix) or len(self._base_paths) > _MOST_BASE_PATHS:
             return False
         there = replace(self.probe, url=self.probe.url + quote(prefix))
@@ -162,7 +157,7 @@ class Monitor:
         if found.needs_key is None:
             return
         told_apart = self.keys.needed is not False or set(self.database.banks_with_writes) - {ANYONE}
-        if not found.needs_key and self.one_caller and told_apart:
+        if not found.needs_key and not self.settings().identity_headers and told_apart:
             await self.database.write(rows.merge_callers)
         self.keys.set_needed(found.needs_key)
 

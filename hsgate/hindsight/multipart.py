@@ -15,7 +15,7 @@ from hsgate.queue.model import Json
 
 @implementer(IBodyProducer)
 class MultipartBody:
-    """treq's own reads a file, and these bytes are rows of the queue. `boundary` must be in none of them."""
+    """An upload's form, read from the queue's rows where treq's would need a file. `boundary` must not occur in it."""
 
     def __init__(self, boundary: str, options: Json, file: Json, read_chunk: Callable[[int], Awaitable[bytes]]) -> None:
         name = re.sub(r'(["\\])', r"\\\1", re.sub(r"[\r\n]", " ", file["name"]))

@@ -17,7 +17,7 @@ _START_TIME = re.compile(rb"^process_start_time_seconds ([0-9.]+(e\+[0-9]+)?)$",
 
 @dataclass(frozen=True)
 class Probe:
-    """It changes nothing on the server."""
+    """Questions to a server that change nothing on it."""
 
     http: HttpClient
     url: str
@@ -56,7 +56,7 @@ class Probe:
         return Observation(Condition.UP, needs_key=False)
 
     async def started_at(self, timeout: float = _TIMEOUT_SECONDS) -> float | None:
-        """By its own clock. None where its metrics do not say."""
+        """When the server started, by its own clock. None where its metrics do not say."""
         found = _START_TIME.search((await self.get("/metrics", timeout=timeout)).body)
         return float(found[1]) if found else None
 
@@ -73,7 +73,7 @@ class Probe:
         return await self.http.request("GET", self.url + path, timeout, [*headers, ("via", VIA)])
 
     async def _still_answers(self) -> bool:
-        """Otherwise the whole process has frozen, and not just its database."""
+        """Whether `/version` still answers. If not, the whole process has frozen, and not just its database."""
         try:
             return is_version(await self.get("/version"))
         except Unavailable:

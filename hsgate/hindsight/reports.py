@@ -14,13 +14,13 @@ class Status(Enum):
     RUNNING = auto()
     DONE = auto()
     FAILED = auto()
-    """Over for certain, which does not mean that nothing was stored."""
+    """The operation is over for certain, which does not mean that nothing was stored."""
     REJECTED = auto()
-    """Turned away at the submit, so nothing was stored."""
+    """The submit was turned away, so nothing was stored."""
     STOPPING = auto()
-    """Told to stop. A worker may still store it."""
+    """The operation was told to stop. A worker may still store it."""
     MISSING = auto()
-    """Never arrived, or its record is gone. A worker may still store it."""
+    """The operation never arrived, or its record is gone. A worker may still store it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,14 +36,14 @@ class Report:
     running_since: float | None = None
     """When a worker last showed a sign of it, if one has it."""
     changed_at: float | None = None
-    """Its record's last change. A worker that took it up did so no later than this."""
+    """When its record last changed. A worker that took it up did so no later than this."""
     no_facts: bool = False
     ran_again: bool = False
-    """Hindsight has made more than one attempt at it."""
+    """Whether Hindsight has made more than one attempt at it."""
     remote_id: str | None = None
     """The id under which Hindsight keeps it."""
     submitted_bytes: int = 0
-    """Set when this is Hindsight's acceptance of a submit."""
+    """The request's size, if this is Hindsight's acceptance of a submit."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "error", clean(self.error[:_LONGEST_ERROR]))  # So that the queue can keep it.
@@ -84,7 +84,7 @@ def read_status(reply: Json) -> Report:
 
 
 def is_deadlock(error: str) -> bool:
-    """Hindsight's database has rolled one of two transactions back. Neither is at fault."""
+    """Whether Hindsight's database has rolled one of two transactions back. Neither is at fault."""
     return "deadlock detected" in error
 
 
@@ -98,6 +98,6 @@ def _is_parked(child: Json) -> bool:
 
 
 def _was_cancelled_while_parked(child: Json) -> bool:
-    """Then no worker had it. Both times are by Hindsight's own clock."""
+    """Whether a child was cancelled before its retry was due, so that no worker had it."""
     retry, cancelled = child.get("next_retry_at"), child.get("updated_at")
     return child.get("status") == "cancelled" and bool(retry and cancelled and epoch(cancelled) < epoch(retry))

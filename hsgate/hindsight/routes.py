@@ -19,9 +19,9 @@ _MCP = "/mcp/*"
 class Handling(StrEnum):
     QUEUED = "queued"
     OVERLAID = "overlaid"
-    """Forwarded, so that Hindsight judges access. Then it is applied to the queue, or the queue to its answer."""
+    """The request is forwarded, so that Hindsight judges access, and then applied to the queue or completed from it."""
     DELIVERED_FIRST = "delivered first"
-    """The queued writes that it touches are delivered, and then it is forwarded."""
+    """The queued writes that the request touches are delivered, and then it is forwarded."""
     FORWARDED = "forwarded"
 
 
@@ -64,10 +64,10 @@ class Touches(Enum):
     NOTHING = auto()
     DOCUMENT = auto()
     FACT = auto()
-    """Those to the fact's document."""
+    """The writes to the fact's document."""
     BANK = auto()
     PROTECTIONS = auto()
-    """All of the bank's, if it changes what the bank redacts, blocks or keeps."""
+    """All of the bank's writes, if the request changes what the bank redacts, blocks or keeps."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,20 +75,20 @@ class Rules:
     handling: Handling
     touches: Touches = Touches.NOTHING
     with_empty_queue: bool = False
-    """The gate has a part in it even when nothing is queued."""
+    """Whether the gate has a part in it even when nothing is queued."""
     body_in_memory: bool = False
-    """The gate parses its body, so the lower limit on size applies."""
+    """Whether the gate parses its body, so that the lower limit on size applies."""
     for_a_person: bool = False
-    """Somebody is waiting for it, so the drain yields."""
+    """Whether somebody is waiting for it, so that the drain yields."""
     ends_with_client: bool = False
-    """It changes nothing in the queue, so the gate stops when its client leaves. That holds for any read too."""
+    """Whether the gate stops when its client leaves, as it does for any read. It changes nothing in the queue."""
     names_a_fact: bool = False
     changes_bank: bool = False
-    """What the gate knows of the bank's settings is then out of date."""
+    """Whether it puts what the gate knows of the bank's settings out of date."""
     repeated_after_deadlock: bool = False
-    """It can meet work whose time the drain chose, and not the client. It does no harm if it is made twice."""
+    """Whether to repeat it after a deadlock with work that the drain has timed. It does no harm if it is made twice."""
     failure_is_noted: bool = False
-    """A replace is refused after a failed read."""
+    """Whether to note a failure, since a replace is refused after a failed read."""
 
 
 _QUEUED, _OVERLAID, _DELIVERED_FIRST = Handling.QUEUED, Handling.OVERLAID, Handling.DELIVERED_FIRST
@@ -132,75 +132,75 @@ RULES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class Route:
     action: Action
     model: str | None = None
-    """Set if it uses the model, to the `kind` under which it is counted when it does so outside the drain."""
+    """The `kind` under which its use of the model outside the drain is counted. None if it uses none."""
     changes_facts: bool = False
-    """Hindsight would consolidate after it, if it did so by itself."""
+    """Whether Hindsight would consolidate after it, if it did so by itself."""
     job: ModelJob | None = None
     """The background job whose model calls it asks for."""
 
 
-_FORWARDED = Entry(Action.OTHER)
+_FORWARDED = Route(Action.OTHER)
 
 
-def _forwarded(methods: str, *paths: str) -> dict[str, Entry]:
+def _forwarded(methods: str, *paths: str) -> dict[str, Route]:
     return {f"{method} {path}": _FORWARDED for method in methods.split() for path in paths}
 
 
 _ROUTES = {
-    "POST ~/memories": Entry(Action.RETAIN, "retain"),
-    "POST ~/files/retain": Entry(Action.UPLOAD, "files/retain"),
-    "POST ~/memories/recall": Entry(Action.RECALL),
-    "POST ~/reflect": Entry(Action.REFLECT, "reflect"),
-    "GET /version": Entry(Action.VERSION),
-    "GET /v1/version": Entry(Action.VERSION),
-    "GET ~/stats": Entry(Action.STATS),
-    "GET ~/documents": Entry(Action.LIST_DOCUMENTS),
-    "GET ~/documents/{document_id}/chunks": Entry(Action.USE_DOCUMENT),
-    "GET ~/documents/{document_id}/history": Entry(Action.USE_DOCUMENT),
-    "POST ~/documents/{document_id}/reprocess": Entry(
+    "POST ~/memories": Route(Action.RETAIN, "retain"),
+    "POST ~/files/retain": Route(Action.UPLOAD, "files/retain"),
+    "POST ~/memories/recall": Route(Action.RECALL),
+    "POST ~/reflect": Route(Action.REFLECT, "reflect"),
+    "GET /version": Route(Action.VERSION),
+    "GET /v1/version": Route(Action.VERSION),
+    "GET ~/stats": Route(Action.STATS),
+    "GET ~/documents": Route(Action.LIST_DOCUMENTS),
+    "GET ~/documents/{document_id}/chunks": Route(Action.USE_DOCUMENT),
+    "GET ~/documents/{document_id}/history": Route(Action.USE_DOCUMENT),
+    "POST ~/documents/{document_id}/reprocess": Route(
         Action.USE_DOCUMENT, "reprocess", changes_facts=True, job=ModelJob.RETAIN
     ),
-    "GET ~/documents/{document_id}": Entry(Action.GET_DOCUMENT),
-    "PATCH ~/documents/{document_id}": Entry(Action.PATCH_DOCUMENT, changes_facts=True),
-    "DELETE ~/documents/{document_id}": Entry(Action.DELETE_DOCUMENT, changes_facts=True),
-    "DELETE ~/memories": Entry(Action.CLEAR_BANK, changes_facts=True),
-    "DELETE ~": Entry(Action.DELETE_BANK),
-    "GET ~/operations/{operation_id}": Entry(Action.GET_OPERATION),
-    "DELETE ~/operations/{operation_id}": Entry(Action.CANCEL_OPERATION),
-    "POST ~/operations/{operation_id}/retry": Entry(Action.RETRY_OPERATION, "retry"),
-    "DELETE ~/operations/{operation_id}/delete": Entry(Action.DELETE_OPERATION),
-    "GET ~/memories/{memory_id}": Entry(Action.GET_FACT),
-    "GET ~/memories/{memory_id}/history": Entry(Action.FACT_HISTORY),
-    "PATCH ~/memories/{memory_id}": Entry(Action.USE_FACT, "curation", changes_facts=True),
-    "DELETE ~/memories/{memory_id}/observations": Entry(Action.USE_FACT, "curation", changes_facts=True),
-    "POST ~/clone": Entry(Action.TRANSFER, "clone"),
-    "POST ~/transfer/export": Entry(Action.TRANSFER),
-    "POST ~/document-transfer/export": Entry(Action.TRANSFER),
-    "GET ~/document-transfer": Entry(Action.TRANSFER),
-    "POST ~/transfer/import": Entry(Action.TRANSFER, "import", changes_facts=True),
-    "POST ~/document-transfer": Entry(Action.TRANSFER, "import", changes_facts=True),
-    "PUT ~": Entry(Action.CHANGE_BANK),
-    "PATCH ~": Entry(Action.CHANGE_BANK),
-    "PATCH ~/config": Entry(Action.CHANGE_SETTINGS),
-    "DELETE ~/config": Entry(Action.CHANGE_SETTINGS),
-    "POST ~/import": Entry(Action.CHANGE_SETTINGS, "template", job=ModelJob.REFRESH),
-    "DELETE ~/aliases/{alias}": Entry(Action.CHANGE_BANK),
-    "POST ~/memories/dry-run-extract": Entry(Action.OTHER, "dry-run-extract", job=ModelJob.RETAIN),
-    "POST ~/health/llm": Entry(Action.OTHER, "health/llm"),
-    "POST ~/consolidate": Entry(Action.OTHER, "consolidate", job=ModelJob.CONSOLIDATION),
-    "POST ~/consolidation/recover": Entry(Action.OTHER, "consolidate", job=ModelJob.CONSOLIDATION),
-    "DELETE ~/observations": Entry(Action.OTHER, "curation", changes_facts=True),
-    "POST ~/mental-models": Entry(Action.OTHER, "mental-models", job=ModelJob.REFRESH),
-    "POST ~/mental-models/{mental_model_id}/refresh": Entry(Action.OTHER, "mental-models", job=ModelJob.REFRESH),
-    "POST ~/mental-models/{mental_model_id}/dry-run-refresh": Entry(
+    "GET ~/documents/{document_id}": Route(Action.GET_DOCUMENT),
+    "PATCH ~/documents/{document_id}": Route(Action.PATCH_DOCUMENT, changes_facts=True),
+    "DELETE ~/documents/{document_id}": Route(Action.DELETE_DOCUMENT, changes_facts=True),
+    "DELETE ~/memories": Route(Action.CLEAR_BANK, changes_facts=True),
+    "DELETE ~": Route(Action.DELETE_BANK),
+    "GET ~/operations/{operation_id}": Route(Action.GET_OPERATION),
+    "DELETE ~/operations/{operation_id}": Route(Action.CANCEL_OPERATION),
+    "POST ~/operations/{operation_id}/retry": Route(Action.RETRY_OPERATION, "retry"),
+    "DELETE ~/operations/{operation_id}/delete": Route(Action.DELETE_OPERATION),
+    "GET ~/memories/{memory_id}": Route(Action.GET_FACT),
+    "GET ~/memories/{memory_id}/history": Route(Action.FACT_HISTORY),
+    "PATCH ~/memories/{memory_id}": Route(Action.USE_FACT, "curation", changes_facts=True),
+    "DELETE ~/memories/{memory_id}/observations": Route(Action.USE_FACT, "curation", changes_facts=True),
+    "POST ~/clone": Route(Action.TRANSFER, "clone"),
+    "POST ~/transfer/export": Route(Action.TRANSFER),
+    "POST ~/document-transfer/export": Route(Action.TRANSFER),
+    "GET ~/document-transfer": Route(Action.TRANSFER),
+    "POST ~/transfer/import": Route(Action.TRANSFER, "import", changes_facts=True),
+    "POST ~/document-transfer": Route(Action.TRANSFER, "import", changes_facts=True),
+    "PUT ~": Route(Action.CHANGE_BANK),
+    "PATCH ~": Route(Action.CHANGE_BANK),
+    "PATCH ~/config": Route(Action.CHANGE_SETTINGS),
+    "DELETE ~/config": Route(Action.CHANGE_SETTINGS),
+    "POST ~/import": Route(Action.CHANGE_SETTINGS, "template", job=ModelJob.REFRESH),
+    "DELETE ~/aliases/{alias}": Route(Action.CHANGE_BANK),
+    "POST ~/memories/dry-run-extract": Route(Action.OTHER, "dry-run-extract", job=ModelJob.RETAIN),
+    "POST ~/health/llm": Route(Action.OTHER, "health/llm"),
+    "POST ~/consolidate": Route(Action.OTHER, "consolidate", job=ModelJob.CONSOLIDATION),
+    "POST ~/consolidation/recover": Route(Action.OTHER, "consolidate", job=ModelJob.CONSOLIDATION),
+    "DELETE ~/observations": Route(Action.OTHER, "curation", changes_facts=True),
+    "POST ~/mental-models": Route(Action.OTHER, "mental-models", job=ModelJob.REFRESH),
+    "POST ~/mental-models/{mental_model_id}/refresh": Route(Action.OTHER, "mental-models", job=ModelJob.REFRESH),
+    "POST ~/mental-models/{mental_model_id}/dry-run-refresh": Route(
         Action.OTHER, "mental-models", job=ModelJob.REFRESH
     ),
-    "POST ~/knowledge-base/pages": Entry(Action.OTHER, "knowledge-base", job=ModelJob.REFRESH),
-    "PATCH ~/knowledge-base/nodes/{node_id}": Entry(Action.OTHER, "knowledge-base", job=ModelJob.REFRESH),
-    "GET /metrics": Entry(Action.MONITORING),
+    "POST ~/knowledge-base/pages": Route(Action.OTHER, "knowledge-base", job=ModelJob.REFRESH),
+    "PATCH ~/knowledge-base/nodes/{node_id}": Route(Action.OTHER, "knowledge-base", job=ModelJob.REFRESH),
+    "GET /metrics": Route(Action.MONITORING),
     **_forwarded("GET", "/health", "/health/ready", "/health/live", "/v1/default/banks", "/v1/bank-template-schema"),
     **_forwarded("GET", "/v1/default/chunks/{chunk_id}", "/v1/default/files/download/{key}"),
     **_forwarded("GET", "~/graph", "~/tags", "~/config", "~/export", "~/operations", "~/stats/memories-timeseries"),
@@ -222,29 +222,29 @@ _ROUTES = {
         "POST", "~/mental-models/{mental_model_id}/clear", "~/entities/{entity_id}/regenerate", "~/background"
     ),
 }
-ROUTES = {route.replace("~", BANK): entry for route, entry in _ROUTES.items()}
+ROUTES = {name.replace("~", BANK): route for name, route in _ROUTES.items()}
 
 TOOLS = {
-    "retain": Entry(Action.RETAIN, "mcp"),
-    "sync_retain": Entry(Action.RETAIN, "mcp"),
-    "recall": Entry(Action.RECALL),
-    "reflect": Entry(Action.REFLECT, "mcp"),
-    "get_bank_stats": Entry(Action.STATS),
-    "list_documents": Entry(Action.LIST_DOCUMENTS),
-    "get_document": Entry(Action.GET_DOCUMENT),
-    "delete_document": Entry(Action.DELETE_DOCUMENT, changes_facts=True),
-    "clear_memories": Entry(Action.CLEAR_BANK, changes_facts=True),
-    "delete_bank": Entry(Action.DELETE_BANK),
-    "get_operation": Entry(Action.GET_OPERATION),
-    "cancel_operation": Entry(Action.CANCEL_OPERATION),
-    "get_memory": Entry(Action.GET_FACT),
-    "update_memory": Entry(Action.USE_FACT, "mcp", changes_facts=True),
-    "invalidate_memory": Entry(Action.USE_FACT, "mcp", changes_facts=True),
-    "create_bank": Entry(Action.CHANGE_BANK),
-    "update_bank": Entry(Action.CHANGE_SETTINGS),
+    "retain": Route(Action.RETAIN, "mcp"),
+    "sync_retain": Route(Action.RETAIN, "mcp"),
+    "recall": Route(Action.RECALL),
+    "reflect": Route(Action.REFLECT, "mcp"),
+    "get_bank_stats": Route(Action.STATS),
+    "list_documents": Route(Action.LIST_DOCUMENTS),
+    "get_document": Route(Action.GET_DOCUMENT),
+    "delete_document": Route(Action.DELETE_DOCUMENT, changes_facts=True),
+    "clear_memories": Route(Action.CLEAR_BANK, changes_facts=True),
+    "delete_bank": Route(Action.DELETE_BANK),
+    "get_operation": Route(Action.GET_OPERATION),
+    "cancel_operation": Route(Action.CANCEL_OPERATION),
+    "get_memory": Route(Action.GET_FACT),
+    "update_memory": Route(Action.USE_FACT, "mcp", changes_facts=True),
+    "invalidate_memory": Route(Action.USE_FACT, "mcp", changes_facts=True),
+    "create_bank": Route(Action.CHANGE_BANK),
+    "update_bank": Route(Action.CHANGE_SETTINGS),
     **dict.fromkeys(
         ["create_mental_model", "refresh_mental_model", "create_knowledge_page", "update_knowledge_node"],
-        Entry(Action.OTHER, "mcp", job=ModelJob.REFRESH),
+        Route(Action.OTHER, "mcp", job=ModelJob.REFRESH),
     ),
     **dict.fromkeys(["list_banks", "get_bank", "list_operations", "list_tags", "list_memories"], _FORWARDED),
     **dict.fromkeys(["list_mental_models", "get_mental_model", "update_mental_model"], _FORWARDED),
@@ -257,9 +257,9 @@ TOOLS = {
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    entry: Entry
+    route: Route
     template: str
-    """One of a fixed set, so that it can be a metric's label."""
+    """The route's path with placeholders. It is one of a fixed set, so that it can be a metric's label."""
     bank: str = ""
     name: str = ""
     """The document, operation or fact."""
@@ -268,11 +268,11 @@ class Target:
 
     @property
     def action(self) -> Action:
-        return self.entry.action
+        return self.route.action
 
     @property
     def rules(self) -> Rules:
-        return RULES[self.entry.action]
+        return RULES[self.route.action]
 
     @property
     def over_mcp(self) -> bool:
@@ -280,23 +280,23 @@ class Target:
 
     @property
     def reply_is_read(self) -> bool:
-        """Whatever is queued. Over MCP, only the body shows a failure."""
+        """Whether the gate reads the reply even with nothing queued. Over MCP, only the body shows a failure."""
         return self.rules.repeated_after_deadlock or (self.rules.failure_is_noted and self.over_mcp)
 
 
-UNKNOWN = Target(Entry(Action.OTHER), "/*")
+UNKNOWN = Target(Route(Action.OTHER), "/*")
 _PARTS = re.compile(r"(.*?)(?:/v1/default/banks/([^/]+)(.*)|(/mcp)(?:/([^/]*)/?)?|((?:/v1)?/version))", re.DOTALL)
 _PARAMETER = re.compile(r"\{(\w+)\}")
 
 
-def _patterns() -> dict[tuple[str, str], list[tuple[re.Pattern[str], str, Entry]]]:
+def _patterns() -> dict[tuple[str, str], list[tuple[re.Pattern[str], str, Route]]]:
     """The routes inside a bank that have a parameter, by their method and first segment."""
-    found: dict[tuple[str, str], list[tuple[re.Pattern[str], str, Entry]]] = {}
-    for route, entry in ROUTES.items():
-        method, template = route.split()
+    found: dict[tuple[str, str], list[tuple[re.Pattern[str], str, Route]]] = {}
+    for name, route in ROUTES.items():
+        method, template = name.split()
         if template.startswith(BANK) and "{" in (rest := template.removeprefix(BANK)):
             pattern = _PARAMETER.sub(lambda name: "(.+)" if name[1] == "document_id" else "([^/]+)", rest)
-            found.setdefault((method, rest.split("/")[1]), []).append((re.compile(pattern, re.DOTALL), template, entry))
+            found.setdefault((method, rest.split("/")[1]), []).append((re.compile(pattern, re.DOTALL), template, route))
     return found
 
 
@@ -312,20 +312,20 @@ def _target_of_path(verb: bytes, quoted: bytes) -> Target:
     method = "GET" if verb == b"HEAD" else verb.decode("latin-1")
     path = unquote(quoted.decode("latin-1"))
     if path in ("/healthz", "/readyz", "/metrics"):
-        return Target(Entry(Action.MONITORING), path)
+        return Target(Route(Action.MONITORING), path)
     if path == "/admin" or path.startswith("/admin/"):
-        return Target(Entry(Action.ADMIN), "/admin/*")
+        return Target(Route(Action.ADMIN), "/admin/*")
     if not (parts := _PARTS.fullmatch(path)):
-        return Target(UNKNOWN.entry, path) if f"{method} {path}" in ROUTES and "{" not in path else UNKNOWN
+        return Target(UNKNOWN.route, path) if f"{method} {path}" in ROUTES and "{" not in path else UNKNOWN
 
     prefix, bank, rest, mcp, mcp_bank, version = parts.groups()
     if mcp:
-        return Target(Entry(Action.MCP), _MCP, mcp_bank or "", "", prefix)
+        return Target(Route(Action.MCP), _MCP, mcp_bank or "", "", prefix)
     if version:
-        return Target(ROUTES.get(f"{method} {version}", UNKNOWN.entry), version, prefix=prefix)
-    if "{" not in rest and (entry := ROUTES.get(f"{method} {BANK}{rest}")):
-        return Target(entry, BANK + rest, bank, "", prefix)
-    for pattern, template, entry in _PATTERNS.get((method, rest[1:].partition("/")[0]), ()):
+        return Target(ROUTES.get(f"{method} {version}", UNKNOWN.route), version, prefix=prefix)
+    if "{" not in rest and (route := ROUTES.get(f"{method} {BANK}{rest}")):
+        return Target(route, BANK + rest, bank, "", prefix)
+    for pattern, template, route in _PATTERNS.get((method, rest[1:].partition("/")[0]), ()):
         if match := pattern.fullmatch(rest):
-            return Target(entry, template, bank, match[1], prefix)
-    return Target(UNKNOWN.entry, f"{BANK}/*", bank, "", prefix)
+            return Target(route, template, bank, match[1], prefix)
+    return Target(UNKNOWN.route, f"{BANK}/*", bank, "", prefix)

@@ -29,5 +29,5 @@ def count_within_limit(texts: Sequence[str], as_lines: bool, limit: int) -> Defe
 
 
 def count(texts: Sequence[str]) -> list[int]:
-    """The larger vocabulary mostly gives fewer tokens, and seldom more than the margin that is added here."""
+    """Each text's tokens by the smaller vocabulary, with a margin that the larger one seldom exceeds."""
     return [tokens + 1 + tokens // 50 for tokens in toktok.batch_count(list(texts), "cl100k_base", threads=1)]

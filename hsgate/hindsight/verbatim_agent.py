@@ -20,7 +20,7 @@ from twisted.web.iweb import UNKNOWN_LENGTH, IAgent, IBodyProducer
 from zope.interface import implementer
 
 IDLE_SECONDS = 2
-"""For which a connection may be used again. uvicorn closes one at 5 s, and a request sent just then is lost."""
+"""How long a connection may be idle and used again. uvicorn closes one at 5 s, and a request sent just then is lost."""
 MOST_IDLE = 128
 _LARGEST_HEAD = 1 << 20
 _DONE = Failure(ResponseDone())
@@ -28,7 +28,7 @@ _DONE = Failure(ResponseDone())
 
 @implementer(IAgent)
 class VerbatimAgent:
-    """`request` takes a target, which the server has already checked, in place of a URL. It adds no `Host`."""
+    """An agent whose `request` takes a target, which the server has already checked, for a URL. It adds no `Host`."""
 
     def __init__(self, endpoint: IStreamClientEndpoint, clock: IReactorTime, *, persistent: bool) -> None:
         self._endpoint = endpoint
@@ -48,7 +48,7 @@ class VerbatimAgent:
             return connecting.addCallback(_Connection.send, method, head, bodyProducer)
 
         def again(failure: Failure) -> Deferred[Any] | Failure:
-            """The server may have closed the connection just as it was used."""
+            """Send again, since the server may have closed the connection just as it was used."""
             return on_a_new_connection() if failure.check(ResponseNeverReceived) else failure
 
         if not (connection := self._take_idle()):
@@ -154,7 +154,7 @@ class _Response:
         self._end: Failure | None = None
 
     def read(self, data: bytes) -> bool:
-        """False if it is not the HTTP that was expected."""
+        """Parse more of the response. False if it is not the HTTP that was expected."""
         with suppress(HttpParserError, HttpParserUpgrade):
             self._parser.feed_data(data)
             self._head_size += 0 if self.code else len(data)

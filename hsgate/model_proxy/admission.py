@@ -21,13 +21,13 @@ _SHORTEST_DEFERRAL, _LONGEST_DEFERRAL = 90, 300  # Up to 60 s, Hindsight would o
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class ModelCall:
     job: ModelJob
     arrived: float
     deadline: float
     """When Hindsight gives up on it, or on its operation."""
     expected: float
-    """Seconds, if it has the model to itself."""
+    """The seconds that it takes with the model to itself."""
     size: int = 0
     can_defer: bool = False
     aborts: int = 0
@@ -36,13 +36,13 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class Admit:
     pass
 
 
 @dataclass(frozen=True, slots=True)
 class Hold:
-    """For a call that is running, this and `Defer` mean an abort."""
+    """A call must wait. For one that is running, this and `Defer` mean an abort."""
 
     reason: HoldReason
     until: float = inf
@@ -58,7 +58,7 @@ class Defer:
     seconds: float
 
 
-Decision = Run | Hold | LetThrough | Defer
+Decision = Admit | Hold | LetThrough | Defer
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,11 +72,11 @@ class Conditions:
     in_use: Hold | None = None
     """A sign of people that did not come through the proxy."""
     wanted: frozenset[ModelJob] = frozenset()
-    """Somebody has asked for these, so they wait only for a person's own request."""
+    """The jobs that somebody has asked for, which wait only for a person's own request."""
     is_stopping: bool = False
 
 
-def admit(calls: Sequence[Call], conditions: Conditions) -> list[Decision]:
+def admit(calls: Sequence[ModelCall], conditions: Conditions) -> list[Decision]:
     """A decision for each call. They go in the order of their deadlines."""
     order = sorted(range(len(calls)), key=lambda index: (not calls[index].is_running, calls[index].deadline))
     last_moments = dict(zip(order, _last_safe_moments([calls[index] for index in order], conditions), strict=True))
@@ -95,18 +95,20 @@ def admit(calls: Sequence[Call], conditions: Conditions) -> list[Decision]:
             hold = Hold(HoldReason.PERSON) if should_give_way else None
         else:
             hold = _obstacle(call, conditions, most_aborts, running)
-        decisions[index] = Run() if hold is None else _unless_too_late(call, hold, last_moments[index], conditions.now)
-        running += isinstance(decisions[index], Run | LetThrough)
+        decisions[index] = (
+            Admit() if hold is None else _unless_too_late(call, hold, last_moments[index], conditions.now)
+        )
+        running += isinstance(decisions[index], Admit | LetThrough)
     return [decisions[index] for index in range(len(calls))]
 
 
 def expected_seconds(longest_lately: float | None, timeout: float) -> float:
-    """Until a call has been timed, its timeout is the only hint of how slow the model is."""
+    """How long a call may take. Until one has been timed, its timeout is the only hint of how slow the model is."""
     return min(max(timeout, 0) / 4, _LARGEST_RESERVE) if longest_lately is None else longest_lately
 
 
-def _last_safe_moments(calls: Sequence[Call], conditions: Conditions) -> list[float]:
-    """Each must have time for itself and for all those before it."""
+def _last_safe_moments(calls: Sequence[ModelCall], conditions: Conditions) -> list[float]:
+    """The latest start for each call, allowing for the calls ahead of it."""
     moments, seconds, count, size = [], 0.0, 0, 0
     for call in calls:
         seconds += call.expected
@@ -119,7 +121,7 @@ def _last_safe_moments(calls: Sequence[Call], conditions: Conditions) -> list[fl
     return moments
 
 
-def _obstacle(call: Call, conditions: Conditions, most_aborts: int, running: int) -> Hold | None:
+def _obstacle(call: ModelCall, conditions: Conditions, most_aborts: int, running: int) -> Hold | None:
     is_wanted, people = call.job in conditions.wanted, conditions.people
     if conditions.closed and call.job is not ModelJob.RETAIN and not is_wanted:
         return conditions.closed
@@ -136,7 +138,7 @@ def _obstacle(call: Call, conditions: Conditions, most_aborts: int, running: int
     return None if is_wanted else conditions.in_use
 
 
-def _unless_too_late(call: Call, hold: Hold, last_moment: float, now: float) -> Decision:
+def _unless_too_late(call: ModelCall, hold: Hold, last_moment: float, now: float) -> Decision:
     if call.can_defer and (now >= last_moment or hold.reason in SCHEDULED):
         seconds = hold.until - now if hold.reason in SCHEDULED else 0
         return Defer(min(max(seconds, _SHORTEST_DEFERRAL), _LONGEST_DEFERRAL))

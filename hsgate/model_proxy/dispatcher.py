@@ -8,12 +8,12 @@ from typing import Protocol
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.interfaces import IDelayedCall
 
-from hsgate.clock import Clock
-from hsgate.config.settings import ModelSettings, Settings
+from hsgate.config.settings import ModelSettings
+from hsgate.core import Component
 from hsgate.gpu.usage import HoldReason, Measure, ModelUsage, TimeoutTooShort
 from hsgate.hindsight.jobs import ModelJob
 from hsgate.model_proxy import admission
-from hsgate.model_proxy.admission import Call, Defer, Hold, LetThrough
+from hsgate.model_proxy.admission import Defer, Hold, LetThrough, ModelCall
 from hsgate.model_proxy.pacing import Pacing
 from hsgate.model_proxy.streams import Tokens
 from hsgate.telemetry import logs
@@ -33,23 +33,21 @@ class Exchange(Protocol):
 
 @dataclass(eq=False)
 class _Entry:
-    call: Call
+    call: ModelCall
     exchange: Exchange
     timeout: float
     running: Deferred[None] | None = None
     seconds: float = 0
-    """Its share of the model's time since it was last started."""
+    """The call's share of the model's time since it was last started."""
     seconds_kept: float = 0
     """The part of those that an abort would not throw away."""
 
 
-@dataclass(kw_only=True)
-class Dispatcher:
+@dataclass(kw_only=True, eq=False)
+class Dispatcher(Component):
     pacing: Pacing
     usage: ModelUsage
     model: ModelSettings
-    settings: Callable[[], Settings]
-    clock: Clock
     _entries: dict[Exchange, _Entry] = field(default_factory=dict)
     _longest_lately: dict[ModelJob, float] = field(default_factory=dict)
     _timer: IDelayedCall | None = None
@@ -61,18 +59,18 @@ class Dispatcher:
         now = self.clock.seconds()
         others = any(entry.call.job is job for entry in self._entries.values())
         deadline = min(now + timeout, self.pacing.operation_deadline(job, self.model.timeout_seconds, others=others))
-        self._entries[exchange] = _Entry(Call(job, now, deadline, 0, size, can_defer), exchange, timeout)
+        self._entries[exchange] = _Entry(ModelCall(job, now, deadline, 0, size, can_defer), exchange, timeout)
         self.usage.note_arrival(job, timeout, now)
         self.decide_after(0)
 
     def remove(self, exchange: Exchange) -> None:
-        """Hindsight has hung up."""
+        """Drop a call, because Hindsight has hung up."""
         if entry := self._entries.get(exchange):
             self._abort(entry)
             self._forget(entry)
 
     def stop(self) -> None:
-        """No call can wait any longer."""
+        """Let every call go, since none can wait any longer."""
         self._is_stopping = True
         self.decide()
 
@@ -103,13 +101,13 @@ class Dispatcher:
         if awaits_signals and self.pacing.signals_are_due and not self._is_reading_signals:
             Deferred.fromCoroutine(self._read_signals())
 
-    def _as_it_is(self, entry: _Entry) -> Call:
+    def _as_it_is(self, entry: _Entry) -> ModelCall:
         call = entry.call
         expected = admission.expected_seconds(self._longest_lately.get(call.job), call.deadline - call.arrived)
         return replace(call, expected=expected, is_running=entry.running is not None)
 
     def decide_after(self, seconds: float) -> None:
-        """Even after 0 s it is not at once, so no decision is made while another is being carried out."""
+        """Decide later. Even 0 s is not at once, so no decision is made while another is being carried out."""
         if self._timer and self._timer.active():
             self._timer.cancel()
         self._timer = self.clock.callLater(seconds, self.decide)
@@ -163,7 +161,7 @@ class Dispatcher:
         self.decide_after(0)
 
     def _share_out_time(self) -> None:
-        """Calls that run together share the model, so its time is counted once."""
+        """Count the model's time once, shared among the calls that are running."""
         now, running = self.clock.seconds_awake(), [entry for entry in self._entries.values() if entry.running]
         is_off_peak = bool(running) and self.pacing.is_off_peak
         for entry in running:

@@ -8,8 +8,8 @@ from math import inf
 from cachetools import LRUCache
 from twisted.internet.defer import CancelledError, Deferred, TimeoutError
 
-from hsgate.clock import Clock
-from hsgate.config.settings import ModelSettings, Settings
+from hsgate.config.settings import ModelSettings
+from hsgate.core import Component
 from hsgate.gpu.usage import PERSON, Measure, ModelUsage
 from hsgate.hindsight.http import LOOP_DETECTED, VIA, Reply, Unavailable
 from hsgate.hindsight.jobs import CALL_TIMEOUT, ModelJob
@@ -35,24 +35,22 @@ def reply_to_failure(failure: Unavailable) -> Reply:
 
 
 @dataclass(kw_only=True, eq=False)
-class Listener:
+class Listener(Component):
     relay: Relay
     server: ModelServer
     dispatcher: Dispatcher
     usage: ModelUsage
     monitor: Monitor
     model: ModelSettings
-    settings: Callable[[], Settings]
-    clock: Clock
     _deferred_until: LRUCache[bytes, float] = field(default_factory=lambda: LRUCache(256))
-    """By the digest of a call's body."""
+    """When each deferred call is due back, by the digest of its body."""
 
     def largest_body(self, method: bytes, uri: bytes) -> int:
         limits = self.settings().limits
         return limits.retain_body_bytes if read_path(method, uri).generates else limits.passthrough_body_bytes
 
     def keeps_in_memory(self, method: bytes, uri: bytes) -> bool:
-        """A chat must work on a full disk."""
+        """Whether a body stays in memory, as a chat's does so that it works on a full disk."""
         path = read_path(method, uri)
         return path.generates and path.job is None
 
@@ -92,7 +90,7 @@ class Listener:
         self.dispatcher.add(exchange, job, timeout, size=request.size, can_defer=self._can_defer(request, job))
 
     def _can_defer(self, request: GateRequest, job: ModelJob) -> bool:
-        """Anywhere else a 429 is an ordinary failure, which doubles appends or marks facts as failed.
+        """Whether Hindsight takes a 429 for this call as a deferral. Anywhere else it is an ordinary failure.
 
         Hindsight's own OpenAI client takes it well, in a call with no tools. LiteLLM's asks for the raw response.
         """

@@ -1,11 +1,9 @@
 """What the schedule and the drain mean for a model call. It reads no disk, so it works whatever the queue's state."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 
-from hsgate.clock import Clock
-from hsgate.config.settings import Settings
+from hsgate.core import Component
 from hsgate.drain.loop import Drain
 from hsgate.gpu.usage import HoldReason, ModelUsage
 from hsgate.hindsight.jobs import OPERATION_TIMEOUTS, ModelJob
@@ -20,13 +18,11 @@ _CALLS_IN_A_BATCH = 4  # A consolidation shows progress only after a batch, whic
 _GAP_WITHIN_A_REFRESH = 10
 
 
-@dataclass(kw_only=True)
-class Pacing:
+@dataclass(kw_only=True, eq=False)
+class Pacing(Component):
     drain: Drain
     scheduler: Scheduler
     usage: ModelUsage
-    settings: Callable[[], Settings]
-    clock: Clock
     _call_ended_at: float = -inf
     _next_reading_at: float = -inf
     _busy_until: float = -inf
@@ -34,7 +30,7 @@ class Pacing:
     _refresh_ended_at: float = -inf
 
     def conditions(self, *, parallel: int, is_stopping: bool) -> Conditions:
-        situation, job = self.scheduler.situation_in_memory(self.drain.machine), self.drain.job
+        situation, job = self.scheduler.situation_in_memory(), self.drain.job
         is_asked_for = job is not None and job.trigger in _ASKED_FOR and self.scheduler.still_allows(job)
         wants_all = is_asked_for or situation.flushes or situation.demands
         # An operation of the drain's own finishes, as a retain does.
@@ -52,7 +48,7 @@ class Pacing:
 
     @property
     def is_off_peak(self) -> bool:
-        return _closed(self.scheduler.situation_in_memory(self.drain.machine)) is None
+        return _closed(self.scheduler.situation_in_memory()) is None
 
     def operation_deadline(self, job: ModelJob, raised_timeout: float | None, *, others: bool) -> float:
         """For a call that has just come: when it must have ended, for its operation to end in time.
@@ -70,7 +66,7 @@ class Pacing:
             return now + timeout
         if running.work.kind is Kind.MULTI_ITEM:  # The drain's own request ends then.
             timeout = min(timeout, self.settings().drain.op_deadline_seconds)
-        situation = self.scheduler.situation_in_memory(self.drain.machine)
+        situation = self.scheduler.situation_in_memory()
         expected = policy.duration_model_for(running.work.kind, situation).at_most(running.work.size)
         return running.started + timeout - max(expected - running.seconds_of_work(now), 0)
 
@@ -81,7 +77,7 @@ class Pacing:
 
     @property
     def signals_are_due(self) -> bool:
-        """They count Hindsight's own calls too, so they are read between those."""
+        """Whether to read the busy signals now. They count Hindsight's own calls, so they are read between those."""
         return bool(self.settings().busy) and self.clock.seconds() >= self._next_reading_at
 
     async def read_signals(self) -> None:

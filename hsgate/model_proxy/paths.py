@@ -16,9 +16,9 @@ _GENERATES = re.compile(
 @dataclass(frozen=True, slots=True)
 class ModelPath:
     job: ModelJob | None
-    """None for a person's."""
+    """The job that the path names, or None for a person's request."""
     uri: bytes
-    """For the model server."""
+    """The target to send to the model server."""
     generates: bool
 
 

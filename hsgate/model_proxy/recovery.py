@@ -19,10 +19,10 @@ class Recovery:
     keys: Keys
     _callers_done: set[str] = field(default_factory=set)
     _banks_done: set[tuple[str, str]] = field(default_factory=set)
-    """By id and time of creation, which tells tenants apart."""
+    """The banks that have been recovered, by id and time of creation, which tells tenants apart."""
 
     async def run(self) -> None:
-        """Where Hindsight needs a key, a caller's banks wait until that caller has made any request."""
+        """Recover each caller's banks once. Where Hindsight needs a key, that waits for the caller's first request."""
         for caller in self.keys.callers():
             if caller.id not in self._callers_done:
                 with suppress(KeyRefused):

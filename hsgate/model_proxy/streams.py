@@ -27,7 +27,7 @@ class Tokens:
 
 
 def as_stream(uri: bytes, body: bytes, *, with_progress: bool) -> tuple[Form, bytes] | None:
-    """None for a request that must go as it is. llama.cpp writes during a long prompt only `with_progress`."""
+    """A request made into a streamed one, or None if it must go as it is. `with_progress` is for llama.cpp."""
     path, request = uri.partition(b"?")[0], _object_in(body)
     if path.endswith(b"/chat/completions") and request and not request.get("stream"):
         progress = {"return_progress": True} if with_progress else {}
@@ -42,7 +42,7 @@ def as_stream(uri: bytes, body: bytes, *, with_progress: bool) -> tuple[Form, by
 class Assembly:
     form: Form
     is_reading_prompt: bool = False
-    """The last event told of progress in the prompt, which the server keeps if the call is aborted."""
+    """Whether the last event told of progress in the prompt, which the server keeps if the call is aborted."""
     _whole: Json = field(default_factory=dict, repr=False)
     _choices: dict[int, Json] = field(default_factory=dict, repr=False)
     _error: Any = field(default=None, repr=False)
@@ -86,7 +86,7 @@ class Assembly:
 
 
 def tokens_of(answer: bytes) -> Tokens:
-    """As the server has counted them. Ollama does not say how many were cached."""
+    """An answer's tokens, as the server has counted them. Ollama does not say how many were cached."""
     said = _object_in(answer)
     if "eval_count" in said:
         return Tokens(said.get("prompt_eval_count") or 0, 0, said["eval_count"] or 0)

@@ -14,7 +14,7 @@ from hsgate.web.relay import Relay, SmallBody
 from hsgate.web.server import GateRequest
 
 LARGEST_ANSWER = 64 << 20
-"""As it comes, which for a stream is a few hundred bytes a token."""
+"""The most bytes of an answer as it comes, which for a stream is a few hundred bytes a token."""
 _STREAM_TYPES = (b"text/event-stream", b"application/x-ndjson")
 
 
@@ -24,7 +24,7 @@ class ModelServer:
     _is_llama_cpp: bool | None = None
 
     async def answer(self, request: GateRequest, on_progress: Callable[[], None]) -> Reply:
-        """Cancelling it closes the connection. `on_progress` is called whenever the server has kept more prompt."""
+        """Make a call. Cancelling this closes the connection. `on_progress` is called as more prompt is kept."""
         headers, body = Headers(dict(end_to_end(request.requestHeaders, NOT_FORWARDED))), request.body()
         headers.removeHeader(b"accept-encoding")
         if self._is_llama_cpp is None:  # Other servers may refuse a field that they do not know.

@@ -24,7 +24,7 @@ def read(db: Connection, write: Row) -> bytes:
 
 
 def shorten(db: Connection, write: Row, next_version: Row) -> None:
-    """`is_prefix` notes that the next version's text only goes on from this one's."""
+    """Cut a body down to what the next version lacks, and note in `is_prefix` whether that only goes on from it."""
     body = read(db, write)
     shared, end_of_content = common_prefix(body, read(db, next_version)), body.find(_END_OF_CONTENT)
     db.execute(
@@ -51,7 +51,7 @@ def hand_over(db: Connection, seq: int) -> None:
 
 
 def common_prefix(first: bytes, second: bytes) -> int:
-    """Its length, found by halving, since Python would take a second to step through a few megabytes."""
+    """The length of the common prefix, found by halving: Python takes a second to step through megabytes."""
     same, most = 0, min(len(first), len(second))
     while same < most:
         middle = (same + most + 1) // 2

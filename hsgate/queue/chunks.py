@@ -12,7 +12,7 @@ def add(db: Connection, file: str, number: int, data: bytes) -> None:
 
 
 def read(db: Connection, file: str, number: int) -> bytes:
-    """Empty past the end."""
+    """One chunk of a file, or nothing past its end."""
     row = db.execute("SELECT data FROM chunks WHERE file = ? AND number = ?", (file, number)).fetchone()
     return bytes(row[0]) if row else b""
 

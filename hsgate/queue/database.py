@@ -2,7 +2,7 @@
 
 import sqlite3
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
@@ -87,27 +87,31 @@ class Database:
         self._reserved = False
         self._refusing = False
         self._needs_vacuum = True
+        self._cleanups: list[Callable[[], Awaitable[None] | None]] = []
         self.on_garbage: Callable[[], None] = lambda: None
         """Called when something may have been deleted, so that there is work for `vacuum`."""
         self.banks_with_writes: dict[str, set[str]] = {}
         """For each caller, the banks in which it has writes. Requests elsewhere need no look at the database."""
         self.writers: dict[str, set[str]] = {}
-        """The same, by bank."""
+        """For each bank, the callers that have writes in it."""
         self.banks_with_revoked: set[str] = set()
         self.banks_awaiting_key: set[str] = set()
         self.changes = 0
-        """Counts the calls of `write` that have ended."""
+        """How many calls of `write` have ended."""
         self.newest_write = 0
         """The number of the newest write that has been acknowledged since the start."""
 
     async def load(self) -> None:
         self._note_use(await self._run(lambda db: self._with_reserve(db, _counters)))
 
+    def has_writes(self, caller: str, bank: str) -> bool:
+        return bank in self.banks_with_writes.get(caller, ())
+
     def read(self, query: Transaction[P, T], *args: P.args, **kwargs: P.kwargs) -> Deferred[T]:
         return self._run(lambda db: query(db, *args, **kwargs))
 
     async def scan(self, query: Transaction[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """A read that may be long. It sees one moment of the queue, holds up no write, and stops when cancelled."""
+        """Run a read that may be long. It sees one moment of the queue, holds up no write, and stops when cancelled."""
         over = threading.Event()
 
         def run(db: sqlite3.Connection) -> T:
@@ -126,7 +130,7 @@ class Database:
         return result
 
     def write(self, change: Transaction[P, T], *args: P.args, **kwargs: P.kwargs) -> Deferred[T]:
-        """Any change but a new write. It may use the disk that was kept in reserve."""
+        """Commit any change but a new write. It may use the disk that was kept in reserve."""
 
         def attempt(db: sqlite3.Connection) -> tuple[T, list[sqlite3.Row]]:
             return _atomically(db, lambda: change(db, *args, **kwargs)), _counters(db)
@@ -141,7 +145,7 @@ class Database:
         return self._run(lambda db: self._with_reserve(db, attempt), done)
 
     def add(self, size: int, change: Transaction[P, None], *args: P.args, **kwargs: P.kwargs) -> Deferred[None]:
-        """New content, which counts against the queue's limit and may not use the reserve."""
+        """Commit new content, which counts against the queue's limit and may not use the reserve."""
 
         def run(db: sqlite3.Connection) -> None:
             if size > self._room(db):
@@ -150,12 +154,12 @@ class Database:
 
         return self._run(run)
 
-    def accept(self, arrival: Arrival) -> Deferred[Accepted]:
-        """Fires once the retain is on disk. Retains that arrive during one commit share the next."""
+    def commit_retain(self, arrival: Arrival) -> Deferred[Accepted]:
+        """Commit a retain. Retains that arrive during one commit share the next."""
         result: Deferred[Accepted] = Deferred()
         if not (self._group and self._group.add(arrival, result)):
             group = _Group(arrival, result)
-            committing = self._commit(group)
+            committing = self._commit_group(group)
             self._group = group
             committing.addBoth(self._answer, group)
         return result
@@ -178,11 +182,18 @@ class Database:
             blocked = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
             return bool(blocked), bool(db.execute("PRAGMA freelist_count").fetchone()[0])
 
+        for cleanup in self._cleanups:
+            if unfinished := cleanup():
+                await unfinished
         self._needs_vacuum, more = False, self._needs_vacuum
         while more and not self._needs_vacuum:  # It gives way to other changes, and goes on after them.
             blocked, more = await self._run(lambda db: self._with_reserve(db, step))
             if blocked:
                 self.note_garbage()
+
+    def before_vacuum(self, cleanup: Callable[[], Awaitable[None] | None]) -> None:
+        """Register a step that drops what depended on deleted writes."""
+        self._cleanups.append(cleanup)
 
     def note_garbage(self) -> None:
         self._needs_vacuum = True
@@ -196,14 +207,14 @@ class Database:
         self.banks_with_revoked = {row["bank"] for row in counters if row["state"] in lifecycle.DELETED}
         self.banks_awaiting_key = {row["bank"] for row in counters if row["state"] in lifecycle.AWAITING_KEY}
 
-    def _commit(self, group: _Group) -> Deferred[list[Accepted]]:
+    def _commit_group(self, group: _Group) -> Deferred[list[Accepted]]:
         arrivals = group.arrivals
 
         def store(db: sqlite3.Connection) -> list[Accepted]:
             group.close()
             try:
                 room = self._room(db)
-                results = _atomically(db, lambda: intake.accept(db, arrivals, room))
+                results = _atomically(db, lambda: intake.store_retains(db, arrivals, room))
             except sqlite3.OperationalError as error:
                 self._refusing = file.is_disk_fault(error)
                 raise
@@ -238,7 +249,7 @@ class Database:
         return self._reserved
 
     def _with_reserve(self, db: sqlite3.Connection, work: Callable[[sqlite3.Connection], T]) -> T:
-        """Another process may fill whatever is given up. So it is spent in steps, and taken back at once."""
+        """Run work that may use the reserve. Another process may fill what is given up, so it is spent in steps."""
         try:
             for share in _SHARES_OF_RESERVE:
                 try:

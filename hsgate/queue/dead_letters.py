@@ -26,7 +26,7 @@ class Selection:
     caller: str | None = None
     waiting_too: bool = False
     up_to: int | None = None
-    """Only the writes up to this number."""
+    """The highest write number to touch."""
 
 
 def select(db: Connection, chosen: Selection) -> list[list[int]]:
@@ -54,7 +54,7 @@ def totals(db: Connection, chosen: Selection) -> Json:
 
 
 def callers(db: Connection, chosen: Selection) -> list[Json]:
-    """Enough to tell apart the callers of the selected writes. An id is a digest, and shows nothing of the key."""
+    """The callers of the selected writes, with enough to tell them apart. An id shows nothing of the key."""
     condition, parameters = _condition(chosen)
     found = db.execute(
         f"""SELECT caller, count(*) AS writes, min(accepted_at) AS first_at, json_group_array(DISTINCT bank) AS banks
@@ -87,7 +87,7 @@ def retry(db: Connection, group: Sequence[int], key: str | None, now: float) -> 
 
 
 def drop(db: Connection, group: Sequence[int], now: float) -> Done:
-    """A write that Hindsight may be working on is left: dropping it would not stop it."""
+    """Delete writes. One that Hindsight may be working on is left, since dropping it would not stop it."""
     chosen = rows.numbered(db, group)
     writes = [row for row in chosen if lifecycle.allows(WriteState(row["state"]), Change.DROP)]
     versions.move(db, writes, Change.DROP, now)

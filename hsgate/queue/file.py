@@ -16,7 +16,7 @@ class StoreError(Exception):
 
 
 def migrations() -> list[str]:
-    """Script number n takes a queue from version n - 1 to n. A released script never changes."""
+    """The migration scripts. Number n takes a queue from version n - 1 to n. A released script never changes."""
     return [script.read_text() for script in sorted(Path(__file__).with_name("migrations").glob("[0-9]*.sql"))]
 
 
@@ -41,7 +41,7 @@ def check_format(path: Path) -> None:
 
 
 def migrate(db: sqlite3.Connection, scripts: Sequence[str]) -> None:
-    """Each script is one transaction, so an upgrade that is cut short leaves a whole, earlier format."""
+    """Run the scripts that a queue lacks. Each is one transaction, so one that is cut short leaves a whole format."""
     db.execute("PRAGMA secure_delete = ON")  # A table that is rebuilt must not leave keys behind.
     version = format_of(db)
     for number, script in enumerate(scripts[version:], version + 1):
@@ -85,7 +85,7 @@ def is_damage(error: sqlite3.Error) -> bool:
 
 
 def is_disk_fault(error: sqlite3.Error) -> bool:
-    """As opposed to a mistake in the gate's own SQL."""
+    """Whether an error is the disk's, and not a mistake in the gate's own SQL."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in _DISK_FAULTS
 
 

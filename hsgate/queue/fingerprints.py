@@ -71,7 +71,7 @@ def is_redacted_and_doubled(text: str, fingerprint: Fingerprint) -> bool:
 
 
 def is_redacted_form(stored: RemoteDocument, fingerprint: Fingerprint) -> bool:
-    """No digest matches a text that Hindsight has redacted. The last write to it is known by its timestamp."""
+    """Whether the document is the run's text, redacted. No digest matches that, so it is known by its timestamp."""
     same_date = fingerprint.date is not None and has_date_of(stored, fingerprint)
     may_be_redacted = stored.text is None or "[REDACTED" in stored.text  # Even a text that is not kept has a digest.
     return same_date and may_be_redacted and stored.digest != fingerprint.digest_before

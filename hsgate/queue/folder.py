@@ -44,7 +44,7 @@ class Folder:
         return False
 
     def note_start(self, address: str, config: Path | None) -> None:
-        """For the command line."""
+        """Leave the gate's address and config for the command line to find."""
         for file, text in ((self.address, address), (self._config, config or "")):
             file.touch(mode=0o600)
             file.write_text(f"{text}\n")
@@ -80,7 +80,7 @@ class Folder:
             os.truncate(self._reserve, int(self._reserve.stat().st_size * (1 - share)))
 
     def _is_shared(self) -> bool:
-        """Closing a folder such as /tmp or /var/lib to everyone else would break the machine."""
+        """Whether others use the folder. Closing one such as /tmp or /var/lib to them would break the machine."""
         status = self.path.stat()
         has_folders = any(entry.is_dir() and entry.name != "lost+found" for entry in self.path.iterdir())
         return has_folders or bool(status.st_mode & stat.S_ISVTX) or status.st_uid != os.geteuid()

@@ -20,7 +20,7 @@ class Arrival:
     bank: str
     caller: Caller
     at: float
-    """By the wall clock."""
+    """When it arrived, by the wall clock."""
     queued_at: float
     traceparent: str | None = None
     urgent: frozenset[str] = frozenset()
@@ -49,14 +49,14 @@ class Accepted:
     """The number of the queue's newest write, once this retain was stored."""
 
 
-def accept(db: Connection, arrivals: Sequence[Arrival], room: int) -> list[Accepted]:
+def store_retains(db: Connection, arrivals: Sequence[Arrival], room: int) -> list[Accepted]:
     """Store a group of retains, for as long as they fit in `room` bytes."""
     results: dict[int, Accepted] = {}
     unstored: dict[int, Arrival] = {}
     for index, arrival in enumerate(arrivals):
         chosen = arrival.retain.chosen_id
         if chosen and any(chosen in each.retain.receipts for each in unstored.values()):  # Sent twice in this group.
-            results |= _store(db, unstored)
+            results |= _insert_writes(db, unstored)
             unstored = {}
         if earlier := _sent_before(db, arrival):
             results[index] = earlier
@@ -65,7 +65,7 @@ def accept(db: Connection, arrivals: Sequence[Arrival], room: int) -> list[Accep
         else:
             room -= size
             unstored[index] = arrival
-    results |= _store(db, unstored)
+    results |= _insert_writes(db, unstored)
     return [results[index] for index in range(len(arrivals))]
 
 
@@ -89,8 +89,8 @@ def _sent_before(db: Connection, arrival: Arrival) -> Accepted | None:
     )
 
 
-def _store(db: Connection, arrivals: dict[int, Arrival]) -> dict[int, Accepted]:
-    """In few statements, since each one must wait for the interpreter, which is busy with the next requests."""
+def _insert_writes(db: Connection, arrivals: dict[int, Arrival]) -> dict[int, Accepted]:
+    """Insert the retains' rows in few statements, since each must wait for the interpreter, which is busy."""
     first = rows.newest_seq(db) + 1
     new = [(index, arrival, write) for index, arrival in arrivals.items() for write in arrival.retain.writes]
     numbered = [(seq, arrival, write) for seq, (_, arrival, write) in enumerate(new, first)]
@@ -141,7 +141,7 @@ def _receipt_row(seq: int, arrival: Arrival, write: NewWrite) -> Json:
 
 
 def _insert(db: Connection, table: str, new: Sequence[Json]) -> None:
-    """The numbers of rows are powers of two, so that SQLite has only a few statements to prepare."""
+    """Insert rows in groups whose sizes are powers of two, so that SQLite has only a few statements to prepare."""
     start = 0
     while left := len(new) - start:
         count = min(1 << (left.bit_length() - 1), _ROWS_PER_STATEMENT)

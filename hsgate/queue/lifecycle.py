@@ -40,7 +40,9 @@ A client's delete cannot stop a write that Hindsight may have. It only marks it 
 the write then stores. For the same reason, a write whose key is refused in mid-operation is set aside together with
 its operation. A write in a final state has no row, only a receipt.
 
-None of this says when the drain attends to an operation. That is up to its documents' `not_before`, like any backoff.
+The drain attends to one operation at a time. If that takes too long, in any state, it is marked `postponed`: the drain
+moves on, and looks at it again at its documents' `not_before`. A postponed operation that only the operator can end
+is *stuck*.
 """
 
 from enum import Enum, StrEnum, auto
@@ -50,40 +52,40 @@ from typing import NamedTuple, TypeVar
 class WriteState(StrEnum):
     WAITING = auto()
     NEEDS_REPAIR = auto()
-    """Its text is in the document, but its facts may not be. It waits to go as a replace with the stored text."""
+    """The write's text is in the document, but its facts may not be. It is to go as a replace with that text."""
     SUBMITTED = auto()
     REVOKED = auto()
-    """Submitted, and then deleted by its caller."""
+    """The write was submitted, and then deleted by its caller."""
     SET_ASIDE = auto()
-    """The drain has given up on it, until the operator retries or drops it."""
+    """The drain has given up on the write, until the operator retries or drops it."""
     NEEDS_KEY = auto()
-    """Set aside because its key no longer works. Like the next two, it keeps its place: later writes wait for it."""
+    """The write's key no longer works. It is set aside, but like the next two it keeps its place: later writes wait."""
     SUBMITTED_SET_ASIDE = auto()
     REVOKED_SET_ASIDE = auto()
     SUPERSEDED = auto()
-    """A later replace is to go in its place. It is kept in case that replace is never delivered."""
+    """A later replace is to go in the write's place. It is kept in case that replace is never delivered."""
     ABSORBED = auto()
-    """Superseded too often to be kept."""
+    """The write has been superseded too often to be kept."""
     DELIVERED = auto()
     CANCELLED = auto()
 
 
 class OperationState(StrEnum):
     PREPARED = auto()
-    """Committed, and perhaps sent."""
+    """The operation is committed, and perhaps sent."""
     ACCEPTED = auto()
     OVERDUE = auto()
-    """The drain has moved on from it, though it may be running."""
+    """The drain has moved on from the operation, though it may be running."""
     IN_DOUBT = auto()
-    """Hindsight does not show it running, but a worker there may yet store it."""
+    """Hindsight does not show the operation running, but a worker there may yet store it."""
     TURNED_AWAY = auto()
-    """A proxy answered that Hindsight was busy. It is in doubt, through no fault of its writes."""
+    """A proxy answered that Hindsight was busy. The operation is in doubt, through no fault of its writes."""
     RERUN = auto()
-    """In doubt, and Hindsight has run it more than once. Each run may have left a worker behind."""
+    """The operation is in doubt, and Hindsight has run it more than once. Each run may have left a worker behind."""
     FAILED = auto()
-    """Hindsight's record of it is being deleted, or has been."""
+    """Hindsight's record of the operation is being deleted, or has been."""
     RELEASED = auto()
-    """The operator has had it cancelled, and no worker can have it any more."""
+    """The operator has had the operation cancelled, and no worker can have it any more."""
     ENDED = auto()
 
 
@@ -91,7 +93,7 @@ class Change(Enum):
     SUBMIT = auto()
     DELIVER = auto()
     REQUEUE = auto()
-    """Its operation can no longer land, and has not delivered it."""
+    """The write's operation can no longer land, and has not delivered it."""
     FIND_STORED = auto()
     SUPERSEDE = auto()
     REVIVE = auto()
@@ -99,11 +101,11 @@ class Change(Enum):
     SET_ASIDE = auto()
     REFUSE_KEY = auto()
     FORBID = auto()
-    """Its key works, but may not do this."""
+    """The write's key works, but may not do this."""
     CANCEL = auto()
-    """By its caller, as if it had never been sent."""
+    """The caller takes the write back, as if it had never been sent."""
     DELETE = auto()
-    """By its caller, with its document or bank."""
+    """The caller deletes the write's document or bank."""
     RETRY = auto()
     DROP = auto()
 
@@ -116,7 +118,7 @@ class Change(Enum):
     FAIL = auto()
     RELEASE = auto()
     END = auto()
-    """Its last write has left it."""
+    """The operation's last write has left it."""
 
 
 class IllegalTransition(Exception):
@@ -169,9 +171,9 @@ TRANSITIONS: dict[WriteState | OperationState, dict[Change, WriteState] | dict[C
 
 class Names(NamedTuple):
     operator: str | None
-    """In reports and exports. None if they leave it out."""
+    """The state's name in reports and exports. None if they leave it out."""
     receipt: str
-    """To a client that polls."""
+    """The state's name for a client that polls."""
 
 
 NAMES = {
@@ -195,7 +197,7 @@ SET_ASIDE = AWAITING_KEY | {W.SET_ASIDE}
 IN_OPERATION = frozenset({W.SUBMITTED, W.REVOKED, W.SUBMITTED_SET_ASIDE, W.REVOKED_SET_ASIDE})
 DELETED = frozenset({W.REVOKED, W.REVOKED_SET_ASIDE})
 STOPPED = frozenset({Op.IN_DOUBT, Op.TURNED_AWAY, Op.RERUN, Op.FAILED, Op.RELEASED})
-"""Hindsight has stopped showing it as running."""
+"""The states of an operation that Hindsight has stopped showing as running."""
 
 
 def allows(state: WriteState | OperationState, change: Change) -> bool:

@@ -55,7 +55,7 @@ def joined(texts: Sequence[str], as_lines: bool) -> str:
 
 
 def joins_as_lines(stored: RemoteDocument | None) -> bool:
-    """Once a document is plain text, even conversations are added to it line by line, as they were sent."""
+    """Whether appends join as lines. Once a document is plain text, even conversations are added as sent."""
     return bool(stored and stored.text and turns_of(stored.text) is None)
 
 
@@ -94,7 +94,7 @@ def compose(
 
 
 def sent_again(submission: Submission, earlier: Fingerprint) -> Submission:
-    """The earlier try may have landed a moment ago, so only the revision before that one shows a skip."""
+    """A submission with the earlier try's revision. That try may have just landed, so only that shows a skip."""
     return Submission(
         submission.body,
         replace(submission.fingerprint, revision_before=earlier.revision_before, revises=earlier.revises),
@@ -102,7 +102,7 @@ def sent_again(submission: Submission, earlier: Fingerprint) -> Submission:
 
 
 def _revises(stored: RemoteDocument, kind: Kind, item: Json, fingerprint: Fingerprint) -> bool:
-    """Only Hindsight knows what it makes of a file, an attachment or a secret. Then the timestamp alone can tell."""
+    """Whether a run is sure to change the document. For a file, an attachment or a secret, only its date can tell."""
     plain = kind is not Kind.UPLOAD and isinstance(item["content"], str)
     foreseen = plain and stored.text is not None and not is_redacted_form(stored, fingerprint)
     differs = (stored.digest, stored.metadata or {}) != (fingerprint.digest_after, item.get("metadata") or {})
@@ -153,7 +153,7 @@ def _is_plain(write: Write) -> bool:
 
 
 def _merge_key(write: Write) -> object:
-    """Equal for writes that may share a run."""
+    """A value that is equal for writes that may share a run."""
     (item,) = write.items
     moment = parse_timestamp(item["timestamp"])
     return (
@@ -199,7 +199,7 @@ def _fingerprint(mode: Mode, stored: RemoteDocument | None, after: str, added: s
 
 
 def with_one_copy(text: str, run: Sequence[Write], landed: Fingerprint) -> str:
-    """Hindsight runs an append again if it is stopped between storing it and marking it done, or retries its batch."""
+    """The text with a doubled append taken out. Hindsight doubles one when it retries, or stops halfway."""
     if effect_on(text, landed) is not Effect.DOUBLED:
         return text
     own = appended(None, [write.texts[0] for write in run])

@@ -21,14 +21,14 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """`id` compares callers and may be kept. `headers` are the credentials as sent, and go with the write."""
+    """Whoever sends a request. `id` compares callers and may be kept. `headers` are the credentials as sent."""
 
     id: str
     headers: HeaderPairs = field(repr=False, compare=False)
 
     @staticmethod
     def of(headers: Iterable[tuple[str, str]]) -> "Caller":
-        """From `authorization` and the identity headers, with their names in lower case."""
+        """The caller with that `authorization` and those identity headers, whose names are in lower case."""
         return _caller(tuple(headers))
 
     def with_key(self, key: str) -> "Caller":
@@ -52,7 +52,7 @@ ANYONE = Caller.of([]).id
 
 
 class Kind(StrEnum):
-    """Of a write, an operation or a piece of work. The first three each have a transport."""
+    """The kind of a write, an operation or a piece of work. The first three each have a transport."""
 
     RETAIN = auto()
     """One item for a document. Only these merge, and only these go in a batch."""
@@ -64,7 +64,7 @@ class Kind(StrEnum):
 
     @property
     def label(self) -> str:
-        """In status, metrics and forecasts."""
+        """The kind's name in status, metrics and forecasts."""
         return self.value if self in (Kind.UPLOAD, Kind.CONSOLIDATION) else "retain"
 
 
@@ -95,7 +95,7 @@ class NewWrite:
     tags: list[str]
     body: bytes = field(repr=False)
     file_size: int = 0
-    """An upload's file is kept under the id of its receipt."""
+    """The size of an upload's file, which is kept under the id of its receipt."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,26 +103,26 @@ class Fingerprint:
     """Digests that tell from a document's text what an operation did to it."""
 
     digest_after: str | None
-    """None for an upload, whose text the gate never sees."""
+    """The digest of the text that the run leaves. None for an upload, whose text the gate never sees."""
     length: int
     digest_before: str | None = None
-    """Set when the run adds to the stored text, and so must not be applied twice."""
+    """The digest of the text before, if the run adds to it and so must not be applied twice."""
     digest_if_doubled: str | None = None
     digests_if_deleted_first: Sequence[str] = ()
-    """What it stores if the document is deleted before it lands, when it is run once and when twice."""
+    """The digests that it leaves if the document is deleted before it lands, when it is run once and when twice."""
     date: str | None = None
-    """Its timestamp, by which its text is known even when Hindsight has converted or redacted it."""
+    """The run's timestamp, by which its text is known even when Hindsight has converted or redacted it."""
     copy_lengths: Sequence[int] = ()
     """The characters that each further copy of an append adds, as a line or as turns."""
     parts_after: int = 0
     parts_added: int = 0
     """The lines or turns that an append leaves and adds. They show a copy even where Hindsight has redacted it."""
     revision_before: str | None = None
-    """The document's, if there was a document to be read."""
+    """The document's revision before the run, if there was a document to be read."""
     revises: bool = False
-    """It is known to leave another revision than that."""
+    """Whether the run is known to leave another revision than that."""
     is_one_chunk: bool = False
-    """Hindsight stores the text of such a document and its facts together. A longer one's text may come first."""
+    """Whether the text is one chunk, which Hindsight stores with its facts. A longer text may be stored before them."""
 
     @property
     def appends(self) -> bool:
@@ -143,13 +143,13 @@ class Write:
     traceparent: str | None = None
     operation: str | None = None
     landed: Fingerprint | None = None
-    """Of the failed operation that stored its text all the same."""
+    """The fingerprint of a failed operation that stored this write's text all the same."""
     overtaken: Mode | None = None
-    """A later write was delivered while this one was set aside."""
+    """The mode of a later write that was delivered while this one was set aside."""
     absent_since: float | None = None
     """When it left the live queue, to be set aside or backed up. The document may have moved on since."""
     restored: bool = False
-    """It comes from a backup, so the gate that was backed up may have delivered it."""
+    """Whether it comes from a backup, so that the gate which was backed up may have delivered it."""
 
     @property
     def items(self) -> list[Json]:
@@ -181,13 +181,13 @@ class Run:
     writes: int = 1
     size: int = 0
     attempts: int = 0
-    """That its first write has spent."""
+    """The attempts that its first write has spent."""
     failures: int = 0
-    """Of its document in a row, outages included."""
+    """Its document's failures in a row, outages included."""
     repair: bool = False
     revoked: bool = False
     patch: Json | None = None
-    """The caller patched the document meanwhile, so whatever lands must be patched again."""
+    """A patch that the caller made meanwhile, which must be made again on whatever lands."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,23 +202,23 @@ class Operation:
     opened_at: float
     traceparent: str | None = None
     is_batch: bool = False
-    """It was sent with several documents, however many are left."""
+    """Whether it was sent with several documents, however many are left."""
     state: OperationState = OperationState.PREPARED
     may_land_until: float | None = None
-    """`lifecycle.py` explains it."""
+    """Until when an earlier try or a worker may still store it. `lifecycle.py` explains why."""
     error: str = field(default="", repr=False)
     remote_id: str | None = None
     """Hindsight's id for it, once Hindsight has shown it. Only an upload's differs from the gate's."""
     record_changed_at: float | None = None
     """The time on Hindsight's record of it, when it was found to have stopped."""
     latest_upload: str | None = None
-    """For an upload: when the bank's last one before it was made, by Hindsight's clock."""
+    """When the bank's last upload before this one was made, by Hindsight's clock."""
     period: int | None = None
     """The row of the history in which it began."""
 
     @property
     def clears_by_itself(self) -> bool:
-        """It has stopped, and holds its documents only for a set time."""
+        """Whether it has stopped, and holds its documents only for a set time."""
         return self.has_stopped and self.may_land_until != inf
 
     @property
@@ -257,7 +257,7 @@ class RemoteDocument:
 
 
 def dated(write: Write, zone: tzinfo) -> Write:
-    """Where the gate gave an item its time of arrival, that time in the bank's zone, as Hindsight would give it."""
+    """The write with any timestamp that the gate gave it moved to the bank's zone, as Hindsight would give it."""
     stamp = iso(write.accepted_at)
     local = {"timestamp": iso(write.accepted_at, zone)}
     return replace(

@@ -37,14 +37,14 @@ _MAY_BE_SECRET = re.compile(r"[\w+/=.:@$-]{15}|\d{3}[ -]?\d{2}[ -]?\d{2}|:[^\s:/
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class ParseRules:
     """The gate's limits, and what the Hindsight behind it can take."""
 
     max_depth: int
     max_items: int
     max_bytes: int
     shared_ids: bool | None = True
-    """None while that is not known."""
+    """Whether Hindsight takes several items with one id. None while that is not known."""
     content_blocks: bool = True
 
 
@@ -56,7 +56,7 @@ class Retain:
     chosen_id: str | None
     """The caller's own operation id, which makes sending the request again harmless."""
     digest: str | None
-    """Of a synchronous request with such an id. Hindsight ignores the id there, so only an exact copy is a replay."""
+    """The digest of a synchronous request with such an id. Hindsight ignores that id, so only a copy is a replay."""
 
     def strategies_that_may_meet_a_secret(self) -> set[str | None]:
         items = (item for write in self.writes for item in json.loads(write.body)["items"])
@@ -67,7 +67,7 @@ class Retain:
         return list(dict.fromkeys(write.receipt for write in self.writes))
 
 
-def parse_retain(body: bytes, content_type: str, rules: Rules, now: float, new_id: Callable[[], str]) -> Retain:
+def parse_retain(body: bytes, content_type: str, rules: ParseRules, now: float, new_id: Callable[[], str]) -> Retain:
     raw = _decode(body, content_type, rules)
     request = _validate(raw, rules)
     envelope = _cleaned({key: value for key, value in raw.items() if key not in ("async", "operation_id")}, 1, rules)
@@ -106,8 +106,8 @@ def parse_retain(body: bytes, content_type: str, rules: Rules, now: float, new_i
     return Retain(writes, len(request.items), request.asynchronous, request.operation_id, digest)
 
 
-def _by_document(items: list[Json], rules: Rules, new_id: Callable[[], str]) -> list[tuple[str, Kind, list[Json]]]:
-    """Hindsight would pick a UUID for an item with no id. Picking it here lets the write be read and safely resent."""
+def _by_document(items: list[Json], rules: ParseRules, new_id: Callable[[], str]) -> list[tuple[str, Kind, list[Json]]]:
+    """Items grouped by document. The gate picks the UUID of an item with no id, so that it can be read and resent."""
     # Items that all lack an id are one document. A release that takes no shared id gets a document for each.
     shared = new_id() if rules.shared_ids and not any(item.get("document_id") for item in items) else None
     documents: dict[str, list[Json]] = {}
@@ -118,11 +118,11 @@ def _by_document(items: list[Json], rules: Rules, new_id: Callable[[], str]) -> 
 
 
 def _content_first(item: Json) -> Json:
-    """So that the bodies of a growing document begin alike, whatever else changes."""
+    """The item with its content first, so that the bodies of a growing document begin alike, whatever else changes."""
     return {"content": item["content"], "document_id": item["document_id"]} | item
 
 
-def _decode(body: bytes, content_type: str, rules: Rules) -> Json:
+def _decode(body: bytes, content_type: str, rules: ParseRules) -> Json:
     if not body:
         raise _invalid("missing", "Field required")
     if _has_too_many_values(body):
@@ -143,13 +143,13 @@ def _decode(body: bytes, content_type: str, rules: Rules) -> Json:
 
 
 def _has_too_many_values(body: bytes) -> bool:
-    """Parsed, tiny values take forty times their size in memory."""
+    """Whether a body has more values than is safe to parse. Tiny values take forty times their size in memory."""
     if len(body) <= _MOST_JSON_TOKENS or sum(map(body.count, (b",", b"[", b"{"))) <= _MOST_JSON_TOKENS // 3:
         return False  # Each of those marks brings at most two strings with it.
     return next(islice(_JSON_TOKEN.finditer(body), _MOST_JSON_TOKENS, None), None) is not None
 
 
-def _validate(raw: Json, rules: Rules) -> RetainRequest:
+def _validate(raw: Json, rules: ParseRules) -> RetainRequest:
     try:
         request = RetainRequest.model_validate(raw, from_attributes=True)  # As FastAPI does.
     except ValidationError as error:
@@ -167,7 +167,7 @@ def _validate(raw: Json, rules: Rules) -> RetainRequest:
     return request
 
 
-def _cleaned(value: Any, depth: int, rules: Rules) -> Any:
+def _cleaned(value: Any, depth: int, rules: ParseRules) -> Any:
     if isinstance(value, str):
         return clean(value)
     if not isinstance(value, list | dict):
@@ -184,7 +184,7 @@ def _cleaned(value: Any, depth: int, rules: Rules) -> Any:
     }
 
 
-def _too_deep(rules: Rules) -> GateError:
+def _too_deep(rules: ParseRules) -> GateError:
     return _invalid("too_deep", f"JSON may nest {rules.max_depth} levels deep (limits.json_depth)")
 
 
@@ -199,7 +199,7 @@ class File:
     size: int
 
 
-class _Entry(BaseModel):
+class _FileEntry(BaseModel):
     document_id: str | None = None
     context: str | None = None
     metadata: dict[str, Any] | None = None
@@ -211,7 +211,7 @@ class _Entry(BaseModel):
 
 class _Options(BaseModel):
     parser: str | Many[str] | None = None
-    files_metadata: Many[_Entry] | None = None
+    files_metadata: Many[_FileEntry] | None = None
     # Hindsight refuses these here.
     document_id: None = None
     context: None = None
@@ -223,12 +223,12 @@ class _Options(BaseModel):
 
 
 def parse_upload(options: str, files: Sequence[File], now: float, new_id: Callable[[], str]) -> Retain | list[str]:
-    """Its writes or, if only Hindsight can say whether it is valid, the documents that it would replace."""
+    """An upload's writes or, if only Hindsight can say whether it is valid, the documents that it would replace."""
     try:
         request = _Options.model_validate_json(options)
     except ValidationError:
         return []
-    entries = request.files_metadata or [_Entry()] * len(files)
+    entries = request.files_metadata or [_FileEntry()] * len(files)
     if len(entries) != len(files):
         return []
     entries = [
@@ -248,7 +248,7 @@ def parse_upload(options: str, files: Sequence[File], now: float, new_id: Callab
     return Retain(writes, items_count=1, asynchronous=True, chosen_id=None, digest=None)
 
 
-def _is_usual(entry: _Entry) -> bool:
+def _is_usual(entry: _FileEntry) -> bool:
     parsers = [entry.parser] if isinstance(entry.parser, str) else entry.parser
     name = entry.document_id or ""
     return (

@@ -12,7 +12,7 @@ _KEPT_AT_LEAST = 7 * DAY
 _ROWS_AT_ONCE = 5000
 _WORST_FIRST = ("pending", "failed", "completed", "cancelled")
 _OWN = f"r.id = :id AND r.bank = :bank AND {same_bank('r.bank', 'r.caller', ':caller')}"
-"""An id belongs to its bank, and outlives the key that it came with."""
+"""A condition on a caller's own receipt. An id belongs to its bank, and outlives the key that it came with."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Receipt:
     ended_at: float | None
     extraction_errors: int
     document: str | None
-    """One that it is still waiting for, if that write has not been superseded."""
+    """A document that it is still waiting for, if that write has not been superseded."""
     remote_id: str | None
     """The operation under which Hindsight knows it, once all of it has been delivered."""
     uploaded: str | None
@@ -72,7 +72,7 @@ def cancel(db: Connection, receipt: Receipt, now: float) -> bool:
 
 
 def set_aside_writes(db: Connection, receipt: Receipt, *, own_only: bool) -> list[int]:
-    """Those that make it `failed`. They include a replace that has taken the place of its own write."""
+    """The writes that make a receipt `failed`. They include a replace that has taken the place of its own write."""
     found = db.execute(
         f"""SELECT DISTINCT w.seq FROM receipts r JOIN writes w
             ON (w.seq = r.seq OR (NOT :own_only AND w.supersede_group = r.supersede_group)) AND {rows.SET_ASIDE}
@@ -87,7 +87,7 @@ def delete(db: Connection, receipt: Receipt) -> None:
 
 
 def delete_of_bank(db: Connection, bank: str, caller: str, up_to: int) -> int | None:
-    """One step, downwards from `up_to`. Returns where the next begins, or None after the last."""
+    """Delete some of a bank's receipts, down from `up_to`. Returns where the next step begins, if there is one."""
     below = db.execute(
         "SELECT seq FROM receipts WHERE seq <= ? ORDER BY seq DESC LIMIT 1 OFFSET ?", (up_to, _ROWS_AT_ONCE)
     ).fetchone()
@@ -99,7 +99,7 @@ def delete_of_bank(db: Connection, bank: str, caller: str, up_to: int) -> int | 
 
 
 def expire(db: Connection, now: float, kept: int) -> int:
-    """Hindsight keeps an operation for good. The gate keeps the last `kept` receipts, and all of the last week."""
+    """Delete some old receipts, and return how many. The last `kept` stay, and all of the last week."""
     return db.execute(
         f"""DELETE FROM receipts WHERE seq IN (
                 SELECT seq FROM receipts WHERE seq <= (SELECT max(seq) FROM receipts) - ? AND +ended_at < ?

@@ -14,7 +14,7 @@ _GROUP_WRITES, _GROUP_BYTES = 200, 2 << 20
 
 
 def in_state(states: Iterable[WriteState | OperationState]) -> str:
-    """Sorted, since SQLite uses a partial index only for the very condition that the index was made with."""
+    """A condition on `state`. It is sorted, since SQLite uses a partial index only for the index's very condition."""
     return f"state IN ({', '.join(repr(state.value) for state in sorted(states))})"
 
 
@@ -26,10 +26,10 @@ def allowing(change: Change) -> str:
 LIVE, SET_ASIDE, DELETED = map(in_state, (lifecycle.LIVE, lifecycle.SET_ASIDE, lifecycle.DELETED))
 AWAITING_KEY = in_state(lifecycle.AWAITING_KEY)
 STOPPED = f"operations.{in_state(lifecycle.STOPPED)}"
-STUCK = f"(operations.{in_state({*lifecycle.STOPPED, OperationState.OVERDUE})} AND not_before IS NOT NULL)"
-"""For an operation and one of its documents: the drain has moved on, and it holds that document."""
+BLOCKING = f"(operations.{in_state({*lifecycle.STOPPED, OperationState.OVERDUE})} AND postponed)"
+"""A condition on an operation: it is postponed, and its documents cannot go on until it is settled."""
 CLEARS_BY_ITSELF = f"({STOPPED} AND coalesce(may_land_until, 0) < 9e999)"
-"""For such an operation: it holds its documents only for a set time."""
+"""A condition on a blocking operation: it blocks only for a set time. Any other is stuck."""
 SHOWN = in_state(state for state, names in lifecycle.NAMES.items() if names.operator)
 
 
@@ -79,7 +79,7 @@ def in_groups(db: Connection, condition: str, parameters: Sequence[object]) -> l
 
 
 def totals(writes: Sequence[Row]) -> tuple[int, int]:
-    """Their number and their size, with the writes that they have absorbed."""
+    """The number and the size of writes, with the writes that they have absorbed."""
     return sum(1 + row["absorbed"] for row in writes), sum(row["size"] + row["absorbed_size"] for row in writes)
 
 
@@ -149,7 +149,7 @@ def move_operation(db: Connection, operation: str, change: Change, **columns: ob
 
 
 def _end_operation(db: Connection, operation: str) -> None:
-    """Its row stays only if an earlier try at it may still arrive."""
+    """End an operation. Its row stays only if an earlier try at it may still arrive."""
     had_stopped = move_operation(db, operation, Change.END) in lifecycle.STOPPED
     db.execute("DELETE FROM operations WHERE id = ? AND (? OR may_land_until IS NULL)", (operation, had_stopped))
 
@@ -185,7 +185,7 @@ def has_writes(db: Connection, scope: Scope, caller: str) -> bool:
 
 
 def makes_document_exist(db: Connection, bank: str, name: str, callers: Sequence[str], up_to: int) -> bool | None:
-    """Whether those callers' writes up to that number do, or None if that is for Hindsight to say."""
+    """Whether those callers' writes up to that number make the document exist, or None if Hindsight must say."""
     found = db.execute(
         f"""SELECT max(NOT {DELETED}) FROM writes WHERE bank = ? AND document = ? AND ({LIVE} OR {AWAITING_KEY})
             AND caller IN (SELECT value FROM json_each(?)) AND seq <= ?""",
@@ -199,20 +199,20 @@ def newest_seq(db: Connection) -> int:
 
 
 def credentials(db: Connection, bank: str, caller: str) -> Caller | None:
-    """Those of a write that is still to reach the bank."""
+    """The credentials of a write that is still to reach the bank."""
     query = f"SELECT caller, headers FROM writes WHERE bank = ? AND caller = ? AND {LIVE} AND NOT {DELETED}"
     row = db.execute(query, (bank, caller)).fetchone()
     return caller_of(row) if row else None
 
 
 def any_credentials(db: Connection, bank: str, caller: str) -> Caller | None:
-    """Those of any of the caller's writes to the bank."""
+    """The credentials of any of the caller's writes to the bank."""
     row = db.execute("SELECT caller, headers FROM writes WHERE bank = ? AND caller = ?", (bank, caller)).fetchone()
     return caller_of(row) if row else None
 
 
 def give_to(db: Connection, caller: Caller, writes: Sequence[Row]) -> None:
-    """They are that caller's from now on, with their receipts, and go with its key."""
+    """Hand writes and their receipts to another caller, whose key they then go with."""
     for write in writes:
         db.execute(
             "UPDATE writes SET caller = ?, headers = ? WHERE seq = ?",
@@ -243,7 +243,7 @@ def rename_bank(db: Connection, alias: str, bank: str, caller: str) -> None:
 
 
 def merge_callers(db: Connection) -> None:
-    """For a Hindsight that tells no callers apart. Each write keeps the headers that it came with."""
+    """Make all callers one, for a Hindsight that tells none apart. Each write keeps the headers that it came with."""
     for table in ("writes", "receipts", "OR REPLACE pending_consolidations"):
         db.execute(f"UPDATE {table} SET caller = ?1 WHERE caller != ?1", (ANYONE,))
 

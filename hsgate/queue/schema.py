@@ -39,7 +39,7 @@ def date_of(timestamp: str | None) -> str | None:
 
 
 def _listed(tags: object) -> object:
-    """MCP bridges send a list of tags as JSON text, and a lone tag as itself."""
+    """Tags as a list. MCP bridges send a list as JSON text, and a lone tag as itself."""
     if not isinstance(tags, str):
         return tags
     try:
@@ -56,7 +56,7 @@ def _canonical_uuid(value: str) -> str:
         raise ValueError("operation_id must be a valid UUID") from None
 
 
-class Source(BaseModel):
+class AttachmentSource(BaseModel):
     type: Literal["base64"] = "base64"
     media_type: str = Field(pattern=r"^[\w.+-]+/[\w.+-]+$")
     data: str
@@ -76,7 +76,7 @@ class TextBlock(BaseModel):
 
 class AttachmentBlock(BaseModel):
     type: Literal["image", "file"]
-    source: Source
+    source: AttachmentSource
     filename: str | None = None
 
 

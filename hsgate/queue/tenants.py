@@ -9,7 +9,7 @@ from sqlite3 import Connection
 
 
 def same_bank(bank: str, caller: str, other: str) -> str:
-    """An SQL expression over three others. It is null where that is not known."""
+    """An SQL expression for whether two callers have the same bank. It is null where that is not known."""
     return f"""iif({caller} = {other}, 1, (
         SELECT one.created_at = two.created_at FROM bank_identities one JOIN bank_identities two USING (bank)
         WHERE one.bank = {bank} AND one.caller = {caller} AND two.caller = {other}))"""
@@ -29,5 +29,5 @@ def note(db: Connection, bank: str, caller: str, created: str) -> None:
 
 
 def forget(db: Connection, bank: str, caller: str) -> None:
-    """The caller has deleted the bank, for all who shared it. The next of that name will have another time."""
+    """Forget a deleted bank, for all who shared it. The next of that name will have another time."""
     db.execute("DELETE FROM bank_identities WHERE bank = ? AND created_at = ?", (bank, created_at(db, bank, caller)))

@@ -54,7 +54,7 @@ def turns_of(text: str) -> list[Any] | None:
 
 
 def parts_of(text: str) -> list[Any]:
-    """Its turns if it is a conversation, and otherwise its lines."""
+    """A text's turns if it is a conversation, and otherwise its lines."""
     turns = turns_of(text)
     return text.split("\n") if turns is None else turns
 

@@ -19,14 +19,14 @@ from hsgate.queue.lifecycle import Change, WriteState
 from hsgate.queue.model import Kind, Scope
 
 SPARE_BYTES = 1 << 20
-"""A document's earlier versions may take this much, beyond twice the largest of them."""
+"""The room for a document's earlier versions, beyond twice the largest of them."""
 _BYTES_PER_ROW = 512
 _UNSENT = (WriteState.WAITING, WriteState.NEEDS_REPAIR)
 _PENDING = (*_UNSENT, WriteState.SUBMITTED, WriteState.SUPERSEDED)
 _IN_ORDER = rows.in_state({*_PENDING, *lifecycle.AWAITING_KEY})
 
 
-class _Pending(NamedTuple):
+class _Undelivered(NamedTuple):
     seq: int
     caller: str
     state: str
@@ -37,7 +37,7 @@ class _Pending(NamedTuple):
 
 
 def move(db: Connection, writes: Sequence[Row], change: Change, now: float) -> None:
-    """As `rows.move`, for a change that may make another version the newest."""
+    """Change writes' states as `rows.move` does, and then decide again which version is the newest."""
     rows.move(db, writes, change, now)
     changed = [write for write in writes if write["mode"] == "replace" or write["state"] in lifecycle.AWAITING_KEY]
     for bank, document in {(write["bank"], write["document"]) for write in changed}:
@@ -64,15 +64,15 @@ def that_would_fail_too(db: Connection, failed: Row) -> list[Row]:
     return []
 
 
-def _load(db: Connection, condition: str, *parameters: object) -> list[_Pending]:
+def _load(db: Connection, condition: str, *parameters: object) -> list[_Undelivered]:
     query = f"""SELECT seq, caller, state, mode = 'replace', size, shared, iif(is_prefix, next_version, NULL)
                 FROM writes WHERE {condition} ORDER BY seq"""
-    return [_Pending(*row) for row in db.execute(query, parameters)]
+    return [_Undelivered(*row) for row in db.execute(query, parameters)]
 
 
-def _series(writes: Sequence[_Pending]) -> list[list[_Pending]]:
-    """A series ends at another caller's write, which may add to it and must find it there."""
-    found: list[list[_Pending]] = [[]]
+def _series(writes: Sequence[_Undelivered]) -> list[list[_Undelivered]]:
+    """Writes split into series. A series ends at another caller's write, which may add to it and must find it there."""
+    found: list[list[_Undelivered]] = [[]]
     for write in writes:
         if write.state not in _PENDING:
             found.append([])
@@ -83,7 +83,7 @@ def _series(writes: Sequence[_Pending]) -> list[list[_Pending]]:
     return [series for series in found if series]
 
 
-def _update_series(db: Connection, series: list[_Pending], now: float) -> int:
+def _update_series(db: Connection, series: list[_Undelivered], now: float) -> int:
     newest = max((index for index, write in enumerate(series) if write.is_replace), default=0)
     earlier, live = series[:newest], series[newest:]
     if (longer := live[0].prefix_of) and rows.numbered(db, [longer], rows.in_state([WriteState.SET_ASIDE])):
@@ -113,7 +113,7 @@ def _update_series(db: Connection, series: list[_Pending], now: float) -> int:
     return len(older)
 
 
-def _shorten(db: Connection, superseded: Sequence[Row], series: Sequence[_Pending]) -> None:
+def _shorten(db: Connection, superseded: Sequence[Row], series: Sequence[_Undelivered]) -> None:
     following = dict(pairwise(write.seq for write in series if write.is_replace))
     for write in superseded:
         if write["seq"] in following and not write["shared"]:
@@ -122,8 +122,8 @@ def _shorten(db: Connection, superseded: Sequence[Row], series: Sequence[_Pendin
                 bodies.shorten(db, write, next_version)
 
 
-def _middle_version(earlier: Sequence[_Pending], newest: _Pending) -> list[_Pending]:
-    """Of the replaces that lead up to `newest`, each going on from the one before. Empty if there are none."""
+def _middle_version(earlier: Sequence[_Undelivered], newest: _Undelivered) -> list[_Undelivered]:
+    """The middle one of the replaces that lead up to `newest`, each going on from the one before. Empty if none do."""
     chain = [newest]
     for write in reversed(earlier):
         if write.prefix_of != chain[-1].seq:
@@ -132,7 +132,7 @@ def _middle_version(earlier: Sequence[_Pending], newest: _Pending) -> list[_Pend
     return [chain[len(chain) // 2]] if len(chain) > 1 else []
 
 
-def _too_old_to_keep(superseded: Sequence[_Pending]) -> int:
+def _too_old_to_keep(superseded: Sequence[_Undelivered]) -> int:
     """How many of the first writes must go, as whole versions, for the others to stay within the bound."""
     starts = [index for index, write in enumerate(superseded) if index == 0 or write.is_replace]
     versions = [superseded[start:end] for start, end in pairwise([*starts, len(superseded)])]

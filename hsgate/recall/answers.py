@@ -5,7 +5,7 @@ the write is in one or both.
 Nothing that is found may be shown unless Hindsight then accepts the request.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from sqlite3 import Connection
 from typing import TypeVar
@@ -13,23 +13,22 @@ from typing import TypeVar
 from twisted.internet.defer import CancelledError, Deferred
 
 from hsgate.bank import tags
-from hsgate.clock import Clock
-from hsgate.config.settings import Settings
+from hsgate.core import Component
 from hsgate.errors import GateError, StoreUnavailable
+from hsgate.hindsight import tokens
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import BankSettings
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight
 from hsgate.hindsight.http import Forward, Unavailable, UpstreamError
-from hsgate.queue.database import Database
 from hsgate.queue.model import Caller, Json
 from hsgate.recall import passages, queued, ranking, retagging
+from hsgate.recall.bank_index import BankIndex
 from hsgate.recall.frequencies import Frequencies
+from hsgate.recall.indexes import Indexes
 from hsgate.recall.passages import Passage
 from hsgate.recall.query import Query
-from hsgate.recall.ranking import CountTokens, Match
-from hsgate.recall.search import Search
-from hsgate.recall.searchable import Searchable
+from hsgate.recall.ranking import Match
 from hsgate.telemetry import logs
 
 T = TypeVar("T")
@@ -53,16 +52,12 @@ class _Found:
     fact_type: str
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recall:
-    database: Database
+@dataclass(kw_only=True, eq=False)
+class Recall(Component):
     hindsight: Hindsight
     aliases: Aliases
     banks: Banks
-    search: Search
-    count_tokens: CountTokens
-    settings: Callable[[], Settings]
-    clock: Clock
+    indexes: Indexes
 
     def may_find(self, caller: Caller) -> bool:
         return self.settings().recall_queued and caller.id in self.database.banks_with_writes
@@ -90,7 +85,7 @@ class Recall:
             answer = retagging.retagged(own, new_tags, tags.filter_of(request), bank.settings.label_tags)
         merged: Sequence[Passage | Json] = answer["results"]
         if found:
-            merged = ranking.merge(found.matches, answer["results"], found.query, found.max_tokens, self.count_tokens)
+            merged = ranking.merge(found.matches, answer["results"], found.query, found.max_tokens, tokens.count)
             results = [
                 each.as_result(type_field, found.fact_type) if isinstance(each, Passage) else each for each in merged
             ]
@@ -104,18 +99,18 @@ class Recall:
             return None
         if not (found := await _or_none(self._find(caller, bank, request | {"max_tokens": REFLECT_TOKENS}))):
             return None
-        chosen = ranking.merge(found.matches, [], found.query, REFLECT_TOKENS, self.count_tokens)
+        chosen = ranking.merge(found.matches, [], found.query, REFLECT_TOKENS, tokens.count)
         dated = [f"({p.date[:10]})\n{p.text}" if p.date else p.text for p in chosen if isinstance(p, Passage)]
         return "\n\n".join(filter(None, [own, _INTRODUCTION, *dated]))
 
     async def passage(self, caller: Caller, name: str, passage_id: str) -> Json:
-        """For a request that reads a fact, and names a passage."""
+        """A passage as a fact, for a request that reads a fact and names a passage."""
         document = passages.document_of(passage_id) or ""
         await self.hindsight.get_document(caller, name, document)  # Hindsight judges the caller's access.
         bank, found = await self._bank(caller, name), None
         if bank:
             protections = bank.settings.protections
-            found = await self.search.read(
+            found = await self.indexes.read(
                 bank.id, caller.id, lambda db, index: index.get(db, document, passage_id, protections)
             )
         if found is None:
@@ -123,11 +118,11 @@ class Recall:
         return found.as_result("type", "world") | {"entities": [], "date": found.date or "", "state": "valid"}
 
     async def _bank(self, caller: Caller, name: str) -> _Bank | None:
-        """None unless the caller has writes queued there."""
+        """The bank and its settings, or None unless the caller has writes queued there."""
         if not self.may_find(caller):
             return None
         bank = await self.aliases.id_of(caller, name)
-        if bank not in self.database.banks_with_writes.get(caller.id, ()):
+        if not self.database.has_writes(caller.id, bank):
             return None
         return _Bank(bank, (await self.banks.find(caller, bank)).settings)
 
@@ -143,14 +138,14 @@ class Recall:
             return None
         most = min(max(int(max_tokens) // _TOKENS_PER_CANDIDATE, _FEWEST_CANDIDATES), _MOST_CANDIDATES)
 
-        def search(db: Connection, index: Searchable) -> _Found | None:
+        def search(db: Connection, index: BankIndex) -> _Found | None:
             query = Query.of(text, Frequencies)
             if not (matches := index.search(db, query, allows, protections, most)):
                 return None
-            self.count_tokens([])  # This loads the vocabulary. To count here would cost each thread a cache of 16 MB.
+            tokens.count([])  # This loads the vocabulary. To count here would cost each thread a cache of 16 MB.
             return _Found(query, matches, int(max_tokens), str(types[0]))
 
-        return await self.search.read(bank.id, caller.id, search)
+        return await self.indexes.read(bank.id, caller.id, search)
 
     async def _queue_after(
         self, caller: Caller, bank: _Bank, answer: Json | None, began: float
@@ -168,7 +163,7 @@ class Recall:
 
 
 def cannot_change_passage(passage_id: str) -> GateError:
-    """For a request that would change a fact, or read its history, and names a passage."""
+    """The error for a request that would change a fact, or read its history, and names a passage."""
     return GateError(409, f"{passage_id} is not a fact. It is {_about(passages.document_of(passage_id) or '')}")
 
 
@@ -180,7 +175,7 @@ def _about(document: str) -> str:
 
 
 async def _or_none(looking: Awaitable[T | None]) -> T | None:
-    """The request goes on without the queue, and Hindsight answers it or refuses it."""
+    """The result of a look at the queue, or None if it fails. The request then goes on to Hindsight without it."""
     try:
         return await looking
     except CancelledError:

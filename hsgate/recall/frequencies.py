@@ -13,13 +13,13 @@ from hsgate.recall.words import terms_of
 
 RAREST = 3.0
 _COMMON = 5.0
-"""The thousand or so words above this are enough to tell a language by."""
+"""The frequency above which a language has a thousand or so words, which are enough to tell it by."""
 _FOREIGN = 1.5
-"""A word that is common in another language is taken to be thirty times rarer in this one."""
+"""The discount for a word that is common in another language: it is taken to be thirty times rarer in this one."""
 
 
 class Frequencies:
-    """Of words in the language that `words` are most likely to be in."""
+    """The frequencies of words in the language that `words` are most likely to be in."""
 
     def __init__(self, words: Iterable[str]) -> None:
         likelihood: dict[str, float] = defaultdict(float, en=0.0)
@@ -57,7 +57,7 @@ def _files() -> dict[str, str]:
 
 
 def _read(language: str, down_to: float) -> dict[str, float]:
-    """Words with the same terms match each other, so their uses add up."""
+    """A language's frequencies. Words with the same terms match each other, so their uses add up."""
     import wordfreq
 
     uses: dict[str, float] = defaultdict(float)

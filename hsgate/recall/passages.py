@@ -26,7 +26,7 @@ class Passage:
 
     @property
     def id(self) -> str:
-        """It spells out the document, so that an error can name that even after the passage has been delivered."""
+        """The passage's id. It spells out the document, so that an error can name that even after delivery."""
         digest = hashlib.sha256(self.text.encode()).hexdigest()[:16]
         return f"queued-{digest}-{base64.urlsafe_b64encode(self.document.encode()).decode().rstrip('=')}"
 
@@ -45,7 +45,7 @@ class Passage:
 
 
 def document_of(passage_id: str) -> str | None:
-    """None if it is not a passage's id."""
+    """The document in a passage's id, or None if it is not such an id."""
     if not (found := _ID.fullmatch(passage_id)):
         return None
     try:
@@ -59,7 +59,7 @@ def text_of(lines: Iterable[Line]) -> str:
 
 
 def pack(lines: Iterable[tuple[int, Line]]) -> Iterator[tuple[int, list[Line]]]:
-    """Lines into passages. Each line comes with the number of its source, and a passage with that of its first."""
+    """Pack lines into passages. Each line comes with the number of its source, and a passage with that of its first."""
     source, room = 0, 0
     passage: list[Line] = []
     for number, line in lines:
@@ -77,7 +77,7 @@ def pack(lines: Iterable[tuple[int, Line]]) -> Iterator[tuple[int, list[Line]]]:
 
 
 def _pieces(line: str, most: int) -> Iterator[str]:
-    """Cut after a sentence if there is one, or else after a word."""
+    """A long line in pieces, each cut after a sentence if there is one, or else after a word."""
     start = 0
     while len(line) - start > most:
         found = _BREAK.match(line, start + most // 3, start + most)

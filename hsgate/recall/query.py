@@ -13,11 +13,11 @@ from hsgate.recall.words import UNSPACED, is_question, sentences_of, terms_of
 # A word's weight is how far it lies below `_TOP` on the Zipf scale: 0.5 for "live", 1.4 for "cat", and 3.4 at most.
 _TOP = 6.4
 _WEIGHTLESS = 5.95
-"""From here up, a word only holds a sentence together: "where", "der", "что"."""
+"""The frequency from which a word only holds a sentence together: "where", "der", "что"."""
 _LIGHT = 0.5
 _PER_DIGIT, _MOST_DIGITS = 0.7, 5
 _ROLES = frozenset(terms_of("user assistant"))
-"""A transcript is full of these, and so are facts."""
+"""The names of speakers, which weigh nothing: a transcript is full of them, and so are facts."""
 
 _LONGEST_QUERY = 8000
 _MOST_WORDS = 400
@@ -33,23 +33,23 @@ class Lexicon(Protocol):
 
 
 LexiconFor = Callable[[Iterable[str]], Lexicon]
-"""Gives that of the language that some words are in."""
+"""Gives the lexicon of the language that some words are in."""
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Query:
     weights: Mapping[str, float]
-    """Of its words. A word is one term, or several in a row, joined by spaces."""
+    """The weight of each word. A word is one term, or several in a row, joined by spaces."""
     sentences_with: Mapping[str, Sequence[int]]
     """For each word, the numbers of the sentences that hold it."""
     pairs_with: Mapping[str, set[str]]
     """For each term, the pairs that it makes with the terms beside it."""
     sentences: frozenset[str]
-    """The terms of each."""
+    """The terms of each sentence."""
     is_remark: bool
-    """It is neither a question nor a bare keyword. Many are small talk, as "ok thanks" and "Great!" are."""
+    """Whether it is neither a question nor a bare keyword. Many remarks are small talk, as "ok thanks" is."""
     is_all_common: bool
-    """It has only the commonest words, as "Where do I work?" has, so its words are their pairs."""
+    """Whether it has only the commonest words, as "Where do I work?" has. Its words are then their pairs."""
 
     @staticmethod
     def of(text: str, lexicon_for: LexiconFor) -> "Query":
@@ -94,7 +94,7 @@ def _weight(word: str, lexicon: Lexicon) -> float:
 
 
 def _common_pairs(terms: Sequence[str], lexicon: Lexicon) -> dict[str, float]:
-    """Those with a term that is not among the very commonest. A term that stands alone is a word too."""
+    """The pairs with a term that is not among the very commonest. A term that stands alone is a word too."""
     runs: list[Sequence[str]] = list(pairwise(terms)) or [terms]
     return {" ".join(run): _LIGHT for run in runs if min(map(lexicon.zipf, run)) < _TOP}
 
@@ -113,7 +113,7 @@ def _words_in(characters: list[str], lexicon: Lexicon) -> dict[str, float]:
 
 
 def _word_length(characters: list[str], at: int, lexicon: Lexicon) -> int:
-    """A run of katakana is one word, and often a foreign one that no list has."""
+    """The length of the word that starts here. A run of katakana is one word, and often a foreign one in no list."""
     end = at
     while end < len(characters) and _IS_KATAKANA(characters[end]):
         end += 1

@@ -32,7 +32,7 @@ class Queued(NamedTuple):
     replaces: bool
     is_batch: bool
     tags: str
-    """As JSON."""
+    """The write's tags, as JSON."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +49,7 @@ class Source:
 
 
 def writes_since(db: Connection, bank: str, caller: str, seq: int) -> tuple[list[Queued], int]:
-    """Oldest first, and the number of the queue's newest write."""
+    """The caller's writes from that number on, oldest first, and the number of the queue's newest write."""
     query = f"""SELECT seq, document, size, mode = ?, kind = ?, tags FROM writes NOT INDEXED
                 WHERE seq >= ? AND bank = ? AND caller = ? AND {_SHOWN} ORDER BY seq"""
     found = db.execute(query, (Mode.REPLACE, Kind.MULTI_ITEM, seq, bank, caller))
@@ -71,7 +71,7 @@ def texts(db: Connection, seqs: Sequence[int]) -> list[tuple[Source, str]]:
 
 
 def tags_after(db: Connection, seq: int) -> Tags | None:
-    """None if the write has left the queue."""
+    """The tags that a write leaves, or None if it has left the queue."""
     return next((_tags_after(db, row) for row in rows.numbered(db, [seq])), None)
 
 

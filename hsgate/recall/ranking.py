@@ -13,7 +13,7 @@ CountTokens = Callable[[Sequence[str]], list[int]]
 _BEST_RESULTS = 3
 _PASSAGES_AMONG_THE_BEST = 2
 _SHARE_OF_THE_BEST = 0.65
-"""A passage that scores less than this, beside what Hindsight has, shares only a word or two with the query."""
+"""The share of Hindsight's best score that a passage needs. Below it, it shares only a word or two with the query."""
 _SHORTEST_EXCERPT = 16
 
 
@@ -62,7 +62,7 @@ def merge(
 
 
 def _shortened_to(room: int, matches: Sequence[Match], query: Query, count: CountTokens) -> list[tuple[Match, int]]:
-    """Each with its tokens. If the best is too long, as much of it as fits, from the sentence that matches best."""
+    """The matches with their tokens. If the best is too long, it is cut to fit, from the sentence that matches best."""
     sized = list(zip(matches, count([match.passage.text for match in matches]), strict=True))
     if not sized or sized[0][1] <= room:
         return sized
@@ -74,7 +74,7 @@ def _shortened_to(room: int, matches: Sequence[Match], query: Query, count: Coun
 
 
 def _from_best_sentence(text: str, query: Query) -> str:
-    """It keeps the label of that sentence's line."""
+    """A text from the sentence that matches best, with the label of that sentence's line."""
     sentence = max(sentences_of(text), key=lambda each: score(query, each))
     start = text.index(sentence)
     label, colon, _ = text[text.rfind("\n", 0, start) + 1 : start].partition(": ")

@@ -21,7 +21,7 @@ _LENGTH_PENALTY = 0.1
 _SHARE_NEEDED = 0.6
 _FLOOR_PER_ROOT = 0.8
 _HIGHEST_FLOOR = 3.3
-"""A word that is too rare for the lists reaches it alone, and so do two uncommon ones."""
+"""The highest floor. A word that is too rare for the lists reaches it alone, and so do two uncommon ones."""
 
 _SMALL_TALK_WEIGHT = 1.5
 _SMALL_TALK_PASSAGES, _SMALL_TALK_SHARE = 5, 0.01
@@ -29,7 +29,7 @@ _PER_PAIR = 0.2
 
 
 class Sentence(NamedTuple):
-    """Terms, joined by spaces."""
+    """A sentence as terms, joined by spaces."""
 
     label: str
     terms: str
@@ -61,7 +61,7 @@ def floor(query: Query) -> float:
 
 
 def words_to_look_up(query: Query) -> tuple[list[str], float]:
-    """And the weight of them that a passage needs to be worth assessing.
+    """The query's words to look up, and the weight of them that a passage needs to be worth assessing.
 
     A long query's lightest words are left out. They would take most of the time, and seldom decide anything.
     """
@@ -71,7 +71,7 @@ def words_to_look_up(query: Query) -> tuple[list[str], float]:
 
 
 def assess(query: Query, title: Sentence, text: Sequence[Sentence]) -> Assessment | None:
-    """None if the passage does not bear on the query."""
+    """How well a passage matches, or None if it does not bear on the query."""
     if not (new := _without_repeats(query, text)):
         return None
     shared = _shared_words([title, *new], query.weights)
@@ -94,7 +94,7 @@ def small_talk(query: Query, holders: Mapping[str, int], passages: int) -> set[s
 
 
 def _without_repeats(query: Query, text: Sequence[Sentence]) -> list[Sentence]:
-    """What the query itself says adds nothing, unless it is a question that the text goes on to answer."""
+    """The sentences that do not just repeat the query. A repeated question stays if the text goes on to answer it."""
     if query.is_all_common:  # Its pairs, such as "where do", begin many another question.
         text = [sentence for sentence in text if not sentence.is_question]
     last_new = max((at for at, sentence in enumerate(text) if sentence.terms not in query.sentences), default=-1)
@@ -126,7 +126,7 @@ def _match(query: Query, text: Sequence[Sentence], shared: Collection[str]) -> f
 
 
 def _for_length(matched: float, text: Sequence[Sentence]) -> float:
-    """Rounded, so that the same words score the same in whatever order they were added up."""
+    """A score reduced for length. It is rounded, so that the same words score the same in whatever order."""
     length = sum(sentence.terms.count(" ") + 1 for sentence in text)
     return round(matched / (1 + _LENGTH_PENALTY * log(max(length / _TERMS_IN_A_FACT, 1))), 6)
 

@@ -15,7 +15,7 @@ TOOL_CALL, TOOL_OUTPUT = "tool call", "tool output"
 PART_CHARS = 4000
 LARGEST_RECORD = 256_000
 MOST_RECORDS = 100_000
-"""Of one text, or about so many. Each costs as much as a few hundred characters of prose."""
+"""Roughly the most records that are read of one text. Each costs as much as a few hundred characters of prose."""
 _MOST_UNREADABLE_RECORDS = 64  # Each may cost a parse of `LARGEST_RECORD`.
 _LONGEST_LABEL = 200
 _LONGEST_LIST_OF_NUMBERS = 64  # A longer one is a vector, which is encoded data.
@@ -100,7 +100,7 @@ def _records(text: str, at: int, is_json: bool) -> Iterator[tuple[int, Any]]:
 
 
 def _end_of_stretch(text: str, at: int) -> int:
-    """After the next multiple of `PART_CHARS`, at the end of a line if one is near, or else of a word."""
+    """The end of a stretch of text: past the next multiple of `PART_CHARS`, at a near line's end or a word's."""
     least = (at // PART_CHARS + 1) * PART_CHARS
     for mark in ("\n", ". ", "。", ",", " "):
         if (found := text.find(mark, least, least + PART_CHARS // 4)) >= 0:
@@ -125,14 +125,14 @@ def _record_at(text: str, opening: re.Match[str]) -> tuple[int, Any] | None:
 
 
 def _between_records(text: str) -> str:
-    """Brackets and commas, or a piece of a record that is too large to parse."""
+    """The text between records: nothing for brackets and commas, or a piece of a record that is too large to parse."""
     if len(text) > PART_CHARS // 4 and not _LETTERS.search(text):
         return ""
     return _ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), text).strip(_JSON_PUNCTUATION)
 
 
 def _lines_of_record(record: Any) -> Iterator[Line]:
-    """In the record's own order. It keeps a stack and does not recurse, since a record may nest very deeply."""
+    """A record's lines, in its own order. It keeps a stack, since a record may nest too deeply to recurse."""
     stack: list[tuple[str, str, Any]] = [("", "", record)]
     while stack:
         label, key, value = stack.pop()

@@ -11,7 +11,7 @@ import regex
 import Stemmer
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-"""Korean has spaces, but its words carry their particles."""
+"""The scripts that are matched character by character. Korean has spaces, but its words carry their particles."""
 
 _WORD = regex.compile(rf"[[{UNSPACED}]&&[\p{{L}}\p{{M}}]]|[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]+|\p{{N}}", regex.V1)
 _ASCII_WORD = re.compile(r"[a-z0-9]+")

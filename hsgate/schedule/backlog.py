@@ -57,11 +57,11 @@ def candidates(
 
     resumed = (
         db.execute(
-            # Polling a stuck operation, or taking a deleted document out again, does not wait for a window.
-            f"""SELECT w.kind, r.bank, r.document, not_before IS NOT NULL AS postponed FROM runs r
+            # Polling a blocking operation, or taking a deleted document out again, does not wait for a window.
+            f"""SELECT w.kind, r.bank, r.document, postponed FROM runs r
             CROSS JOIN documents USING (bank, document) CROSS JOIN operations ON id = r.operation
             CROSS JOIN writes w ON w.operation = id AND w.document = r.document AND w.{rows.LIVE}
-            WHERE NOT postponed OR ((w.{rows.DELETED} OR {rows.STUCK}) AND NOT {_UNSENT_BATCH} AND {_DUE})
+            WHERE NOT postponed OR ((w.{rows.DELETED} OR {rows.BLOCKING}) AND NOT {_UNSENT_BATCH} AND {_DUE})
             ORDER BY postponed""",
             (now,),
         ).fetchone()
@@ -72,7 +72,7 @@ def candidates(
     if resumed is None:
         return Candidates(None, found)
     kind, bank, document, postponed = resumed
-    return Candidates(Work(Kind(kind), bank, document, submitted=True, stuck=bool(postponed)), found)
+    return Candidates(Work(Kind(kind), bank, document, submitted=True, postponed=bool(postponed)), found)
 
 
 def batchable(db: Connection, first: Work, demands: Sequence[Demand], now: float, limit: int) -> list[Work]:
@@ -133,16 +133,12 @@ def count_awaiting_key(db: Connection, demand: Demand) -> int:
 def clear_backoff(db: Connection, scope: Scope) -> None:
     """Let what is backing off be tried at once."""
     condition, parameters = rows.within(scope)
-    db.execute(  # One that an operation holds is due too, but the drain has still moved on from that operation.
-        f"""UPDATE documents SET not_before = iif((bank, document) IN (SELECT bank, document FROM runs), 0, NULL)
-            WHERE not_before IS NOT NULL AND {condition}""",
-        parameters,
-    )
+    db.execute(f"UPDATE documents SET not_before = NULL WHERE not_before IS NOT NULL AND {condition}", parameters)
     db.execute("UPDATE pending_consolidations SET not_before = NULL WHERE coalesce(?, bank) = bank", (scope.bank,))
 
 
 def works_in(db: Connection, scope: Scope) -> list[Work]:
-    """The first few, with any that nothing holds before those that an operation does."""
+    """The first few documents in a scope, with any that nothing holds before those that an operation does."""
     inside, names = rows.within(scope)
     free = f"{inside} AND (bank, document) NOT IN (SELECT bank, document FROM runs) AND NOT {_NEEDS_KEY} LIMIT 1"
     return _documents(db, free, *names) or _documents(db, f"{inside} LIMIT {_LOOKAHEAD}", *names)
@@ -155,7 +151,7 @@ def work_of(db: Connection, bank: str, document: str) -> Work | None:
 def _documents(db: Connection, condition: str, *parameters: object) -> list[Work]:
     found = db.execute(
         f"""SELECT d.*, w.kind, w.mode, w.size AS first_size, w.operation,
-                   (SELECT {rows.STUCK} FROM operations WHERE id = w.operation) AS stuck,
+                   (SELECT {rows.BLOCKING} FROM operations WHERE id = w.operation) AS blocked,
                    (SELECT may_land_until FROM operations WHERE id = w.operation AND {rows.CLEARS_BY_ITSELF})
                    AS clears_at
             FROM (SELECT *, {_NEEDS_KEY} AS needs_key FROM documents WHERE {condition}) d
@@ -175,10 +171,10 @@ def _work(row: Row) -> Work:
         order=row["position"],
         first_at=row["first_at"],
         last_at=row["last_at"],
-        not_before=max(row["not_before"] or -inf, (row["stuck"] and row["clears_at"]) or -inf),
+        not_before=max(row["not_before"] or -inf, (row["blocked"] and row["clears_at"]) or -inf),
         urgent=bool(row["urgent"]),
         submitted=row["operation"] is not None,
-        stuck=bool(row["stuck"]) and row["clears_at"] is None,
+        stuck=bool(row["blocked"]) and row["clears_at"] is None,
         needs_key=bool(row["needs_key"]),
     )
 

@@ -16,7 +16,7 @@ MOST_DOCUMENTS = 128
 
 
 def fill(first: Go, others: Iterable[Work], situation: Situation) -> Go:
-    """With those of `others` that may go for the same reason, as far as the time allows."""
+    """A batch of `first` and those of `others` that may go for the same reason, as far as the time allows."""
     work = first.work
     for other in others:
         if not is_short_enough(size_together([work.size, 0]), situation):  # Not even the smallest would fit.
@@ -33,7 +33,7 @@ def fill(first: Go, others: Iterable[Work], situation: Situation) -> Go:
 
 
 def is_short_enough(size: int, situation: Situation) -> bool:
-    """Never while nothing is known of the model's speed."""
+    """Whether the batch fits `batch_seconds`. False until an operation has been timed."""
     model, most = policy.duration_model_for(Kind.RETAIN, situation), situation.drain.batch_seconds
     return bool(model.weight and most) and max(model.at_most(size), model.at_the_usual_rate(size)) <= most
 

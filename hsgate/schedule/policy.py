@@ -34,30 +34,40 @@ class Work:
     not_before: float = -inf
     urgent: bool = False
     submitted: bool = False
-    """Hindsight may have it already, so the drain may only have to poll it."""
+    """Whether Hindsight may have it already, so that the drain may only have to poll it."""
     bank_has_documents: bool = False
+    postponed: bool = False
+    """Whether this is only a brief look at an operation that the drain has moved on from."""
     stuck: bool = False
-    """It is in an operation that the drain has moved on from, and that will not clear by itself."""
+    """Whether it is in a postponed operation that will not clear by itself."""
     needs_key: bool = False
-    """An earlier write to the document has been set aside until it is given a key that works."""
+    """Whether an earlier write to the document has been set aside until it is given a key that works."""
     others: tuple[str, ...] = ()
     """Further documents of the bank that may go in the same operation."""
+
+
+class Pace(NamedTuple):
+    """What the drain's recent operations mean for its next."""
+
+    cooldown_until: float = -inf
+    last_started: float = -inf
+    last_ended: float = -inf
 
 
 class LastWrite(NamedTuple):
     at: float
     follows_another: bool
-    """It came soon after the one before, which may have been delivered since."""
+    """Whether it came soon after the one before, which may have been delivered since."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Demand:
-    """A request is waiting for the writes in `scope` that came before it. They are urgent while it waits."""
+    """A request that is waiting for the writes in `scope` that came before it. They are urgent while it waits."""
 
     scope: Scope
     up_to: int
     callers: Sequence[str] | None = None
-    """Only theirs, if given."""
+    """The callers whose writes it waits for, or None for all."""
 
 
 class Trigger(StrEnum):
@@ -108,7 +118,7 @@ class Step:
     gpu: Gpu
     """What is known of the GPU after it."""
     signals_lapse: bool = False
-    """The busy signals will now go unread for so long that their last readings no longer count."""
+    """Whether the busy signals will now go unread for so long that their last readings no longer count."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,16 +135,16 @@ class Situation:
     last_started: float = -inf
     traffic: Traffic = field(default_factory=Traffic)
     people: Traffic = field(default_factory=Traffic)
-    """Their requests to the model proxy."""
+    """People's requests to the model proxy."""
     gpu: Gpu = FREE_GPU
     duration_models: Mapping[str, DurationModel] = field(default_factory=dict)
-    """By the label of a kind of work."""
+    """The forecasts, by the label of a kind of work."""
     pending_consolidations: Sequence[Work] = ()
     turns: Mapping[str, int] = field(default_factory=dict)
     started: float = -inf
-    """The gate knows nothing of people before then."""
+    """When the gate started. It knows nothing of people before then."""
     last_writes: Mapping[tuple[str, str], LastWrite] = field(default_factory=dict)
-    """By bank and document."""
+    """The last write to each document, by bank and document."""
 
 
 def is_flushing(work: Work, flushes: Sequence[Scope]) -> bool:
@@ -201,7 +211,7 @@ def needs_signals(for_a_free_gpu: Go | Wait) -> bool:
 
 
 def choose_for_a_free_gpu(documents: Sequence[Work], situation: Situation) -> Go | Wait:
-    """As if nobody had ever used it."""
+    """The next thing to do if nobody had ever used the GPU."""
     return choose(documents, replace(situation, gpu=FREE_GPU, traffic=Traffic(), people=Traffic(), started=-inf))
 
 
@@ -216,7 +226,7 @@ def next_step(answer: Go | Wait, documents: Sequence[Work], situation: Situation
 
 
 def after_turn(turns: Mapping[str, int], bank: str) -> dict[str, int]:
-    """A bank goes beyond its share only when no other can go, and that starts a new round."""
+    """The turns after a bank has had one. It goes beyond its share only when no other can, which starts a new round."""
     taken = turns.get(bank, 0)
     return {bank: 1} if taken >= TURNS_PER_ROUND else {**turns, bank: taken + 1}
 
@@ -290,7 +300,7 @@ def ends_in_window(work: Work, situation: Situation) -> bool:
 
 
 def consolidations_after(queued_bytes: Mapping[str, int], situation: Situation) -> list[Work]:
-    """Those that will be pending once that much has been delivered to each bank."""
+    """The consolidations that will be pending once that much has been delivered to each bank."""
     sizes = dict(queued_bytes) if situation.drain.consolidate else {}
     for pending in situation.pending_consolidations:
         sizes[pending.bank] = sizes.get(pending.bank, 0) + pending.size
@@ -304,7 +314,7 @@ def _seconds_with_consolidations(work: Work, situation: Situation) -> float:
 
 
 def _goes_first(work: Work, window: Span, situation: Situation) -> bool:
-    """Work that fits no window goes first when one opens, since it then overruns least."""
+    """Whether work goes first when a window opens. Work that fits no window does, since it then overruns least."""
     now = situation.now
     if situation.last_started >= window.start or now > (window.start + window.end) / 2:
         return False
@@ -315,7 +325,7 @@ def _goes_first(work: Work, window: Span, situation: Situation) -> bool:
 
 
 def duration_model_for(kind: Kind, situation: Situation) -> DurationModel:
-    """Until other work has been timed, it is taken to be as slow as a retain."""
+    """The forecast for a kind of work. Until that has been timed, it is taken to be as slow as a retain."""
     model = situation.duration_models.get(kind.label, DurationModel())
     return model if model.weight else situation.duration_models.get(Kind.RETAIN.label, model)
 
@@ -349,7 +359,7 @@ class Job:
     trigger: Trigger
     started: float
     undisturbed: bool = True
-    """Polled from start to end with no outage, so its duration is worth learning from."""
+    """Whether it was polled from start to end with no outage, so that its duration is worth learning from."""
     held: float = 0
     """Seconds for which the model proxy has kept its calls waiting, or the machine has slept."""
 

@@ -1,27 +1,25 @@
 """Owns the schedule, the busy signals and the forecasts, and builds the situation that the drain and status share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from math import inf
-from typing import Protocol
 
 from cachetools import LRUCache
 
-from hsgate.clock import Clock
-from hsgate.config.settings import Settings
+from hsgate.core import Component
 from hsgate.gpu.activity import FREE_GPU, BusySignals, Gpu, Traffic
 from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.watch import Watch
 from hsgate.hindsight.backoff import Backoff
 from hsgate.queue import meta
-from hsgate.queue.database import Database
 from hsgate.queue.model import Kind
 from hsgate.schedule import backlog, batches, policy
 from hsgate.schedule.controls import Controls
 from hsgate.schedule.durations import DurationModel
-from hsgate.schedule.policy import Demand, Go, Job, LastWrite, Situation, Trigger, Wait, WaitReason, Work
+from hsgate.schedule.policy import Demand, Go, Job, LastWrite, Pace, Situation, Trigger, Wait, WaitReason, Work
 from hsgate.schedule.windows import Schedule
+from hsgate.times import iso
 
 _SLOW_READ_SECONDS = 60
 _READINGS_IN_A_LULL = 3
@@ -29,29 +27,16 @@ _AWAITING_IDLE = (WaitReason.OUTSIDE_WINDOW, WaitReason.DOES_NOT_FIT)
 _DOCUMENTS_WATCHED = 10_000
 
 
-class Pace(Protocol):
-    """What the drain's recent operations mean for its next."""
-
-    @property
-    def cooldown_until(self) -> float: ...
-    @property
-    def last_started(self) -> float: ...
-    @property
-    def last_ended(self) -> float: ...
-
-
-@dataclass(kw_only=True)
-class Scheduler:
-    database: Database
+@dataclass(kw_only=True, eq=False)
+class Scheduler(Component):
     controls: Controls
     backoff: Backoff
     busy: Watch
     windows: Watch
     usage: ModelUsage
-    settings: Callable[[], Settings]
-    clock: Clock
     duration_models: dict[str, DurationModel] = field(default_factory=dict)
     batch_limit: int = batches.MOST_DOCUMENTS
+    pace: Pace = field(default_factory=Pace)
     _started: float = -inf
     _is_reading_busy: bool = False
     _last_writes: LRUCache[tuple[str, str], LastWrite] = field(default_factory=lambda: LRUCache(_DOCUMENTS_WATCHED))
@@ -65,6 +50,13 @@ class Scheduler:
         settings = self.settings()
         passing = [each.signal for each in self.windows.readings if each.passes]
         return Schedule.of(settings, passing, self.clock.skew)
+
+    def next_window_text(self) -> str:
+        now, schedule = self.clock.seconds(), self.schedule
+        if schedule.current(now):
+            return "now"
+        opening = schedule.next_opening(now)
+        return iso(round(opening + schedule.skew), schedule.zone) if opening else "never"
 
     async def load(self) -> None:
         self._started = self.clock.seconds()
@@ -94,11 +86,11 @@ class Scheduler:
         works = await self.database.read(backlog.demanded, demand, situation.now)
         return policy.choose(works, replace(situation, pending_consolidations=()))
 
-    async def situation(self, pace: Pace) -> Situation:
+    async def situation(self) -> Situation:
         consolidations = await self.database.read(backlog.consolidations, self.clock.seconds())
-        return replace(self.situation_in_memory(pace), pending_consolidations=consolidations)
+        return replace(self.situation_in_memory(), pending_consolidations=consolidations)
 
-    def situation_in_memory(self, pace: Pace) -> Situation:
+    def situation_in_memory(self) -> Situation:
         return Situation(
             now=self.clock.seconds(),
             schedule=self.schedule,
@@ -107,9 +99,9 @@ class Scheduler:
             flushes=self.controls.flushes,
             demands=list(self._demands),
             outage_until=self.backoff.until,
-            cooldown_until=pace.cooldown_until,
-            last_ended=pace.last_ended,
-            last_started=pace.last_started,
+            cooldown_until=self.pace.cooldown_until,
+            last_ended=self.pace.last_ended,
+            last_started=self.pace.last_started,
             traffic=self._traffic,
             people=self.usage.people,
             gpu=self._gpu if self.settings().busy else FREE_GPU,
@@ -119,14 +111,14 @@ class Scheduler:
             last_writes=self._last_writes,
         )
 
-    async def next(self, pace: Pace) -> Go | Wait:
+    async def next(self) -> Go | Wait:
         """What to do now. The busy signals are read only when they alone stand between some work and its start."""
         flushes, now = self.controls.flushes, self.clock.seconds()
         found = await self.database.read(backlog.candidates, now, flushes, list(self._demands), self._turns)
         if found.in_flight:
             return Go(found.in_flight, Trigger.RESUMED)
 
-        situation = await self.situation(pace)
+        situation = await self.situation()
         ready = [
             work
             for work in (*found.documents, *situation.pending_consolidations)
@@ -139,12 +131,12 @@ class Scheduler:
         if has_signals and (isinstance(answer, Wait) or answer.trigger in policy.OFF_PEAK):
             await self.busy.read_new_and_failing()
             await self.windows.read(unless_within=0 if ready else _SLOW_READ_SECONDS)
-            situation = await self.situation(pace)
+            situation = await self.situation()
             answer = policy.choose_for_a_free_gpu(found.documents, situation)
         busy_signals = None
         if self.settings().busy and policy.needs_signals(answer):
             busy_signals = await self._read_busy_signals(found.documents, situation)
-            situation = await self.situation(pace)
+            situation = await self.situation()
         step = policy.next_step(answer, found.documents, situation, busy_signals)
         if busy_signals or step.signals_lapse:
             self._gpu, self._is_reading_busy = step.gpu, not step.signals_lapse
@@ -163,7 +155,7 @@ class Scheduler:
         return BusySignals.of(await self.busy.read()).busy
 
     def seconds_not_at_work(self) -> float:
-        """In all: for how long the model proxy has held Hindsight's calls, or the machine has slept."""
+        """The total time for which the model proxy has held Hindsight's calls, or the machine has slept."""
         return self.usage.held_seconds(self.clock.seconds_awake()) + self.clock.seconds_asleep()
 
     def still_allows(self, job: Job) -> bool:
@@ -183,7 +175,7 @@ class Scheduler:
             await self.database.write(meta.put, f"{label}_forecast", asdict(self.duration_models[label]))
 
     async def _read_busy_signals(self, works: Sequence[Work], situation: Situation) -> BusySignals:
-        """While they only count towards `drain.idle_seconds`, they are read seldom: a reading may wake a model."""
+        """Read the busy signals: seldom while they only count towards a lull, since a reading may wake a model."""
         answer, rest = policy.choose(works, situation), 0.0
         if self._is_reading_busy and isinstance(answer, Wait) and answer.reason in _AWAITING_IDLE:
             rest = (situation.drain.idle_seconds or 0) / _READINGS_IN_A_LULL

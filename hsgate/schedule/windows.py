@@ -32,11 +32,11 @@ class Schedule:
     windows: tuple[Window, ...]
     zone: tzinfo
     skew: float = 0
-    """Times given and returned are monotonic, and the wall clock is this far ahead of them."""
+    """How far the wall clock is ahead of the monotonic times that are given and returned."""
 
     @staticmethod
     def of(settings: Settings, passing: Collection[Signal] = (), skew: float = 0) -> "Schedule":
-        """A window that waits for a signal is in it only if that signal is among those that are `passing`."""
+        """The schedule in the settings. A window that waits for a signal is in it only if that signal is `passing`."""
         windows = tuple(window.times for window in settings.windows if not window.when or window.when in passing)
         return Schedule(windows, settings.zone, skew)
 

@@ -55,5 +55,5 @@ class Unpaced:
         self._counts[cause] += 1
 
     def report(self) -> list[Json]:
-        """Since the gate started."""
+        """The counts since the gate started, by cause."""
         return [{"cause": c, "requests": count, "explanation": _EXPLANATIONS[c]} for c, count in self._counts.items()]

@@ -39,14 +39,14 @@ class Counts:
 class Failing:
     documents: int
     first: Work
-    """The one that goes again first."""
+    """The document that goes again first."""
     error: str | None = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
-class QueuedDocument:
+class SampledDocument:
     group: tuple[str, str]
-    """Its bank and caller."""
+    """The document's bank and caller."""
     runs: Sequence[Work]
 
 
@@ -54,13 +54,13 @@ class QueuedDocument:
 class Sample:
     """The oldest documents, which stand for the whole backlog."""
 
-    documents: list[QueuedDocument]
+    documents: list[SampledDocument]
     writes: int
     size: int
 
 
 def next_start(works: Sequence[Work], situation: Situation, signals: BusySignals | None) -> Start | None:
-    """Takes the scheduler's steps ahead of it. None if nothing goes until something changes.
+    """When work next starts, by taking the scheduler's steps ahead of it. None if nothing goes until something changes.
 
     The busy signals are taken to stay as they are while they are being read, and otherwise to be idle when next read.
     """
@@ -80,7 +80,7 @@ def next_start(works: Sequence[Work], situation: Situation, signals: BusySignals
     return None
 
 
-def operations_for(documents: Sequence[QueuedDocument], situation: Situation, limit: int) -> list[Work]:
+def operations_for(documents: Sequence[SampledDocument], situation: Situation, limit: int) -> list[Work]:
     """The operations that would carry these documents, batched as the drain would batch them."""
     unhindered = Situation(
         situation.now, situation.schedule, situation.drain, duration_models=situation.duration_models
@@ -125,7 +125,7 @@ def operations_and_seconds(
 
 
 def seconds_for(operations: Sequence[Work], situation: Situation) -> float | None:
-    """None until an operation has been timed."""
+    """How long the operations take, or None until one has been timed."""
     duration_models = [policy.duration_model_for(each.kind, situation) for each in operations]
     if not all(model.weight for model in duration_models):
         return None
@@ -134,7 +134,7 @@ def seconds_for(operations: Sequence[Work], situation: Situation) -> float | Non
 
 
 def windows_needed(seconds: float, operations: int, situation: Situation) -> int:
-    """Counting from the next. An operation that fits no window still ends, past the end of one."""
+    """How many windows the work needs, from the next. An operation that fits no window overruns one."""
     lengths = [span.end - max(span.start, situation.now) for span in situation.schedule.upcoming(situation.now)]
     for number, length in enumerate(lengths, 1):
         if (seconds := seconds - length) <= 0:
@@ -143,7 +143,7 @@ def windows_needed(seconds: float, operations: int, situation: Situation) -> int
 
 
 def done_by(start: Start, seconds: float, situation: Situation) -> float | None:
-    """If nothing more arrives and nobody needs the GPU. None if that is over two weeks away, or waits for a signal."""
+    """When the work ends if nothing hinders it. None if that is over two weeks away, or waits for a signal."""
     if start.trigger is Trigger.IDLE or any(scope.bank is None for scope in situation.flushes):
         return start.at + seconds
     ends, left, max_age = [], seconds, situation.drain.max_age_seconds

@@ -1,28 +1,26 @@
 """The admin API's lists, with the sentence that describes each row."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime, time, timedelta
 
 from hsgate import prose
-from hsgate.config.settings import Settings
+from hsgate.core import Component
 from hsgate.drain import history
-from hsgate.drain.loop import Drain
 from hsgate.gpu.activity import BusySignals
+from hsgate.gpu.watch import Watch
 from hsgate.queue import rows
-from hsgate.queue.database import Database
 from hsgate.queue.model import Json, Scope
 from hsgate.schedule import backlog, policy
 from hsgate.schedule.policy import Wait
+from hsgate.schedule.scheduler import Scheduler
 from hsgate.status import estimate, queries
 from hsgate.status.sentences import Sentences, why_flush_cannot_send
 
 
-@dataclass(frozen=True, kw_only=True)
-class Lists:
-    database: Database
-    drain: Drain
-    settings: Callable[[], Settings]
+@dataclass(kw_only=True, eq=False)
+class Lists(Component):
+    scheduler: Scheduler
+    busy_signals: Watch
 
     async def banks(self, after: str, limit: int, search: str) -> list[Json]:
         def text(row: Json) -> str:
@@ -38,14 +36,14 @@ class Lists:
         return [row | {"text": text(row)} for row in found]
 
     async def documents(self, scope: Scope, after: int, limit: int, search: str) -> list[Json]:
-        """Each with why it is waiting."""
+        """A page of queued documents, each with why it is waiting."""
         read = self.database.scan if search else self.database.read
         found = await read(queries.documents, scope, after, limit, search)
         works = await self.database.read(lambda db: [backlog.work_of(db, r["bank"], r["document"]) for r in found])
-        situation, wall = await self.drain.situation(), self.drain.clock.to_wall
+        situation, wall = await self.scheduler.situation(), self.clock.to_wall
         settings, alone, shown = self.settings(), replace(situation, pending_consolidations=()), []
         say = Sentences.of(situation, settings)
-        signals = BusySignals.of(self.drain.scheduler.busy.readings) if settings.busy else None
+        signals = BusySignals.of(self.busy_signals.readings) if settings.busy else None
         for row, work in zip(found, works, strict=True):
             answer = policy.decide(work, situation) if work else None
             wait = answer if isinstance(answer, Wait) else None
@@ -68,7 +66,7 @@ class Lists:
     ) -> list[Json]:
         def text(row: Json) -> str:
             attempts = f" after {prose.count(row['attempts'], 'attempt')}" if row["attempts"] else ""
-            came = prose.moment(row["accepted_at"], self.drain.scheduler.schedule.zone)
+            came = prose.moment(row["accepted_at"], self.settings().zone)
             state = row["state"].replace("_", " ")
             return f"{row['mode'].title()} of {prose.size(row['bytes'])}, {came}; {state}{attempts}"
 
@@ -79,17 +77,17 @@ class Lists:
 
     async def why_flush_cannot_send(self, scope: Scope) -> str | None:
         works, tally = await self.database.read(lambda db: (backlog.works_in(db, scope), rows.tally(db, scope)))
-        situation = await self.drain.situation()
+        situation = await self.scheduler.situation()
         if not works and any(policy.is_flushing(each, [scope]) for each in situation.pending_consolidations):
             return None
         return why_flush_cannot_send(works, tally["set_aside"], Sentences.of(situation, self.settings()))
 
     async def history(self) -> Json:
-        """The days are worked out here, since a browser may not know the gate's zone."""
+        """The last week, with its days worked out here, since a browser may not know the gate's zone."""
         periods, samples, counts = await self.database.read(
             lambda db: (history.periods(db), history.samples(db), queries.counts(db))
         )
-        now, zone = self.drain.clock.wall(), self.drain.scheduler.schedule.zone
+        now, zone = self.clock.wall(), self.settings().zone
         today = datetime.fromtimestamp(now, zone).date()
         midnights = [datetime.combine(today - timedelta(days=back), time(), zone) for back in range(6, -1, -1)]
         return {

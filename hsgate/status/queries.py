@@ -44,7 +44,9 @@ def failing(db: Connection) -> Failing | None:
     found = db.execute(
         f"""SELECT count(*) OVER (), d.bank, d.document, error FROM documents d CROSS JOIN writes ON seq = first_seq
             LEFT JOIN operations ON id = operation
-            WHERE not_before IS NOT NULL AND iif(operation IS NULL, failures, {rows.CLEARS_BY_ITSELF})
+            WHERE position IN (SELECT position FROM documents WHERE not_before IS NOT NULL
+                               UNION SELECT position FROM runs CROSS JOIN documents USING (bank, document))
+            AND iif(operation IS NULL, failures, postponed AND {rows.CLEARS_BY_ITSELF})
             ORDER BY not_before LIMIT 1"""
     ).fetchone()
     work = backlog.work_of(db, found["bank"], found["document"]) if found else None
@@ -52,7 +54,7 @@ def failing(db: Connection) -> Failing | None:
 
 
 def banks(db: Connection, limit: int = -1, *, after: str | None = None, search: str = "") -> list[Json]:
-    """The largest first or, with `after`, by name."""
+    """The banks with writes: the largest first or, with `after`, by name."""
     found = db.execute(
         f"""SELECT bank AS cursor, bank, coalesce(documents, 0) AS documents, {TOTALS}, {_BYTES}
             FROM counters LEFT JOIN banks USING (bank) WHERE coalesce(bank > ?, 1) AND {_matches(db, search, "bank")}

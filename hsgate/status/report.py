@@ -32,7 +32,7 @@ class QueueState:
     candidates: Sequence[Work]
     """What the scheduler would choose from."""
     banks: Sequence[Json]
-    """The largest first."""
+    """The banks with writes, the largest first."""
     failing: Failing | None
     savings: Json
     no_facts: Json
@@ -49,7 +49,7 @@ class Snapshot:
     sample: Sample
     has_room: bool
     job: Job | None
-    """A brief poll of a stuck operation does not count as one."""
+    """The running job. A brief poll of a postponed operation does not count as one."""
     awaits_follow_on: bool
     batch_limit: int
     last_tick: float
@@ -85,7 +85,7 @@ class _Estimate:
 
 
 def report(snapshot: Snapshot, *, with_names: bool) -> Json:
-    """Without names, it holds nothing that says whose memories are queued."""
+    """The whole of status. Without names, it holds nothing that says whose memories are queued."""
     counts, wait = snapshot.queue.counts, current_wait(snapshot)
     expected, say = _estimate(snapshot, wait), Sentences.of(snapshot.situation, snapshot.settings)
     problems = _problems(snapshot, wait, expected, say)
@@ -122,7 +122,7 @@ def report(snapshot: Snapshot, *, with_names: bool) -> Json:
 
 
 def current_wait(snapshot: Snapshot) -> Wait | None:
-    """None if the drain is at work, or about to be."""
+    """What the drain is waiting for, or None if it is at work or about to be."""
     situation = snapshot.situation
     if snapshot.paused and not situation.flushes:
         return Wait(WaitReason.PAUSED, situation.paused_until if isfinite(situation.paused_until) else None)
@@ -160,7 +160,7 @@ def _has_left_writes(period: Period, snapshot: Snapshot) -> bool:
 
 
 def _failed_flush(snapshot: Snapshot) -> str | None:
-    """For as long as its cause may still be there. Only the next delivery shows that an outage is over."""
+    """How the last flush failed, while its cause may last. Only the next delivery shows that an outage is over."""
     last = snapshot.queue.last_period
     causes = {Shortfall.OUTAGE: True, Shortfall.STUCK: snapshot.stuck, Shortfall.FAILED: snapshot.queue.failing}
     lasts = last and last.shortfall and causes.get(last.shortfall) and _has_left_writes(last, snapshot)
@@ -168,7 +168,7 @@ def _failed_flush(snapshot: Snapshot) -> str | None:
 
 
 def _windows_needed(snapshot: Snapshot, expected: _Estimate) -> int:
-    """0 if the next window is enough, or if the backlog does not depend on timed windows alone."""
+    """How many windows the backlog needs. 0 if the next is enough, or if it does not depend on timed windows alone."""
     settings, situation = snapshot.settings, snapshot.situation
     has_other_ways = settings.drain.idle_seconds or settings.drain.max_age_seconds or settings.window_signals
     if has_other_ways or situation.flushes or snapshot.paused or _fits_next_window(snapshot, expected) is not False:

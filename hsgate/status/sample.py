@@ -6,7 +6,7 @@ from sqlite3 import Connection, Row
 from hsgate.queue import merge, rows
 from hsgate.queue.model import Kind, Mode, Write
 from hsgate.schedule.policy import Work
-from hsgate.status.estimate import BYTES_PER_TOKEN, QueuedDocument, Sample
+from hsgate.status.estimate import BYTES_PER_TOKEN, Sample, SampledDocument
 
 _MOST_DOCUMENTS, _MOST_WRITES = 256, 512
 _LARGEST_READ = 20_000
@@ -21,13 +21,13 @@ def sample(db: Connection, max_append_tokens: int) -> Sample:
         ).fetchall()
         if not found:
             break
-        documents.append(QueuedDocument((bank, found[0]["caller"]), _runs(db, found, max_append_tokens)))
+        documents.append(SampledDocument((bank, found[0]["caller"]), _runs(db, found, max_append_tokens)))
         writes, size = writes + len(found), size + sum(row["size"] for row in found)
     return Sample(documents, writes, size)
 
 
 def _runs(db: Connection, found: list[Row], max_append_tokens: int) -> list[Work]:
-    """A large write is not read, and is taken to go by itself."""
+    """The runs that a document's writes would form. A large write is not read, and is taken to go by itself."""
     runs: list[Work] = []
     head: Write | None = None
     for row in found:

@@ -157,7 +157,7 @@ def failure(failing: Failing) -> str:
 
 
 def why_flush_cannot_send(works: Sequence[Work], set_aside: int, say: Sentences) -> str | None:
-    """`works` are some of those in its scope. None if it can send any."""
+    """Why a flush can send nothing, or None if it can. `works` are some of those in its scope."""
     if not works and set_aside:
         return f"Nothing is waiting here but {prose.count(set_aside, 'set-aside write')}, which only a retry sends."
     if not works:

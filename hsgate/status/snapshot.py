@@ -1,21 +1,21 @@
 """Gathers all that status and the metrics show. The queue's part comes from one read, so its numbers agree."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from sqlite3 import Connection
 
-from hsgate.config.settings import Settings
+from hsgate.core import Component
 from hsgate.drain import history, ledger, no_facts, operations
 from hsgate.drain.loop import Drain
-from hsgate.drain.machine import AwaitingFollowOn
 from hsgate.drain.periods import PeriodKind
 from hsgate.drain.stuck import Stuck
+from hsgate.gpu.usage import ModelUsage
+from hsgate.gpu.watch import Watch
+from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.monitor import Monitor
 from hsgate.queue import meta
-from hsgate.queue.database import Database
 from hsgate.queue.model import Operation
-from hsgate.recall.search import Search
-from hsgate.recall.searchable import SEARCHABLE_BYTES
+from hsgate.recall.bank_index import SEARCHABLE_BYTES
+from hsgate.recall.indexes import Indexes
 from hsgate.schedule import backlog
 from hsgate.schedule.policy import Situation
 from hsgate.schedule.scheduler import Scheduler
@@ -25,24 +25,26 @@ from hsgate.status.estimate import Sample
 from hsgate.status.report import BANKS_SHOWN, QueueState, Snapshot
 
 
-@dataclass(frozen=True, kw_only=True)
-class Snapshots:
-    database: Database
+@dataclass(kw_only=True, eq=False)
+class Snapshots(Component):
     drain: Drain
     scheduler: Scheduler
     stuck: Stuck
     monitor: Monitor
+    backoff: Backoff
+    busy_signals: Watch
+    window_signals: Watch
+    usage: ModelUsage
     recent_errors: RecentErrors
     unpaced: Unpaced
-    search: Search
-    settings: Callable[[], Settings]
+    indexes: Indexes
 
     async def take(self, *, with_sample: bool) -> Snapshot:
-        """The sample costs the most, and only the estimate needs it."""
+        """Take a snapshot. The sample costs the most, and only the estimate needs it."""
         settings, oldest = self.settings(), Sample([], 0, 0)
         if with_sample:
             oldest = await self.database.scan(sample.sample, settings.drain.max_append_tokens)
-        has_room, situation = await self.database.can_accept(), await self.drain.situation()
+        has_room, situation = await self.database.can_accept(), await self.scheduler.situation()
         queue, stuck = await self.database.read(self._read_queue, situation)
         job = self.drain.job
         return Snapshot(
@@ -51,22 +53,22 @@ class Snapshots:
             queue=queue,
             sample=oldest,
             has_room=has_room,
-            job=job if job and not job.work.stuck else None,
-            awaits_follow_on=isinstance(self.drain.machine.state, AwaitingFollowOn),
+            job=job if job and not job.work.postponed else None,
+            awaits_follow_on=self.drain.awaits_follow_on,
             batch_limit=self.scheduler.batch_limit,
             last_tick=self.drain.last_tick,
             has_crashed=bool(self.drain.crashes),
-            is_backing_off=bool(self.drain.backoff.failures),
+            is_backing_off=bool(self.backoff.failures),
             stuck=self.stuck.describe(stuck),
             hindsight=self.monitor.observation,
             hindsight_reachable=self.monitor.reachable,
-            busy_readings=self.scheduler.busy.readings,
-            window_readings=self.scheduler.windows.readings,
+            busy_readings=self.busy_signals.readings,
+            window_readings=self.window_signals.readings,
             recent_errors=self.recent_errors.recent(),
             unpaced=self.unpaced.report(),
             searchable_bytes=SEARCHABLE_BYTES,
-            partly_searched=settings.recall_queued and self.search.any_full,
-            model=self.scheduler.usage if settings.model else None,
+            partly_searched=settings.recall_queued and self.indexes.any_full,
+            model=self.usage if settings.model else None,
         )
 
     def _read_queue(self, db: Connection, situation: Situation) -> tuple[QueueState, list[Operation]]:
@@ -83,4 +85,4 @@ class Snapshots:
             last_window=next(iter(history.periods(db, 1, PeriodKind.WINDOW)), None),
             last_drain=meta.get(db, "last_drain", 0),
         )
-        return queue, operations.stuck(db)
+        return queue, operations.blocking(db)

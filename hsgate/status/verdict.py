@@ -31,11 +31,11 @@ class Problem:
     text: str
     advice: str = ""
     page_advice: str = ""
-    """The same, with the page's buttons in place of commands."""
+    """The advice with the page's buttons in place of commands."""
 
     @staticmethod
     def of(code: str, text: str, advice: str) -> "Problem":
-        """`advice` may name an action in braces."""
+        """A problem whose `advice` may name an action in braces."""
         commands, buttons = ({name: ways[n] for name, ways in _ACTIONS.items()} for n in (0, 1))
         return Problem(code, text, advice.format_map(commands), advice.format_map(buttons))
 
@@ -45,7 +45,7 @@ HEALTHY = Problem("healthy", "Healthy.")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Symptoms:
-    """Times are given in words."""
+    """What the verdict is made from. Times are given in words."""
 
     full: bool = False
     hindsight: Observation | None = None
@@ -54,7 +54,7 @@ class Symptoms:
     failed_flush: str | None = None
     """What did not go, and why."""
     refusals: Mapping[int, int] = field(default_factory=dict)
-    """By status."""
+    """The number of refused retains, by status."""
     stuck: int = 0
     set_aside: int = 0
     failing: int = 0
@@ -62,7 +62,7 @@ class Symptoms:
     signal_faults: Sequence[str] = ()
     missed_window: str | None = None
     windows_needed: int = 0
-    """Set if the next window cannot finish the backlog."""
+    """How many windows the backlog needs, if the next cannot finish it."""
     next_window_is_tonight: bool = False
     paused_for_good: bool = False
     has_no_schedule: bool = False

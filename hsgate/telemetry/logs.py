@@ -20,7 +20,7 @@ def warn(event: str, **fields: object) -> None:
 
 
 def crash(event: str, error: BaseException) -> None:
-    """Says where it happened, but leaves out the exception's message, which may quote content."""
+    """Log where an error happened, but not its message, which may quote content."""
     frames = traceback.extract_tb(error.__traceback__)[-5:]
     where = " < ".join(f"{frame.filename.rpartition('/')[2]}:{frame.lineno}" for frame in reversed(frames))
     _emit(LogLevel.error, event, {"error": getattr(error, "sqlite_errorname", type(error).__name__), "at": where})

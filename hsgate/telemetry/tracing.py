@@ -6,7 +6,7 @@ from hsgate.telemetry import logs
 
 
 class Tracer:
-    """Records nothing."""
+    """A tracer that records nothing."""
 
     def record(self, name: str, traceparent: str | None, start: float, end: float, **attributes: str | int) -> None:
         pass

@@ -20,7 +20,7 @@ from hsgate.web.relay import Relay
 from hsgate.web.server import GateRequest
 
 Answer = Callable[["Call"], Awaitable[Reply | None]]
-"""Here and below, a reply of None leaves the request to the relay."""
+"""Answers a call. Here and below, a reply of None leaves the request to the relay."""
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Call(ABC):
     keys: Keys
     settings: Settings
     reply: Reply | None = None
-    """Hindsight's, once the call has been forwarded. It stands where the queue has nothing to add."""
+    """Hindsight's reply, once the call has been forwarded. It stands where the queue has nothing to add."""
     unpaced: Cause | None = None
     """Why a write is forwarded and not queued."""
 
@@ -55,7 +55,7 @@ class Call(ABC):
 
     @cached_property
     def body(self) -> bytes | None:
-        """It must first be read while the client is still connected."""
+        """The request's body. It must first be read while the client is still connected."""
         return self.request.body() if self.request.size else None
 
     # Asking Hindsight.
@@ -80,23 +80,23 @@ class Call(ABC):
         return await self.relay.fetch(method, self.request.uri, headers_of(headers), body, self.on_head)
 
     def on_head(self, head: Reply) -> None:  # noqa: B027
-        """Hindsight has begun to answer."""
+        """Note that Hindsight has begun to answer."""
 
     @abstractmethod
     async def is_allowed(self) -> bool:
-        """False if Hindsight would refuse the call for a reason that its REST API does not show."""
+        """Whether Hindsight would allow the call, in the respects that its REST API does not show."""
 
     # Parsing.
 
     @property
     @abstractmethod
     def only_reads(self) -> bool:
-        """Whether it can be made twice."""
+        """Whether the call changes nothing, and so can be made twice."""
 
     @property
     @abstractmethod
     def query(self) -> list[tuple[str, str]]:
-        """Its parameters, under REST's names."""
+        """The call's parameters, under REST's names."""
 
     @abstractmethod
     def retain_body(self) -> Body: ...
@@ -125,14 +125,14 @@ class Call(ABC):
 
     @abstractmethod
     def show(self, value: Json | None) -> Reply | None:
-        """`value` in the place of Hindsight's answer, under its headers. Without one, Hindsight's stands."""
+        """A reply with `value` in place of Hindsight's answer, under its headers. With none, Hindsight's stands."""
 
     @abstractmethod
     def show_acknowledgement(self, done: Acknowledgement) -> Reply: ...
 
     @abstractmethod
     def show_refused_retain(self, error: GateError) -> Reply | None:
-        """None if Hindsight may take the retain all the same, or has words of its own for refusing it."""
+        """The reply to a refused retain. None if Hindsight may take it, or has its own words for refusing it."""
 
     @abstractmethod
     def show_document(self, document: Json | None) -> Reply | None: ...
@@ -151,5 +151,5 @@ class Call(ABC):
 
     @property
     def has_failed(self) -> bool:
-        """Once it has been answered: whether that was an error, other than that the thing is absent."""
+        """Whether the call was answered with an error, other than that the thing is absent."""
         return bool(self.request.code >= 400 and self.request.code != 404)

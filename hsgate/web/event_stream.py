@@ -10,7 +10,7 @@ from hsgate.web.exchange import write_head
 from hsgate.web.server import GateRequest
 
 _GRACE_SECONDS = 0.25
-"""An answer that comes this soon is sent whole, and so can have a status and headers of its own."""
+"""The time within which an answer is sent whole, and so can have a status and headers of its own."""
 _ASK_AFTER_SECONDS = 1
 
 
@@ -24,11 +24,11 @@ class EventStream:
         self.is_open = False
 
     def begin(self, ask_for_a_head: Callable[[], object]) -> None:
-        """A call may have to wait before Hindsight has seen it. Only Hindsight can say that its stream may begin."""
+        """Start timing a call. If it waits unseen by Hindsight, that is asked whether its stream may begin."""
         self._timer = self._clock.callLater(_ASK_AFTER_SECONDS, ask_for_a_head)
 
     def follow(self, head: Reply) -> None:
-        """Hindsight has begun to answer on this session. Where it answers with JSON, it streams only a long wait."""
+        """Open the stream soon, now that Hindsight has begun to answer. With JSON, only a long wait is streamed."""
         if head.ok and not (self.is_open or self._ended):
             self._cancel_timer()
             patience = _GRACE_SECONDS if mcp.is_stream(head) else mcp.PING_SECONDS

@@ -36,7 +36,7 @@ def headers_to_ask_with(request: GateRequest) -> list[tuple[str, str]]:
 
 
 def header(request: GateRequest, name: bytes) -> str:
-    """The first of that name, which is the one that Hindsight reads."""
+    """A request's first header of that name, which is the one that Hindsight reads."""
     return request.requestHeaders.getRawHeaders(name, (b"",))[0].decode("latin-1")
 
 

@@ -27,16 +27,16 @@ _OPERATION_FIELDS = ("progress", "child_operations", "task_payload", "details", 
 
 
 def read_tool_call(request: GateRequest) -> ToolCall | None:
-    """None unless the message calls a tool that the route table names."""
+    """The tool call in a request, or None unless it calls a tool that the route table names."""
     tool = ToolCall.parse(request.body()) if request.size <= mcp.LARGEST_MESSAGE else None
     return tool if tool and tool.name in TOOLS else None
 
 
 def target_of(tool: ToolCall, request: GateRequest, by_path: Target) -> Target:
-    """The path's bank wins. With none anywhere, Hindsight uses one that only its own settings name."""
+    """A tool call's target. The path's bank wins. With none anywhere, Hindsight uses one from its own settings."""
     in_header = header(request, b"x-bank-id").encode("latin-1").decode(errors="replace")
     name = tool.text("document_id") or tool.text("operation_id") or tool.text("memory_id") or ""
-    return replace(by_path, entry=TOOLS[tool.name], bank=by_path.bank or tool.text("bank_id") or in_header, name=name)
+    return replace(by_path, route=TOOLS[tool.name], bank=by_path.bank or tool.text("bank_id") or in_header, name=name)
 
 
 @dataclass(kw_only=True)
@@ -48,9 +48,9 @@ class McpCall(Call):
     _value: Json = field(default_factory=dict)
     """What the tool returned, when it was last forwarded."""
     _framing: Framing | None = None
-    """That of the tool's own result."""
+    """The framing of the tool's own result."""
     _framing_of_tools: Framing | None = None
-    """That of Hindsight's list of tools, which serves for an answer that Hindsight did not give."""
+    """The framing of Hindsight's list of tools, which serves for an answer that Hindsight did not give."""
     _tool_failed: bool = False
 
     type_field = "fact_type"
@@ -73,7 +73,7 @@ class McpCall(Call):
         self.stream.follow(head)
 
     async def is_allowed(self) -> bool:
-        """Hindsight's list of tools shows whether it would run this one, with no side effect."""
+        """Whether Hindsight lists the tool, which shows with no side effect that it would run it."""
         offers, key = self.offered_tools.offers, session_key(self.request.uri, self._headers_for_listing(), self.tool)
         offer = offers.get(key)
         if offer is None or self.tool.name not in offer.tools:
@@ -94,7 +94,7 @@ class McpCall(Call):
         return Offer(frozenset(tool["name"] for tool in tools or ()), Framing.of(reply, result))
 
     def _headers_for_listing(self) -> list[tuple[str, str]]:
-        """Some versions of the protocol refuse headers that disagree with the message, so those must still disagree."""
+        """The call's headers, for a `tools/list`. Any that disagree with the message must still disagree."""
         method = "tools/list" if self._headers_agree() else "tools/call"
         return [
             (name, method if name.lower() == "mcp-method" else value)
@@ -138,7 +138,7 @@ class McpCall(Call):
         self.request.replace_body(self.body)
 
     async def respond(self, answer: Answer) -> Reply | None:
-        """If the call has had to wait, its stream has begun, and the answer goes there."""
+        """Run `answer`, and frame its reply. That goes in the call's stream, if a wait has opened one."""
         self.body = self.request.body()
         self.stream.begin(lambda: Deferred.fromCoroutine(self._ask_for_a_head()))
         try:

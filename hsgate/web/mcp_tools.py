@@ -26,12 +26,12 @@ class OfferedTools:
         self._clock = clock
 
     def forget(self) -> None:
-        """A session has ended, or a bank's settings have changed. A listing that is under way goes to the old cache."""
+        """Forget all offers, after a session's end or a bank's change. A listing under way goes to the old cache."""
         self.offers = TTLCache(_MOST_SESSIONS, FRESH_SECONDS, self._clock.seconds)
 
 
 def session_key(target: bytes, headers: Iterable[tuple[str, str]], call: ToolCall) -> bytes:
-    """All in a request that may decide whether Hindsight takes it, and which tools it offers."""
+    """A digest of all in a request that may decide whether Hindsight takes it, and which tools it offers."""
     meta = call.params.get("_meta")
     if isinstance(meta, dict):
         meta = {

@@ -16,15 +16,15 @@ from hsgate.bank.facts import Facts
 from hsgate.bank.listing import Listing
 from hsgate.bank.order import Order
 from hsgate.bank.polls import Operations
-from hsgate.bank.retain import Retains, Uploads
+from hsgate.bank.retain import Disposition, Retains, Uploads
+from hsgate.core import Component
 from hsgate.drain.deletes import Deletes
 from hsgate.errors import GateError
 from hsgate.hindsight.bank_settings import protective
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Forward, Reply, UpstreamError
 from hsgate.hindsight.monitor import Monitor
-from hsgate.hindsight.routes import Action, Entry, Handling, Touches
-from hsgate.locks import Offload
+from hsgate.hindsight.routes import Action, Handling, Route, Touches
 from hsgate.recall import passages
 from hsgate.recall.answers import Recall, cannot_change_passage
 from hsgate.status.counts import Cause
@@ -40,9 +40,9 @@ _FACT_REPLACED = (
 _Handler = Callable[[Call, Forward], Awaitable[Reply | None]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Pipeline:
-    """A reply of None leaves the request to the relay."""
+@dataclass(kw_only=True, eq=False)
+class Pipeline(Component):
+    """The steps for a call that the queue has a part in. A reply of None leaves the request to the relay."""
 
     banks: Banks
     order: Order
@@ -55,7 +55,6 @@ class Pipeline:
     recall: Recall
     facts: Facts
     monitor: Monitor
-    offload: Offload
 
     def has_a_part_in(self, call: Call) -> bool:
         return call.target.reply_is_read or self._queue_has_a_part_in(call)
@@ -81,7 +80,7 @@ class Pipeline:
         # Before anything is queued, made due or shown, Hindsight must have shown that it would allow the call.
         may_deliver = rules.touches is not Touches.NOTHING and self.order.anything_queued
         if (rules.handling is Handling.QUEUED or may_deliver or names_a_passage) and not await call.is_allowed():
-            call.target = replace(call.target, entry=Entry(Action.OTHER))
+            call.target = replace(call.target, route=Route(Action.OTHER))
             return None
         if names_a_passage and action is not Action.GET_FACT:
             raise cannot_change_passage(call.name)
@@ -111,7 +110,7 @@ class Pipeline:
     # Delivering first.
 
     async def _why_rest_cannot_be_used(self, call: Call) -> Cause | None:
-        """The drain and the overlays use REST, with the caller's own key."""
+        """Why an MCP call cannot be queued or overlaid, if so. Both need REST, with the caller's own key."""
         if not call.target.over_mcp:
             return None
         if not call.bank:
@@ -171,7 +170,7 @@ class Pipeline:
             await self.order.deliver(call.caller, call.bank, [call.name] if call.name else [])
             call.unpaced = Cause.UNUSUAL
             return None
-        if done.outcome == "forward":
+        if done.outcome is Disposition.FORWARD:
             call.unpaced = Cause.MAY_BE_BLOCKED
             return None
         return call.show_acknowledgement(done)
@@ -236,7 +235,7 @@ class Pipeline:
         return None
 
     async def _clear_bank(self, call: Call, forward: Forward) -> Reply | None:
-        """Clearing one type of fact leaves the documents, and no queued write holds an observation."""
+        """Clear a bank. Clearing one type of fact leaves the documents, and no queued write holds an observation."""
         fact_type = dict(call.query).get("type")
         if not fact_type and (owners := await self.order.prepare_delete(call.caller, call.bank, None)):
             await self.deletes.clear_bank(call.caller, call.bank, owners, forward)

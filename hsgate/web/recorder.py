@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from twisted.internet.defer import Deferred
 
 from hsgate.bank.retain import FailedReads
-from hsgate.clock import Clock
+from hsgate.core import Component
 from hsgate.drain.consolidation import Consolidations
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.banks import Banks
@@ -15,15 +15,14 @@ from hsgate.hindsight.routes import Handling
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.status.counts import RecentErrors, Unpaced
 from hsgate.telemetry import logs
-from hsgate.telemetry.metrics import Metrics
 from hsgate.web.call import Call
 from hsgate.web.mcp_tools import OfferedTools
 
 _METHODS = {method.encode(): method for method in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recorder:
+@dataclass(kw_only=True, eq=False)
+class Recorder(Component):
     banks: Banks
     keys: Keys
     offered_tools: OfferedTools
@@ -33,8 +32,6 @@ class Recorder:
     recent_errors: RecentErrors
     unpaced: Unpaced
     usage: ModelUsage
-    metrics: Metrics
-    clock: Clock
 
     def watch(self, call: Call) -> None:
         finished = call.request.notifyFinish()
@@ -42,7 +39,7 @@ class Recorder:
         if call.target.rules.for_a_person:
             self.scheduler.recall_began()
             finished.addBoth(lambda _: self.scheduler.recall_ended())
-        if job := call.target.entry.job:
+        if job := call.target.route.job:
             self.usage.request_began(job)
             finished.addBoth(lambda _: self.usage.request_ended(job))
 
@@ -63,8 +60,8 @@ class Recorder:
                 self.recent_errors.note(status)
         else:
             self.metrics.passthrough_seconds.labels(method, target.template).observe(seconds)
-        if target.entry.model and upstream_status and (upstream_status < 400 or upstream_status == 500):
-            self.metrics.unpaced.labels(target.entry.model).inc()
+        if target.route.model and upstream_status and (upstream_status < 400 or upstream_status == 500):
+            self.metrics.unpaced.labels(target.route.model).inc()
             if call.unpaced:
                 self.unpaced.note(call.unpaced)
 
@@ -80,9 +77,9 @@ class Recorder:
             return
         if not target.over_mcp and call.request.method != b"OPTIONS":  # A preflight needs no key.
             self.keys.note(call.caller, classify(upstream_status))
-        if target.entry.job and upstream_status < 300:
-            self.usage.want([target.entry.job], self.clock.seconds())
-        if target.entry.changes_facts and upstream_status < 300:
+        if target.route.job and upstream_status < 300:
+            self.usage.want([target.route.job], self.clock.seconds())
+        if target.route.changes_facts and upstream_status < 300:
             Deferred.fromCoroutine(self.consolidations.note_change(call.caller, call.bank))
 
 

@@ -1,6 +1,7 @@
 """The passthrough: bytes out and bytes back, unread, as fast as the slower side takes them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from io import SEEK_END, BytesIO
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,6 +16,7 @@ from twisted.web.http_headers import Headers
 from twisted.web.iweb import UNKNOWN_LENGTH, IAgent, IBodyProducer, IResponse
 from zope.interface import implementer
 
+from hsgate.core import Component
 from hsgate.hindsight.http import VIA, Reply, Unavailable, reply_to, within
 from hsgate.web.exchange import NOT_FORWARDED, end_to_end, send
 from hsgate.web.server import GateRequest
@@ -23,21 +25,20 @@ OnFailure = Callable[[Unavailable], Reply]
 """What the client is told when the upstream server does not answer."""
 
 
-class Relay:
-    """`agent` must send the target as given. treq would inflate bodies, follow redirects and re-encode queries."""
+@dataclass(kw_only=True, eq=False)
+class Relay(Component):
+    agent: IAgent
+    """An agent that sends the target as given. treq would inflate bodies, follow redirects and re-encode queries."""
+    base_url: str
+    on_failure: OnFailure
 
-    def __init__(
-        self, agent: IAgent, base_url: str, *, on_failure: OnFailure, timeout: Callable[[], float], clock: IReactorTime
-    ) -> None:
-        self._agent = agent
-        self._on_failure = on_failure
-        self._base_url = base_url.encode()
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._base_url = self.base_url.encode()
         self._host, self._prefix = urlsplit(self._base_url)[1:3]
-        self._timeout = timeout
-        self._clock = clock
 
     def without_base_path(self, uri: bytes) -> bytes:
-        """A client's URL may end in the same path as the base URL does."""
+        """A target without the base URL's path, in which a client's URL may end too."""
         return uri.removeprefix(self._prefix) if uri.startswith(self._prefix + b"/") else uri
 
     def forward(self, request: GateRequest) -> None:
@@ -45,19 +46,20 @@ class Relay:
         for name, values in end_to_end(request.requestHeaders, NOT_FORWARDED):
             headers.setRawHeaders(name, values)
         pending = self.request(request.method, request.uri, headers, _body_of(request))
-        _Exchange(request, pending, self._base_url, self._on_failure, self._timeout(), self._clock)
+        timeout = self.settings().proxy_timeout_seconds
+        _RelayedReply(request, pending, self._base_url, self.on_failure, timeout, self.clock)
 
     async def fetch(
         self, method: bytes, uri: bytes, headers: Headers, body: bytes | None, on_head: Callable[[Reply], None]
     ) -> Reply:
-        """For a client's request whose answer the gate must read."""
+        """Make a client's request, and return the whole answer for the gate to read."""
         asking = self.request(method, uri, headers, SmallBody(body) if body else None)
-        return await within(self._timeout(), self._clock, reply_to(asking, on_head=on_head))
+        return await within(self.settings().proxy_timeout_seconds, self.clock, reply_to(asking, on_head=on_head))
 
     def request(self, method: bytes, uri: bytes, headers: Headers, body: IBodyProducer | None) -> Deferred[IResponse]:
         headers.setRawHeaders(b"host", [self._host])
         headers.addRawHeader(b"via", VIA)
-        return self._agent.request(method, self._prefix + uri, headers, body)
+        return self.agent.request(method, self._prefix + uri, headers, body)
 
 
 def _body_of(request: GateRequest) -> IBodyProducer | None:
@@ -70,7 +72,7 @@ def _body_of(request: GateRequest) -> IBodyProducer | None:
 
 @implementer(IBodyProducer)
 class SmallBody:
-    """Goes out with the headers, where FileBodyProducer would wait for a turn of the reactor."""
+    """A body that goes out with the headers, where FileBodyProducer would wait for a turn of the reactor."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -86,7 +88,7 @@ class SmallBody:
     resumeProducing = stopProducing = pauseProducing
 
 
-class _Exchange(Protocol):
+class _RelayedReply(Protocol):
     """One request's reply. The timeout is on silence: before the headers, then between two pieces of the body."""
 
     transport: Any

@@ -1,14 +1,13 @@
 """Sends each request to whatever answers it: the gate's own routes, the pipeline or the relay."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import unquote_to_bytes
 
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.web.resource import IResource
 
-from hsgate.clock import Clock
-from hsgate.config.settings import Settings
+from hsgate.core import Component
 from hsgate.hindsight.http import LOOP_DETECTED, VIA
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.monitor import Monitor
@@ -28,8 +27,8 @@ _LOOP = "hsgate's `hindsight_base_url` leads to an hsgate, and not to Hindsight.
 _LARGEST_OWN_BODY = 64 << 10
 
 
-@dataclass(frozen=True, kw_only=True)
-class Router:
+@dataclass(kw_only=True, eq=False)
+class Router(Component):
     own: Mapping[Action, IResource]
     pipeline: Pipeline
     relay: Relay
@@ -37,9 +36,6 @@ class Router:
     keys: Keys
     offered_tools: OfferedTools
     monitor: Monitor
-    new_id: Callable[[], str]
-    settings: Callable[[], Settings]
-    clock: Clock
 
     def largest_body(self, method: bytes, uri: bytes) -> int:
         target, limits = find_target(method, uri), self.settings().limits

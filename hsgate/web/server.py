@@ -30,7 +30,7 @@ _TIME_TO_SEND = 0.25
 
 
 def origin_form(target: bytes) -> bytes:
-    """A request may name its target by a whole URL (RFC 9112, section 3.2.2). Only its path and query count."""
+    """The path and query of a target, which a request may give as a whole URL (RFC 9112, section 3.2.2)."""
     return _SCHEME_AND_HOST.sub(b"/", target)
 
 
@@ -42,14 +42,14 @@ def early_error(status: int, detail: str) -> bytes:
     return head + b"Content-Length: %d\r\nConnection: close\r\n%b\r\n%b" % (len(body), later, body)
 
 
-class Connections:
+class OpenConnections:
     def __init__(self, limit: int, clock: IReactorTime) -> None:
         self.limit = limit
         self._clock = clock
         self._last_heard: dict[Channel, float] = {}  # The longest silent first.
 
     def admit(self, channel: "Channel") -> bool:
-        """At the limit, the longest idle connection makes room, or else one that has stalled in mid-request."""
+        """Whether a connection has room. At the limit, the longest idle one is closed, or else a stalled one."""
         if len(self._last_heard) >= self.limit:
             stalled = self._clock.seconds() - _STALLED_SECONDS
             shed = next((other for other in self._last_heard if other.idle), None) or next(
@@ -127,9 +127,9 @@ class GateRequest(server.Request):
     content: Any
     transport: Any
     endless = False
-    """An event stream, which would never end by itself."""
+    """Whether the answer is an event stream, which would never end by itself."""
     upstream_status: int | None = None
-    """Set once the server behind the gate has answered the request itself."""
+    """The status from the server behind the gate, once it has answered the request itself."""
     size = 0
     _limit = 0
     _refused = False
@@ -166,7 +166,7 @@ class GateRequest(server.Request):
             super().requestReceived(command, origin_form(path), version)
 
     def process(self) -> None:
-        """Twisted's own would walk a tree of resources, and add headers that the upstream server did not send."""
+        """Hand the request to the site. Twisted's own would walk a tree of resources, and add headers of its own."""
         try:
             self.site.handle(self)
         except Exception as error:
@@ -229,7 +229,7 @@ class GateSite(server.Site):
         self.handle = handle
         self.largest_body = largest_body
         self.keeps_in_memory = keeps_in_memory
-        self.connections = Connections(most_connections, clock)
+        self.connections = OpenConnections(most_connections, clock)
         self.clock = clock
         self.in_progress: set[GateRequest] = set()
         self.closing = False
@@ -238,7 +238,7 @@ class GateSite(server.Site):
         self.in_progress.discard(request)
 
     async def finish_requests(self) -> None:
-        """Then closes every connection. A client that had only just connected first gets time to send its request."""
+        """Wait for the requests in progress, and close every connection. A new one first gets time to send one."""
         self.closing = True
         while True:
             for request in [request for request in self.in_progress if request.endless]:
@@ -252,7 +252,7 @@ class GateSite(server.Site):
         return [b"http/1.1"]
 
     def startFactory(self) -> None:
-        """There is no access log, and so no timer to keep its date."""
+        """Start no timer for an access log's date, since there is no such log."""
 
     def log(self, request: Any) -> None:
         pass

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from testkit.bank import Bank
-from testkit.processes import QUICK, GateProcess, wait_for
+from testkit.processes import IMPATIENT, GateProcess, wait_for
 from testkit.rig import NEWEST, OLDEST, WITH_KEY, Rig
 
 RELEASES = os.environ.get("HSGATE_RELEASES", f"{NEWEST} {OLDEST}").split()
@@ -53,12 +53,15 @@ def server(request):
 
 
 each_release = pytest.mark.parametrize("server", RELEASES, indirect=True)
+impatient = pytest.mark.settings(drain=IMPATIENT)
+reports_pending = pytest.mark.settings(report_queued_as_completed=False)
 
 
 @pytest.fixture
-def gate(server, tmp_path):
-    drain = QUICK | {"retry_backoff_seconds": 0.1, "max_attempts": 3, "op_deadline_seconds": 20}
-    with GateProcess(tmp_path, server.url, drain=drain) as gate:
+def gate(server, tmp_path, request):
+    """A gate on the default settings, unless the test is marked with others."""
+    settings = {key: value for mark in request.node.iter_markers("settings") for key, value in mark.kwargs.items()}
+    with GateProcess(tmp_path, server.url, **settings) as gate:
         yield gate
     assert "Traceback" not in gate.log
     assert "_error " not in gate.log

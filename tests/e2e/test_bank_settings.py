@@ -57,8 +57,7 @@ def test_a_redacted_append_that_fails_halfway_is_repaired(server, gate, bank):
     bank.configure(memory_defense=defense("redact"))
     bank.append("d", "earlier")
     gate.drain()
-    gate.configure(drain=QUICK)
-    gate.reload()
+    gate.reload(drain=QUICK)
     server.control(fail_on="HALFWAY")
     bank.append("d", text := f"{SECRET}\n{prose(46_000, 2)}\nHALFWAY\n{prose(7000, 3)}")
     gate.flush()
@@ -78,7 +77,7 @@ def test_a_bank_that_blocks_secrets_answers_as_it_would_directly(server, gate, b
     secrets = (SECRET, "my number is 078-05-1120", "4111 1111 1111 1111", "mysql://u:p@h", "xoxb-abcdefghij")
     assert [send(secret).status_code for secret in secrets] == [422] * len(secrets)
     blocked = bank.submit("d", SECRET)
-    assert (bank.text("d"), bank.operation(blocked)["status"]) == ("Alice keeps bees", "failed")
+    assert (bank.text("d"), bank.status_of(blocked)) == ("Alice keeps bees", "failed")
 
 
 def recalled(bank, query):

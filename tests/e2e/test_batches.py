@@ -6,9 +6,9 @@ import time
 import pytest
 
 from testkit.bank import Bank, prose
-from testkit.processes import QUICK, GateProcess, wait_for
+from testkit.processes import IMPATIENT, QUICK, GateProcess, wait_for
 from testkit.rig import NEWEST, OLDEST, OWN_BACKOFF, Rig
-from tests.e2e.conftest import each_release
+from tests.e2e.conftest import each_release, impatient
 
 
 @pytest.fixture(scope="module", params=[NEWEST, OLDEST])
@@ -77,6 +77,7 @@ def test_no_model_call_follows_a_pause(own_server, warm):
 
 
 @each_release
+@impatient
 def test_hindsights_retries_of_a_batch_double_nothing(server, gate, bank):
     bank.append("a", "first")
     gate.drain()
@@ -174,8 +175,7 @@ def test_a_few_bad_documents_do_not_pass_for_an_outage(server, gate, bank):
     server.control(fail_on="POISON", fail_status=500)
     for number in range(12):
         bank.submit(f"d{number}", "good" if number % 3 == 2 else "POISON")
-    gate.configure(drain=gate.settings["drain"] | {"batch_seconds": 0})
-    gate.reload()
+    gate.reload(drain=IMPATIENT | {"batch_seconds": 0})
     gate.flush()
     assert bank.on(server).ids() == {"d2", "d5", "d8", "d11"}
     gate.drain()
@@ -210,8 +210,7 @@ def test_a_document_of_a_failed_batch_gets_every_fact_that_it_would_have_had_alo
     for each in (bank, direct):
         each.configure(retain_chunk_batch_size=2)
     direct.outcome(direct.submit("long", text, update_mode=mode))
-    gate.configure(drain=QUICK | {"op_deadline_seconds": 8})  # It bounds the wait for the rest of a failed batch.
-    gate.reload()
+    gate.reload(drain=QUICK | {"op_deadline_seconds": 8})  # It bounds the wait for the rest of a failed batch.
     bank.submit("lesson", "text")
     gate.drain()
 

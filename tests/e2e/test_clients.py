@@ -13,7 +13,7 @@ from hindsight_client import Hindsight
 
 from testkit.bank import Bank
 from testkit.processes import QUICK, wait_for
-from tests.e2e.conftest import each_release, program
+from tests.e2e.conftest import each_release, program, reports_pending
 
 
 def in_a_thread(work):
@@ -37,8 +37,7 @@ def test_the_python_sdk_retains_by_day_and_recalls_at_once_and_after_the_window(
             assert (queued.text, queued.id.startswith("queued-")) == ("Alice keeps bees on the roof", True)
             assert server.calls("extraction") == []
 
-            gate.configure(windows=[{"start": "00:00", "end": "24:00"}])
-            gate.reload()
+            gate.reload(windows=[{"start": "00:00", "end": "24:00"}], drain=QUICK)
             wait_for(lambda: gate.metric("queue_depth") == 0)
             assert any("bees" in result.text for result in recall().results)
             assert not any(result.id.startswith("queued-") for result in recall().results)
@@ -46,6 +45,7 @@ def test_the_python_sdk_retains_by_day_and_recalls_at_once_and_after_the_window(
     in_a_thread(use)
 
 
+@reports_pending
 def test_the_python_sdks_strict_models_take_the_gates_own_answers(gate, bank):
     operation = bank.submit("Vault/My note.md", "text", tags=["t"])
 
@@ -82,13 +82,12 @@ def test_the_typescript_sdk(server, gate, bank, tmp_path):
     assert tags == {True: ["alice"], False: ["bob"]}
 
 
+@reports_pending
 def test_a_poll_goes_from_pending_to_the_real_outcome(gate, bank):
     operations = [bank.submit("d", "superseded"), bank.submit("d", "one"), bank.append("d", "two")]
-    assert all(
-        bank.operation(each)["status"] == "pending" and bank.operation(each)["next_retry_at"] for each in operations
-    )
+    assert all(bank.status_of(each) == "pending" and bank.operation(each)["next_retry_at"] for each in operations)
     gate.flush()
-    assert {bank.operation(each)["status"] for each in operations} == {"completed"}
+    assert {bank.status_of(each) for each in operations} == {"completed"}
 
 
 def test_an_alias_and_its_bank_are_one_queue(gate, bank):
@@ -102,8 +101,7 @@ def test_an_alias_and_its_bank_are_one_queue(gate, bank):
 
 
 def test_a_synchronous_urgent_retain_can_be_recalled_at_once(gate, bank):
-    gate.configure(urgent=[{"synchronous": True}])
-    gate.reload()
+    gate.reload(urgent=[{"synchronous": True}])
     assert bank.retain({"content": "Alice keeps bees"}, **{"async": False}).headers["x-hindsight-gate"] == "applied"
     assert bank.call("POST", "/memories/recall", json={"query": "bees"}).json()["results"]
 
@@ -112,8 +110,7 @@ def test_a_synchronous_urgent_retain_can_be_recalled_at_once(gate, bank):
 @pytest.mark.parametrize("consolidate", [False, True])
 def test_the_model_has_one_job_at_a_time(server, gate, bank, consolidate):
     bank.consolidates_by_itself(not consolidate)
-    gate.configure(drain=QUICK | {"consolidate": consolidate, "batch_seconds": 0})
-    gate.reload()
+    gate.reload(drain=QUICK | {"consolidate": consolidate, "batch_seconds": 0})
     server.control(delay=0.2, reset=True)
     for number in range(4):
         bank.submit(f"d{number}", f"note {number}")

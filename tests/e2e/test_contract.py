@@ -70,6 +70,6 @@ def test_a_refresh_that_the_gate_would_defer_is_parked_and_completes(bank, serve
     operation = bank.call("POST", "/mental-models", json=question).raise_for_status().json()["operation_id"]
     wait_for(lambda: any(map(bank.operation(operation).get, ("next_retry_at", "completed_at"))))
     server.control(fail_on=None, retry_after=None)
-    assert bank.operation(operation)["status"] == "pending"
+    assert bank.status_of(operation) == "pending"
     server.end_deferrals()
     assert (bank.outcome(operation), bank.operation(operation)["retry_count"]) == ("completed", 0)

@@ -16,7 +16,7 @@ from hsgate.queue.versions import SPARE_BYTES
 from testkit.bank import Bank, append_conversations, prose
 from testkit.processes import QUICK, GateProcess, wait_for
 from testkit.rig import OLDEST
-from tests.e2e.conftest import each_release
+from tests.e2e.conftest import each_release, impatient
 from tests.support.disks import fill
 from tests.support.harness import ALWAYS
 from tests.support.servers import serving
@@ -31,6 +31,7 @@ def running_retain(bank):
     return wait_for(find)
 
 
+@impatient
 def test_kills_and_a_restart_of_hindsight_leave_every_turn_once_and_in_order(server, gate, bank):
     kills, chance, done = int(os.environ.get("HSGATE_KILLS", 10)), random.Random(0), threading.Event()
     gate.configure(windows=ALWAYS)
@@ -86,8 +87,9 @@ def test_a_lost_reply_leaves_one_copy(server, tmp_path):
     assert (len(lost), bank.on(server).text("d")) == (1, "once")
 
 
-def holding_the_first_submit(server, late):
+def holding_the_first_submit(server, late, paths=None):
     def slow(request):
+        paths is None or paths.append(request.path)
         if request.path.endswith("/memories") and not late:
             late.append(request.for_server(server))
             request.close_connection = True
@@ -104,7 +106,7 @@ def test_a_submit_that_arrives_late_does_not_undo_a_banks_delete(server, tmp_pat
         gate.drain()
         with ThreadPoolExecutor() as threads:
             deleted = threads.submit(bank.call, "DELETE")
-            time.sleep(1)  # For the gate to forward it, which it must not do yet.
+            wait_for(lambda: deleted.done() or "event=delete_waiting" in gate.log)
             late[0]().raise_for_status()
         deleted.result().raise_for_status()
     bank.on(server).settle()
@@ -112,18 +114,19 @@ def test_a_submit_that_arrives_late_does_not_undo_a_banks_delete(server, tmp_pat
 
 
 def test_a_submit_that_arrives_after_its_resend_has_failed_leaves_one_copy(server, tmp_path):
-    late = []
+    late, paths = [], []
 
     def has_failed():
         return any(each["status"] in ("failed", "cancelled") for each in direct.operations())
 
-    with holding_the_first_submit(server, late) as url, GateProcess(tmp_path, url) as gate:
+    with holding_the_first_submit(server, late, paths) as url, GateProcess(tmp_path, url) as gate:
         direct = (bank := Bank(gate.http)).on(server)
         server.control(fail_on="once")
         bank.append("d", "once")
         gate.admin("flush")
         wait_for(has_failed)
-        time.sleep(1)  # For the gate to delete it, which it must not do yet.
+        paths.clear()
+        wait_for(lambda: sum("/operations/" in path for path in paths) > 8)  # The gate has seen it, several times.
         server.control(fail_on=None)
         late[0]().raise_for_status()
         gate.drain()
@@ -133,11 +136,11 @@ def test_a_submit_that_arrives_after_its_resend_has_failed_leaves_one_copy(serve
 
 @each_release
 @pytest.mark.parametrize("upset", ["overdue", "cancelled", "killed"])
+@impatient
 def test_doubt_leaves_one_copy(server, gate, bank, upset):
     direct = bank.on(server)
     if upset == "overdue":
-        gate.configure(drain=QUICK | {"op_deadline_seconds": 0.3})
-        gate.reload()
+        gate.reload(drain=QUICK | {"op_deadline_seconds": 0.3})
     server.control(delay=1.5)
     bank.append("d", "once")
     gate.admin("flush")
@@ -159,8 +162,7 @@ def test_a_53_kb_append_that_fails_halfway_ends_as_one_copy_with_all_its_facts(s
     bank.append("d", earlier)
     gate.flush()
     server.control(fail_on="HALFWAY")
-    gate.configure(drain=QUICK)
-    gate.reload()
+    gate.reload(drain=QUICK)
     bank.append("d", text)
     gate.flush()
     assert gate.metric("drain_failed_total") >= 1
@@ -189,6 +191,7 @@ def test_a_long_chat_in_a_dense_script_is_cut_at_the_token_limit(server, gate, b
 
 
 @each_release
+@impatient
 def test_only_the_poison_is_set_aside(server, gate, bank):
     server.control(fail_on="POISON")
     for text in ("one", "POISON", "three"):
@@ -200,8 +203,7 @@ def test_only_the_poison_is_set_aside(server, gate, bank):
 
 @each_release
 def test_a_failed_batch_with_no_ids_leaves_no_second_copy(server, gate, bank):
-    gate.configure(drain=QUICK)
-    gate.reload()
+    gate.reload(drain=QUICK)
     server.control(fail_on="POISON")
     bank.retain({"content": prose(20_000, 1)}, {"content": prose(20_000, 2) + " POISON"}).raise_for_status()
     listed = bank.ids()
@@ -212,10 +214,10 @@ def test_a_failed_batch_with_no_ids_leaves_no_second_copy(server, gate, bank):
 
 
 @each_release
+@impatient
 def test_a_model_that_is_down_spends_no_attempts(server, gate, bank):
     server.control(fail_on=" ", fail_status=503)
-    gate.configure(windows=ALWAYS)
-    gate.reload()
+    gate.reload(windows=ALWAYS)
     bank.append("d", "once")
     wait_for(lambda: gate.metric("drain_failed_total") >= 6)
     assert gate.admin("writes")["items"][0]["attempts"] == 0
@@ -226,6 +228,7 @@ def test_a_model_that_is_down_spends_no_attempts(server, gate, bank):
 
 @each_release
 @pytest.mark.parametrize("path", ["/documents/d", "/memories", ""])
+@impatient
 def test_a_delete_during_the_operation_is_not_undone(server, gate, bank, path):
     server.control(delay=1)
     bank.append("d", "unwanted")
@@ -266,8 +269,7 @@ def test_a_replay_adds_nothing_wherever_the_original_went(server, gate, bank):
 
 @each_release
 def test_versions_stay_within_their_bound_and_the_last_good_one_is_found_in_few_tries(server, gate, bank):
-    gate.configure(drain=QUICK | {"max_attempts": 1})
-    gate.reload()
+    gate.reload(drain=QUICK | {"max_attempts": 1})
     bank.consolidates_by_itself(False)
     empty = gate.metric("queue_bytes")
     for number in range(60):

@@ -7,7 +7,7 @@ import pytest
 
 from testkit.bank import Bank
 from testkit.processes import QUICK, GateProcess, wait_for
-from tests.e2e.conftest import each_release
+from tests.e2e.conftest import each_release, impatient, reports_pending
 
 
 @each_release
@@ -19,14 +19,13 @@ def test_an_id_is_free_again_once_its_bank_is_deleted(server, gate, bank, delete
         gate.drain()
         assert (reply.headers["x-hindsight-gate"], direct.text("d")) == ("queued", "text")
         (bank if deleted == "through the gate" else direct).call("DELETE").raise_for_status()
-        assert bank.operation(chosen)["status"] == "not_found"
+        assert bank.status_of(chosen) == "not_found"
 
 
 @each_release
 @pytest.mark.parametrize("mode", ["append", "replace"])
 def test_nothing_that_the_gate_gave_up_on_is_left_to_retry(server, gate, bank, mode):
-    gate.configure(drain=QUICK)
-    gate.reload()
+    gate.reload(drain=QUICK)
     direct = bank.on(server)
     server.control(fail_on="POISON")
     bank.submit("d", "POISON", update_mode=mode)
@@ -39,6 +38,8 @@ def test_nothing_that_the_gate_gave_up_on_is_left_to_retry(server, gate, bank, m
 
 
 @each_release
+@impatient
+@reports_pending
 def test_the_gates_own_ids_can_be_retried_and_deleted(server, gate, bank):
     def ask(method, operation, verb):
         return bank.call(method, f"/operations/{operation}/{verb}").status_code
@@ -50,7 +51,7 @@ def test_the_gates_own_ids_can_be_retried_and_deleted(server, gate, bank):
     server.control(fail_on=None)
     assert [ask("POST", retried, "retry"), ask("DELETE", deleted, "delete")] == [200, 200]
     gate.drain()
-    assert [bank.operation(each)["status"] for each in (retried, deleted)] == ["completed", "not_found"]
+    assert [bank.status_of(each) for each in (retried, deleted)] == ["completed", "not_found"]
     assert (bank.on(server).ids(), gate.metric("queue_dead")) == ({"retried"}, 0)
     assert [ask("POST", retried, "retry"), ask("DELETE", retried, "delete"), ask("POST", retried, "retry")] == [
         409,
@@ -77,20 +78,20 @@ def test_a_batch_with_no_ids_keeps_the_ids_that_were_shown_even_through_a_restor
 
 
 @each_release
+@impatient
 def test_good_text_outlives_a_replace_that_the_model_refuses(server, gate, bank):
     server.control(fail_on="POISON")
     operations = [bank.submit("d", text) for text in ("older", "good", "POISON", "more POISON")]
     gate.drain()
     assert bank.on(server).text("d") == "good"
-    assert [bank.operation(each)["status"] for each in operations] == ["completed"] * 2 + ["failed"] * 2
+    assert [bank.status_of(each) for each in operations] == ["completed"] * 2 + ["failed"] * 2
 
 
 @each_release
 @pytest.mark.parametrize("written", ["around the gate", "through it"])
 def test_a_bank_deleted_while_its_operation_is_parked_is_free_at_once(server, gate, bank, written):
     direct = bank.on(server)
-    gate.configure(drain=QUICK | {"op_poll_interval_seconds": 3})
-    gate.reload()
+    gate.reload(drain=QUICK | {"op_poll_interval_seconds": 3})
     server.control(fail_on="POISON")
     bank.submit("d", "POISON")
     gate.admin("flush")
@@ -119,8 +120,7 @@ def test_what_someone_writes_over_a_deleted_document_stays(server, gate, bank):
 
 @each_release
 def test_a_deleted_document_is_not_seen_while_it_lands(server, gate, bank):
-    gate.configure(drain=QUICK | {"op_poll_interval_seconds": 600})
-    gate.reload()
+    gate.reload(drain=QUICK | {"op_poll_interval_seconds": 600})
     direct = bank.on(server)
     server.control(delay=0.5)
     bank.submit("d", "unwanted bees")

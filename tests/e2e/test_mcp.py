@@ -197,8 +197,7 @@ def test_a_stateless_server_under_a_base_path(tmp_path):
 
 @pytest.mark.parametrize("tool", ["recall", "reflect"])
 def test_a_person_on_mcp_holds_the_drain(gate, bank, tool):
-    gate.configure(windows=ALWAYS, drain=QUICK | {"quiet_seconds": 600})
-    gate.reload()
+    gate.reload(windows=ALWAYS, drain=QUICK | {"quiet_seconds": 600})
     Mcp(bank)(tool, query="bees")
     bank.submit("d", "text")
     assert gate.admin("status")["reason"] == "recall"

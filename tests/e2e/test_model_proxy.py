@@ -43,8 +43,7 @@ def pair(request, tmp_path_factory):
 def setup(pair):
     rig, gate = pair
     rig.control(delay=0, reset=True)
-    gate.configure(windows=[])
-    gate.reload()
+    gate.reload(windows=[])
     gate.admin("pause", seconds=0.001)  # It ends what an earlier flush asked for.
     return rig, gate, Bank(gate.http)
 
@@ -94,8 +93,7 @@ def test_hindsights_own_work_waits_for_the_window(setup):
     else:
         wait_for(lambda: gate.admin("status")["model"]["waiting"] == {"outside_window": 1})
     assert (rig.calls("consolidation"), totals(gate, "consolidation")["deferrals"] - before) == ([], rig.can_defer)
-    gate.configure(windows=ALWAYS)
-    gate.reload()
+    gate.reload(windows=ALWAYS)
     rig.end_deferrals()
     wait_for(lambda: is_consolidated(direct))
 
@@ -153,8 +151,7 @@ def test_no_call_times_out_however_long_people_chat(tmp_path):
             while not done.is_set():
                 chat(gate)
 
-        gate.configure(drain=DRAIN | {"max_age_seconds": 0.1})
-        gate.reload()
+        gate.reload(drain=DRAIN | {"max_age_seconds": 0.1})
         people = [threading.Thread(target=go_on_chatting) for _ in range(2)]
         try:
             for person in people:

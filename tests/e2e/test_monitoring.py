@@ -14,8 +14,7 @@ from tests.support.servers import serving
 
 
 def test_promtool_accepts_the_metrics_and_the_alerts(gate, bank):
-    gate.configure(monitoring={"bank_labels": True})
-    gate.reload()
+    gate.reload(monitoring={"bank_labels": True})
     bank.submit("d", "text")
     gate.flush()
     bank.submit("d", bank.text("d"))

@@ -127,7 +127,7 @@ def test_an_upload_goes_in_the_window_in_order_and_is_waited_for(server, gate, b
     server.control(delay=0.3)
     gate.drain()
     assert bank.on(server).text("d") == "from the file\nmore"
-    assert [bank.operation(each)["status"] for each in (*reply.json()["operation_ids"], empty)] == [
+    assert [bank.status_of(each) for each in (*reply.json()["operation_ids"], empty)] == [
         "completed",
         "failed",
     ]

@@ -15,7 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from hsgate.queue import meta
 from testkit.bank import Bank
-from testkit.processes import GateProcess, wait_for
+from testkit.processes import QUICK, GateProcess, wait_for
 from testkit.rig import Rig
 from tests.e2e.conftest import program
 from tests.e2e.test_clients import in_a_thread
@@ -61,8 +61,7 @@ def button(within, name):
 
 def set_aside(server, gate, bank, *documents):
     server.control(fail_on="POISON")
-    gate.configure(drain=gate.settings["drain"] | {"max_attempts": 1, "batch_seconds": 0})
-    gate.reload()
+    gate.reload(drain=QUICK | {"max_attempts": 1, "batch_seconds": 0})
     for number, document in enumerate(documents):
         bank.append(document, f"POISON {number}", context=f"{number}")
     gate.drain()
@@ -76,7 +75,7 @@ def test_an_operator_finds_a_document_and_acts_on_it(server, gate, bank, browse,
 
     def use(page):
         expect(page.locator("#verdict")).to_contain_text("1 write could not be delivered")
-        expect(page.locator("#summary")).to_contain_text("until somebody flushes")
+        expect(page.locator("#summary")).to_contain_text("The drain starts on")
         expect(page.locator("#aside")).to_contain_text(MARKUP)
         assert (page.locator("main img, main script").count(), page.url) == (0, f"{gate.url}/admin/")
         page.keep(f"{name}-overview")
@@ -194,8 +193,7 @@ def test_one_search_finds_an_upload_that_waits_for_a_price(server, gate, browse)
         page.keep("signal-window")
 
     with serving(lambda request: request.reply(200, b'{"price": %g}' % price[0])) as url:
-        gate.configure(windows=[{"when": {"url": url, "json": "price", "below": 0.15}}])
-        gate.reload()
+        gate.reload(windows=[{"when": {"url": url, "json": "price", "below": 0.15}}], drain=QUICK)
         browse(gate, use)
     assert bank.on(server).text("Émile's Café.txt") == "Emile keeps bees."
     bank.on(server).settle()
@@ -203,8 +201,7 @@ def test_one_search_finds_an_upload_that_waits_for_a_price(server, gate, browse)
 
 def test_stuck_work_is_released_only_on_the_operators_word(server, gate, bank, browse):
     server.control(delay=15)
-    gate.configure(drain=gate.settings["drain"] | {"op_deadline_seconds": 0.5})
-    gate.reload()
+    gate.reload(drain=QUICK | {"op_deadline_seconds": 0.5})
     bank.submit("d", "text")
     gate.flush()
     server.control(delay=0)

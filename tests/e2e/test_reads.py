@@ -1,7 +1,6 @@
 """What a read of queued documents asks of Hindsight, and what it keeps of the answer."""
 
 import threading
-import time
 from http.client import HTTPConnection
 
 import pytest
@@ -36,13 +35,15 @@ def test_a_listing_takes_a_few_calls_however_much_is_queued(server, tmp_path):
 
 
 def test_a_listing_holds_up_nothing_and_ends_when_its_client_leaves(server, tmp_path):
-    listings, go_on = [], threading.Event()
+    listings, hung_up = [], threading.Event()
 
     def holding(request):
         if "/documents?" in request.path:
             listings.append(request.path)
-            go_on.wait(60)
-        request.relay(server)
+            request.rfile.read(1)
+            hung_up.set()
+        else:
+            request.relay(server)
 
     with serving(holding) as url, GateProcess(tmp_path, url) as gate:
         bank = Bank(gate.http)
@@ -54,9 +55,7 @@ def test_a_listing_holds_up_nothing_and_ends_when_its_client_leaves(server, tmp_
         bank.document("DELETE", "deleted").raise_for_status()
         gate.cli("flush", bank.name, "drained", "--wait", check=True, timeout=30)
         client.close()
-        gate.http.get("/healthz")  # By its answer, the gate has seen the client go.
-        go_on.set()
-        time.sleep(1)
+        assert hung_up.wait(60)
         assert (len(listings), bank.on(server).ids()) == (1, {"drained"})
     bank.on(server).settle()
 

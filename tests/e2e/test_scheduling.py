@@ -1,7 +1,5 @@
 """When work goes, on real time and real Hindsight. The quick suite has the exact moments."""
 
-import time
-
 import pytest
 
 from testkit.bank import Bank
@@ -20,8 +18,7 @@ def test_nothing_goes_until_a_probe_shows_a_free_gpu(server, gate, bank, windows
 
     with serving(page) as url:
         probe = {"url": url, "metric": "vllm:num_requests_running"}
-        gate.configure(windows=windows, busy=[probe], drain=QUICK | drain | {"settle_seconds": 0})
-        gate.reload()
+        gate.reload(windows=windows, busy=[probe], drain=QUICK | drain | {"settle_seconds": 0})
         bank.submit("d", "text")
         wait_for(lambda: len(asked) >= 10)
         assert server.calls() == []
@@ -30,24 +27,21 @@ def test_nothing_goes_until_a_probe_shows_a_free_gpu(server, gate, bank, windows
 
 
 def test_recall_holds_the_drain(server, gate, bank):
-    gate.configure(windows=ALWAYS, drain=QUICK | {"quiet_seconds": 600})
-    gate.reload()
+    gate.reload(windows=ALWAYS, drain=QUICK | {"quiet_seconds": 600})
     bank.call("POST", "/memories/recall", json={"query": "bees"})
     bank.submit("d", "text")
-    time.sleep(0.5)
+    wait_for(lambda: "event=waiting reason=recall" in gate.log)
     assert (gate.admin("status")["reason"], server.calls()) == ("recall", [])
 
 
 def test_an_old_document_goes_with_no_window(server, gate, bank):
-    gate.configure(drain=QUICK | {"max_age_seconds": 0.5})
-    gate.reload()
+    gate.reload(drain=QUICK | {"max_age_seconds": 0.5})
     bank.submit("d", "text")
     assert wait_for(lambda: bank.on(server).text("d")) == "text"
 
 
 def test_a_busy_bank_gives_way(gate, bank):
-    gate.configure(drain=QUICK | {"batch_seconds": 0})
-    gate.reload()
+    gate.reload(drain=QUICK | {"batch_seconds": 0})
     for number in range(6):
         bank.submit(f"d{number}", "text")
     Bank(gate.http).submit("late", "text")

@@ -4,7 +4,7 @@ import pytest
 
 from testkit.bank import SECRET, Bank, defense
 from testkit.rig import OLDEST
-from tests.e2e.conftest import each_release
+from tests.e2e.conftest import each_release, impatient
 
 DATED = {"document_id": "d", "timestamp": "2024-01-15T10:30:00Z"}
 CHANGES = {
@@ -24,6 +24,7 @@ def shown(bank):
 
 @each_release
 @pytest.mark.parametrize("change", CHANGES)
+@impatient
 def test_a_skipped_write_is_kept_until_it_is_stored(server, gate, bank, change):
     if (change, server.version == OLDEST) in (("same id", True), ("append", False)):
         pytest.skip("This release reports a failure instead.")
@@ -48,6 +49,7 @@ def test_a_skipped_write_is_kept_until_it_is_stored(server, gate, bank, change):
 
 @each_release
 @pytest.mark.parametrize("way", ["append", "replace", "upload"])
+@impatient
 def test_a_patch_during_the_operation_loses_no_write(server, gate, bank, way):
     bank.submit("d", expected := "turn")
     gate.drain()
@@ -80,6 +82,7 @@ REPEATED = [
 @pytest.mark.parametrize(
     "settings", [{}, {"memory_defense": defense("redact")}, {"store_document_text": False}], ids=str
 )
+@impatient
 def test_a_write_that_repeats_what_is_there_is_not_taken_for_a_skipped_one(server, gate, bank, settings):
     bank.configure(**settings | ({} if server.version == OLDEST else {"default_timezone": "Asia/Tokyo"}))
     for _ in range(2):

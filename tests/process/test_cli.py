@@ -90,7 +90,9 @@ def test_a_backup_of_a_running_gate_restores(gate, new_gate, rig):
 
 def test_with_no_gate_running(new_gate):
     gate = new_gate(
-        busy=[{"url": "http://127.0.0.1:1/metrics", "metric": "load"}], windows=[{"start": "1:00", "end": "2:00"}]
+        timezone="UTC",
+        busy=[{"url": "http://127.0.0.1:1/metrics", "metric": "load"}],
+        windows=[{"start": "1:00", "end": "2:00"}],
     )
     assert gate.cli("status").returncode == 3
     checked = gate.cli("check", "--config", "config.yaml")

@@ -37,7 +37,7 @@ def test_a_really_full_disk(small_disk, new_gate, rig):
     gate.data = small_disk
     bank = Bank(gate.start().http)
     bank.submit("large", "x" * 12_000_000)
-    time.sleep(2.5)
+    wait_for(lambda: not (small_disk / "queue.db-wal").stat().st_size)  # The gate has given back what it can.
     fill(small_disk)
     statuses = [bank.retain({"content": "x" * 500_000, "document_id": f"d{n}"}).status_code for n in range(30)]
     assert (statuses[-1], gate.http.get("/readyz").status_code) == (503, 503)

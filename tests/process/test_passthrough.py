@@ -113,6 +113,8 @@ def test_an_event_stream_flows_at_once_outlasts_the_timeout_and_ends_with_its_cl
     go_on = queue.Queue()
 
     def answer(request):
+        if request.path == "/silent":
+            return request.rfile.read(1)
         request.head(200, ("Content-Type", "text/event-stream"), ("Transfer-Encoding", "chunked"))
         request.wfile.write(go_on.get(timeout=10))
         return request.rfile.read(1)
@@ -120,7 +122,9 @@ def test_an_event_stream_flows_at_once_outlasts_the_timeout_and_ends_with_its_cl
     upstream.answer = answer
     connection.request("GET", "/mcp/b/")
     reply = connection.getresponse()
-    time.sleep(1.3)
+    silent = HTTPConnection(connection.host, connection.port)
+    silent.request("GET", "/silent")
+    assert (silent.getresponse().status, upstream.seen.get(timeout=5)) == (504, b"")  # The timeout has passed.
     go_on.put(b"9\r\ndata: 1\n\n\r\n")
     assert reply.readline() == b"data: 1\n"
     connection.close()
@@ -167,13 +171,18 @@ def test_silence_is_504_and_no_hindsight_is_502(gate, upstream, new_gate):
 
 @needs_proc
 def test_memory_stays_flat_on_a_large_upload_and_a_slow_reader(gate, connection, upstream):
+    can_write_no_more = threading.Event()
+
     def answer(request):
         received = hashlib.sha256()
         for _ in range(200):
             received.update(request.rfile.read(MB))
         request.head(200, ("Content-Length", 200 * MB))
         for _ in range(200):
+            if not select.select([], [request.connection], [], 0.2)[1]:
+                can_write_no_more.set()
             request.wfile.write(b"y" * MB)
+        can_write_no_more.set()
         return received.digest()
 
     upstream.answer = answer
@@ -183,7 +192,7 @@ def test_memory_stays_flat_on_a_large_upload_and_a_slow_reader(gate, connection,
     headers = {"Content-Type": "multipart/form-data; boundary=b"}
     connection.request("POST", "/v1/default/banks/b/files/retain", (b"x" * MB for _ in range(200)), headers)
     reply = connection.getresponse()
-    time.sleep(0.5)
+    assert can_write_no_more.wait(60)
     assert sum(map(len, iter(lambda: reply.read(MB), b""))) == 200 * MB
     assert upstream.seen.get(timeout=5) == hashlib.sha256(b"x" * 200 * MB).digest()
     assert resident_mb(gate.process.pid, "VmHWM") - before < 20

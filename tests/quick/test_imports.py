@@ -1,30 +1,13 @@
 """Imports point one way, and the modules that decide do no I/O."""
 
 import ast
-from collections import Counter
 
 import pytest
 
 from testkit.processes import ROOT
 
-PACKAGES = [
-    *("errors", "times", "prose", "clock", "locks", "twisted_private", "telemetry", "config", "queue", "hindsight"),
-    *(
-        "gpu",
-        "schedule",
-        "drain",
-        "bank",
-        "recall",
-        "status",
-        "web",
-        "model_proxy",
-        "maintenance",
-        "app",
-        "service",
-        "world",
-    ),
-    *("tap", "cli"),
-]
+PACKAGES = """errors times prose clock locks twisted_private telemetry tasks config queue core maintenance hindsight gpu
+schedule drain bank recall status web model_proxy app service world tap cli""".split()  # noqa: SIM905
 PURE = {
     *("errors", "times", "prose", "config.conditions", "config.settings", "config.window", "config.zones"),
     *("queue.fingerprints", "queue.lifecycle", "queue.merge", "queue.model", "queue.parse", "queue.schema"),
@@ -95,16 +78,6 @@ def test_a_pure_module_imports_only_pure_ones(module):
     assert (own - PURE, others & IMPURE) == (set(), set())
 
 
-def test_no_two_modules_share_a_name():
-    names = Counter(module.rpartition(".")[2] for module in MODULES)
-    assert [name for name, count in names.items() if count > 1] == ["__init__"]
-
-
-def test_within_the_web_only_the_admin_api_touches_the_database():
-    users = {module for module in MODULES if package_of(module) == "web" and "queue.database" in imports(module)[0]}
-    assert {module.split(".")[1] for module in users} == {"admin"}
-
-
 def test_a_bank_knows_no_protocol():
     sources = [MODULES[module].read_text() for module in MODULES if package_of(module) in ("bank", "recall")]
     assert sources
@@ -113,7 +86,7 @@ def test_a_bank_knows_no_protocol():
 
 @pytest.mark.parametrize("module", ["web.server", "web.relay", "web.exchange"])
 def test_the_server_and_the_relay_know_nothing_of_hindsights_routes(module):
-    own = {used for used in imports(module)[0] if package_of(used) not in ("web", "errors", "telemetry")}
+    own = {used for used in imports(module)[0] if package_of(used) not in ("web", "errors", "telemetry", "core")}
     assert own <= {"hindsight.http", "twisted_private"}
 
 

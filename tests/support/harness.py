@@ -23,6 +23,7 @@ from hsgate.config.settings import Settings
 from hsgate.queue import file
 from hsgate.queue.merge import joined
 from hsgate.telemetry.tracing import Tracer
+from testkit.bank import true_status
 from tests.support.fake_hindsight import FakeHindsight
 
 NOON = datetime(2026, 6, 1, 12, tzinfo=UTC).timestamp()  # A Monday.
@@ -191,8 +192,7 @@ class Harness:
         self.disk = Disk(db or memory_database())
         file.configure(self.disk.db)
         self.settings = Settings.model_validate(
-            {"hindsight_base_url": "http://hindsight", "timezone": "UTC", "report_queued_as_completed": False}
-            | settings
+            {"hindsight_base_url": "http://hindsight", "timezone": "UTC"} | settings
         )
         self.damaged = False
         self._random = random.Random(seed)
@@ -300,6 +300,9 @@ class Harness:
 
     def poll(self, accepted, **kwargs):
         return self.bank("GET", f"/operations/{accepted.json()['operation_id']}", **kwargs).json()
+
+    def status_of(self, accepted, **kwargs):
+        return true_status(self.poll(accepted, **kwargs))
 
     def admin(self, verb, **body):
         method = "POST" if verb.partition("?")[0] in ("flush", "pause", "resume", "retry", "drop", "release") else "GET"

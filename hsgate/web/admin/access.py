@@ -15,7 +15,7 @@ from hsgate.web.server import GateRequest
 
 class Access(IntEnum):
     TRUSTED = 1
-    """The bare counts and, where Hindsight itself needs no key, flush, pause and resume."""
+    """Access to the bare counts and, where Hindsight itself needs no key, to flush, pause and resume."""
     TOKEN = 2
 
 

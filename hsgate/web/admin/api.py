@@ -1,6 +1,5 @@
 """The JSON API that the command line and the page are clients of."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from importlib.resources import files
 from typing import Self, TypeVar
@@ -10,15 +9,15 @@ from pydantic_core import from_json
 from twisted.web.http_headers import Headers
 
 from hsgate import prose
-from hsgate.clock import Clock
-from hsgate.config.settings import PositiveSeconds, Section, Settings
+from hsgate.config.settings import PositiveSeconds, Section
+from hsgate.core import Component
 from hsgate.drain.loop import Drain
 from hsgate.drain.stuck import Stuck
 from hsgate.errors import GateError
+from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.http import Reply
 from hsgate.hindsight.monitor import Monitor
 from hsgate.queue import dead_letters, rows
-from hsgate.queue.database import Database
 from hsgate.queue.dead_letters import Done, Selection
 from hsgate.queue.model import Json, Scope
 from hsgate.schedule.controls import Controls
@@ -56,7 +55,7 @@ class Scoped(Section):
         return Scope(self.bank, self.document)
 
 
-class Page(Scoped):
+class PageQuery(Scoped):
     after: int = Field(default=0, ge=0, le=_LARGEST_ROW_ID)
     limit: int = Field(default=50, ge=1, le=1000)
     set_aside: bool = False
@@ -64,7 +63,7 @@ class Page(Scoped):
     q: str = ""
 
 
-class BankPage(Section):
+class BankPageQuery(Section):
     after: str = ""
     limit: int = Field(default=50, ge=1, le=1000)
     q: str = ""
@@ -82,7 +81,7 @@ class Retry(Chosen):
 
 class Drop(Chosen):
     waiting: bool = False
-    """Also drop writes that are not set aside."""
+    """Whether to drop writes that are not set aside too."""
     all: bool = False
     dry_run: bool = False
 
@@ -103,17 +102,15 @@ class Pause(Section):
 
 
 @dataclass(kw_only=True, eq=False)
-class Admin:
-    database: Database
+class Admin(Component):
     controls: Controls
     drain: Drain
     snapshots: Snapshots
     lists: Lists
     stuck: Stuck
     monitor: Monitor
+    backoff: Backoff
     token: str
-    settings: Callable[[], Settings]
-    clock: Clock
 
     app = json_app()
 
@@ -126,7 +123,7 @@ class Admin:
     @app.route(f"/admin/<any({', '.join(_SCRIPTS_AND_STYLES)}):name>", methods=["GET"])
     @endpoint
     async def _page(self, request: GateRequest, name: str = "index.html") -> Reply:
-        """The page's files hold no data. Its script asks the routes below, with the token."""
+        """Serve the page's files, which hold no data. Its script asks the routes below, with the token."""
         file = _STATIC / name
         media_type = f"{_MEDIA_TYPES[name.rpartition('.')[2]]}; charset=utf-8"
         return Reply(
@@ -153,14 +150,14 @@ class Admin:
     @endpoint
     async def _documents(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
-        page = _arguments(request, Page)
+        page = _arguments(request, PageQuery)
         return _paged(await self.lists.documents(page.scope, page.after, page.limit + 1, page.q), page.limit)
 
     @app.route("/admin/banks", methods=["GET"])
     @endpoint
     async def _banks(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
-        page = _arguments(request, BankPage)
+        page = _arguments(request, BankPageQuery)
         return _paged(await self.lists.banks(page.after, page.limit + 1, page.q), page.limit)
 
     @app.route("/admin/history", methods=["GET"])
@@ -173,7 +170,7 @@ class Admin:
     @endpoint
     async def _writes(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
-        page = _arguments(request, Page)
+        page = _arguments(request, PageQuery)
         found = await self.lists.writes(
             page.scope, page.after, page.limit + 1, page.q, set_aside=page.set_aside, content=page.content
         )
@@ -197,7 +194,7 @@ class Admin:
             self._require(request, Access.TOKEN)
         obstacle = await self.lists.why_flush_cannot_send(scope)
         await self.controls.flush(scope)  # Even so, it frees Hindsight's own work in the model proxy.
-        self.drain.backoff.clear()
+        self.backoff.clear()
         self.drain.wake()
         started = "The flush has started." if scope.bank is None else "It goes next."
         return json_reply({"flushing": True, "sends": obstacle is None, "text": obstacle or started})
@@ -262,7 +259,7 @@ class Admin:
         self._require(request, Access.TOKEN)
         release = _arguments(request, Release)
         done = await self.stuck.release(release.scope, workers_restarted=release.workers_restarted)
-        self.drain.backoff.clear()
+        self.backoff.clear()
         self.drain.wake()
         said = [f"Left the {w['text']}. {w['left']}" if w["left"] else f"Released the {w['text']}." for w in done]
         left = sum(bool(work["left"]) for work in done)
@@ -276,7 +273,7 @@ class Admin:
         return json_reply(asdict(done) | {"set_aside": set_aside, "text": text})
 
     async def _require_control(self, request: GateRequest) -> None:
-        """The gate is no more open than the server behind it."""
+        """Require the token if Hindsight needs a key, so that the gate is no more open than the server behind it."""
         if self._require(request, Access.TRUSTED) is not Access.TOKEN and await self.monitor.needs_key():
             self._require(request, Access.TOKEN)
 
@@ -285,7 +282,7 @@ class Admin:
 
 
 def _arguments(request: GateRequest, model: type[M]) -> M:
-    """From the query and from a JSON body, whichever is handier."""
+    """A request's arguments, from its query and its JSON body."""
     try:
         body = from_json(request.content.read() or b"{}")
         return model.model_validate(dict(query_of(request)) | body)

@@ -26,7 +26,7 @@ def json_app() -> Klein:
 
 
 def endpoint(method: Callable[..., Awaitable[Reply]]) -> Callable[..., Deferred[bytes]]:
-    """Klein cancels a route when its client leaves. A command, once begun, should finish, so this shields it."""
+    """Make a Klein route that finishes even if its client leaves, as a command that has begun should."""
 
     async def answer(self: object, request: Any, **parts: str) -> bytes:
         try:

@@ -6,14 +6,12 @@ from importlib.metadata import version
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from twisted.web.http_headers import Headers
 
-from hsgate.clock import Clock
+from hsgate.core import Component
 from hsgate.drain.loop import Drain
 from hsgate.errors import GateError
 from hsgate.hindsight.http import Reply
-from hsgate.queue.database import Database
 from hsgate.status.gauges import gauges
 from hsgate.status.snapshot import Snapshots
-from hsgate.telemetry.metrics import Metrics
 from hsgate.web.admin.endpoints import endpoint, json_app
 from hsgate.web.exchange import json_reply
 from hsgate.web.server import GateRequest
@@ -22,20 +20,17 @@ _VERSION = version("hsgate")
 
 
 @dataclass(kw_only=True, eq=False)
-class Monitoring:
-    database: Database
+class Monitoring(Component):
     drain: Drain
     snapshots: Snapshots
-    metrics: Metrics
-    clock: Clock
 
     app = json_app()
 
     @app.route("/healthz", methods=["GET"])
     @endpoint
     async def health(self, request: GateRequest) -> Reply:
-        now = self.clock.seconds()
-        ages = {"uptime_seconds": now - self.drain.started, "seconds_since_last_tick": now - self.drain.last_tick}
+        uptime = self.clock.seconds() - self.drain.started
+        ages = {"uptime_seconds": uptime, "seconds_since_last_tick": self.drain.seconds_since_last_tick()}
         return json_reply({"status": "ok", "version": _VERSION} | {name: round(age, 3) for name, age in ages.items()})
 
     @app.route("/readyz", methods=["GET"])

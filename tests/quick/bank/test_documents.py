@@ -43,7 +43,7 @@ def test_a_caller_sees_and_removes_only_its_own_and_only_if_hindsight_agrees():
     h = Harness(keys={"mine", "theirs"})
     accepted = h.replace("d", "private", key="mine")
     h.admin("pause")
-    assert h.poll(accepted, key="theirs")["status"] == "pending"  # An id belongs to the bank.
+    assert h.status_of(accepted, key="theirs") == "pending"  # An id belongs to the bank.
     for method, route, status in (
         ("GET", "/documents/d", 503),
         ("GET", "/documents", 200),

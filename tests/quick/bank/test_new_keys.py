@@ -71,7 +71,7 @@ def test_a_replay_under_the_new_key_adds_nothing(h, is_delivered):
     if is_delivered:
         h.flush()
     rotate(h)
-    assert h.poll(accepted, key="new")["status"] == ("completed" if is_delivered else "pending")
+    assert h.status_of(accepted, key="new") == ("completed" if is_delivered else "pending")
     h.append("d", "once", key="new", envelope={"operation_id": ID})
     recover(h)
     assert h.text("d") == "once"
@@ -82,7 +82,7 @@ def test_another_tenant_neither_waits_for_them_nor_touches_them(h):
     rotate(h)
     h.flush()
     h.append("e", "makes the bank", key="neighbour")
-    assert h.poll(accepted, key="neighbour")["status"] == "not_found"
+    assert h.status_of(accepted, key="neighbour") == "not_found"
     h.replace("d", "theirs", key="neighbour", envelope={"operation_id": ID})
     h.flush()
     assert h.document("GET", "d", key="neighbour").json()["original_text"] == "theirs"

@@ -1,22 +1,22 @@
 """The gate's own operation ids."""
 
-from hsgate.config.settings import Settings
 from tests.quick.bank.steps import start
 from tests.support.harness import Harness
 
 
-def test_a_poll_follows_the_write_that_carried_it(h):
+def test_a_poll_follows_the_write_that_carried_it():
+    h = Harness(report_queued_as_completed=False)
     accepted = [h.append("d", "one"), h.replace("d", "two"), h.replace("d", "three"), h.append("d", "four")]
     assert {(p["status"], p["next_retry_at"]) for p in map(h.poll, accepted)} == {
         ("pending", "2026-06-02T01:00:00+00:00")
     }
     assert h.bank("GET", "/stats").json()["pending_operations"] == 2
     h.flush()
-    assert {h.poll(answer)["status"] for answer in accepted} == {"completed"}
+    assert {h.status_of(answer) for answer in accepted} == {"completed"}
 
 
 def test_by_default_a_poller_goes_on_but_still_learns_of_a_failure():
-    h = Harness(report_queued_as_completed=Settings().report_queued_as_completed, drain={"max_attempts": 1})
+    h = Harness(drain={"max_attempts": 1})
     h.hindsight.fail_on = "POISON"
     accepted = [h.replace("d", "text"), h.replace("e", "POISON")]
     assert [(p["status"], p["result_metadata"]["queued"]) for p in map(h.poll, accepted)] == [("completed", True)] * 2
@@ -36,5 +36,5 @@ def test_a_cancel_removes_the_write_or_says_that_it_cannot(h):
     start(h)
     assert cancel(one) == 409
     h.flush()
-    assert (h.text("d"), h.poll(two)["status"]) == ("one\nthree", "cancelled")
-    assert (h.text("e"), h.poll(superseded)["status"]) == ("old", "completed")
+    assert (h.text("d"), h.status_of(two)) == ("one\nthree", "cancelled")
+    assert (h.text("e"), h.status_of(superseded)) == ("old", "completed")

@@ -72,7 +72,7 @@ def test_only_the_bad_writes_of_a_failed_batch_are_sent_again(straggle, bad):
     h.admin("resume")
     h.run(2 * HOUR)
     good = [name for name in "abcde" if name not in bad]
-    assert [(h.text(name), h.poll(accepted[name])["status"]) for name in good] == [("once", "completed")] * len(good)
+    assert [(h.text(name), h.status_of(accepted[name])) for name in good] == [("once", "completed")] * len(good)
     assert (operations(h)[0], set(operations(h)[1:])) == ("abcde", set(bad))
     assert [(write["document"], write["attempts"]) for write in h.set_aside()] == [(name, 5) for name in bad]
 

@@ -14,7 +14,7 @@ def test_what_is_deleted_never_comes_back(h, path, in_flight):
     if in_flight:
         start(h)
     assert h.bank("DELETE", path).status == 200
-    assert (shown(h, "Vault/My note.md"), h.poll(accepted)["status"]) == (None, "cancelled" if path else "not_found")
+    assert (shown(h, "Vault/My note.md"), h.status_of(accepted)) == (None, "cancelled" if path else "not_found")
     h.append("Vault/My note.md", "new")
     assert shown(h, "Vault/My note.md") == "new"
     h.run(200)

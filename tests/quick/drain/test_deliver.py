@@ -161,7 +161,7 @@ def test_a_bad_write_is_narrowed_out_of_its_run(h, status):
     (write,) = h.set_aside()
     assert (h.text("d"), write["content"]["items"][0]["content"], write["attempts"]) == ("one\nthree", "POISON", 5)
     assert (h.metric("queue_dead"), h.metric("queue_depth")) == (1, 0)
-    assert [h.poll(answer)["status"] for answer in accepted] == ["completed", "failed", "completed"]
+    assert [h.status_of(answer) for answer in accepted] == ["completed", "failed", "completed"]
     tries = [at for at, _, body in h.hindsight.retains if body["items"][0]["content"] == "POISON"]
     assert [round(later - at, -1) for at, later in pairwise(tries)] == [60, 120, 240, 480]
 

@@ -20,8 +20,8 @@ OPENING = 90_000
 @pytest.mark.parametrize(
     ("state", "event", "now", "expected", "wait"),
     [
-        (m.Choosing(), Wait(WaitReason.EMPTY), 0, m.Choosing(), 5),
-        (m.Choosing(), Wait(WaitReason.SPACING, 1), 0, m.Choosing(), 1),
+        (m.Choosing(), Wait(WaitReason.EMPTY), 0, m.Choosing(WaitReason.EMPTY), 5),
+        (m.Choosing(), Wait(WaitReason.SPACING, 1), 0, m.Choosing(WaitReason.SPACING), 1),
         (m.Choosing(), Go(WORK, Trigger.WINDOW), 0, m.Starting(JOB), 0),
         (m.Choosing(), Go(WORK, Trigger.RESUMED), 0, m.Polling(replace(DISTURBED, trigger=Trigger.RESUMED)), 0),
         (m.Starting(JOB), m.Running(), 0, m.Polling(JOB), 1 / 16),

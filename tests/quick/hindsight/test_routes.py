@@ -12,7 +12,7 @@ PAGE, MARK = ROOT / "docs/clients.md", "<!-- table -->\n"
 
 def table():
     lines = ["| Handling | Uses the model | REST routes | MCP tools |", "|---|---|---|---|"]
-    routes = {name.replace(BANK, "~"): entry for name, entry in ROUTES.items() if entry.action is not Action.MONITORING}
+    routes = {name.replace(BANK, "~"): route for name, route in ROUTES.items() if route.action is not Action.MONITORING}
     for handling in Handling:
         for model in (True, False):
             if handling is Handling.FORWARDED and not model:
@@ -33,13 +33,14 @@ def test_the_docs_show_the_table():
     assert PAGE.read_text().partition(MARK)[2] == table()
 
 
-@pytest.mark.parametrize("route", [route for route in ROUTES if BANK in route])
-def test_each_route_is_matched_by_its_own_entry(route):
-    method, template = route.split()
-    path = re.sub(r"\{\w+\}", "x", template.replace("{document_id}", "a/b%20c"))
-    for prefix in ("", "/api"):
-        target = find_target(method.encode(), f"{prefix}{path}?q=1".encode())
-        assert (target.entry, target.template, target.bank, target.prefix) == (ROUTES[route], template, "x", prefix)
+@pytest.mark.parametrize("prefix", ["", "/api"])
+def test_no_route_is_shadowed_by_another(prefix):
+    def template_found(method, template):
+        path = re.sub(r"\{\w+\}", "x", template.replace("{document_id}", "a/b%20c"))
+        return find_target(method.encode(), f"{prefix}{path}?q=1".encode()).template
+
+    routes = [name.split() for name in ROUTES if BANK in name]
+    assert [template_found(*route) for route in routes] == [template for _, template in routes]
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from hsgate.queue.database import open_pool
 from hsgate.queue.folder import Folder
 from hsgate.queue.intake import Arrival
 from hsgate.queue.model import Caller, Scope
-from hsgate.queue.parse import Rules, parse_retain
+from hsgate.queue.parse import ParseRules, parse_retain
 from hsgate.status import queries
 from hsgate.telemetry.tracing import Tracer
 from testkit.processes import QUICK
@@ -69,16 +69,16 @@ def new_gate(tmp_path, wire):
 
 def append(gate, text):
     body = json.dumps({"items": [{"content": text, "document_id": "d", "update_mode": "append"}]}).encode()
-    retain = parse_retain(body, "application/json", Rules(64, 10, 1000), time.time(), lambda: str(uuid.uuid4()))
-    return gate.database.accept(Arrival(retain, "b", Caller.of([]), time.time(), time.time()))
+    retain = parse_retain(body, "application/json", ParseRules(64, 10, 1000), time.time(), lambda: str(uuid.uuid4()))
+    return gate.database.commit_retain(Arrival(retain, "b", Caller.of([]), time.time(), time.time()))
 
 
 async def drain(gate):
     gate.startService()
-    await gate.scheduler.controls.flush(Scope())
+    await gate.drain.controls.flush(Scope())
     while (await gate.database.read(queries.counts)).writes:
         gate.drain.wake()
-        await gate.scheduler.controls.flush(Scope())
+        await gate.drain.controls.flush(Scope())
         await deferLater(reactor, 0.02)
     await gate.stopService()
 
@@ -110,12 +110,12 @@ def test_a_group_of_retains_leaves_what_they_would_one_by_one(seed):
         item["update_mode"] = chance.choice(["append", "replace", "replace"])
         chosen = {"operation_id": str(uuid.UUID(int=chance.randrange(5)))} if chance.random() < 0.2 else {}
         body = json.dumps({"items": [item], "async": True} | chosen).encode()
-        retain = parse_retain(body, "application/json", Rules(64, 10, 1000), number, lambda: str(uuid.uuid4()))
+        retain = parse_retain(body, "application/json", ParseRules(64, 10, 1000), number, lambda: str(uuid.uuid4()))
         arrivals.append(Arrival(retain, "b", Caller.of([]), number, number))
 
     def stored(groups):
         file.configure(db := memory_database())
-        results = [accepted for group in groups for accepted in intake.accept(db, group, 1 << 30)]
+        results = [accepted for group in groups for accepted in intake.store_retains(db, group, 1 << 30)]
         writes = [(row["state"], rows.load_write(db, row).texts) for row in rows.select(db, Scope(), "1")]
         documents = [tuple(row) for row in db.execute("SELECT * FROM documents")]
         return [each.result for each in results], sum(each.superseded for each in results), writes, documents
@@ -130,12 +130,12 @@ async def test_it_stops_in_any_state_leaves_no_timer_and_goes_on_afterwards(new_
     wire.hindsight.delay = wire.hindsight.consolidation_delay = 0.15
     gate = await new_gate(op_deadline_seconds=0.05 if state is machine.Postponing else 60)
     await append(gate, "once")
-    await gate.scheduler.controls.flush(Scope())
+    await gate.drain.controls.flush(Scope())
 
     act = gate.drain._act
 
     async def stop_in_the_state():
-        if not isinstance(gate.drain.machine.state, state):
+        if not isinstance(gate.drain._machine.state, state):
             return await act()
         reactor.callLater(0, reached.callback, None)
         await act()  # Its first await is on the pool's thread, so the stop comes while the step is under way.

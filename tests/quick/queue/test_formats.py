@@ -10,6 +10,7 @@ import pytest
 
 from hsgate.queue import backup, file
 from hsgate.queue.model import Scope
+from testkit.bank import true_status
 from tests.support.bodies import ID
 from tests.support.harness import Harness
 
@@ -46,7 +47,7 @@ class Released:
 
     def polled(self, h):
         names = self.left["polled_before"]
-        return {name: h.bank("GET", f"/operations/{name}", key="k").json()["status"] for name in names}
+        return {name: true_status(h.bank("GET", f"/operations/{name}", key="k").json()) for name in names}
 
     def drained(self, h):
         h.run(2500 * self.number)

@@ -122,7 +122,7 @@ REQUEST = st.fixed_dictionaries(
 def test_whatever_is_admitted_can_be_shown_and_sent(body):
     with suppress(GateError):
         for new in parse.parse_retain(
-            body, "application/json", parse.Rules(64, 100, 1 << 20), 0, lambda: str(uuid.uuid4())
+            body, "application/json", parse.ParseRules(64, 100, 1 << 20), 0, lambda: str(uuid.uuid4())
         ).writes:
             write = Write(1, "b", new.document, Caller.of([]), new.kind, new.mode, json.loads(new.body), 0)
             shown = overlay.document_after(None, [write], None, Capabilities())

@@ -47,6 +47,6 @@ def test_receipts_last_a_week_and_beyond_that_until_there_are_too_many():
         h.replace("d", "text")
     h.flush()
     h.skip_to(h.now + 6.9 * 24 * HOUR)
-    assert h.poll(first)["status"] == "completed"
+    assert h.status_of(first) == "completed"
     h.skip_to(h.now + 50 * 24 * HOUR)
-    assert [h.poll(first)["status"], h.poll(second)["status"]] == ["not_found", "completed"]
+    assert [h.status_of(first), h.status_of(second)] == ["not_found", "completed"]

@@ -31,7 +31,7 @@ def test_the_newest_version_that_works_is_delivered(writes, stored):
     accepted = [h.replace("d", w[1:], update_mode="append" if w[0] == "+" else "replace") for w in writes.split()]
     h.flush()
     expected = ["failed" if "POISON" in write else "completed" for write in writes.split()]
-    assert (h.text("d"), [h.poll(answer)["status"] for answer in accepted]) == (stored, expected)
+    assert (h.text("d"), [h.status_of(answer) for answer in accepted]) == (stored, expected)
 
 
 def test_a_replace_can_be_retried_after_the_version_before_it_went():
@@ -69,7 +69,7 @@ def test_a_growing_session_costs_no_copies_and_is_searched_by_halves(bad, as_jso
     h.flush()
     assert h.text("d") == (session(bad, as_json) if bad else None)
     assert len(h.sent) <= 9
-    assert [h.poll(answer)["status"] for answer in accepted] == ["completed"] * bad + ["failed"] * (128 - bad)
+    assert [h.status_of(answer) for answer in accepted] == ["completed"] * bad + ["failed"] * (128 - bad)
     kept = h.admin("writes?set_aside=true&content=true&limit=128")["items"]
     assert [write["content_text"] for write in kept] == [session(n + 1, as_json, bad) for n in range(bad, 128)]
 

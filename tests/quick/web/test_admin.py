@@ -88,7 +88,7 @@ def test_drop_leaves_what_hindsight_may_be_working_on(h):
     assert h.admin("drop", bank="b") == {"changed": 0, "left": 0, "set_aside": 0, "text": "Dropped: 0 writes."}
     assert h.admin("drop", bank="b", waiting=True)["text"].startswith("Dropped: 1 write. 1 write was left")
     h.flush()
-    assert [h.poll(answer)["status"] for answer in accepted] == ["completed", "cancelled"]
+    assert [h.status_of(answer) for answer in accepted] == ["completed", "cancelled"]
 
 
 def test_health_never_depends_on_hindsight(h):

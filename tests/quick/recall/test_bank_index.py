@@ -7,26 +7,26 @@ import random
 import pytest
 from twisted.internet.defer import Deferred
 
-from hsgate.recall import index, search, searchable, transcripts
+from hsgate.recall import bank_index, full_text, indexes, transcripts
 from testkit.bank import prose
 from tests.quick.recall.asking import found
 
 
 @pytest.fixture
 def little_room(monkeypatch):
-    monkeypatch.setattr(searchable, "SEARCHABLE_BYTES", 1000)
+    monkeypatch.setattr(bank_index, "SEARCHABLE_BYTES", 1000)
 
 
 @pytest.fixture
 def indexed(monkeypatch):
     """The characters of each segment that is parsed and indexed."""
-    sizes, insert = [], index.Index._insert
+    sizes, insert = [], full_text.FullTextIndex._insert
 
     def counting(self, segment, title, parts):
         sizes.append(sum(len(part.text) for part in parts))
         return insert(self, segment, title, parts)
 
-    monkeypatch.setattr(index.Index, "_insert", counting)
+    monkeypatch.setattr(full_text.FullTextIndex, "_insert", counting)
     return sizes
 
 
@@ -64,7 +64,7 @@ def test_only_text_counts(h, little_room):
 
 @pytest.mark.parametrize("mode", ["append", "replace"])
 def test_a_turn_costs_little_even_once_its_document_is_past_the_limit(h, monkeypatch, indexed, mode):
-    monkeypatch.setattr(searchable, "SEARCHABLE_BYTES", 60_000)
+    monkeypatch.setattr(bank_index, "SEARCHABLE_BYTES", 60_000)
     turns, costs = [], []
     for number in range(150):
         turns.append({"role": "user", "content": f"{prose(800, number)} The marker{number}"})
@@ -104,7 +104,7 @@ def test_long_indexing_holds_one_thread_in_short_steps_and_others_go_between(h, 
 
 
 def test_an_index_that_was_dropped_for_room_is_built_again(h, monkeypatch):
-    monkeypatch.setattr(search, "_KEPT_BYTES", 10)
+    monkeypatch.setattr(indexes, "_KEPT_BYTES", 10)
     for bank in ("b", "other"):
         h.replace("d", "bees 1", bank=bank)
     assert [numbers(h, bank=bank) for bank in ("b", "other", "b")] == [[1], [1], [1]]

@@ -32,11 +32,11 @@ class Segment:
     number: int
     document: str
     sources: list[Source] = field(default_factory=list)
-    """Of its parts."""
+    """The source of each of its parts."""
     first_parts: list[int] = field(default_factory=list)
     """For each of its passages, the part that it begins in."""
     size: int = 0
-    """In bytes, which count against what is searchable. Parts that give no passage have none."""
+    """The bytes that count against what is searchable. Parts that give no passage have none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ class Hit:
     score: float
 
 
-class Index:
+class FullTextIndex:
     def __init__(self) -> None:
         self._db = sqlite3.connect(":memory:", check_same_thread=False, isolation_level=None)
         self._db.executescript(_TABLE)
@@ -77,7 +77,7 @@ class Index:
         del self._segments[segment.number]
 
     def search(self, query: Query, allows: Callable[[str, Source], bool], most: int) -> list[Hit]:
-        """Of the `most` likeliest passages, those that reach the query's floor, best first."""
+        """The passages that reach the query's floor, best first, out of the `most` likeliest."""
         if not query.weights:
             return []
         words, least = relevance.words_to_look_up(query)
@@ -167,7 +167,7 @@ def _title(document: str, source: Source) -> str:
 
 
 def _in_segments(parts: Iterable[tuple[Source, Part]]) -> Iterator[list[tuple[Source, Part]]]:
-    """Short writes share a segment, and so a passage, if they have one day and one context. A batch's items do not."""
+    """Parts grouped into segments. Short writes of one day and one context share one. A batch's items do not."""
 
     def apart(entry: tuple[Source, Part]) -> object:
         source = entry[0]
@@ -186,7 +186,7 @@ def _in_segments(parts: Iterable[tuple[Source, Part]]) -> Iterator[list[tuple[So
 
 
 def _encoded(sentences: Iterable[Sentence]) -> str:
-    """FTS5 passes over the marks between the terms."""
+    """Sentences as one text to index. FTS5 passes over the marks between the terms."""
     return "\n".join(f"{label}\t{terms}\t{'?' if is_question else ''}" for label, terms, is_question in sentences)
 
 

@@ -9,27 +9,29 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, islice
+from itertools import accumulate, groupby
 from sqlite3 import Connection
 
 from hsgate.bank.tags import TagFilter, Tags
 from hsgate.hindsight.bank_settings import Protections
 from hsgate.recall import queued
-from hsgate.recall.index import Hit, Index, Segment
+from hsgate.recall.full_text import FullTextIndex, Hit, Segment
 from hsgate.recall.passages import Passage
 from hsgate.recall.query import Query
 from hsgate.recall.queued import Queued, Source
 from hsgate.recall.ranking import Match
 
 SEARCHABLE_BYTES = 8_000_000
-"""Of each bank's newest text."""
+"""How much of each bank's newest text is searchable."""
 _WRITES_PER_BLOCK = 32
 _LARGE_WRITE = 16_000
-"""A write of more bytes is a block by itself."""
+"""The bytes above which a write is a block by itself."""
 _SEGMENTS_PER_STEP = 24
 
 Block = tuple[int, ...]
-"""The numbers of its writes."""
+"""The numbers of the writes that are indexed together."""
+Work = Iterator[int]
+"""An update in pieces. Each piece yields its cost, in segments, so that a step can stop when it has spent enough."""
 
 
 @dataclass(slots=True)
@@ -38,18 +40,18 @@ class _Document:
     blocks: dict[Block, list[Segment]] = field(default_factory=dict)
 
 
-class Searchable:
-    """One thread at a time may use it. Each step is handed the connection to the queue that it may use."""
+class BankIndex:
+    """One caller's index of one bank. One thread at a time may use it, with the connection that it is handed."""
 
     def __init__(self, bank: str, caller: str) -> None:
         self._bank, self._caller = bank, caller
-        self._index = Index()
+        self._index = FullTextIndex()
         self._documents: dict[str, _Document] = {}
         self._queue: Connection
-        self._work: Iterator[None] | None = None
+        self._work: Work | None = None
         self._changes = -1
         self._oldest = 0
-        """Writes before this one were left out, for lack of room."""
+        """The oldest write that is indexed, if earlier ones were left out for lack of room."""
         self._newest = 0
         self.size = 0
 
@@ -58,12 +60,13 @@ class Searchable:
         return self.size >= SEARCHABLE_BYTES
 
     def step(self, queue: Connection, changes: int) -> bool:
-        """Whether it is now up to date. `changes` counts the queue's transactions, other than those of retains."""
+        """Do some of the update, and return whether it is done. `changes` counts all transactions but retains'."""
         self._queue = queue
         self._work = self._work or self._update(changes)
-        if len(list(islice(self._work, _SEGMENTS_PER_STEP))) < _SEGMENTS_PER_STEP:
-            self._work = None
-        return self._work is None
+        if any(spent >= _SEGMENTS_PER_STEP for spent in accumulate(self._work)):
+            return False
+        self._work = None
+        return True
 
     def search(
         self, queue: Connection, query: Query, allows: TagFilter, protections: Protections, most: int
@@ -95,7 +98,7 @@ class Searchable:
         newest = self._documents[document].newest
         return queued.tags_after(queue, newest.seq) if newest.is_batch else Tags(newest.seq, json.loads(newest.tags))
 
-    def _update(self, changes: int) -> Iterator[None]:
+    def _update(self, changes: int) -> Work:
         if changes != self._changes:
             yield from self._read_from(self._oldest, every_document=True)
         else:  # Only retains have come, and they touch only their own documents.
@@ -105,7 +108,7 @@ class Searchable:
             yield from self._read_from(0, every_document=True)
         self._changes = changes
 
-    def _read_from(self, start: int, *, every_document: bool) -> Iterator[None]:
+    def _read_from(self, start: int, *, every_document: bool) -> Work:
         writes, self._newest = queued.writes_since(self._queue, self._bank, self._caller, start)
         by_document: dict[str, list[Queued]] = defaultdict(list)
         for write in writes:
@@ -128,8 +131,8 @@ class Searchable:
                 break
             document = self._documents.setdefault(name, _Document(by_document[name][-1]))
             if block not in document.blocks:
-                if sizes[block[0]] > _LARGE_WRITE:  # Loading it may take a while, so it waits for its turn.
-                    yield from [None] * min(sizes[block[0]] // _LARGE_WRITE, _SEGMENTS_PER_STEP)
+                if sizes[block[0]] > _LARGE_WRITE:  # Its loading is charged first, so that it waits for its turn.
+                    yield sizes[block[0]] // _LARGE_WRITE
                 yield from self._add(name, block, reusable)
             room -= sum(segment.size for segment in document.blocks[block])
 
@@ -140,15 +143,15 @@ class Searchable:
                 self._documents[name].newest = by_document[name][-1]
         for segment in [*self._take_oldest(), *(each for alike in reusable.values() for each in alike)]:
             self._index.remove(segment)
-            yield
+            yield 1
 
-    def _add(self, name: str, block: Block, reusable: dict[bytes, list[Segment]]) -> Iterator[None]:
+    def _add(self, name: str, block: Block, reusable: dict[bytes, list[Segment]]) -> Work:
         segments = self._documents[name].blocks[block] = []
         most = self.size + 2 * SEARCHABLE_BYTES  # Labels can make a text's passages far longer than the text.
         for segment in self._index.add(name, queued.texts(self._queue, block), reusable, SEARCHABLE_BYTES):
             segments.append(segment)
             self.size += segment.size
-            yield
+            yield 1
             if self.size > most:
                 return
 

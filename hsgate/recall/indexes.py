@@ -9,20 +9,20 @@ from twisted.internet.defer import Deferred, DeferredLock
 from hsgate.clock import Clock
 from hsgate.locks import Locks
 from hsgate.queue.database import Database
-from hsgate.recall.searchable import SEARCHABLE_BYTES, Searchable
+from hsgate.recall.bank_index import SEARCHABLE_BYTES, BankIndex
 
 T = TypeVar("T")
 _KEPT_BYTES = 8 * SEARCHABLE_BYTES
-"""Beyond this, the index that was used longest ago is dropped. Its bank's next recall builds it again."""
+"""The room for all indexes. Beyond it, the one used longest ago is dropped, until its bank's next recall."""
 
 
-class Search:
+class Indexes:
     def __init__(self, database: Database, clock: Clock) -> None:
         self._database = database
-        self._indexes: dict[tuple[str, str], Searchable] = {}  # The one used longest ago first.
+        self._indexes: dict[tuple[str, str], BankIndex] = {}  # The one used longest ago first.
         self._using = Locks(clock)
         self._long_update = DeferredLock()
-        """Long updates take one step each in turn, so together they hold one thread and no more."""
+        """A lock under which long updates take one step each in turn, so that together they hold only one thread."""
 
     @property
     def any_full(self) -> bool:
@@ -34,15 +34,15 @@ class Search:
         while sum(index.size for index in self._indexes.values()) > _KEPT_BYTES:
             del self._indexes[next(iter(self._indexes))]
 
-    def read(self, bank: str, caller: str, read: Callable[[Connection, Searchable], T]) -> Deferred[T]:
+    def read(self, bank: str, caller: str, read: Callable[[Connection, BankIndex], T]) -> Deferred[T]:
         """Call `read` in a thread, with an index that is up to date. If the caller gives up, the update goes on."""
         result: Deferred[T] = Deferred()
         Deferred.fromCoroutine(self._read((bank, caller), read)).addBoth(result.callback)
         return result
 
-    async def _read(self, key: tuple[str, str], read: Callable[[Connection, Searchable], T]) -> T:
+    async def _read(self, key: tuple[str, str], read: Callable[[Connection, BankIndex], T]) -> T:
         async with self._using(key):
-            index = self._indexes.pop(key, None) or Searchable(*key)  # An update that fails leaves no index behind.
+            index = self._indexes.pop(key, None) or BankIndex(*key)  # An update that fails leaves no index behind.
             size, changes = index.size, self._database.changes
 
             def step(db: Connection) -> list[T]:
@@ -59,4 +59,4 @@ class Search:
 
     def _is_queued(self, key: tuple[str, str]) -> bool:
         bank, caller = key
-        return bank in self._database.banks_with_writes.get(caller, ())
+        return self._database.has_writes(caller, bank)

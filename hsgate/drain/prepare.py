@@ -1,0 +1,186 @@
+"""Preparing an operation: which queued writes go in it, and the request that carries them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from zoneinfo import ZoneInfo
+
+from hsgate.core import Component
+from hsgate.drain import ledger, operations
+from hsgate.drain.transports import CONVERSION
+from hsgate.hindsight import tokens
+from hsgate.hindsight.aliases import Aliases
+from hsgate.hindsight.bank_settings import BankSettings
+from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.client import Hindsight, KeyRefused
+from hsgate.hindsight.http import Unavailable
+from hsgate.hindsight.monitor import Monitor
+from hsgate.queue import merge
+from hsgate.queue.lifecycle import OperationState
+from hsgate.queue.model import Json, Kind, Mode, Operation, RemoteDocument, Run, Write, dated
+from hsgate.queue.text import text_of
+from hsgate.schedule.policy import Work
+from hsgate.times import epoch
+
+_BYTES_PER_TOKEN_AT_MOST = 128  # The longest token in either vocabulary.
+_BYTES_PER_TOKEN_OF_PROSE = 6  # A little over the usual. It only bounds what is prepared for a batch.
+_BANK_DELETED = "The bank was deleted after the backup was made. To store this write all the same, retry it."
+
+
+@dataclass(frozen=True, slots=True)
+class _PreparedRun:
+    writes: list[Write]
+    submission: merge.Submission
+    found_unchanged: bool
+    """Whether its first write is back from being set aside or backed up, and the document has not changed since."""
+    can_batch: bool
+
+    @property
+    def text(self) -> str:
+        return text_of(self.submission.body["items"][0]["content"])
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    operation: Operation
+    runs: list[_PreparedRun] = field(repr=False)
+    is_resend: bool
+
+    @property
+    def body(self) -> Json:
+        bodies = [run.submission.body for run in self.runs]
+        return bodies[0] | {"items": [item for body in bodies for item in body["items"]]}
+
+
+@dataclass(kw_only=True, eq=False)
+class Preparation(Component):
+    hindsight: Hindsight
+    aliases: Aliases
+    banks: Banks
+    monitor: Monitor
+    count_within_limit: tokens.CountWithinLimit
+
+    async def prepare(self, work: Work) -> Request | None:
+        """The work's next request, or None if the queue has changed. An unsent operation keeps its id and writes."""
+        bank, unsent = work.bank, await self.database.read(operations.find, work.bank, work.document)
+        if unsent and unsent.state is not OperationState.PREPARED:
+            return None
+        if unsent:
+            queued = [await self.database.read(operations.writes_of, run) for run in unsent.runs if not run.revoked]
+        else:
+            queued = [await self._first_writes(bank, work.document)]
+        if not (queued and queued[0]):
+            return None
+        found = await self.aliases.resolve(queued[0][0].caller, bank)
+        if found.id != bank:  # It was an alias, and the writes have just been moved to the bank's own id.
+            return None
+
+        prepared = []
+        for writes in queued:
+            if (run := await self._prepare_run(writes, found.settings, unsent)) is None:
+                return None
+            prepared.append(run)
+        if work.others and not unsent:
+            prepared = await self._fill_batch(prepared[0], work.others, found.settings)
+        return Request(await self._operation_for(prepared, unsent), prepared, is_resend=unsent is not None)
+
+    async def _first_writes(self, bank: str, document: str) -> list[Write]:
+        most_tokens = self.settings().drain.max_append_tokens
+        return await self.database.read(operations.first_writes, bank, document, most_tokens)
+
+    async def _prepare_run(
+        self, writes: list[Write], bank: BankSettings, unsent: Operation | None
+    ) -> _PreparedRun | None:
+        """The next run of these writes. None if the first must not be sent, and has been set aside."""
+        writes = [dated(write, ZoneInfo(bank.zone)) for write in writes]
+        head, stored = writes[0], await self._document_before(writes[0])
+        tried = [run for run in unsent.runs if run.document == head.document] if unsent else []
+        conflict = merge.conflict(head, stored)
+        if conflict or await self._is_for_a_bank_deleted_since_its_backup(head):
+            await self.database.write(operations.requeue, tried, self.clock.wall())
+            set_aside = operations.set_aside_overtaken if conflict else operations.set_aside_unsent
+            reason, cause = (conflict, "newer_content") if conflict else (_BANK_DELETED, "bank_deleted")
+            await ledger.set_aside(
+                self.database,
+                head.bank,
+                head.document,
+                cause,
+                lambda db: set_aside(db, head, reason, self.clock.wall()),
+            )
+            return None
+
+        run = writes if unsent else merge.first_run(writes, stored)
+        within_limit = len(run)
+        if merge.is_plain_append(run):
+            within_limit = await self._count_joined([write.texts[0] for write in run], merge.joins_as_lines(stored))
+        if not unsent:
+            run = run[: max(within_limit, 1)]
+        submission = merge.compose(
+            run,
+            stored,
+            oversized=within_limit < len(run),
+            chunk_size=bank.chunk_size,
+            joins_in_new_documents=self.monitor.capabilities.joins_in_new_documents,
+        )
+        if tried:
+            submission = merge.sent_again(submission, tried[0].fingerprint)
+        unchanged = head.absent_since is not None and not merge.has_changed_since(head, stored)
+        protection = bank.protections.for_strategy(head.items[0].get("strategy"))
+        can_batch = merge.can_batch(head, submission, stored, screened=not protection.shows_text)
+        return _PreparedRun(run, submission, unchanged, can_batch)
+
+    async def _is_for_a_bank_deleted_since_its_backup(self, write: Write) -> bool:
+        if not write.restored or write.absent_since is None:
+            return False
+        created_at = await self.banks.created_at(write.caller, write.bank)
+        return created_at is not None and (not created_at or epoch(created_at) > write.absent_since)
+
+    async def _document_before(self, write: Write) -> RemoteDocument | None:
+        """The stored document. A new replace can go without: its key may only retain, or a proxy may refuse the id."""
+        try:
+            return await self.hindsight.document(write.caller, write.bank, write.document)
+        except (KeyRefused, Unavailable) as failure:
+            refused = failure.reply is not None and not failure.reply.unavailable
+            if refused and write.mode is Mode.REPLACE and write.absent_since is None:
+                return None
+            raise
+
+    async def _count_joined(self, texts: Sequence[str], as_lines: bool) -> int:
+        """How many of the first texts stay within the limit on tokens."""
+        limit = self.settings().drain.max_append_tokens
+        if len(merge.joined(texts, as_lines).encode()) <= limit:  # No token is shorter than a byte.
+            return len(texts)
+        if len(texts[0]) > limit * _BYTES_PER_TOKEN_AT_MOST:
+            return 0
+        return await self.count_within_limit(texts, as_lines, limit).addTimeout(tokens.TIMEOUT_SECONDS, self.clock)
+
+    async def _fill_batch(self, first: _PreparedRun, others: Sequence[str], bank: BankSettings) -> list[_PreparedRun]:
+        """The first run, and those of the other documents that can go in the same request."""
+        head, batch = first.writes[0], [first]
+        room = self.settings().drain.max_append_tokens * _BYTES_PER_TOKEN_OF_PROSE - len(first.text)
+        for document in others:
+            if room <= 0 or not first.can_batch:
+                break
+            writes = await self._first_writes(head.bank, document)
+            if not writes or writes[0].operation or writes[0].caller.id != head.caller.id:
+                continue
+            run = await self._prepare_run(writes, bank, None)
+            if run and run.can_batch and merge.common_part(run.submission) == merge.common_part(first.submission):
+                batch.append(run)
+                room -= len(run.text)
+        if len(batch) == 1:
+            return batch
+        return batch[: max(await self._count_joined([run.text for run in batch], as_lines=True), 1)]
+
+    async def _operation_for(self, prepared: Sequence[_PreparedRun], unsent: Operation | None) -> Operation:
+        newest, now = prepared[-1].writes[-1], self.clock.seconds()
+        name = unsent.id if unsent else self.new_id()
+        runs = tuple(Run(name, newest.bank, run.writes[0].document, run.submission.fingerprint) for run in prepared)
+        if unsent:  # Its earlier try may still be on the road.
+            return replace(unsent, runs=runs, may_land_until=now + self.settings().drain.submit_timeout_seconds)
+        operation = Operation(
+            name, newest.kind, newest.bank, newest.caller, runs, now, newest.traceparent, len(runs) > 1
+        )
+        if newest.kind is not Kind.UPLOAD:
+            return operation
+        latest = await self.hindsight.operations_since(newest.caller, newest.bank, CONVERSION, None)
+        return replace(operation, latest_upload=latest[0]["created_at"] if latest else None)

@@ -1,0 +1,201 @@
+"""Settling an operation that Hindsight has been asked about: read its documents, judge it, and record the outcome."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from sqlite3 import Connection
+
+from hsgate.core import Component
+from hsgate.drain import consolidation, failures, ledger, no_facts, operations
+from hsgate.drain.deletes import Deletes
+from hsgate.drain.events import DrainTelemetry
+from hsgate.drain.judge import Outcome, Verdict, judge, needs_document
+from hsgate.drain.ledger import Entry
+from hsgate.drain.machine import Allowed, Ended, Event, Idle, InDoubt, Running
+from hsgate.drain.transports import Transports
+from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.client import Hindsight, KeyRefused
+from hsgate.hindsight.http import ModelUnavailable, Unavailable
+from hsgate.hindsight.monitor import Monitor
+from hsgate.hindsight.reports import Report, Status
+from hsgate.queue.lifecycle import OperationState
+from hsgate.queue.model import Operation, Run
+from hsgate.schedule import batches
+from hsgate.schedule.durations import size_together
+from hsgate.schedule.scheduler import Scheduler
+from hsgate.times import epoch
+
+_UNKNOWN = "Nothing shows whether all of this write reached the document. Look at it, then retry or drop the write."
+_TURNED_AWAY = "A proxy in front of Hindsight answered that it was unavailable."
+_SKIPPED = "Hindsight reported this write as completed, but the document did not change."
+
+
+class NeverArrived:
+    """Hindsight has not seen the operation, so it is to be sent again under the same id."""
+
+
+@dataclass(kw_only=True, eq=False)
+class Settlement(Component):
+    hindsight: Hindsight
+    transports: Transports
+    banks: Banks
+    monitor: Monitor
+    deletes: Deletes
+    scheduler: Scheduler
+    telemetry: DrainTelemetry
+    _recent_failures: failures.RecentFailures = field(default_factory=failures.RecentFailures)
+    _started: float = 0
+
+    async def load(self) -> None:
+        self._started = self.clock.seconds()
+        await ledger.write_log(self.database)
+
+    async def follow(self, operation: Operation, report: Report, allowed: Allowed) -> Event | NeverArrived:
+        if report.status is Status.RUNNING:
+            orphaned = await self.monitor.has_restarted_since(report.running_since)
+            return Running(overdue_before=operation.state is OperationState.OVERDUE, orphaned=orphaned)
+        if report.status in (Status.FAILED, Status.STOPPING) and operation.may_be_in_transit(self.clock.seconds()):
+            return Running()  # To delete it from Hindsight now would free its id for that try.
+        return await self._settle(operation, report, allowed)
+
+    async def _settle(self, polled: Operation, report: Report, allowed: Allowed) -> Event | NeverArrived:
+        # Finding whose fault a failure is may call the model, which takes too long to do with the bank locked.
+        outage = await self._would_blame_a_write(polled, report) and await self._is_outage(polled, report, allowed)
+        async with self.banks.lock(polled.bank):
+            operation = await self.database.read(operations.load, polled.id)  # Its caller may have deleted or patched.
+            if operation is None:
+                return Idle()
+            was_stopped, verdict = operation.has_stopped, await self._judge(operation, report)
+            if Outcome.RESEND in verdict.outcomes:
+                return NeverArrived()
+            if verdict.deletes_record:
+                operation = await self.database.write(operations.mark_failed, operation, report, verdict.may_land_until)
+                if not await self.transports.delete_remote(operation, report):
+                    return Running()
+                # Until this moment, somebody could have run it again.
+                report = replace(report, status=Status.FAILED, remote_id=None, children=())
+                verdict = await self._judge(operation, report)
+            if not was_stopped or Outcome.RETRY_WITHOUT_ATTEMPT in verdict.outcomes:
+                self._adjust_batch_limit(verdict.outcomes, report)
+            await self._record(operation, verdict, report, outage=outage)
+        if not was_stopped:
+            self.telemetry.runs_in_doubt(operation, verdict.outcomes)
+        return await self._conclude(operation, verdict.outcomes, report, outage=outage)
+
+    async def _judge(self, operation: Operation, report: Report) -> Verdict:
+        documents = [
+            await self.hindsight.document(operation.caller, run.bank, run.document)
+            if needs_document(run, report.status)
+            else None
+            for run in operation.runs
+        ]
+        in_turn = self.monitor.capabilities.documents_in_turn
+        return judge(
+            operation, report, documents, now=self.clock.seconds(), drain=self.settings().drain, in_turn=in_turn
+        )
+
+    async def _would_blame_a_write(self, operation: Operation, report: Report) -> bool:
+        """Whether the operation has failed in a way that costs a write an attempt, unless the models are down."""
+        if report.status is not Status.FAILED or failures.is_permanent(report.error):
+            return False
+        return Outcome.FAILED in (await self._judge(operation, report)).outcomes
+
+    async def _is_outage(self, operation: Operation, report: Report, allowed: Allowed) -> bool:
+        """Whether a failure is the models' and not the write's."""
+        if self.settings().model and operation.opened_at <= self._started and failures.is_transient(report.error):
+            return True  # The gate's own restart has cut Hindsight off from its model.
+        others_succeed = self._recent_failures.note(operation.bank, operation.runs[0].document)
+        models_answer = None
+        if allowed():
+            deadline = self.settings().drain.op_deadline_seconds
+            models_answer = await self.hindsight.models_answer(operation.caller, operation.bank, deadline)
+        return failures.is_outage(
+            report.error, models_answer, self._recent_failures.documents, others_succeed=others_succeed
+        )
+
+    def _adjust_batch_limit(self, outcomes: Sequence[Outcome], report: Report) -> None:
+        self.scheduler.batch_limit = batches.next_limit(
+            self.scheduler.batch_limit,
+            len(outcomes),
+            completed=report.status is Status.DONE,
+            overloaded=failures.is_transient(report.error),
+            unexplained=outcomes.count(Outcome.RETRY_WITHOUT_ATTEMPT),
+        )
+
+    async def _record(self, operation: Operation, verdict: Verdict, report: Report, *, outage: bool) -> None:
+        """Record the outcomes in one transaction, since a batch's outcomes depend on which of its runs are left."""
+        pairs = zip(operation.runs, verdict.outcomes, strict=True)
+        ended = [(run, outcome) for run, outcome in pairs if outcome is not Outcome.MAY_STILL_LAND]
+        if not ended and operation.has_stopped and operation.may_land_until == verdict.may_land_until:
+            return
+        for run, _ in ended:  # Do again what its caller did while the operation was under way.
+            if run.revoked:
+                await self.deletes.delete_again(operation, run)
+            elif run.patch:
+                await self.hindsight.patch_document(operation.caller, run.bank, run.document, run.patch)
+
+        def record(db: Connection) -> None:
+            if len(ended) < len(operation.runs):
+                operations.mark_in_doubt(db, operation, report, verdict.may_land_until, ran_again=verdict.ran_again)
+            for run, outcome in ended:
+                if run.patch:
+                    operations.note_patch(db, run.bank, run.document, self.clock.wall())
+                entry = self._record_run(db, operation, run, outcome, report, outage)
+                ledger.record(
+                    db, operation.period, entry, self.telemetry.line_for(operation, run, outcome, report, entry)
+                )
+
+        await self.database.write(record)
+        self.telemetry.runs_ended(ended)
+        await ledger.write_log(self.database)
+
+    def _record_run(
+        self, db: Connection, operation: Operation, run: Run, outcome: Outcome, report: Report, outage: bool
+    ) -> Entry:
+        now, drain = self.clock.wall(), self.settings().drain
+        match outcome:
+            case Outcome.DELIVERED:
+                if drain.consolidate:
+                    consolidation.call_for(db, run.bank, operation.caller, run.size, self.clock.seconds())
+                return operations.deliver(db, run, now, report.extraction_errors, report.remote_id)
+            case Outcome.DELETED:
+                operations.requeue(db, [run], now)
+            case Outcome.RETRY_WITHOUT_ATTEMPT if operation.state is OperationState.TURNED_AWAY:
+                # Hindsight answers its polls, so only its own backoff keeps it from going round for ever.
+                choice = failures.after_failure(run, _TURNED_AWAY, drain, self.clock.seconds(), outage=True)
+                return operations.fail(db, run, _TURNED_AWAY, choice, now)
+            case Outcome.RETRY_WITHOUT_ATTEMPT:
+                operations.retry_at_once(db, run, now)
+            case Outcome.REPAIR:
+                operations.require_repair(db, run, now)
+            case Outcome.NEEDS_OPERATOR:
+                return Entry(set_aside=operations.set_aside(db, run, _UNKNOWN, now))
+            case Outcome.FAILED:
+                error = _SKIPPED if report.status is Status.DONE else report.error
+                choice = failures.after_failure(run, error, drain, self.clock.seconds(), outage=outage)
+                return operations.fail(db, run, error, choice, now)
+        return Entry()
+
+    async def _conclude(self, operation: Operation, outcomes: list[Outcome], report: Report, *, outage: bool) -> Event:
+        delivered = [run for run, outcome in zip(operation.runs, outcomes, strict=True) if outcome is Outcome.DELIVERED]
+        if delivered:
+            self._recent_failures.note_success()
+            if report.no_facts or operation.is_batch:  # Hindsight counts facts only for the whole operation.
+                await self._note_documents_without_facts(operation, [run.document for run in delivered])
+        if Outcome.MAY_STILL_LAND in outcomes:
+            return InDoubt()
+
+        self.telemetry.operation_ended(operation, outcomes, report)
+        if outage:
+            raise ModelUnavailable("its models do not answer")
+        since = epoch(report.created_at) if report.created_at else self.clock.to_wall(operation.opened_at)
+        succeeded = report.status is not Status.FAILED and len(delivered) == len(outcomes)
+        size = size_together(run.size for run in operation.runs)
+        has_new_text = any(run.fingerprint.appends or not run.fingerprint.revision_before for run in delivered)
+        return Ended(operation.caller, since, succeeded, size, gave_facts=has_new_text and not report.no_facts)
+
+    async def _note_documents_without_facts(self, operation: Operation, documents: list[str]) -> None:
+        with suppress(Unavailable, KeyRefused):  # They have been delivered all the same.
+            if empty := await self.hindsight.without_facts(operation.caller, operation.bank, documents):
+                await self.database.write(no_facts.add, operation.bank, empty, self.clock.wall())
+                self.telemetry.gave_no_facts(operation.bank, empty)

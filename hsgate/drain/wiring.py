@@ -1,0 +1,74 @@
+"""Builds the drain, its workers, and the ways in which clients and the operator affect it."""
+
+from dataclasses import dataclass
+
+from hsgate.core import Core, Package
+from hsgate.drain.consolidation import Consolidations
+from hsgate.drain.deletes import Deletes
+from hsgate.drain.deliver import Delivery
+from hsgate.drain.events import DrainTelemetry
+from hsgate.drain.follow_on import FollowOn
+from hsgate.drain.history import History
+from hsgate.drain.loop import Drain
+from hsgate.drain.prepare import Preparation
+from hsgate.drain.settle import Settlement
+from hsgate.drain.stuck import Stuck
+from hsgate.drain.transports import Transports
+from hsgate.gpu.wiring import GpuPackage
+from hsgate.hindsight.monitor import OBSERVE_EVERY_SECONDS
+from hsgate.hindsight.tokens import CountWithinLimit
+from hsgate.hindsight.wiring import HindsightPackage
+from hsgate.schedule.wiring import SchedulePackage
+from hsgate.tasks import Task
+
+
+@dataclass(frozen=True)
+class DrainPackage(Package):
+    loop: Drain
+    deletes: Deletes
+    consolidations: Consolidations
+    stuck: Stuck
+
+
+def build(
+    core: Core, hindsight: HindsightPackage, gpu: GpuPackage, schedule: SchedulePackage, count: CountWithinLimit
+) -> DrainPackage:
+    client, banks, aliases, monitor = hindsight.client, hindsight.banks, hindsight.aliases, hindsight.monitor
+    scheduler, controls, backoff = schedule.scheduler, schedule.controls, hindsight.backoff
+    transports, telemetry = Transports(core, hindsight=client), DrainTelemetry(core)
+    follow_on = FollowOn(hindsight=client, monitor=monitor)
+    deletes = Deletes(core, hindsight=client, aliases=aliases, banks=banks, transports=transports)
+    preparation = Preparation(
+        core, hindsight=client, aliases=aliases, banks=banks, monitor=monitor, count_within_limit=count
+    )
+    settlement = Settlement(
+        core,
+        hindsight=client,
+        transports=transports,
+        banks=banks,
+        monitor=monitor,
+        deletes=deletes,
+        scheduler=scheduler,
+        telemetry=telemetry,
+    )
+    delivery = Delivery(
+        core, preparation=preparation, settlement=settlement, transports=transports, aliases=aliases, banks=banks
+    )
+    consolidations = Consolidations(core, hindsight=client, aliases=aliases, keys=hindsight.keys, follow_on=follow_on)
+    history = History(core, scheduler=scheduler, controls=controls, backoff=backoff)
+    loop = Drain(
+        core,
+        scheduler=scheduler,
+        controls=controls,
+        delivery=delivery,
+        consolidations=consolidations,
+        follow_on=follow_on,
+        history=history,
+        backoff=backoff,
+        telemetry=telemetry,
+        usage=gpu.usage,
+    )
+    stuck = Stuck(core, hindsight=client, monitor=monitor, banks=banks, transports=transports, follow_on=follow_on)
+    loaders = [history.load, deletes.load, settlement.load]
+    services = [Task(follow_on.forget_ended, core.clock, every=OBSERVE_EVERY_SECONDS), loop]
+    return DrainPackage(loop, deletes, consolidations, stuck, loaders=loaders, services=services)
