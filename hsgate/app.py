@@ -19,6 +19,7 @@ from hsgate.hindsight.wiring import build as build_hindsight
 from hsgate.locks import Offload
 from hsgate.model_proxy.wiring import build as build_model_proxy
 from hsgate.queue.database import Database, Pool, Reserve
+from hsgate.queue.delete_log import DeleteLog
 from hsgate.recall.wiring import build as build_recall
 from hsgate.schedule.wiring import build as build_schedule
 from hsgate.status.wiring import build as build_status
@@ -39,6 +40,7 @@ class World:
     pool: Pool
     readers: Pool
     reserve: Reserve
+    delete_log: DeleteLog
     agent: IAgent
     proxy_agent: IAgent
     model_agent: Callable[[str], IAgent]
@@ -62,7 +64,7 @@ class Gate(MultiService):
         hindsight = build_hindsight(core, world.agent)
         gpu = build_gpu(core, world.agent)
         schedule = build_schedule(core, hindsight, gpu)
-        drain = build_drain(core, hindsight, gpu, schedule, world.count_within_limit)
+        drain = build_drain(core, hindsight, gpu, schedule, world.count_within_limit, world.delete_log)
         bank = build_bank(core, hindsight, schedule, drain)
         recall = build_recall(core, hindsight)
         status = build_status(core, hindsight, gpu, schedule, drain, recall)

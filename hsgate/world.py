@@ -21,6 +21,7 @@ from hsgate.hindsight import tokens
 from hsgate.hindsight.connections import Connector
 from hsgate.queue import file
 from hsgate.queue.database import open_pool
+from hsgate.queue.delete_log import DeleteLog
 from hsgate.queue.folder import Folder
 from hsgate.service import GateService, Notifier
 from hsgate.telemetry.tracing import tracer_for
@@ -68,6 +69,7 @@ def make_service(config: str | None) -> GateService:
         pool=open_pool(folder.queue),
         readers=open_pool(folder.queue, _READERS),
         reserve=folder,
+        delete_log=DeleteLog(folder.delete_log),
         agent=connections.agent(),
         proxy_agent=connections.verbatim_agent(settings.hindsight_base_url),
         # Model servers close idle connections at times of their own, and a request that is sent just then is lost.

@@ -2,7 +2,8 @@
 
     python -m testkit.model PORT
 
-GET /_calls lists the chat calls. POST /_control changes any key of `CONTROL`, and `reset` empties the list.
+It has OpenAI's batch endpoints too. GET /_calls lists the chat calls.
+POST /_control changes any key of `CONTROL`, `reset` empties the list, and `finish` ends the running calls' delay.
 """
 
 import json
@@ -23,8 +24,11 @@ CONTROL = {
     "fail_status": 400,
     "fail_delay": 0.0,
     "retry_after": None,
+    "finished_at": 0,
 }
 CALLS = []
+BATCHES = []
+"""The lines of answers to each file that has been uploaded. A file, its batch and its output share their number."""
 CARD = ThreadPoolExecutor(1)  # First come, first served, one at a time.
 
 
@@ -63,8 +67,9 @@ def think(kind, prompt, watched):
     tail = prompt if kind == "reflect" else prompt[-3000:]
     call = {"start": time.time(), "end": None, "kind": kind, "prompt_chars": len(prompt), "tail": tail}
     CALLS.append(call := call | {"aborted": False})
-    seconds = CONTROL["delay"] + CONTROL["seconds_per_char"] * len(prompt)
-    call["aborted"] = bool(select.select(watched, [], [], seconds)[0])
+    due = call["start"] + CONTROL["delay"] + CONTROL["seconds_per_char"] * len(prompt)
+    while (left := due - time.time()) > 0 and call["start"] > CONTROL["finished_at"] and not call["aborted"]:
+        call["aborted"] = bool(select.select(watched, [], [], min(left, 0.1))[0])
     call["end"] = time.time()
 
 
@@ -119,6 +124,19 @@ def as_ollama_lines(whole, stream):
     return "".join(json.dumps(line) + "\n" for line in lines)
 
 
+def run_batch(form):
+    requests = [json.loads(line) for line in form.splitlines() if line.startswith(b'{"custom_id"')]
+    answers = [{"custom_id": each["custom_id"], "response": {"body": chat(each["body"], [])[0]}} for each in requests]
+    BATCHES.append(lines := "\n".join(map(json.dumps, answers)))
+    return {"id": str(BATCHES.index(lines))}
+
+
+def batch(number):
+    size = len(BATCHES[int(number)].splitlines())
+    counts = {"total": size, "completed": size, "failed": 0}
+    return {"id": number, "status": "completed", "created_at": 0, "output_file_id": number, "request_counts": counts}
+
+
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *args):
         pass
@@ -137,13 +155,30 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def do_GET(self):
-        self.reply({"data": []} if self.path.endswith("/models") else CALLS)
+        match self.path.split("/")[1:]:
+            case ["v1", "batches", number]:
+                self.reply(batch(number))
+            case ["v1", "files", number, "content"]:
+                self.send(BATCHES[int(number)], "application/jsonl")
+            case ["_calls"]:
+                self.reply(CALLS)
+            case [*_, "models"]:
+                self.reply({"data": []})
+            case _:
+                self.reply({"error": "not found"}, 404)
 
     def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path == "/_control":
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        request = {} if self.path == "/v1/files" else json.loads(body)
+        if self.path == "/v1/files":
+            self.reply(run_batch(body))
+        elif self.path == "/v1/batches":
+            self.reply(batch(request["input_file_id"]))
+        elif self.path == "/_control":
             if request.pop("reset", False):
                 CALLS.clear()
+            if request.pop("finish", False):
+                CONTROL["finished_at"] = time.time()
             CONTROL.update(request)
             self.reply(CONTROL)
         elif self.path.endswith("/embeddings"):

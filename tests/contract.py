@@ -198,6 +198,27 @@ def test_consolidation_follows_a_retain_unless_the_bank_says_not(bank, automatic
     assert bank.outcome(bank.call("POST", "/consolidate", json={}).json()["operation_id"]) == "completed"
 
 
+def test_facts_whose_consolidation_fails_are_marked_until_they_are_recovered(bank, server):
+    def pending_and_failed():
+        listed = (bank.call("GET", f"/memories/list?consolidation_state={state}") for state in ("pending", "failed"))
+        return [each.json()["total"] for each in listed]
+
+    def consolidate():
+        return bank.outcome(bank.call("POST", "/consolidate", json={}).json()["operation_id"])
+
+    bank.consolidates_by_itself(False)
+    bank.outcome(bank.submit("d", "text"))
+    assert pending_and_failed() == [1, 0]
+    server.control(fail_on=" ")
+    assert consolidate() == "completed"
+    assert pending_and_failed() == [0, 1]
+    server.control(fail_on=None)
+    assert bank.call("POST", "/consolidation/recover", json={}).json()["retried_count"] == 1
+    assert pending_and_failed() == [1, 0]
+    consolidate()
+    assert pending_and_failed() == [0, 0]
+
+
 def test_a_dry_run_shows_whether_the_model_works(bank, server):
     bank.call("PUT", json={})
     assert "facts" in bank.call("POST", "/memories/dry-run-extract", json={"content": "a b"}).json()

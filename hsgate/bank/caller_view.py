@@ -39,10 +39,12 @@ class QueuedDocument:
         return applied(None, self._kept, Capabilities())
 
     def protection(self, protections: Protections) -> Protection:
-        """The strictest protection of any of the writes. All the items of a write have one strategy."""
-        if not protections.by_strategy:
-            return protections.of_bank
-        return protections.strictest(write.items[0].get("strategy") for write in self._kept)
+        """The strictest protection of any of the writes, now or when accepted. A write's items have one strategy."""
+        return Protection.strictest(
+            each.for_strategy(write.items[0].get("strategy"))
+            for write in self._kept
+            for each in (protections, Protections.of_write(write.protections))
+        )
 
     @property
     def _kept(self) -> list[Write]:
@@ -77,9 +79,12 @@ def listing(
     names = {"bank": bank, "caller": caller, "after": after}
     found: dict[str, Listed] = {}
     last_append: dict[str, int | None] = {}  # The number of a document's newest write, if that appends several items.
-    query = f"""SELECT seq, document, {rows.DELETED}, mode, kind, tags, accepted_at, file FROM writes
+    query = f"""SELECT seq, document, {rows.DELETED}, mode, kind, tags, accepted_at, file, protections FROM writes
                 WHERE {own} ORDER BY seq"""
-    for seq, name, revoked, mode, kind, tags, at, file in db.execute(query, names):
+    present, with_other_protections = protections.as_text(), set()
+    for seq, name, revoked, mode, kind, tags, at, file, accepted_under in db.execute(query, names):
+        if accepted_under and accepted_under != present:
+            with_other_protections.add(name)
         entry = found[name] = found.pop(name) if name in found else Listed(name, seq, recreated=bool(revoked))
         entry.appends &= mode == "append" and not revoked
         if not revoked:
@@ -91,7 +96,7 @@ def listing(
         if seq := last_append.get(entry.document):
             entry.tags_are_known = not tags_depend_on_earlier_text(rows.load_write(db, *rows.numbered(db, [seq])))
         protection = protections.of_bank
-        if protections.by_strategy:
+        if protections.by_strategy or entry.document in with_other_protections:
             protection = document(db, bank, entry.document, caller).protection(protections)
         entry.text_is_known &= not protection.screens_secrets
         entry.text_is_kept = protection.stores_text

@@ -151,6 +151,9 @@ class Order(Component):
     async def deliver_if_protections_change(self, caller: Caller, name: str, updates: Json) -> None:
         """Deliver the bank's writes if the updates change its protections, which Hindsight applies only at delivery."""
         if updates and self.anything_queued and await self.banks.would_change_protections(caller, name, updates):
+            if (bank := await self.banks.find(caller, name)).protections is not None:  # Set-aside writes stay behind.
+                for writer in [caller.id, *await self._other_writers(caller, Scope(bank.id))]:
+                    await self.database.write(rows.note_protections, bank.id, writer, bank.protections)
             await self.deliver(caller, name)
 
     async def deliver_all(self, name: str | None, document: str | None) -> None:

@@ -7,11 +7,12 @@ from hsgate.bank import caller_view
 from hsgate.core import Component
 from hsgate.drain.deletes import Deletes
 from hsgate.drain.loop import Drain
+from hsgate.drain.restores import Restores
 from hsgate.errors import GateError
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Forward
-from hsgate.queue import dead_letters, receipts
+from hsgate.queue import dead_letters, delete_log, receipts
 from hsgate.queue.model import Caller, Json, Kind
 from hsgate.queue.receipts import Receipt
 from hsgate.schedule import backlog
@@ -32,6 +33,7 @@ class Operations(Component):
     drain: Drain
     scheduler: Scheduler
     deletes: Deletes
+    restores: Restores
 
     async def poll(self, caller: Caller, name: str, operation: str, forward: Forward) -> Json | None:
         known = await forward()
@@ -63,7 +65,8 @@ class Operations(Component):
     async def cancel(self, caller: Caller, name: str, operation: str, forward: Forward) -> Json | None:
         if await forward() is not None or not (receipt := await self._find(caller, name, operation)):
             return None
-        if await self.database.write(receipts.cancel, receipt, self.clock.wall()):
+        if cancelled := await self.database.write(receipts.cancel, receipt, self.clock.wall()):
+            await self.restores.note_removed_writes(map(delete_log.subject_of_write, cancelled))
             return _done(receipt, "cancelled")
         pending = "it has been submitted, or has taken the place of earlier writes"
         raise _conflict(receipt, "cancelled", pending if receipt.status == "pending" else None)
@@ -86,7 +89,8 @@ class Operations(Component):
         if self._shown(receipt) == "pending":
             raise _conflict(receipt, "deleted")
         writes = await self.database.read(receipts.set_aside_writes, receipt, own_only=True)
-        await self.database.write(dead_letters.drop, writes, self.clock.wall())
+        _, dropped = await self.database.write(dead_letters.drop, writes, self.clock.wall())
+        await self.restores.note_removed_writes(dropped)
         await self.database.write(receipts.delete, receipt)
         return _done(receipt, "deleted")
 

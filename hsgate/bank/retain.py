@@ -15,13 +15,12 @@ from hsgate.drain.loop import Drain
 from hsgate.errors import GateError, QueueFull
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import BankSettings
-from hsgate.hindsight.banks import Bank, Banks
+from hsgate.hindsight.banks import FRESH_SECONDS, Bank, Banks
 from hsgate.hindsight.monitor import Monitor
-from hsgate.queue import chunks, meta, receipts
+from hsgate.queue import chunks, receipts
 from hsgate.queue.intake import Accepted, Arrival, Result
 from hsgate.queue.model import Caller, Kind, Mode
 from hsgate.queue.parse import File, ParseRules, Retain, parse_retain, parse_upload
-from hsgate.times import DAY
 
 GUARD_SECONDS = 15
 
@@ -90,14 +89,7 @@ class Retains(Component):
     failed_reads: FailedReads
     order: Order
     drain: Drain
-    _first_started: float = 0
     _large: DeferredLock = field(default_factory=DeferredLock)
-
-    async def load(self) -> None:
-        self._first_started = await self.database.read(meta.get, "first_started", 0)
-        if not self._first_started:
-            self._first_started = self.clock.seconds()
-            await self.database.write(meta.put, "first_started", self._first_started)
 
     async def accept(self, caller: Caller, name: str, body: Body, traceparent: str | None) -> Acknowledgement:
         # A body takes several times its size in memory from when it is read until it is on disk.
@@ -117,10 +109,9 @@ class Retains(Component):
     ) -> Acknowledgement:
         now = self.clock.wall()
         retain = await self._parse(body, now)
-        if any(write.kind is Kind.MULTI_ITEM for write in retain.writes):  # It could only be sent synchronously.
-            await self.monitor.ask_about_synchronous_retains(caller, name)
-            if not self.monitor.takes_synchronous_retains:
-                retain = await self._parse(body, now, may_share_ids=False)
+        has_shared_id = any(write.kind is Kind.MULTI_ITEM for write in retain.writes)  # That can only go synchronously.
+        if has_shared_id and await self.monitor.uses_batch_api(caller, name, within=FRESH_SECONDS):
+            retain = await self._parse(body, now, may_share_ids=False)
 
         def answer(outcome: Disposition, bank: str, count: int, due: frozenset[str] = frozenset()) -> Acknowledgement:
             return Acknowledgement(outcome, bank, count, retain.asynchronous, retain.receipts, due)
@@ -154,7 +145,7 @@ class Retains(Component):
             if rule.matches(bank.id, write.tags, not retain.asynchronous)
         )
         accepted = await self._commit_once(
-            Arrival(retain, bank.id, caller, now, self.clock.seconds(), traceparent, urgent)
+            Arrival(retain, bank.id, caller, now, self.clock.seconds(), traceparent, urgent, bank.protections)
         )
         if accepted.result is Result.STORED:
             if not bank.checked:
@@ -193,7 +184,7 @@ class Retains(Component):
             max_depth=limits.json_depth,
             max_items=limits.retain_items,
             max_bytes=limits.retain_body_bytes,
-            shared_ids=may_share_ids and (capabilities.shared_ids if self.monitor.last_version else None),
+            shared_ids=may_share_ids and capabilities.shared_ids,
             content_blocks=capabilities.content_blocks,
         )
         content = body.read()
@@ -202,8 +193,8 @@ class Retains(Component):
         return await self.offload(lambda: parse_retain(content, body.media_type, rules, now, self.new_id))
 
     async def _sent_directly(self, retain: Retain, caller: Caller, bank: str) -> bool:
-        """Whether Hindsight already has the retain's id. Clients replay for hours, so this is asked for a day."""
-        if not (retain.chosen_id and retain.asynchronous and self.clock.seconds() < self._first_started + DAY):
+        """Whether Hindsight already has the retain's id, because its original went around the gate."""
+        if not (retain.chosen_id and retain.asynchronous):
             return False
         return bool(await self.banks.has_operation(caller, bank, retain.chosen_id))
 
@@ -216,7 +207,7 @@ def _must_be_judged(retain: Retain, bank: BankSettings) -> bool:
     may_block = any(each.blocks_secrets for each in (protections.of_bank, *protections.by_strategy.values()))
     if retain.asynchronous or not may_block:  # An asynchronous retain is acknowledged either way, and fails later.
         return False
-    return protections.strictest(retain.strategies_that_may_meet_a_secret()).blocks_secrets
+    return any(protections.for_strategy(each).blocks_secrets for each in retain.strategies_that_may_meet_a_secret())
 
 
 @dataclass(kw_only=True, eq=False)

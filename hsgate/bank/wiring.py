@@ -38,10 +38,16 @@ def build(core: Core, hindsight: HindsightPackage, schedule: SchedulePackage, dr
     documents = Documents(core, banks=banks, monitor=monitor, order=order)
     listing = Listing(core, aliases=aliases, banks=banks, hindsight=client, monitor=monitor, documents=documents)
     facts = Facts(hindsight=client, order=order)
-    operations = Operations(core, aliases=aliases, banks=banks, drain=loop, scheduler=scheduler, deletes=drain.deletes)
+    operations = Operations(
+        core,
+        aliases=aliases,
+        banks=banks,
+        drain=loop,
+        scheduler=scheduler,
+        deletes=drain.deletes,
+        restores=drain.restores,
+    )
 
     core.database.before_vacuum(listing.free_memory)
     core.database.before_vacuum(uploads.remove_unused)
-    return BankPackage(
-        order, retains, uploads, documents, listing, facts, operations, failed_reads, loaders=[retains.load]
-    )
+    return BankPackage(order, retains, uploads, documents, listing, facts, operations, failed_reads)

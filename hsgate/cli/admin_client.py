@@ -60,12 +60,16 @@ class Api:
         connection = (
             _UnixConnection(url.path) if url.scheme == "unix" else over_tcp(url.netloc, timeout=_TIMEOUT_SECONDS)
         )
+        was_sent = False
         try:
+            connection.connect()
+            was_sent = method == "POST" and '"dry_run": true' not in (body or "")
             connection.request(method, path, body, {"Authorization": f"Bearer {self.token}"})
             response = connection.getresponse()
             answer: Json = json.load(response)
         except (OSError, HTTPException, ValueError) as error:
-            raise NotRunning(f"The gate does not answer at {self.address} ({error}). Is it running?") from None
+            then = "It may have been applied all the same." if was_sent else "Is it running?"
+            raise NotRunning(f"The gate does not answer at {self.address} ({error}). {then}") from None
         finally:
             connection.close()
         if response.status != 200:

@@ -14,7 +14,7 @@ import click
 from hsgate.cli import render
 from hsgate.cli.admin_client import Api
 from hsgate.cli.install import Install
-from hsgate.prose import count, printable
+from hsgate.prose import count, moment, printable
 from hsgate.queue import backup as backups
 from hsgate.queue.file import StoreError
 from hsgate.queue.model import Json, Scope
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from hsgate.config.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., None])
-_WRITES_LEFT = 4
+_WORK_LEFT = 4
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -83,7 +83,7 @@ def main() -> None:
     """See what hsgate has queued, and act on it.
 
     Finds this user's gate or the systemd service, or else the one whose data folder is $HINDSIGHT_GATE_DATA.
-    Exits with 1 on an error, 2 on bad usage or config, 3 if the gate does not answer, and 4 if writes were left undone.
+    Exits with 1 on an error, 2 on bad usage or config, 3 if the gate does not answer, and 4 if work was left undone.
     """
 
 
@@ -122,7 +122,7 @@ def show(bank: str, document: str, content: bool, limit: int, after: int, as_jso
 
 @main.command()
 @scoped
-@click.option("--wait", is_flag=True, help="Show progress until the flush ends.")
+@click.option("--wait", is_flag=True, help="Wait until the writes are stored and their facts consolidated.")
 @reporting
 def flush(bank: str | None, document: str | None, wait: bool, as_json: bool) -> None:
     """Drain now, ignoring windows, pause and busy signals."""
@@ -143,9 +143,9 @@ def flush(bank: str | None, document: str | None, wait: bool, as_json: bool) -> 
             bar.update(max(before["writes"] - now["writes"] - bar.pos, 0))
             time.sleep(0.25)
         bar.update(max(before["writes"] - now["writes"] - bar.pos, 0))
-    left = now["writes"] + max(now["set_aside"] - before["set_aside"], 0)
-    _print(now, as_json, [f"{count(left, 'write')} did not go; see `hsgate status`." if left else "Flushed."])
-    sys.exit(_WRITES_LEFT if left else 0)
+    left = list(render.left_by_flush(now, newly_set_aside=max(now["set_aside"] - before["set_aside"], 0)))
+    _print(now, as_json, left or ["Flushed."])
+    sys.exit(_WORK_LEFT if left else 0)
 
 
 @main.command()
@@ -168,9 +168,16 @@ def resume(as_json: bool) -> None:
 @one_write
 @click.option("--new-key", is_flag=True, help="Ask for a key to send them with, or read it from standard input.")
 @click.option("--caller", metavar="ID", help="Only this caller's writes. --new-key lists the ids if there are several.")
+@click.option("--unprotected", is_flag=True, help="Store those set aside for a bank's weaker protections all the same.")
 @reporting
 def retry(
-    bank: str | None, document: str | None, write: int | None, caller: str | None, new_key: bool, as_json: bool
+    bank: str | None,
+    document: str | None,
+    write: int | None,
+    caller: str | None,
+    new_key: bool,
+    unprotected: bool,
+    as_json: bool,
 ) -> None:
     """Put set-aside writes back in the queue."""
     api, key = _api(), None
@@ -178,7 +185,7 @@ def retry(
         caller = caller or _choose_caller(api.get("callers", bank=bank, document=document, write=write)["items"])
         # Never an argument, where other users and the shell's history would see it.
         key = click.prompt("New key", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.readline().strip()
-    done = api.post("retry", bank=bank, document=document, write=write, caller=caller, key=key)
+    done = api.post("retry", bank=bank, document=document, write=write, caller=caller, key=key, unprotected=unprotected)
     _print_done(done, as_json)
 
 
@@ -207,7 +214,7 @@ def drop(
         asked = api.post("drop", **chosen, dry_run=True)
         if asked["writes"]:
             click.confirm(printable(asked["text"]), abort=True, err=True)
-        chosen["up_to"] = asked["up_to"]  # What arrives while the question is open stays.
+        chosen["question"] = asked["question"]
     _print_done(api.post("drop", **chosen), as_json)
 
 
@@ -216,10 +223,24 @@ def drop(
 @click.option(
     "--workers-restarted", is_flag=True, help="Every worker of Hindsight's has been restarted since the work began."
 )
+@click.option("--id", "ids", multiple=True, metavar="ID", help="Only this work, by the id that a release lists.")
+@click.option("--yes", is_flag=True, help="Do not ask.")
 @reporting
-def release(bank: str | None, document: str | None, workers_restarted: bool, as_json: bool) -> None:
+def release(
+    bank: str | None, document: str | None, workers_restarted: bool, ids: tuple[str, ...], yes: bool, as_json: bool
+) -> None:
     """Cancel work that is stuck in Hindsight, and queue its writes again once no worker can have them."""
-    _print_done(_api().post("release", bank=bank, document=document, workers_restarted=workers_restarted), as_json)
+    api = _api()
+    found = api.post("release", bank=bank, document=document, ids=ids or None, dry_run=True)["items"]
+    for work in found:
+        click.echo(printable(f"{work['id']}  The {work['text']}."), err=True)
+    if found and workers_restarted and sys.stdin.isatty() and not yes:
+        newest = moment(max(work["since"] for work in found))
+        click.confirm(f"Has every worker of Hindsight's been restarted since {newest}?", abort=True, err=True)
+    done = api.post("release", ids=[work["id"] for work in found], workers_restarted=workers_restarted)
+    if any(work["outcome"] == "may_be_running" for work in done["items"]):
+        done["text"] += " To say so, add --workers-restarted."
+    _print_done(done, as_json)
 
 
 @main.command()
@@ -314,4 +335,4 @@ def _print_page(page: Json, as_json: bool, table: Callable[[list[Json]], Iterabl
 
 def _print_done(done: Json, as_json: bool) -> None:
     _print(done, as_json, [printable(done["text"])])
-    sys.exit(_WRITES_LEFT if done.get("left") else 0)
+    sys.exit(_WORK_LEFT if done.get("left") or done.get("moved_on") else 0)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from hsgate.prose import moment, printable, size
+from hsgate.prose import count, moment, printable, size
 from hsgate.queue.model import Json
 
 
@@ -16,6 +16,14 @@ def status(report: Json) -> Iterator[str]:
         *((line["label"], line["text"]) for line in report["lines"]),
     ]
     yield from (f"{label:<12}{printable(text)}" for label, text in lines)
+
+
+def left_by_flush(tally: Json, *, newly_set_aside: int) -> Iterator[str]:
+    if writes := tally["writes"] + newly_set_aside:
+        yield f"{count(writes, 'write')} did not go; see `hsgate status`."
+    for owed in tally["consolidations"]:
+        why = "It waits for its client's next request, to have a key." if owed["needs_key"] else "See `hsgate status`."
+        yield f"The facts of {printable(owed['bank'])} are not all consolidated. {why}"
 
 
 def documents(items: Sequence[Json]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from hsgate.config.settings import DrainSettings
 from hsgate.queue.model import Run
@@ -27,7 +28,17 @@ class BackOff:
 
 @dataclass(frozen=True, slots=True)
 class SetAside:
-    pass
+    with_longer_versions: bool = False
+
+
+class Fault(Enum):
+    """Whose fault a failure is."""
+
+    MODELS = auto()
+    TEXT = auto()
+    """The write's text fails by itself, so every version that holds that text would fail."""
+    WRITE = auto()
+    """It is the write's fault, but nothing shows which of its fields is the cause."""
 
 
 @dataclass
@@ -73,11 +84,10 @@ def is_outage(error: str, models_answer: bool | None, documents_failing: int, *,
     return not others_succeed and (is_transient(error) or documents_failing >= _FAILURES_THAT_MEAN_OUTAGE)
 
 
-def after_failure(
-    run: Run, error: str, drain: DrainSettings, now: float, *, outage: bool
-) -> Narrow | BackOff | SetAside:
+def after_failure(run: Run, fault: Fault, drain: DrainSettings, now: float) -> Narrow | BackOff | SetAside:
+    outage = fault is Fault.MODELS
     if not outage and run.writes > 1 and not run.repair:  # A repair sends the whole document, however few its writes.
         return Narrow(run.writes // 2)
-    if not outage and (run.attempts + 1 >= drain.max_attempts or is_permanent(error)):
-        return SetAside()
+    if fault is Fault.TEXT or (not outage and run.attempts + 1 >= drain.max_attempts):
+        return SetAside(with_longer_versions=fault is Fault.TEXT)
     return BackOff(now + drain.retry_wait(run.failures + 1), spends_attempt=not outage)

@@ -52,6 +52,12 @@ class FollowOn:
         await self.forget_ended(bank)
         return any(task.bank == bank for task in self.stuck.values())
 
+    async def cancel_parked_consolidations(self, caller: Caller, bank: str) -> None:
+        """Cancel those that Hindsight has put off, since it would merge a new request into one of them."""
+        for task in await self.hindsight.latest_operations(caller, bank, "pending"):
+            if task["task_type"] == "consolidation" and task.get("next_retry_at"):
+                await self.hindsight.cancel_operation(caller, bank, task["id"])
+
     async def forget_ended(self, bank: str | None = None) -> None:
         for task in [task for task in self.stuck.values() if bank in (None, task.bank)]:
             try:

@@ -213,7 +213,9 @@ class Drain(Component, Service):
                 await self._worker_for(job).postpone(job.work, until, overdue=overdue)
                 return m.Idle()
             case m.AwaitingFollowOn(job, ended, deadline):
-                return await self._await_follow_on(job, ended, deadline)
+                if isinstance(event := await self._await_follow_on(job, ended, deadline), m.Idle):
+                    await self.consolidations.clear_if_done(ended.caller, job.work.bank)
+                return event
 
     def _worker_for(self, job: Job) -> Delivery | Consolidations:
         return self.consolidations if job.work.kind is Kind.CONSOLIDATION else self.delivery

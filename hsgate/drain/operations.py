@@ -123,6 +123,13 @@ def writes_of(db: Connection, run: Run) -> list[Write]:
     return [rows.load_write(db, row) for row in _rows_of(db, run)]
 
 
+def version_on_trial(db: Connection, run: Run) -> Write | None:
+    """The run's write, if it is an earlier version of a text that has been set aside."""
+    own = _rows_of(db, run)
+    is_on_trial = len(own) == 1 and versions.up_to_a_failed_one(db, own[0]["seq"]) is not None
+    return rows.load_write(db, own[0]) if is_on_trial else None
+
+
 def begin(db: Connection, operation: Operation, writes: Sequence[Write], unchanged: Sequence[Write]) -> bool:
     """Commit the operation, unless any of its writes has been superseded or removed since it was read.
 
@@ -269,9 +276,10 @@ def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAsi
     spent = choice.spends_attempt if isinstance(choice, BackOff) else isinstance(choice, SetAside)
     _update(db, run, "error = ?, attempts = attempts + ?", error, spent)
     match choice:
-        case SetAside():
+        case SetAside(with_longer_versions):
             writes = _rows_of(db, run)
-            writes += versions.that_would_fail_too(db, writes[0])
+            if with_longer_versions:
+                writes += versions.up_to_a_failed_one(db, writes[0]["seq"]) or []
             return Entry(failures=1, set_aside=_set_aside(db, writes, Change.SET_ASIDE, error, now))
         case Narrow(max_run):
             db.execute(f"UPDATE documents SET max_run = ? WHERE {_DOCUMENT}", (max_run, run.bank, run.document))
@@ -288,14 +296,14 @@ def set_aside(db: Connection, run: Run, reason: str, now: float) -> int:
     return _set_aside(db, _rows_of(db, run), Change.SET_ASIDE, reason, now)
 
 
-def set_aside_overtaken(db: Connection, write: Write, reason: str, now: float) -> int:
+def set_aside_overtaken(db: Connection, seq: int, reason: str, now: float) -> int:
     """Set aside a write that would overwrite newer content. It is marked as overtaken, so a retry stops here too."""
-    db.execute("UPDATE writes SET overtaken = coalesce(overtaken, 'append') WHERE seq = ?", (write.seq,))
-    return set_aside_unsent(db, write, reason, now)
+    db.execute("UPDATE writes SET overtaken = coalesce(overtaken, 'append') WHERE seq = ?", (seq,))
+    return set_aside_unsent(db, seq, reason, now)
 
 
-def set_aside_unsent(db: Connection, write: Write, reason: str, now: float) -> int:
-    found = rows.select(db, Scope(), f"seq = ? AND {rows.allowing(Change.SET_ASIDE)}", write.seq)
+def set_aside_unsent(db: Connection, seq: int, reason: str, now: float) -> int:
+    found = rows.numbered(db, [seq], rows.allowing(Change.SET_ASIDE))
     return _set_aside(db, found, Change.SET_ASIDE, reason, now)
 
 

@@ -9,20 +9,25 @@ from hsgate.drain import ledger, operations
 from hsgate.drain.transports import CONVERSION
 from hsgate.hindsight import tokens
 from hsgate.hindsight.aliases import Aliases
-from hsgate.hindsight.bank_settings import BankSettings
-from hsgate.hindsight.banks import Banks
+from hsgate.hindsight.bank_settings import Protections
+from hsgate.hindsight.banks import Bank, Banks
 from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import Unavailable
 from hsgate.hindsight.monitor import Monitor
-from hsgate.queue import merge
+from hsgate.queue import intake, merge, rows
+from hsgate.queue.dead_letters import WEAKER_PROTECTIONS
 from hsgate.queue.lifecycle import OperationState
-from hsgate.queue.model import Json, Kind, Mode, Operation, RemoteDocument, Run, Write, dated
+from hsgate.queue.model import CHOSE_THE_ID, Json, Kind, Mode, Operation, RemoteDocument, Run, Write, dated
 from hsgate.queue.text import text_of
 from hsgate.schedule.policy import Work
 from hsgate.times import epoch
 
 _BYTES_PER_TOKEN_AT_MOST = 128  # The longest token in either vocabulary.
 _BYTES_PER_TOKEN_OF_PROSE = 6  # A little over the usual. It only bounds what is prepared for a batch.
+_WEAKER_PROTECTIONS = (
+    f"{WEAKER_PROTECTIONS}, or does not show them. Put them back and retry it, or retry it as unprotected, "
+    "which may store a secret or a text that the bank would have kept back."
+)
 _BANK_DELETED = "The bank was deleted after the backup was made. To store this write all the same, retry it."
 
 
@@ -70,41 +75,63 @@ class Preparation(Component):
             queued = [await self._first_writes(bank, work.document)]
         if not (queued and queued[0]):
             return None
-        found = await self.aliases.resolve(queued[0][0].caller, bank)
+        head = queued[0][0]
+        found = await self._bank_of(head)
         if found.id != bank:  # It was an alias, and the writes have just been moved to the bank's own id.
             return None
-
+        if not unsent and await self._must_be_split(head):
+            await self.database.write(intake.split, head.seq)
+            return None
         prepared = []
         for writes in queued:
-            if (run := await self._prepare_run(writes, found.settings, unsent)) is None:
+            if (run := await self._prepare_run(writes, found, unsent)) is None:
                 return None
             prepared.append(run)
-        if work.others and not unsent:
-            prepared = await self._fill_batch(prepared[0], work.others, found.settings)
+        # With a provider's batch API, the documents of one operation get each other's facts.
+        if work.others and not unsent and await self.monitor.uses_batch_api(head.caller, bank) is False:
+            prepared = await self._fill_batch(prepared[0], work.others, found)
         return Request(await self._operation_for(prepared, unsent), prepared, is_resend=unsent is not None)
+
+    async def _bank_of(self, write: Write) -> Bank:
+        """The write's bank. Protections are read afresh, since they may just have been changed around the gate."""
+        bank = await self.aliases.resolve(write.caller, write.bank)
+        if bank.protections or write.protections:
+            self.banks.forget(bank.id)
+            bank = await self.aliases.resolve(write.caller, write.bank)
+        if write.protections is None and bank.protections is not None:
+            await self.database.write(rows.note_protections, bank.id, write.caller.id, bank.protections)
+        return bank
+
+    async def _must_be_split(self, write: Write) -> bool:
+        """Whether its items got one id from the gate, before that knew that Hindsight would not take them so."""
+        if not write.body.get(CHOSE_THE_ID):
+            return False
+        if self.monitor.last_version is None:
+            await self.monitor.observe()
+        return not self.monitor.capabilities.shared_ids or bool(
+            await self.monitor.uses_batch_api(write.caller, write.bank)
+        )
 
     async def _first_writes(self, bank: str, document: str) -> list[Write]:
         most_tokens = self.settings().drain.max_append_tokens
         return await self.database.read(operations.first_writes, bank, document, most_tokens)
 
-    async def _prepare_run(
-        self, writes: list[Write], bank: BankSettings, unsent: Operation | None
-    ) -> _PreparedRun | None:
+    async def _prepare_run(self, writes: list[Write], found: Bank, unsent: Operation | None) -> _PreparedRun | None:
         """The next run of these writes. None if the first must not be sent, and has been set aside."""
+        bank = found.settings
         writes = [dated(write, ZoneInfo(bank.zone)) for write in writes]
         head, stored = writes[0], await self._document_before(writes[0])
         tried = [run for run in unsent.runs if run.document == head.document] if unsent else []
-        conflict = merge.conflict(head, stored)
-        if conflict or await self._is_for_a_bank_deleted_since_its_backup(head):
+        if obstacle := await self._obstacle(head, stored, found):
             await self.database.write(operations.requeue, tried, self.clock.wall())
-            set_aside = operations.set_aside_overtaken if conflict else operations.set_aside_unsent
-            reason, cause = (conflict, "newer_content") if conflict else (_BANK_DELETED, "bank_deleted")
+            cause, reason = obstacle
+            set_aside = operations.set_aside_overtaken if cause == "newer_content" else operations.set_aside_unsent
             await ledger.set_aside(
                 self.database,
                 head.bank,
                 head.document,
                 cause,
-                lambda db: set_aside(db, head, reason, self.clock.wall()),
+                lambda db: set_aside(db, head.seq, reason, self.clock.wall()),
             )
             return None
 
@@ -127,6 +154,21 @@ class Preparation(Component):
         protection = bank.protections.for_strategy(head.items[0].get("strategy"))
         can_batch = merge.can_batch(head, submission, stored, screened=not protection.shows_text)
         return _PreparedRun(run, submission, unchanged, can_batch)
+
+    async def _obstacle(self, write: Write, stored: RemoteDocument | None, bank: Bank) -> tuple[str, str] | None:
+        """Why a write must not be sent, as a word for the log and a sentence for the operator."""
+        if conflict := merge.conflict(write, stored):
+            return "newer_content", conflict
+        if await self._is_for_a_bank_deleted_since_its_backup(write):
+            return "bank_deleted", _BANK_DELETED
+        strategy = write.items[0].get("strategy")
+        present, own = (
+            each.for_strategy(strategy) for each in (bank.settings.protections, Protections.of_write(write.protections))
+        )
+        # A bank that is not checked has refused the key, and will refuse the write. A repair sends only stored text.
+        if bank.checked and not (write.landed or present.covers(own)):
+            return "weaker_protections", _WEAKER_PROTECTIONS
+        return None
 
     async def _is_for_a_bank_deleted_since_its_backup(self, write: Write) -> bool:
         if not write.restored or write.absent_since is None:
@@ -153,7 +195,7 @@ class Preparation(Component):
             return 0
         return await self.count_within_limit(texts, as_lines, limit).addTimeout(tokens.TIMEOUT_SECONDS, self.clock)
 
-    async def _fill_batch(self, first: _PreparedRun, others: Sequence[str], bank: BankSettings) -> list[_PreparedRun]:
+    async def _fill_batch(self, first: _PreparedRun, others: Sequence[str], bank: Bank) -> list[_PreparedRun]:
         """The first run, and those of the other documents that can go in the same request."""
         head, batch = first.writes[0], [first]
         room = self.settings().drain.max_append_tokens * _BYTES_PER_TOKEN_OF_PROSE - len(first.text)

@@ -9,6 +9,7 @@ from hsgate.core import Component
 from hsgate.drain import consolidation, failures, ledger, no_facts, operations
 from hsgate.drain.deletes import Deletes
 from hsgate.drain.events import DrainTelemetry
+from hsgate.drain.failures import Fault
 from hsgate.drain.judge import Outcome, Verdict, judge, needs_document
 from hsgate.drain.ledger import Entry
 from hsgate.drain.machine import Allowed, Ended, Event, Idle, InDoubt, Running
@@ -18,6 +19,7 @@ from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import ModelUnavailable, Unavailable
 from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.reports import Report, Status
+from hsgate.queue.bodies import common_prefix
 from hsgate.queue.lifecycle import OperationState
 from hsgate.queue.model import Operation, Run
 from hsgate.schedule import batches
@@ -60,7 +62,7 @@ class Settlement(Component):
 
     async def _settle(self, polled: Operation, report: Report, allowed: Allowed) -> Event | NeverArrived:
         # Finding whose fault a failure is may call the model, which takes too long to do with the bank locked.
-        outage = await self._would_blame_a_write(polled, report) and await self._is_outage(polled, report, allowed)
+        fault = await self._find_fault(polled, report, allowed)
         async with self.banks.lock(polled.bank):
             operation = await self.database.read(operations.load, polled.id)  # Its caller may have deleted or patched.
             if operation is None:
@@ -77,10 +79,10 @@ class Settlement(Component):
                 verdict = await self._judge(operation, report)
             if not was_stopped or Outcome.RETRY_WITHOUT_ATTEMPT in verdict.outcomes:
                 self._adjust_batch_limit(verdict.outcomes, report)
-            await self._record(operation, verdict, report, outage=outage)
+            await self._record(operation, verdict, report, fault)
         if not was_stopped:
             self.telemetry.runs_in_doubt(operation, verdict.outcomes)
-        return await self._conclude(operation, verdict.outcomes, report, outage=outage)
+        return await self._conclude(operation, verdict.outcomes, report, outage=fault is Fault.MODELS)
 
     async def _judge(self, operation: Operation, report: Report) -> Verdict:
         documents = [
@@ -94,11 +96,26 @@ class Settlement(Component):
             operation, report, documents, now=self.clock.seconds(), drain=self.settings().drain, in_turn=in_turn
         )
 
-    async def _would_blame_a_write(self, operation: Operation, report: Report) -> bool:
-        """Whether the operation has failed in a way that costs a write an attempt, unless the models are down."""
-        if report.status is not Status.FAILED or failures.is_permanent(report.error):
+    async def _find_fault(self, operation: Operation, report: Report, allowed: Allowed) -> Fault:
+        """Whose fault it is, if the operation has failed in a way that costs a write an attempt."""
+        if failures.is_permanent(report.error):
+            return Fault.TEXT
+        if report.status is not Status.FAILED or Outcome.FAILED not in (await self._judge(operation, report)).outcomes:
+            return Fault.WRITE
+        if await self._is_outage(operation, report, allowed):
+            return Fault.MODELS
+        return Fault.TEXT if allowed() and await self._text_fails_alone(operation) else Fault.WRITE
+
+    async def _text_fails_alone(self, operation: Operation) -> bool:
+        """Whether what a version adds to its document fails with no other field. It is tried only in a search."""
+        write = None if operation.is_batch else await self.database.read(operations.version_on_trial, operation.runs[0])
+        if write is None:
             return False
-        return Outcome.FAILED in (await self._judge(operation, report)).outcomes
+        stored = await self.hindsight.document(write.caller, write.bank, write.document)
+        text, deadline = write.texts[0].encode(), self.settings().drain.op_deadline_seconds
+        known = text[: common_prefix(text, ((stored and stored.text) or "").encode())]
+        added = text[max(known.rfind(b"\n"), known.rfind(b" "), 0) :].decode()
+        return await self.hindsight.fails_to_extract(write.caller, write.bank, added, deadline)
 
     async def _is_outage(self, operation: Operation, report: Report, allowed: Allowed) -> bool:
         """Whether a failure is the models' and not the write's."""
@@ -122,7 +139,7 @@ class Settlement(Component):
             unexplained=outcomes.count(Outcome.RETRY_WITHOUT_ATTEMPT),
         )
 
-    async def _record(self, operation: Operation, verdict: Verdict, report: Report, *, outage: bool) -> None:
+    async def _record(self, operation: Operation, verdict: Verdict, report: Report, fault: Fault) -> None:
         """Record the outcomes in one transaction, since a batch's outcomes depend on which of its runs are left."""
         pairs = zip(operation.runs, verdict.outcomes, strict=True)
         ended = [(run, outcome) for run, outcome in pairs if outcome is not Outcome.MAY_STILL_LAND]
@@ -140,7 +157,7 @@ class Settlement(Component):
             for run, outcome in ended:
                 if run.patch:
                     operations.note_patch(db, run.bank, run.document, self.clock.wall())
-                entry = self._record_run(db, operation, run, outcome, report, outage)
+                entry = self._record_run(db, operation, run, outcome, report, fault)
                 ledger.record(
                     db, operation.period, entry, self.telemetry.line_for(operation, run, outcome, report, entry)
                 )
@@ -150,19 +167,18 @@ class Settlement(Component):
         await ledger.write_log(self.database)
 
     def _record_run(
-        self, db: Connection, operation: Operation, run: Run, outcome: Outcome, report: Report, outage: bool
+        self, db: Connection, operation: Operation, run: Run, outcome: Outcome, report: Report, fault: Fault
     ) -> Entry:
         now, drain = self.clock.wall(), self.settings().drain
         match outcome:
             case Outcome.DELIVERED:
-                if drain.consolidate:
-                    consolidation.call_for(db, run.bank, operation.caller, run.size, self.clock.seconds())
+                consolidation.call_for(db, run.bank, operation.caller, run.size, self.clock.seconds())
                 return operations.deliver(db, run, now, report.extraction_errors, report.remote_id)
             case Outcome.DELETED:
                 operations.requeue(db, [run], now)
             case Outcome.RETRY_WITHOUT_ATTEMPT if operation.state is OperationState.TURNED_AWAY:
                 # Hindsight answers its polls, so only its own backoff keeps it from going round for ever.
-                choice = failures.after_failure(run, _TURNED_AWAY, drain, self.clock.seconds(), outage=True)
+                choice = failures.after_failure(run, Fault.MODELS, drain, self.clock.seconds())
                 return operations.fail(db, run, _TURNED_AWAY, choice, now)
             case Outcome.RETRY_WITHOUT_ATTEMPT:
                 operations.retry_at_once(db, run, now)
@@ -172,7 +188,7 @@ class Settlement(Component):
                 return Entry(set_aside=operations.set_aside(db, run, _UNKNOWN, now))
             case Outcome.FAILED:
                 error = _SKIPPED if report.status is Status.DONE else report.error
-                choice = failures.after_failure(run, error, drain, self.clock.seconds(), outage=outage)
+                choice = failures.after_failure(run, fault, drain, self.clock.seconds())
                 return operations.fail(db, run, error, choice, now)
         return Entry()
 

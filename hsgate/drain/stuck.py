@@ -1,7 +1,8 @@
 """Work that Hindsight does not finish: naming it, and releasing it on the operator's word."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from enum import StrEnum, auto
 
 from hsgate import prose
 from hsgate.core import Component
@@ -9,22 +10,35 @@ from hsgate.drain import operations
 from hsgate.drain.follow_on import FollowOn, StuckTask
 from hsgate.drain.transports import Transports
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.client import Hindsight
+from hsgate.hindsight.client import Hindsight, KeyRefused
+from hsgate.hindsight.http import Unavailable
 from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.reports import Report, Status
 from hsgate.queue.model import Json, Operation, Scope
 from hsgate.schedule import backlog
 from hsgate.telemetry import logs
+from hsgate.times import epoch
 
-_MAY_BE_RUNNING = (
-    "A worker of Hindsight's may still be storing it, and would then double it or overwrite a newer write. "
-    "Restart all of Hindsight's workers, and then release it again, saying that you have (`--workers-restarted`)."
-)
-_RESUMED = "Hindsight has been at it since it restarted, and may still be storing it."
-_CANNOT_CANCEL = (
-    "This Hindsight cannot cancel running work. Start it under its old HINDSIGHT_API_WORKER_ID, "
-    "or run `hindsight-admin decommission-worker` with that id, and it will finish the work."
-)
+
+class Release(StrEnum):
+    """What became of a piece of work that the operator asked to release."""
+
+    RELEASED = auto()
+    FINISHED = auto()
+    MAY_BE_RUNNING = auto()
+    NOT_RESTARTED = auto()
+    CANNOT_CANCEL = auto()
+    UNKNOWN = auto()
+
+
+_WHY_LEFT = {
+    Release.MAY_BE_RUNNING: "A worker of Hindsight's may still be storing it, and would then double it or overwrite a "
+    "newer write. Restart all of Hindsight's workers, and then release it again, saying that you have.",
+    Release.NOT_RESTARTED: "Hindsight has worked on it since its last restart, and may still be storing it.",
+    Release.CANNOT_CANCEL: "This Hindsight cannot cancel running work. Start it under its old HINDSIGHT_API_WORKER_ID, "
+    "or run `hindsight-admin decommission-worker` with that id, and it will finish the work.",
+    Release.UNKNOWN: "Hindsight did not answer, or refused the key, so whether it has been cancelled is unknown.",
+}
 
 
 @dataclass(kw_only=True, eq=False)
@@ -35,59 +49,70 @@ class Stuck(Component):
     transports: Transports
     follow_on: FollowOn
 
-    def describe(self, held: Sequence[Operation]) -> list[Json]:
+    def describe(self, blocking: Sequence[Operation]) -> list[Json]:
         """The stuck work: the operations that will not clear by themselves, and stuck follow-on tasks."""
-        stuck = [self._describe(operation) for operation in held if not operation.clears_by_itself]
+        stuck = [self._describe(operation) for operation in blocking if not operation.clears_by_itself]
         return [*stuck, *map(self._describe_task, self.follow_on.stuck.values())]
 
-    async def release(self, scope: Scope, *, workers_restarted: bool) -> list[Json]:
-        """Release the stuck work in `scope`. Returns each piece, with why it was `left` if it could not be released."""
+    async def find(self, scope: Scope, ids: Collection[str] | None = None) -> list[Json]:
+        """The stuck work in `scope`. With `ids`, only that which has one of them."""
+        return [
+            work
+            for work in self.describe(await self.database.read(operations.blocking))
+            if (ids is None or work["id"] in ids)
+            and scope.covers(work["bank"], None)
+            and scope.document in (None, *work["documents"])
+        ]
+
+    async def release(self, found: Sequence[Json], *, workers_restarted: bool) -> list[Json]:
+        """Release that work. Returns each piece with its `outcome`, and why it was `left` if it was."""
         done = []
-        for operation in await self.database.read(operations.blocking):
-            is_meant = workers_restarted or not operation.clears_by_itself
-            if is_meant and any(scope.covers(run.bank, run.document) for run in operation.runs):
-                async with self.banks.lock(operation.bank):
-                    left = await self._release(operation.id, workers_restarted=workers_restarted)
-                done.append(self._describe(operation) | {"left": left})
-        for task in list(self.follow_on.stuck.values()):
-            if scope.document is None and scope.covers(task.bank, None):
-                await self.hindsight.cancel_operation(task.caller, task.bank, task.id)
-                await self.follow_on.forget_ended(task.bank)
-                done.append(
-                    self._describe_task(task) | {"left": _CANNOT_CANCEL if task.id in self.follow_on.stuck else None}
-                )
-        await self.database.write(backlog.clear_backoff, scope)
-        logs.info(
-            "released", released=sum(not each["left"] for each in done), left=sum(bool(each["left"]) for each in done)
-        )
+        for work in found:
+            try:
+                if task := self.follow_on.stuck.get(work["id"]):
+                    outcome = await self._release_task(task)
+                else:
+                    async with self.banks.lock(work["bank"]):
+                        outcome = await self._release(work["id"], workers_restarted=workers_restarted)
+            except (Unavailable, KeyRefused):
+                outcome = Release.UNKNOWN
+            for document in work["documents"] or [""]:  # No document has the empty name, so that is its consolidation.
+                await self.database.write(backlog.clear_backoff, Scope(work["bank"], document))
+            done.append(work | {"outcome": outcome, "left": _WHY_LEFT.get(outcome)})
+        left = sum(bool(work["left"]) for work in done)
+        logs.info("released", released=len(done) - left, left=left)
         return done
 
-    async def _release(self, name: str, *, workers_restarted: bool) -> str | None:
-        """Release one operation, or return why not. It must be cancelled, and its worker known to be gone."""
+    async def _release_task(self, task: StuckTask) -> Release:
+        await self.hindsight.cancel_operation(task.caller, task.bank, task.id)
+        await self.follow_on.forget_ended(task.bank)
+        return Release.CANNOT_CANCEL if task.id in self.follow_on.stuck else Release.RELEASED
+
+    async def _release(self, name: str, *, workers_restarted: bool) -> Release:
+        """Release one operation. Its writes go again only once it is cancelled, and its worker is known to be gone."""
         if (operation := await self.database.read(operations.load, name)) is None:
-            return None
+            return Release.FINISHED
         report = await self.transports.poll_and_cancel_retries(operation)
         if report.status is Status.DONE and not report.ran_again:  # The drain's next poll delivers it.
-            return None
+            return Release.FINISHED
         if not workers_restarted:
-            return _MAY_BE_RUNNING
-        if await self._has_been_resumed(operation, report):
-            return _RESUMED
+            return Release.MAY_BE_RUNNING
+        started_at = await self.monitor.worker_started_at()
+        if started_at is not None and started_at <= self._last_sign_of(operation, report):
+            return Release.NOT_RESTARTED
         if report.status is Status.RUNNING:
             for each in report.children or (operation.id,):
                 await self.hindsight.cancel_operation(operation.caller, operation.bank, each)
             report = await self.transports.poll(operation)
         if report.status is Status.RUNNING:
-            return _CANNOT_CANCEL
+            return Release.CANNOT_CANCEL
         await self.database.write(operations.mark_cannot_land, operation, report, self.clock.seconds())
-        return None
+        return Release.RELEASED
 
-    async def _has_been_resumed(self, operation: Operation, report: Report) -> bool:
-        """Whether a worker has taken the operation up again since a restart, as one that keeps its id does."""
-        last_sign = report.running_since or report.changed_at
-        if last_sign is None or not await self.monitor.has_restarted_since(self.clock.to_wall(operation.opened_at)):
-            return False
-        return not await self.monitor.has_restarted_since(last_sign)
+    def _last_sign_of(self, operation: Operation, report: Report) -> float:
+        """When a worker last had the operation, by Hindsight's clock if it has a record. One may resume its work."""
+        began = epoch(report.created_at) if report.created_at else self.clock.to_wall(operation.opened_at)
+        return max(began, report.running_since or report.changed_at or operation.record_changed_at or 0)
 
     def _describe(self, operation: Operation) -> Json:
         documents, since = [run.document for run in operation.runs], self.clock.to_wall(operation.opened_at)

@@ -12,7 +12,7 @@ from hsgate.hindsight.multipart import MultipartBody
 from hsgate.hindsight.reports import Report, Status, read_status
 from hsgate.queue import chunks
 from hsgate.queue.lifecycle import OperationState
-from hsgate.queue.model import Json, Kind, Operation
+from hsgate.queue.model import CHOSE_THE_ID, Json, Kind, Operation
 from hsgate.times import epoch
 
 CONVERSION = "file_convert_retain"
@@ -42,9 +42,10 @@ class SyncRetain(Component):
     hindsight: Hindsight
 
     async def submit(self, operation: Operation, body: Json) -> Report:
+        request = {key: value for key, value in body.items() if key != CHOSE_THE_ID} | {"async": False}
         deadline = self.settings().drain.op_deadline_seconds
         try:
-            return await self.hindsight.submit(operation, to_json(body | {"async": False}), Status.DONE, deadline)
+            return await self.hindsight.submit(operation, to_json(request), Status.DONE, deadline)
         except Unavailable as failure:
             if failure.reply and failure.reply.kind is ReplyKind.FAILED:  # As any failed extraction is answered.
                 return Report(Status.FAILED, error_of(failure.reply).removeprefix("HTTP 500: "))

@@ -11,6 +11,7 @@ from hsgate.drain.follow_on import FollowOn
 from hsgate.drain.history import History
 from hsgate.drain.loop import Drain
 from hsgate.drain.prepare import Preparation
+from hsgate.drain.restores import Restores
 from hsgate.drain.settle import Settlement
 from hsgate.drain.stuck import Stuck
 from hsgate.drain.transports import Transports
@@ -18,6 +19,7 @@ from hsgate.gpu.wiring import GpuPackage
 from hsgate.hindsight.monitor import OBSERVE_EVERY_SECONDS
 from hsgate.hindsight.tokens import CountWithinLimit
 from hsgate.hindsight.wiring import HindsightPackage
+from hsgate.queue.delete_log import DeleteLog
 from hsgate.schedule.wiring import SchedulePackage
 from hsgate.tasks import Task
 
@@ -28,10 +30,16 @@ class DrainPackage(Package):
     deletes: Deletes
     consolidations: Consolidations
     stuck: Stuck
+    restores: Restores
 
 
 def build(
-    core: Core, hindsight: HindsightPackage, gpu: GpuPackage, schedule: SchedulePackage, count: CountWithinLimit
+    core: Core,
+    hindsight: HindsightPackage,
+    gpu: GpuPackage,
+    schedule: SchedulePackage,
+    count: CountWithinLimit,
+    delete_log: DeleteLog,
 ) -> DrainPackage:
     client, banks, aliases, monitor = hindsight.client, hindsight.banks, hindsight.aliases, hindsight.monitor
     scheduler, controls, backoff = schedule.scheduler, schedule.controls, hindsight.backoff
@@ -69,6 +77,7 @@ def build(
         usage=gpu.usage,
     )
     stuck = Stuck(core, hindsight=client, monitor=monitor, banks=banks, transports=transports, follow_on=follow_on)
-    loaders = [history.load, deletes.load, settlement.load]
+    restores = Restores(core, log=delete_log, controls=controls)
+    loaders = [history.load, deletes.load, restores.load, settlement.load]
     services = [Task(follow_on.forget_ended, core.clock, every=OBSERVE_EVERY_SECONDS), loop]
-    return DrainPackage(loop, deletes, consolidations, stuck, loaders=loaders, services=services)
+    return DrainPackage(loop, deletes, consolidations, stuck, restores, loaders=loaders, services=services)

@@ -1,11 +1,14 @@
 """The settings of a bank that change what a retain means, or what follows it."""
 
+import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 
 from hsgate.queue.model import Json
 
 _DEFAULT_CHUNK_SIZE = 3000
+_STRENGTH = {"allow": 0, "redact": 1, "block": 2}
 PROTECTIVE_KEYS = ("memory_defense", "store_document_text", "retain_strategies", "retain_default_strategy")
 
 
@@ -37,6 +40,22 @@ class Protection:
     def shows_text(self) -> bool:
         return self.stores_text and not self.screens_secrets
 
+    @staticmethod
+    def strictest(each: Iterable["Protection"]) -> "Protection":
+        """The protection of a document whose writes have these."""
+        every = list(each)
+        return Protection(
+            stores_text=all(one.stores_text for one in every),
+            screens_secrets=any(one.screens_secrets for one in every),
+            blocks_secrets=any(one.blocks_secrets for one in every),
+        )
+
+    def covers(self, other: "Protection") -> bool:
+        """Whether it is known to keep back all that `other` does."""
+        own, wanted = _actions(self.defense), _actions(other.defense)
+        screens_as_much = all(own.get(rule, 0) >= strength for rule, strength in wanted.items())
+        return screens_as_much and (other.stores_text or not self.stores_text)
+
 
 @dataclass(frozen=True, slots=True)
 class Protections:
@@ -61,14 +80,20 @@ class Protections:
     def for_strategy(self, strategy: str | None) -> Protection:
         return self.by_strategy.get(strategy or None, self.of_bank)
 
-    def strictest(self, strategies: Iterable[str | None]) -> Protection:
-        """The protection of a document whose writes name these strategies."""
-        each = [self.for_strategy(strategy) for strategy in strategies]
-        return Protection(
-            stores_text=all(one.stores_text for one in each),
-            screens_secrets=any(one.screens_secrets for one in each),
-            blocks_secrets=any(one.blocks_secrets for one in each),
-        )
+    def as_text(self) -> str:
+        """The form in which a write keeps them."""
+        if self == Protections():
+            return ""
+        return json.dumps([asdict(self.of_bank), [(name, asdict(each)) for name, each in self.by_strategy.items()]])
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def of_write(text: str | None) -> "Protections":
+        """The protections that a write keeps. One that has none on record has only its bank's present ones."""
+        if not text:
+            return Protections()
+        of_bank, by_strategy = json.loads(text)
+        return Protections(Protection(**of_bank), {name: Protection(**each) for name, each in by_strategy})
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +142,12 @@ def changes_protections(config_reply: Json, updates: Json) -> bool:
     if effective.get("store_document_text", True) is None:
         return True
     return Protections.of(config | effective) != Protections.of(config)
+
+
+def _actions(defense: Json | None) -> dict[str, int]:
+    """The strength of the action for each detector. Hindsight heeds the first rule that names it."""
+    rules = [_as_object(rule) for rule in (defense or {}).get("rules", ())]
+    return {str(rule.get("on")): _STRENGTH.get(rule.get("action", ""), 1) for rule in reversed(rules)}
 
 
 def _as_object(value: object) -> Json:

@@ -31,6 +31,8 @@ class Bank:
     fresh_until: float = -inf
     checked: bool = False
     """Whether Hindsight has given this id. Otherwise it is the name that the client used, and may be an alias."""
+    protections: str | None = None
+    """Its protections as a write keeps them, or None if they are not known."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -194,7 +196,9 @@ class Banks(Component):
         return reply
 
     def _remember(self, caller: Caller, name: str, reply: Reply, settings: BankSettings) -> Bank:
-        bank = Bank(str(reply.json().get("bank_id", name)), settings, self.clock.seconds() + FRESH_SECONDS, True)
+        protections = None if settings is UNREADABLE else settings.protections.as_text()
+        fresh_until = self.clock.seconds() + FRESH_SECONDS
+        bank = Bank(str(reply.json().get("bank_id", name)), settings, fresh_until, True, protections)
         if len(self._known) >= _MOST_REMEMBERED:
             self._known.clear()
         self._known[caller.id, name] = self._known[caller.id, bank.id] = bank

@@ -9,7 +9,7 @@ from pydantic_core import to_json
 from twisted.web.iweb import IBodyProducer
 
 from hsgate.core import Component
-from hsgate.hindsight.bank_settings import BankSettings
+from hsgate.hindsight.bank_settings import UNREADABLE, BankSettings
 from hsgate.hindsight.http import VIA, HttpClient, Reply, ReplyKind, Unavailable, UpstreamError
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.multipart import MultipartBody
@@ -191,13 +191,20 @@ class Hindsight(Component):
         rows = [listed.get(name) or await self.get_document(caller, bank, name) for name in documents]
         return [row["id"] for row in rows if row and row.get("memory_unit_count") == 0]
 
-    async def needs_consolidating(self, caller: Caller, bank: str) -> bool:
-        """Whether the gate should consolidate the bank. True if its settings cannot be read: that costs nothing."""
+    async def bank_settings(self, caller: Caller, bank: str) -> BankSettings | None:
+        """The bank's settings as they are now: `UNREADABLE` if they are not shown, and None if it does not exist."""
         reply = await self.call_as(caller, "GET", path_of(bank, "config"))
         if reply.kind in (ReplyKind.FORBIDDEN, ReplyKind.ABSENT, ReplyKind.FOREIGN):
-            return "not found" not in str(reply.json().get("detail"))
-        settings = BankSettings.of(self._checked(caller, reply).json())
-        return settings.keeps_observations and not settings.consolidates_by_itself
+            return None if "not found" in str(reply.json().get("detail")) else UNREADABLE
+        return BankSettings.of(self._checked(caller, reply).json())
+
+    async def count_facts(self, caller: Caller, bank: str, consolidation_state: str) -> int:
+        """How many facts are `pending` or `failed`. The bank's statistics say so too, but up to a minute late."""
+        query = [("consolidation_state", consolidation_state), ("limit", "1")]
+        return int((await self._get(caller, path_of(bank, "memories", "list", query=query)) or {}).get("total", 0))
+
+    async def has_unconsolidated_facts(self, caller: Caller, bank: str) -> bool:
+        return bool(await self.count_facts(caller, bank, "pending") or await self.count_facts(caller, bank, "failed"))
 
     async def consolidate(self, caller: Caller, bank: str) -> str:
         reply = self._checked(caller, await self.call_as(caller, "POST", path_of(bank, "consolidate"), b"{}"))
@@ -211,12 +218,18 @@ class Hindsight(Component):
             if not page.get("banks") or len(found) >= page.get("total", 0):
                 return found
 
-    async def recover_consolidation(self, caller: Caller, bank: str) -> int:
-        """Have the facts that are marked as failed consolidated again. Returns how many there were."""
+    async def recover_failed_facts(self, caller: Caller, bank: str) -> int:
+        """Make the facts whose consolidation has failed pending again. Returns how many there were."""
         reply = await self.call_as(caller, "POST", path_of(bank, "consolidation", "recover"), b"{}")
-        if failed := 0 if reply.absent else self._checked(caller, reply).json()["retried_count"]:
-            await self.consolidate(caller, bank)
-        return int(failed)
+        return 0 if reply.absent else int(self._checked(caller, reply).json()["retried_count"])
+
+    async def fails_to_extract(self, caller: Caller, bank: str, text: str, timeout: float) -> bool:
+        """Whether a trial extraction of the text alone, which stores nothing, is seen to fail."""
+        path, body = path_of(bank, "memories", "dry-run-extract"), to_json({"content": text})
+        try:
+            return (await self.call_as(caller, "POST", path, body, timeout)).kind is ReplyKind.FAILED
+        except Unavailable:
+            return False
 
     async def models_answer(self, caller: Caller, bank: str, timeout: float) -> bool | None:
         """Whether embedding and extraction work on a harmless text, or None if that cannot be asked.

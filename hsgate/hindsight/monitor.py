@@ -39,8 +39,8 @@ class Monitor(Component):
     capabilities: Capabilities = field(default_factory=Capabilities)
     last_version: bytes | None = None
     """Hindsight's last good answer to `/version`. Clients turn features off when that route fails."""
-    takes_synchronous_retains: bool = True
-    _synchronous_asked_at: float = -inf
+    _uses_batch_api: bool | None = None
+    _batch_api_asked_at: float = -inf
     _base_paths: set[str] = field(default_factory=set)
     _observed_at: float = -inf
     _identified_at: float = -inf
@@ -56,9 +56,12 @@ class Monitor(Component):
         self._base_paths = {"", unquote(urlsplit(self.probe.url).path), *saved_paths}
         if text := await self.database.read(meta.get, "version"):
             self.last_version, self.capabilities = text.encode(), Capabilities.of(json.loads(text))
-        self.takes_synchronous_retains = await self.database.read(meta.get, "takes_synchronous_retains", True)
-        # At the first start. A request that came before the answer would be taken for a caller of its own.
+        # At the first start, these decide who a request's caller is and what its items become.
         await self.needs_key()
+        if self.last_version is None:
+            with suppress(Unavailable):
+                if is_version(reply := await self.probe.get("/version", timeout=_BRIEF_TIMEOUT_SECONDS)):
+                    await self._remember(reply.body)
 
     async def observe(self) -> Condition:
         now = self._observed_at = self.clock.seconds()
@@ -114,24 +117,29 @@ class Monitor(Component):
 
         Other workers may run beside it, so this is a reason to stop waiting for work, but none to send it again.
         """
-        if moment is None or not self.capabilities.has_worker:
-            return False
-        if self.clock.seconds() >= self._start_asked_at + _START_REMEMBERED_SECONDS:
-            self._start_asked_at = self.clock.seconds()
+        if moment is not None and self.clock.seconds() >= self._start_asked_at + _START_REMEMBERED_SECONDS:
             with suppress(Unavailable):
-                self._started_at = await self.probe.started_at(_BRIEF_TIMEOUT_SECONDS) or self._started_at
-        return moment < self._started_at
+                await self.worker_started_at()
+        return moment is not None and moment < self._started_at
 
-    async def ask_about_synchronous_retains(self, caller: Caller, bank: str) -> None:
-        """Learn from an empty retain whether Hindsight takes synchronous ones. With a batch API it does not."""
-        if self.clock.seconds() < self._synchronous_asked_at + OBSERVE_EVERY_SECONDS:
-            return
-        self._synchronous_asked_at = self.clock.seconds()
-        with suppress(Unavailable, StoreUnavailable):
-            takes = await self.probe.takes_synchronous_retains(caller.headers, bank, _BRIEF_TIMEOUT_SECONDS)
-            if takes is not None and takes != self.takes_synchronous_retains:
-                self.takes_synchronous_retains = takes
-                await self.database.write(meta.put, "takes_synchronous_retains", takes)
+    async def worker_started_at(self) -> float | None:
+        """When the API's own worker started, by its clock. None if it has none, or its metrics do not say."""
+        self._start_asked_at = self.clock.seconds()
+        started_at = await self.probe.started_at(_BRIEF_TIMEOUT_SECONDS) if self.capabilities.has_worker else None
+        self._started_at = started_at or -inf
+        return started_at
+
+    async def uses_batch_api(self, caller: Caller, bank: str, *, within: float = 0) -> bool | None:
+        """Whether Hindsight extracts through its provider's batch API, as it said `within` so many seconds.
+
+        It then refuses every synchronous retain, which an empty one shows. None if it has not said.
+        """
+        if (now := self.clock.seconds()) >= self._batch_api_asked_at + within:
+            answer = None
+            with suppress(Unavailable):
+                answer = await self.probe.uses_batch_api(caller.headers, bank, _BRIEF_TIMEOUT_SECONDS)
+            self._uses_batch_api, self._batch_api_asked_at = answer, now
+        return self._uses_batch_api
 
     def is_base_path(self, prefix: str) -> bool:
         return prefix in self._base_paths

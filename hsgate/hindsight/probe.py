@@ -60,14 +60,12 @@ class Probe:
         found = _START_TIME.search((await self.get("/metrics", timeout=timeout)).body)
         return float(found[1]) if found else None
 
-    async def takes_synchronous_retains(
-        self, headers: Sequence[tuple[str, str]], bank: str, timeout: float
-    ) -> bool | None:
+    async def uses_batch_api(self, headers: Sequence[tuple[str, str]], bank: str, timeout: float) -> bool | None:
         headers = [*headers, ("via", VIA), ("content-type", "application/json")]
         reply = await self.http.request("POST", self.url + path_of(bank, "memories"), timeout, headers, b'{"items":[]}')
         if b"RETAIN_BATCH_ENABLED" in reply.body:
-            return False
-        return True if reply.ok else None
+            return True
+        return False if reply.ok else None
 
     async def get(self, path: str, headers: Sequence[tuple[str, str]] = (), timeout: float = _TIMEOUT_SECONDS) -> Reply:
         return await self.http.request("GET", self.url + path, timeout, [*headers, ("via", VIA)])

@@ -87,6 +87,8 @@ class Rules:
     """Whether it puts what the gate knows of the bank's settings out of date."""
     repeated_after_deadlock: bool = False
     """Whether to repeat it after a deadlock with work that the drain has timed. It does no harm if it is made twice."""
+    deletes: bool = False
+    """Whether it deletes what it touches, which a restore must not bring back."""
     failure_is_noted: bool = False
     """Whether to note a failure, since a replace is refused after a failed read."""
 
@@ -102,10 +104,10 @@ RULES = {
     Action.LIST_DOCUMENTS: Rules(_OVERLAID),
     Action.GET_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT, failure_is_noted=True),
     Action.PATCH_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT, body_in_memory=True, repeated_after_deadlock=True),
-    Action.DELETE_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT, repeated_after_deadlock=True),
-    Action.CLEAR_BANK: Rules(_OVERLAID, Touches.BANK, repeated_after_deadlock=True),
+    Action.DELETE_DOCUMENT: Rules(_OVERLAID, Touches.DOCUMENT, repeated_after_deadlock=True, deletes=True),
+    Action.CLEAR_BANK: Rules(_OVERLAID, Touches.BANK, repeated_after_deadlock=True, deletes=True),
     Action.DELETE_BANK: Rules(
-        _OVERLAID, Touches.BANK, with_empty_queue=True, changes_bank=True, repeated_after_deadlock=True
+        _OVERLAID, Touches.BANK, with_empty_queue=True, changes_bank=True, repeated_after_deadlock=True, deletes=True
     ),
     Action.GET_OPERATION: Rules(_OVERLAID, with_empty_queue=True),
     Action.CANCEL_OPERATION: Rules(_OVERLAID, with_empty_queue=True),

@@ -32,6 +32,7 @@ class Recovery:
     async def _recover_banks_of(self, caller: Caller) -> None:
         for bank in await self.hindsight.list_banks(caller):
             identity = (name := bank["bank_id"], bank["created_at"])
-            if identity not in self._banks_done and (facts := await self.hindsight.recover_consolidation(caller, name)):
+            if identity not in self._banks_done and (facts := await self.hindsight.recover_failed_facts(caller, name)):
+                await self.hindsight.consolidate(caller, name)
                 logs.info("consolidation_recovered", bank=name, facts=facts)
             self._banks_done.add(identity)

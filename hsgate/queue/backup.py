@@ -13,23 +13,27 @@ from hsgate.queue.model import Json, Kind, Scope
 
 
 def backup(queue: Path, target: Path, now: float) -> int:
-    """Write a consistent copy to a new, private file, and return the number of writes in it."""
+    """Write a consistent copy to a new, private file, in the queue's own format. Returns its number of writes."""
+    file.check_format(queue)
     target.touch(mode=0o600, exist_ok=False)
     try:
         with file.read_only(queue) as source, closing(sqlite3.connect(target)) as copy:
             source.backup(copy)
             copy.execute("PRAGMA journal_mode = DELETE")  # One file holds all of it.
             file.verify(copy)
-            file.migrate(copy, file.migrations())
-            with copy:
-                # The live gate goes on delivering these writes. If the copy is ever restored, each
-                # must first be checked against its document.
-                copy.execute("UPDATE writes SET restored = 1, absent_since = coalesce(absent_since, ?)", (now,))
-                copy.execute("DELETE FROM meta WHERE name = 'flushes'")
+            mark_as_backup(copy, now)
             return int(copy.execute("SELECT count(*) FROM writes").fetchone()[0])
     except BaseException:
         target.unlink()
         raise
+
+
+def mark_as_backup(copy: sqlite3.Connection, now: float) -> None:
+    """The live gate goes on delivering the writes, so after a restore each must be checked against its document."""
+    with copy:
+        copy.execute("UPDATE writes SET restored = 1, absent_since = coalesce(absent_since, ?)", (now,))
+        meta = "facts" if file.format_of(copy) == 1 else "meta"
+        copy.execute(f"DELETE FROM {meta} WHERE name = 'flushes'")
 
 
 def export(queue: Path, scope: Scope) -> Iterator[Json]:

@@ -1,22 +1,27 @@
 """Retrying and dropping set-aside writes. Each takes the numbers of a group of writes."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from sqlite3 import Connection, Row
 
-from hsgate.queue import lifecycle, rows, versions
+from hsgate.queue import delete_log, lifecycle, rows, versions
 from hsgate.queue.lifecycle import Change, WriteState
 from hsgate.queue.model import Json, Mode, Scope
+
+WEAKER_PROTECTIONS = "The bank no longer has the protections under which this write was accepted"
+"""How the error begins of a write that is set aside for that."""
 
 
 @dataclass(frozen=True, slots=True)
 class Done:
     changed: int = 0
     left: int = 0
+    moved_on: int = 0
+    """How many had changed since the operator saw them, and were not touched."""
 
     def __add__(self, other: "Done") -> "Done":
-        return Done(self.changed + other.changed, self.left + other.left)
+        return Done(self.changed + other.changed, self.left + other.left, self.moved_on + other.moved_on)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +36,17 @@ class Selection:
 
 def select(db: Connection, chosen: Selection) -> list[list[int]]:
     return rows.in_groups(db, *_condition(chosen))
+
+
+def in_groups(db: Connection, seqs: Sequence[int]) -> list[list[int]]:
+    """Those writes in groups, with any that have left the queue as the last group."""
+    groups = rows.in_groups(db, "seq IN (SELECT value FROM json_each(?))", [json.dumps(seqs)])
+    return [*groups, sorted(set(seqs).difference(*groups))]
+
+
+def states(db: Connection, chosen: Selection) -> dict[int, str]:
+    condition, parameters = _condition(chosen)
+    return dict(db.execute(f"SELECT seq, state FROM writes WHERE {condition}", parameters).fetchall())
 
 
 def totals(db: Connection, chosen: Selection) -> Json:
@@ -50,7 +66,9 @@ def totals(db: Connection, chosen: Selection) -> Json:
         SELECT (SELECT count(*) FROM chosen WHERE NOT {rows.SHOWN}) AS superseded,
                EXISTS (SELECT 1 FROM rest WHERE replaces AND seq < first AND NOT {rows.SHOWN}) AS revives,
                (SELECT count(*) FROM rest WHERE seq > first AND mode = 'append' AND {rows.LIVE}) AS later"""
-    return dict(db.execute(query, parameters).fetchone()) | dict(db.execute(others, parameters).fetchone())
+    first = f"SELECT DISTINCT bank, document FROM writes WHERE {condition} AND {rows.SHOWN} ORDER BY seq LIMIT 3"
+    named = {"first_documents": [tuple(row) for row in db.execute(first, parameters)]}
+    return dict(db.execute(query, parameters).fetchone()) | dict(db.execute(others, parameters).fetchone()) | named
 
 
 def callers(db: Connection, chosen: Selection) -> list[Json]:
@@ -64,8 +82,11 @@ def callers(db: Connection, chosen: Selection) -> list[Json]:
     return [dict(row) | {"banks": json.loads(row["banks"])} for row in found]
 
 
-def retry(db: Connection, group: Sequence[int], key: str | None, now: float) -> Done:
-    """Put writes back in line, except those that would overwrite newer content."""
+def retry(db: Connection, group: Sequence[int], key: str | None, now: float, *, unprotected: bool = False) -> Done:
+    """Put writes back in line, except those that would overwrite newer content.
+
+    With `unprotected`, those that were set aside for the bank's weaker protections give up their own.
+    """
     chosen = {row["seq"]: row for row in rows.numbered(db, group, rows.SET_ASIDE)}
     for operation in {row["operation"] for row in chosen.values()} - {None}:  # It is polled as a whole.
         chosen |= {
@@ -80,18 +101,26 @@ def retry(db: Connection, group: Sequence[int], key: str | None, now: float) -> 
     writes = [row for row in chosen.values() if not _would_overwrite(row)]
     for row in writes:
         db.execute("UPDATE writes SET attempts = 0, error = NULL, restored = 0 WHERE seq = ?", (row["seq"],))
+        if unprotected and (row["error"] or "").startswith(WEAKER_PROTECTIONS):
+            db.execute("UPDATE writes SET protections = NULL WHERE seq = ?", (row["seq"],))
         if key:
             rows.give_to(db, rows.caller_of(row).with_key(key), [row])
     versions.move(db, rows.numbered(db, [row["seq"] for row in writes]), Change.RETRY, now)
     return Done(len(writes), len(chosen) - len(writes))
 
 
-def drop(db: Connection, group: Sequence[int], now: float) -> Done:
-    """Delete writes. One that Hindsight may be working on is left, since dropping it would not stop it."""
-    chosen = rows.numbered(db, group)
+def drop(
+    db: Connection, group: Sequence[int], now: float, seen: Mapping[int, str] | None = None
+) -> tuple[Done, list[str]]:
+    """Delete writes, and return them as the log of deletes names them. `seen` has the states that the operator saw.
+
+    One that Hindsight may be working on is left, since dropping it would not stop it.
+    """
+    chosen = [row for row in rows.numbered(db, group) if seen is None or seen[row["seq"]] == row["state"]]
     writes = [row for row in chosen if lifecycle.allows(WriteState(row["state"]), Change.DROP)]
     versions.move(db, writes, Change.DROP, now)
-    return Done(sum(row["state"] != WriteState.SUPERSEDED for row in writes), len(chosen) - len(writes))
+    done = Done(len(writes), len(chosen) - len(writes), len(group) - len(chosen))
+    return done, [delete_log.subject_of_write(row) for row in writes]
 
 
 def _condition(chosen: Selection) -> tuple[str, tuple[object, ...]]:

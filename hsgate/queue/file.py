@@ -16,8 +16,17 @@ class StoreError(Exception):
 
 
 def migrations() -> list[str]:
-    """The migration scripts. Number n takes a queue from version n - 1 to n. A released script never changes."""
-    return [script.read_text() for script in sorted(Path(__file__).with_name("migrations").glob("[0-9]*.sql"))]
+    """The migration scripts. Number n takes a queue from version n - 1 to n. A released script never changes.
+
+    A fault in one is mended by scripts in `around/`, which run before and after it in the same transaction.
+    """
+    folder = Path(__file__).with_name("migrations")
+
+    def with_mends(script: Path) -> str:
+        before, after = (folder / "around" / f"{script.name[:4]}_{side}.sql" for side in ("before", "after"))
+        return "".join(part.read_text() for part in (before, script, after) if part.exists())
+
+    return [with_mends(script) for script in sorted(folder.glob("[0-9]*.sql"))]
 
 
 def prepare(path: Path, scripts: Sequence[str]) -> None:

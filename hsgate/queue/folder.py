@@ -19,6 +19,7 @@ class Folder:
         self.queue = path / "queue.db"
         self.token = path / "admin.token"
         self.address = path / "address"
+        self.delete_log = path / "deletes.log"
         self._config = path / "config"
         self._reserve = path / "reserve"
         self._lock = path / "queue.lock"

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from sqlite3 import Connection
 
+from pydantic_core import to_json
+
 from hsgate.queue import receipts, rows, versions
-from hsgate.queue.model import Caller, Json, Kind, NewWrite, Scope
+from hsgate.queue.lifecycle import WriteState
+from hsgate.queue.model import CHOSE_THE_ID, Caller, Json, Kind, NewWrite, Scope, tags_of
 from hsgate.queue.parse import Retain
 from hsgate.queue.tenants import same_bank
 
@@ -25,6 +28,7 @@ class Arrival:
     traceparent: str | None = None
     urgent: frozenset[str] = frozenset()
     """The documents that are due at once."""
+    protections: str | None = None
 
     @property
     def size(self) -> int:
@@ -67,6 +71,27 @@ def store_retains(db: Connection, arrivals: Sequence[Arrival], room: int) -> lis
             unstored[index] = arrival
     results |= _insert_writes(db, unstored)
     return [results[index] for index in range(len(arrivals))]
+
+
+def split(db: Connection, seq: int) -> None:
+    """Give each item of a waiting write a document of its own. The first keeps the id that they shared."""
+    for row in rows.numbered(db, [seq], rows.in_state([WriteState.WAITING])):
+        body = rows.load_write(db, row).body
+        body.pop(CHOSE_THE_ID)
+        receipt = db.execute("SELECT * FROM receipts WHERE seq = ?", (seq,)).fetchone()
+        db.execute("DELETE FROM writes WHERE seq = ?", (seq,))
+        rows.recount(db, [row])
+        for number, item in enumerate(body["items"]):
+            own, document = (
+                (rows.newest_seq(db) + 1, f"{row['document']}-{number}") if number else (seq, row["document"])
+            )
+            content = to_json(part := body | {"items": [item | {"document_id": document}]})
+            changed = {"kind": Kind.RETAIN, "tags": json.dumps(tags_of(part)), "size": len(content), "patch": None}
+            _insert(db, "writes", [dict(row) | changed | {"seq": own, "document": document}])
+            _insert(db, "bodies", [{"seq": own, "body": content}])
+            if number and receipt:
+                _insert(db, "receipts", [dict(receipt) | {"seq": own}])
+            rows.recount(db, [{"bank": row["bank"], "document": document}])
 
 
 def _sent_before(db: Connection, arrival: Arrival) -> Accepted | None:
@@ -123,6 +148,7 @@ def _write_row(seq: int, arrival: Arrival, write: NewWrite) -> Json:
         "queued_at": arrival.queued_at,
         "urgent": write.document in arrival.urgent,
         "traceparent": arrival.traceparent,
+        "protections": arrival.protections,
         "file": write.receipt if write.kind is Kind.UPLOAD else None,
     }
 

@@ -160,6 +160,7 @@ def _merge_key(write: Write) -> object:
         write.caller,
         write.overtaken,
         write.restored,
+        write.protections or "",
         moment.date() if isinstance(moment, datetime) else moment,
         item.get("resolve_entities", True),
         {key: value for key, value in item.items() if key not in _MERGEABLE and value is not None},

@@ -17,6 +17,8 @@ from hsgate.times import iso
 HeaderPairs = tuple[tuple[str, str], ...]
 
 Json = dict[str, Any]
+CHOSE_THE_ID = "hsgate_chose_the_id"
+"""A field of a write whose items came with no id. If Hindsight takes no shared id, each can be given its own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +152,8 @@ class Write:
     """When it left the live queue, to be set aside or backed up. The document may have moved on since."""
     restored: bool = False
     """Whether it comes from a backup, so that the gate which was backed up may have delivered it."""
+    protections: str | None = field(default=None, repr=False)
+    """The bank's protections when it was accepted, as text. None if they were not known."""
 
     @property
     def items(self) -> list[Json]:

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from hsgate.errors import GateError
-from hsgate.queue.model import Json, Kind, Mode, NewWrite, tags_of
+from hsgate.queue.model import CHOSE_THE_ID, Json, Kind, Mode, NewWrite, tags_of
 from hsgate.queue.schema import AttachmentBlock, Many, RetainRequest, date_of
 from hsgate.queue.text import clean, text_of
 from hsgate.times import iso
@@ -43,8 +43,8 @@ class ParseRules:
     max_depth: int
     max_items: int
     max_bytes: int
-    shared_ids: bool | None = True
-    """Whether Hindsight takes several items with one id. None while that is not known."""
+    shared_ids: bool = True
+    """Whether Hindsight takes several items with one id."""
     content_blocks: bool = True
 
 
@@ -92,10 +92,12 @@ def parse_retain(body: bytes, content_type: str, rules: ParseRules, now: float, 
     for items in by_strategy.values():
         named = any(item.get("document_id") for item in items)
         for document, kind, own in _by_document(items, rules, new_id):
-            if kind is Kind.MULTI_ITEM and named and (request.asynchronous or rules.shared_ids is False):
+            if kind is Kind.MULTI_ITEM and named and (request.asynchronous or not rules.shared_ids):
                 raise GateError(400, f"Batch contains duplicate document_ids: {[document]}. Give each item its own.")
             mode = next((Mode(item["update_mode"]) for item in own if item.get("update_mode")), Mode.REPLACE)
             part = {"items": [_content_first(item) for item in own]} | beside_items
+            if kind is Kind.MULTI_ITEM and not named:
+                part[CHOSE_THE_ID] = True
             writes.append(NewWrite(receipt, document, kind, mode, tags_of(part), to_json(part)))
             if (room := room - len(writes[-1].body)) < 0:
                 raise GateError(413, "The fields beside `items` are too large to be kept with each document. Split it.")

@@ -1,7 +1,7 @@
 """What a client is told about the operation id that the gate gave it."""
 
 from dataclasses import asdict, dataclass
-from sqlite3 import Connection
+from sqlite3 import Connection, Row
 
 from hsgate.queue import rows, versions
 from hsgate.queue.lifecycle import Change
@@ -57,8 +57,8 @@ def find(db: Connection, receipt: str, bank: str, caller: str) -> Receipt | None
     )
 
 
-def cancel(db: Connection, receipt: Receipt, now: float) -> bool:
-    """Remove a request's writes, if that leaves things exactly as if it had never been sent."""
+def cancel(db: Connection, receipt: Receipt, now: float) -> list[Row]:
+    """Remove and return a request's writes, if that leaves things exactly as if it had never been sent."""
     writes = db.execute(
         f"""SELECT w.* FROM receipts r LEFT JOIN writes w ON w.seq = r.seq AND {rows.allowing(Change.CANCEL)}
             WHERE {_OWN}""",
@@ -66,9 +66,9 @@ def cancel(db: Connection, receipt: Receipt, now: float) -> bool:
     ).fetchall()
     # One that has been tried may have been stored in part.
     if not writes or any(row["seq"] is None or row["supersede_group"] or row["error"] for row in writes):
-        return False
+        return []
     versions.move(db, writes, Change.CANCEL, now)
-    return True
+    return writes
 
 
 def set_aside_writes(db: Connection, receipt: Receipt, *, own_only: bool) -> list[int]:

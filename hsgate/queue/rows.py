@@ -100,7 +100,16 @@ def load_write(db: Connection, row: Row) -> Write:
         restored=bool(row["restored"]),
         **{
             key: row[key]
-            for key in ("seq", "bank", "document", "accepted_at", "traceparent", "operation", "absent_since")
+            for key in (
+                "seq",
+                "bank",
+                "document",
+                "accepted_at",
+                "traceparent",
+                "operation",
+                "absent_since",
+                "protections",
+            )
         },
     )
 
@@ -240,6 +249,12 @@ def rename_bank(db: Connection, alias: str, bank: str, caller: str) -> None:
     db.executemany("UPDATE operations SET bank = ? WHERE id = ?", open_operations)
     recount(db, moved)  # First, since the documents take their positions with them.
     recount(db, [{"bank": bank, "document": row["document"]} for row in moved])
+
+
+def note_protections(db: Connection, bank: str, caller: str, protections: str) -> None:
+    """Give the bank's present protections to the caller's writes that were accepted when they were not known."""
+    query = "UPDATE writes SET protections = ? WHERE bank = ? AND caller = ? AND protections IS NULL"
+    db.execute(query, (protections, bank, caller))
 
 
 def merge_callers(db: Connection) -> None:

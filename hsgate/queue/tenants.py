@@ -19,6 +19,11 @@ def may_be_same_bank(bank: str, caller: str, other: str) -> str:
     return f"coalesce({same_bank(bank, caller, other)}, 1)"
 
 
+def is_same_bank(db: Connection, bank: str, caller: str, other: str | None) -> bool | None:
+    answer = db.execute(f"SELECT {same_bank('?1', '?2', '?3')}", (bank, caller, other)).fetchone()[0]
+    return None if answer is None else bool(answer)
+
+
 def created_at(db: Connection, bank: str, caller: str) -> str | None:
     row = db.execute("SELECT created_at FROM bank_identities WHERE bank = ? AND caller = ?", (bank, caller)).fetchone()
     return str(row[0]) if row else None

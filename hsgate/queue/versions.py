@@ -5,7 +5,8 @@ Only the newest version is live. If its replace is set aside or removed, the ver
 
 A session that has grown by a thousand replaces may fail for something in its sixth turn. To try each version in turn
 would take the model all night. So where each version only goes on from the one before, they are searched by halves:
-the middle one is live as well, and goes first. If it fails, so would all those after it.
+the middle one is live as well, and goes first. If its text is shown to be at fault, all those after it would fail too.
+Otherwise it may have failed for its context or its metadata, which says nothing of the others.
 """
 
 import json
@@ -50,10 +51,10 @@ def update(db: Connection, scope: Scope, now: float) -> int:
     return sum(_update_series(db, series, now) for series in _series(writes))
 
 
-def that_would_fail_too(db: Connection, failed: Row) -> list[Row]:
-    """The unsent versions that go on from this one's text, if they lead up to one that has failed already."""
+def up_to_a_failed_one(db: Connection, seq: int) -> list[Row] | None:
+    """The unsent versions that go on from this one's text, up to one that has failed. None if they lead to none."""
     between: list[Row] = []
-    write = failed
+    (write,) = rows.numbered(db, [seq])
     while write["is_prefix"]:
         (write,) = rows.numbered(db, [write["next_version"]])
         if write["state"] == WriteState.SET_ASIDE:
@@ -61,7 +62,7 @@ def that_would_fail_too(db: Connection, failed: Row) -> list[Row]:
         if write["state"] not in (WriteState.WAITING, WriteState.SUPERSEDED):
             break
         between.append(write)
-    return []
+    return None
 
 
 def _load(db: Connection, condition: str, *parameters: object) -> list[_Undelivered]:

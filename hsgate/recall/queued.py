@@ -7,6 +7,7 @@ from sqlite3 import Connection, Row
 from typing import NamedTuple
 
 from hsgate.bank.tags import Tags
+from hsgate.hindsight.bank_settings import Protections
 from hsgate.queue import rows
 from hsgate.queue.model import Kind, Mode, tags_of
 from hsgate.queue.schema import date_of
@@ -14,12 +15,12 @@ from hsgate.queue.schema import date_of
 _SHOWN = f"{rows.LIVE} AND NOT {rows.DELETED}"
 # SQLite picks the text out of a body, so that no attachment is loaded and the interpreter is free meanwhile.
 _ITEMS = """
-    SELECT seq, key, json_remove(item.value, '$.content'),
+    SELECT seq, key, protections, json_remove(item.value, '$.content'),
            iif(json_type(item.value, '$.content') = 'text',
                json_extract(item.value, '$.content'),
                (SELECT group_concat(json_extract(block.value, '$.text'), char(10))
                 FROM json_each(item.value, '$.content') block WHERE json_extract(block.value, '$.type') = 'text'))
-    FROM bodies, json_each(CAST(body AS TEXT), '$.items') item
+    FROM bodies JOIN writes USING (seq), json_each(CAST(body AS TEXT), '$.items') item
     WHERE seq IN (SELECT value FROM json_each(?)) ORDER BY seq, key"""
 
 
@@ -57,9 +58,12 @@ def writes_since(db: Connection, bank: str, caller: str, seq: int) -> tuple[list
 
 
 def texts(db: Connection, seqs: Sequence[int]) -> list[tuple[Source, str]]:
+    """The items of those writes, without any that were accepted under a protection that hides their text."""
     found = []
-    for seq, number, fields, text in db.execute(_ITEMS, (json.dumps(seqs),)):
+    for seq, number, protections, fields, text in db.execute(_ITEMS, (json.dumps(seqs),)):
         item = json.loads(fields)
+        if not Protections.of_write(protections).for_strategy(item.get("strategy")).shows_text:
+            continue
         date = date_of(item["timestamp"])
         entities = tuple(entity["text"] for entity in item.get("entities") or ())
         shown_date = None if date == "unset" else date

@@ -20,6 +20,8 @@ from hsgate.telemetry import logs
 class Controls(Component):
     usage: ModelUsage
     paused_until: float = -inf
+    paused_after_restore: bool = False
+    """Whether the gate paused itself, because a restored backup may bring back what has been deleted."""
     flushes: list[Scope] = field(default_factory=list)
     _lock: DeferredLock = field(default_factory=DeferredLock)
 
@@ -29,16 +31,19 @@ class Controls(Component):
 
     async def load(self) -> None:
         self.paused_until = await self.database.read(meta.get, "paused_until", -inf)
+        self.paused_after_restore = await self.database.read(meta.get, "paused_after_restore", False)
         self.flushes = [Scope(*scope) for scope in await self.database.read(meta.get, "flushes", [])]
 
-    async def pause(self, seconds: float | None) -> None:
+    async def pause(self, seconds: float | None, *, after_restore: bool = False) -> None:
         async with self._lock:
+            self.paused_after_restore = after_restore
             await self._set(inf if seconds is None else self.clock.seconds() + seconds, [])
         self.usage.forget_wants()
         logs.info("paused", seconds=seconds)
 
     async def resume(self) -> None:
         async with self._lock:
+            self.paused_after_restore = False
             await self._set(-inf, self.flushes)
         logs.info("resumed")
 
@@ -61,6 +66,7 @@ class Controls(Component):
     async def _set(self, paused_until: float, flushes: list[Scope]) -> None:
         def save(db: Connection) -> None:
             meta.put(db, "paused_until", paused_until)
+            meta.put(db, "paused_after_restore", self.paused_after_restore)
             meta.put(db, "flushes", [astuple(scope) for scope in flushes])
 
         await self.database.write(save)

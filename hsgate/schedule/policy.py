@@ -347,8 +347,9 @@ def _rank(go: Go, situation: Situation) -> tuple[float, int, bool, int]:
     else:  # A consolidation waits for its bank's documents, unless it is left over from an earlier window.
         is_left_over = window is not None and work.last_at < window.start
         rank = 2 if is_left_over or not work.bank_has_documents else 4
-    # What the operator has asked for goes before the rest, and the latest request first.
-    flushes = [number for number, scope in enumerate(situation.flushes, 1) if is_flushing(work, [scope])]
+    # What the operator has asked for goes before the rest: the narrowest request first, and then the latest.
+    by_precedence = sorted(situation.flushes, key=lambda scope: (scope.bank is not None, scope.document is not None))
+    flushes = [number for number, scope in enumerate(by_precedence, 1) if is_flushing(work, [scope])]
     precedence = -inf if go.trigger is Trigger.URGENT else -max(flushes, default=0)
     return precedence, rank, situation.turns.get(work.bank, 0) >= TURNS_PER_ROUND, work.order
 

@@ -6,6 +6,7 @@ from sqlite3 import Connection, Row
 from hsgate import prose
 from hsgate.drain.failures import KEY_REFUSED
 from hsgate.queue import lifecycle, rows
+from hsgate.queue.dead_letters import WEAKER_PROTECTIONS
 from hsgate.queue.model import Json, Scope
 from hsgate.queue.rows import TOTALS, used_bytes
 from hsgate.recall.words import fold
@@ -120,6 +121,7 @@ def _describe(db: Connection, row: Row) -> Json:
         "bytes": row["size"],
         "tags": json.loads(row["tags"]),
         "key_refused": set_aside and (row["error"] or "").startswith(KEY_REFUSED),
+        "weaker_protections": set_aside and (row["error"] or "").startswith(WEAKER_PROTECTIONS),
         "earlier_set_aside": db.execute(earlier, (row["bank"], row["document"], row["seq"])).fetchone()[0]
         if set_aside
         else 0,

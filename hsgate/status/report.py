@@ -39,6 +39,7 @@ class QueueState:
     last_period: Period | None
     last_window: Period | None
     last_drain: float
+    restored_writes: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -211,6 +212,7 @@ def _problems(snapshot: Snapshot, wait: Wait | None, expected: _Estimate, say: S
         missed_window=prose.moment(missed.started_at, situation.schedule.zone) if missed else None,
         windows_needed=_windows_needed(snapshot, expected),
         next_window_is_tonight=say.is_tonight(situation.schedule.next_opening(situation.now)),
+        restored_writes=snapshot.queue.restored_writes,
         paused_for_good=reason is WaitReason.PAUSED and not isfinite(situation.paused_until),
         has_no_schedule=reason is WaitReason.OUTSIDE_WINDOW and not has_schedule,
         waited_in_vain=prose.duration(waited) if awaits_a_chance else None,

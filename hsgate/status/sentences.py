@@ -178,11 +178,10 @@ def drop_question(chosen: Json, *, write: int | None, waiting: bool) -> str:
     if not chosen["writes"]:
         return "There is nothing to drop."
     what = f"write {write}" if write else prose.count(chosen["writes"], "write" if waiting else "set-aside write")
-    if chosen["documents"] == 1:
-        where = prose.place(chosen["bank"], [chosen["document"]])
-    else:
+    where = ", ".join(prose.place(bank, [document]) for bank, document in chosen["first_documents"])
+    if chosen["documents"] > len(chosen["first_documents"]):
         banks = chosen["bank"] if chosen["banks"] == 1 else prose.count(chosen["banks"], "bank")
-        where = f"{prose.count(chosen['documents'], 'document')} in {banks}"
+        where = f"{prose.count(chosen['documents'], 'document')} in {banks}, beginning with {where}"
     said = ["The gate holds the only copy."]
     if chosen["superseded"]:
         said.append(f"This also drops {prose.count(chosen['superseded'], 'earlier write')} that later ones replaced.")
@@ -193,10 +192,29 @@ def drop_question(chosen: Json, *, write: int | None, waiting: bool) -> str:
     return " ".join([*said, f"Drop {what} ({prose.size(chosen['bytes'])}) to {where}?"])
 
 
-def done(verb: str, changed: int, left: int, why_left: str) -> str:
+def done(verb: str, changed: int, left: int, why_left: str, moved_on: int) -> str:
     parts = []
-    if changed or not left:
+    if changed or not (left or moved_on):
         parts.append(f"{verb}: {prose.count(changed, 'write')}.")
     if left:
         parts.append(f"{prose.count(left, 'write')} {prose.verb(left, 'was', 'were')} left, because {why_left}.")
+    if moved_on:
+        parts.append(
+            f"{prose.count(moved_on, 'write')} had been sent, retried, replaced or removed since you were asked, and "
+            f"{prose.verb(moved_on, 'was', 'were')} not touched."
+        )
     return " ".join(parts)
+
+
+def released(done: Sequence[Json], asked_for: int) -> str:
+    """What a release has done. Work that was left for the same reason shares a sentence."""
+    by_outcome: dict[tuple[str, str | None], list[str]] = {}
+    for work in done:
+        by_outcome.setdefault((work["outcome"], work["left"]), []).append(f"the {work['text']}")
+    said = []
+    for (outcome, why_left), names in by_outcome.items():
+        verb = "Left" if why_left else "Released" if outcome == "released" else "Hindsight has meanwhile finished"
+        said.append(f"{verb} {'; '.join(names)}. {why_left or ''}".strip())
+    if gone := asked_for - len(done):
+        said.append(f"{prose.count(gone, 'piece')} of work {prose.verb(gone, 'is', 'are')} no longer stuck.")
+    return " ".join(said) or "Nothing is stuck."

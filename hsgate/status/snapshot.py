@@ -12,7 +12,7 @@ from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.watch import Watch
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.monitor import Monitor
-from hsgate.queue import meta
+from hsgate.queue import delete_log, meta
 from hsgate.queue.model import Operation
 from hsgate.recall.bank_index import SEARCHABLE_BYTES
 from hsgate.recall.indexes import Indexes
@@ -84,5 +84,6 @@ class Snapshots(Component):
             last_period=next(iter(history.periods(db, 1)), None),
             last_window=next(iter(history.periods(db, 1, PeriodKind.WINDOW)), None),
             last_drain=meta.get(db, "last_drain", 0),
+            restored_writes=delete_log.count_restored(db) if meta.get(db, "paused_after_restore") else 0,
         )
         return queue, operations.blocking(db)

@@ -64,6 +64,8 @@ class Symptoms:
     windows_needed: int = 0
     """How many windows the backlog needs, if the next cannot finish it."""
     next_window_is_tonight: bool = False
+    restored_writes: int = 0
+    """How many writes of a backup wait in the pause that the gate made for lack of its record of deletes."""
     paused_for_good: bool = False
     has_no_schedule: bool = False
     waited_in_vain: str | None = None
@@ -132,7 +134,15 @@ def _of_the_schedule(seen: Symptoms) -> Iterator[Problem]:
         when = "tonight" if seen.next_window_is_tonight else "in the next window"
         text = f"This will not finish {when}. It needs about {count(seen.windows_needed, 'window')}."
         yield Problem.of("backlog", text, "Make the windows longer, set `drain.idle_seconds`, or {flush}.")
-    if seen.paused_for_good:
+    if seen.restored_writes:
+        text = (
+            "The queue comes from a backup, and the record of what has been deleted since is gone, so the drain is "
+            f"paused. Its {count(seen.restored_writes, 'write')} may bring back deleted documents."
+        )
+        yield Problem.of(
+            "restored", text, "Look through them {errors}, drop any that should stay deleted, and {resume}."
+        )
+    elif seen.paused_for_good:
         text = "Writes are waiting, and the drain is paused until it is resumed."
         yield Problem.of("never_drains", text, "To let them go, {resume}.")
     elif seen.has_no_schedule:

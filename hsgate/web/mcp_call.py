@@ -220,10 +220,16 @@ class McpCall(Call):
 def _item_of(tool: ToolCall) -> Json | None:
     """The REST item that the tool would store. None where REST takes a value that the tool refuses."""
     names = ["content", "timestamp", "document_id", "strategy", *(["update_mode"] if tool.name == "retain" else [])]
-    item = {name: tool.arguments.get(name) for name in names} | {
+    item: Json = {name: tool.arguments.get(name) for name in names} | {
         name: tool.structured(name) for name in ("tags", "metadata")
     }
     item["context"] = tool.arguments.get("context", "general")
     valid = isinstance(item["content"], str) and isinstance(item["context"], str) and not isinstance(item["tags"], str)
-    dated = str(item["timestamp"]).lower() != "unset"
-    return {name: value for name, value in item.items() if value is not None} if valid and dated else None
+    if not valid or str(item["timestamp"]).lower() == "unset":
+        return None
+    # The tool takes two things that REST refuses: blank content, and any word for the mode, where only one appends.
+    if not item["content"].strip():
+        item["content"] = "\x01" + item["content"]  # It passes the check, and is then dropped.
+    if isinstance(item.get("update_mode"), str) and item["update_mode"] != "append":
+        item["update_mode"] = None
+    return {name: value for name, value in item.items() if value is not None}

@@ -5,7 +5,7 @@ landed in deleted documents, and then queue it, overlay it or forward it.
 """
 
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -19,10 +19,12 @@ from hsgate.bank.polls import Operations
 from hsgate.bank.retain import Disposition, Retains, Uploads
 from hsgate.core import Component
 from hsgate.drain.deletes import Deletes
+from hsgate.drain.restores import Restores
 from hsgate.errors import GateError
+from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import protective
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.http import Forward, Reply, UpstreamError
+from hsgate.hindsight.http import Forward, Reply, Unavailable, UpstreamError
 from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.routes import Action, Handling, Route, Touches
 from hsgate.recall import passages
@@ -46,7 +48,9 @@ class Pipeline(Component):
 
     banks: Banks
     order: Order
+    aliases: Aliases
     deletes: Deletes
+    restores: Restores
     retains: Retains
     uploads: Uploads
     documents: Documents
@@ -60,6 +64,17 @@ class Pipeline(Component):
         return call.target.reply_is_read or self._queue_has_a_part_in(call)
 
     async def answer(self, call: Call) -> Reply | None:
+        if not call.target.rules.deletes or (call.target.action is Action.CLEAR_BANK and dict(call.query).get("type")):
+            return await self._answer(call)
+        bank, caller = call.bank, None
+        with suppress(UpstreamError, Unavailable):  # Hindsight may take over MCP what it refuses over REST.
+            if bank:
+                bank, caller = await self.aliases.id_of(call.caller, bank), call.caller.id
+        moment, reply = await self.restores.moment(), await self._answer(call)
+        await self.restores.note_delete(bank, call.name or None, caller, moment)
+        return reply
+
+    async def _answer(self, call: Call) -> Reply | None:
         reply = await self._answer_with_queue(call) if self._queue_has_a_part_in(call) else None
         if reply is None and call.target.reply_is_read:
             await call.forward()
@@ -80,6 +95,8 @@ class Pipeline(Component):
         # Before anything is queued, made due or shown, Hindsight must have shown that it would allow the call.
         may_deliver = rules.touches is not Touches.NOTHING and self.order.anything_queued
         if (rules.handling is Handling.QUEUED or may_deliver or names_a_passage) and not await call.is_allowed():
+            if rules.deletes:
+                raise UpstreamError(await call.fetch_reply())
             call.target = replace(call.target, route=Route(Action.OTHER))
             return None
         if names_a_passage and action is not Action.GET_FACT:

@@ -155,6 +155,23 @@ def test_a_change_of_protections_comes_after_the_writes_before_it(server, gate, 
 
 
 @each_release
+def test_a_retry_stores_no_secret_after_the_protections_have_gone(server, gate, bank):
+    gate.reload(drain=QUICK | {"max_attempts": 1})
+    bank.configure(memory_defense=defense("redact"))
+    server.control(fail_on="POISON")
+    bank.submit("d", f"POISON {SECRET}")
+    gate.drain()
+    server.control(fail_on=None)
+    bank.call("DELETE", "/config").raise_for_status()
+    gate.cli("retry", check=True)
+    gate.drain()
+    assert (bank.on(server).text("d"), "protections" in gate.cli("list", "--set-aside").stdout) == (None, True)
+    gate.cli("retry", "--unprotected", check=True)
+    gate.drain()
+    assert bank.on(server).text("d") == f"POISON {SECRET}"
+
+
+@each_release
 @pytest.mark.parametrize("stricter", [{"store_document_text": False}, {"memory_defense": defense("block")}])
 def test_a_write_is_not_refused_by_a_later_setting(server, gate, bank, stricter):
     bank.append("d", SECRET)

@@ -152,13 +152,14 @@ def test_an_old_write_never_lands_on_a_newer_one_where_the_worker_is_separate(tm
     with Rig(NEWEST, no_worker) as rig, GateProcess(tmp_path, rig.url, drain=drain) as gate:
         direct = (bank := Bank(gate.http)).on(rig)
         with rig.worker("first"):
-            rig.control(delay=40)
+            rig.control(delay=600)
             running("d", "OLD")
             rig.stop()
             rig.start()
             bank.submit("d", "NEW")
             wait_for(lambda: gate.admin("status")["stuck"])
             assert (gate.cli("release").returncode, direct.text("d")) == (4, None)
+            rig.control(finish=True)
             gate.drain()
             assert direct.text("d") == "NEW"
 
@@ -182,15 +183,21 @@ def test_a_few_bad_documents_do_not_pass_for_an_outage(server, gate, bank):
     assert (gate.metric("queue_dead"), "event=outage" in gate.log) == (8, False)
 
 
-def test_items_with_no_id_are_stored_where_hindsight_takes_no_synchronous_retain(tmp_path):
-    env = {"HINDSIGHT_API_RETAIN_BATCH_ENABLED": "true", "HINDSIGHT_API_RETAIN_EXTRACTION_MODE": "chunks"}
-    with Rig(NEWEST, env) as rig, GateProcess(tmp_path, rig.url) as gate:
+@pytest.mark.parametrize("version", [NEWEST, OLDEST])
+def test_with_a_providers_batch_api_every_document_gets_its_own_facts(tmp_path, version):
+    env = {"HINDSIGHT_API_RETAIN_BATCH_ENABLED": "true", "HINDSIGHT_API_RETAIN_BATCH_POLL_INTERVAL_SECONDS": "1"}
+    with Rig(version, env) as rig, GateProcess(tmp_path, rig.url, drain=QUICK) as gate:
         direct = (bank := Bank(gate.http)).on(rig)
-        bank.retain({"content": "one"}, {"content": "two"}).raise_for_status()
+        bank.consolidates_by_itself(False)
+        notes = [f"note-{number}." for number in range(24)]
+        bank.retain({"content": notes[0]}, {"content": notes[1]}).raise_for_status()
+        for note in notes[2:]:
+            bank.submit(note, note)
         shared_id = [{"content": text, "document_id": "d"} for text in ("one", "two")]
         assert [each.retain(*shared_id, **{"async": False}).status_code for each in (direct, bank)] == [400, 400]
         gate.drain()
-        assert sorted(map(direct.text, direct.ids())) == ["one", "two"]
+        facts = {direct.text(name): [fact["text"].split()[-1] for fact in direct.facts(name)] for name in direct.ids()}
+        assert facts == {note: [note] for note in notes}
 
 
 def test_a_bank_is_consolidated_where_its_settings_cannot_be_read(tmp_path):

@@ -14,6 +14,7 @@ import pytest
 
 from hsgate.queue.versions import SPARE_BYTES
 from testkit.bank import Bank, append_conversations, prose
+from testkit.mcp import Mcp
 from testkit.processes import QUICK, GateProcess, wait_for
 from testkit.rig import OLDEST
 from tests.e2e.conftest import each_release, impatient
@@ -283,6 +284,46 @@ def test_versions_stay_within_their_bound_and_the_last_good_one_is_found_in_few_
     gate.drain()
     assert (bank.on(server).text("d"), len(bank.facts("d"))) == ("\n".join(turns[:5]), 1)
     assert 1 < gate.metric("submitted_total") <= 8
+
+
+def test_the_newest_version_that_works_is_stored_where_others_fail_for_their_context(server, gate, bank):
+    gate.reload(drain=QUICK | {"max_attempts": 1})
+    server.control(fail_on="POISON")
+    turns = [f"turn {number}" for number in range(1, 17)]
+    for count in range(1, 17):
+        bank.submit("d", "\n".join(turns[:count]), context="POISON" if count in (8, 16) else "chat")
+    gate.drain()
+    assert bank.on(server).text("d") == "\n".join(turns[:15])
+
+
+def test_a_restore_undoes_no_delete(server, gate, bank, tmp_path):
+    direct = bank.on(server)
+    for name in ("queued", "delivered", "by a tool", "kept"):
+        bank.submit(name, "text")
+    gate.cli("backup", tmp_path / "copy.db", check=True)
+    for name in ("delivered", "by a tool"):
+        gate.cli("flush", bank.name, name, "--wait", check=True)
+    for name in ("queued", "delivered"):
+        bank.document("DELETE", name).raise_for_status()
+    Mcp(bank)("delete_document", document_id="by a tool")
+    gate.stop()
+    for file in gate.data.glob("queue.db*"):
+        file.unlink()
+    (tmp_path / "copy.db").rename(gate.data / "queue.db")
+    gate.start().drain()
+    assert (direct.ids(), gate.metric("queue_dead")) == ({"kept"}, 0)
+
+
+@each_release
+def test_a_flush_succeeds_only_once_the_facts_are_consolidated(server, gate, bank):
+    server.control(fail_on="Existing observations" if server.version != OLDEST else "observation")
+    bank.submit("d", "text")
+    flushed = gate.cli("flush", "--wait")
+    assert (flushed.returncode, "consolidat" in flushed.stdout) == (4, True)
+    server.control(fail_on=None)
+    assert gate.cli("flush", "--wait").stdout == "Flushed.\n"
+    counts = bank.call("GET", "/stats").json()
+    assert (counts["pending_consolidation"], counts["failed_consolidation"]) == (0, 0)
 
 
 def test_a_gate_that_was_killed_on_a_full_disk_starts_and_delivers_every_turn_once(server, small_disk, tmp_path):

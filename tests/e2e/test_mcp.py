@@ -263,3 +263,31 @@ def test_whatever_hindsight_takes_as_a_retain_is_queued_and_nothing_else(server,
     assert through == accepted(direct)
     assert {each[-1] for each in through} == {True, False}
     direct.settle()
+
+
+@each_release
+def test_blanks_and_nulls_in_optional_arguments_are_stored_as_directly(server, gate, bank):
+    names = ("context", "timestamp", "tags", "metadata", "document_id", "strategy", "update_mode", "bank_id")
+    cases = [{name: blank} for name in names for blank in ("", None)]
+    cases += [{"update_mode": "Replace"}, {"tags": []}, {"metadata": {}}, {"tags": "[]"}, {"content": " "}]
+
+    def accepted(bank):
+        bank.consolidates_by_itself(False)
+        tool = Mcp(bank)
+        replies = [
+            tool.result("tools/call", name="retain", arguments={"content": f"case {number}"} | case)
+            for number, case in enumerate(cases)
+        ]
+        return ["Memory storage initiated" in str(reply) for reply in replies]
+
+    def stored(bank):
+        documents = [bank.document("GET", name).json() for name in bank.ids()]
+        return sorted((each["original_text"] or "", each["tags"]) for each in documents)
+
+    through = accepted(bank)
+    assert (gate.metric("queue_writes"), server.calls("extraction")) == (sum(through), [])
+    direct = Bank(server.http)
+    assert through == accepted(direct)
+    direct.settle()
+    gate.drain()
+    assert stored(bank.on(server)) == stored(direct)

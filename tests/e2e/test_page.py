@@ -200,7 +200,7 @@ def test_one_search_finds_an_upload_that_waits_for_a_price(server, gate, browse)
 
 
 def test_stuck_work_is_released_only_on_the_operators_word(server, gate, bank, browse):
-    server.control(delay=15)
+    server.control(delay=600)
     gate.reload(drain=QUICK | {"op_deadline_seconds": 0.5})
     bank.submit("d", "text")
     gate.flush()
@@ -209,11 +209,18 @@ def test_stuck_work_is_released_only_on_the_operators_word(server, gate, bank, b
     def use(page):
         expect(page.locator("#verdict")).to_contain_text("then press Release stuck work.")
         button(page, "Release stuck work").click()
+        expect(page.locator("#question")).to_contain_text(f"The retain of {bank.name}/d,")
         page.keep("release")
         button(page, "No, release only what is safe").click()
         expect(page.locator("#verdict")).to_contain_text("may still be storing it")
         button(page, "Release stuck work").click()
-        button(page, "Yes, release all").click()
+        button(page, "Yes, release it").click()
+        expect(page.locator("#verdict")).to_contain_text("since its last restart")
+        server.stop()
+        server.control(finish=True)
+        server.start(HINDSIGHT_API_WORKER_ID="another")
+        button(page, "Release stuck work").click()
+        button(page, "Yes, release it").click()
         expect(page.locator("#verdict")).to_contain_text("Released the retain")
 
     browse(gate, use, **PHONE)
@@ -221,7 +228,7 @@ def test_stuck_work_is_released_only_on_the_operators_word(server, gate, bank, b
     assert bank.on(server).text("d") == "text"
 
 
-def test_a_frozen_or_dead_gate_shows_and_its_errors_go_when_it_is_back(gate, browse):
+def test_a_frozen_or_dead_gate_shows_and_an_unanswered_action_is_called_unknown(gate, browse):
     def use(page):
         expect(page.locator("#verdict")).to_have_text("Healthy.")
         gate.process.send_signal(signal.SIGSTOP)
@@ -233,15 +240,15 @@ def test_a_frozen_or_dead_gate_shows_and_its_errors_go_when_it_is_back(gate, bro
 
         gate.stop(signal.SIGKILL)
         button(page, "Pause").click()
-        expect(page.locator("header")).to_contain_text("Not applied. The gate does not answer.")
+        expect(page.locator("header")).to_contain_text("No answer from the gate. It may have been applied.")
         expect(page.locator("#stale")).to_contain_text("What is shown is from")
         page.keep("stale")
         page.route("**/admin/flush", lambda route: route.fulfill(status=502, body="<html>Bad gateway"))
         button(page, "Flush now").click()
-        expect(page.locator("header")).to_contain_text("Not applied. The gate does not answer.")
+        expect(page.locator("header")).to_contain_text("No answer from the gate. It may have been applied.")
         gate.start()
-        expect(page.locator("header")).not_to_contain_text("Not applied", timeout=10_000)
-        expect(page.locator("#stale")).to_be_empty()
+        expect(page.locator("header")).to_contain_text("It may have been applied.")
+        expect(page.locator("#stale")).to_be_empty(timeout=10_000)
 
     browse(gate, use)
 

@@ -40,7 +40,7 @@ def test_a_listing_holds_up_nothing_and_ends_when_its_client_leaves(server, tmp_
     def holding(request):
         if "/documents?" in request.path:
             listings.append(request.path)
-            request.rfile.read(1)
+            request.wait_for_hang_up()
             hung_up.set()
         else:
             request.relay(server)

@@ -114,7 +114,7 @@ def test_an_event_stream_flows_at_once_outlasts_the_timeout_and_ends_with_its_cl
 
     def answer(request):
         if request.path == "/silent":
-            return request.rfile.read(1)
+            return request.wait_for_hang_up()
         request.head(200, ("Content-Type", "text/event-stream"), ("Transfer-Encoding", "chunked"))
         request.wfile.write(go_on.get(timeout=10))
         return request.rfile.read(1)

@@ -36,6 +36,14 @@ def ignore_the_windows(patch):
     patch.setattr("hsgate.schedule.windows.Schedule.current", lambda self, now: self.upcoming(now)[0])
 
 
+def forget_deletes_in_a_restore(patch):
+    patch.setattr("hsgate.queue.delete_log.covered_by", lambda *_: ([], []))
+
+
+def forget_a_writes_protections(patch):
+    patch.setattr("hsgate.hindsight.bank_settings.Protection.covers", lambda *_: True)
+
+
 def hold_calls_for_as_long_as_people_chat(patch):
     patch.setattr("hsgate.model_proxy.admission._unless_too_late", lambda call, hold, *_: hold)
 
@@ -48,6 +56,8 @@ def hold_calls_for_as_long_as_people_chat(patch):
         take_a_failure_for_a_delivery,
         believe_every_completion,
         ignore_the_windows,
+        forget_deletes_in_a_restore,
+        forget_a_writes_protections,
         hold_calls_for_as_long_as_people_chat,
     ],
 )

@@ -76,7 +76,9 @@ class FakeHindsight:
         self.configs = {}
         self.has_worker = True
         self.before_work = lambda op: None
-        self.failed_consolidation = Counter()
+        self.unconsolidated, self.failed_consolidation = Counter(), Counter()
+        """How many facts of each bank wait for a consolidation, and how many are marked as having failed one."""
+        self.uses_batch_api = False
         self.aliases = {}
         self.ops = {}
         self.retains = []
@@ -116,6 +118,8 @@ class FakeHindsight:
             if op.kind == "file_convert_retain":
                 self._convert(op)
                 continue
+            if op.kind == "consolidation" and not op.child_cancelled_at:
+                self._consolidate(op)
             cut_off, op.model_error = op.model_error, None
             op.error = cut_off or (self._apply(op.bank, op.body, op.due, op.documents, op.skips) if op.body else None)
             # A worker that dies leaves nothing running, so a batch's failure comes twice only with a retry that shows.
@@ -129,6 +133,13 @@ class FakeHindsight:
                 op.status, op.retries, op.retry_at = "pending", op.retries + 1, op.due + self.retry_backoff
                 op.due = op.retry_at + self.delay
                 self._running.append(op)
+
+    def _consolidate(self, op):
+        """A consolidation whose model fails marks its facts, and completes."""
+        facts = self.unconsolidated.pop(op.bank, 0)
+        if facts and (op.model_error or self._model_error("Existing observations")):
+            self.failed_consolidation[op.bank] += facts
+        op.model_error = None
 
     def start(self, bank, kind, seconds, body=None, op_id=None, at=None):
         at = self.now() if at is None else at
@@ -219,7 +230,7 @@ class FakeHindsight:
                     if op.bank == bank and self._is_parked(op):
                         self._running.remove(op)
                 self.configs.pop(bank, None)
-                self.failed_consolidation.pop(bank, None)
+                self.unconsolidated[bank] = self.failed_consolidation[bank] = 0
                 return {"success": True}
             case "DELETE", "memories":
                 if "type" not in query:
@@ -244,7 +255,14 @@ class FakeHindsight:
                 self.configs.setdefault(bank, {}).update(body.get("updates", {}))
                 config = {"enable_auto_consolidation": True, **self.configs[bank]}
                 return {"bank_id": bank, "config": config, "overrides": self.configs[bank]}
+            case "DELETE", "config":
+                self.configs.pop(bank, None)
+                return self._bank("GET", bank, rest, query, {})
+            case "GET", "memories/list":
+                counts = {"pending": self.unconsolidated, "failed": self.failed_consolidation}
+                return {"items": [], "total": counts[query["consolidation_state"][0]][bank]}
             case "POST", "consolidation/recover":
+                self.unconsolidated[bank] += self.failed_consolidation[bank]
                 return {"retried_count": self.failed_consolidation.pop(bank, 0)}
             case "POST", "consolidate":
                 return {"operation_id": self.start(bank, "consolidation", self.consolidation_delay).id}
@@ -269,6 +287,8 @@ class FakeHindsight:
     def _retain(self, bank, body):
         items, asynchronous = body["items"], body.get("async", False)
         reply = {"success": True, "bank_id": bank, "items_count": len(items), "async": asynchronous}
+        if self.uses_batch_api and not asynchronous:
+            raise Refused(400, "Batch API is enabled (HINDSIGHT_API_RETAIN_BATCH_ENABLED=true) but async=false.")
         if not items:
             return reply
         if any(isinstance(item["content"], str) and not item["content"].strip() for item in items):
@@ -334,7 +354,7 @@ class FakeHindsight:
             old, appends = documents.get(name, {}), items[0].get("update_mode") == "append"
             if old and (name in skips or datetime.fromisoformat(old["updated_at"]).timestamp() > at + 0.001):
                 continue
-            error = self._model_error("\n".join(texts))
+            error = self._model_error("\n".join([*texts, items[0].get("context") or ""]))
             if "block" in defense and all(map(SECRET.search, texts)):
                 error = f"all {len(texts)} items blocked by Memory Defense policy"
             texts = [SECRET.sub("[REDACTED:aws_access_key]", text) if defense else text for text in texts]
@@ -350,6 +370,7 @@ class FakeHindsight:
                 self.loses_a_chunk, lost = False, lost + 1
                 errors.append("Fact extraction failed: Error code: 400")
             documents.pop(name, None)
+            self.unconsolidated[bank] += self.no_facts_in not in text
             documents[name] = {
                 "id": name,
                 "bank_id": bank,

@@ -120,10 +120,7 @@ class ModelCalls:
     def _failed(self, op, then, seconds, tries):
         if tries > 1:
             return self._h.clock.callLater(2 ** (self.TRIES - tries), self._call, op, then, seconds, tries - 1)
-        if op.body:
-            op.model_error = "Fact extraction failed: Connection error."
-        else:
-            self._h.hindsight.failed_consolidation[op.bank] += 1
+        op.model_error = "Fact extraction failed: Connection error."
         return self._end(op, then)
 
     def _end(self, op, then):

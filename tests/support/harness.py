@@ -20,7 +20,7 @@ from twisted.web.http_headers import Headers
 
 from hsgate.app import Gate, World
 from hsgate.config.settings import Settings
-from hsgate.queue import file
+from hsgate.queue import backup, file
 from hsgate.queue.merge import joined
 from hsgate.telemetry.tracing import Tracer
 from testkit.bank import true_status
@@ -30,6 +30,7 @@ NOON = datetime(2026, 6, 1, 12, tzinfo=UTC).timestamp()  # A Monday.
 HOUR = 3600
 NIGHT = NOON + 13 * HOUR  # The default window opens.
 TOKEN = "the-admin-token"
+EMPTY_RETAIN = b'{"items":[]}'  # The gate asks with it whether Hindsight uses a provider's batch API.
 ALWAYS = [{"start": "00:00", "end": "24:00"}]
 
 
@@ -64,6 +65,7 @@ class Wire:
         self.hindsight = hindsight
         self.down = False
         self.meddle = None
+        self.meddles_with_empty_retains = False
         self.requests = []
         self.pages = {}
         self.last_body = b""
@@ -89,7 +91,8 @@ class Wire:
             hindsight = self.other_tenants.get(named.get("authorization"), self.hindsight)
             return Response(*hindsight.handle(method, target, named, sent.value()))
 
-        return (self.meddle and self.meddle(method, target, deliver)) or succeed(deliver())
+        is_meddled_with = self.meddle and (self.last_body != EMPTY_RETAIN or self.meddles_with_empty_retains)
+        return (is_meddled_with and self.meddle(method, target, deliver)) or succeed(deliver())
 
 
 class Disk:
@@ -123,6 +126,26 @@ class Disk:
     def fix(self):
         self.full = False
         self.spend_reserve()
+
+
+class DeleteLogInMemory:
+    """A `DeleteLog` with no file."""
+
+    def __init__(self):
+        self.name, self.deleted = None, []
+
+    def id(self):
+        return self.name
+
+    def begin(self, name):
+        self.name, self.deleted = name, []
+
+    def add(self, entries):
+        self.deleted += entries
+        return self.name is not None
+
+    def entries(self):
+        return self.deleted
 
 
 class Life:
@@ -194,6 +217,7 @@ class Harness:
         self.settings = Settings.model_validate(
             {"hindsight_base_url": "http://hindsight", "timezone": "UTC"} | settings
         )
+        self.delete_log = DeleteLogInMemory()
         self.damaged = False
         self._random = random.Random(seed)
         self.life = None
@@ -212,6 +236,7 @@ class Harness:
             pool=life,
             readers=life,
             reserve=self.disk,
+            delete_log=self.delete_log,
             agent=life,
             proxy_agent=life,
             model_agent=lambda url: Verbatim(life, url.encode()),
@@ -224,6 +249,16 @@ class Harness:
         )
         self.gate = gate = Gate(self.settings, world)
         Deferred.fromCoroutine(gate.load()).addCallback(lambda _: gate.startService())
+
+    def back_up(self):
+        self.disk.db.backup(copy := sqlite3.connect(":memory:", isolation_level=None))
+        backup.mark_as_backup(copy, self.life.wall())
+        return copy
+
+    def restore(self, copy):
+        self.disk.db = copy
+        file.configure(copy)
+        self.restart()
 
     @property
     def now(self):

@@ -30,6 +30,11 @@ class Handler(BaseHTTPRequestHandler):
     def body(self):
         return self.rfile.read(int(self.headers.get("Content-Length", 0)))
 
+    def wait_for_hang_up(self):
+        with suppress(ConnectionResetError):
+            self.rfile.read()
+        return b""
+
     def head(self, status, *headers):
         self.send_response_only(status)
         for header in headers:

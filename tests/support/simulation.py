@@ -3,7 +3,8 @@
     python -m tests.support.simulation FIRST_SEED COUNT
 
 The faults then end, and the promise is checked: every document holds the text and the facts that its
-acknowledged writes add up to, less those that the operator can see set aside.
+acknowledged writes add up to, less those that the operator can see set aside. Last, the operator restores a backup and
+retries what is set aside, which must bring back nothing that was deleted, and store no secret.
 """
 
 import itertools
@@ -26,7 +27,7 @@ from hsgate.queue.rows import AWAITING_KEY
 from testkit.bank import SECRET, defense
 from tests.support.fake_hindsight import facts_in, join
 from tests.support.fake_model import MODEL, FakeModel, ModelCalls
-from tests.support.harness import HOUR, TOKEN, Harness, Response
+from tests.support.harness import EMPTY_RETAIN, HOUR, TOKEN, Harness, Response
 
 DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "chat"), ("c", "notes")]
 WINDOWS = [{"start": f"{hour}:00", "end": f"{hour}:30"} for hour in range(24)]
@@ -87,8 +88,8 @@ class Simulation:
         self.flushed = False
         self.violations = []
         self.logged = {}
-        """The ledger's lines in the log, by their entry numbers."""
-        h.wire.meddle = self.meddle
+        """The ledger's lines in the log, by their entry numbers. None after a restore, which uses numbers again."""
+        h.wire.meddle, h.wire.meddles_with_empty_retains = self.meddle, True
         h.disk.before = h.disk.after = self.maybe_crash
         h.hindsight.fail_on = "POISON"
         h.hindsight.consolidation_delay = 10
@@ -120,11 +121,15 @@ class Simulation:
             self.give_new_keys: 2 * self.rotates,
             self.change_settings: 5 * self.may_redact,
         }
-        for action in self.random.choices(list(actions), list(actions.values()), k=36):
+        backs_up_at = self.random.randrange(36)
+        for number, action in enumerate(self.random.choices(list(actions), list(actions.values()), k=36)):
             action()
             self.revive()
+            if number == backs_up_at:
+                backup = self.h.back_up()
         self.end_faults()
         self.check()
+        self.check_restore_and_retry(backup)
 
     # Faults.
 
@@ -150,7 +155,7 @@ class Simulation:
     def meddle(self, method, target, deliver):
         h = self.h
         submit = method == "POST" and target.endswith(("/memories", "/files/retain"))
-        submit &= h.wire.last_body != b'{"items":[]}'
+        submit &= h.wire.last_body != EMPTY_RETAIN
         if submit:
             self.check_allowed()
             h.hindsight.delay = self.random.choice([0, 0, 15, 15, 50, 500]) if self.faulty else 0
@@ -348,7 +353,7 @@ class Simulation:
         restarts = not self.h.hindsight.is_at_work() or self.random.random() < 0.3
         if restarts:
             self.h.hindsight.restart_as_another_worker()
-        self.h.admin("release", workers_restarted=restarts)
+        self.h.admin("release", workers_restarted=restarts or self.h.hindsight.has_worker)  # That may be wrong.
 
     def calmly(self, act):
         was = self.faulty, self.crash_in, self.h.wire.down, self.h.disk.full
@@ -497,12 +502,27 @@ class Simulation:
         pending = self.h.disk.db.execute("SELECT count(*) FROM receipts WHERE status = 'pending'").fetchone()[0]
         assert pending == 0, "a receipt is pending for ever"
 
+    def check_restore_and_retry(self, backup):
+        h, self.logged, self.paused = self.h, None, False
+        h.hindsight.configs.pop("c", None)  # Its protections go, around the gate.
+        h.restore(backup)
+        h.admin("resume")
+        self.end_faults()
+        for bank, documents in h.hindsight.banks.items():
+            steps = [steps for (its, _), steps in self.history.items() if its == bank]
+            deleted = set(WORD.findall(str(documents))) - set(WORD.findall(str(steps)))
+            assert not deleted, f"{deleted} came back with a restore"
+        h.hindsight.fail_on = None
+        h.admin("retry")
+        h.flush()
+        assert SECRET not in str(h.hindsight.banks), "a secret was stored"
+
 
 def simulate(seed):
     errors = []
 
     def observe(event):
-        if entry := re.search(r" entry=(\d+)$", event.get("line", "")):
+        if (entry := re.search(r" entry=(\d+)$", event.get("line", ""))) and simulation.logged is not None:
             assert simulation.logged.setdefault(entry[1], event["line"]) == event["line"]
         if event["log_level"] >= LogLevel.error and "queue_error" not in event.get("line", ""):
             errors.append(event.get("line") or event)

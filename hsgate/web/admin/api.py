@@ -1,9 +1,10 @@
 """The JSON API that the command line and the page are clients of."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib.resources import files
 from typing import Self, TypeVar
 
+from cachetools import LRUCache
 from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_core import from_json
 from twisted.web.http_headers import Headers
@@ -11,9 +12,11 @@ from twisted.web.http_headers import Headers
 from hsgate import prose
 from hsgate.config.settings import PositiveSeconds, Section
 from hsgate.core import Component
+from hsgate.drain.consolidation import Consolidations
 from hsgate.drain.loop import Drain
+from hsgate.drain.restores import Restores
 from hsgate.drain.stuck import Stuck
-from hsgate.errors import GateError
+from hsgate.errors import GateError, StoreUnavailable
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.http import Reply
 from hsgate.hindsight.monitor import Monitor
@@ -76,7 +79,15 @@ class Chosen(Scoped):
 
 class Retry(Chosen):
     caller: str | None = None
-    key: str | None = Field(default=None, pattern=r"^[ -~]+$", repr=False)
+    key: str | None = Field(default=None, repr=False)
+    unprotected: bool = False
+    """The operator's word that writes may be stored under their bank's weaker protections."""
+
+    @model_validator(mode="after")
+    def _has_a_plain_key(self) -> Self:
+        if self.key is not None and not (self.key and self.key.isascii() and self.key.isprintable()):
+            raise ValueError("a key has only plain ASCII characters, and at least one")
+        return self
 
 
 class Drop(Chosen):
@@ -84,6 +95,8 @@ class Drop(Chosen):
     """Whether to drop writes that are not set aside too."""
     all: bool = False
     dry_run: bool = False
+    question: str | None = None
+    """The id that a dry run gave. Only the writes that it covered are dropped, and only if they are as they were."""
 
     @model_validator(mode="after")
     def _says_what(self) -> Self:
@@ -93,6 +106,9 @@ class Drop(Chosen):
 
 
 class Release(Scoped):
+    ids: list[str] | None = None
+    """The work that the operator has seen, as status names it."""
+    dry_run: bool = False
     workers_restarted: bool = False
     """The operator's word that no worker which had the work is still running."""
 
@@ -110,7 +126,11 @@ class Admin(Component):
     stuck: Stuck
     monitor: Monitor
     backoff: Backoff
+    consolidations: Consolidations
+    restores: Restores
     token: str
+    _questions: LRUCache[str, dict[int, str]] = field(default_factory=lambda: LRUCache(8))
+    """For each of the last dry runs of a drop, the state of each write that it covered."""
 
     app = json_app()
 
@@ -143,8 +163,8 @@ class Admin(Component):
     async def _tally(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
         scope = _arguments(request, Scoped).scope
-        flushing = scope in self.controls.flushes
-        return json_reply(await self.database.read(rows.tally, scope) | {"flushing": flushing})
+        more = {"flushing": scope in self.controls.flushes, "consolidations": await self.consolidations.owed_in(scope)}
+        return json_reply(await self.database.read(rows.tally, scope) | more)
 
     @app.route("/admin/documents", methods=["GET"])
     @endpoint
@@ -232,7 +252,8 @@ class Admin(Component):
                 409, "These writes were made with several keys. Name one `caller`; /admin/callers lists them."
             )
         for batch in await self.database.scan(dead_letters.select, chosen):
-            done += await self.database.write(dead_letters.retry, batch, retry.key, self.clock.wall())
+            now = self.clock.wall()
+            done += await self.database.write(dead_letters.retry, batch, retry.key, now, unprotected=retry.unprotected)
         logs.info("retried", writes=done.changed, left=done.left)
         self.drain.wake()
         return await self._done(done, "Queued again", "newer content would be overwritten. Export or drop that")
@@ -244,32 +265,51 @@ class Admin(Component):
         drop, done = _arguments(request, Drop), Done()
         chosen = Selection(drop.scope, drop.write, waiting_too=drop.waiting, up_to=drop.up_to)
         if drop.dry_run:
-            totals = await self.database.scan(dead_letters.totals, chosen)
-            question = sentences.drop_question(totals, write=drop.write, waiting=drop.waiting)
-            return json_reply({"writes": totals["writes"], "up_to": totals["up_to"], "text": question})
-        for batch in await self.database.scan(dead_letters.select, chosen):
-            done += await self.database.write(dead_letters.drop, batch, self.clock.wall())
+            return await self._ask_about_dropping(drop, chosen)
+        if drop.question is None:
+            seen, groups = None, await self.database.scan(dead_letters.select, chosen)
+        elif (seen := self._questions.pop(drop.question, None)) is None:
+            raise GateError(409, "That question is out of date, so nothing was dropped. Ask again.")
+        else:
+            groups = await self.database.scan(dead_letters.in_groups, list(seen))
+        for group in groups:
+            try:
+                part, dropped = await self.database.write(dead_letters.drop, group, self.clock.wall(), seen)
+            except StoreUnavailable:
+                if not done.changed:
+                    raise
+                return await self._done(done + Done(left=len(group)), "Dropped", "the disk has failed")
+            done += part
+            await self.restores.note_removed_writes(dropped)
         logs.warn("dropped", writes=done.changed, left=done.left)
         self.drain.wake()
         return await self._done(done, "Dropped", "Hindsight may be working on that")
+
+    async def _ask_about_dropping(self, drop: Drop, chosen: Selection) -> Reply:
+        totals, states = await self.database.scan(
+            lambda db: (dead_letters.totals(db, chosen), dead_letters.states(db, chosen))
+        )
+        self._questions[question := self.new_id()] = states
+        text = sentences.drop_question(totals, write=drop.write, waiting=drop.waiting)
+        return json_reply({"writes": totals["writes"], "up_to": totals["up_to"], "question": question, "text": text})
 
     @app.route("/admin/release", methods=["POST"])
     @endpoint
     async def _release(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
         release = _arguments(request, Release)
-        done = await self.stuck.release(release.scope, workers_restarted=release.workers_restarted)
-        self.backoff.clear()
+        found = await self.stuck.find(release.scope, release.ids)
+        if release.dry_run:
+            return json_reply({"items": found})
+        done = await self.stuck.release(found, workers_restarted=release.workers_restarted)
+        self.backoff.skip()
         self.drain.wake()
-        said = [f"Left the {w['text']}. {w['left']}" if w["left"] else f"Released the {w['text']}." for w in done]
-        left = sum(bool(work["left"]) for work in done)
-        return json_reply(
-            {"items": done, "changed": len(done) - left, "left": left, "text": " ".join(said) or "Nothing is stuck."}
-        )
+        left, text = sum(bool(work["left"]) for work in done), sentences.released(done, len(release.ids or found))
+        return json_reply({"items": done, "changed": len(done) - left, "left": left, "text": text})
 
     async def _done(self, done: Done, verb: str, why_left: str) -> Reply:
         set_aside = (await self.database.read(rows.tally, Scope()))["set_aside"]
-        text = sentences.done(verb, done.changed, done.left, why_left)
+        text = sentences.done(verb, done.changed, done.left, why_left, done.moved_on)
         return json_reply(asdict(done) | {"set_aside": set_aside, "text": text})
 
     async def _require_control(self, request: GateRequest) -> None:

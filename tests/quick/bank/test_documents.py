@@ -64,7 +64,7 @@ def test_with_nothing_queued_the_database_is_not_read(h):
     h.flush()
     h.replace("d", "text", bank="elsewhere")
     uses = h.disk.uses
-    for method, rest in (("GET", "/documents/d"), ("GET", "/documents"), ("GET", "/stats"), ("DELETE", "/documents/d")):
+    for method, rest in (("GET", "/documents/d"), ("GET", "/documents"), ("GET", "/stats")):
         assert h.bank(method, rest).status == 200
     assert h.ask("GET", "/healthz").status == 200
     assert h.disk.uses == uses

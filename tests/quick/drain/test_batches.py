@@ -192,3 +192,24 @@ def test_a_long_document_of_a_failed_batch_gets_all_its_facts_and_no_other_is_bl
     h.run(HOUR)
     assert (operations(h)[0], h.set_aside()) == ("ab", [])
     assert (h.text("a"), h.hindsight.banks["b"]["a"]["memory_unit_count"], h.text("b")) == ("word " * 1400, 3, "once")
+
+
+def test_with_a_providers_batch_api_each_document_goes_alone():
+    h = warm()
+    h.hindsight.uses_batch_api = True
+    append_to_each(h, "abc")
+    h.flush()
+    assert operations(h) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(("version", "stored"), [("1.2.0", ["one\ntwo"]), ("0.8.6", ["one", "two"])])
+@pytest.mark.parametrize("is_up", [True, False])
+def test_items_with_no_id_become_the_same_documents_in_a_gates_first_moment(version, stored, is_up):
+    h = Harness(prepare=lambda hindsight: setattr(hindsight, "version", version))
+    h.disk.db.execute("DELETE FROM meta WHERE name = 'version'")
+    h.wire.down = not is_up
+    h.restart()
+    assert h.bank("POST", "/memories", {"items": [{"content": "one"}, {"content": "two"}]}).status == 200
+    h.wire.down = False
+    h.flush()
+    assert [document["original_text"] for document in h.hindsight.banks["b"].values()] == stored

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.quick.schedule.steps import SHORT, consolidations, starts, taught
-from tests.support.harness import HOUR, NIGHT, Harness, answer_with
+from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness, answer_with
 
 
 def test_the_next_operation_waits_for_follow_on_work_but_not_for_a_strangers(h):
@@ -82,6 +82,29 @@ def test_a_pending_consolidation_keeps_no_key_on_disk_and_goes_once_its_caller_i
     h.bank("POST", "/memories/recall", {"query": "q"}, key="SECRET-KEY")
     h.flush()
     assert (len(consolidations(h)), h.metric("consolidations_owed")) == (1, 0)
+
+
+def test_a_flush_tells_of_a_consolidation_that_waits_for_its_key():
+    h = Harness(keys={"k"}, urgent=[{"bank": "b"}], drain={"consolidate": True})
+    h.hindsight.configs["b"] = {"enable_auto_consolidation": False}
+    h.replace("d", "text", key="k")
+    h.run(10)
+    h.restart()
+    h.flush()
+    assert h.admin("tally")["consolidations"] == [{"bank": "b", "needs_key": True}]
+
+
+def test_facts_whose_consolidation_has_failed_are_tried_again_until_none_is_left():
+    h = Harness(windows=ALWAYS)
+    h.hindsight.fail_on = "Existing observations"
+    h.replace("d", "text")
+    h.run(HOUR)
+    assert (h.hindsight.failed_consolidation["b"], h.admin("tally")["consolidations"][0]["bank"]) == (1, "b")
+    assert 2 < len(consolidations(h)) < 8
+    h.hindsight.fail_on = None
+    h.run(12 * HOUR)
+    assert (+h.hindsight.failed_consolidation, +h.hindsight.unconsolidated) == ({}, {})
+    assert h.metric("consolidations_owed") == 0
 
 
 def test_a_bank_whose_settings_cannot_be_read_is_consolidated():

@@ -64,6 +64,7 @@ def test_a_vanished_operation_is_sent_again_only_when_its_worker_is_gone(h):
     submitted(h, 1e9).forgotten = True
     h.run(5 * HOUR)
     assert (len(h.sent), h.admin("release")["left"]) == (1, 1)
+    h.hindsight.restart_as_another_worker()
     h.admin("release", workers_restarted=True)
     h.run(60)
     assert (h.text("d"), h.metric("queue_depth")) == ("once", 0)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from hsgate.config.settings import DrainSettings
-from hsgate.drain.failures import BackOff, Narrow, SetAside, after_failure
+from hsgate.drain.failures import BackOff, Fault, Narrow, SetAside, after_failure
 from hsgate.drain.judge import Outcome, judge
 from hsgate.hindsight.reports import Report, Status
 from hsgate.queue.lifecycle import OperationState
@@ -123,14 +123,15 @@ def test_a_replace_that_repeats_the_stored_text_is_waited_for_like_any_other():
 
 
 @pytest.mark.parametrize(
-    ("run", "outage", "choice"),
+    ("run", "fault", "choice"),
     [
-        ({"writes": 5}, False, Narrow(2)),
-        ({"writes": 5, "repair": True}, False, BackOff(60, spends_attempt=True)),
-        ({"attempts": 3, "failures": 3}, False, BackOff(480, spends_attempt=True)),
-        ({"attempts": 4}, False, SetAside()),
-        ({"writes": 5, "attempts": 4, "failures": 30}, True, BackOff(3600, spends_attempt=False)),
+        ({"writes": 5}, Fault.WRITE, Narrow(2)),
+        ({"writes": 5, "repair": True}, Fault.WRITE, BackOff(60, spends_attempt=True)),
+        ({"attempts": 3, "failures": 3}, Fault.WRITE, BackOff(480, spends_attempt=True)),
+        ({"attempts": 4}, Fault.WRITE, SetAside()),
+        ({}, Fault.TEXT, SetAside(with_longer_versions=True)),
+        ({"writes": 5, "attempts": 4, "failures": 30}, Fault.MODELS, BackOff(3600, spends_attempt=False)),
     ],
 )
-def test_after_a_failure(run, outage, choice):
-    assert after_failure(replace(APPEND, **run), "refused", DRAIN, 0, outage=outage) == choice
+def test_after_a_failure(run, fault, choice):
+    assert after_failure(replace(APPEND, **run), fault, DRAIN, 0) == choice

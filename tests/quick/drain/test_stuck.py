@@ -22,6 +22,43 @@ def test_an_orphaned_operation_holds_only_its_documents_until_it_is_released():
     assert (h.text("a"), h.text("b"), h.metric("stuck")) == ("once\nonce", "once", 0)
 
 
+def stuck_ids(h):
+    return {work["documents"][0]: work["id"] for work in h.admin("status")["stuck"]}
+
+
+@pytest.mark.parametrize("names_its_work", [True, False])
+def test_a_restart_of_the_workers_never_covers_work_that_began_after_it(names_its_work):
+    h = Harness(windows=ALWAYS, drain={"op_deadline_seconds": 600, "settle_seconds": 0})
+    h.hindsight.delay = 2000
+    h.append("a", "once")
+    h.run(20)
+    h.hindsight.restart_as_another_worker()
+    h.append("b", "once")
+    h.run(100)
+    seen = list(stuck_ids(h).values())
+    h.run(700)
+    assert (len(seen), list(stuck_ids(h))) == (1, ["a", "b"])
+    h.hindsight.delay = 0
+    done = h.admin("release", ids=seen if names_its_work else None, workers_restarted=True)
+    assert [work["outcome"] for work in done["items"]] == ["released"] + ["not_restarted"] * (not names_its_work)
+    h.append("b", "more")
+    h.run(HOUR)
+    assert (h.text("a"), h.text("b")) == ("once", "once\nmore")
+
+
+def test_one_piece_of_stuck_work_can_be_released_alone():
+    h = Harness(windows=ALWAYS, drain={"op_deadline_seconds": 600, "batch_seconds": 0})
+    h.hindsight.delay = 1e9
+    append_to_each(h, "ab")
+    h.run(1500)
+    h.hindsight.restart_as_another_worker()
+    h.hindsight.delay, first = 0, stuck_ids(h)["a"]
+    assert "Released the retain of b/a," in h.admin("release", ids=[first], workers_restarted=True)["text"]
+    h.run(100)
+    assert (h.text("a"), list(stuck_ids(h))) == ("once", ["b"])
+    assert h.admin("release", ids=[first], workers_restarted=True)["text"] == "1 piece of work is no longer stuck."
+
+
 def test_releasing_what_may_still_be_running_sends_nothing_twice():
     h = Harness(windows=ALWAYS, drain={"op_deadline_seconds": 600})
     h.hindsight.delay = 1000

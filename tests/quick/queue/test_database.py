@@ -16,6 +16,7 @@ from hsgate.config.settings import Settings
 from hsgate.drain import machine
 from hsgate.queue import file, intake, meta, rows
 from hsgate.queue.database import open_pool
+from hsgate.queue.delete_log import DeleteLog
 from hsgate.queue.folder import Folder
 from hsgate.queue.intake import Arrival
 from hsgate.queue.model import Caller, Scope
@@ -50,6 +51,7 @@ def new_gate(tmp_path, wire):
             pool=pool,
             readers=pool,
             reserve=folder,
+            delete_log=DeleteLog(folder.delete_log),
             agent=wire,
             proxy_agent=wire,
             count_within_limit=count_by_length,

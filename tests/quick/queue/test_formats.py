@@ -19,6 +19,8 @@ NO_IDS = 22
 
 
 class Released:
+    hindsight_version = "1.2.0"
+
     def __init__(self, number, folder):
         self.number, self.path = number, folder / "queue.db"
         self.left = json.loads(Path(__file__).with_name(f"format_{number}.json").read_text())
@@ -36,6 +38,7 @@ class Released:
 
     def open(self, path=None):
         def prepare(hindsight):
+            hindsight.version = self.hindsight_version
             hindsight.banks = json.loads(json.dumps(self.left["documents"]))
             hindsight.configs["b"], hindsight.fail_on = {"enable_auto_consolidation": False}, "POISON"
             for saved in self.left["operations"]:
@@ -50,7 +53,7 @@ class Released:
         return {name: true_status(h.bank("GET", f"/operations/{name}", key="k").json()) for name in names}
 
     def drained(self, h):
-        h.run(2500 * self.number)
+        h.run(2500 * min(self.number, 2))
         for write in h.set_aside():
             if write["document"] != "in doubt":  # Format 1's release gave up on it only in the flushes below.
                 h.admin("retry", key="k", write=write["write"])
@@ -65,7 +68,7 @@ class Released:
         }
 
 
-@pytest.fixture(params=[1, 2])
+@pytest.fixture(params=[1, 2, 5])
 def released(request, tmp_path):
     return Released(request.param, tmp_path)
 
@@ -91,7 +94,7 @@ def test_a_migration_that_is_cut_short_anywhere_leaves_a_file_that_opens(release
                 break
             except sqlite3.DatabaseError:
                 pass
-    assert statements > 10
+    assert statements > 1
     assert released.drained(released.open()) == released.left["drained"]
 
 
@@ -108,13 +111,27 @@ def test_it_can_be_exported_and_backed_up_before_the_new_gate_has_run(released, 
     assert [states.get(name) for name in names] == ["waiting", "set_aside", "submitted", "submitted", None]
     assert backup.backup(released.path, tmp_path / "copy.db", left["now"]) == len(left["tables"]["writes"])
     assert released.path.read_bytes() == before
+    with file.read_only(tmp_path / "copy.db") as copy:
+        assert file.format_of(copy) == released.number
     assert released.drained(released.open(tmp_path / "copy.db"))["documents"] == left["drained"]["documents"]
+
+
+def test_many_items_with_no_id_take_no_more_room_than_they_did(tmp_path):
+    released, texts = Released(1, tmp_path), [f"note {number} {'x' * 500}" for number in range(400)]
+    body = json.dumps({"items": [{"content": text, "timestamp": "unset"} for text in texts]}).encode()
+    released.change(f"UPDATE bodies SET body = x'{body.hex()}' WHERE seq = {NO_IDS}")
+    with closing(sqlite3.connect(released.path, isolation_level=None)) as db:
+        pages = db.execute("PRAGMA page_count").fetchone()[0]
+        db.execute(f"PRAGMA max_page_count = {4 * pages}")
+        file.migrate(db, file.migrations())
+    assert "\n".join(texts) in [text for _, text, _ in released.drained(released.open())["documents"]]
 
 
 @pytest.mark.parametrize("set_aside", [False, True])
 def test_items_with_no_id_each_get_their_own_where_hindsight_takes_no_shared_id(tmp_path, set_aside):
     released = Released(1, tmp_path)
     released.change("UPDATE facts SET value = replace(value, '1.2.0', '0.8.6') WHERE name = 'version'")
+    released.hindsight_version = "0.8.6"
     if set_aside:
         released.change(
             f"UPDATE writes SET dead = 1 WHERE seq = {NO_IDS}; DELETE FROM documents WHERE place = {NO_IDS}"

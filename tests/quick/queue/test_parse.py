@@ -77,7 +77,7 @@ def test_each_limit_refuses():
     for depth in (70, 100_000):
         deep = b'{"items": [{"content": "a", "x": %b%b}]}' % (b"[" * depth, b"]" * depth)
         assert h.bank("POST", "/memories", deep).json()["detail"][0]["type"] == "too_deep"
-    answers = [h.replace(f"d{n}", "x" * 280_000) for n in range(4)]
+    answers = [h.replace(f"d{n}", "x" * 260_000) for n in range(4)]
     assert [answer.status for answer in answers] == [200, 200, 200, 503]
     assert answers[-1].headers["retry-after"] == "60"
 

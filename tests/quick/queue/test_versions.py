@@ -74,6 +74,30 @@ def test_a_growing_session_costs_no_copies_and_is_searched_by_halves(bad, as_jso
     assert [write["content_text"] for write in kept] == [session(n + 1, as_json, bad) for n in range(bad, 128)]
 
 
+@pytest.mark.parametrize("can_dry_run", [True, False])
+@pytest.mark.parametrize("bad", [{8, 16}, {16}, {4, 8, 12, 13, 14, 15, 16}, set(range(2, 17))])
+def test_a_version_that_fails_for_its_context_says_nothing_of_the_others(bad, can_dry_run):
+    h = Harness()
+    h.hindsight.fail_on, h.hindsight.can_dry_run = "POISON", can_dry_run
+    for number in range(1, 17):
+        h.replace("d", session(number, False), context="POISON" if number in bad else "fine")
+    for _ in range(len(bad) * h.settings.drain.max_attempts):
+        h.flush()
+    assert h.text("d") == session(max(set(range(1, 17)) - bad), False)
+
+
+@pytest.mark.parametrize("bad", [0, 1, 13, 31])
+def test_a_search_costs_the_newest_versions_attempts_and_one_operation_for_each_halving(bad):
+    h = Harness()
+    h.hindsight.fail_on = "POISON"
+    for number in range(32):
+        h.replace("d", session(number + 1, False, bad))
+    for _ in range(20):
+        h.flush()
+    assert h.text("d") == (session(bad, False) if bad else None)
+    assert len(h.sent) <= h.settings.drain.max_attempts + 6
+
+
 def test_a_version_outlives_those_that_it_rests_on():
     h = Harness()
     texts = ["one two", "one two three", "one too", "one too many", "other"]

@@ -85,10 +85,66 @@ def test_drop_leaves_what_hindsight_may_be_working_on(h):
     accepted = [h.replace(name, "text") for name in "ab"]
     h.admin("flush")
     h.run(5)
-    assert h.admin("drop", bank="b") == {"changed": 0, "left": 0, "set_aside": 0, "text": "Dropped: 0 writes."}
+    assert h.admin("drop", bank="b")["text"] == "Dropped: 0 writes."
     assert h.admin("drop", bank="b", waiting=True)["text"].startswith("Dropped: 1 write. 1 write was left")
     h.flush()
     assert [h.status_of(answer) for answer in accepted] == ["completed", "cancelled"]
+
+
+def asked_to_drop(h, **chosen):
+    asked = h.admin("drop", **chosen, dry_run=True)
+    return asked["text"], lambda: h.admin("drop", **chosen, question=asked["question"])
+
+
+def test_a_drop_names_its_documents_and_spares_what_came_since(h):
+    h.append("seen", "one")
+    text, confirm = asked_to_drop(h, bank="b", waiting=True)
+    h.append("seen", "two")
+    h.append("unseen", "three")
+    assert ("to b/seen?" in text, confirm()["text"]) == (True, "Dropped: 1 write.")
+    h.flush()
+    assert (h.text("seen"), h.text("unseen")) == ("two", "three")
+
+
+@pytest.mark.parametrize("change", [lambda h: h.replace("d", "newer"), Harness.flush], ids=["replaced", "sent"])
+def test_a_drop_says_that_a_write_has_moved_on(h, change):
+    h.replace("d", "older")
+    _, confirm = asked_to_drop(h, write=1, waiting=True)
+    change(h)
+    done = confirm()
+    assert (done["changed"], done["moved_on"], "was not touched" in done["text"]) == (0, 1, True)
+
+
+def test_a_drop_spares_a_write_that_somebody_has_retried_since():
+    h = Harness(drain={"max_attempts": 1})
+    h.hindsight.fail_on = "text"
+    h.replace("d", "text")
+    h.flush()
+    _, confirm = asked_to_drop(h, write=1, waiting=True)
+    h.hindsight.fail_on = None
+    h.admin("retry")
+    assert confirm()["moved_on"] == 1
+    h.flush()
+    assert h.text("d") == "text"
+
+
+def test_a_question_that_the_gate_has_forgotten_drops_nothing(h):
+    h.replace("d", "text")
+    _, confirm = asked_to_drop(h, all=True, waiting=True)
+    h.restart()
+    assert ("out of date" in confirm()["detail"], h.metric("queue_depth")) == (True, 1)
+
+
+def test_a_document_that_is_sent_now_keeps_its_place_in_a_flush_of_everything():
+    h = Harness(drain={"batch_seconds": 0})
+    h.hindsight.delay = 10
+    for name in "abcd":
+        h.replace(name, "text")
+    h.admin("flush", bank="b", document="a")
+    h.run(1)
+    h.admin("flush", bank="b", document="d")
+    h.flush()
+    assert [item["document_id"] for item in h.sent] == list("adbc")
 
 
 def test_health_never_depends_on_hindsight(h):

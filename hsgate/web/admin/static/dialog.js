@@ -37,19 +37,32 @@ function NewKey({ dialog: { key, row, inOrder } }) {
   </form>`;
 }
 
-function Release() {
+function Release({ dialog: { work } }) {
   const release = (workers_restarted) => () => {
     close();
-    send("stuck", "release", { workers_restarted });
+    send("stuck", "release", { ids: work.map(({ id }) => id), workers_restarted });
   };
-  return html`<p id="question">Has every worker of Hindsight's been restarted since this work began?
-      One that still has a write would store it a second time, or over a newer one.</p>
+  return html`<div id="question">
+      <ul>${work.map(({ text }) => html`<li>The ${text}.</li>`)}</ul>
+      <p>Has every worker of Hindsight's been restarted since this work began?
+        One that still has a write would store it a second time, or over a newer one.</p>
+    </div>
     <div class="actions"><${Button} onPress=${close}>Cancel<//>
       <${Button} onPress=${release(false)}>No, release only what is safe<//>
-      <${Button} danger onPress=${release(true)}>Yes, release all<//></div>`;
+      <${Button} danger onPress=${release(true)}>Yes, release it<//></div>`;
 }
 
-const QUESTIONS = { drop: Drop, key: NewKey, release: Release };
+function Unprotected({ dialog: { key, row } }) {
+  const retry = () => {
+    close();
+    send(key, "retry", { write: row.write, unprotected: true });
+  };
+  return html`<p id="question">Write ${row.write} to ${row.bank} / ${row.document} was accepted under protections that its bank no longer has.
+      Store it under the present ones, with any secret that it holds?</p>
+    <div class="actions"><${Button} onPress=${close}>Cancel<//><${Button} danger onPress=${retry}>Store it unprotected<//></div>`;
+}
+
+const QUESTIONS = { drop: Drop, key: NewKey, release: Release, unprotected: Unprotected };
 
 export function Dialog() {
   const { dialog } = state;

@@ -1,9 +1,8 @@
 // Calls to the admin API.
 
 export class Silence extends Error {
-  constructor(timedOut) {
+  constructor() {
     super("The gate does not answer.");
-    this.timedOut = timedOut;
   }
 }
 export class Unauthorized extends Error {}
@@ -24,10 +23,11 @@ async function call(path, options, seconds) {
   try {
     response = await fetch(path, { ...options, headers, signal: AbortSignal.timeout(seconds * 1000) });
     answer = await response.json(); // A proxy with no gate behind it answers with a page of its own.
-  } catch (error) {
-    throw new Silence(error.name === "TimeoutError" || response?.status === 504);
+  } catch {
+    throw new Silence();
   }
   if (response.status === 401) throw new Unauthorized("It needs the token.");
-  if (!response.ok) throw answer.detail ? new Error(answer.detail) : new Silence(false);
+  if (response.status === 500) throw new Silence(); // The gate has failed, perhaps halfway.
+  if (!response.ok) throw answer.detail ? new Error(answer.detail) : new Silence();
   return answer;
 }

@@ -14,6 +14,7 @@ function Write({ row, named }) {
     <${Actions} id=${key}>
       ${row.state === "set_aside" && html`<${Button} off=${gone} onPress=${() => send(key, "retry", inOrder)}>${earlier ? `Retry, after ${earlier} earlier` : "Retry"}<//>`}
       ${row.key_refused && html`<${Button} off=${gone} onPress=${() => update({ dialog: { kind: "key", key, row, inOrder } })}>Retry with a new key…<//>`}
+      ${row.weaker_protections && html`<${Button} off=${gone} danger onPress=${() => update({ dialog: { kind: "unprotected", key, row } })}>Retry unprotected…<//>`}
       <${Button} off=${gone && text === undefined} onPress=${() => toggleText(row)}>${text === undefined ? "Show text" : "Hide text"}<//>
       <${Button} off=${gone} danger onPress=${() => askToDrop(key, { write, waiting: true })}>Drop…<//>
     <//>

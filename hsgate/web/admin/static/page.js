@@ -51,8 +51,12 @@ function Verdict({ status: { verdict, problems, stuck } }) {
     ${verdict.page_advice && html`<p>${withCode(verdict.page_advice)}</p>`}
     ${problems.slice(1).map(({ text, page_advice }) => html`<p key=${text} class="also">Also: ${text} ${withCode(page_advice)}</p>`)}
     ${(stuck?.length > 0 || state.outcomes.has("stuck")) && html`<${Actions} id="stuck">
-      <${Button} off=${!stuck?.length} onPress=${() => update({ dialog: { kind: "release" } })}>Release stuck work<//>
+      <${Button} off=${!stuck?.length} onPress=${() => update({ dialog: { kind: "release", work: stuck } })}>Release stuck work<//>
     <//>`}
+    ${stuck?.length > 1 && html`<ul id="stuck-work">${stuck.map((work) => html`<li key=${work.id} class="row">
+      <div>The ${work.text}.</div>
+      <${Button} label="Release the ${work.text}" onPress=${() => update({ dialog: { kind: "release", work: [work] } })}>Release only this<//>
+    </li>`)}</ul>`}
   </section>`;
 }
 

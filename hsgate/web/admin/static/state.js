@@ -4,7 +4,7 @@ import { Silence, Unauthorized, get, post, token } from "./gate.js";
 const REFRESH_MS = 1500;
 const STALE_MS = 4000;
 const HISTORY_MS = 10_000;
-const SHOWN_MS = { applied: 15_000, refused: 30_000, unanswered: 3000 };
+const SHOWN_MS = { applied: 15_000, refused: 30_000, unanswered: 30_000 };
 const PAGE = 25;
 
 export const state = {
@@ -151,10 +151,10 @@ export async function act(key, request, then, path) {
       return then(answer);
     }
     const nothing = answer.changed === 0 || answer.sends === false;
-    note(nothing || answer.left ? "refused" : "applied", nothing ? `Not applied. ${answer.text}` : answer.text, { path, answer });
+    note(nothing || answer.left || answer.moved_on ? "refused" : "applied", nothing ? `Not applied. ${answer.text}` : answer.text, { path, answer });
   } catch (error) {
-    if (error.timedOut) note("unanswered", "No answer from the gate. It may still be applied.");
-    else note(error instanceof Silence ? "unanswered" : "refused", `Not applied. ${error.message}`);
+    if (error instanceof Silence) note("unanswered", path ? "No answer from the gate. It may have been applied." : error.message);
+    else note("refused", `Not applied. ${error.message}`);
   }
   historyAt = 0;
   update();
@@ -164,9 +164,9 @@ export async function act(key, request, then, path) {
 export const send = (key, path, values) => act(key, () => post(path, values), null, path);
 
 export function askToDrop(key, chosen) {
-  act(key, () => post("drop", { ...chosen, dry_run: true }), ({ writes, up_to, text }) => {
+  act(key, () => post("drop", { ...chosen, dry_run: true }), ({ writes, question, text }) => {
     if (!writes) state.outcomes.set(key, { kind: "refused", text, at: Date.now() });
-    update({ dialog: writes ? { kind: "drop", key, text, chosen: { ...chosen, up_to } } : null });
+    update({ dialog: writes ? { kind: "drop", key, text, chosen: { ...chosen, question } } : null });
   });
 }
 

@@ -1,0 +1,71 @@
+"""Keeping a restored backup from undoing deletes: they are logged as they happen, and applied again at a start."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from sqlite3 import Connection
+
+from hsgate.core import Component
+from hsgate.drain import operations
+from hsgate.errors import StoreUnavailable
+from hsgate.queue import delete_log, meta, rows
+from hsgate.queue.delete_log import Deleted, DeleteLog
+from hsgate.queue.lifecycle import Change
+from hsgate.schedule.controls import Controls
+from hsgate.telemetry import logs
+
+_PERHAPS_DELETED = (
+    "Another key has deleted a document or a bank of this name since the backup was made, and it may be this one. "
+    "To store this write all the same, retry it."
+)
+
+
+@dataclass(kw_only=True, eq=False)
+class Restores(Component):
+    log: DeleteLog
+    controls: Controls
+
+    async def load(self) -> None:
+        name = self.log.id()
+        is_own_log = name is not None and name == await self.database.read(meta.get, "delete_log")
+        if restored := await self.database.read(delete_log.count_restored):
+            if name:
+                await self._apply(self.log.entries())
+            if not is_own_log:
+                await self.controls.pause(None, after_restore=True)
+                logs.warn("restored_without_deletes", writes=restored)
+        if not is_own_log:
+            await self._begin_log()
+
+    async def moment(self) -> tuple[float, int]:
+        """The present, as an entry of the log gives it. A delete takes it before it is forwarded."""
+        return self.clock.seconds(), await self.database.read(rows.newest_seq)
+
+    async def note_delete(self, bank: str, document: str | None, caller: str | None, moment: tuple[float, int]) -> None:
+        await self._add([Deleted(delete_log.subject_of(bank, document), caller, *moment)])
+
+    async def note_removed_writes(self, subjects: Iterable[str]) -> None:
+        """Log writes that the operator has dropped, or that their caller has cancelled."""
+        await self._add([Deleted(subject, None, 0, 0) for subject in subjects])
+
+    async def _add(self, entries: Sequence[Deleted]) -> None:
+        if entries and not await self.offload(lambda: self.log.add(entries)):
+            await self._begin_log()
+
+    async def _begin_log(self) -> None:
+        with suppress(StoreUnavailable):  # The ids then differ, which only makes a restore more careful.
+            await self.database.write(meta.put, "delete_log", name := self.new_id())
+            await self.offload(lambda: self.log.begin(name))
+
+    async def _apply(self, entries: Sequence[Deleted]) -> None:
+        deleted, perhaps = await self.database.read(delete_log.covered_by, entries)
+
+        def apply(db: Connection) -> None:
+            now = self.clock.wall()
+            rows.move(db, rows.numbered(db, deleted, rows.allowing(Change.DELETE)), Change.DELETE, now)
+            for seq in perhaps:
+                operations.set_aside_unsent(db, seq, _PERHAPS_DELETED, now)
+
+        if deleted or perhaps:
+            await self.database.write(apply)
+            logs.info("restored_deletes", deleted=len(deleted), set_aside=len(perhaps))

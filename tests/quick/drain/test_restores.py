@@ -1,0 +1,89 @@
+"""A restored backup undoes no delete."""
+
+import pytest
+
+from hsgate.queue import delete_log
+from hsgate.queue.delete_log import Deleted, DeleteLog
+from tests.support.harness import ALWAYS, HOUR, Harness
+
+DELETES = {
+    "document": lambda h: h.document("DELETE", "gone", bank="c"),
+    "memories": lambda h: h.bank("DELETE", "/memories", bank="c"),
+    "bank": lambda h: h.bank("DELETE", bank="c"),
+}
+
+
+def backed_up(h):
+    h.append("gone", "private", bank="c")
+    h.append("kept", "once")
+    return h.back_up()
+
+
+@pytest.mark.parametrize("delivered_first", [False, True])
+@pytest.mark.parametrize("deleted", DELETES)
+def test_what_was_deleted_stays_deleted_and_the_rest_is_delivered(h, deleted, delivered_first):
+    copy = backed_up(h)
+    if delivered_first:
+        h.flush(bank="c")
+    DELETES[deleted](h)
+    h.restore(copy)
+    assert (h.document("GET", "gone", bank="c").status, h.metric("paused")) == (404, 0)
+    h.flush()
+    assert (h.text("gone", "c"), h.text("kept"), h.set_aside()) == (None, "once", [])
+
+
+def test_a_write_that_was_dropped_or_cancelled_stays_so(h):
+    h.append("dropped", "text")
+    accepted, copy = h.append("cancelled", "text"), h.back_up()
+    h.admin("drop", write=1, waiting=True)
+    h.bank("DELETE", f"/operations/{accepted.json()['operation_id']}")
+    h.restore(copy)
+    h.flush()
+    assert h.sent == []
+
+
+def test_a_document_that_was_written_again_after_its_delete_is_delivered(h):
+    h.replace("d", "old")
+    h.document("DELETE", "d")
+    h.replace("d", "new")
+    h.restore(h.back_up())
+    h.flush()
+    assert h.text("d") == "new"
+
+
+def test_a_delete_that_hindsight_refused_removes_nothing():
+    h = Harness(keys={"k"})
+    h.replace("d", "text", key="k")
+    copy = h.back_up()
+    assert h.document("DELETE", "d", key="wrong").status == 401
+    h.restore(copy)
+    h.flush()
+    assert h.text("d") == "text"
+
+
+@pytest.mark.parametrize("log_now", [None, "another gate's"])
+def test_without_its_log_a_restored_gate_starts_paused_and_says_why(log_now):
+    h = Harness(windows=ALWAYS)
+    copy = backed_up(h)
+    h.document("DELETE", "gone", bank="c")
+    h.delete_log.begin(log_now)
+    h.hindsight.retains.clear()
+    h.restore(copy)
+    h.restart()
+    h.run(HOUR)
+    verdict = h.admin("status")["verdict"]
+    assert (h.sent, verdict["code"], "may bring back" in verdict["text"]) == ([], "restored", True)
+    h.admin("resume")
+    h.restart()
+    assert h.metric("paused") == 0
+
+
+def test_the_log_names_nothing_and_survives_a_torn_entry(tmp_path):
+    log, path = DeleteLog(tmp_path / "deletes.log"), tmp_path / "deletes.log"
+    first, second = (Deleted(delete_log.subject_of("my-bank", name), "", 1.0, 1) for name in ("diary", "notes"))
+    assert not log.add([first])
+    log.begin("its id")
+    log.add([first, second])
+    path.write_bytes(path.read_bytes()[:-5])
+    log.add([second])
+    assert (log.id(), log.entries(), "diary" in path.read_text()) == ("its id", [first, second], False)
