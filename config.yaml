@@ -56,7 +56,7 @@ drain:
 #   base_url: http://127.0.0.1:8080   # llama.cpp, Ollama, vLLM, or a gateway.
 #   listen: 127.0.0.1:8890
 #   parallel: 1                       # Background calls at once. Raise it for vLLM.
-#   timeout_seconds: 86400            # What you have set Hindsight's timeouts to. Left out, they are its defaults.
+#   timeout_seconds: 120              # Hindsight's LLM timeout. It matters only if you have lowered that.
 
 # Signals that say when the GPU is in use. A signal reads one value from a page, and tests it.
 busy: []

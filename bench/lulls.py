@@ -7,15 +7,14 @@ from statistics import median
 
 from bench.common import hsgate, percentile, scratch, table
 from bench.day import sentence
-from hsgate.cli.model_check import hindsight_settings
-from hsgate.config.settings import ModelSettings
 from hsgate.times import epoch
 from testkit.bank import Bank
 from testkit.processes import client, free_port, wait_for
 from testkit.rig import OWN_DEFAULTS, Rig
 from tests.support.fake_hindsight import CHUNK_CHARS
-from tests.support.fake_model import MODEL, FakeModel, ModelCalls
+from tests.support.fake_model import MODEL, FakeModel
 from tests.support.harness import HOUR, NOON, Harness
+from tests.support.model_calls import ModelCalls
 
 DAY = 24 * HOUR
 DAYS = 5
@@ -59,27 +58,27 @@ def extraction_calls(before, after):
 def simulated():
     morning, chance = NOON - 4 * HOUR, random.Random(1)
     drain = {"idle_seconds": IDLE_SECONDS, "settle_seconds": SETTLE_SECONDS, "op_poll_interval_seconds": 5}
-    h = Harness(start=morning, windows=[], drain=drain, model=MODEL | {"timeout_seconds": DAY})
+    h = Harness(start=morning, windows=[], drain=drain, model=MODEL)
     model, texts, last_turns, extractions, met = FakeModel(h), {}, {}, [], []
 
-    def seconds_for(op):
-        if not op.body:
-            return [seconds / 2 for seconds in extractions]
-        extractions.clear()
-        for item in op.body["items"]:
+    class TimedCalls(ModelCalls):
+        def seconds_to_extract(self, item):
             before = len(h.text(item["document_id"]) or "")
-            extractions.extend(
-                extraction_calls(before, len(item["content"]) + (before if item.get("update_mode") else 0))
-            )
-        return list(extractions)
+            calls = extraction_calls(before, len(item["content"]) + (before if item.get("update_mode") else 0))
+            extractions.extend(calls)
+            return calls
 
-    ModelCalls(model, seconds_for, DAY)
+        def seconds_to_consolidate(self):
+            calls, extractions[:] = [seconds / 2 for seconds in extractions], []
+            return calls
+
+    TimedCalls(model)
     for day in range(DAYS):
         for turn in working_day(chance, morning + day * DAY, day):
             h.run(turn.at - h.now)
             h.bank("POST", "/memories/recall", {"query": "anything"})
             for seconds in turn.calls:
-                model.call(None, seconds)
+                model.chat(seconds)
                 met.append(model.running() != ["person"])
                 h.run(seconds)
             whole = texts[turn.document] = "\n".join([*filter(None, [texts.get(turn.document)]), turn.text])
@@ -108,8 +107,8 @@ def real(folder, faster=30):
     """The first three conversations of such a day, so many times faster. The model is the stand-in."""
     turns = [turn for turn in working_day(random.Random(2), 0, "day") if turn.document in ("day 0", "day 1", "day 2")]
     rig, address = Rig(env=OWN_DEFAULTS), f"127.0.0.1:{free_port()}"
-    model = {"base_url": rig.model_url, "listen": address, "timeout_seconds": DAY}
-    rig.env |= dict(line.split("=") for line in hindsight_settings(ModelSettings(**model)))
+    model = {"base_url": rig.model_url, "listen": address}
+    rig.env["HINDSIGHT_API_LLM_BASE_URL"] = f"http://{address}/hindsight/v1"
     seconds = {"idle": IDLE_SECONDS, "settle": SETTLE_SECONDS, "quiet": 30, "poll_interval": 5, "spacing": 1}
     drain = {f"{name}_seconds": value / faster for name, value in seconds.items()}
     with hsgate(folder, rig.url, windows=[], drain=drain, model=model) as gate, rig:

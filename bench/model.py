@@ -19,20 +19,14 @@ from bench import model_overhead
 from bench.common import hsgate, scratch, table
 from bench.day import WORDS, sentence, shapes
 from bench.model_shim import shim
-from hsgate.hindsight.jobs import ModelJob
 from testkit.bank import Bank
 from testkit.processes import client, free_port, wait_for
 from testkit.rig import OWN_DEFAULTS, Rig
 
 RETAINS = 6
-TIMEOUT = 86400
 SLOTS = ["-np", "4", "-c", "32768"]
 ALWAYS = [{"start": "00:00", "end": "24:00"}]
-ADVISED = {"HINDSIGHT_API_LLM_STRICT_SCHEMA": "true"} | {
-    variable: str(TIMEOUT)
-    for job in ModelJob
-    for variable in (job.call_timeout_variable, job.operation_timeout_variable)
-}
+ADVISED = {"HINDSIGHT_API_LLM_STRICT_SCHEMA": "true", "HINDSIGHT_API_LLM_MAX_RETRIES": "3"}
 
 
 @contextmanager
@@ -61,7 +55,7 @@ class Setup:
         """Its `model_url` is where people and Hindsight reach the model."""
         port = free_port()
         if proxy:
-            settings["model"] = {"base_url": self.llama, "listen": f"127.0.0.1:{port}", "timeout_seconds": TIMEOUT}
+            settings["model"] = {"base_url": self.llama, "listen": f"127.0.0.1:{port}"}
         with hsgate(next(self.folders), self.rig.url, **settings) as gate:
             gate.model_url = f"http://127.0.0.1:{port}" if proxy else self.llama
             self.shim.url, self.shim.is_proxy = gate.model_url, proxy

@@ -8,8 +8,6 @@ from pathlib import Path
 from statistics import median
 
 from bench.common import hsgate, scratch, table
-from hsgate.cli.model_check import hindsight_settings
-from hsgate.config.settings import ModelSettings
 from testkit.bank import Bank
 from testkit.processes import free_port
 from testkit.rig import OWN_DEFAULTS, Rig
@@ -62,9 +60,9 @@ def overhead(folder):
 def calls_outside_the_window(folder, *, proxy):
     """After a flush, a document is deleted, another is retagged, and a refresh is due every minute."""
     rig = Rig(env=OWN_DEFAULTS | {"HINDSIGHT_API_MENTAL_MODEL_REFRESH_TICK_SECONDS": "5"})
-    model = {"base_url": rig.model_url, "listen": f"127.0.0.1:{free_port()}", "timeout_seconds": 86400}
+    model = {"base_url": rig.model_url, "listen": f"127.0.0.1:{free_port()}"}
     if proxy:
-        rig.env |= dict(line.split("=") for line in hindsight_settings(ModelSettings(**model)))
+        rig.env["HINDSIGHT_API_LLM_BASE_URL"] = f"http://{model['listen']}/hindsight/v1"
     with hsgate(folder, rig.url, model=model if proxy else None) as gate, rig:
         bank, page = Bank(gate.http), {"name": "bees", "source_query": "Who keeps bees?"}
         bank.call("PUT", json={}).raise_for_status()

@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from testkit import model
 from testkit.processes import client
 
-JOBS = {"extraction": "retain", "consolidation": "consolidation", "reflect": "refresh"}
 TOKENS_A_FACT = 30
 CHARACTERS_A_FACT = 300
 
@@ -30,24 +29,24 @@ def tokens_to_generate(kind, request):
 class Shim(model.Handler):
     def answer_chat(self, request):
         kind = "reflect" if request.get("tools") else model.answer(request)[0]
-        if kind in JOBS:
-            path = f"/{JOBS[kind]}" if self.server.is_proxy else ""
+        if kind != "chat":
+            path = "/hindsight" if self.server.is_proxy else ""
             body = {
                 "messages": request["messages"],
                 "ignore_eos": True,
                 "max_tokens": tokens_to_generate(kind, request),
             }
-            headers = {name: value for name, value in self.headers.items() if name.lower().startswith("x-stainless")}
+            headers = {name.lower(): value for name, value in self.headers.items() if "x-stainless" in name.lower()}
             start = time.time()
             self.server.running.add(self)
             try:
-                with client(self.server.url, timeout=3600) as http:
+                with client(self.server.url, timeout=float(headers["x-stainless-read-timeout"])) as http:
                     reply = http.post(f"{path}/v1/chat/completions", json=body, headers=headers)
             finally:
                 self.server.running.remove(self)
-            if reply.status_code == 429:
-                model.CONTROL["retry_after"] = reply.headers["retry-after"]
-                return self.send(reply.text, "application/json", 429)
+            if reply.is_error:
+                model.CONTROL["retry_after"] = reply.headers.get("retry-after")
+                return self.send(reply.text, "application/json", reply.status_code)
             self.server.calls.append({"start": start, "end": time.time(), **reply.raise_for_status().json()["timings"]})
         return self.send(json.dumps(model.chat(request, [])[0]), "application/json")
 

@@ -10,17 +10,7 @@ services:
       HINDSIGHT_API_WORKER_ID: hindsight
       # The control plane retains and deletes too, so it goes through the gate.
       HINDSIGHT_CP_DATAPLANE_API_URL: http://hsgate:8889
-      HINDSIGHT_API_LLM_BASE_URL: http://hsgate:8890/v1
-      HINDSIGHT_API_RETAIN_LLM_BASE_URL: http://hsgate:8890/retain/v1
-      HINDSIGHT_API_CONSOLIDATION_LLM_BASE_URL: http://hsgate:8890/consolidation/v1
-      HINDSIGHT_API_MENTAL_MODEL_REFRESH_LLM_BASE_URL: http://hsgate:8890/refresh/v1
-      # So that a call can wait for people, and for a window.
-      HINDSIGHT_API_RETAIN_LLM_TIMEOUT: &timeout "86400"
-      HINDSIGHT_API_CONSOLIDATION_LLM_TIMEOUT: *timeout
-      HINDSIGHT_API_MENTAL_MODEL_REFRESH_LLM_TIMEOUT: *timeout
-      HINDSIGHT_API_RETAIN_WALL_TIMEOUT: *timeout
-      HINDSIGHT_API_CONSOLIDATION_WALL_TIMEOUT: *timeout
-      HINDSIGHT_API_REFLECT_WALL_TIMEOUT: *timeout
+      HINDSIGHT_API_LLM_BASE_URL: http://hsgate:8890/hindsight/v1
     ports:
       - 127.0.0.1:9999:9999
     extra_hosts:
@@ -40,7 +30,6 @@ services:
       HINDSIGHT_GATE_TZ: ${TZ:?set TZ to the zone of your windows, such as Europe/Berlin}
       HINDSIGHT_GATE_MODEL_UPSTREAM: ${MODEL_URL:-http://host.docker.internal:11434}
       HINDSIGHT_GATE_MODEL_LISTEN: 0.0.0.0:8890
-      HINDSIGHT_GATE_MODEL_TIMEOUT: *timeout
     extra_hosts:
       - host.docker.internal:host-gateway  # For a model server on the host.
     volumes:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from twisted.application.service import MultiService
-from twisted.internet.interfaces import IReactorTime
+from twisted.internet.interfaces import IReactorTime, IStreamClientEndpoint
 from twisted.web.iweb import IAgent
 
 from hsgate import maintenance
@@ -45,6 +45,7 @@ class World:
     proxy_agent: IAgent
     model_agent: Callable[[str], IAgent]
     """Gives an agent for the model server at a URL."""
+    model_endpoint: Callable[[str], IStreamClientEndpoint]
     count_within_limit: CountWithinLimit
     offload: Offload
     tracer: Tracer
@@ -73,9 +74,9 @@ class Gate(MultiService):
         self.site = build_web(core, *packages, agent=world.proxy_agent, token=world.token, most_connections=most)
         self.model_proxy = None
         if model := settings.model:
-            agent = world.model_agent(model.base_url)
+            agent, endpoint = world.model_agent(model.base_url), world.model_endpoint(model.base_url)
             self.model_proxy = build_model_proxy(
-                core, model, hindsight, gpu, schedule, drain, agent=agent, most_connections=most
+                core, model, hindsight, gpu, schedule, drain, agent=agent, endpoint=endpoint, most_connections=most
             )
 
         self.drain, self.scheduler, self.database = drain.loop, schedule.scheduler, core.database

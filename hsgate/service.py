@@ -12,7 +12,7 @@ from typing import Any
 from twisted.application.internet import TimerService
 from twisted.application.service import Service
 from twisted.internet.address import IPv6Address, UNIXAddress
-from twisted.internet.defer import Deferred, DeferredList, TimeoutError, maybeDeferred
+from twisted.internet.defer import Deferred, TimeoutError, maybeDeferred
 from twisted.internet.endpoints import serverFromString
 from twisted.internet.task import deferLater
 
@@ -125,9 +125,8 @@ class GateService(Service):
         """Stop in order. The pool closes after this, and finishes any commit that it has begun."""
         self.notifier.send("STOPPING=1")
         has_queue = self._port is not None
-        stopping = [Deferred.fromCoroutine(each) for each in (self._stop_queue(), self._stop_model_proxy())]
         with suppress(TimeoutError):
-            await DeferredList(stopping, consumeErrors=True).addTimeout(_GRACE_SECONDS, self.reactor)
+            await Deferred.fromCoroutine(self._finish_requests()).addTimeout(_GRACE_SECONDS, self.reactor)
         await deferLater(self.reactor, 0.05)  # The last answers are still in their sockets' buffers.
         if has_queue:
             with suppress(StoreUnavailable):
@@ -141,8 +140,12 @@ class GateService(Service):
             await self.gate.stopService()
             await self.gate.finish_requests()
 
-    async def _stop_model_proxy(self) -> None:
-        if self._model_port and (proxy := self.gate.model_proxy):
+    async def _finish_requests(self) -> None:
+        """The model proxy closes last, since a reflect that is under way still calls the model."""
+        if proxy := self.gate.model_proxy:
+            proxy.stop_background_calls()
+        await self._stop_queue()
+        if proxy and self._model_port:
             await maybeDeferred(self._model_port.stopListening)
             await proxy.finish_requests()
 

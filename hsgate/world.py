@@ -74,6 +74,7 @@ def make_service(config: str | None) -> GateService:
         proxy_agent=connections.verbatim_agent(settings.hindsight_base_url),
         # Model servers close idle connections at times of their own, and a request that is sent just then is lost.
         model_agent=partial(connections.verbatim_agent, persistent=False),
+        model_endpoint=connections.endpoint,
         count_within_limit=tokens.count_within_limit,
         offload=deferToThread,
         tracer=tracer_for(os.environ),

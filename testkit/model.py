@@ -1,4 +1,4 @@
-"""A stand-in for the GPU: a server in OpenAI's and Ollama's forms that records what it is asked.
+"""A stand-in for the GPU: a server in OpenAI's, Anthropic's and Ollama's forms that records what it is asked.
 
     python -m testkit.model PORT
 
@@ -62,12 +62,12 @@ def answer(request):
     return "chat", {"ok": True}
 
 
-def think(kind, prompt, watched):
+def think(kind, prompt, watched, seconds):
     """It stops if the client closes the `watched` connection."""
     tail = prompt if kind == "reflect" else prompt[-3000:]
     call = {"start": time.time(), "end": None, "kind": kind, "prompt_chars": len(prompt), "tail": tail}
     CALLS.append(call := call | {"aborted": False})
-    due = call["start"] + CONTROL["delay"] + CONTROL["seconds_per_char"] * len(prompt)
+    due = call["start"] + seconds + CONTROL["seconds_per_char"] * len(prompt)
     while (left := due - time.time()) > 0 and call["start"] > CONTROL["finished_at"] and not call["aborted"]:
         call["aborted"] = bool(select.select(watched, [], [], min(left, 0.1))[0])
     call["end"] = time.time()
@@ -89,10 +89,8 @@ def tool_call(request):
 def chat(request, watched):
     kind, content = ("reflect", None) if request.get("tools") else answer(request)
     prompt = "".join(str(message["content"]) for message in request["messages"])
-    if CONTROL["serial"]:
-        CARD.submit(think, kind, prompt, watched).result()
-    else:
-        think(kind, prompt, watched)
+    work = kind, prompt, watched, request.get("seconds", CONTROL["delay"])
+    CARD.submit(think, *work).result() if CONTROL["serial"] else think(*work)
     if CONTROL["fail_on"] and CONTROL["fail_on"] in prompt:
         time.sleep(CONTROL["fail_delay"])
         return {"error": {"message": "the model refused", "type": "error"}}, CONTROL["fail_status"]
@@ -115,13 +113,41 @@ def as_events(whole):
     return "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
 
 
-def as_ollama_lines(whole, stream):
-    text, usage = whole["choices"][0]["message"]["content"], whole["usage"]
+def as_ollama(whole):
+    (choice,), usage = whole["choices"], whole["usage"]
     counts = {"prompt_eval_count": usage["prompt_tokens"], "eval_count": usage["completion_tokens"]}
-    pieces = [text[:16], text[16:], ""] if stream else [text]
-    lines = [{"message": {"role": "assistant", "content": piece}, "done": False} for piece in pieces]
-    lines[-1] |= {"done": True, "done_reason": "stop", **counts}
-    return "".join(json.dumps(line) + "\n" for line in lines)
+    text = choice["message"]["content"] or ""
+    return {"message": choice["message"] | {"content": text}, "response": text, "done": True, **counts}
+
+
+def from_anthropic(request):
+    """A request in OpenAI's form. Hindsight asks for JSON as the input of a tool that the model must call."""
+
+    def text(content):
+        return content if isinstance(content, str) else "".join(str(block.get("text", block)) for block in content)
+
+    contents = [request.get("system", ""), *(message["content"] for message in request["messages"])]
+    tools = [{"function": tool} for tool in request.get("tools", ())]
+    forced = (request.get("tool_choice") or {}).get("name")
+    is_reflect = any(tool["function"]["name"] in ("done", "recall") for tool in tools)
+    choice = {"tool_choice": {"function": {"name": forced}}} if forced else {}
+    return {
+        "messages": [{"content": text(each)} for each in contents],
+        "tools" if is_reflect else "form": tools,
+    } | choice
+
+
+def as_anthropic(whole, request):
+    """The answer, and the events of its stream."""
+    message, forced = whole["choices"][0]["message"], (request.get("tool_choice") or {}).get("name")
+    call = message.get("tool_calls", [{"function": {"name": forced, "arguments": message["content"]}}])[0]["function"]
+    block = {"type": "text", "text": message["content"]}
+    if call["name"]:
+        block = {"type": "tool_use", "id": "call", "name": call["name"], "input": json.loads(call["arguments"])}
+    usage = {"input_tokens": whole["usage"]["prompt_tokens"], "output_tokens": whole["usage"]["completion_tokens"]}
+    head = {"id": "stand-in", "type": "message", "role": "assistant", "stop_reason": "end_turn", "usage": usage}
+    events = [{"message": head}, {"index": 0, "content_block": block}, {"type": "message_stop"}]
+    return head | {"content": [block]}, "".join(f"data: {json.dumps(event)}\n\n" for event in events)
 
 
 def run_batch(form):
@@ -181,6 +207,8 @@ class Handler(BaseHTTPRequestHandler):
                 CONTROL["finished_at"] = time.time()
             CONTROL.update(request)
             self.reply(CONTROL)
+        elif self.path == "/api/show":
+            self.reply({"template": "tools", "model_info": {}})
         elif self.path.endswith("/embeddings"):
             texts = [request["input"]] if isinstance(request["input"], str) else request["input"]
             data = [{"object": "embedding", "index": i, "embedding": embed(text)} for i, text in enumerate(texts)]
@@ -190,10 +218,15 @@ class Handler(BaseHTTPRequestHandler):
             self.answer_chat(request)
 
     def answer_chat(self, request):
-        stream = request.get("stream")
-        whole, status = chat(request, [self.connection] if stream else [])
-        if status == 200 and self.path == "/api/chat":
-            self.send(as_ollama_lines(whole, stream), "application/x-ndjson" if stream else "application/json")
+        stream, is_ollamas = request.get("stream"), self.path.startswith("/api/")
+        asked = from_anthropic(request) if self.path.endswith("/messages") else request
+        asked = {"messages": [{"content": request.get("prompt")}]} | asked
+        whole, status = chat(asked, [self.connection] if stream or is_ollamas else [])
+        if status == 200 and is_ollamas:
+            self.reply(as_ollama(whole))
+        elif status == 200 and self.path.endswith("/messages"):
+            message, events = as_anthropic(whole, request)
+            self.send(events, "text/event-stream") if stream else self.reply(message)
         elif status == 200 and stream:
             self.send(as_events(whole), "text/event-stream")
         else:

@@ -219,6 +219,17 @@ def test_facts_whose_consolidation_fails_are_marked_until_they_are_recovered(ban
     assert pending_and_failed() == [0, 0]
 
 
+def test_a_consolidation_that_the_model_forbids_leaves_its_facts_pending(bank, server):
+    bank.consolidates_by_itself(False)
+    bank.outcome(bank.submit("d", "text"))
+    server.control(fail_on=" ", fail_status=403)
+    started = bank.call("POST", "/consolidate", json={}).json()["operation_id"]
+    wait_for(lambda: (found := bank.operation(started))["status"] in ("failed", "completed") or found["next_retry_at"])
+    server.control(fail_on=None, fail_status=400)
+    pending = bank.call("GET", "/memories/list?consolidation_state=pending").json()["total"]
+    assert pending == (server.version != "0.8.6")
+
+
 def test_a_dry_run_shows_whether_the_model_works(bank, server):
     bank.call("PUT", json={})
     assert "facts" in bank.call("POST", "/memories/dry-run-extract", json={"content": "a b"}).json()

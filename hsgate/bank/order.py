@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from hsgate.core import Component
 from hsgate.drain.loop import Drain
 from hsgate.errors import GateError
+from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.banks import Banks
@@ -21,7 +22,7 @@ from hsgate.hindsight.http import UpstreamError
 from hsgate.queue import rows
 from hsgate.queue.model import Caller, Json, Scope
 from hsgate.schedule import backlog
-from hsgate.schedule.policy import Demand, Go, Wait, WaitReason
+from hsgate.schedule.policy import Demand, Go
 from hsgate.schedule.scheduler import Scheduler
 
 _SHORT_WAIT = 5

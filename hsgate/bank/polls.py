@@ -9,6 +9,7 @@ from hsgate.drain.deletes import Deletes
 from hsgate.drain.loop import Drain
 from hsgate.drain.restores import Restores
 from hsgate.errors import GateError
+from hsgate.gpu.waits import Wait
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Forward
@@ -16,7 +17,7 @@ from hsgate.queue import dead_letters, delete_log, receipts
 from hsgate.queue.model import Caller, Json, Kind
 from hsgate.queue.receipts import Receipt
 from hsgate.schedule import backlog
-from hsgate.schedule.policy import Wait, Work, decide
+from hsgate.schedule.policy import Work, decide
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.times import iso
 

@@ -60,7 +60,7 @@ async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
     model = None
     if settings.model:
         model = await model_check.examine(http, settings.model)
-        changes += model_check.changes(model, settings.model)
+        changes += model_check.changes(model)
     if not model:
         notes.append(model_check.WITHOUT_THE_PROXY)
     elif model["is_llama_cpp"]:
@@ -157,7 +157,7 @@ def _lines(report: Json) -> Iterator[tuple[str, str]]:
         yield "Hindsight", f"{url} answers, and is version {version}." if version else f"{url} answers."
     if model := report["model"]:
         yield "Model", f"{model['url']} {'fails: ' + model['error'] if model['error'] else 'answers'}."
-        yield "Hindsight", "To send its calls through the model proxy, it needs these:"
+        yield "Hindsight", "To send its calls through the model proxy, it needs this line:"
         yield from (("", line) for line in model["hindsight_settings"])
     yield from (("Note", text) for text in report["not_seen"])
     yield from (("Change", text) for text in report["changes"] or ["No changes are needed."])

@@ -6,9 +6,7 @@ from collections.abc import Iterator
 
 from hsgate.config.settings import ModelSettings
 from hsgate.hindsight.http import VIA, HttpClient, ReplyKind, Unavailable
-from hsgate.hindsight.jobs import ModelJob
 from hsgate.queue.model import Json
-from hsgate.times import DAY
 
 _TIMEOUT_SECONDS = 10
 WITHOUT_THE_PROXY = (
@@ -35,25 +33,16 @@ async def examine(http: HttpClient, model: ModelSettings) -> Json:
             found["error"] = "it is an hsgate"
         elif not (reply.refuses_key or (reply.ok and "data" in reply.json())):
             found["error"] = f"it does not list its models at /v1/models (HTTP {reply.status})"
-    return found | {"hindsight_settings": list(hindsight_settings(model))}
+    return found | {"hindsight_settings": [line_for_hindsight(model)]}
 
 
-def changes(found: Json, model: ModelSettings) -> Iterator[str]:
+def changes(found: Json) -> Iterator[str]:
     if found["error"]:
         yield "Start the model server, or set model.base_url to where it runs."
-    if model.timeout_seconds is None:
-        yield (
-            f"Once Hindsight has the timeouts above, set model.timeout_seconds to {DAY}. "
-            "Until then, calls can wait only briefly for people."
-        )
 
 
-def hindsight_settings(model: ModelSettings) -> Iterator[str]:
-    address, timeout = _address(model.listen), f"{model.timeout_seconds or DAY:.0f}"
-    yield f"HINDSIGHT_API_LLM_BASE_URL={address}/v1"
-    yield from (f"{job.base_url_variable}={address}/{job}/v1" for job in ModelJob)
-    yield from (f"{job.call_timeout_variable}={timeout}" for job in ModelJob)
-    yield from (f"{job.operation_timeout_variable}={timeout}" for job in ModelJob)
+def line_for_hindsight(model: ModelSettings) -> str:
+    return f"HINDSIGHT_API_LLM_BASE_URL={_address(model.listen)}/hindsight/v1"
 
 
 def _address(endpoint: str) -> str:

@@ -7,14 +7,15 @@ from hsgate.core import Component
 from hsgate.drain.judge import Outcome
 from hsgate.drain.ledger import Entry, LogLine
 from hsgate.drain.machine import AwaitingFollowOn, Event, Postponing
+from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.hindsight.reports import Report
 from hsgate.queue.model import Operation, Run
-from hsgate.schedule.policy import Job, Trigger, Wait, WaitReason
+from hsgate.schedule.policy import Job, Trigger
 from hsgate.schedule.windows import Span
 from hsgate.telemetry import logs
 from hsgate.times import iso
 
-_GOOD = {Outcome.DELIVERED, Outcome.DELETED}
+_GOOD = {Outcome.DELIVERED, Outcome.DELETED, Outcome.PUT_OFF}
 
 
 @dataclass(kw_only=True, eq=False)
@@ -54,7 +55,7 @@ class DrainTelemetry(Component):
         self.metrics.coalesced.inc(sum(run.writes - 1 for run, outcome in ended if outcome is Outcome.DELIVERED))
 
     def operation_ended(self, operation: Operation, outcomes: Sequence[Outcome], report: Report) -> None:
-        worst = min(outcomes, key=lambda outcome: outcome in _GOOD)
+        worst = min(outcomes, key=lambda outcome: (outcome in _GOOD, outcome is not Outcome.PUT_OFF))
         self.metrics.failed.inc(worst not in _GOOD)
         if worst is Outcome.DELIVERED:
             self.metrics.drained.inc()

@@ -14,7 +14,8 @@
 - The text is not there, but may still land. The document is held: until the operator releases it if a worker may have
   it, and otherwise for `_longest_wait`. From 0.10, Hindsight goes on with a batch after it has reported a failure.
 - The document has changed in some other way. The write is set aside.
-- It is tried again under a new id. In a batch, it spends an attempt only if the failure is known to be its own.
+- It is tried again under a new id. In a batch, it spends an attempt only if the failure is known to be its own. It
+  spends none if the model proxy has cut one of its calls off.
 
 Several items that share an id can only be sent synchronously, with no operation to ask about. Only the document shows
 their outcome, and past `max_append_tokens` it does not show that every fact was stored, so a lost reply spends an
@@ -52,6 +53,8 @@ class Outcome(Enum):
     """The run is over, and sending its writes again is safe."""
     RETRY_WITHOUT_ATTEMPT = auto()
     """The run is over as for FAILED, but nothing shows that the fault was its own."""
+    PUT_OFF = auto()
+    """The run is over as for FAILED, because the model proxy has refused or lost one of the operation's calls."""
     NEEDS_OPERATOR = auto()
     """Nothing shows whether the run landed."""
 
@@ -77,6 +80,7 @@ class _Case:
     may_still_land: bool
     at_fault: Run | None
     most_whole_bytes: int
+    was_cut_off: bool
 
 
 def judge(
@@ -87,14 +91,20 @@ def judge(
     now: float,
     drain: DrainSettings,
     in_turn: bool,
+    was_cut_off: bool = False,
+    is_at_rest: bool = False,
 ) -> Verdict:
-    """Decide each run's outcome from its document. `in_turn` says that Hindsight stops at a batch's first failure."""
+    """Decide each run's outcome from its document.
+
+    `in_turn` says that Hindsight stops at a batch's first failure. `is_at_rest` says that the model proxy has seen the
+    operation's calls come to an end.
+    """
     status, changed = report.status, has_run_since_it_stopped(operation, report)
     ran_again = report.ran_again or changed or operation.state is OperationState.RERUN
     may_land_until = operation.may_land_until
     if may_land_until is None or changed or not operation.has_stopped:
         may_land_until = now + _longest_wait(operation, status, now, drain)
-    in_time = now < may_land_until
+    in_time = now < may_land_until and not (is_at_rest and status is Status.FAILED)
 
     pairs = list(zip(operation.runs, documents, strict=True))
     absent = [run for run, document in pairs if not _has_landed(run, document)]
@@ -109,6 +119,7 @@ def judge(
         may_still_land=in_time and (status in _UNSEEN or others_go_on),
         at_fault=at_fault,
         most_whole_bytes=drain.max_append_tokens,
+        was_cut_off=was_cut_off and status is Status.FAILED,
     )
     outcomes = [_outcome_of(run, document, case) for run, document in pairs]
 
@@ -129,6 +140,7 @@ def _outcome_of(run: Run, document: RemoteDocument | None, case: _Case) -> Outco
     repair = Outcome.NEEDS_OPERATOR if document and document.text is None else Outcome.REPAIR
     is_blamed = run is case.at_fault or not operation.is_batch
     failed = Outcome.FAILED if is_blamed and operation.spends_attempts else Outcome.RETRY_WITHOUT_ATTEMPT
+    failed = Outcome.PUT_OFF if case.was_cut_off else failed
 
     if run.revoked:
         yet_to_land = case.may_still_land and not is_stored_by(document, run.fingerprint)

@@ -19,12 +19,13 @@ from hsgate.drain.follow_on import FollowOn
 from hsgate.drain.history import History
 from hsgate.errors import StoreUnavailable
 from hsgate.gpu.usage import ModelUsage
+from hsgate.gpu.waits import WaitReason
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.http import ModelUnavailable, ReplyKind, Unavailable
 from hsgate.hindsight.jobs import ModelJob
 from hsgate.queue.model import Kind
 from hsgate.schedule.controls import Controls
-from hsgate.schedule.policy import Job, Pace, WaitReason
+from hsgate.schedule.policy import Job, Pace
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.telemetry import logs
 
@@ -221,7 +222,7 @@ class Drain(Component, Service):
         return self.consolidations if job.work.kind is Kind.CONSOLIDATION else self.delivery
 
     async def _await_follow_on(self, job: Job, ended: m.Ended, deadline: float) -> m.Event:
-        if self.usage.waits_for_the_schedule:  # That may be until tomorrow.
+        if self.scheduler.demands and self.settings().model:  # The model proxy keeps it out of the person's way.
             return m.Idle()
         if self.clock.seconds() >= deadline and self.settings().drain.follow_on_deadline_seconds > 0:
             await self.follow_on.mark_stuck(ended.caller, job.work.bank, ended.since)

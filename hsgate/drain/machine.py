@@ -15,8 +15,9 @@ from dataclasses import dataclass, field, replace
 from math import inf
 
 from hsgate.config.settings import DrainSettings
+from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.queue.model import Caller
-from hsgate.schedule.policy import Go, Job, Trigger, Wait, WaitReason
+from hsgate.schedule.policy import Go, Job, Trigger
 
 OVERDUE_BEFORE_COOLDOWN = 3
 _WAIT_WHILE_IN_DOUBT = 60  # It may be using the model, so nothing else starts for this long.
@@ -36,8 +37,11 @@ class Running:
     """Whether Hindsight has restarted since a worker took the operation up, and will not finish it."""
 
 
+@dataclass(frozen=True, slots=True)
 class InDoubt:
     """The operation is not known to be running, but may yet land."""
+
+    may_use_the_model: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,9 +164,9 @@ def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, ne
             machine = replace(machine, last_started=machine.last_started if job.work.submitted else now)
             return to(Polling(job, now if isinstance(event, InDoubt) else None), drain.poll_wait(0))
 
-        case Polling(job, in_doubt_since), InDoubt():
+        case Polling(job, in_doubt_since), InDoubt(may_use_the_model):
             since = now if in_doubt_since is None else in_doubt_since
-            if job.work.postponed or now >= since + _WAIT_WHILE_IN_DOUBT:
+            if job.work.postponed or not may_use_the_model or now >= since + _WAIT_WHILE_IN_DOUBT:
                 return to(Postponing(job, now + _RECHECK_SECONDS, overdue=False))
             return to(Polling(job, since), drain.poll_wait(now - job.started))
         case Polling(job), Running(overdue_before, orphaned) if overdue_before or orphaned:

@@ -221,6 +221,11 @@ def retry_at_once(db: Connection, run: Run, now: float) -> None:
     requeue(db, [run], now)
 
 
+def put_off(db: Connection, run: Run, now: float) -> None:
+    _update(db, run, "error = NULL")
+    retry_at_once(db, run, now)
+
+
 def requeue(db: Connection, runs: Sequence[Run], now: float) -> None:
     """Put back the writes of runs that cannot land any more. Revoked writes end here."""
     versions.move(db, [write for run in runs for write in _rows_of(db, run)], Change.REQUEUE, now)

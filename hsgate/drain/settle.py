@@ -14,6 +14,7 @@ from hsgate.drain.judge import Outcome, Verdict, judge, needs_document
 from hsgate.drain.ledger import Entry
 from hsgate.drain.machine import Allowed, Ended, Event, Idle, InDoubt, Running
 from hsgate.drain.transports import Transports
+from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import ModelUnavailable, Unavailable
@@ -29,6 +30,7 @@ from hsgate.times import epoch
 
 _UNKNOWN = "Nothing shows whether all of this write reached the document. Look at it, then retry or drop the write."
 _TURNED_AWAY = "A proxy in front of Hindsight answered that it was unavailable."
+_SECONDS_TO_COME_TO_REST = 45  # Hindsight stores a document soon after its last call, and retries a call sooner.
 _SKIPPED = "Hindsight reported this write as completed, but the document did not change."
 
 
@@ -45,6 +47,7 @@ class Settlement(Component):
     deletes: Deletes
     scheduler: Scheduler
     telemetry: DrainTelemetry
+    usage: ModelUsage
     _recent_failures: failures.RecentFailures = field(default_factory=failures.RecentFailures)
     _started: float = 0
 
@@ -77,7 +80,8 @@ class Settlement(Component):
                 # Until this moment, somebody could have run it again.
                 report = replace(report, status=Status.FAILED, remote_id=None, children=())
                 verdict = await self._judge(operation, report)
-            if not was_stopped or Outcome.RETRY_WITHOUT_ATTEMPT in verdict.outcomes:
+            is_news = not was_stopped or Outcome.RETRY_WITHOUT_ATTEMPT in verdict.outcomes
+            if is_news and not (self._was_cut_off(operation) and report.status is Status.FAILED):
                 self._adjust_batch_limit(verdict.outcomes, report)
             await self._record(operation, verdict, report, fault)
         if not was_stopped:
@@ -91,13 +95,28 @@ class Settlement(Component):
             else None
             for run in operation.runs
         ]
-        in_turn = self.monitor.capabilities.documents_in_turn
+        now = self.clock.seconds()
         return judge(
-            operation, report, documents, now=self.clock.seconds(), drain=self.settings().drain, in_turn=in_turn
+            operation,
+            report,
+            documents,
+            now=now,
+            drain=self.settings().drain,
+            in_turn=self.monitor.capabilities.documents_in_turn,
+            was_cut_off=self._was_cut_off(operation),
+            is_at_rest=self.usage.own.was_cut_off(operation.id)
+            and now >= self.usage.hindsight_idle_since + _SECONDS_TO_COME_TO_REST,
         )
+
+    def _was_cut_off(self, operation: Operation) -> bool:
+        """Whether the model proxy has left a call of it unanswered, as it does when the gate restarts."""
+        is_from_an_earlier_run = self.settings().model is not None and operation.opened_at < self._started
+        return is_from_an_earlier_run or self.usage.own.was_cut_off(operation.id)
 
     async def _find_fault(self, operation: Operation, report: Report, allowed: Allowed) -> Fault:
         """Whose fault it is, if the operation has failed in a way that costs a write an attempt."""
+        if report.status is Status.FAILED and self._was_cut_off(operation) and self.usage.model_is_down:
+            return Fault.MODELS
         if failures.is_permanent(report.error):
             return Fault.TEXT
         if report.status is not Status.FAILED or Outcome.FAILED not in (await self._judge(operation, report)).outcomes:
@@ -119,8 +138,6 @@ class Settlement(Component):
 
     async def _is_outage(self, operation: Operation, report: Report, allowed: Allowed) -> bool:
         """Whether a failure is the models' and not the write's."""
-        if self.settings().model and operation.opened_at <= self._started and failures.is_transient(report.error):
-            return True  # The gate's own restart has cut Hindsight off from its model.
         others_succeed = self._recent_failures.note(operation.bank, operation.runs[0].document)
         models_answer = None
         if allowed():
@@ -182,6 +199,8 @@ class Settlement(Component):
                 return operations.fail(db, run, _TURNED_AWAY, choice, now)
             case Outcome.RETRY_WITHOUT_ATTEMPT:
                 operations.retry_at_once(db, run, now)
+            case Outcome.PUT_OFF:
+                operations.put_off(db, run, now)
             case Outcome.REPAIR:
                 operations.require_repair(db, run, now)
             case Outcome.NEEDS_OPERATOR:
@@ -199,8 +218,9 @@ class Settlement(Component):
             if report.no_facts or operation.is_batch:  # Hindsight counts facts only for the whole operation.
                 await self._note_documents_without_facts(operation, [run.document for run in delivered])
         if Outcome.MAY_STILL_LAND in outcomes:
-            return InDoubt()
+            return InDoubt(may_use_the_model=not (self.scheduler.demands and self.usage.own.was_cut_off(operation.id)))
 
+        self.usage.own.forget(operation.id)
         self.telemetry.operation_ended(operation, outcomes, report)
         if outage:
             raise ModelUnavailable("its models do not answer")

@@ -58,11 +58,20 @@ def build(
         deletes=deletes,
         scheduler=scheduler,
         telemetry=telemetry,
+        usage=gpu.usage,
     )
     delivery = Delivery(
-        core, preparation=preparation, settlement=settlement, transports=transports, aliases=aliases, banks=banks
+        core,
+        preparation=preparation,
+        settlement=settlement,
+        transports=transports,
+        aliases=aliases,
+        banks=banks,
+        usage=gpu.usage,
     )
-    consolidations = Consolidations(core, hindsight=client, aliases=aliases, keys=hindsight.keys, follow_on=follow_on)
+    consolidations = Consolidations(
+        core, hindsight=client, aliases=aliases, keys=hindsight.keys, follow_on=follow_on, usage=gpu.usage
+    )
     history = History(core, scheduler=scheduler, controls=controls, backoff=backoff)
     loop = Drain(
         core,

@@ -1,31 +1,19 @@
-"""What the model proxy has seen, for the drain and for status. Without the proxy, all of it stays empty."""
+"""What the model proxy and the rest of the gate tell each other. Without the proxy, nothing reads or fills it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from math import inf
 
 from hsgate.gpu.activity import Traffic
+from hsgate.gpu.own_operations import OwnOperations
+from hsgate.gpu.waits import WaitReason
 from hsgate.hindsight.jobs import ModelJob
 
 PERSON = "person"
 """The name under which people's requests stand beside the jobs in the totals."""
 _WANTED_SECONDS = 30  # Longer than Hindsight takes to start an operation, or to go from one call to the next.
-
-
-class HoldReason(StrEnum):
-    PERSON = auto()
-    QUIET = auto()
-    BUSY = auto()
-    RECALL = auto()
-    OUTSIDE_WINDOW = auto()
-    PAUSED = auto()
-    TURN = auto()
-    """`model.parallel` calls are running."""
-
-
-SCHEDULED = (HoldReason.OUTSIDE_WINDOW, HoldReason.PAUSED)
 
 
 class Measure(StrEnum):
@@ -38,17 +26,8 @@ class Measure(StrEnum):
     ABORTS = auto()
     WASTED_SECONDS = auto()
     DEFERRALS = auto()
+    """Calls that were refused, so that their work comes back later."""
     LET_THROUGH = auto()
-
-
-@dataclass(frozen=True, slots=True)
-class TimeoutTooShort:
-    """A call had to go while it should have waited, or Hindsight would have given up on it."""
-
-    at: float
-    timeout: float
-    variable: str
-    """The timeout to raise."""
 
 
 @dataclass
@@ -59,14 +38,26 @@ class ModelUsage:
     """The totals by job, and then by measure."""
     people: Traffic = field(default_factory=Traffic)
     running: int = 0
-    waiting: Counter[HoldReason] = field(default_factory=Counter)
-    too_short: dict[ModelJob, TimeoutTooShort] = field(default_factory=dict)
+    waiting: Counter[WaitReason] = field(default_factory=Counter)
+    own: OwnOperations = field(default_factory=OwnOperations)
+    cut_off_at: dict[ModelJob, float] = field(default_factory=dict)
+    """When a call of each job last went without its answer."""
+    hindsight_idle_since: float = -inf
+    """Since when Hindsight has had no call open at the proxy. Infinite while it has."""
+    model_is_down: bool = False
+    reloads: bool = False
+    """Whether memory work would make Ollama unload a model that people are using."""
+    awaited: Counter[ModelJob | None] = field(default_factory=Counter)
+    """The requests in which a person waits for Hindsight to call its model, by the job that they wait for if any."""
+    awaited_since: float = inf
+    holds_nothing_until: float = -inf
     missing: dict[ModelJob, bool] = field(default_factory=dict)
     """Jobs whose calls did not come when they should have, each with whether a person's came instead."""
+    on_change: Callable[[], None] = lambda: None
+    """Tells the model proxy to decide again."""
     _arrived_at: dict[ModelJob, float] = field(default_factory=dict)
     _deferred_until: dict[ModelJob, float] = field(default_factory=dict)
     _wanted_until: dict[ModelJob, float] = field(default_factory=dict)
-    _requests: Counter[ModelJob] = field(default_factory=Counter)
     _held_seconds: float = 0
     _held_since: float | None = None
 
@@ -76,53 +67,57 @@ class ModelUsage:
     # Time that is not work.
 
     def held_seconds(self, now: float) -> float:
-        """The total time for which calls have waited for people while none ran, and that aborts have thrown away."""
+        """The total time for which Hindsight's calls have waited while none ran, and that aborts have thrown away."""
         return self._held_seconds + (0 if self._held_since is None else now - self._held_since)
 
-    def note_calls(self, running: int, waiting: Counter[HoldReason], now: float) -> None:
-        self._held_seconds, self.running, self.waiting = self.held_seconds(now), running, waiting
-        is_held = not running and any(reason not in SCHEDULED for reason in waiting)
-        self._held_since = now if is_held else None
+    def note_held(self, now: float, *, is_held: bool) -> None:
+        self._held_seconds, self._held_since = self.held_seconds(now), now if is_held else None
 
     def note_abort(self, job: ModelJob, wasted: float) -> None:
         self.add(job, Measure.ABORTS)
         self.add(job, Measure.WASTED_SECONDS, wasted)
-        self._held_seconds += wasted
+        self._held_seconds += 0 if job is ModelJob.BACKGROUND else wasted
 
-    @property
-    def waits_for_the_schedule(self) -> bool:
-        return any(reason in SCHEDULED for reason in self.waiting)
-
-    # Work that somebody has asked for.
+    # Work that somebody has asked for, or waits for.
 
     def want(self, jobs: Iterable[ModelJob], now: float) -> None:
         """Give these jobs priority. Hindsight merges new requests into a deferred job, so it lasts until its retry."""
         for job in jobs:
             self._wanted_until[job] = max(now, self._deferred_until.get(job, now)) + _WANTED_SECONDS
+        self.on_change()
 
     def forget_wants(self) -> None:
         self._wanted_until.clear()
 
-    def request_began(self, job: ModelJob) -> None:
-        self._requests[job] += 1
-
-    def request_ended(self, job: ModelJob) -> None:
-        self._requests[job] -= 1
-
-    def wanted(self, now: float) -> frozenset[ModelJob]:
-        return frozenset(job for job in ModelJob if self._requests[job] or now < self._wanted_until.get(job, -inf))
+    def is_wanted(self, job: ModelJob, now: float) -> bool:
+        return now < self._wanted_until.get(job, -inf)
 
     def note_deferral(self, job: ModelJob, until: float) -> None:
-        self.add(job, Measure.DEFERRALS)
         self._deferred_until[job] = until
+
+    def person_waits(self, job: ModelJob | None, now: float) -> Callable[[], None]:
+        """Note that a person waits for Hindsight. Returns the function to call when that ends."""
+
+        def end() -> None:
+            self.awaited -= Counter([job])
+            self.awaited_since = self.awaited_since if self.awaited else inf
+            self.on_change()
+
+        self.awaited[job] += 1
+        self.awaited_since = min(self.awaited_since, now)
+        self.on_change()
+        return end
+
+    def hold_nothing(self, until: float) -> None:
+        """Have held calls refused or let through, because Hindsight needs the worker slots that they keep."""
+        self.holds_nothing_until = max(self.holds_nothing_until, until)
+        self.on_change()
 
     # Whether Hindsight is set up to use the proxy.
 
-    def note_arrival(self, job: ModelJob, timeout: float, now: float) -> None:
+    def note_arrival(self, job: ModelJob, now: float) -> None:
         self._arrived_at[job] = now
         self.missing.pop(job, None)
-        if job in self.too_short and timeout > self.too_short[job].timeout:
-            del self.too_short[job]
 
     def expect_calls(self, job: ModelJob, since: float) -> None:
         """Note a job's calls as missing if none has come since Hindsight began work of that job."""

@@ -38,7 +38,10 @@ class Connector:
 
     def verbatim_agent(self, url: str, *, persistent: bool = True) -> IAgent:
         """An agent for relaying to one server."""
-        return VerbatimAgent(self.endpointForURI(URI.fromBytes(url.encode())), self._reactor, persistent=persistent)
+        return VerbatimAgent(self.endpoint(url), self._reactor, persistent=persistent)
+
+    def endpoint(self, url: str) -> IStreamClientEndpoint:
+        return self.endpointForURI(URI.fromBytes(url.encode()))
 
     def endpointForURI(self, uri: URI) -> IStreamClientEndpoint:
         key = (uri.scheme, uri.host, uri.port)

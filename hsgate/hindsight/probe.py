@@ -60,6 +60,12 @@ class Probe:
         found = _START_TIME.search((await self.get("/metrics", timeout=timeout)).body)
         return float(found[1]) if found else None
 
+    async def has_stopped_listening(self) -> bool:
+        try:
+            return (await self.get("/version")).unavailable
+        except Unavailable as failure:
+            return not failure.timed_out
+
     async def uses_batch_api(self, headers: Sequence[tuple[str, str]], bank: str, timeout: float) -> bool | None:
         headers = [*headers, ("via", VIA), ("content-type", "application/json")]
         reply = await self.http.request("POST", self.url + path_of(bank, "memories"), timeout, headers, b'{"items":[]}')

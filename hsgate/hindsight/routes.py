@@ -142,6 +142,7 @@ class Route:
     """Whether Hindsight would consolidate after it, if it did so by itself."""
     job: ModelJob | None = None
     """The background job whose model calls it asks for."""
+    waits_for_the_model: bool = False
 
 
 _FORWARDED = Route(Action.OTHER)
@@ -155,7 +156,7 @@ _ROUTES = {
     "POST ~/memories": Route(Action.RETAIN, "retain"),
     "POST ~/files/retain": Route(Action.UPLOAD, "files/retain"),
     "POST ~/memories/recall": Route(Action.RECALL),
-    "POST ~/reflect": Route(Action.REFLECT, "reflect"),
+    "POST ~/reflect": Route(Action.REFLECT, "reflect", waits_for_the_model=True),
     "GET /version": Route(Action.VERSION),
     "GET /v1/version": Route(Action.VERSION),
     "GET ~/stats": Route(Action.STATS),
@@ -190,15 +191,17 @@ _ROUTES = {
     "DELETE ~/config": Route(Action.CHANGE_SETTINGS),
     "POST ~/import": Route(Action.CHANGE_SETTINGS, "template", job=ModelJob.REFRESH),
     "DELETE ~/aliases/{alias}": Route(Action.CHANGE_BANK),
-    "POST ~/memories/dry-run-extract": Route(Action.OTHER, "dry-run-extract", job=ModelJob.RETAIN),
-    "POST ~/health/llm": Route(Action.OTHER, "health/llm"),
+    "POST ~/memories/dry-run-extract": Route(
+        Action.OTHER, "dry-run-extract", job=ModelJob.RETAIN, waits_for_the_model=True
+    ),
+    "POST ~/health/llm": Route(Action.OTHER, "health/llm", waits_for_the_model=True),
     "POST ~/consolidate": Route(Action.OTHER, "consolidate", job=ModelJob.CONSOLIDATION),
     "POST ~/consolidation/recover": Route(Action.OTHER, "consolidate", job=ModelJob.CONSOLIDATION),
     "DELETE ~/observations": Route(Action.OTHER, "curation", changes_facts=True),
     "POST ~/mental-models": Route(Action.OTHER, "mental-models", job=ModelJob.REFRESH),
     "POST ~/mental-models/{mental_model_id}/refresh": Route(Action.OTHER, "mental-models", job=ModelJob.REFRESH),
     "POST ~/mental-models/{mental_model_id}/dry-run-refresh": Route(
-        Action.OTHER, "mental-models", job=ModelJob.REFRESH
+        Action.OTHER, "mental-models", job=ModelJob.REFRESH, waits_for_the_model=True
     ),
     "POST ~/knowledge-base/pages": Route(Action.OTHER, "knowledge-base", job=ModelJob.REFRESH),
     "PATCH ~/knowledge-base/nodes/{node_id}": Route(Action.OTHER, "knowledge-base", job=ModelJob.REFRESH),
@@ -230,7 +233,7 @@ TOOLS = {
     "retain": Route(Action.RETAIN, "mcp"),
     "sync_retain": Route(Action.RETAIN, "mcp"),
     "recall": Route(Action.RECALL),
-    "reflect": Route(Action.REFLECT, "mcp"),
+    "reflect": Route(Action.REFLECT, "mcp", waits_for_the_model=True),
     "get_bank_stats": Route(Action.STATS),
     "list_documents": Route(Action.LIST_DOCUMENTS),
     "get_document": Route(Action.GET_DOCUMENT),

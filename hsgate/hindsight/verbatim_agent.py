@@ -87,6 +87,10 @@ class _Connection(Protocol):
         self._response: _Response | None = None
         self._sending: IBodyProducer | None = None
 
+    def connectionMade(self) -> None:
+        with suppress(AttributeError):  # Not over TLS.
+            self.transport.setTcpKeepAlive(True)
+
     def send(self, method: bytes, head: bytes, body: IBodyProducer | None) -> Deferred[Any]:
         self._response = response = _Response(self, has_body=method != b"HEAD")
         self.transport.write(head)

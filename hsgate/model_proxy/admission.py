@@ -1,36 +1,53 @@
-"""Which of Hindsight's background calls may use the model now.
+"""Which background calls may use the model now.
 
-People come first: a call waits while one is chatting, and one that is running is aborted. But Hindsight gives each call
-only so long, and a consolidation that runs out of time marks its facts as failed for good. So no call waits past its
-last safe moment. It is then deferred, where Hindsight is known to take that well, and is otherwise let through.
+The gate owns a call, which it knows by the hash of its request. Hindsight's connection is only a way to collect the
+answer: if it times out, the call keeps its place or runs on, and the retry collects. A call is in one of three states.
+
+    waiting   It is held while the GPU is not free, or until its turn.
+    running   A person's request aborts it, and it waits again.
+    answered  Its answer is kept, if nobody was there to collect it or its operation may have to go again.
+
+A held call keeps one of Hindsight's permits and one of its worker slots, and uses up its tries. So it is held only
+until it is *due*: for 100 s, and not at all if the wait is for the schedule, or if a person needs what it keeps. It is
+then refused, in a way that leaves its work to come back.
+
+    extraction     403. The operation fails, and the drain sends it again with no attempt spent. A 429 would have
+                   Hindsight run it again, which stores its other appends twice.
+    consolidation  429, where Hindsight then defers it. Otherwise 403, and the drain starts another.
+    refresh        429, where Hindsight then defers it.
+
+Any other call is let through when it is due: nobody would bring its work back. Another program's call is never due.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
 from math import inf
 
-from hsgate.gpu.activity import Traffic
-from hsgate.gpu.usage import SCHEDULED, HoldReason
+from hsgate.gpu.waits import SCHEDULED, Wait, WaitReason
 from hsgate.hindsight.jobs import ModelJob
+from hsgate.schedule.policy import Priority
 
 MOST_WAITING, MOST_WAITING_BYTES = 256, 64 << 20
-_SAFETY = 2  # A call that is let through may have to share the model with a person.
-_LARGEST_RESERVE = 600
-_MOST_DOUBLINGS = 3
-_SHORTEST_DEFERRAL, _LONGEST_DEFERRAL = 90, 300  # Up to 60 s, Hindsight would only retry.
+_LONGEST_HOLD = 100
+SHORTEST_DEFERRAL, _LONGEST_DEFERRAL = 65, 300  # Up to 60 s, Hindsight would only retry.
+
+
+class Refusal(Enum):
+    DEFER = 429
+    FORBID = 403
+    STOPPING = 503
+    """It is not safe, but the gate is stopping."""
 
 
 @dataclass(frozen=True, slots=True)
-class ModelCall:
+class Call:
     job: ModelJob
-    arrived: float
-    deadline: float
-    """When Hindsight gives up on it, or on its operation."""
-    expected: float
-    """The seconds that it takes with the model to itself."""
+    priority: Priority
+    refusal: Refusal | None
+    """How it can be refused safely, if it can."""
+    due: float
     size: int = 0
-    can_defer: bool = False
-    aborts: int = 0
     is_running: bool = False
     was_let_through: bool = False
 
@@ -42,106 +59,80 @@ class Admit:
 
 @dataclass(frozen=True, slots=True)
 class Hold:
-    """A call must wait. For one that is running, this and `Defer` mean an abort."""
+    """A call must wait. For one that is running, this and `Refuse` mean an abort."""
 
-    reason: HoldReason
+    reason: WaitReason
     until: float = inf
 
 
 @dataclass(frozen=True, slots=True)
 class LetThrough:
-    despite: HoldReason
+    despite: WaitReason
 
 
 @dataclass(frozen=True, slots=True)
-class Defer:
-    seconds: float
+class Refuse:
+    how: Refusal
+    retry_after: float
 
 
-Decision = Admit | Hold | LetThrough | Defer
+Decision = Admit | Hold | LetThrough | Refuse
 
 
 @dataclass(frozen=True, slots=True)
 class Conditions:
     now: float
-    parallel: int = 1
-    quiet_seconds: float = 0
-    people: Traffic = field(default_factory=Traffic)
-    closed: Hold | None = None
+    in_use: Mapping[Priority, Wait | None]
+    """For each priority, why the GPU is not free."""
+    closed: Wait | None
     """Why Hindsight's own consolidations and refreshes must wait. The drain has already timed an extraction."""
-    in_use: Hold | None = None
-    """A sign of people that did not come through the proxy."""
-    wanted: frozenset[ModelJob] = frozenset()
-    """The jobs that somebody has asked for, which wait only for a person's own request."""
-    is_stopping: bool = False
+    person_is_running: bool
+    turns: int
+    """How many calls may run at once."""
+    down_until: float = -inf
 
 
-def admit(calls: Sequence[ModelCall], conditions: Conditions) -> list[Decision]:
-    """A decision for each call. They go in the order of their deadlines."""
-    order = sorted(range(len(calls)), key=lambda index: (not calls[index].is_running, calls[index].deadline))
-    last_moments = dict(zip(order, _last_safe_moments([calls[index] for index in order], conditions), strict=True))
-    # If one must go beside a person, nothing is gained by aborting the others.
-    must_go = {
-        index for index, call in enumerate(calls) if conditions.now >= last_moments[index] and not call.can_defer
-    }
-    most_aborts = max((call.aborts for call in calls), default=0)
-
+def admit(calls: Sequence[Call], conditions: Conditions) -> list[Decision]:
+    """A decision for each call. They are given in the order of their arrival."""
+    person_is_running = conditions.person_is_running or any(call.priority is Priority.PERSON for call in calls)
     decisions: dict[int, Decision] = {}
-    running = 0
-    for index in order:
-        call = calls[index]
-        if call.is_running:
-            should_give_way = conditions.people.running and (not must_go or index in must_go)
-            hold = Hold(HoldReason.PERSON) if should_give_way else None
-        else:
-            hold = _obstacle(call, conditions, most_aborts, running)
-        decisions[index] = (
-            Admit() if hold is None else _unless_too_late(call, hold, last_moments[index], conditions.now)
-        )
+    running = waiting = waiting_bytes = 0
+    for index, call in sorted(enumerate(calls), key=lambda pair: _place_in_line(pair[1])):
+        if call.priority is Priority.PERSON or call.was_let_through or (call.is_running and not person_is_running):
+            decisions[index], running = Admit(), running + 1
+            continue
+        waiting, waiting_bytes = waiting + 1, waiting_bytes + call.size
+        has_room = waiting <= MOST_WAITING and waiting_bytes <= MOST_WAITING_BYTES
+        wait = _obstacle(call, conditions) or (Wait(WaitReason.PERSON) if person_is_running else None)
+        decisions[index] = _decide(call, wait, conditions.now, has_room=has_room, has_turn=running < conditions.turns)
         running += isinstance(decisions[index], Admit | LetThrough)
     return [decisions[index] for index in range(len(calls))]
 
 
-def expected_seconds(longest_lately: float | None, timeout: float) -> float:
-    """How long a call may take. Until one has been timed, its timeout is the only hint of how slow the model is."""
-    return min(max(timeout, 0) / 4, _LARGEST_RESERVE) if longest_lately is None else longest_lately
+def longest_hold(timeout: float) -> float:
+    return min(_LONGEST_HOLD, timeout * 5 / 6)
 
 
-def _last_safe_moments(calls: Sequence[ModelCall], conditions: Conditions) -> list[float]:
-    """The latest start for each call, allowing for the calls ahead of it."""
-    moments, seconds, count, size = [], 0.0, 0, 0
-    for call in calls:
-        seconds += call.expected
-        if not call.was_let_through:
-            count, size = count + 1, size + call.size
-        reserve = max(_SAFETY * seconds, min((call.deadline - call.arrived) / 2, _LARGEST_RESERVE))
-        has_room = count <= MOST_WAITING and size <= MOST_WAITING_BYTES
-        may_wait = has_room and not (conditions.is_stopping or call.was_let_through)
-        moments.append(call.deadline - reserve if may_wait else -inf)
-    return moments
+def _place_in_line(call: Call) -> tuple[bool, bool]:
+    """A refresh has only five minutes in all, and another program may have a timeout, so those go first."""
+    return not call.is_running, call.job not in (ModelJob.REFRESH, ModelJob.BACKGROUND)
 
 
-def _obstacle(call: ModelCall, conditions: Conditions, most_aborts: int, running: int) -> Hold | None:
-    is_wanted, people = call.job in conditions.wanted, conditions.people
-    if conditions.closed and call.job is not ModelJob.RETAIN and not is_wanted:
+def _obstacle(call: Call, conditions: Conditions) -> Wait | None:
+    if conditions.closed and call.priority is Priority.OFF_PEAK and call.job is not ModelJob.RETAIN:
         return conditions.closed
-    if people.running:
-        return Hold(HoldReason.PERSON)
-    # The others wait as long as the call that was aborted, or each would be aborted in its turn.
-    quiet = 0 if is_wanted else conditions.quiet_seconds
-    if most_aborts:
-        quiet = max(quiet, 1) * 2 ** min(most_aborts - 1, _MOST_DOUBLINGS)
-    if conditions.now < people.last + quiet:
-        return Hold(HoldReason.QUIET, people.last + quiet)
-    if running >= conditions.parallel:
-        return Hold(HoldReason.TURN)
-    return None if is_wanted else conditions.in_use
+    is_down = conditions.now < conditions.down_until
+    return conditions.in_use[call.priority] or (Wait(WaitReason.MODEL_DOWN, conditions.down_until) if is_down else None)
 
 
-def _unless_too_late(call: ModelCall, hold: Hold, last_moment: float, now: float) -> Decision:
-    if call.can_defer and (now >= last_moment or hold.reason in SCHEDULED):
-        seconds = hold.until - now if hold.reason in SCHEDULED else 0
-        return Defer(min(max(seconds, _SHORTEST_DEFERRAL), _LONGEST_DEFERRAL))
-    if now >= last_moment:
-        return LetThrough(despite=hold.reason)
-    return Hold(hold.reason, min(hold.until, last_moment))
+def _decide(call: Call, wait: Wait | None, now: float, *, has_room: bool, has_turn: bool) -> Decision:
+    if wait is None:
+        due = call.due if call.job is ModelJob.REFRESH else inf  # The others lose nothing by a timeout.
+        return Admit() if has_turn or now >= due else Hold(WaitReason.TURN, due)
+    is_scheduled, until = wait.reason in SCHEDULED, inf if wait.until is None else wait.until
+    due = inf if call.job is ModelJob.BACKGROUND and wait.reason is not WaitReason.MODEL_DOWN else call.due
+    if now < due and has_room and not is_scheduled:
+        return Hold(wait.reason, min(until, due))
+    if call.refusal is None:
+        return LetThrough(despite=wait.reason)
+    return Refuse(call.refusal, min(max(until - now if is_scheduled else 0, SHORTEST_DEFERRAL), _LONGEST_DEFERRAL))

@@ -1,190 +1,250 @@
-"""Carries out what `admission` decides: it starts, holds, aborts and defers Hindsight's background calls."""
+"""Carries out what `admission` decides: it starts, holds, aborts and refuses background calls."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, replace
-from typing import Protocol
+from dataclasses import dataclass, field
+from math import inf
 
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.interfaces import IDelayedCall
 
-from hsgate.config.settings import ModelSettings
 from hsgate.core import Component
-from hsgate.gpu.usage import HoldReason, Measure, ModelUsage, TimeoutTooShort
+from hsgate.gpu.usage import Measure, ModelUsage
+from hsgate.gpu.waits import WaitReason
+from hsgate.hindsight.http import Reply, Unavailable
 from hsgate.hindsight.jobs import ModelJob
 from hsgate.model_proxy import admission
-from hsgate.model_proxy.admission import Defer, Hold, LetThrough, ModelCall
+from hsgate.model_proxy.admission import Call, Decision, Hold, LetThrough, Refusal, Refuse
+from hsgate.model_proxy.calls import Calls, OpenCall
 from hsgate.model_proxy.pacing import Pacing
-from hsgate.model_proxy.streams import Tokens
+from hsgate.model_proxy.permits import Permits
+from hsgate.model_proxy.refusals import Refusals
+from hsgate.model_proxy.streams import tokens_of
+from hsgate.model_proxy.upstream import Looped, ModelServer, error_reply, reply_to_failure
+from hsgate.schedule.policy import Priority
 from hsgate.telemetry import logs
+from hsgate.web.exchange import send
+from hsgate.web.server import GateRequest
 
 _SHORTEST_WAIT = 0.001
-_DECAY = 0.9  # Of the longest call lately, at each new one.
-
-
-class Exchange(Protocol):
-    """A call's HTTP."""
-
-    def run(self, on_progress: Callable[[], None]) -> Awaitable[Tokens]:
-        """Make the call, and answer Hindsight. Cancelling it aborts the call, and answers nothing."""
-
-    def defer(self, seconds: float) -> None: ...
-
-
-@dataclass(eq=False)
-class _Entry:
-    call: ModelCall
-    exchange: Exchange
-    timeout: float
-    running: Deferred[None] | None = None
-    seconds: float = 0
-    """The call's share of the model's time since it was last started."""
-    seconds_kept: float = 0
-    """The part of those that an abort would not throw away."""
+_RETRY_WHILE_DOWN_SECONDS = 2
+_GAP_WITHIN_A_JOB = 10
+"""Calls that follow so closely are taken to be of the same operation, or retries after a refusal."""
 
 
 @dataclass(kw_only=True, eq=False)
 class Dispatcher(Component):
+    calls: Calls
     pacing: Pacing
+    server: ModelServer
+    refusals: Refusals
     usage: ModelUsage
-    model: ModelSettings
-    _entries: dict[Exchange, _Entry] = field(default_factory=dict)
-    _longest_lately: dict[ModelJob, float] = field(default_factory=dict)
+    permits: Permits = field(default_factory=Permits)
+    _held_since: dict[ModelJob, float] = field(default_factory=dict)
+    """Since when each job has made no progress for being held. For a refresh, when it began."""
+    _last_open: dict[ModelJob, float] = field(default_factory=dict)
     _timer: IDelayedCall | None = None
     _shared_until: float = 0
-    _is_reading_signals: bool = False
+    _down_until: float = -inf
     _is_stopping: bool = False
 
-    def add(self, exchange: Exchange, job: ModelJob, timeout: float, *, size: int, can_defer: bool) -> None:
-        now = self.clock.seconds()
-        others = any(entry.call.job is job for entry in self._entries.values())
-        deadline = min(now + timeout, self.pacing.operation_deadline(job, self.model.timeout_seconds, others=others))
-        self._entries[exchange] = _Entry(ModelCall(job, now, deadline, 0, size, can_defer), exchange, timeout)
-        self.usage.note_arrival(job, timeout, now)
-        self.decide_after(0)
-
-    def remove(self, exchange: Exchange) -> None:
-        """Drop a call, because Hindsight has hung up."""
-        if entry := self._entries.get(exchange):
-            self._abort(entry)
-            self._forget(entry)
+    def add(self, new: OpenCall, request: GateRequest) -> None:
+        job, now = new.job, self.clock.seconds()
+        self.usage.note_arrival(job, now)
+        if reply := self.calls.collect(new.key, new.operation):
+            send(request, reply)
+            return
+        if now > self._last_open.get(job, -inf) + _GAP_WITHIN_A_JOB:
+            self._held_since[job] = now if job is ModelJob.REFRESH else inf
+        self._last_open[job] = inf
+        (call := self.calls.join(new)).collectors.append(request)
+        request.notifyFinish().addErrback(lambda _: self._hung_up(call, request))
+        self.decide_soon()
 
     def stop(self) -> None:
-        """Let every call go, since none can wait any longer."""
+        """From now on, turn away every call that no person waits for."""
         self._is_stopping = True
         self.decide()
 
-    def decide(self) -> None:
-        if not (entries := list(self._entries.values())):
-            self.usage.note_calls(0, Counter(), self.clock.seconds_awake())
-            return
-        calls = [self._as_it_is(entry) for entry in entries]
-        conditions = self.pacing.conditions(parallel=self.model.parallel, is_stopping=self._is_stopping)
-        if self.pacing.signals_are_due and not any(call.is_running for call in calls):
-            conditions = replace(conditions, in_use=conditions.in_use or Hold(HoldReason.BUSY))
-        decisions = admission.admit(calls, conditions)
-        holds = [decision for decision in decisions if isinstance(decision, Hold)]
-        running = sum(not isinstance(decision, Hold | Defer) for decision in decisions)
-        self.usage.note_calls(running, Counter(hold.reason for hold in holds), self.clock.seconds_awake())
-        if holds:
-            wait = max(min(hold.until for hold in holds) - conditions.now, _SHORTEST_WAIT)
-            self.decide_after(min(wait, self.settings().drain.poll_interval_seconds))
-
-        for entry, decision in zip(entries, decisions, strict=True):
-            if isinstance(decision, LetThrough) and not entry.call.was_let_through:
-                self._note_let_through(entry, decision.despite)
-            if isinstance(decision, Hold | Defer):
-                self._give_way(entry, decision)
-            elif not entry.running:
-                self._start(entry)
-        awaits_signals = HoldReason.BUSY in self.usage.waiting and not running
-        if awaits_signals and self.pacing.signals_are_due and not self._is_reading_signals:
-            Deferred.fromCoroutine(self._read_signals())
-
-    def _as_it_is(self, entry: _Entry) -> ModelCall:
-        call = entry.call
-        expected = admission.expected_seconds(self._longest_lately.get(call.job), call.deadline - call.arrived)
-        return replace(call, expected=expected, is_running=entry.running is not None)
-
-    def decide_after(self, seconds: float) -> None:
+    def decide_soon(self, seconds: float = 0) -> None:
         """Decide later. Even 0 s is not at once, so no decision is made while another is being carried out."""
         if self._timer and self._timer.active():
             self._timer.cancel()
         self._timer = self.clock.callLater(seconds, self.decide)
 
-    def _give_way(self, entry: _Entry, decision: Hold | Defer) -> None:
-        if entry.running:
-            self._abort(entry)
-            self.usage.note_abort(entry.call.job, entry.seconds - entry.seconds_kept)
-            entry.call = replace(entry.call, aborts=entry.call.aborts + 1)
-        if isinstance(decision, Defer):
-            self.usage.note_deferral(entry.call.job, self.clock.seconds() + decision.seconds)
-            self._forget(entry)
-            entry.exchange.defer(decision.seconds)
+    def decide(self) -> None:
+        calls, now = list(self.calls), self.clock.seconds()
+        priorities = [self.pacing.priority_of(call) for call in calls]
+        self._count_permits(calls, any_for_a_person=Priority.PERSON in priorities)
+        decisions = self._decisions_for(calls, priorities) if calls else []
+        self._report(calls, decisions)
+        if holds := [decision.until for decision in decisions if isinstance(decision, Hold)]:
+            self.decide_soon(min(max(min(holds) - now, _SHORTEST_WAIT), self.settings().drain.poll_interval_seconds))
+        for call, decision in zip(calls, decisions, strict=True):
+            self._carry_out(call, decision)
+        self.pacing.watch()
 
-    def _start(self, entry: _Entry) -> None:
-        self._share_out_time()
-        entry.seconds = entry.seconds_kept = 0
-        entry.running = running = Deferred[None]()
-        running.addCallback(lambda _: Deferred.fromCoroutine(self._run(entry))).callback(None)
+    def _decisions_for(self, calls: list[OpenCall], priorities: list[Priority]) -> list[Decision]:
+        if self._is_stopping:
+            return [_as_it_stops(call, priority) for call, priority in zip(calls, priorities, strict=True)]
+        conditions = self.pacing.conditions(down_until=self._down_until, any_is_running=any(c.running for c in calls))
+        needed_at = self.pacing.held_calls_must_go_at(self.permits)
 
-    async def _run(self, entry: _Entry) -> None:
-        def note_progress() -> None:
+        def as_it_is(call: OpenCall, priority: Priority) -> Call:
+            due = min(self._held_since[call.job], conditions.now) + admission.longest_hold(call.timeout)
+            due = due if call.job is ModelJob.BACKGROUND else min(due, needed_at)
+            size, is_running = len(call.request.body), call.running is not None
+            return Call(call.job, priority, call.refusal, due, size, is_running, call.was_let_through)
+
+        return admission.admit(list(map(as_it_is, calls, priorities)), conditions)
+
+    def _count_permits(self, calls: list[OpenCall], *, any_for_a_person: bool) -> None:
+        now, usage = self.clock.seconds(), self.usage
+        connections = sum(len(call.collectors) for call in calls if call.job is not ModelJob.BACKGROUND)
+        self.permits.count(connections, now, any_for_a_person=any_for_a_person)
+        usage.hindsight_idle_since = inf if self.permits.in_use else min(usage.hindsight_idle_since, now)
+
+    def _report(self, calls: list[OpenCall], decisions: list[Decision]) -> None:
+        pairs = list(zip(calls, decisions, strict=True))
+        held = {call.job for call, decision in pairs if isinstance(decision, Hold)}
+        running = [call.job for call, decision in pairs if not isinstance(decision, Hold | Refuse)]
+        self.usage.running = len(running)
+        self.usage.waiting = Counter(decision.reason for decision in decisions if isinstance(decision, Hold))
+        programs = {ModelJob.BACKGROUND}
+        self.usage.note_held(self.clock.seconds_awake(), is_held=bool(held - programs) and set(running) <= programs)
+
+    def _carry_out(self, call: OpenCall, decision: Decision) -> None:
+        if isinstance(decision, Hold | Refuse) and call.running:
+            call.running.cancel()
+            self.usage.note_abort(call.job, call.seconds - call.seconds_kept)
+        match decision:
+            case Hold() | Refuse() if not call.collectors:
+                self._close(call)
+            case Hold(reason) if reason is not WaitReason.TURN:
+                self._held_since[call.job] = min(self._held_since[call.job], self.clock.seconds())
+            case Hold():
+                pass
+            case Refuse():
+                self._held_since[call.job] = -inf  # The operation's other calls must not be held in their turn.
+                self._note_cut_off(call)
+                self._answer(call, self.refusals.reply_to(call, decision))
+            case LetThrough(despite):
+                call.was_let_through = True
+                self.usage.add(call.job, Measure.LET_THROUGH)
+                logs.info("model_call_let_through", job=call.job, despite=despite)
+                self._start(call)
+            case _:
+                self._start(call)
+
+    def _start(self, call: OpenCall) -> None:
+        if not call.running:
             self._share_out_time()
-            entry.seconds_kept = entry.seconds
+            call.seconds = call.seconds_kept = 0
+            call.running = running = Deferred[None]()
+            running.addCallback(lambda _: Deferred.fromCoroutine(self._run(call))).callback(None)
 
-        job = entry.call.job
+    async def _run(self, call: OpenCall) -> None:
+        reply, has_looped = None, False
         try:
-            tokens = await entry.exchange.run(note_progress)
+            reply = await self._ask_the_model(call)
         except CancelledError:
             return
+        except Looped as loop:
+            logs.warn("model_looped", job=call.job)
+            reply, has_looped = error_reply(str(loop), 500), True
+        except Exception as error:
+            logs.crash("request_error", error)
+            reply = error_reply("hsgate failed on this call. Its log says where.", 500)
         finally:
             self._share_out_time()
-            entry.running = None
-            self.pacing.note_call_ended(job)
-        self._forget(entry)
+            call.running = None
+        self.pacing.note_call_ended()
+        if reply is not None:
+            self._count(call, reply)
+            self.calls.keep(call, reply, has_looped=has_looped)
+            self._answer(call, reply)
+        elif not call.collectors:
+            self._close(call)
+        self.decide_soon()
+
+    async def _ask_the_model(self, call: OpenCall) -> Reply | None:
+        """The call's answer, or None if it is to wait again."""
+
+        def note_progress() -> None:
+            self._share_out_time()
+            call.seconds_kept = call.seconds
+
+        try:
+            if self.server.kind is None:
+                await self.server.identify(call.request.headers)
+                return None  # What kind it is may change the decision.
+            reply = await self.server.answer(
+                call.request, note_progress, is_bounded=call.job is not ModelJob.BACKGROUND
+            )
+            is_down = reply.status == 503
+        except Unavailable as failure:
+            reply, is_down = reply_to_failure(failure), failure.never_sent
+            self.server.kind = None if is_down else self.server.kind
+        if is_down != self.usage.model_is_down:
+            logs.warn("model_down") if is_down else logs.info("model_up")
+        self.usage.model_is_down = is_down
+        self._down_until = self.clock.seconds() + _RETRY_WHILE_DOWN_SECONDS if is_down else -inf
+        can_wait = not call.was_let_through and self.pacing.priority_of(call) is not Priority.PERSON
+        return None if is_down and can_wait else reply
+
+    def _count(self, call: OpenCall, reply: Reply) -> None:
+        job, tokens, now = call.job, tokens_of(reply.body), self.clock.seconds()
         self.usage.add(job, Measure.CALLS)
         self.usage.add(job, Measure.EVALUATED_TOKENS, tokens.evaluated)
         self.usage.add(job, Measure.CACHED_TOKENS, tokens.cached)
         self.usage.add(job, Measure.GENERATED_TOKENS, tokens.generated)
-        if tokens.generated:  # An error says nothing of how long an answer takes.
-            self._longest_lately[job] = max(entry.seconds, _DECAY * self._longest_lately.get(job, 0))
-        if job in self.usage.wanted(entry.call.arrived):  # Its operation may go on to another call.
-            self.usage.want([job], self.clock.seconds())
+        if job is not ModelJob.REFRESH:
+            self._held_since[job] = inf
+        if not reply.ok:
+            self.refusals.look_for_unfinished_work()
+        if self.usage.is_wanted(job, call.arrived):  # Its operation may go on to another call.
+            self.usage.want([job], now)
 
-    def _abort(self, entry: _Entry) -> None:
-        if entry.running:
-            entry.running.cancel()
+    def _hung_up(self, call: OpenCall, request: GateRequest) -> None:
+        if call in self.calls:
+            call.collectors.remove(request)
+            self._note_cut_off(call)
+            if call.running and call.job is ModelJob.BACKGROUND:  # Only Hindsight is known to come back for an answer.
+                call.running.cancel()
+            if not (call.collectors or call.running):
+                self._close(call)
+            self.decide_soon()
 
-    def _forget(self, entry: _Entry) -> None:
-        self._entries.pop(entry.exchange, None)
-        self.decide_after(0)
+    def _note_cut_off(self, call: OpenCall) -> None:
+        self.usage.cut_off_at[call.job] = self.clock.seconds()
+        if call.operation:
+            self.usage.own.note_cut_off(call.operation)
+        if call.job is ModelJob.CONSOLIDATION:
+            self.refusals.look_for_unfinished_work()
+
+    def _answer(self, call: OpenCall, reply: Reply) -> None:
+        self._close(call)
+        for request in call.collectors:
+            send(request, reply)
+
+    def _close(self, call: OpenCall) -> None:
+        self.calls.close(call)
+        if not any(other.job is call.job for other in self.calls):
+            self._last_open[call.job] = self.clock.seconds()
+        self.decide_soon()
 
     def _share_out_time(self) -> None:
         """Count the model's time once, shared among the calls that are running."""
-        now, running = self.clock.seconds_awake(), [entry for entry in self._entries.values() if entry.running]
+        now, running = self.clock.seconds_awake(), [call for call in self.calls if call.running]
         is_off_peak = bool(running) and self.pacing.is_off_peak
-        for entry in running:
+        for call in running:
             share = (now - self._shared_until) / len(running)
-            entry.seconds += share
-            self.usage.add(entry.call.job, Measure.SECONDS, share)
-            self.usage.add(entry.call.job, Measure.OFF_PEAK_SECONDS, share if is_off_peak else 0)
+            call.seconds += share
+            self.usage.add(call.job, Measure.SECONDS, share)
+            self.usage.add(call.job, Measure.OFF_PEAK_SECONDS, share if is_off_peak else 0)
         self._shared_until = now
 
-    def _note_let_through(self, entry: _Entry, despite: HoldReason) -> None:
-        call = entry.call = replace(entry.call, was_let_through=True)
-        self.usage.add(call.job, Measure.LET_THROUGH)
-        if not self._is_stopping:
-            is_its_own = call.deadline >= call.arrived + entry.timeout
-            variable = call.job.call_timeout_variable if is_its_own else call.job.operation_timeout_variable
-            if call.job not in self.usage.too_short:
-                logs.warn("model_call_let_through", job=call.job, despite=despite, timeout=variable)
-            self.usage.too_short[call.job] = TimeoutTooShort(self.clock.seconds(), entry.timeout, variable)
 
-    async def _read_signals(self) -> None:
-        self._is_reading_signals = True
-        try:
-            await self.pacing.read_signals()
-        finally:
-            self._is_reading_signals = False
-            self.decide_after(0)
+def _as_it_stops(call: OpenCall, priority: Priority) -> Decision:
+    if priority is Priority.PERSON and call.collectors:
+        return admission.Admit()
+    return Refuse(call.refusal or Refusal.STOPPING, admission.SHORTEST_DEFERRAL)

@@ -1,136 +1,159 @@
-"""The model proxy's HTTP: people's requests are relayed at once, and Hindsight's go to the dispatcher."""
+"""The model proxy's HTTP: people's requests are relayed at once, and background calls go to the dispatcher."""
 
-import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import socket
+from dataclasses import dataclass
+from ipaddress import ip_address
 from math import inf
 
-from cachetools import LRUCache
-from twisted.internet.defer import CancelledError, Deferred, TimeoutError
+from twisted.internet.interfaces import IStreamClientEndpoint
+from twisted.web.http_headers import Headers
 
 from hsgate.config.settings import ModelSettings
 from hsgate.core import Component
 from hsgate.gpu.usage import PERSON, Measure, ModelUsage
-from hsgate.hindsight.http import LOOP_DETECTED, VIA, Reply, Unavailable
-from hsgate.hindsight.jobs import CALL_TIMEOUT, ModelJob
-from hsgate.hindsight.monitor import Monitor
+from hsgate.hindsight.http import LOOP_DETECTED, VIA, Reply
+from hsgate.hindsight.jobs import CALL_TIMEOUT, Marks, ModelJob, marks_of
+from hsgate.model_proxy.calls import OpenCall, key_of
 from hsgate.model_proxy.dispatcher import Dispatcher
-from hsgate.model_proxy.paths import read_path
-from hsgate.model_proxy.streams import Tokens, tokens_of
-from hsgate.model_proxy.upstream import ModelServer
-from hsgate.telemetry import logs
-from hsgate.web.exchange import header, json_reply, send
-from hsgate.web.relay import Relay
+from hsgate.model_proxy.paths import only_keeps_warm, read_path
+from hsgate.model_proxy.refusals import Refusals
+from hsgate.model_proxy.reloads import load_for
+from hsgate.model_proxy.streams import object_in
+from hsgate.model_proxy.tunnel import Tunnel
+from hsgate.model_proxy.upstream import ModelRequest, ModelServer, Server, error_reply
+from hsgate.queue.model import Json
+from hsgate.web.exchange import NOT_FORWARDED, end_to_end, header, host_of, is_address, send
+from hsgate.web.relay import Relay, Silence
 from hsgate.web.server import GateRequest
 
-_PROBE, _LARGEST_PROBE = b"Say 'ok'", 1024  # Hindsight sends it as it starts, and waits for the answer.
-
-
-def error_reply(message: str, status: int, **headers: str) -> Reply:
-    return json_reply({"error": {"message": message, "type": "hsgate", "code": status}}, status, **headers)
-
-
-def reply_to_failure(failure: Unavailable) -> Reply:
-    return error_reply(f"hsgate could not reach the model server: {failure.cause}", 504 if failure.timed_out else 502)
+_LOCAL_DOMAINS = (".localhost", ".local", ".internal")
+_PING_OR_PONG = (b"\x89", b"\x8a")  # The first byte of such a WebSocket frame.
+_LARGEST_KEEP_WARM = 4096
 
 
 @dataclass(kw_only=True, eq=False)
 class Listener(Component):
     relay: Relay
+    endpoint: IStreamClientEndpoint
     server: ModelServer
     dispatcher: Dispatcher
+    refusals: Refusals
     usage: ModelUsage
-    monitor: Monitor
     model: ModelSettings
-    _deferred_until: LRUCache[bytes, float] = field(default_factory=lambda: LRUCache(256))
-    """When each deferred call is due back, by the digest of its body."""
 
     def largest_body(self, method: bytes, uri: bytes) -> int:
-        limits = self.settings().limits
-        return limits.retain_body_bytes if read_path(method, uri).generates else limits.passthrough_body_bytes
+        return self.settings().limits.retain_body_bytes
 
-    def keeps_in_memory(self, method: bytes, uri: bytes) -> bool:
-        """Whether a body stays in memory, as a chat's does so that it works on a full disk."""
-        path = read_path(method, uri)
-        return path.generates and path.job is None
+    def tunnel_for(self, request: GateRequest, length: int | None) -> Tunnel | None:
+        """A tunnel for a WebSocket, and for a person's request that is large or of no stated length."""
+        upgrade = header(request, b"upgrade").lower() == "websocket"
+        if not upgrade and length is not None and length <= self.largest_body(request.method, request.uri):
+            return None
+        path = read_path(request.method, request.uri)
+        if _refusal_of(request) or (path.may_give_way and not upgrade):
+            return None
+
+        def on_data(data: bytes) -> None:
+            """A WebSocket may stay open all day, so only its messages count as a person."""
+            if upgrade and path.uses_gpu and not path.job and not data.startswith(_PING_OR_PONG):
+                self._person_began()
+                self._person_ended()
+
+        if upgrade:
+            request.endless = True
+        elif path.uses_gpu:
+            self._count_as_a_person(request)
+        head = self.relay.head_of_tunnel(request, path.uri, upgrade=upgrade)
+        return Tunnel(self.endpoint, head, self.settings().proxy_timeout_seconds, on_data)
 
     def handle(self, request: GateRequest) -> None:
         path = read_path(request.method, request.uri)
         request.uri = path.uri
-        if not path.uri.startswith(b"/"):
-            send(request, error_reply("The request's target must be a path.", 400))
-        elif VIA in header(request, b"via"):
-            send(request, error_reply("hsgate's `model.base_url` leads to an hsgate.", LOOP_DETECTED))
-        elif path.generates and path.job is None:
-            self._relay_for_a_person(request)
-        elif path.generates and path.job and not (request.size <= _LARGEST_PROBE and _PROBE in request.body()):
-            self._dispatch(request, path.job)
+        if refusal := _refusal_of(request):
+            send(request, refusal)
+            return
+        may_be_ollama = self.server.kind in (None, Server.OLLAMA)
+        is_read = path.uses_gpu and (path.is_hindsights or may_be_ollama or request.size <= _LARGEST_KEEP_WARM)
+        fields = object_in(request.body()) if is_read else {}
+        marks = marks_of(fields) if path.is_hindsights else Marks()
+        if marks.is_probe:  # Hindsight has started, perhaps with fewer permits.
+            self.dispatcher.permits.fewest = 0
+        if not path.uses_gpu or marks.is_probe or only_keeps_warm(path.uri, fields):
+            self.relay.forward(request, Silence.ANYWHERE)
+        elif job := path.job or marks.job:
+            self._dispatch(request, job, marks, fields)
         else:
-            self.relay.forward(request)
+            self._relay_for_a_person(request, fields, is_hindsights=path.is_hindsights)
 
-    def _relay_for_a_person(self, request: GateRequest) -> None:
+    def _relay_for_a_person(self, request: GateRequest, fields: Json, *, is_hindsights: bool) -> None:
+        def give_permit_back(_: object) -> None:
+            self.dispatcher.permits.relayed -= 1
+
+        if is_hindsights:
+            self.dispatcher.permits.relayed += 1
+            request.notifyFinish().addBoth(give_permit_back)
+            self.dispatcher.decide_soon()
+        elif load := load_for(fields):
+            self.server.models.note_person(load)
+            self.server.note_models()
+        self._count_as_a_person(request)
+        self.relay.forward(request, Silence.NOWHERE)
+
+    def _count_as_a_person(self, request: GateRequest) -> None:
         def ended(_: object) -> None:
-            now = self.clock.seconds()
-            self.usage.people = self.usage.people.ended(now)
             self.usage.add(PERSON, Measure.CALLS)
-            self.usage.add(PERSON, Measure.SECONDS, now - began)
-            self.dispatcher.decide_after(0)
+            self.usage.add(PERSON, Measure.SECONDS, self.clock.seconds() - began)
+            self._person_ended()
 
         began = self.clock.seconds()
-        self.usage.people = self.usage.people.began(began, self.settings().drain.quiet_seconds)
         request.notifyFinish().addBoth(ended)
-        self.relay.forward(request)
+        self._person_began()
+
+    def _person_began(self) -> None:
+        self.usage.people = self.usage.people.began(self.clock.seconds(), self.settings().drain.quiet_seconds)
         if self.usage.running:
             self.dispatcher.decide()
 
-    def _dispatch(self, request: GateRequest, job: ModelJob) -> None:
-        exchange = _Exchange(request, self)
-        request.notifyFinish().addErrback(lambda _: self.dispatcher.remove(exchange))
-        timeout = _stated_timeout(request) or self.model.timeout_seconds or CALL_TIMEOUT
-        self.dispatcher.add(exchange, job, timeout, size=request.size, can_defer=self._can_defer(request, job))
+    def _person_ended(self) -> None:
+        self.usage.people = self.usage.people.ended(self.clock.seconds())
+        self.dispatcher.decide_soon()
 
-    def _can_defer(self, request: GateRequest, job: ModelJob) -> bool:
-        """Whether Hindsight takes a 429 for this call as a deferral. Anywhere else it is an ordinary failure.
+    def _dispatch(self, request: GateRequest, job: ModelJob, marks: Marks, fields: Json) -> None:
+        headers = Headers(dict(end_to_end(request.requestHeaders, NOT_FORWARDED | {b"accept-encoding"})))
+        asked = ModelRequest(request.method, request.uri, headers, request.body())
+        key = self.new_id().encode() if job is ModelJob.BACKGROUND else key_of(asked)
+        own = self.usage.own.find(marks) if marks.job is ModelJob.RETAIN else None
+        if job is not ModelJob.BACKGROUND and (load := load_for(fields)):
+            self.server.models.of_memory[job] = load
+            self.server.note_models()
+        call = OpenCall(
+            key=key,
+            job=job,
+            request=asked,
+            operation=own.id if own else None,
+            refusal=self.refusals.safe_for(job, key, asked, marks, own),
+            timeout=_stated_timeout(request) or self.model.timeout_seconds or CALL_TIMEOUT,
+            arrived=self.clock.seconds(),
+        )
+        self.dispatcher.add(call, request)
 
-        Hindsight's own OpenAI client takes it well, in a call with no tools. LiteLLM's asks for the raw response.
-        """
-        is_own_client = header(request, b"x-stainless-lang") and not header(request, b"x-stainless-raw-response")
-        if not (is_own_client and self.monitor.last_version and job in self.monitor.capabilities.deferred_jobs):
-            return False
-        # A call that is back early has only been retried, as it is if Hindsight's longest backoff has been raised.
-        is_back_early = self.clock.seconds() < self._deferred_until.get(_digest(request), -inf)
-        return request.uri.endswith(b"/chat/completions") and not (is_back_early or b'"tools":' in request.body())
 
-    def note_deferral(self, request: GateRequest, seconds: float) -> None:
-        self._deferred_until[_digest(request)] = self.clock.seconds() + seconds / 2
+def _refusal_of(request: GateRequest) -> Reply | None:
+    if not request.uri.startswith(b"/"):
+        return error_reply("The request's target must be a path.", 400)
+    if VIA in header(request, b"via"):
+        return error_reply("hsgate's `model.base_url` leads to an hsgate.", LOOP_DETECTED)
+    if _has_a_foreign_host(request):
+        return error_reply("On loopback, hsgate answers only under a local name or an address.", 403)
+    return None
 
 
-@dataclass(frozen=True, eq=False)
-class _Exchange:
-    request: GateRequest
-    listener: Listener
-
-    async def run(self, on_progress: Callable[[], None]) -> Tokens:
-        listener, timeout = self.listener, self.listener.settings().proxy_timeout_seconds
-        answering = Deferred.fromCoroutine(listener.server.answer(self.request, on_progress))
-        try:
-            reply = await answering.addTimeout(timeout, listener.clock)
-            tokens = tokens_of(reply.body)
-        except CancelledError:
-            raise
-        except TimeoutError:
-            reply, tokens = reply_to_failure(Unavailable(f"no answer in {timeout:g} s", timed_out=True)), Tokens()
-        except Unavailable as failure:
-            reply, tokens = reply_to_failure(failure), Tokens()
-        except Exception as error:
-            logs.crash("request_error", error)
-            reply, tokens = error_reply("hsgate failed on this call. Its log says where.", 500), Tokens()
-        send(self.request, reply)
-        return tokens
-
-    def defer(self, seconds: float) -> None:
-        self.listener.note_deferral(self.request, seconds)
-        send(self.request, error_reply("hsgate is keeping the model for people.", 429, retry_after=f"{seconds:.0f}"))
+def _has_a_foreign_host(request: GateRequest) -> bool:
+    """Whether a web page may have pointed a name of its own at loopback. The server behind would not see that name."""
+    host, own_address = host_of(f"//{header(request, b'host')}"), getattr(request.getHost(), "host", None)
+    if not host or is_address(host) or own_address is None or not ip_address(own_address).is_loopback:
+        return False
+    return not host.endswith(_LOCAL_DOMAINS) and host != socket.gethostname().lower()
 
 
 def _stated_timeout(request: GateRequest) -> float | None:
@@ -139,7 +162,3 @@ def _stated_timeout(request: GateRequest) -> float | None:
     except ValueError:
         return None
     return seconds if 0 < seconds < inf else None
-
-
-def _digest(request: GateRequest) -> bytes:
-    return hashlib.sha256(request.body()).digest()

@@ -1,104 +1,122 @@
 """What the schedule and the drain mean for a model call. It reads no disk, so it works whatever the queue's state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
+
+from twisted.internet.defer import Deferred
+from twisted.internet.task import deferLater
 
 from hsgate.core import Component
 from hsgate.drain.loop import Drain
-from hsgate.gpu.usage import HoldReason, ModelUsage
-from hsgate.hindsight.jobs import OPERATION_TIMEOUTS, ModelJob
-from hsgate.model_proxy.admission import Conditions, Hold
+from hsgate.gpu.activity import Gpu
+from hsgate.gpu.usage import ModelUsage
+from hsgate.hindsight.jobs import ModelJob
+from hsgate.hindsight.monitor import Monitor
+from hsgate.model_proxy.admission import Conditions
+from hsgate.model_proxy.calls import OpenCall
+from hsgate.model_proxy.permits import Permits
 from hsgate.queue.model import Kind
 from hsgate.schedule import policy
-from hsgate.schedule.policy import Situation, Trigger, WaitReason
+from hsgate.schedule.policy import Priority, Trigger
 from hsgate.schedule.scheduler import Scheduler
 
 _ASKED_FOR = (Trigger.URGENT, Trigger.FLUSH, Trigger.MAX_AGE)
-_CALLS_IN_A_BATCH = 4  # A consolidation shows progress only after a batch, which may take several calls in a row.
-_GAP_WITHIN_A_REFRESH = 10
+_WATCH_HINDSIGHT_EVERY_SECONDS = 2
+_HINDSIGHTS_STOP_SECONDS = 30
 
 
 @dataclass(kw_only=True, eq=False)
 class Pacing(Component):
     drain: Drain
     scheduler: Scheduler
+    monitor: Monitor
     usage: ModelUsage
+    parallel: int
     _call_ended_at: float = -inf
     _next_reading_at: float = -inf
-    _busy_until: float = -inf
-    _refresh_began_at: float = -inf
-    _refresh_ended_at: float = -inf
+    _not_busy_since: float = -inf
+    _is_reading_signals: bool = False
+    _is_watching_hindsight: bool = False
 
-    def conditions(self, *, parallel: int, is_stopping: bool) -> Conditions:
-        situation, job = self.scheduler.situation_in_memory(), self.drain.job
+    def priority_of(self, call: OpenCall) -> Priority:
+        job = self.drain.job
+        if call.job is ModelJob.BACKGROUND:
+            return Priority.BACKGROUND
+        if self._job_is_demanded() if call.operation else self.usage.awaited[call.job]:
+            return Priority.PERSON
         is_asked_for = job is not None and job.trigger in _ASKED_FOR and self.scheduler.still_allows(job)
-        wants_all = is_asked_for or situation.flushes or situation.demands
+        if is_asked_for or self.scheduler.controls.flushes or self.usage.is_wanted(call.job, self.clock.seconds()):
+            return Priority.ASKED_FOR
+        if call.job is ModelJob.RETAIN and not call.operation:  # It has gone around the gate, and somebody may wait.
+            return Priority.ASKED_FOR
+        return Priority.OFF_PEAK if call.refusal else Priority.BACKGROUND  # Only a refused call can wait for hours.
+
+    def conditions(self, *, down_until: float, any_is_running: bool) -> Conditions:
+        situation, job = replace(self.scheduler.situation_in_memory(), gpu=Gpu(self._not_busy_since)), self.drain.job
         # An operation of the drain's own finishes, as a retain does.
         consolidates = job is not None and job.work.kind is Kind.CONSOLIDATION
         return Conditions(
             now=situation.now,
-            parallel=parallel,
-            quiet_seconds=situation.drain.quiet_seconds,
-            people=self.usage.people,
-            closed=None if consolidates else _closed(situation),
-            in_use=self._in_use(situation),
-            wanted=frozenset(ModelJob) if wants_all else self.usage.wanted(situation.now),
-            is_stopping=is_stopping,
+            in_use={priority: policy.in_use(situation, priority) for priority in Priority},
+            closed=None if consolidates else policy.closed(situation),
+            person_is_running=bool(situation.people.running),
+            turns=0 if self._signals_are_due and not any_is_running else self.parallel,
+            down_until=down_until,
         )
+
+    def held_calls_must_go_at(self, permits: Permits) -> float:
+        """When Hindsight's held calls will be in a person's way, or in that of Hindsight's own stop."""
+        keeps_the_drain = self.scheduler.demands and self.drain.job and not self._job_is_demanded()
+        if keeps_the_drain or self.clock.seconds() < self.usage.holds_nothing_until:
+            return -inf
+        return permits.person_is_stuck_at(self.usage.awaited_since)
 
     @property
     def is_off_peak(self) -> bool:
-        return _closed(self.scheduler.situation_in_memory()) is None
+        return policy.closed(self.scheduler.situation_in_memory()) is None
 
-    def operation_deadline(self, job: ModelJob, raised_timeout: float | None, *, others: bool) -> float:
-        """For a call that has just come: when it must have ended, for its operation to end in time.
-
-        `others` says that calls of the same job are waiting or running.
-        """
-        now, timeout = self.clock.seconds(), raised_timeout or OPERATION_TIMEOUTS[job]
-        if job is ModelJob.CONSOLIDATION:
-            return now + (raised_timeout or timeout / _CALLS_IN_A_BATCH)
-        if job is ModelJob.REFRESH:  # Nothing shows where one ends, so calls in quick succession count as one.
-            if not others and now > self._refresh_ended_at + _GAP_WITHIN_A_REFRESH:
-                self._refresh_began_at = now
-            return self._refresh_began_at + timeout
-        if (running := self.drain.job) is None:
-            return now + timeout
-        if running.work.kind is Kind.MULTI_ITEM:  # The drain's own request ends then.
-            timeout = min(timeout, self.settings().drain.op_deadline_seconds)
-        situation = self.scheduler.situation_in_memory()
-        expected = policy.duration_model_for(running.work.kind, situation).at_most(running.work.size)
-        return running.started + timeout - max(expected - running.seconds_of_work(now), 0)
-
-    def note_call_ended(self, job: ModelJob) -> None:
+    def note_call_ended(self) -> None:
         self._call_ended_at = self._next_reading_at = self.clock.seconds()
-        if job is ModelJob.REFRESH:
-            self._refresh_ended_at = self._call_ended_at
+
+    def watch(self) -> None:
+        """While calls are held, read the busy signals, and look out for Hindsight's stop."""
+        is_held = bool(self.usage.waiting) and not self.usage.running
+        if is_held and self._signals_are_due and not self._is_reading_signals:
+            Deferred.fromCoroutine(self._read_signals())
+        if is_held and self.monitor.reachable and not self._is_watching_hindsight:
+            Deferred.fromCoroutine(self._watch_hindsight())
+
+    def _job_is_demanded(self) -> bool:
+        job = self.drain.job
+        return job is not None and policy.is_demanded(job.work, self.scheduler.demands)
 
     @property
-    def signals_are_due(self) -> bool:
-        """Whether to read the busy signals now. They count Hindsight's own calls, so they are read between those."""
+    def _signals_are_due(self) -> bool:
+        """Whether to read the busy signals now. They count background calls too, so they are read between those."""
         return bool(self.settings().busy) and self.clock.seconds() >= self._next_reading_at
 
-    async def read_signals(self) -> None:
-        drain, began = self.settings().drain, self.clock.seconds()
-        is_busy = await self.scheduler.is_gpu_busy()
+    async def _read_signals(self) -> None:
+        drain, began, self._is_reading_signals = self.settings().drain, self.clock.seconds(), True
+        try:
+            is_busy = await self.scheduler.is_gpu_busy()
+        finally:
+            self._is_reading_signals = False
+            self.usage.on_change()
         now = self.clock.seconds()
         self._next_reading_at = now + drain.poll_interval_seconds
         if is_busy and began < self._call_ended_at + drain.spacing_seconds:  # It may still be showing that call.
-            self._busy_until = self._next_reading_at = self._call_ended_at + drain.spacing_seconds
+            self._next_reading_at = self._call_ended_at + drain.spacing_seconds
+            self._not_busy_since = self._next_reading_at - drain.quiet_seconds
         elif is_busy:
-            self._busy_until = now + max(drain.quiet_seconds, drain.poll_interval_seconds)
+            self._not_busy_since = max(now, self._next_reading_at - drain.quiet_seconds)
 
-    def _in_use(self, situation: Situation) -> Hold | None:
-        now = situation.now
-        if now < (until := situation.traffic.delays_until(now, situation.drain.quiet_seconds)):
-            return Hold(HoldReason.RECALL, until)
-        return Hold(HoldReason.BUSY, self._busy_until) if now < self._busy_until else None
-
-
-def _closed(situation: Situation) -> Hold | None:
-    if (wait := policy.closed(situation)) is None:
-        return None
-    reason = HoldReason.PAUSED if wait.reason is WaitReason.PAUSED else HoldReason.OUTSIDE_WINDOW
-    return Hold(reason, inf if wait.until is None else wait.until)
+    async def _watch_hindsight(self) -> None:
+        """A Hindsight that stops closes its port first, and then waits for its running operations."""
+        self._is_watching_hindsight = True
+        try:
+            while self.usage.hindsight_idle_since == inf and self.usage.waiting and not self.usage.running:
+                if await self.monitor.probe.has_stopped_listening():
+                    self.usage.hold_nothing(self.clock.seconds() + _HINDSIGHTS_STOP_SECONDS)
+                await deferLater(self.clock, _WATCH_HINDSIGHT_EVERY_SECONDS)
+        finally:
+            self._is_watching_hindsight = False

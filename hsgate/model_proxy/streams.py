@@ -1,7 +1,7 @@
 """Asking for an answer as a stream, and putting the stream together again.
 
-A model server notices that its client has gone only when it next writes. So a call that may have to be aborted is sent
-as a stream, while Hindsight is given the one object that it asked for.
+Some servers notice that their client has gone only when they next write. So a call that may have to be aborted is sent
+to those as a stream, while its client is given the one object that it asked for.
 """
 
 import json
@@ -11,12 +11,12 @@ from typing import Any
 
 from hsgate.queue.model import Json
 
-_IN_PIECES = {"content", "reasoning_content", "reasoning", "thinking", "refusal", "arguments"}
+_IN_PIECES = {"content", "reasoning_content", "reasoning", "thinking", "refusal", "arguments", "text", "partial_json"}
 
 
 class Form(Enum):
     OPENAI = auto()
-    OLLAMA = auto()
+    ANTHROPIC = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,27 +26,36 @@ class Tokens:
     generated: int = 0
 
 
-def as_stream(uri: bytes, body: bytes, *, with_progress: bool) -> tuple[Form, bytes] | None:
+def as_stream(uri: bytes, request: Json, *, with_progress: bool) -> tuple[Form, Json] | None:
     """A request made into a streamed one, or None if it must go as it is. `with_progress` is for llama.cpp."""
-    path, request = uri.partition(b"?")[0], _object_in(body)
-    if path.endswith(b"/chat/completions") and request and not request.get("stream"):
+    path = uri.partition(b"?")[0]
+    if not request or request.get("stream"):
+        return None
+    if path.endswith(b"/chat/completions"):
         progress = {"return_progress": True} if with_progress else {}
-        streamed = request | {"stream": True, "stream_options": {"include_usage": True}} | progress
-        return Form.OPENAI, json.dumps(streamed).encode()
-    if path.endswith(b"/api/chat") and request.get("stream") is False:
-        return Form.OLLAMA, json.dumps(request | {"stream": True}).encode()
-    return None
+        return Form.OPENAI, request | {"stream": True, "stream_options": {"include_usage": True}} | progress
+    return (Form.ANTHROPIC, request | {"stream": True}) if path.endswith(b"/messages") else None
 
 
 @dataclass
 class Assembly:
     form: Form
+    most_events: int | None = None
+    """The limit on events, each of which carries a token or more."""
+    events: int = 0
+    has_begun: bool = False
     is_reading_prompt: bool = False
     """Whether the last event told of progress in the prompt, which the server keeps if the call is aborted."""
     _whole: Json = field(default_factory=dict, repr=False)
-    _choices: dict[int, Json] = field(default_factory=dict, repr=False)
+    _parts: dict[int, Json] = field(default_factory=dict, repr=False)
+    """OpenAI's choices, or Anthropic's blocks of content."""
     _error: Any = field(default=None, repr=False)
+    _has_ended: bool = False
     _unfinished_line: bytearray = field(default_factory=bytearray, repr=False)
+
+    @property
+    def has_looped(self) -> bool:
+        return self.most_events is not None and self.events >= self.most_events
 
     def feed(self, data: bytes) -> None:
         *ends, start = data.split(b"\n")
@@ -61,38 +70,55 @@ class Assembly:
         if self._error is not None:
             code = self._error.get("code") if isinstance(self._error, dict) else None
             return code if isinstance(code, int) and 400 <= code < 600 else 500, {"error": self._error}
-        if self.form is Form.OLLAMA:
-            return (200, self._whole) if self._whole.get("done") else None
-        choices = [_finished(self._choices[index]) for index in sorted(self._choices)]
-        if not choices or not all(choice["finish_reason"] for choice in choices):
+        parts = [self._parts[index] for index in sorted(self._parts)]
+        if self.form is Form.ANTHROPIC:
+            return (200, self._whole | {"content": list(map(_finished_block, parts))}) if self._has_ended else None
+        if not parts or not (self._has_ended or all(choice.get("finish_reason") for choice in parts)):
             return None
-        return 200, self._whole | {"object": "chat.completion", "choices": choices}
+        return 200, self._whole | {"object": "chat.completion", "choices": list(map(_finished, parts))}
 
     def _read_line(self, line: bytes) -> None:
         name, _, value = line.partition(b":")
-        if self.form is Form.OLLAMA:
-            event = _object_in(line)
-        elif name == b"error":  # Older builds of llama.cpp.
-            event = {"error": _object_in(value)}
-        else:
-            event = _object_in(value) if name == b"data" else {}
+        event = object_in(value) if name in (b"data", b"error") else {}
+        self._has_ended |= value.strip() == b"[DONE]" or event.get("type") == "message_stop"
         if not event:
             return
-        self._error = event.get("error", self._error)
+        if event.get("error") or name == b"error" or event.get("object") == "error":  # Servers have three forms.
+            self._error = event.get("error") or event
         self.is_reading_prompt = event.pop("prompt_progress", None) is not None
+        self.events += not self.is_reading_prompt
+        if self.form is Form.ANTHROPIC:
+            self._add_anthropic(event)
+            return
         for piece in event.pop("choices", None) or ():
-            _add_to_choice(self._choices.setdefault(piece.get("index", 0), {}), piece)
+            _add_to_choice(self._parts.setdefault(piece.get("index", 0), {}), piece)
         _merge(self._whole, event)
+
+    def _add_anthropic(self, event: Json) -> None:
+        delta = event.get("delta") or {}
+        if "index" in event:
+            added = event.get("content_block") or {key: value for key, value in delta.items() if key != "type"}
+            _merge(self._parts.setdefault(event["index"], {}), added)
+        else:
+            _merge(self._whole, event.get("message") or delta | {"usage": event.get("usage") or {}})
 
 
 def tokens_of(answer: bytes) -> Tokens:
     """An answer's tokens, as the server has counted them. Ollama does not say how many were cached."""
-    said = _object_in(answer)
+    said = object_in(answer)
     if "eval_count" in said:
         return Tokens(said.get("prompt_eval_count") or 0, 0, said["eval_count"] or 0)
     usage, timings = said.get("usage") or {}, said.get("timings") or {}
+    if "output_tokens" in usage:
+        return Tokens(usage.get("input_tokens") or 0, usage.get("cache_read_input_tokens") or 0, usage["output_tokens"])
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or timings.get("cache_n") or 0
     return Tokens((usage.get("prompt_tokens") or 0) - cached, cached, usage.get("completion_tokens") or 0)
+
+
+def _finished_block(block: Json) -> Json:
+    if "partial_json" in block:
+        block["input"] = object_in(block.pop("partial_json").encode())
+    return block
 
 
 def _add_to_choice(choice: Json, piece: Json) -> None:
@@ -131,7 +157,7 @@ def _merge(whole: Json, piece: Json) -> None:
             whole[key] = value
 
 
-def _object_in(text: bytes) -> Json:
+def object_in(text: bytes) -> Json:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):

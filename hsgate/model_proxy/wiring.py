@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from twisted.internet.interfaces import IStreamClientEndpoint
 from twisted.web.iweb import IAgent
 
 from hsgate.config.settings import ModelSettings
@@ -11,11 +12,13 @@ from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.wiring import GpuPackage
 from hsgate.hindsight.monitor import OBSERVE_EVERY_SECONDS
 from hsgate.hindsight.wiring import HindsightPackage
+from hsgate.model_proxy.calls import Calls
 from hsgate.model_proxy.dispatcher import Dispatcher
-from hsgate.model_proxy.listener import Listener, reply_to_failure
+from hsgate.model_proxy.listener import Listener
 from hsgate.model_proxy.pacing import Pacing
-from hsgate.model_proxy.recovery import Recovery
-from hsgate.model_proxy.upstream import ModelServer
+from hsgate.model_proxy.refusals import Refusals
+from hsgate.model_proxy.tunnel import TunnelChannel
+from hsgate.model_proxy.upstream import ModelServer, reply_to_failure
 from hsgate.queue import meta
 from hsgate.schedule.wiring import SchedulePackage
 from hsgate.tasks import Task
@@ -47,8 +50,10 @@ class ModelProxy(Package):
     dispatcher: Dispatcher
     saved_usage: SavedUsage
 
-    async def finish_requests(self) -> None:
+    def stop_background_calls(self) -> None:
         self.dispatcher.stop()
+
+    async def finish_requests(self) -> None:
         await self.site.finish_requests()
 
     async def save(self) -> None:
@@ -64,22 +69,38 @@ def build(
     drain: DrainPackage,
     *,
     agent: IAgent,
+    endpoint: IStreamClientEndpoint,
     most_connections: int,
 ) -> ModelProxy:
     usage, monitor = gpu.usage, hindsight.monitor
-    pacing = Pacing(core, drain=drain.loop, scheduler=schedule.scheduler, usage=usage)
-    dispatcher = Dispatcher(core, pacing=pacing, usage=usage, model=model)
     relay = Relay(core, agent=agent, base_url=model.base_url, on_failure=reply_to_failure)
+    server = ModelServer(core, relay=relay, usage=usage)
+    pacing = Pacing(
+        core, drain=drain.loop, scheduler=schedule.scheduler, monitor=monitor, usage=usage, parallel=model.parallel
+    )
+    refusals = Refusals(core, monitor=monitor, keys=hindsight.keys, consolidations=drain.consolidations, usage=usage)
+    calls = Calls(usage.own, core.clock.seconds)
+    dispatcher = Dispatcher(core, calls=calls, pacing=pacing, server=server, refusals=refusals, usage=usage)
+    usage.on_change = dispatcher.decide_soon
     listener = Listener(
-        core, relay=relay, server=ModelServer(relay), dispatcher=dispatcher, usage=usage, monitor=monitor, model=model
+        core,
+        relay=relay,
+        endpoint=endpoint,
+        server=server,
+        dispatcher=dispatcher,
+        refusals=refusals,
+        usage=usage,
+        model=model,
     )
     site = GateSite(
         listener.handle,
         largest_body=listener.largest_body,
-        keeps_in_memory=listener.keeps_in_memory,
+        uses_disk=False,  # So that a chat works on a full one.
         most_connections=most_connections,
         clock=core.clock,
     )
-    saved, recovery = SavedUsage(core, usage=usage), Recovery(hindsight=hindsight.client, keys=hindsight.keys)
-    tasks = [Task(run, core.clock, every=OBSERVE_EVERY_SECONDS) for run in (saved.save, recovery.run)]
+    site.protocol = lambda: TunnelChannel(listener.tunnel_for)
+    saved = SavedUsage(core, usage=usage)
+    chores = (saved.save, refusals.look, server.look_at_loaded_models)
+    tasks = [Task(run, core.clock, every=OBSERVE_EVERY_SECONDS) for run in chores]
     return ModelProxy(site, dispatcher, saved, loaders=[saved.load], services=tasks)

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from math import inf, isfinite
 from typing import NamedTuple
 
 from hsgate.config.settings import DrainSettings
 from hsgate.gpu.activity import FREE_GPU, BusySignals, Gpu, Traffic
+from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.queue.model import Kind, Scope
 from hsgate.schedule.durations import DurationModel
 from hsgate.schedule.windows import Schedule, Span
@@ -18,6 +19,8 @@ TURNS_PER_ROUND = 4
 _LONGEST_SETTLING = 12  # Times `drain.settle_seconds`, from the oldest write that is waiting.
 _USABLE_SHARE = 0.9  # Work that needs more of a window than this is treated as fitting no window.
 _LONGEST_WAIT_FOR_A_FIT = 8 * DAY
+_BRIEF_QUIET = 2  # An agent's next request follows its last within this.
+_LULL_FOR_A_RELOAD, _LULLS_FOR_A_RELOAD = 1800, 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,33 +86,23 @@ OFF_PEAK = (Trigger.WINDOW, Trigger.IDLE)
 """The triggers that yield to people."""
 
 
-class WaitReason(StrEnum):
-    EMPTY = "empty"
-    PAUSED = "paused"
-    OUTAGE = "outage"
-    RETRY = "retry"
-    STUCK = "stuck"
-    NEEDS_KEY = "needs_key"
-    COOLDOWN = "resting"
-    OUTSIDE_WINDOW = "outside_window"
-    DOES_NOT_FIT = "does_not_fit"
-    SETTLING = "settling"
-    BUSY = "busy"
-    RECALL = "recall"
-    PERSON = "person"
-    SPACING = "spacing"
+class Priority(Enum):
+    """What a piece of work waits for, before it may use the GPU."""
+
+    PERSON = auto()
+    """Nothing, since a person waits for it."""
+    ASKED_FOR = auto()
+    """People's requests to end."""
+    BACKGROUND = auto()
+    """Every sign of people to have stopped for `drain.quiet_seconds`."""
+    OFF_PEAK = auto()
+    """The same, and the schedule."""
 
 
 @dataclass(frozen=True, slots=True)
 class Go:
     work: Work
     trigger: Trigger
-
-
-@dataclass(frozen=True, slots=True)
-class Wait:
-    reason: WaitReason
-    until: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +129,10 @@ class Situation:
     traffic: Traffic = field(default_factory=Traffic)
     people: Traffic = field(default_factory=Traffic)
     """People's requests to the model proxy."""
+    is_awaited: bool = False
+    """Whether a person waits for Hindsight to call its model through the model proxy."""
+    reloads: bool = False
+    """Whether memory work would make Ollama unload a model that people are using."""
     gpu: Gpu = FREE_GPU
     duration_models: Mapping[str, DurationModel] = field(default_factory=dict)
     """The forecasts, by the label of a kind of work."""
@@ -149,6 +146,31 @@ class Situation:
 
 def is_flushing(work: Work, flushes: Sequence[Scope]) -> bool:
     return any(scope.covers(work.bank, None if work.kind is Kind.CONSOLIDATION else work.document) for scope in flushes)
+
+
+def is_demanded(work: Work, demands: Sequence[Demand]) -> bool:
+    documents = () if work.kind is Kind.CONSOLIDATION else (work.document, *work.others)
+    return any(demand.scope.covers(work.bank, document) for demand in demands for document in documents)
+
+
+def in_use(situation: Situation, priority: Priority) -> Wait | None:
+    """Why the GPU is not free for work of that priority. The drain and the model proxy both go by this."""
+    now, people, quiet = situation.now, situation.people, situation.drain.quiet_seconds
+    if priority is Priority.PERSON:
+        return None
+    if priority is Priority.OFF_PEAK and situation.reloads and not situation.schedule.current(now):
+        lull = max(_LULL_FOR_A_RELOAD, _LULLS_FOR_A_RELOAD * (situation.drain.idle_seconds or 0))
+        if now < (until := people.last + lull):
+            return Wait(WaitReason.RELOAD, _soonest(until, situation.schedule.next_opening(now)))
+    if priority is Priority.ASKED_FOR:
+        quiet = min(quiet, _BRIEF_QUIET)
+    elif now < (until := situation.gpu.not_busy_since + quiet):
+        return Wait(WaitReason.BUSY, until if isfinite(until) else None)
+    elif now < (until := situation.traffic.delays_until(now, quiet)):
+        return Wait(WaitReason.RECALL, until)
+    if people.running or situation.is_awaited:
+        return Wait(WaitReason.PERSON)
+    return Wait(WaitReason.PERSON, people.last + quiet) if now < people.last + quiet else None
 
 
 def choose(documents: Sequence[Work], situation: Situation) -> Go | Wait:
@@ -182,6 +204,8 @@ def decide(work: Work, situation: Situation) -> Go | Wait:
     if isinstance(trigger, Wait):
         aged_at = work.first_at + drain.max_age_seconds if drain.max_age_seconds else None
         return Wait(trigger.reason, aged_at) if aged_at and aged_at < (trigger.until or inf) else trigger
+    if not (work.urgent and is_demanded(work, situation.demands)) and (wait := in_use(situation, Priority.ASKED_FOR)):
+        return wait
 
     for reason, until in (
         (WaitReason.OUTAGE, situation.outage_until),
@@ -212,7 +236,8 @@ def needs_signals(for_a_free_gpu: Go | Wait) -> bool:
 
 def choose_for_a_free_gpu(documents: Sequence[Work], situation: Situation) -> Go | Wait:
     """The next thing to do if nobody had ever used the GPU."""
-    return choose(documents, replace(situation, gpu=FREE_GPU, traffic=Traffic(), people=Traffic(), started=-inf))
+    free = replace(situation, gpu=FREE_GPU, traffic=Traffic(), people=Traffic(), is_awaited=False, started=-inf)
+    return choose(documents, free)
 
 
 def next_step(answer: Go | Wait, documents: Sequence[Work], situation: Situation, signals: BusySignals | None) -> Step:
@@ -222,7 +247,8 @@ def next_step(answer: Go | Wait, documents: Sequence[Work], situation: Situation
         return Step(choose(documents, replace(situation, gpu=gpu)), gpu)
     if isinstance(answer, Wait) and answer.reason is not WaitReason.SPACING:
         return Step(answer, Gpu(), signals_lapse=True)
-    return Step(answer, situation.gpu)
+    is_held_up = isinstance(answer, Go) and in_use(situation, Priority.ASKED_FOR)
+    return Step(choose(documents, situation) if is_held_up else answer, situation.gpu)
 
 
 def after_turn(turns: Mapping[str, int], bank: str) -> dict[str, int]:
@@ -232,7 +258,7 @@ def after_turn(turns: Mapping[str, int], bank: str) -> dict[str, int]:
 
 
 def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
-    now, drain, gpu = situation.now, situation.drain, situation.gpu
+    now, drain = situation.now, situation.drain
     window, opening = situation.schedule.current(now), situation.schedule.next_opening(now)
     if now < situation.cooldown_until:
         return Wait(WaitReason.COOLDOWN, situation.cooldown_until)
@@ -254,15 +280,7 @@ def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
             reason = WaitReason.SETTLING
         return Wait(reason, _soonest(idle_at, opening))
 
-    if now < (until := gpu.not_busy_since + drain.quiet_seconds):
-        return Wait(WaitReason.BUSY, until if isfinite(until) else None)
-    if now < (until := situation.traffic.delays_until(now, drain.quiet_seconds)):
-        return Wait(WaitReason.RECALL, until)
-    if situation.people.running or now < situation.people.last + drain.quiet_seconds:
-        return Wait(
-            WaitReason.PERSON, None if situation.people.running else situation.people.last + drain.quiet_seconds
-        )
-    return trigger
+    return in_use(situation, Priority.OFF_PEAK) or trigger
 
 
 def _idle_at(situation: Situation) -> float:

@@ -10,6 +10,7 @@ from cachetools import LRUCache
 from hsgate.core import Component
 from hsgate.gpu.activity import FREE_GPU, BusySignals, Gpu, Traffic
 from hsgate.gpu.usage import ModelUsage
+from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.gpu.watch import Watch
 from hsgate.hindsight.backoff import Backoff
 from hsgate.queue import meta
@@ -17,7 +18,7 @@ from hsgate.queue.model import Kind
 from hsgate.schedule import backlog, batches, policy
 from hsgate.schedule.controls import Controls
 from hsgate.schedule.durations import DurationModel
-from hsgate.schedule.policy import Demand, Go, Job, LastWrite, Pace, Situation, Trigger, Wait, WaitReason, Work
+from hsgate.schedule.policy import Demand, Go, Job, LastWrite, Pace, Situation, Trigger, Work
 from hsgate.schedule.windows import Schedule
 from hsgate.times import iso
 
@@ -37,12 +38,12 @@ class Scheduler(Component):
     duration_models: dict[str, DurationModel] = field(default_factory=dict)
     batch_limit: int = batches.MOST_DOCUMENTS
     pace: Pace = field(default_factory=Pace)
+    demands: list[Demand] = field(default_factory=list)
     _started: float = -inf
     _is_reading_busy: bool = False
     _last_writes: LRUCache[tuple[str, str], LastWrite] = field(default_factory=lambda: LRUCache(_DOCUMENTS_WATCHED))
     _traffic: Traffic = field(default_factory=Traffic)
     _gpu: Gpu = field(default_factory=Gpu)
-    _demands: list[Demand] = field(default_factory=list)
     _turns: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -76,11 +77,13 @@ class Scheduler(Component):
 
     @contextmanager
     def demanding(self, demand: Demand) -> Iterator[None]:
-        self._demands.append(demand)
+        self.demands.append(demand)
+        end_wait = self.usage.person_waits(None, self.clock.seconds())
         try:
             yield
         finally:
-            self._demands.remove(demand)
+            end_wait()
+            self.demands.remove(demand)
 
     async def choose_for(self, demand: Demand, situation: Situation) -> Go | Wait:
         works = await self.database.read(backlog.demanded, demand, situation.now)
@@ -97,13 +100,15 @@ class Scheduler(Component):
             drain=self.settings().drain,
             paused_until=self.controls.paused_until,
             flushes=self.controls.flushes,
-            demands=list(self._demands),
+            demands=list(self.demands),
             outage_until=self.backoff.until,
             cooldown_until=self.pace.cooldown_until,
             last_ended=self.pace.last_ended,
             last_started=self.pace.last_started,
             traffic=self._traffic,
             people=self.usage.people,
+            is_awaited=bool(self.usage.awaited and self.settings().model),
+            reloads=self.usage.reloads,
             gpu=self._gpu if self.settings().busy else FREE_GPU,
             duration_models=self.duration_models,
             turns=self._turns,
@@ -114,7 +119,7 @@ class Scheduler(Component):
     async def next(self) -> Go | Wait:
         """What to do now. The busy signals are read only when they alone stand between some work and its start."""
         flushes, now = self.controls.flushes, self.clock.seconds()
-        found = await self.database.read(backlog.candidates, now, flushes, list(self._demands), self._turns)
+        found = await self.database.read(backlog.candidates, now, flushes, list(self.demands), self._turns)
         if found.in_flight:
             return Go(found.in_flight, Trigger.RESUMED)
 
@@ -134,7 +139,8 @@ class Scheduler(Component):
             situation = await self.situation()
             answer = policy.choose_for_a_free_gpu(found.documents, situation)
         busy_signals = None
-        if self.settings().busy and policy.needs_signals(answer):
+        # The signals would count a background call as somebody's use of the GPU.
+        if self.settings().busy and policy.needs_signals(answer) and not self.usage.running:
             busy_signals = await self._read_busy_signals(found.documents, situation)
             situation = await self.situation()
         step = policy.next_step(answer, found.documents, situation, busy_signals)
@@ -146,7 +152,7 @@ class Scheduler(Component):
             self._turns = policy.after_turn(self._turns, answer.work.bank)
         if isinstance(answer, Go) and answer.work.kind is Kind.RETAIN:
             others = await self.database.read(
-                backlog.batchable, answer.work, list(self._demands), now, self.batch_limit - 1
+                backlog.batchable, answer.work, list(self.demands), now, self.batch_limit - 1
             )
             answer = batches.fill(answer, others, situation)
         return answer

@@ -66,6 +66,7 @@ def next_start(works: Sequence[Work], situation: Situation, signals: BusySignals
     """
     if situation.traffic.running:
         situation = replace(situation, traffic=replace(situation.traffic, running=0, last=situation.now))
+    situation = replace(situation, is_awaited=False)
     if situation.people.running:
         situation = replace(situation, people=replace(situation.people, running=0, last=situation.now))
     for _ in range(_MOST_WAITS):

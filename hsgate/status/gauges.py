@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from hsgate.gpu.readings import Reading
-from hsgate.gpu.usage import PERSON, HoldReason, Measure, ModelUsage
+from hsgate.gpu.usage import PERSON, Measure, ModelUsage
+from hsgate.gpu.waits import OF_CALLS, WaitReason
 from hsgate.hindsight.jobs import ModelJob
-from hsgate.schedule.policy import WaitReason
 from hsgate.status.report import Snapshot, current_wait, missed_window
 from hsgate.telemetry.metrics import Gauge
 
@@ -80,7 +80,7 @@ def gauges(snapshot: Snapshot) -> list[Gauge]:
 
 
 def _of_model(usage: ModelUsage) -> Iterator[Gauge]:
-    waiting = {reason.value: usage.waiting[reason] for reason in HoldReason}
+    waiting = {reason.value: usage.waiting[reason] for reason in OF_CALLS}
     yield Gauge("hindsight_gate_model_waiting", "Background calls that wait, by why.", waiting, "reason")
     yield Gauge("hindsight_gate_model_running", "Background calls that are running.", usage.running)
     for measure, text in _MEASURES.items():

@@ -7,11 +7,11 @@ from hsgate import prose
 from hsgate.core import Component
 from hsgate.drain import history
 from hsgate.gpu.activity import BusySignals
+from hsgate.gpu.waits import Wait
 from hsgate.gpu.watch import Watch
 from hsgate.queue import rows
 from hsgate.queue.model import Json, Scope
 from hsgate.schedule import backlog, policy
-from hsgate.schedule.policy import Wait
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.status import estimate, queries
 from hsgate.status.sentences import Sentences, why_flush_cannot_send

@@ -3,23 +3,26 @@
 from collections.abc import Iterator
 
 from hsgate import prose
-from hsgate.gpu.usage import PERSON, HoldReason, Measure, ModelUsage
+from hsgate.gpu.usage import PERSON, Measure, ModelUsage
+from hsgate.gpu.waits import WaitReason
 from hsgate.hindsight.jobs import ModelJob
 from hsgate.queue.model import Json
 from hsgate.status.verdict import Problem
-from hsgate.times import DAY
 
-_NAMES = {ModelJob.RETAIN: "extraction", ModelJob.CONSOLIDATION: "consolidation", ModelJob.REFRESH: "refresh"}
-_WAITING_FOR = {
-    HoldReason.PERSON: "a person's request to end",
-    HoldReason.QUIET: "people to have been quiet for long enough",
-    HoldReason.BUSY: "the busy signals to show a quiet GPU",
-    HoldReason.RECALL: "recalls to stop",
-    HoldReason.OUTSIDE_WINDOW: "a window",
-    HoldReason.PAUSED: "the pause to end",
-    HoldReason.TURN: "an earlier call",
+_NAMES = {
+    ModelJob.RETAIN: "extraction",
+    ModelJob.CONSOLIDATION: "consolidation",
+    ModelJob.REFRESH: "refresh",
+    ModelJob.BACKGROUND: "background",
 }
-_SEE_CHECK = "`hsgate check` prints the lines to set on Hindsight."
+_WAITING_FOR = {
+    WaitReason.PERSON: "people to finish",
+    WaitReason.BUSY: "the busy signals to show a quiet GPU",
+    WaitReason.RECALL: "recalls to stop",
+    WaitReason.MODEL_DOWN: "the model server, which is down",
+    WaitReason.TURN: "an earlier call",
+}
+_ADVICE = "Set HINDSIGHT_API_LLM_BASE_URL on Hindsight, as `hsgate check` prints it."
 
 
 def fields(usage: ModelUsage) -> Json:
@@ -32,17 +35,14 @@ def fields(usage: ModelUsage) -> Json:
     }
 
 
-def problems(usage: ModelUsage, now: float) -> Iterator[Problem]:
+def problems(usage: ModelUsage) -> Iterator[Problem]:
     for job, came_as_a_persons in usage.missing.items():
-        calls, advice = f"Hindsight's {_NAMES[job]} calls", f"Set {job.base_url_variable}. {_SEE_CHECK}"
+        calls = f"Hindsight's {_NAMES[job]} calls"
         if came_as_a_persons:
-            yield Problem.of("model_as_person", f"{calls} seem to come as a person's, so they do not give way.", advice)
+            text = f"{calls} seem to come as a person's, so they do not give way."
+            yield Problem.of("model_as_person", text, _ADVICE)
         else:
-            yield Problem.of("model_bypassed", f"{calls} do not come through the model proxy.", advice)
-    for job, found in usage.too_short.items():
-        if now < found.at + DAY:
-            text = f"A call for {_NAMES[job]} could not wait its turn, because Hindsight would have given up on it."
-            yield Problem.of("model_timeout", text, f"Raise {found.variable}. {_SEE_CHECK}")
+            yield Problem.of("model_bypassed", f"{calls} do not come through the model proxy.", _ADVICE)
 
 
 def lines(usage: ModelUsage) -> Iterator[tuple[str, str]]:
@@ -55,7 +55,7 @@ def lines(usage: ModelUsage) -> Iterator[tuple[str, str]]:
         yield (
             "Model",
             (
-                f"Hindsight has used the model for {prose.duration(seconds)} and {prose.count(int(tokens), 'token')}. "
+                f"Background work has taken {prose.duration(seconds)} and {prose.count(int(tokens), 'token')}. "
                 f"{_in_all(usage, Measure.OFF_PEAK_SECONDS) / seconds:.0%} of that time fell in windows or lulls. "
                 f"It gave way to a person {prose.count(int(_in_all(usage, Measure.ABORTS)), 'time')}."
             ),
@@ -83,5 +83,5 @@ def _of_job(job: ModelJob, total: dict[Measure, float]) -> str:
     if total[Measure.DEFERRALS]:
         said.append(f"It was put off until later {count(Measure.DEFERRALS, 'time')}.")
     if total[Measure.LET_THROUGH]:
-        said.append(f"{count(Measure.LET_THROUGH, 'call')} could not wait.")
+        said.append(f"{count(Measure.LET_THROUGH, 'call')} could be neither held nor put off.")
     return " ".join(said)

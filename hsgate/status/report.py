@@ -10,10 +10,11 @@ from hsgate.drain.periods import Period, Shortfall
 from hsgate.gpu.activity import BusySignals
 from hsgate.gpu.readings import Reading
 from hsgate.gpu.usage import ModelUsage
+from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.hindsight.capabilities import Observation
 from hsgate.queue.model import Json
 from hsgate.schedule import policy
-from hsgate.schedule.policy import Job, Situation, Trigger, Wait, WaitReason, Work
+from hsgate.schedule.policy import Job, Situation, Trigger, Work
 from hsgate.status import estimate, model_report, sentences, verdict
 from hsgate.status.estimate import Counts, Failing, Sample, Start
 from hsgate.status.sentences import Sentences
@@ -21,7 +22,7 @@ from hsgate.times import DAY
 
 BANKS_SHOWN = 50
 _SAMPLE_ERROR = 600  # A period in which the gate stopped ends at its last sample.
-_FOR_A_CHANCE = (WaitReason.OUTSIDE_WINDOW, WaitReason.BUSY, WaitReason.PERSON)
+_FOR_A_CHANCE = (WaitReason.OUTSIDE_WINDOW, WaitReason.BUSY, WaitReason.PERSON, WaitReason.RELOAD)
 _LONGEST_UNREMARKED_WAIT = 2 * DAY
 _STATES = {WaitReason.PAUSED: "paused", WaitReason.EMPTY: "idle", WaitReason.SPACING: "draining"}
 
@@ -217,7 +218,7 @@ def _problems(snapshot: Snapshot, wait: Wait | None, expected: _Estimate, say: S
         has_no_schedule=reason is WaitReason.OUTSIDE_WINDOW and not has_schedule,
         waited_in_vain=prose.duration(waited) if awaits_a_chance else None,
     )
-    of_model = model_report.problems(snapshot.model, snapshot.situation.now) if snapshot.model else ()
+    of_model = model_report.problems(snapshot.model) if snapshot.model else ()
     return [*verdict.problems(symptoms), *of_model]
 
 

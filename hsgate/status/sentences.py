@@ -6,8 +6,9 @@ from datetime import datetime
 
 from hsgate import prose
 from hsgate.config.settings import Settings
+from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.queue.model import Json
-from hsgate.schedule.policy import Job, Situation, Trigger, Wait, WaitReason, Work
+from hsgate.schedule.policy import Job, Situation, Trigger, Work
 from hsgate.status.estimate import Counts, Failing, Start
 from hsgate.times import DAY
 
@@ -25,6 +26,7 @@ EXPLANATIONS = {
     WaitReason.BUSY: "The busy signals have not yet shown a quiet GPU for long enough.",
     WaitReason.RECALL: "Someone is using recall or reflect.",
     WaitReason.PERSON: "Someone is using the model.",
+    WaitReason.RELOAD: "Ollama would unload the model that people are using, so a much longer lull is needed.",
     WaitReason.SPACING: "The drain is between two operations.",
 }
 _OF_ONE_DOCUMENT = {
@@ -98,6 +100,8 @@ class Sentences:
         if wait.reason is WaitReason.BUSY:
             quiet = prose.duration(self.situation.drain.quiet_seconds)
             return f"The drain starts when the GPU has been quiet for {quiet}."
+        if wait.reason is WaitReason.PERSON:
+            return "The drain starts when they have finished."
         if self.has_signal_windows:
             return "The drain starts when a signal opens a window."
         return (

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from urllib.parse import parse_qsl
+from ipaddress import ip_address
+from urllib.parse import parse_qsl, urlsplit
 
 from pydantic_core import to_json
 from twisted.web.http import datetimeToString
@@ -38,6 +39,22 @@ def headers_to_ask_with(request: GateRequest) -> list[tuple[str, str]]:
 def header(request: GateRequest, name: bytes) -> str:
     """A request's first header of that name, which is the one that Hindsight reads."""
     return request.requestHeaders.getRawHeaders(name, (b"",))[0].decode("latin-1")
+
+
+def host_of(origin: str) -> str:
+    try:
+        return urlsplit(origin).hostname or ""
+    except ValueError:
+        return ""
+
+
+def is_address(host: str) -> bool:
+    """Whether a host is one that no web page can point elsewhere."""
+    try:
+        ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return True
 
 
 def credentials_of(request: GateRequest, identity_headers: Sequence[str]) -> list[tuple[str, str]]:

@@ -10,14 +10,16 @@ from hsgate.drain.consolidation import Consolidations
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import classify
+from hsgate.hindsight.jobs import ModelJob
 from hsgate.hindsight.keys import Keys
-from hsgate.hindsight.routes import Handling
+from hsgate.hindsight.routes import Action, Handling
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.status.counts import RecentErrors, Unpaced
 from hsgate.telemetry import logs
 from hsgate.web.call import Call
 from hsgate.web.mcp_tools import OfferedTools
 
+_SECONDS_TO_GET_A_SLOT = 10
 _METHODS = {method.encode(): method for method in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")}
 
 
@@ -39,9 +41,17 @@ class Recorder(Component):
         if call.target.rules.for_a_person:
             self.scheduler.recall_began()
             finished.addBoth(lambda _: self.scheduler.recall_ended())
-        if job := call.target.route.job:
-            self.usage.request_began(job)
-            finished.addBoth(lambda _: self.usage.request_ended(job))
+        if call.target.route.waits_for_the_model:
+            self._note_wait(call, call.target.route.job)
+
+    def note_forwarded(self, call: Call) -> None:
+        """A retain that is forwarded, and not queued, may be synchronous."""
+        if call.target.action is Action.RETAIN:
+            self._note_wait(call, ModelJob.RETAIN)
+
+    def _note_wait(self, call: Call, job: ModelJob | None) -> None:
+        end = self.usage.person_waits(job, self.clock.seconds())
+        call.request.notifyFinish().addBoth(lambda _: end())
 
     def _ended(self, lost: object, call: Call, began: float) -> None:
         method, seconds = _METHODS.get(call.request.method, "other"), self.clock.seconds() - began
@@ -77,7 +87,9 @@ class Recorder(Component):
             return
         if not target.over_mcp and call.request.method != b"OPTIONS":  # A preflight needs no key.
             self.keys.note(call.caller, classify(upstream_status))
-        if target.route.job and upstream_status < 300:
+        if target.action is Action.TRANSFER and upstream_status < 300:  # It needs one of Hindsight's worker slots.
+            self.usage.hold_nothing(self.clock.seconds() + _SECONDS_TO_GET_A_SLOT)
+        if target.route.job and not target.route.waits_for_the_model and upstream_status < 300:
             self.usage.want([target.route.job], self.clock.seconds())
         if target.route.changes_facts and upstream_status < 300:
             Deferred.fromCoroutine(self.consolidations.note_change(call.caller, call.bank))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from io import SEEK_END, BytesIO
 from typing import Any
 from urllib.parse import urlsplit
@@ -25,6 +26,14 @@ OnFailure = Callable[[Unavailable], Reply]
 """What the client is told when the upstream server does not answer."""
 
 
+class Silence(Enum):
+    """Where an answer may be silent for longer than `proxy_timeout_seconds`."""
+
+    NOWHERE = auto()
+    IN_EVENT_STREAMS = auto()
+    ANYWHERE = auto()
+
+
 @dataclass(kw_only=True, eq=False)
 class Relay(Component):
     agent: IAgent
@@ -41,13 +50,21 @@ class Relay(Component):
         """A target without the base URL's path, in which a client's URL may end too."""
         return uri.removeprefix(self._prefix) if uri.startswith(self._prefix + b"/") else uri
 
-    def forward(self, request: GateRequest) -> None:
+    def forward(self, request: GateRequest, silence: Silence = Silence.IN_EVENT_STREAMS) -> None:
         headers = Headers()
         for name, values in end_to_end(request.requestHeaders, NOT_FORWARDED):
             headers.setRawHeaders(name, values)
         pending = self.request(request.method, request.uri, headers, _body_of(request))
         timeout = self.settings().proxy_timeout_seconds
-        _RelayedReply(request, pending, self._base_url, self.on_failure, timeout, self.clock)
+        _RelayedReply(request, pending, self._base_url, self.on_failure, timeout, silence, self.clock)
+
+    def head_of_tunnel(self, request: GateRequest, uri: bytes, *, upgrade: bool) -> bytes:
+        """The line and headers of a request whose body and answer will be passed on as raw bytes."""
+        own = {b"host": self._host, b"connection": b"Upgrade" if upgrade else b"close"}
+        given = request.requestHeaders.getAllRawHeaders()
+        kept = [(name, value) for name, values in given if name.lower() not in own for value in values]
+        lines = [b"%b: %b" % pair for pair in (*own.items(), *kept, (b"via", VIA.encode()))]
+        return b"\r\n".join([b"%b %b HTTP/1.1" % (request.method, self._prefix + uri), *lines, b"", b""])
 
     async def fetch(
         self, method: bytes, uri: bytes, headers: Headers, body: bytes | None, on_head: Callable[[Reply], None]
@@ -100,6 +117,7 @@ class _RelayedReply(Protocol):
         base_url: bytes,
         on_failure: OnFailure,
         timeout: float,
+        silence: Silence,
         clock: IReactorTime,
     ) -> None:
         self._request = request
@@ -109,7 +127,11 @@ class _RelayedReply(Protocol):
         self._timeout = timeout
         self._over = False
         self._timed_out = False
+        self._silence = silence
         self._timer = clock.callLater(timeout, self._time_out)
+        if silence is Silence.ANYWHERE:
+            request.endless = True
+            self._timer.cancel()
         request.notifyFinish().addErrback(lambda _: self._abort())
         pending.addCallbacks(self._answered, self._failed)
 
@@ -124,7 +146,8 @@ class _RelayedReply(Protocol):
         location = response.headers.getRawHeaders(b"location", (b"",))[0]
         if location.startswith(self._base_url + b"/"):  # Followed as it stands, it would lead around the gate.
             request.setHeader(b"location", b"/" + location.removeprefix(self._base_url).lstrip(b"/"))
-        if response.headers.getRawHeaders(b"content-type", (b"",))[0].lower().startswith(b"text/event-stream"):
+        media_type = response.headers.getRawHeaders(b"content-type", (b"",))[0].lower()
+        if self._silence is Silence.IN_EVENT_STREAMS and media_type.startswith(b"text/event-stream"):
             request.endless = request.method == b"GET"
             self._timer.cancel()
         request.write(b"")  # The headers must not wait for a stream's first event.

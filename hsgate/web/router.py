@@ -105,4 +105,5 @@ class Router(Component):
         if reply is not None:
             send(call.request, reply)
         elif not call.request.gone:
+            self.recorder.note_forwarded(call)
             self.relay.forward(call.request)

@@ -90,6 +90,7 @@ class Channel(http.HTTPChannel):
     def connectionMade(self) -> None:
         super().connectionMade()
         with suppress(AttributeError, OSError):  # Not on a unix socket.
+            self.transport.setTcpKeepAlive(True)
             self.transport.setTcpNoDelay(True)  # Or a stream's first event waits 40 ms behind its headers.
         if not self.site.connections.admit(self):
             self._refuse(503, f"hsgate is answering on all of its {self.site.connections.limit} connections.")
@@ -127,7 +128,7 @@ class GateRequest(server.Request):
     content: Any
     transport: Any
     endless = False
-    """Whether the answer is an event stream, which would never end by itself."""
+    """Whether the answer may never end by itself, so that a stop does not wait for it."""
     upstream_status: int | None = None
     """The status from the server behind the gate, once it has answered the request itself."""
     size = 0
@@ -141,7 +142,7 @@ class GateRequest(server.Request):
             self._limit = self.site.largest_body(method, origin_form(target))
         self.site.in_progress.add(self)
         small = length is not None and length <= _KEPT_IN_MEMORY
-        in_memory = small or self.site.keeps_in_memory(method, origin_form(target))
+        in_memory = small or not self.site.uses_disk
         self.content = BytesIO() if in_memory else SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115
         if length is not None and length > self._limit:
             self._refuse_size()
@@ -220,7 +221,7 @@ class GateSite(server.Site):
         handle: Callable[[GateRequest], None],
         *,
         largest_body: Callable[[bytes, bytes], int],
-        keeps_in_memory: Callable[[bytes, bytes], bool] = lambda method, uri: False,
+        uses_disk: bool = True,
         most_connections: int,
         clock: IReactorTime,
     ) -> None:
@@ -228,7 +229,7 @@ class GateSite(server.Site):
         super().__init__(Resource(), GateRequest, timeout=_IDLE_SECONDS, reactor=clock, parsePOSTFormSubmission=False)
         self.handle = handle
         self.largest_body = largest_body
-        self.keeps_in_memory = keeps_in_memory
+        self.uses_disk = uses_disk
         self.connections = OpenConnections(most_connections, clock)
         self.clock = clock
         self.in_progress: set[GateRequest] = set()
@@ -241,9 +242,9 @@ class GateSite(server.Site):
         """Wait for the requests in progress, and close every connection. A new one first gets time to send one."""
         self.closing = True
         while True:
+            await deferLater(self.clock, _TIME_TO_SEND)
             for request in [request for request in self.in_progress if request.endless]:
                 request.transport.abortConnection()
-            await deferLater(self.clock, _TIME_TO_SEND)
             if not self.in_progress:
                 self.connections.close_all()
                 return

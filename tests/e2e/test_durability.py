@@ -316,7 +316,7 @@ def test_a_restore_undoes_no_delete(server, gate, bank, tmp_path):
 
 @each_release
 def test_a_flush_succeeds_only_once_the_facts_are_consolidated(server, gate, bank):
-    server.control(fail_on="Existing observations" if server.version != OLDEST else "observation")
+    server.control(fail_on="Existing observations")
     bank.submit("d", "text")
     flushed = gate.cli("flush", "--wait")
     assert (flushed.returncode, "consolidat" in flushed.stdout) == (4, True)

@@ -1,41 +1,49 @@
-"""Real Hindsight, with its own retries, calling its model through the proxy."""
+"""Real Hindsight, with its own retries and one line of set-up, calling its model through the proxy."""
 
 import json
+import os
 import signal
-import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 
 import pytest
 
-from testkit.bank import Bank
-from testkit.processes import QUICK, GateProcess, client, free_port, wait_for
-from testkit.rig import NEWEST, OLDEST, Rig
+from testkit.bank import Bank, conversation, prose
+from testkit.processes import QUICK, GateProcess, free_port, wait_for
+from testkit.rig import NEWEST, OLDEST, OWN_BACKOFF, Rig
 
 ALWAYS = [{"start": "00:00", "end": "24:00"}]
 DRAIN = QUICK | {"quiet_seconds": 1, "retry_backoff_seconds": 0.1}
+PROVIDERS = {"litellm": {"HINDSIGHT_API_LLM_MODEL": "ollama_chat/stand-in"}}
+_SETUPS = f"{NEWEST}/openai/32 {NEWEST}/ollama/1 {NEWEST}/anthropic/2 {NEWEST}/litellm/2 {OLDEST}/lmstudio/2"
+SETUPS = os.environ.get("HSGATE_PROXY_SETUPS", _SETUPS).split()
+"""Each is a release, a provider and `LLM_MAX_CONCURRENT`."""
 
 
 @contextmanager
-def proxied(folder, version=NEWEST, timeout=86400, env=None):
-    """Hindsight is set up with the very lines that `hsgate check` prints."""
-    rig, port = Rig(version), free_port()
-    model = {"base_url": rig.model_url, "listen": f"127.0.0.1:{port}", "timeout_seconds": timeout}
+def proxied(folder, version=NEWEST, env=None, **model):
+    """Hindsight is set up with the very line that `hsgate check` prints."""
+    rig, port = Rig(version, OWN_BACKOFF), free_port()
+    model |= {"base_url": rig.model_url, "listen": f"127.0.0.1:{port}"}
     with GateProcess(folder, rig.url, drain=DRAIN, model=model) as gate:
-        lines = json.loads(gate.cli("check", "--json").stdout)["model"]["hindsight_settings"]
-        rig.env |= dict(line.split("=") for line in lines) | {"HINDSIGHT_API_LLM_MAX_RETRIES": "3"} | (env or {})
-        gate.model = client(f"http://127.0.0.1:{port}")
+        (line,) = json.loads(gate.cli("check", "--json").stdout)["model"]["hindsight_settings"]
+        rig.env |= dict([line.split("=")]) | {"HINDSIGHT_API_LLM_MAX_RETRIES": "3"} | (env or {})
+        gate.model_port = port
         with rig:
-            gate.http.get("/version")
+            gate.admin("status")
             yield rig, gate
     assert "_error " not in gate.log
 
 
-@pytest.fixture(scope="module", params=[(NEWEST, "openai"), (OLDEST, "openai"), (NEWEST, "ollama")], ids="-".join)
+@pytest.fixture(scope="module", params=SETUPS)
 def pair(request, tmp_path_factory):
-    version, provider = request.param
-    with proxied(tmp_path_factory.mktemp("gate"), version, env={"HINDSIGHT_API_LLM_PROVIDER": provider}) as (rig, gate):
-        rig.can_defer = request.param == (NEWEST, "openai")
+    """Hindsight's timeout is cut to 6 s, so that calls are held for 5 s and not 100."""
+    version, provider, permits = request.param.split("/")
+    env = {"LLM_PROVIDER": provider, "LLM_MAX_CONCURRENT": permits, "LLM_TIMEOUT": "6"}
+    env = {f"HINDSIGHT_API_{name}": value for name, value in env.items()} | PROVIDERS.get(provider, {})
+    with proxied(tmp_path_factory.mktemp("gate"), version, env, timeout_seconds=6) as (rig, gate):
+        rig.provider = provider
         yield rig, gate
 
 
@@ -43,73 +51,146 @@ def pair(request, tmp_path_factory):
 def setup(pair):
     rig, gate = pair
     rig.control(delay=0, reset=True)
-    gate.reload(windows=[])
-    gate.admin("pause", seconds=0.001)  # It ends what an earlier flush asked for.
-    return rig, gate, Bank(gate.http)
+    gate.reload(windows=ALWAYS)
+    yield rig, gate, (bank := Bank(gate.http))
+    rig.control(delay=0, finish=True)
+    bank.call("DELETE")
 
 
-def chat(gate):
-    body = {"messages": [{"role": "user", "content": "hello"}], "stream": True}
-    return gate.model.post("/v1/chat/completions", json=body).raise_for_status()
+@contextmanager
+def chatting(gate):
+    with closing(HTTPConnection("127.0.0.1", gate.model_port)) as connection:
+        body = {"messages": [{"role": "user", "content": "hello"}], "stream": True, "seconds": 600}
+        connection.request("POST", "/v1/chat/completions", json.dumps(body))
+        wait_for(lambda: gate.admin("status")["model"]["people"])
+        yield
 
 
-def totals(gate, job):
-    return gate.admin("status")["model"]["jobs"][job]
+def counting(gate):
+    """A function that gives how much a measure has grown since now."""
+
+    def totals():
+        model = gate.admin("status")["model"]
+        return model["jobs"] | {"person": model["person"]}
+
+    before = totals()
+    return lambda job, measure: totals()[job][measure] - before[job][measure]
 
 
 def is_consolidated(bank):
-    facts = bank.call("GET", "/memories/list", params={"type": "world"}).json()["items"]
-    assert not any(fact["consolidation_failed_at"] for fact in facts)
-    return facts and all(fact["consolidated_at"] for fact in facts)
+    listed = [bank.call("GET", f"/memories/list?consolidation_state={state}") for state in ("pending", "failed")]
+    return not any(each.json()["total"] for each in listed)
 
 
-def test_calls_give_way_to_a_person_and_hindsight_sees_only_a_slow_call(setup):
+def test_the_marks_tell_each_job_apart(setup):
     rig, gate, bank = setup
-    before = {job: totals(gate, job) for job in ("retain", "consolidation")}
-    rig.control(delay=1.5)
+    grown = counting(gate)
     bank.append("d", "Alice keeps bees.")
-    gate.admin("flush")
-    for kind in ("extraction", "consolidation"):
-        wait_for(lambda kind=kind: rig.calls(kind))
-        assert chat(gate).text.endswith("data: [DONE]\n\n")
     gate.drain()
-    assert [(call["kind"], call["aborted"]) for call in rig.calls()] == [
-        *(("extraction", True), ("chat", False), ("extraction", False)),
-        *(("consolidation", True), ("chat", False), ("consolidation", False)),
-    ]
-    assert (bank.text("d"), len(bank.facts("d")), is_consolidated(bank)) == ("Alice keeps bees.", 1, True)
-    for job, earlier in before.items():
-        assert [totals(gate, job)[key] - earlier[key] for key in ("calls", "aborts", "generated_tokens")] == [1, 1, 20]
+    bank.call("POST", "/mental-models", json={"name": "bees", "source_query": "Who keeps bees?"}).raise_for_status()
+    bank.settle()
+    kinds = [call["kind"] for call in rig.calls()]
+    seen = [grown(job, "calls") for job in ("retain", "consolidation", "refresh", "person")]
+    assert (seen, seen[2] > 0) == ([1, 1, len(kinds) - 2, 0], True)
+    bank.call("POST", "/reflect", json={"query": "Who keeps bees?"}).raise_for_status()
+    assert grown("person", "calls") == len(rig.calls()) - len(kinds) > 0
     assert (gate.admin("status")["problems"], "Alice" in gate.log) == ([], False)
 
 
-def test_hindsights_own_work_waits_for_the_window(setup):
+def test_a_chat_that_outlasts_hindsights_timeout_fails_nothing_and_meets_no_call(setup):
+    rig, gate, bank = setup
+    bank.append("a", "first")
+    gate.drain()
+    grown, failed = counting(gate), gate.metric("drain_failed_total")
+    rig.control(delay=1, reset=True)
+    gate.admin("pause")
+    for name in "abc":
+        bank.append(name, "once")
+    gate.admin("resume")
+    for kind, job, number in (("extraction", "retain", 2), ("consolidation", "consolidation", 1)):
+        wait_for(lambda kind=kind, number=number: len(rig.calls(kind)) >= number, 120)
+        with chatting(gate):
+            before = [call for call in rig.calls() if call["kind"] != "chat"]
+            wait_for(lambda job=job: grown(job, "deferrals") and not gate.admin("status")["running"], 180)
+            assert [call["aborted"] for call in rig.calls() if call["kind"] != "chat"][len(before) - 1 :] == [True]
+    wait_for(lambda: not gate.metric("queue_depth") and is_consolidated(bank), 120)
+    assert [bank.text(name) for name in "abc"] == ["first\nonce", "once", "once"]
+    assert (gate.metric("drain_failed_total"), gate.admin("status")["problems"]) == (failed, [])
+
+
+def test_a_reflect_does_not_wait_for_a_long_document(setup):
+    rig, gate, bank = setup
+    bank.consolidates_by_itself(False)
+    rig.control(delay=0.5)
+    bank.submit("d", text := prose(120_000))
+    wait_for(lambda: rig.calls("extraction"))
+    bank.call("POST", "/reflect", json={"query": "Who keeps bees?"}).raise_for_status()
+    assert len(rig.calls("extraction")) < 20
+    rig.control(delay=0)
+    gate.drain()
+    whole = [call["tail"] for call in rig.calls("extraction") if not call["aborted"]]
+    assert (bank.on(rig).text("d"), len(bank.facts("d"))) == (text, len(set(whole)))
+
+
+def test_hindsights_own_consolidation_waits_for_the_window(setup):
     """A retain that goes around the gate is extracted at once, since somebody may be waiting for it."""
     rig, gate, bank = setup
-    direct, before = bank.on(rig), totals(gate, "consolidation")["deferrals"]
+    gate.reload(windows=[])
+    gate.admin("pause", seconds=0.001)  # It ends what an earlier flush asked for.
+    direct, grown = bank.on(rig), counting(gate)
     direct.retain({"content": "Alice keeps bees."}, **{"async": False}).raise_for_status()
-    if rig.can_defer:
-        wait_for(lambda: [each for each in direct.operations() if each["next_retry_at"]])
-    else:
-        wait_for(lambda: gate.admin("status")["model"]["waiting"] == {"outside_window": 1})
-    assert (rig.calls("consolidation"), totals(gate, "consolidation")["deferrals"] - before) == ([], rig.can_defer)
+    wait_for(lambda: grown("consolidation", "deferrals") and gate.metric("consolidations_owed"))
+    assert rig.calls("consolidation") == []
     gate.reload(windows=ALWAYS)
-    rig.end_deferrals()
-    wait_for(lambda: is_consolidated(direct))
+    wait_for(lambda: rig.calls("consolidation") and is_consolidated(direct), 120)
 
 
-def test_a_refresh_waits_for_the_window_unless_somebody_asks_for_it(setup):
-    rig, gate, bank = setup
-    if rig.version == OLDEST:
-        pytest.skip("This release sends a refresh's calls to reflect's address.")
-    direct = bank.on(rig)
+@pytest.fixture(scope="module")
+def on_defaults(tmp_path_factory):
+    with proxied(tmp_path_factory.mktemp("gate")) as (rig, gate):
+        yield rig, gate
+
+
+WRITES = {
+    "a conversation": lambda bank: bank.append("d", conversation("Alice keeps bees.")),
+    "no timestamp": lambda bank: bank.submit("d", "Alice keeps bees.", timestamp="unset"),
+    "a day": lambda bank: bank.submit("d", conversation("Ålice keeps bees."), timestamp="2026-06-01"),
+    "no ids": lambda bank: bank.retain({"content": "one"}, {"content": "two"}),
+    "an upload": lambda bank: bank.upload(b"Alice keeps bees.", document_id="d"),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_each_kind_of_write_is_known_as_the_drains_own_and_comes_back(on_defaults, write):
+    """An export makes the proxy refuse at once what it holds."""
+    rig, gate = on_defaults
+    bank, grown = Bank(gate.http), counting(gate)
+    bank.consolidates_by_itself(False)
+    (other := Bank(gate.http)).call("PUT", json={})
+    rig.control(delay=600, reset=True)
+    WRITES[write](bank)
+    gate.admin("flush")
+    wait_for(lambda: rig.calls("extraction"))
+    with chatting(gate):
+        exported = other.call("POST", "/transfer/export", json={}).raise_for_status().json()["operation_id"]
+        assert other.outcome(exported) == "completed"
+        wait_for(lambda: not gate.admin("status")["running"])
+        rig.control(delay=0)
+    gate.drain()
+    assert (grown("retain", "deferrals") > 0, grown("retain", "let_through")) == (True, 0)
+    assert (len(bank.on(rig).ids()), gate.metric("drain_failed_total"), gate.metric("queue_dead")) == (1, 0, 0)
+
+
+def test_a_refresh_waits_for_the_window_unless_somebody_asks_for_it(on_defaults):
+    rig, gate = on_defaults
+    direct = (bank := Bank(gate.http)).on(rig)
     bank.submit("d", "Alice keeps bees.")
     gate.drain()
     gate.admin("pause", seconds=0.001)
     rig.control(reset=True)
     question = {"name": "bees", "source_query": "Who keeps bees?"}
     own = direct.call("POST", "/mental-models", json=question).raise_for_status().json()["operation_id"]
-    wait_for(lambda: direct.operation(own)["next_retry_at"] or gate.admin("status")["model"]["waiting"])
+    wait_for(lambda: direct.operation(own)["next_retry_at"])
     assert rig.calls() == []
     asked = bank.call("POST", "/mental-models", json=question).raise_for_status().json()["operation_id"]
     assert direct.outcome(asked) == "completed"
@@ -119,53 +200,40 @@ def test_a_refresh_waits_for_the_window_unless_somebody_asks_for_it(setup):
 
 
 @pytest.mark.parametrize("kind", ["extraction", "consolidation"])
-def test_a_restart_of_the_gate_loses_and_doubles_nothing(tmp_path, kind):
-    no_retries = {"HINDSIGHT_API_LLM_MAX_RETRIES": "0", "HINDSIGHT_API_CONSOLIDATION_MAX_ATTEMPTS": "1"}
-    with proxied(tmp_path, env=no_retries) as (rig, gate):
-        direct = (bank := Bank(gate.http)).on(rig)
-        bank.append("a", "first")
-        gate.drain()
-        rig.control(delay=1, reset=True)
-        for name in "ab":
-            bank.append(name, "once")
-        gate.admin("flush")
-        wait_for(lambda: len(rig.calls(kind)) >= (2 if kind == "extraction" else 1))
-        gate.stop(signal.SIGKILL)
-        direct.settle()
-        if kind == "consolidation":
-            assert direct.call("GET", "/stats").json()["failed_consolidation"]
-        gate.configure(windows=ALWAYS, drain=DRAIN | {"op_deadline_seconds": 10})  # It bounds a batch's doubt.
-        gate.start()
-        gate.drain()
-        assert (direct.text("a"), direct.text("b"), gate.metric("queue_dead")) == ("first\nonce", "once", 0)
-        wait_for(lambda: kind == "extraction" or "consolidation_recovered" in gate.log)
-        wait_for(lambda: is_consolidated(direct))
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_a_restart_of_the_gate_loses_and_doubles_nothing(on_defaults, kind, how):
+    rig, gate = on_defaults
+    direct = (bank := Bank(gate.http)).on(rig)
+    bank.append("a", "first")
+    gate.drain()
+    rig.control(delay=1, reset=True)
+    for name in "ab":
+        bank.append(name, "once")
+    gate.admin("flush")
+    wait_for(lambda: len(rig.calls(kind)) >= (2 if kind == "extraction" else 1))
+    gate.stop(how)
+    wait_for(lambda: all(op["status"] != "processing" for op in direct.operations()))
+    gate.configure(drain=DRAIN | {"op_deadline_seconds": 10})  # It bounds a batch's doubt.
+    gate.start().drain()
+    wait_for(lambda: gate.flush() or is_consolidated(direct))
+    assert (direct.text("a"), direct.text("b"), gate.metric("queue_dead")) == ("first\nonce", "once", 0)
 
 
-def test_no_call_times_out_however_long_people_chat(tmp_path):
-    with proxied(tmp_path, OLDEST, timeout=8, env={"HINDSIGHT_API_LLM_MAX_RETRIES": "0"}) as (rig, gate):
-        rig.control(delay=0.5)
-        bank, done = Bank(gate.http), threading.Event()
-
-        def go_on_chatting():
-            while not done.is_set():
-                chat(gate)
-
-        gate.reload(drain=DRAIN | {"max_age_seconds": 0.1})
-        people = [threading.Thread(target=go_on_chatting) for _ in range(2)]
-        try:
-            for person in people:
-                person.start()
-                time.sleep(0.25)
-            bank.append("d", "once")
-            wait_for(lambda: bank.on(rig).facts("d") and is_consolidated(bank.on(rig)))
-        finally:
-            done.set()
-        for person in people:
-            person.join()
-        assert [totals(gate, job)["let_through"] for job in ("retain", "consolidation")] == [1, 1]
-        assert (gate.metric("drain_failed_total"), gate.admin("status")["verdict"]["code"]) == (0, "model_timeout")
-        assert "Raise HINDSIGHT_API_RETAIN_" in gate.cli("status").stdout
+def test_hindsight_stops_without_waiting_for_a_held_call(on_defaults):
+    rig, gate = on_defaults
+    bank = Bank(gate.http)
+    rig.control(delay=600, reset=True)
+    bank.append("d", "once")
+    gate.admin("flush")
+    wait_for(lambda: rig.calls("extraction"))
+    with chatting(gate):
+        began = time.monotonic()
+        rig.stop(signal.SIGTERM)
+        assert time.monotonic() - began < 30  # After that it gives up on its operations.
+    rig.control(delay=0)
+    rig.start()
+    gate.drain()
+    assert bank.on(rig).text("d") == "once"
 
 
 def test_status_notices_a_hindsight_that_is_not_pointed_at_the_proxy(server, tmp_path):

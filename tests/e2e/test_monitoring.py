@@ -58,7 +58,7 @@ def test_every_dashboard_query_finds_data_in_a_real_prometheus(server, gate, ban
 
 
 def test_systemd_accepts_the_units(tmp_path):
-    for name in ("hsgate.service", "hsgate.socket"):
+    for name in ("hsgate.service", "hsgate.socket", "hsgate-model.socket"):
         (tmp_path / name).write_text((ROOT / "deploy" / name).read_text().replace("/opt/hsgate/bin", str(BIN)))
     done = subprocess.run([program("systemd-analyze"), "verify", *tmp_path.iterdir()], capture_output=True, text=True)
     assert (done.returncode, [line for line in done.stderr.splitlines() if "hsgate" in line]) == (0, [])

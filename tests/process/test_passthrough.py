@@ -113,7 +113,7 @@ def test_an_event_stream_flows_at_once_outlasts_the_timeout_and_ends_with_its_cl
     go_on = queue.Queue()
 
     def answer(request):
-        if request.path == "/silent":
+        if request.path == "/prefix/silent":
             return request.wait_for_hang_up()
         request.head(200, ("Content-Type", "text/event-stream"), ("Transfer-Encoding", "chunked"))
         request.wfile.write(go_on.get(timeout=10))

@@ -39,7 +39,8 @@ PURE = {
         "status.verdict",
     ),
     *("hindsight.jobs", "gpu.usage", "gpu.slots", "gpu.intervals", "status.model_report"),
-    *("model_proxy.admission", "model_proxy.paths", "model_proxy.streams"),
+    *("model_proxy.admission", "model_proxy.paths", "model_proxy.streams", "model_proxy.permits"),
+    *("model_proxy.reloads", "gpu.waits", "gpu.own_operations"),
 }
 IMPURE = {"twisted", "treq", "klein", "sqlite3", "time", "os", "pathlib", "random", "socket"}
 MODULES = {

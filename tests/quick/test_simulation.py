@@ -44,8 +44,8 @@ def forget_a_writes_protections(patch):
     patch.setattr("hsgate.hindsight.bank_settings.Protection.covers", lambda *_: True)
 
 
-def hold_calls_for_as_long_as_people_chat(patch):
-    patch.setattr("hsgate.model_proxy.admission._unless_too_late", lambda call, hold, *_: hold)
+def keep_a_permit_that_a_person_needs(patch):
+    patch.setattr("hsgate.model_proxy.pacing.Pacing.held_calls_must_go_at", lambda *_: float("inf"))
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def hold_calls_for_as_long_as_people_chat(patch):
         ignore_the_windows,
         forget_deletes_in_a_restore,
         forget_a_writes_protections,
-        hold_calls_for_as_long_as_people_chat,
+        keep_a_permit_that_a_person_needs,
     ],
 )
 def test_it_catches_a_planted_bug(plant, monkeypatch):

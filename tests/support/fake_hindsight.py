@@ -43,7 +43,8 @@ class Op:
     error: str | None = None
     documents: list = field(default_factory=list)
     facts: int | None = None
-    model_error: str | None = None
+    failed_calls: dict = field(default_factory=dict)
+    """The status of each document's call that has failed in the model proxy."""
     skips: set = field(default_factory=set)
     """Documents that changed as it began."""
 
@@ -61,6 +62,10 @@ def join(parts):
 def facts_in(text):
     """One for each chunk."""
     return -(-len(text) // CHUNK_CHARS)
+
+
+def _call_error(status):
+    return f"Fact extraction failed: {f'Error code: {status}' if status else 'Connection error.'}"
 
 
 def stamp(moment):
@@ -118,10 +123,11 @@ class FakeHindsight:
             if op.kind == "file_convert_retain":
                 self._convert(op)
                 continue
-            if op.kind == "consolidation" and not op.child_cancelled_at:
-                self._consolidate(op)
-            cut_off, op.model_error = op.model_error, None
-            op.error = cut_off or (self._apply(op.bank, op.body, op.due, op.documents, op.skips) if op.body else None)
+            cut_off, op.failed_calls = op.failed_calls, {}
+            if op.body:
+                op.error = self._apply(op.bank, op.body, op.due, op.documents, op.skips, cut_off)
+            elif op.kind == "consolidation" and not op.child_cancelled_at:
+                op.error = self._consolidate(op.bank, cut_off)
             # A worker that dies leaves nothing running, so a batch's failure comes twice only with a retry that shows.
             if op.body and self.runs_twice and not (cut_off or (op.error and len(op.documents) > 1)):
                 self._apply(op.bank, op.body, op.due, op.documents, op.skips)
@@ -129,17 +135,23 @@ class FakeHindsight:
                 self.banks.get(op.bank, {}).get(name, {}).get("memory_unit_count", 0) for name in op.documents
             )
             op.status, op.failed_at = ("failed", op.due) if op.error else ("completed", op.failed_at)
-            if op.error and op.retries < self.max_retries and not (op.forgotten or op.child_cancelled_at):
+            is_final = op.forgotten or op.child_cancelled_at or self._is_forbidden(op.error)
+            if op.error and op.retries < self.max_retries and not is_final:
                 op.status, op.retries, op.retry_at = "pending", op.retries + 1, op.due + self.retry_backoff
                 op.due = op.retry_at + self.delay
                 self._running.append(op)
 
-    def _consolidate(self, op):
-        """A consolidation whose model fails marks its facts, and completes."""
-        facts = self.unconsolidated.pop(op.bank, 0)
-        if facts and (op.model_error or self._model_error("Existing observations")):
-            self.failed_consolidation[op.bank] += facts
-        op.model_error = None
+    def _consolidate(self, bank, cut_off):
+        """A consolidation whose model fails marks its facts, and completes. One that is forbidden fails instead."""
+        error = _call_error(cut_off[None]) if cut_off else self._model_error("Existing observations")
+        if self._is_forbidden(error):
+            return error
+        facts = self.unconsolidated.pop(bank, 0)
+        self.failed_consolidation[bank] += facts if error else 0
+        return None
+
+    def _is_forbidden(self, error):
+        return "code: 403" in (error or "") and self.version != "0.8.6"
 
     def start(self, bank, kind, seconds, body=None, op_id=None, at=None):
         at = self.now() if at is None else at
@@ -336,9 +348,9 @@ class FakeHindsight:
 
     def _model_error(self, text):
         failing = self.fail_on and self.fail_on in f" {text}"
-        return f"Fact extraction failed: Error code: {self.fail_status}" if failing else None
+        return _call_error(self.fail_status) if failing else None
 
-    def _apply(self, bank, body, at, made, skips=()):
+    def _apply(self, bank, body, at, made, skips=(), cut_off=()):
         documents, groups = self.banks.setdefault(bank, {}), {}
         shared_name = None if any(item.get("document_id") for item in body["items"]) else str(uuid.uuid4())
         for item in body["items"]:
@@ -355,6 +367,8 @@ class FakeHindsight:
             if old and (name in skips or datetime.fromisoformat(old["updated_at"]).timestamp() > at + 0.001):
                 continue
             error = self._model_error("\n".join([*texts, items[0].get("context") or ""]))
+            if items[0].get("document_id") in cut_off:
+                error = _call_error(cut_off[items[0].get("document_id")])
             if "block" in defense and all(map(SECRET.search, texts)):
                 error = f"all {len(texts)} items blocked by Memory Defense policy"
             texts = [SECRET.sub("[REDACTED:aws_access_key]", text) if defense else text for text in texts]

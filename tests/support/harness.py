@@ -12,7 +12,7 @@ from urllib.parse import quote
 from twisted.internet.address import IPv4Address
 from twisted.internet.defer import Deferred, execute, fail, succeed
 from twisted.internet.error import ConnectionLost, ConnectionRefusedError
-from twisted.internet.task import Clock
+from twisted.internet.task import Clock, deferLater
 from twisted.internet.testing import StringTransport
 from twisted.python.failure import Failure
 from twisted.web.client import ResponseDone
@@ -153,6 +153,7 @@ class Life:
 
     def __init__(self, harness):
         self.harness, self.dead = harness, False
+        self.waiting_clients = []
 
     def seconds(self):
         return self.harness.clock.seconds() - NOON
@@ -163,16 +164,18 @@ class Life:
     def callLater(self, delay, function, *args):
         return self.harness.clock.callLater(delay, lambda: self.dead or function(*args))
 
-    def request(self, *args, **kwargs):
-        return self._unless_dead(lambda: self.harness.wire.request(*args, **kwargs))
+    def request(self, *args, cancels=False, **kwargs):
+        return self._unless_dead(lambda: self.harness.wire.request(*args, **kwargs), cancels)
 
     def runWithConnection(self, func):
         return self._unless_dead(lambda: self.harness.disk.runWithConnection(lambda db: self.dead or func(db)))
 
-    def _unless_dead(self, ask):
-        result = Deferred()
-        if not self.dead:
-            ask().addBoth(lambda outcome: None if self.dead or result.called else result.callback(outcome))
+    def _unless_dead(self, ask, cancels=False):
+        if self.dead:
+            return Deferred()
+        asking = ask()
+        result = Deferred(lambda _: asking.cancel() if cancels else None)
+        asking.addBoth(lambda outcome: None if self.dead or result.called else result.callback(outcome))
         return result
 
 
@@ -182,7 +185,7 @@ class Verbatim:
     url: bytes
 
     def request(self, method, target, *rest):
-        return self.life.request(method, self.url + target, *rest)
+        return self.life.request(method, self.url + target, *rest, cancels=True)
 
 
 def count_by_length(texts, as_lines, limit):
@@ -227,6 +230,8 @@ class Harness:
         """As after `kill -9`: only what was committed is left."""
         if self.life:
             self.life.dead = True
+            for tell in self.life.waiting_clients:
+                tell()
         self.life = life = Life(self)
         world = World(
             monotonic=life,
@@ -240,6 +245,7 @@ class Harness:
             agent=life,
             proxy_agent=life,
             model_agent=lambda url: Verbatim(life, url.encode()),
+            model_endpoint=lambda url: None,
             count_within_limit=lambda *args: self.count_within_limit(*args),
             offload=execute,
             tracer=Tracer(),
@@ -273,6 +279,9 @@ class Harness:
                 return False
         return True
 
+    def sleep(self, seconds):
+        return deferLater(self.clock, seconds)
+
     def skip_to(self, moment):
         """Pass idle hours in one step."""
         self.clock.advance(moment - self.now)
@@ -289,7 +298,15 @@ class Harness:
         data = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
         fields = {"Host": "localhost:8889", "Content-Type": "application/json", "Content-Length": len(data)}
         head = "".join(f"{name}: {value}\r\n" for name, value in (fields | (headers or {})).items())
-        transport, life = StringTransport(peerAddress=IPv4Address("TCP", peer, 1)), self.life
+        transport, life = StringTransport(IPv4Address("TCP", "127.0.0.1", 8889), IPv4Address("TCP", peer, 1)), self.life
+        when_ready, keep = Deferred(), transport.write
+
+        def tell():
+            self.clock.callLater(0, lambda: when_ready.called or when_ready.callback(None))
+
+        if to_model:
+            transport.writeSequence = lambda pieces: (keep(b"".join(pieces)), tell())
+            life.waiting_clients.append(tell)
         channel = (self.gate.model_proxy if to_model else self.gate).site.buildProtocol(None)
         channel.makeConnection(transport)
         channel.dataReceived(f"{method} {path} HTTP/1.1\r\n{head}\r\n".encode("latin-1") + data)
@@ -304,6 +321,7 @@ class Harness:
 
         answer.leave = lambda: channel.connectionLost(Failure(ConnectionLost()))
         answer.ready = lambda: bool(transport.value()) or life.dead
+        answer.when_ready = when_ready
         return answer
 
     def ask(self, *args, **kwargs):

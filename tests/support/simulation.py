@@ -3,8 +3,8 @@
     python -m tests.support.simulation FIRST_SEED COUNT
 
 The faults then end, and the promise is checked: every document holds the text and the facts that its
-acknowledged writes add up to, less those that the operator can see set aside. Last, the operator restores a backup and
-retries what is set aside, which must bring back nothing that was deleted, and store no secret.
+acknowledged writes add up to, less those that the operator can see set aside. Last, the operator retries those and
+restores a backup, which must bring back nothing that was deleted, and store no secret.
 """
 
 import itertools
@@ -26,8 +26,9 @@ from twisted.logger import LogLevel, globalLogPublisher
 from hsgate.queue.rows import AWAITING_KEY
 from testkit.bank import SECRET, defense
 from tests.support.fake_hindsight import facts_in, join
-from tests.support.fake_model import MODEL, FakeModel, ModelCalls
+from tests.support.fake_model import MODEL, FakeModel
 from tests.support.harness import EMPTY_RETAIN, HOUR, TOKEN, Harness, Response
+from tests.support.model_calls import ModelCalls
 
 DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "chat"), ("c", "notes")]
 WINDOWS = [{"start": f"{hour}:00", "end": f"{hour}:30"} for hour in range(24)]
@@ -100,7 +101,10 @@ class Simulation:
             h.restart()
         h.hindsight.retry_backoff = self.random.choice([10, 60])
         self.model = FakeModel(h)
-        self.calls = ModelCalls(self.model, lambda _: [self.random.uniform(1, 20)], 120) if h.settings.model else None
+        self.calls = None
+        if h.settings.model:
+            permits, provider = self.random.choice([1, 2, 32]), self.random.choice(["openai", "openai", "ollama"])
+            self.calls = ModelCalls(self.model, self.random.uniform(1, 20), permits=permits, provider=provider)
 
     def run(self):
         actions = {
@@ -117,6 +121,7 @@ class Simulation:
             self.upset_hindsight: 4,
             self.upset_machine: 1,
             self.chat: 8 * bool(self.calls),
+            self.reflect: 3 * bool(self.calls),
             self.rotate: 3 * self.rotates,
             self.give_new_keys: 2 * self.rotates,
             self.change_settings: 5 * self.may_redact,
@@ -284,7 +289,7 @@ class Simulation:
         if place:
             first["content"] = self.session = self.session + first["content"]
         if bank == "c" and self.redacts:
-            first["content"] += f" {SECRET}"
+            first["content"] += f" {SECRET}{' POISON' * (self.random.random() < 0.3)}"
             self.h.skew += 0.001  # The gate knows a redacted write by its time of arrival.
         writes = {
             "one": [[first]],
@@ -399,13 +404,22 @@ class Simulation:
             assert not missed or answer.status == 404, f"{missed} were in neither the queue nor Hindsight"
 
     def chat(self):
-        def let_through():
-            return sum(totals["let_through"] for totals in self.h.gate.drain.usage.totals.values())
-
         self.h.run(self.random.uniform(0, 20), until=lambda: self.h.life.dead or set(self.model.running()) - {"person"})
         if self.h.gate.running and not self.h.life.dead:
-            self.model.call(None, self.random.choice([5, 5, 30, 300]))
-            assert set(self.model.running()) == {"person"} or let_through(), "a person met a background call"
+            self.model.chat(self.random.choice([5, 5, 30, 300, 1000]))
+            met = set(self.model.running()) - {"person"}
+            assert not met or self.h.gate.drain.usage.totals[met.pop()]["let_through"], "a person met a background call"
+            self.h.run(self.random.choice([0, 10, 150]), until=lambda: self.h.life.dead)
+
+    def reflect(self):
+        def timed():
+            began = self.h.now
+            answer = self.h.bank("POST", "/reflect", {"query": "Who?"}, key=self.key("b"))
+            return self.h.now - began if answer.status == 200 else 0
+
+        # Its two calls take a second each, and may find a permit in use by a call that is not held.
+        seconds = self.calmly(timed)
+        assert seconds <= 2 * (1 + 6 + self.calls.seconds), f"a reflect took {seconds:.0f} s"
 
     def operate(self):
         verb = self.random.choice(["flush", "flush", "release", "pause", "resume", "resume"])
@@ -464,10 +478,10 @@ class Simulation:
         for key in self.keys.values():
             self.h.bank("GET", "/config", key=key)  # After a restart, the gate needs to be shown a key.
         self.h.run(40)
-        assert self.h.run(2 * HOUR, until=lambda: not self.calls.unanswered), "a model call never ended"
-        assert not self.calls.timed_out, "a model call timed out"
-        failed = [bank for bank in +self.h.hindsight.failed_consolidation if bank in self.h.hindsight.banks]
-        assert not failed, f"facts are marked as failed in {failed}"
+        self.h.flush()
+        assert self.h.run(2 * HOUR, until=lambda: not self.calls.unfinished), "a model call never ended"
+        failed = +self.h.hindsight.failed_consolidation
+        assert not failed, f"facts are marked as failed in {list(failed)}"
 
     def check_ledger(self):
         lines = [dict(re.findall(r"(\w+)=(\w+)", line)) for line in self.logged.values()]
@@ -505,6 +519,9 @@ class Simulation:
     def check_restore_and_retry(self, backup):
         h, self.logged, self.paused = self.h, None, False
         h.hindsight.configs.pop("c", None)  # Its protections go, around the gate.
+        h.hindsight.fail_on = None
+        h.admin("retry")
+        h.flush()
         h.restore(backup)
         h.admin("resume")
         self.end_faults()
@@ -512,9 +529,6 @@ class Simulation:
             steps = [steps for (its, _), steps in self.history.items() if its == bank]
             deleted = set(WORD.findall(str(documents))) - set(WORD.findall(str(steps)))
             assert not deleted, f"{deleted} came back with a restore"
-        h.hindsight.fail_on = None
-        h.admin("retry")
-        h.flush()
         assert SECRET not in str(h.hindsight.banks), "a secret was stored"
 
 

@@ -4,12 +4,11 @@ import hmac
 from collections.abc import Sequence
 from enum import IntEnum
 from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_address
-from urllib.parse import urlsplit
 
 from twisted.internet.address import UNIXAddress
 
 from hsgate.errors import GateError
-from hsgate.web.exchange import header
+from hsgate.web.exchange import header, host_of, is_address
 from hsgate.web.server import GateRequest
 
 
@@ -27,7 +26,7 @@ def require(request: GateRequest, needed: Access, token: str, trusted: Sequence[
         return Access.TOKEN
     if needed is Access.TRUSTED and _from_trusted_network(request, trusted):
         # A site can point a name of its own at this address, and so pass for the same site.
-        if header(request, b"origin") and not _is_address(_host_of(header(request, b"origin"))):
+        if header(request, b"origin") and not is_address(host_of(header(request, b"origin"))):
             raise GateError(403, "A browser that reaches the gate by name needs the token.")
         return Access.TRUSTED
     raise GateError(401, "Send the token from admin.token, in the data folder, as `Authorization: Bearer TOKEN`.")
@@ -48,18 +47,3 @@ def _from_trusted_network(request: GateRequest, trusted: Sequence[IPv4Network | 
     if isinstance(address, IPv6Address):
         address = address.ipv4_mapped or address
     return any(address in network for network in trusted)
-
-
-def _host_of(origin: str) -> str:
-    try:
-        return urlsplit(origin).hostname or ""
-    except ValueError:
-        return ""
-
-
-def _is_address(host: str) -> bool:
-    try:
-        ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return True

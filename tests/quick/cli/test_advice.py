@@ -7,7 +7,7 @@ import yaml
 
 from hsgate.cli import advice
 from hsgate.cli.advice import Findings
-from hsgate.cli.model_check import hindsight_settings
+from hsgate.cli.model_check import line_for_hindsight
 from hsgate.config.loading import parse
 from hsgate.config.settings import ModelSettings
 from hsgate.hindsight.capabilities import Condition
@@ -31,12 +31,12 @@ def test_what_to_change(found, gate_consolidates, expected):
     assert all(part in change for part, change in zip(expected, changes, strict=True))
 
 
-def test_the_docs_and_the_compose_file_have_the_lines_that_check_prints():
+def test_the_docs_and_the_compose_file_have_the_line_that_check_prints():
     services = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"]
     environ = services["hsgate"]["environment"] | {"HINDSIGHT_GATE_MODEL_UPSTREAM": "http://model/v1"}
     model = parse(b"", environ | {"HINDSIGHT_GATE_TZ": "UTC"}).model
     assert model.base_url == "http://model"
     in_compose = {f"{name}={value}" for name, value in services["hindsight"]["environment"].items()}
-    assert {line.replace(socket.gethostname(), "hsgate") for line in hindsight_settings(model)} <= in_compose
+    assert line_for_hindsight(model).replace(socket.gethostname(), "hsgate") in in_compose
     in_docs = (ROOT / "docs/model-proxy.md").read_text()
-    assert "\n".join(hindsight_settings(ModelSettings(base_url="http://model"))) in in_docs
+    assert line_for_hindsight(ModelSettings(base_url="http://model")) in in_docs

@@ -6,8 +6,9 @@ import pytest
 
 from hsgate.config.settings import DrainSettings
 from hsgate.drain import machine as m
+from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.queue.model import Caller, Kind
-from hsgate.schedule.policy import Go, Job, Trigger, Wait, WaitReason, Work
+from hsgate.schedule.policy import Go, Job, Trigger, Work
 
 DRAIN = DrainSettings()
 WORK = Work(Kind.RETAIN, "b", "d", size=3000)

@@ -53,18 +53,28 @@ def test_content_reasoning_tool_calls_and_usage(step):
     assert tokens_of(json.dumps(answer).encode()) == Tokens(evaluated=3, cached=6, generated=4)
 
 
-def test_ollamas_form():
-    lines = [
-        {"model": "m", "message": {"role": "assistant", "content": "", "thinking": "hm"}, "done": False},
-        {"message": {"role": "assistant", "content": "a", "tool_calls": [{"function": {"arguments": {"n": 1}}}]}},
-        {"message": {"role": "assistant", "content": "b", "tool_calls": [{"function": {"arguments": {"n": 2}}}]}},
-        {"message": {"content": ""}, "done": True, "done_reason": "length", "prompt_eval_count": 5, "eval_count": 2},
-    ]
-    stream = "\n".join(map(json.dumps, lines)).encode()
-    calls = [{"function": {"arguments": {"n": n}}} for n in (1, 2)]
-    message = {"role": "assistant", "content": "ab", "thinking": "hm", "tool_calls": calls}
-    assert assembled(Form.OLLAMA, stream, 5) == (200, lines[-1] | {"model": "m", "message": message})
-    assert assembled(Form.OLLAMA, stream[:-1], 5) is None
+def test_anthropics_form():
+    stream = events(
+        {"type": "message_start", "message": {"id": "m", "stop_reason": None, "usage": {"input_tokens": 5}}},
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+        *({"index": 0, "delta": {"type": "text_delta", "text": text}} for text in "ab"),
+        {"type": "content_block_stop", "index": 0},
+        {"index": 1, "content_block": {"type": "tool_use", "name": "f", "input": {}}},
+        *({"index": 1, "delta": {"type": "input_json_delta", "partial_json": text}} for text in ('{"n"', ": 1}")),
+        {"type": "message_delta", "delta": {"stop_reason": "tool_use"}, "usage": {"output_tokens": 2}},
+    )
+    assert assembled(Form.ANTHROPIC, stream, 5) is None
+    _, answer = assembled(Form.ANTHROPIC, stream + events({"type": "message_stop"}), 5)
+    assert answer["content"] == [{"type": "text", "text": "ab"}, {"type": "tool_use", "name": "f", "input": {"n": 1}}]
+    assert (answer["stop_reason"], tokens_of(json.dumps(answer).encode())) == ("tool_use", Tokens(5, 0, 2))
+
+
+def test_a_stream_that_says_it_is_done_needs_no_finish_reason():
+    status, answer = assembled(Form.OPENAI, events(delta(content="whole")) + b"data: [DONE]\n\n", 3)
+    assert (status, answer["choices"][0]["message"]["content"]) == (200, "whole")
+
+
+OLD_VLLM_ERROR = {"object": "error", "message": "too long", "code": 400}
 
 
 @pytest.mark.parametrize(
@@ -75,7 +85,8 @@ def test_ollamas_form():
         (Form.OPENAI, events(delta(content="a"), {"error": {"code": 400}}), (400, {"error": {"code": 400}})),
         (Form.OPENAI, events({"error": {"code": "busy"}}), (500, {"error": {"code": "busy"}})),
         (Form.OPENAI, b'error: {"code": 503}\n\n', (503, {"error": {"code": 503}})),
-        (Form.OLLAMA, b'{"error": "out of memory"}\n', (500, {"error": "out of memory"})),
+        (Form.OPENAI, events(OLD_VLLM_ERROR), (400, {"error": OLD_VLLM_ERROR})),
+        (Form.ANTHROPIC, events({"type": "error", "error": "out of memory"}), (500, {"error": "out of memory"})),
     ],
 )
 def test_an_error_stays_one_and_half_an_answer_is_none(form, stream, expected):
@@ -85,10 +96,10 @@ def test_an_error_stays_one_and_half_an_answer_is_none(form, stream, expected):
 @pytest.mark.parametrize(
     ("uri", "body"),
     [
-        (b"/v1/responses", b'{"input": "x"}'),
-        (b"/v1/chat/completions", b'{"stream": true}'),
-        (b"/v1/chat/completions", b"[not json"),
-        (b"/api/chat", b'{"messages": []}'),
+        (b"/v1/responses", {"input": "x"}),
+        (b"/v1/chat/completions", {"stream": True}),
+        (b"/v1/chat/completions", {}),
+        (b"/api/chat", {"stream": False}),
     ],
 )
 def test_any_other_request_goes_as_it_is(uri, body):
@@ -96,20 +107,29 @@ def test_any_other_request_goes_as_it_is(uri, body):
 
 
 @pytest.mark.parametrize(
-    ("request_line", "job", "generates"),
+    ("request_line", "uri", "job", "uses_gpu"),
     [
-        ("POST /v1/chat/completions?a=b", None, True),
-        ("POST /api/generate", None, True),
-        ("POST /upstream/qwen/completion", None, True),
-        ("POST /v1/messages", None, True),
-        ("POST /v1/messages/count_tokens", None, False),
-        ("POST /v1/embeddings", None, False),
-        ("OPTIONS /v1/chat/completions", None, False),
-        ("POST /retained/v1/chat/completions", None, True),
-        ("POST /retain/api/chat", ModelJob.RETAIN, True),
-        ("GET /refresh/v1/models", ModelJob.REFRESH, False),
+        ("POST /v1/chat/completions?a=b", None, None, True),
+        ("POST /upstream/qwen/completion", None, None, True),
+        ("POST /v1/images/generations", None, None, True),
+        ("POST /v1/embeddings", None, None, True),
+        ("POST /not/invented/yet", None, None, True),
+        ("GET /v1/stream/a-conversation", None, None, True),
+        ("POST /retained/v1/chat/completions", None, None, True),
+        ("POST /v1/messages/count_tokens", None, None, False),
+        ("POST /api/pull", None, None, False),
+        ("GET /api/tags", None, None, False),
+        ("GET /bundle.js", None, None, False),
+        ("OPTIONS /v1/chat/completions", None, None, False),
+        ("POST /hindsight/v1/embeddings", "/v1/embeddings", None, False),
+        ("POST /hindsight/v1/v1/messages", "/v1/messages", None, True),
+        ("POST /hindsight/v1/api/chat", "/api/chat", None, True),
+        ("POST /background/v1/embeddings", "/v1/embeddings", ModelJob.BACKGROUND, True),
+        ("POST /retain/api/chat", "/api/chat", ModelJob.RETAIN, True),
+        ("GET /refresh/v1/models", "/v1/models", ModelJob.REFRESH, False),
     ],
 )
-def test_whose_a_request_is(request_line, job, generates):
-    path = read_path(*request_line.encode().split())
-    assert (path.job, path.generates) == (job, generates)
+def test_whose_a_request_is(request_line, uri, job, uses_gpu):
+    method, target = request_line.split()
+    path = read_path(method.encode(), target.encode())
+    assert (path.uri.decode(), path.job, path.uses_gpu) == (uri or target, job, uses_gpu)

@@ -47,6 +47,7 @@ def new_gate(tmp_path, wire):
             wall=time.time,
             asleep=lambda: 0,
             model_agent=lambda url: wire,
+            model_endpoint=lambda url: None,
             new_id=lambda: str(uuid.uuid4()),
             pool=pool,
             readers=pool,

@@ -9,9 +9,10 @@ import pytest
 from hsgate.config.settings import DrainSettings
 from hsgate.config.window import Window
 from hsgate.gpu.activity import Gpu, Traffic
+from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.queue.model import Kind, Scope
 from hsgate.schedule.durations import DurationModel
-from hsgate.schedule.policy import Go, Situation, Trigger, Wait, WaitReason, Work, decide
+from hsgate.schedule.policy import Go, Situation, Trigger, Work, decide
 from hsgate.schedule.windows import Schedule
 
 DRAIN = DrainSettings()

@@ -1,0 +1,38 @@
+"""Why work waits, whether in the queue or in the model proxy."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class WaitReason(StrEnum):
+    EMPTY = "empty"
+    PAUSED = "paused"
+    OUTAGE = "outage"
+    RETRY = "retry"
+    STUCK = "stuck"
+    NEEDS_KEY = "needs_key"
+    COOLDOWN = "resting"
+    OUTSIDE_WINDOW = "outside_window"
+    DOES_NOT_FIT = "does_not_fit"
+    SETTLING = "settling"
+    BUSY = "busy"
+    RECALL = "recall"
+    PERSON = "person"
+    SPACING = "spacing"
+    RELOAD = "reload"
+    """Ollama would unload a model that people are using."""
+    MODEL_DOWN = "model_down"
+    TURN = "turn"
+    """`model.parallel` calls are running."""
+
+
+SCHEDULED = (WaitReason.OUTSIDE_WINDOW, WaitReason.PAUSED, WaitReason.RELOAD)
+"""The reasons that last for many minutes or for hours."""
+OF_CALLS = (WaitReason.PERSON, WaitReason.BUSY, WaitReason.RECALL, WaitReason.MODEL_DOWN, WaitReason.TURN)
+"""The reasons for which the model proxy holds a call."""
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    reason: WaitReason
+    until: float | None = None
