@@ -29,7 +29,8 @@ class Refusals(Component):
     keys: Keys
     consolidations: Consolidations
     usage: ModelUsage
-    _due_back_at: LRUCache[bytes, float] = field(default_factory=lambda: LRUCache(256))
+    _due_back_at: LRUCache[bytes, list[float]] = field(default_factory=lambda: LRUCache(256))
+    """When each call was due back after its last two deferrals."""
     _next_look_at: dict[str, float] = field(default_factory=dict)
     """When to look through each caller's banks again."""
 
@@ -50,7 +51,8 @@ class Refusals(Component):
         self.usage.add(call.job, Measure.DEFERRALS)
         if refuse.how is Refusal.FORBID:
             return error_reply(_WHY, refuse.how.value)
-        self._due_back_at[call.key] = self.clock.seconds() + refuse.retry_after / 2
+        earlier = self._due_back_at.get(call.key, [-inf])[-1]
+        self._due_back_at[call.key] = [earlier, self.clock.seconds() + refuse.retry_after / 2]
         self.usage.note_deferral(call.job, self.clock.seconds() + refuse.retry_after)
         return error_reply(_WHY, refuse.how.value, retry_after=f"{refuse.retry_after:.0f}")
 
@@ -75,6 +77,6 @@ class Refusals(Component):
         is_own_client = has(b"x-stainless-lang") and not has(b"x-stainless-raw-response")
         if not (is_own_client and self.monitor.last_version and job in self.monitor.capabilities.deferred_jobs):
             return False
-        # A call that is back early has only been retried, as it is if Hindsight's longest backoff has been raised.
-        is_back_early = self.clock.seconds() < self._due_back_at.get(key, -inf)
+        # A refresh asks twice before it gives in. A third try shows that Hindsight's longest backoff has been raised.
+        is_back_early = self.clock.seconds() < self._due_back_at.get(key, [-inf])[0]
         return request.uri.endswith(b"/chat/completions") and not (is_back_early or b'"tools":' in request.body)

@@ -212,7 +212,7 @@ def test_a_restart_of_the_gate_loses_and_doubles_nothing(on_defaults, kind, how)
     gate.admin("flush")
     wait_for(lambda: len(rig.calls(kind)) >= (2 if kind == "extraction" else 1))
     gate.stop(how)
-    wait_for(lambda: all(op["status"] != "processing" for op in direct.operations()))
+    wait_for(lambda: kind == "consolidation" or all(op["status"] != "processing" for op in direct.operations()))
     gate.configure(drain=DRAIN | {"op_deadline_seconds": 10})  # It bounds a batch's doubt.
     gate.start().drain()
     wait_for(lambda: gate.flush() or is_consolidated(direct))

@@ -163,11 +163,12 @@ def test_a_refresh_is_deferred_only_on_a_release_that_is_known_to_park_it(versio
 
 def test_a_hindsight_that_only_retries_is_not_deferred_again():
     h, _, calls = proxied()
-    first = calls.send(REFRESH)
-    h.run(1)
-    again = calls.send(REFRESH)
-    h.run(11)
-    assert (first().status, again().status) == (429, 200)
+    statuses = []
+    for _ in range(3):
+        answer = calls.send(REFRESH)
+        h.run(11)
+        statuses.append(answer().status)
+    assert statuses == [429, 429, 200]
 
 
 @pytest.mark.parametrize("asking", ["flush", "consolidate"])
