@@ -7,6 +7,7 @@ COPY twisted /src/twisted
 COPY config.yaml /app/config.yaml
 RUN pip install --no-cache-dir /src \
     && rm -r /src \
+    && python -m hsgate.recall.model_files "$(sed -n 's/^embedding_model: //p' /app/config.yaml)" \
     && twistd --help >/dev/null \
     && sed -i 's|^listen: .*|listen: 0.0.0.0:8889|; s|^hindsight_base_url: .*|hindsight_base_url: http://hindsight:8888|' /app/config.yaml \
     && useradd --uid 10001 --no-create-home hsgate \

@@ -1,5 +1,5 @@
 # hsgate's settings. Every value shown is the default, so any line can be left out.
-# SIGHUP reloads all of them but listen, hindsight_base_url, identity_headers and model.
+# SIGHUP reloads all of them but listen, hindsight_base_url, identity_headers, model and embedding_model.
 
 # HOST:PORT, or a Twisted endpoint string such as unix:/run/hsgate/hsgate.sock.
 listen: 127.0.0.1:8889
@@ -76,6 +76,9 @@ urgent: []
 
 # Add matching passages of queued text to recall's results and to reflect's context.
 recall_queued: true
+
+# The model that finds queued text by meaning, on the CPU: its name on Hugging Face, a folder, or none.
+embedding_model: Xenova/all-MiniLM-L6-v2
 
 # Answer a poll of a queued write with `completed`, and leave it out of `pending_operations`,
 # since it can be read and recalled. With false, clients that poll wait until the window.

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from hsgate.config.settings import DrainSettings
 from hsgate.hindsight.probe import NO_SUCH_OPERATION
+from testkit.embedding import model_folder
 from testkit.processes import GateProcess, client, free_port, wait_for
 
 HERE = Path(__file__).parent
@@ -37,7 +38,8 @@ def window(starts_in, minutes):
 
 def hsgate(folder, upstream, env=None, **settings):
     """With the default settings, but for a window that is sure to be closed."""
-    return GateProcess(folder, upstream, env, **{"timezone": "UTC", "windows": [window(12 * 3600, 360)[0]]} | settings)
+    own = {"timezone": "UTC", "windows": [window(12 * 3600, 360)[0]], "embedding_model": str(model_folder())}
+    return GateProcess(folder, upstream, env, **own | settings)
 
 
 def baseline(folder, upstream, env=None, **settings):

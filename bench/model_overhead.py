@@ -4,12 +4,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
-from pathlib import Path
 from statistics import median
 
 from bench.common import hsgate, scratch, table
 from testkit.bank import Bank
-from testkit.processes import free_port
+from testkit.processes import cpu_seconds, free_port, wait_for
 from testkit.rig import OWN_DEFAULTS, Rig
 from tests.support.servers import serving
 
@@ -36,16 +35,13 @@ def first_token_seconds(connection, tokens):
     return seconds
 
 
-def cpu_seconds(pid):
-    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
-
-
 def overhead(folder):
     address = f"127.0.0.1:{free_port()}"
     with (
         serving(stream_tokens) as url,
         hsgate(folder, url + "/none", model={"base_url": url, "listen": address}) as gate,
     ):
+        wait_for(lambda: gate.admin("status")["searchable"]["by_meaning"])
         with closing(HTTPConnection(url.removeprefix("http://"))) as direct, closing(HTTPConnection(address)) as proxy:
             pairs = [(first_token_seconds(direct, 1), first_token_seconds(proxy, 1)) for _ in range(200)]
         before, began = cpu_seconds(gate.process.pid), time.monotonic()

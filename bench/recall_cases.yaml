@@ -153,3 +153,30 @@ statements:
   - is saving for a {house, camper van, piano, sabbatical, boat}
   - goes to bed {early, at midnight, very late, at ten, after the news}
   - met the user at {university, a conference, a wedding, a climbing gym, a language course}
+# What is told today, and a question that it answers in other words.
+in_other_words:
+  - ["Peanuts make my throat swell up.", "Do I have any allergies?"]
+  - ["I got a puppy on Sunday.", "Do I own any animals?"]
+  - ["I teach maths at a secondary school.", "What do I do for a living?"]
+  - ["We have just relocated to Edinburgh.", "Which city am I based in?"]
+  - ["I no longer touch alcohol.", "Can I have a beer tonight?"]
+  - ["My son has just turned seven.", "How old is my kid?"]
+  - ["I commute on an old Brompton.", "How do I get to the office?"]
+  - ["I have started taking piano lessons.", "Do I make any music?"]
+  - ["We booked a cottage in Cornwall for August.", "Where are we going on holiday?"]
+  - ["I replaced my iPhone with a Pixel.", "What phone do I have?"]
+  - ["The mortgage costs us 900 pounds every month.", "What do I pay for housing?"]
+  - ["I was diagnosed with type 2 diabetes.", "Do I have any health conditions?"]
+  - ["I can't stand coriander.", "Which herbs should you leave out of my recipes?"]
+  - ["My laptop runs Fedora these days.", "Which operating system am I on?"]
+  - ["I swim forty lengths before breakfast.", "What exercise do I do?"]
+  - ["Our backend is written in Elixir.", "Which programming language does the server use?"]
+  - ["I grew up in a village near Krakow.", "Where am I from?"]
+  - ["I got engaged to Sam yesterday.", "Am I single?"]
+  - ["I am halfway through Middlemarch, and love the novel.", "Which book am I reading?"]
+  - ["I usually wake up at half past five.", "Am I a morning person?"]
+  - ["My cat is called Pepper.", "Can my cat eat tuna?"]
+  - ["I wear contact lenses for short sight.", "How is my vision?"]
+  - ["We deploy everything on Hetzner.", "Who is our cloud provider?"]
+  - ["I am saving up for a camper van.", "What do I want to buy?"]
+  - ["I'm terrified of flying.", "Should I take the plane or the train?"]

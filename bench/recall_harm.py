@@ -1,7 +1,8 @@
 """What queued recall costs an agent and what it gives, on real Hindsight with real embeddings.
 
 PROMPTS is the path of a JSON file with `facts`, each a long-term `fact` and a `question` that it answers, and
-`long_prompts` and `fillers`, which nothing that is queued bears on. The day's chat is LOCOMO's first conversation.
+`long_prompts` and `fillers`, which nothing that is queued bears on, and `in_other_words`, each with what is `told`
+and a `question`. The day's chat is LOCOMO's first conversation.
 """
 
 import ast
@@ -9,6 +10,7 @@ import importlib
 import inspect
 import json
 import re
+import time
 from itertools import cycle, product
 from statistics import mean
 
@@ -16,6 +18,7 @@ import yaml
 
 from bench.common import HERE, hsgate, scratch, table
 from testkit.bank import Bank
+from testkit.processes import cpu_seconds, wait_for
 from testkit.rig import REAL_EMBEDDINGS, Rig
 
 CASES = yaml.safe_load((HERE / "recall_cases.yaml").read_text())
@@ -96,14 +99,40 @@ def measure(direct, gated, prompts):
     def share(hits):
         return f"{mean(hits):.0%}", f"{sum(hits)} of {len(hits)}"
 
-    given_a_passage = [any("queued" in result for result in recall(gated, prompt)) for prompt in unrelated]
+    added = [sum(len(result["text"]) for result in recall(gated, each) if "queued" in result) for each in unrelated]
     return [
         ("The right long-term fact is first, ÷ direct", *against_direct(1)),
         ("It is in the first three, ÷ direct", *against_direct(3)),
-        ("Unrelated prompts that get any passage", *share(given_a_passage)),
+        ("Unrelated prompts that get any passage", *share(list(map(bool, added)))),
+        ("Characters added to an unrelated prompt, on average", f"{mean(added):.0f}", len(added)),
         ("Facts told today that are in the first three", *share([found(gated, [case], 3) for case in CASES["today"]])),
         ("Today's topic inside a long prompt is found", *share([found(gated, [case]) for case in topics])),
     ]
+
+
+def seconds_until_found_by_meaning(bank):
+    began = time.perf_counter()
+    bank.submit("last", told := "I am learning to sail a dinghy.")
+    wait_for(lambda: found(bank, [(told, "Do I go boating?")]))
+    seconds = time.perf_counter() - began
+    bank.document("DELETE", "last").raise_for_status()
+    return f"{seconds:.1f}"
+
+
+def wait_until_embedded(gate):
+    before = -1
+    while (now := cpu_seconds(gate.process.pid)) > before + 0.1:
+        before = now
+        time.sleep(1)
+
+
+def in_other_words(bank, gate, cases):
+    """They are told after the rest of the day, and deleted again."""
+    queue(bank, {"told": [[{"role": "user", "content": told}] for told, _ in cases]})
+    wait_until_embedded(gate)
+    hits = [found(bank, [case], 3) for case in cases]
+    bank.document("DELETE", "told").raise_for_status()
+    return f"{mean(hits):.0%}", f"{sum(hits)} of {len(hits)}"
 
 
 def main(prompts, conversation):
@@ -114,4 +143,12 @@ def main(prompts, conversation):
         documents = day(conversation, [told for told, _ in CASES["today"] + CASES["topics"]])
         queue(direct.on(gate), documents)
         title = f"{len(long_term)} facts stored, and {len(json.dumps(documents)) / 1000:.0f} KB queued"
-        table(title, ["Measure", "Result", "Cases"], measure(direct, direct.on(gate), prompts))
+        wait_until_embedded(gate)
+        gated, of_prompts = direct.on(gate), [(each["told"], each["question"]) for each in prompts["in_other_words"]]
+        rows = [
+            *measure(direct, gated, prompts),
+            ("Told in other words, and in the first three", *in_other_words(gated, gate, of_prompts)),
+            ("The same, on harder cases", *in_other_words(gated, gate, CASES["in_other_words"])),
+            ("Seconds from a retain until it is found by meaning", seconds_until_found_by_meaning(gated), 1),
+        ]
+        table(title, ["Measure", "Result", "Cases"], rows)

@@ -16,8 +16,15 @@ _GATHERING_SECONDS = 2  # What wakes a task tends to come in bursts.
 class Task(Service):
     """Work that runs at the start, every `every` seconds, and soon after it is woken. It outlives its errors."""
 
-    def __init__(self, run: Callable[[], Awaitable[None]], clock: Clock, *, every: float | None = None) -> None:
-        self._run, self._clock, self._every = run, clock, every
+    def __init__(
+        self,
+        run: Callable[[], Awaitable[None]],
+        clock: Clock,
+        *,
+        every: float | None = None,
+        gathering: float = _GATHERING_SECONDS,
+    ) -> None:
+        self._run, self._clock, self._every, self._gathering = run, clock, every, gathering
         self._timer: IDelayedCall | None = None
         self._running: Deferred[None] | None = None
         self._woken = False
@@ -47,7 +54,7 @@ class Task(Service):
         self._schedule()
 
     def _schedule(self) -> None:
-        wait = _GATHERING_SECONDS if self._woken else self._every
+        wait = self._gathering if self._woken else self._every
         if self.running and wait and not self._running and not (self._timer and self._timer.active()):
             self._timer = self._clock.callLater(wait, self._begin)
 

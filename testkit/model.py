@@ -88,7 +88,7 @@ def tool_call(request):
 
 def chat(request, watched):
     kind, content = ("reflect", None) if request.get("tools") else answer(request)
-    prompt = "".join(str(message["content"]) for message in request["messages"])
+    prompt = "".join(str(message.get("content")) for message in request["messages"])
     work = kind, prompt, watched, request.get("seconds", CONTROL["delay"])
     CARD.submit(think, *work).result() if CONTROL["serial"] else think(*work)
     if CONTROL["fail_on"] and CONTROL["fail_on"] in prompt:

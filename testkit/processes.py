@@ -58,6 +58,11 @@ def resident_mb(pid, field="VmRSS"):
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
+def cpu_seconds(pid):
+    """Of all its threads."""
+    return sum(int(task.read_text().split()[0]) for task in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+
+
 class GateProcess:
     """A gate on the default settings, in a time zone where it is about noon, so that the default window is shut.
 
@@ -74,6 +79,7 @@ class GateProcess:
         self.env = inherited | {"HINDSIGHT_GATE_DATA": str(self.data)} | (env or {})
         zone = f"UTC{12 - time.gmtime().tm_hour:+}"
         self.settings = {"listen": f"127.0.0.1:{self.port}", "hindsight_base_url": upstream, "timezone": zone}
+        self.settings["embedding_model"] = "none"  # Most tests recall nothing, and each would fetch and load it.
         self.configure(**settings)
         self.command = [BIN / "twistd", "-n", "hsgate", "--config", "config.yaml"]
         self.http = client(self.url)

@@ -53,6 +53,15 @@ def test_a_recalled_fact_names_its_document_and_is_filtered_by_its_tags(bank):
     assert {fact["document_id"]: fact.get("tags") or [] for fact in facts} == {"hers": ["alice"], "anyone's": []}
 
 
+def test_a_fact_that_waits_for_its_consolidation_is_listed_by_its_id_and_is_no_observation(bank):
+    bank.consolidates_by_itself(False)
+    bank.outcome(bank.submit("d", "Somebody keeps bees"))
+    (listed,) = bank.call("GET", "/memories/list?consolidation_state=pending").json()["items"]
+    asked = ({"query": "bees", "types": [kind]} for kind in ("world", "observation"))
+    found = [bank.call("POST", "/memories/recall", json=each).json()["results"] for each in asked]
+    assert [[result["id"] for result in results] for results in found] == [[listed["id"]], []]
+
+
 def test_control_characters_are_dropped(bank):
     bank.outcome(bank.submit("d", "a\x01b\x7f\tc"))
     assert bank.text("d") == "ab\tc"

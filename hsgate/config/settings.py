@@ -33,7 +33,7 @@ _LONGEST_RETRY_WAIT = 3600
 Seconds = Annotated[float, Field(ge=0, le=_TEN_YEARS)]
 PositiveSeconds = Annotated[float, Field(gt=0, le=_TEN_YEARS)]
 
-NEEDS_RESTART = ("listen", "hindsight_base_url", "identity_headers", "model")
+NEEDS_RESTART = ("listen", "hindsight_base_url", "identity_headers", "model", "embedding_model")
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 
 
@@ -120,6 +120,14 @@ def _endpoint(listen: str) -> str:
     if match[1]:
         return f"tcp6:{match[3]}:interface=" + match[1].replace(":", r"\:")
     return f"tcp:{match[3]}:interface={'127.0.0.1' if match[2] is None else match[2] or '0.0.0.0'}"
+
+
+def _model_name(name: str) -> str | None:
+    if name.lower() == "none":
+        return None
+    if not re.fullmatch(r"[/.~].*|\w[\w.-]*/\w[\w.-]*", name):
+        raise ValueError("write a model's OWNER/NAME on Hugging Face, a folder's path that begins with /, or none")
+    return name
 
 
 def _header_name(name: str) -> str:
@@ -263,6 +271,7 @@ class Settings(Section):
     busy: tuple[Signal, ...] = ()
     urgent: tuple[UrgentRule, ...] = ()
     recall_queued: bool = True
+    embedding_model: Annotated[str | None, AfterValidator(_model_name)] = "Xenova/all-MiniLM-L6-v2"
     report_queued_as_completed: bool = True
     identity_headers: tuple[HeaderName, ...] = ()
     limits: Limits = Limits()

@@ -203,6 +203,22 @@ class Hindsight(Component):
         query = [("consolidation_state", consolidation_state), ("limit", "1")]
         return int((await self._get(caller, path_of(bank, "memories", "list", query=query)) or {}).get("total", 0))
 
+    async def unconsolidated_ids(self, caller: Caller, bank: str, most: int) -> set[str] | None:
+        """The facts that wait for a consolidation, or have failed one. None if there are more than `most`."""
+        ids: set[str] = set()
+        for state in ("pending", "failed"):
+            query = [("consolidation_state", state), ("limit", str(most))]
+            page = await self._get(caller, path_of(bank, "memories", "list", query=query)) or {}
+            if page.get("total", 0) > most:
+                return None
+            ids |= {item["id"] for item in page.get("items", ())}
+        return ids
+
+    async def recall(self, caller: Caller, bank: str, request: Json) -> Json | None:
+        path, timeout = path_of(bank, "memories", "recall"), self.settings().proxy_timeout_seconds
+        reply = await self.call_as(caller, "POST", path, to_json(request), timeout)
+        return reply.json() if reply.ok else None
+
     async def has_unconsolidated_facts(self, caller: Caller, bank: str) -> bool:
         return bool(await self.count_facts(caller, bank, "pending") or await self.count_facts(caller, bank, "failed"))
 

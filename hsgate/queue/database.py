@@ -96,6 +96,9 @@ class Database:
         """For each bank, the callers that have writes in it."""
         self.banks_with_revoked: set[str] = set()
         self.banks_awaiting_key: set[str] = set()
+        self.banks_to_consolidate: set[str] = set()
+        self.on_writes_changed: Callable[[str, str], None] = lambda bank, caller: None
+        self._counted: set[tuple[Any, ...]] = set()
         self.changes = 0
         """How many calls of `write` have ended."""
         self.newest_write = 0
@@ -200,6 +203,11 @@ class Database:
         self.on_garbage()
 
     def _note_use(self, counters: list[sqlite3.Row]) -> None:
+        self.banks_to_consolidate = {row["bank"] for row in counters if row["state"] is None}
+        counters = [row for row in counters if row["state"] is not None]
+        before, self._counted = self._counted, set(map(tuple, counters))
+        for caller, bank in {row[:2] for row in before ^ self._counted}:
+            self.on_writes_changed(bank, caller)
         self.banks_with_writes, self.writers = {}, {}
         for caller, bank, *_ in counters:
             self.banks_with_writes.setdefault(caller, set()).add(bank)
@@ -229,6 +237,8 @@ class Database:
                     self.newest_write = max(self.newest_write, accepted.newest_write)
                     self.banks_with_writes.setdefault(arrival.caller.id, set()).add(arrival.bank)
                     self.writers.setdefault(arrival.bank, set()).add(arrival.caller.id)
+                    self._counted.add((arrival.caller.id, arrival.bank))  # So that the next count differs.
+                    self.on_writes_changed(arrival.bank, arrival.caller.id)
             return results
 
         return self._run(store, note)
@@ -319,4 +329,7 @@ def _try_a_write(db: sqlite3.Connection) -> None:
 
 
 def _counters(db: sqlite3.Connection) -> list[sqlite3.Row]:
-    return db.execute("SELECT caller, bank, state FROM counters").fetchall()
+    """Who has writes in which state, and with no state, whose consolidation is pending."""
+    query = """SELECT caller, bank, state, writes FROM counters
+               UNION ALL SELECT caller, bank, NULL, 0 FROM pending_consolidations"""
+    return db.execute(query).fetchall()

@@ -20,6 +20,7 @@ class Folder:
         self.token = path / "admin.token"
         self.address = path / "address"
         self.delete_log = path / "deletes.log"
+        self.models = path / "models"
         self._config = path / "config"
         self._reserve = path / "reserve"
         self._lock = path / "queue.lock"

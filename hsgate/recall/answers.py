@@ -7,24 +7,28 @@ Nothing that is found may be shown unless Hindsight then accepts the request.
 
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from sqlite3 import Connection
 from typing import TypeVar
 
 from twisted.internet.defer import CancelledError, Deferred
+from twisted.internet.task import deferLater
 
 from hsgate.bank import tags
 from hsgate.core import Component
+from hsgate.drain.deletes import Deletes
 from hsgate.errors import GateError, StoreUnavailable
 from hsgate.hindsight import tokens
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import BankSettings
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.client import Hindsight
+from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import Forward, Unavailable, UpstreamError
 from hsgate.queue.model import Caller, Json
-from hsgate.recall import passages, queued, ranking, retagging
+from hsgate.recall import passages, queued, ranking, retagging, unconsolidated
 from hsgate.recall.bank_index import BankIndex
 from hsgate.recall.frequencies import Frequencies
+from hsgate.recall.indexer import Indexer
 from hsgate.recall.indexes import Indexes
 from hsgate.recall.passages import Passage
 from hsgate.recall.query import Query
@@ -35,6 +39,7 @@ T = TypeVar("T")
 REFLECT_TOKENS = 1024
 _TOKENS_PER_CANDIDATE = 32  # Most passages have over a hundred, so this leaves enough to choose from.
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 20, 1000
+_MOST_LISTED = 200
 _INTRODUCTION = "Recent notes and conversation that are not yet among the stored memories:"
 
 
@@ -57,17 +62,24 @@ class Recall(Component):
     hindsight: Hindsight
     aliases: Aliases
     banks: Banks
+    deletes: Deletes
     indexes: Indexes
+    indexer: Indexer
 
     def may_find(self, caller: Caller) -> bool:
         return self.settings().recall_queued and caller.id in self.database.banks_with_writes
 
+    def may_add_to(self, caller: Caller) -> bool:
+        return self.may_find(caller) or (self.settings().recall_queued and bool(self.database.banks_to_consolidate))
+
     async def answer(
         self, caller: Caller, name: str, request: Json, forward: Forward, type_field: str
     ) -> tuple[Json, int] | None:
-        """Hindsight's answer as the queue changes it, and the number of passages in it. None if it is unchanged."""
+        """Hindsight's answer as the gate changes it, and the number of passages in it. None if it is unchanged."""
+        forward = partial(self._with_unconsolidated, caller, name, request, forward, type_field)
         if not (bank := await _or_none(self._bank(caller, name))):
-            return None
+            answer = await forward()
+            return (answer, 0) if answer and _is_filled_in(answer) else None
         began = self.clock.wall()
         finding = Deferred.fromCoroutine(_or_none(self._find(caller, bank, request)))
         try:
@@ -90,7 +102,31 @@ class Recall(Component):
                 each.as_result(type_field, found.fact_type) if isinstance(each, Passage) else each for each in merged
             ]
             answer = answer | {"results": results}
-        return None if answer == own else (answer, sum(isinstance(each, Passage) for each in merged))
+        is_changed = answer != own or _is_filled_in(own)
+        return (answer, sum(isinstance(each, Passage) for each in merged)) if is_changed else None
+
+    async def _with_unconsolidated(
+        self, caller: Caller, name: str, request: Json, forward: Forward, type_field: str
+    ) -> Json | None:
+        """Hindsight's answer, with the facts whose observations are still owed."""
+        for_facts = unconsolidated.request_for_facts(request) if self.database.banks_to_consolidate else None
+        bank = await _or_none(self.aliases.id_of(caller, name)) if for_facts else None
+        if not (for_facts and bank and bank in self.database.banks_to_consolidate):
+            return await forward()
+        # The list comes first: a fact that is consolidated meanwhile is then shown twice, and not never.
+        waiting = await _or_none(self.hindsight.unconsolidated_ids(caller, bank, _MOST_LISTED))
+        if waiting is not None and not waiting:
+            return await forward()
+        recall = partial(self.hindsight.recall, caller, bank, for_facts)
+        asking = Deferred.fromCoroutine(_or_none(self.deletes.read_without_deleted(caller, name, recall)))
+        try:
+            own, facts = await forward(), await asking
+        finally:
+            asking.addErrback(lambda _: None).cancel()
+        if not (own and facts):
+            return own
+        results = unconsolidated.filled_in(request, own["results"], facts["results"], waiting, type_field, tokens.count)
+        return own | {"results": results}
 
     async def context(self, caller: Caller, name: str, request: Json) -> str | None:
         """A reflect's `context`, with the best passages after it. None if there are none."""
@@ -111,7 +147,7 @@ class Recall(Component):
         if bank:
             protections = bank.settings.protections
             found = await self.indexes.read(
-                bank.id, caller.id, lambda db, index: index.get(db, document, passage_id, protections)
+                (bank.id, caller.id), lambda db, index: index.get(db, document, passage_id, protections)
             )
         if found is None:
             raise GateError(404, f"{passage_id} is no longer queued. It was {_about(document)}")
@@ -138,14 +174,16 @@ class Recall(Component):
             return None
         most = min(max(int(max_tokens) // _TOKENS_PER_CANDIDATE, _FEWEST_CANDIDATES), _MOST_CANDIDATES)
 
+        await deferLater(self.clock, 0)  # Hindsight is asked first, since the search competes for the interpreter.
+
         def search(db: Connection, index: BankIndex) -> _Found | None:
             query = Query.of(text, Frequencies)
-            if not (matches := index.search(db, query, allows, protections, most)):
+            if not (matches := index.search(db, query, allows, protections, most, self.indexer.embedder)):
                 return None
             tokens.count([])  # This loads the vocabulary. To count here would cost each thread a cache of 16 MB.
             return _Found(query, matches, int(max_tokens), str(types[0]))
 
-        return await self.indexes.read(bank.id, caller.id, search)
+        return await self.indexes.read((bank.id, caller.id), search)
 
     async def _queue_after(
         self, caller: Caller, bank: _Bank, answer: Json | None, began: float
@@ -167,6 +205,10 @@ def cannot_change_passage(passage_id: str) -> GateError:
     return GateError(409, f"{passage_id} is not a fact. It is {_about(passages.document_of(passage_id) or '')}")
 
 
+def _is_filled_in(answer: Json) -> bool:
+    return any("unconsolidated" in result for result in answer["results"])
+
+
 def _about(document: str) -> str:
     return (
         f"a passage of the document {document!r}. To forget it, delete that document, or retain it again without that "
@@ -180,7 +222,7 @@ async def _or_none(looking: Awaitable[T | None]) -> T | None:
         return await looking
     except CancelledError:
         raise
-    except (UpstreamError, Unavailable, StoreUnavailable):
+    except (UpstreamError, Unavailable, StoreUnavailable, KeyRefused):
         return None
     except Exception as error:
         logs.crash("search_error", error)

@@ -1,25 +1,31 @@
 """Keeping one bank's index in step with the queue, in short steps.
 
-A search first brings the index up to date, so retains pay nothing for it, and a bank that is never recalled is never
-indexed. Writes are indexed in blocks. A block depends only on the numbers of its own writes, so a change to the queue
-redoes the blocks that it touches and no others.
+A search first brings the index up to date, so retains pay nothing for it. With an embedding model, that is also done
+in the background. Writes are indexed in blocks. A block depends only on the numbers of its own writes, so a change to
+the queue redoes the blocks that it touches and no others.
 """
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
+from math import inf
 from sqlite3 import Connection
+from typing import TYPE_CHECKING, NamedTuple
 
 from hsgate.bank.tags import TagFilter, Tags
 from hsgate.hindsight.bank_settings import Protections
 from hsgate.recall import queued
 from hsgate.recall.full_text import FullTextIndex, Hit, Segment
+from hsgate.recall.meaning import Embedder
 from hsgate.recall.passages import Passage
 from hsgate.recall.query import Query
 from hsgate.recall.queued import Queued, Source
 from hsgate.recall.ranking import Match
+
+if TYPE_CHECKING:
+    from hsgate.recall.vectors import Vector
 
 SEARCHABLE_BYTES = 8_000_000
 """How much of each bank's newest text is searchable."""
@@ -27,11 +33,22 @@ _WRITES_PER_BLOCK = 32
 _LARGE_WRITE = 16_000
 """The bytes above which a write is a block by itself."""
 _SEGMENTS_PER_STEP = 24
+_SLACK = 1.5
 
 Block = tuple[int, ...]
 """The numbers of the writes that are indexed together."""
 Work = Iterator[int]
 """An update in pieces. Each piece yields its cost, in segments, so that a step can stop when it has spent enough."""
+
+
+class State(NamedTuple):
+    """What an index is brought up to date with."""
+
+    changes: int = -1
+    """The count of all transactions but retains'."""
+    newest_write: int = 0
+    room: int = 0
+    room_for_vectors: int = 0
 
 
 @dataclass(slots=True)
@@ -49,27 +66,50 @@ class BankIndex:
         self._documents: dict[str, _Document] = {}
         self._queue: Connection
         self._work: Work | None = None
-        self._changes = -1
+        self._state = State()
         self._oldest = 0
         """The oldest write that is indexed, if earlier ones were left out for lack of room."""
         self._newest = 0
         self.size = 0
+        self.room = self._cut_to = SEARCHABLE_BYTES
+        """`_cut_to` is the room as it was when the writes that are larger than it were indexed."""
 
     @property
     def is_full(self) -> bool:
-        return self.size >= SEARCHABLE_BYTES
+        return self.size >= self.room
 
-    def step(self, queue: Connection, changes: int) -> bool:
-        """Do some of the update, and return whether it is done. `changes` counts all transactions but retains'."""
+    @property
+    def statements(self) -> int:
+        return self._index.statements.count
+
+    def step(self, queue: Connection, state: State) -> bool:
+        """Do some of the update, and return whether it is done."""
         self._queue = queue
-        self._work = self._work or self._update(changes)
+        is_own_update = self._work is None or self._state == state
+        self._work = self._work or self._update(state)
         if any(spent >= _SEGMENTS_PER_STEP for spent in accumulate(self._work)):
             return False
         self._work = None
-        return True
+        return is_own_update or self.step(queue, state)  # One that the background began may have missed a change.
+
+    def statements_to_embed(self, most: int) -> list[str]:
+        blocks = (pair for document in self._documents.values() for pair in document.blocks.items())
+        newest_first = (
+            each.number for _, own in sorted(blocks, key=lambda pair: -pair[0][-1]) for each in reversed(own)
+        )
+        return self._index.statements.to_embed(newest_first, self._state.room_for_vectors, most)
+
+    def add_vectors(self, vectors: "Mapping[str, Vector]") -> None:
+        self._index.statements.add_vectors(vectors)
 
     def search(
-        self, queue: Connection, query: Query, allows: TagFilter, protections: Protections, most: int
+        self,
+        queue: Connection,
+        query: Query,
+        allows: TagFilter,
+        protections: Protections,
+        most: int,
+        embedder: Embedder | None,
     ) -> list[Match]:
         tags: dict[str, Tags | None] = {}
 
@@ -83,8 +123,10 @@ class BankIndex:
                 return False
             return bool(possible := possible_tags(document, source)) and all(map(allows, possible))
 
-        hits = self._index.search(query, is_allowed, most)
-        return [Match(_passage(hit, possible_tags(hit.document, hit.source)[0]), hit.score) for hit in hits]
+        hits = self._index.search(query, is_allowed, most, embedder)
+        return [
+            Match(_passage(hit, possible_tags(hit.document, hit.source)[0]), hit.score, hit.is_close) for hit in hits
+        ]
 
     def get(self, queue: Connection, document: str, passage_id: str, protections: Protections) -> Passage | None:
         if document not in self._documents or not (tags := self._tags(queue, document)):
@@ -98,33 +140,38 @@ class BankIndex:
         newest = self._documents[document].newest
         return queued.tags_after(queue, newest.seq) if newest.is_batch else Tags(newest.seq, json.loads(newest.tags))
 
-    def _update(self, changes: int) -> Work:
-        if changes != self._changes:
+    def _update(self, state: State) -> Work:
+        before, self._state, self.room = self._state, state, state.room
+        if not 1 / _SLACK < self.room / self._cut_to < _SLACK:
+            recut_above, self._cut_to, self._oldest = min(self.room, self._cut_to), self.room, 0
+            yield from self._read_from(0, every_document=True, recut_above=recut_above)
+        elif state.changes != before.changes:
             yield from self._read_from(self._oldest, every_document=True)
-        else:  # Only retains have come, and they touch only their own documents.
+        elif state != before:  # Only retains have come, and they touch only their own documents.
             yield from self._read_from(max(self._oldest, _start_of_block(self._newest)), every_document=False)
         if self._oldest and not self.is_full:  # There is room for older text again.
             self._oldest = 0
             yield from self._read_from(0, every_document=True)
-        self._changes = changes
 
-    def _read_from(self, start: int, *, every_document: bool) -> Work:
+    def _read_from(self, start: int, *, every_document: bool, recut_above: float = inf) -> Work:
         writes, self._newest = queued.writes_since(self._queue, self._bank, self._caller, start)
         by_document: dict[str, list[Queued]] = defaultdict(list)
         for write in writes:
             by_document[write.document].append(write)
         wanted = {block: name for name, own in by_document.items() for block in _blocks(own)}
 
+        sizes = {write.seq: write.size for write in writes}
         reusable: dict[bytes, list[Segment]] = defaultdict(list)
         touched = list(self._documents if every_document else by_document.keys() & self._documents.keys())
         for name in touched:
             replaced = any(write.replaces for write in by_document[name])
             for block in list(self._documents[name].blocks):
-                if wanted.get(block) != name and (every_document or replaced or block[-1] >= start):
+                is_gone = wanted.get(block) != name and (every_document or replaced or block[-1] >= start)
+                if is_gone or sizes.get(block[0], 0) > recut_above:
                     for segment in self._take(name, block):
                         reusable[segment.digest].append(segment)
 
-        sizes, room = {write.seq: write.size for write in writes}, SEARCHABLE_BYTES
+        room = self.room
         for block in sorted(wanted, key=max, reverse=True):
             name = wanted[block]
             if room <= 0:
@@ -147,8 +194,8 @@ class BankIndex:
 
     def _add(self, name: str, block: Block, reusable: dict[bytes, list[Segment]]) -> Work:
         segments = self._documents[name].blocks[block] = []
-        most = self.size + 2 * SEARCHABLE_BYTES  # Labels can make a text's passages far longer than the text.
-        for segment in self._index.add(name, queued.texts(self._queue, block), reusable, SEARCHABLE_BYTES):
+        most = self.size + 2 * self._cut_to  # Labels can make a text's passages far longer than the text.
+        for segment in self._index.add(name, queued.texts(self._queue, block), reusable, self._cut_to):
             segments.append(segment)
             self.size += segment.size
             yield 1
@@ -161,11 +208,11 @@ class BankIndex:
         return segments
 
     def _take_oldest(self) -> list[Segment]:
-        """The blocks that the newest `SEARCHABLE_BYTES` do not reach."""
+        """The blocks for which there is no room."""
         if not self.is_full:
             return []
         blocks = [(block[-1], block, name) for name, document in self._documents.items() for block in document.blocks]
-        taken, room, oldest = [], SEARCHABLE_BYTES, self._newest
+        taken, room, oldest = [], self.room, self._newest
         for _, block, name in sorted(blocks, reverse=True):
             if room > 0:
                 room -= sum(segment.size for segment in self._documents[name].blocks[block])
@@ -190,4 +237,4 @@ def _blocks(writes: Sequence[Queued]) -> list[Block]:
 
 
 def _passage(hit: Hit, tags: list[str]) -> Passage:
-    return Passage(hit.text, hit.document, hit.source.date, hit.source.context, tags, hit.source.metadata)
+    return Passage(hit.text, hit.document, hit.source.date, hit.source.context, tags, hit.source.metadata, hit.whole)

@@ -14,6 +14,7 @@ from hsgate.recall.words import terms_of
 RAREST = 3.0
 _COMMON = 5.0
 """The frequency above which a language has a thousand or so words, which are enough to tell it by."""
+_NEARLY = 0.8  # Many languages have "a", "i" and "am".
 _FOREIGN = 1.5
 """The discount for a word that is common in another language: it is taken to be thirty times rarer in this one."""
 
@@ -26,7 +27,9 @@ class Frequencies:
         for word in words:
             for language, zipf in _common_words().get(word, ()):
                 likelihood[language] += zipf - RAREST
-        self._own = _all_words(max(likelihood, key=likelihood.__getitem__))
+        language = max(likelihood, key=likelihood.__getitem__)
+        self._own = _all_words(language)
+        self.may_be_english = likelihood["en"] >= _NEARLY * likelihood[language]
 
     def __contains__(self, word: str) -> bool:
         return word in self._own

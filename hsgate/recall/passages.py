@@ -23,11 +23,13 @@ class Passage:
     context: str | None = field(repr=False)
     tags: list[str]
     metadata: dict[str, str] | None = field(repr=False)
+    whole: str = field(default="", repr=False)
+    """The text of which `text` is an excerpt."""
 
     @property
     def id(self) -> str:
         """The passage's id. It spells out the document, so that an error can name that even after delivery."""
-        digest = hashlib.sha256(self.text.encode()).hexdigest()[:16]
+        digest = hashlib.sha256(self.whole.encode()).hexdigest()[:16]
         return f"queued-{digest}-{base64.urlsafe_b64encode(self.document.encode()).decode().rstrip('=')}"
 
     def as_result(self, type_field: str, fact_type: str) -> Json:

@@ -8,13 +8,14 @@ from typing import Protocol
 
 import regex
 
-from hsgate.recall.words import UNSPACED, is_question, sentences_of, terms_of
+from hsgate.recall.words import UNSPACED, is_personal, is_question, sentences_of, terms_of
 
 # A word's weight is how far it lies below `_TOP` on the Zipf scale: 0.5 for "live", 1.4 for "cat", and 3.4 at most.
 _TOP = 6.4
 _WEIGHTLESS = 5.95
 """The frequency from which a word only holds a sentence together: "where", "der", "что"."""
-_LIGHT = 0.5
+_LIGHT, _SUBSTANTIAL = 0.5, 1.4
+_WORDS_IN_A_GIST = 30
 _PER_DIGIT, _MOST_DIGITS = 0.7, 5
 _ROLES = frozenset(terms_of("user assistant"))
 """The names of speakers, which weigh nothing: a transcript is full of them, and so are facts."""
@@ -25,9 +26,12 @@ _LONGEST_UNSPACED_WORD = 6
 _IS_UNSPACED = regex.compile(f"[{UNSPACED}]").fullmatch
 _IS_KATAKANA = regex.compile(r"[\p{Katakana}ー]").fullmatch
 _SPEAKER = re.compile(r"^(?:user|assistant): ", re.MULTILINE | re.IGNORECASE)
+_QUOTED_TURN = re.compile(r"^(?:(?:user|assistant): .*|Prior context:)$", re.MULTILINE | re.IGNORECASE)
 
 
 class Lexicon(Protocol):
+    may_be_english: bool
+
     def __contains__(self, word: str) -> bool: ...
     def zipf(self, word: str) -> float: ...
 
@@ -44,12 +48,19 @@ class Query:
     """For each word, the numbers of the sentences that hold it."""
     pairs_with: Mapping[str, set[str]]
     """For each term, the pairs that it makes with the terms beside it."""
-    sentences: frozenset[str]
-    """The terms of each sentence."""
+    repeats: frozenset[str]
+    """The terms of those of its sentences that are not worth finding again: all but the asker's own statements."""
+    may_be_english: bool
+    gist: str
+    """The text to search by meaning: all of a short query, or else its last question."""
     is_remark: bool
     """Whether it is neither a question nor a bare keyword. Many remarks are small talk, as "ok thanks" is."""
     is_all_common: bool
     """Whether it has only the commonest words, as "Where do I work?" has. Its words are then their pairs."""
+
+    @property
+    def has_substance(self) -> bool:
+        return max(self.weights.values(), default=0) >= _SUBSTANTIAL
 
     @staticmethod
     def of(text: str, lexicon_for: LexiconFor) -> "Query":
@@ -75,7 +86,23 @@ class Query:
                 if word in weights or len(weights) < _MOST_WORDS:
                     weights[word] = weight
                     sentences_with.setdefault(word, []).append(number)
-        return Query(weights, sentences_with, pairs_with, frozenset(map(" ".join, sentences)), is_remark, is_all_common)
+        own = sentences_of(_QUOTED_TURN.sub("", text[:_LONGEST_QUERY]))
+        stated = {" ".join(terms_of(each)) for each in own if _states_something(each, weights)}
+        repeats = frozenset(map(" ".join, sentences)) - stated
+        gist = _gist_of(own)
+        return Query(
+            weights, sentences_with, pairs_with, repeats, lexicon.may_be_english, gist, is_remark, is_all_common
+        )
+
+
+def _states_something(sentence: str, weights: Mapping[str, float]) -> bool:
+    has_substance = is_personal(sentence) or any(weights.get(term, 0) >= _SUBSTANTIAL for term in terms_of(sentence))
+    return not is_question(sentence) and (has_substance or bool(_IS_UNSPACED(sentence[:1])))
+
+
+def _gist_of(sentences: Sequence[str]) -> str:
+    candidates = [" ".join(sentences), *(each for each in reversed(sentences) if is_question(each))]
+    return next((each for each in candidates if len(each.split()) <= _WORDS_IN_A_GIST), "")
 
 
 def _weighed(terms: Sequence[str], lexicon: Lexicon) -> dict[str, float]:

@@ -21,6 +21,8 @@ _SHORTEST_EXCERPT = 16
 class Match:
     passage: Passage
     score: float
+    is_close: bool = False
+    """Whether it is close to the query in meaning, whatever its words."""
 
 
 def merge(
@@ -28,13 +30,14 @@ def merge(
 ) -> list[Passage | Json]:
     """Hindsight's results in their own order, with passages among them. `matches` are best first.
 
-    A passage goes above a result only if it scores more, and Hindsight's best three stay within the first five.
+    A passage goes above a result only if it scores more. One that is close in meaning may also go just below the best
+    scoring of Hindsight's best three, which all stay within the first five.
     Passages get the tokens that the results leave. They may take up to a third of the budget, but only from the last
     results that they go above, and never from the best three.
     """
     scores = [score(query, result["text"]) for result in results]
     least = _SHARE_OF_THE_BEST * max(scores, default=0)
-    matches = [match for match in matches if match.score >= least]
+    matches = [match for match in matches if match.score >= least or match.is_close]
     sizes = count([result["text"] for result in results])
     best, spare = min(_BEST_RESULTS, len(results)), max(max_tokens - sum(sizes), 0)
     room = max(spare, min(max_tokens // 3, max_tokens - sum(sizes[:best])))
@@ -43,6 +46,8 @@ def merge(
     used, kept_size = 0, sum(sizes[:best])
     for match, size in _shortened_to(room, matches, query, count):
         place = next((at + 1 for at in reversed(range(len(scores))) if scores[at] >= match.score), 0)
+        if match.is_close and results:
+            place = min(place, scores.index(max(scores[:best])) + 1)
         if place < best and sum(len(above.get(at, ())) for at in range(best)) >= _PASSAGES_AMONG_THE_BEST:
             place = best
         must_stay = max(kept_size, sum(sizes[:place]))

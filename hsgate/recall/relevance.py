@@ -6,6 +6,7 @@ chances, and its score is reduced for that.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
 from math import log, sqrt
 from statistics import median_low
 from typing import NamedTuple
@@ -41,17 +42,16 @@ class Assessment(NamedTuple):
     shared: list[str]
     """The query's words that it holds."""
     wording: float
-    only_in_title: bool
+    by_sentence: list[list[str]]
+    """The words that each of its sentences holds."""
+
+
+def sentence(label: str, text: str) -> Sentence:
+    return Sentence(_terms_of_label(label), " ".join(terms_of(text)), is_question(text))
 
 
 def sentences(lines: Iterable[Line]) -> list[Sentence]:
-    found = []
-    for line in lines:
-        label = " ".join(terms_of(line.label))
-        for sentence in sentences_of(line.text):
-            if terms := terms_of(sentence):
-                found.append(Sentence(label, " ".join(terms), is_question(sentence)))
-    return found
+    return [found for label, text in lines for each in sentences_of(text) if (found := sentence(label, each)).terms]
 
 
 def floor(query: Query) -> float:
@@ -78,7 +78,8 @@ def assess(query: Query, title: Sentence, text: Sequence[Sentence]) -> Assessmen
     matched, wording = _match(query, [title, *new], shared), _wording(query, new, shared)
     if matched < floor(query) / min(wording, 1 + _PER_PAIR):
         return None
-    return Assessment(_for_length(matched, text), shared, wording, not _shared_words(new, shared))
+    by_sentence = [_shared_words([Sentence("", each.terms)], shared) if each in new else [] for each in text]
+    return Assessment(_for_length(matched, text), shared, wording, by_sentence)
 
 
 def score(query: Query, text: str) -> float:
@@ -93,15 +94,20 @@ def small_talk(query: Query, holders: Mapping[str, int], passages: int) -> set[s
     return common if query.is_remark else set()
 
 
+@lru_cache(maxsize=64)
+def _terms_of_label(label: str) -> str:
+    return " ".join(terms_of(label))
+
+
 def _without_repeats(query: Query, text: Sequence[Sentence]) -> list[Sentence]:
-    """The sentences that do not just repeat the query. A repeated question stays if the text goes on to answer it."""
+    """The sentences that tell the asker something. A repeated question stays if the text goes on to answer it."""
     if query.is_all_common:  # Its pairs, such as "where do", begin many another question.
         text = [sentence for sentence in text if not sentence.is_question]
-    last_new = max((at for at, sentence in enumerate(text) if sentence.terms not in query.sentences), default=-1)
+    last_new = max((at for at, sentence in enumerate(text) if sentence.terms not in query.repeats), default=-1)
     return [
         sentence
         for at, sentence in enumerate(text)
-        if sentence.terms not in query.sentences or (sentence.is_question and at < last_new)
+        if sentence.terms not in query.repeats or (sentence.is_question and at < last_new)
     ]
 
 

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 TOOL_CALL, TOOL_OUTPUT = "tool call", "tool output"
@@ -40,7 +41,19 @@ _ID_KEY = re.compile(r"(?:^|[_-])(?i:u?u?ids?)$|[a-z](?:Ids?|IDs?|Uuid)$")
 _OUTPUT_NAME = re.compile(r"(?:tool|function|call).*(?:result|output|return|response)s?$", re.IGNORECASE)
 _CALL_NAME = re.compile(r"(?:tool|function|shell|search)[_-]?(?:use|call|invocation)s?$|^tool-", re.IGNORECASE)
 _TOOL_ROLES = {"tool": TOOL_OUTPUT, "function": TOOL_OUTPUT, "ipython": TOOL_OUTPUT, "action": TOOL_CALL}
+_USERS, _ASSISTANTS = ("user", "human"), ("assistant", "ai", "model", "bot", "system")
+_TURN = re.compile(r"(User|Assistant): ")
+_TIME_KEY = re.compile(r"^(?:time_?(?:stamp)?|ts|created_?(?:at)?)$", re.IGNORECASE)
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d\S*|1\d{9}(?:\d{3}|\.\d+)?")
 _DECODER = json.JSONDecoder()
+
+
+class Speaker(Enum):
+    USER = auto()
+    ASSISTANT = auto()
+    TOOL = auto()
+    NAMED = auto()
+    UNKNOWN = auto()
 
 
 class Line(NamedTuple):
@@ -78,7 +91,23 @@ def lines_of(part: Part) -> Iterator[Line]:
             found = iter([Line("", _text_of(_between_records(record) if part.is_json else record))])
         for label, text in found:
             label = " ".join(_text_of(label).split())[:_LONGEST_LABEL]
-            yield from (Line(label, line.strip()) for line in text.splitlines() if line.strip())
+            yield from _spoken(label, [line.strip() for line in text.splitlines() if line.strip()])
+
+
+def speaker_of(label: str) -> Speaker:
+    name = label.partition(" (")[0].lower()
+    if name in _USERS or name in _ASSISTANTS:
+        return Speaker.USER if name in _USERS else Speaker.ASSISTANT
+    return Speaker.TOOL if _is_tool(name) else Speaker.NAMED if name else Speaker.UNKNOWN
+
+
+def _spoken(outer: str, lines: list[str]) -> Iterator[Line]:
+    """Lines with their labels. A leading "User: " is the label of plain text, and only repeats that of a turn."""
+    label = outer
+    for line in lines:
+        if (turn := _TURN.match(line)) and outer.lower() in ("", turn[1].lower()):
+            label, line = outer or turn[1].lower(), line[turn.end() :].lstrip()
+        yield Line(label, line)
 
 
 def _records(text: str, at: int, is_json: bool) -> Iterator[tuple[int, Any]]:
@@ -159,9 +188,13 @@ def _members(outer: str, key: str, record: dict[str, Any]) -> list[tuple[str, st
             members.append((label, name, value))
         elif text := _text_of(value):
             short[name] = text
+    if label and members:  # A turn's time is as good as its write's, which a passage carries once.
+        short = {
+            name: text for name, text in short.items() if not (_TIME_KEY.search(name) and _TIMESTAMP.fullmatch(text))
+        }
     line = ", ".join(f"{name}: {text}" for name, text in short.items())
     said = bool(members) and members[0][0] == label and isinstance(members[0][2], str)
-    if label and line and said and len(label) + len(line) < _LONGEST_LABEL // 2:  # Such as a turn's timestamp.
+    if label and line and said and len(label) + len(line) < _LONGEST_LABEL // 2:  # Such as a message's subject.
         return [(f"{label} ({line})", *members[0][1:]), *members[1:]]
     return [(label, key, line), *members]
 

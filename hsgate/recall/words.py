@@ -6,6 +6,7 @@ A term is a word with any English ending taken off. In a script that has no spac
 import re
 import unicodedata
 from functools import lru_cache
+from itertools import pairwise
 
 import regex
 import Stemmer
@@ -23,6 +24,7 @@ _OPTIONAL_MARKS = regex.compile(
 )
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？؟।])\s*")  # noqa: RUF001
 _QUESTION_MARKS = ("?", "？", "؟")  # noqa: RUF001
+_FIRST_PERSON = re.compile(r"\b(?:I|[Mm](?:y|ine)|[Ww]e|[Oo]urs?)\b|(?:^|\s)i\b")
 _LONGEST_STEMMED = 40
 _STEMMER = Stemmer.Stemmer("english", 0)  # Without its own cache, it keeps nothing between calls.
 _cached_stem = lru_cache(maxsize=1 << 15)(_STEMMER.stemWord)
@@ -43,6 +45,17 @@ def terms_of(text: str) -> list[str]:
 
 def sentences_of(text: str) -> list[str]:
     return [sentence for line in text.splitlines() for sentence in _SENTENCE_END.split(line) if sentence]
+
+
+def spaced_sentences_of(line: str) -> list[str]:
+    """A line's sentences, each with the space after it."""
+    cuts = [0, *(end.end() for end in _SENTENCE_END.finditer(line)), len(line)]
+    return [line[start:end] for start, end in pairwise(cuts) if start < end]
+
+
+def is_personal(text: str) -> bool:
+    """Whether an English text is about its speaker."""
+    return _FIRST_PERSON.search(text) is not None
 
 
 def is_question(sentence: str) -> bool:

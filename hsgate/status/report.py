@@ -66,6 +66,8 @@ class Snapshot:
     unpaced: Sequence[Json]
     searchable_bytes: int
     partly_searched: bool
+    by_meaning: bool
+    why_not_by_meaning: str | None
     model: ModelUsage | None
 
     @property
@@ -112,7 +114,11 @@ def report(snapshot: Snapshot, *, with_names: bool) -> Json:
         },
         "oldest_write_at": snapshot.wall_time(counts.oldest_at),
         "savings": snapshot.queue.savings,
-        "searchable": {"limit_bytes": snapshot.searchable_bytes, "exceeded": snapshot.partly_searched},
+        "searchable": {
+            "limit_bytes": snapshot.searchable_bytes,
+            "exceeded": snapshot.partly_searched,
+            "by_meaning": snapshot.by_meaning,
+        },
         "unpaced": snapshot.unpaced,
         "model": model_report.fields(snapshot.model) if snapshot.model else None,
     }
@@ -288,8 +294,10 @@ def _lines(snapshot: Snapshot, wait: Wait | None, expected: _Estimate, say: Sent
     yield "So far", sentences.work_done(snapshot.queue.savings)
     if snapshot.model:
         yield from model_report.lines(snapshot.model)
+    if snapshot.why_not_by_meaning:
+        yield "Recall", f"Queued text is found only by its words, since {snapshot.why_not_by_meaning}."
     if snapshot.partly_searched:
-        yield "Recall", f"Only the newest {snapshot.searchable_bytes / 1e6:g} MB of a bank's queued text is searched."
+        yield "Recall", f"Only the newest {snapshot.searchable_bytes / 1e6:.2g} MB of a bank's queued text is searched."
     for cause in snapshot.unpaced:
         yield "Unpaced", f"{prose.count(cause['requests'], 'request')} could not be queued. {cause['explanation']}"
 

@@ -15,6 +15,7 @@ from hsgate.hindsight.monitor import Monitor
 from hsgate.queue import delete_log, meta
 from hsgate.queue.model import Operation
 from hsgate.recall.bank_index import SEARCHABLE_BYTES
+from hsgate.recall.indexer import Indexer
 from hsgate.recall.indexes import Indexes
 from hsgate.schedule import backlog
 from hsgate.schedule.policy import Situation
@@ -38,6 +39,7 @@ class Snapshots(Component):
     recent_errors: RecentErrors
     unpaced: Unpaced
     indexes: Indexes
+    indexer: Indexer
 
     async def take(self, *, with_sample: bool) -> Snapshot:
         """Take a snapshot. The sample costs the most, and only the estimate needs it."""
@@ -66,8 +68,10 @@ class Snapshots(Component):
             window_readings=self.window_signals.readings,
             recent_errors=self.recent_errors.recent(),
             unpaced=self.unpaced.report(),
-            searchable_bytes=SEARCHABLE_BYTES,
-            partly_searched=settings.recall_queued and self.indexes.any_full,
+            searchable_bytes=self.indexes.exceeded_bytes or SEARCHABLE_BYTES,
+            partly_searched=settings.recall_queued and self.indexes.exceeded_bytes is not None,
+            by_meaning=self.indexer.embedder is not None,
+            why_not_by_meaning=self.indexer.why_not_by_meaning,
             model=self.usage if settings.model else None,
         )
 

@@ -41,6 +41,7 @@ def build(
         window_signals=gpu.window_signals,
         usage=gpu.usage,
         indexes=recall.indexes,
+        indexer=recall.indexer,
         unpaced=unpaced,
         recent_errors=recent_errors,
     )

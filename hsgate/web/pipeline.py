@@ -87,6 +87,8 @@ class Pipeline(Component):
             return True
         if rules.handling is Handling.FORWARDED:
             return self.deletes.any_may_land and bool(call.bank) and call.target.action is not Action.MCP
+        if call.target.action is Action.RECALL and self.recall.may_add_to(call.caller):
+            return True
         return self.order.anything_queued or (rules.touches is Touches.FACT and self.facts.any_replaced)
 
     async def _answer_with_queue(self, call: Call) -> Reply | None:
@@ -283,7 +285,7 @@ class Pipeline(Component):
         return None
 
     async def _recall(self, call: Call, forward: Forward) -> Reply | None:
-        question = call.question() if self.recall.may_find(call.caller) else None
+        question = call.question() if self.recall.may_add_to(call.caller) else None
         if not question:
             return None
         merged = await self.recall.answer(call.caller, call.bank, question, forward, call.type_field)

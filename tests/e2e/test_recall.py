@@ -1,10 +1,14 @@
 """Queued recall, with real Hindsight as the judge of filters."""
 
 import random
+import signal
 from urllib.parse import quote
 
-from testkit.bank import SECRET, defense
+import pytest
+
+from testkit.bank import SECRET, Bank, defense
 from testkit.mcp import Mcp
+from testkit.processes import GateProcess, wait_for
 from tests.e2e.conftest import each_release
 
 TAGS = ["red", "green", "blue"]
@@ -63,6 +67,56 @@ def test_recall_over_mcp_and_at_every_moment_of_the_drain(server, gate, bank):
     while not seen or any("queued" in result for result in seen[-1]):
         seen.append(bank.call("POST", "/memories/recall", json={"query": "bees"}).json()["results"])
     assert all(seen) and len(seen) > 1
+
+
+@each_release
+def test_a_recall_for_observations_finds_what_was_told_until_it_is_consolidated(server, gate, bank):
+    def told(ask):
+        return [(each.get("queued"), each.get("unconsolidated")) for each in ask()["results"] if "bees" in each["text"]]
+
+    def over_rest():
+        return bank.call("POST", "/memories/recall", json=question).json()
+
+    question = {"query": "Who keeps bees?", "types": ["observation"]}
+    server.control(delay=600)
+    bank.submit("d", "Alice keeps bees")
+    gate.admin("flush")
+    wait_for(lambda: server.calls("extraction"))
+    server.control(finish=True)
+    while gate.metric("queue_depth") or not server.calls("consolidation"):
+        assert told(over_rest)
+    gate.stop(signal.SIGKILL)
+    gate.start()
+    assert told(over_rest) == told(lambda: Mcp(bank)("recall", **question)) == [(None, True)]
+    bank.document("DELETE", "d").raise_for_status()
+    assert told(over_rest) == []
+    server.control(delay=0, finish=True)
+
+
+def test_a_new_gate_fetches_its_model_and_finds_queued_text_by_meaning(server, tmp_path):
+    gate = GateProcess(tmp_path, server.url)
+    del gate.settings["embedding_model"]
+    gate.configure()
+    with gate:
+        (bank := Bank(gate.http)).call("PUT", json={})
+        bank.submit("d", "I am allergic to penicillin.")
+        wait_for(lambda: gate.admin("status")["searchable"]["by_meaning"], 300)
+        question = {"query": "Do I have any allergies?"}
+        (passage,) = wait_for(lambda: bank.call("POST", "/memories/recall", json=question).json()["results"])
+    assert (passage["text"], server.calls()) == ("I am allergic to penicillin.", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "why"), [("/no/such/folder", "its folder has no"), ("own/model", "cannot be fetched")]
+)
+def test_without_its_model_a_gate_recalls_by_words_and_says_so(server, tmp_path, name, why):
+    env = {"HF_ENDPOINT": server.model_url}
+    with GateProcess(tmp_path, server.url, env, embedding_model=name) as gate:
+        wait_for(lambda: "no_embedding_model" in gate.log)
+        (bank := Bank(gate.http)).call("PUT", json={})
+        bank.submit("d", "Alice keeps bees")
+        assert bank.call("POST", "/memories/recall", json={"query": "bees"}).json()["results"][0]["queued"]
+        assert why in " ".join(gate.cli("status").stdout.split())
 
 
 @each_release

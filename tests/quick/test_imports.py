@@ -40,7 +40,15 @@ PURE = {
     ),
     *("hindsight.jobs", "gpu.usage", "gpu.slots", "gpu.intervals", "status.model_report"),
     *("model_proxy.admission", "model_proxy.paths", "model_proxy.streams", "model_proxy.permits"),
-    *("model_proxy.reloads", "gpu.waits", "gpu.own_operations"),
+    *(
+        "recall.excerpts",
+        "recall.meaning",
+        "recall.vectors",
+        "recall.unconsolidated",
+        "model_proxy.reloads",
+        "gpu.waits",
+        "gpu.own_operations",
+    ),
 }
 IMPURE = {"twisted", "treq", "klein", "sqlite3", "time", "os", "pathlib", "random", "socket"}
 MODULES = {

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from email import message_from_bytes
@@ -83,6 +83,7 @@ class FakeHindsight:
         self.before_work = lambda op: None
         self.unconsolidated, self.failed_consolidation = Counter(), Counter()
         """How many facts of each bank wait for a consolidation, and how many are marked as having failed one."""
+        self._without_observations = defaultdict(set)
         self.uses_batch_api = False
         self.aliases = {}
         self.ops = {}
@@ -148,6 +149,8 @@ class FakeHindsight:
             return error
         facts = self.unconsolidated.pop(bank, 0)
         self.failed_consolidation[bank] += facts if error else 0
+        if not (error or self.failed_consolidation[bank]):
+            self._without_observations[bank].clear()
         return None
 
     def _is_forbidden(self, error):
@@ -272,14 +275,17 @@ class FakeHindsight:
                 return self._bank("GET", bank, rest, query, {})
             case "GET", "memories/list":
                 counts = {"pending": self.unconsolidated, "failed": self.failed_consolidation}
-                return {"items": [], "total": counts[query["consolidation_state"][0]][bank]}
+                total = counts[query["consolidation_state"][0]][bank]
+                return {"items": [{"id": name} for name in self._without_observations[bank] if total], "total": total}
             case "POST", "consolidation/recover":
                 self.unconsolidated[bank] += self.failed_consolidation[bank]
                 return {"retried_count": self.failed_consolidation.pop(bank, 0)}
             case "POST", "consolidate":
                 return {"operation_id": self.start(bank, "consolidation", self.consolidation_delay).id}
             case "POST", "memories/recall":
-                return {"results": self._recall(bank, set(body.get("tags") or ()))}
+                facts = self._recall(bank, set(body.get("tags") or ()))
+                hidden = self._without_observations[bank] if body.get("types") == ["observation"] else ()
+                return {"results": [fact for fact in facts if fact["id"] not in hidden]}
             case "POST", "memories/dry-run-extract" if self.can_dry_run:
                 if error := self._model_error(body["content"]):
                     raise Refused(500, error)
@@ -291,7 +297,7 @@ class FakeHindsight:
     def _recall(self, bank, tags):
         """One fact for each document, whatever is asked. A filter lets untagged facts through."""
         facts = [
-            {"text": document["original_text"] or "", "document_id": name, "tags": document.get("tags", [])}
+            {"id": name, "text": document["original_text"] or "", "document_id": name, "tags": document.get("tags", [])}
             for name, document in self.banks[bank].items()
         ]
         return [fact for fact in facts if not (tags and fact["tags"]) or tags & set(fact["tags"])]
@@ -385,6 +391,7 @@ class FakeHindsight:
                 errors.append("Fact extraction failed: Error code: 400")
             documents.pop(name, None)
             self.unconsolidated[bank] += self.no_facts_in not in text
+            self._without_observations[bank].add(name)
             documents[name] = {
                 "id": name,
                 "bank_id": bank,

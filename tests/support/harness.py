@@ -210,6 +210,7 @@ class Harness:
 
     def __init__(self, db=None, keys=None, seed=0, start=NOON, prepare=lambda hindsight: None, **settings):
         self._most_connections = settings.pop("most_connections", 100)
+        self.embedder = settings.pop("embedder", None)
         self.clock, self.skew, self.asleep = Clock(), 0, 0
         self.clock.advance(start)
         self.hindsight = FakeHindsight(self.clock.seconds, keys)
@@ -247,6 +248,7 @@ class Harness:
             model_agent=lambda url: Verbatim(life, url.encode()),
             model_endpoint=lambda url: None,
             count_within_limit=lambda *args: self.count_within_limit(*args),
+            load_embedder=self._load_embedder,
             offload=execute,
             tracer=Tracer(),
             token=TOKEN,
@@ -255,6 +257,10 @@ class Harness:
         )
         self.gate = gate = Gate(self.settings, world)
         Deferred.fromCoroutine(gate.load()).addCallback(lambda _: gate.startService())
+
+    async def _load_embedder(self, name):
+        """With no `embedder`, the model is still being fetched."""
+        return self.embedder or await Deferred()
 
     def back_up(self):
         self.disk.db.backup(copy := sqlite3.connect(":memory:", isolation_level=None))

@@ -18,6 +18,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from urllib.parse import quote
 
+import numpy as np
 from twisted.internet.defer import Deferred, fail, succeed
 from twisted.internet.error import ConnectionLost
 from twisted.internet.task import deferLater
@@ -57,6 +58,15 @@ class Step:
     seq: int | None = None
 
 
+class ByChance:
+    """An embedder that costs nothing, so that indexes are kept up in the background."""
+
+    is_multilingual, baseline = True, 0
+
+    def embed(self, text):
+        return np.eye(4, dtype=np.float32)[len(text) % 4]
+
+
 class Simulation:
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -64,6 +74,7 @@ class Simulation:
             keys={"first", "second"},
             seed=seed,
             windows=WINDOWS,
+            embedder=ByChance() if seed % 4 == 1 else None,
             model=MODEL | {"parallel": 1 + seed % 2} if seed % 5 == 3 else None,
             drain=DRAIN
             | {
@@ -270,7 +281,7 @@ class Simulation:
         assert seq > before or not answer or answer.status in (404, 503), answer
 
     def item(self, document, mode):
-        word = f"{'POISON' if self.random.random() < 0.06 else 'turn'}-{next(self.numbers)}."
+        word = f"It is {'POISON' if self.random.random() < 0.06 else 'turn'}-{next(self.numbers)}."
         word += "x" * self.random.choice([0, 0, 0, 0, 60, 3000])
         text = json.dumps([{"said": word}], separators=(",", ":")) if document == "json" else word
         return {"content": text, "document_id": document, "update_mode": mode, "tags": [self.random.choice("xyz")]}
@@ -510,7 +521,9 @@ class Simulation:
                 assert each["memory_unit_count"] == facts_in(each["original_text"]), f"{bank}/{name} lacks a fact"
             assert not unnamed, f"{bank} also holds {unnamed}"
         for write in self.h.set_aside():
-            assert "POISON" in str([write["content"], self.uploads.get(write["write"])]), f"set aside: {write}"
+            is_bad = "POISON" in str([write["content"], self.uploads.get(write["write"])])
+            # If a fault hides a change of settings from the gate, a write keeps the last protections that it saw.
+            assert is_bad or (write["weaker_protections"] and self.may_redact), f"set aside: {write}"
         for table in ("documents", "banks", "operations WHERE state != 'ended'", "runs"):
             assert not self.h.disk.db.execute(f"SELECT 1 FROM {table}").fetchone(), f"rows are left in {table}"
         pending = self.h.disk.db.execute("SELECT count(*) FROM receipts WHERE status = 'pending'").fetchone()[0]

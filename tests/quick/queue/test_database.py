@@ -56,6 +56,7 @@ def new_gate(tmp_path, wire):
             agent=wire,
             proxy_agent=wire,
             count_within_limit=count_by_length,
+            load_embedder=lambda name: Deferred(),
             offload=execute,
             tracer=Tracer(),
             token="token",

@@ -11,7 +11,7 @@ from twisted.internet.task import deferLater
 
 from hsgate.recall import transcripts
 from hsgate.times import iso
-from tests.quick.recall.asking import found, recall
+from tests.quick.recall.asking import found, recall, shown
 from tests.support.harness import Harness, Response
 
 
@@ -32,7 +32,7 @@ def test_a_passage_is_an_ordinary_result(h):
         "tags": ["t"],
         "queued": True,
     }
-    assert stored == {"text": "a stored fact", "document_id": "old", "tags": []}
+    assert stored == {"id": "old", "text": "a stored fact", "document_id": "old", "tags": []}
     assert answer.headers["x-hindsight-gate-queued"] == "1"
 
 
@@ -96,13 +96,39 @@ def test_only_the_present_text_is_found():
     assert (recall(h, "bees", key="k").status, b"bees" in recall(h, "bees", key="k").body) == (401, False)
 
 
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("types", [["observation"], ["world", "observation"], None])
+def test_what_was_told_is_found_at_every_moment_until_it_is_consolidated_and_after(h, types, fails):
+    h.hindsight.delay, h.hindsight.consolidation_delay = 5, 100
+    h.hindsight.fail_on = "Existing observations" if fails else None
+    h.replace("d", "Alice keeps bees")
+    h.admin("flush")
+    for second in range(0, 150, 3):
+        if second == 51:
+            h.restart()
+        assert "Alice keeps bees" in shown(h, "bees", types=types), second
+        h.run(3)
+    (result,) = recall(h, "bees", types=types).json()["results"]
+    assert ("unconsolidated" in result) == (fails and types == ["observation"])
+
+
+def test_a_fact_that_fills_in_heeds_deletes_tags_and_the_budget(h):
+    h.hindsight.consolidation_delay = 1e6
+    for name in ("hers", "his", "deleted"):
+        h.replace(name, f"{name} bees", tags=[name])
+    h.flush()
+    h.document("DELETE", "deleted")
+    assert shown(h, "bees", types=["observation"], tags=["hers", "deleted"]) == ["hers bees"]
+    assert len(shown(h, "bees", types=["observation"], max_tokens=3)) == 1
+
+
 def test_a_patch_and_a_later_append_move_the_wall(h):
     h.append("d", "my bees", tags=["public"])
     assert found(h, "bees", tags=["public"]) == ["my bees"]
     h.document("PATCH", "d", {"tags": ["private"]})
     assert found(h, "bees", tags=["public"]) == []
     h.append("d", "honey", tags=["public"])
-    assert found(h, "bees", tags=["public"]) == ["my bees\nhoney"]
+    assert found(h, "bees", tags=["public"]) == ["my bees"]
 
 
 def test_a_search_that_fails_does_not_fail_the_recall(h, log, monkeypatch):

@@ -1,6 +1,7 @@
 """How much is searchable, and what it costs other banks."""
 
 import base64
+import itertools
 import json
 import random
 
@@ -89,10 +90,12 @@ def test_long_indexing_holds_one_thread_in_short_steps_and_others_go_between(h, 
 
     h.gate.database._readers = Threads()
     heavy = [h.begin("POST", f"/v1/default/banks/{bank}/memories/recall", {"query": "bees"}) for bank in "xyz"]
+    h.run(0)
     for _ in range(3):
         waiting.pop(0).callback(None)
     assert len(waiting) == 1
     light = h.begin("POST", "/v1/default/banks/b/memories/recall", {"query": "bees"})
+    h.run(0)
     for _search_then_edits in range(2):
         waiting.pop().callback(None)
     assert (light().json()["results"][0]["text"], [each.ready() for each in heavy]) == ("bees 1", [False] * 3)
@@ -103,11 +106,16 @@ def test_long_indexing_holds_one_thread_in_short_steps_and_others_go_between(h, 
     assert [len(each().json()["results"]) for each in heavy] == [1, 1, 1]
 
 
-def test_an_index_that_was_dropped_for_room_is_built_again(h, monkeypatch):
-    monkeypatch.setattr(indexes, "_KEPT_BYTES", 10)
-    for bank in ("b", "other"):
-        h.replace("d", "bees 1", bank=bank)
-    assert [numbers(h, bank=bank) for bank in ("b", "other", "b")] == [[1], [1], [1]]
+def test_more_banks_than_there_is_room_for_share_it_and_none_is_indexed_again(h, monkeypatch, indexed):
+    monkeypatch.setattr(indexes, "_BYTES_FOR_ALL", 100_000)
+    banks = [f"bank-{number}" for number in range(9)]
+    for bank, number in itertools.product(banks, range(20)):
+        h.replace(f"d{number}", f"bees {number}\n{prose(1000, number)}", bank=bank)
+    for _ in range(3):
+        indexed.clear()
+        found_in_each = [numbers(h, bank=bank, max_tokens=100_000) for bank in banks]
+    assert (indexed, {(each[-1], 8 < len(each) < 14) for each in found_in_each}) == ([], {(19, True)})
+    assert h.admin("status")["searchable"]["limit_bytes"] == 100_000 // 9
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -12,7 +12,7 @@ from hsgate.recall.frequencies import Frequencies
 from hsgate.recall.passages import Passage
 from hsgate.recall.query import Query
 from hsgate.recall.relevance import score
-from tests.quick.recall.asking import found, shown, stored
+from tests.quick.recall.asking import found, recall, shown, stored
 
 LONG = (
     "I have guests on Sunday and only a small oven, so please plan three courses. {} Then write a shopping list, "
@@ -92,6 +92,56 @@ def test_text_is_matched_across_forms_case_and_marks(h, text, query):
 def test_a_passage_that_shares_only_common_words_or_repeats_the_query_is_not_added(h, text, query):
     h.replace("d", text)
     assert found(h, query) == []
+
+
+def as_hermes_sends_it(user, assistant):
+    turns = [("user", f"User: {user}"), ("assistant", f"Assistant: {assistant}")]
+    return json.dumps(
+        [[{"role": role, "content": text, "timestamp": "2027-01-02T06:22:31.46+00:00"} for role, text in turns]]
+    )
+
+
+@pytest.mark.parametrize(
+    ("user", "assistant", "query", "expected"),
+    [
+        (
+            "Hi! My cat is called Miso. Tell me a joke.",
+            "Miso is a fine cat name!",
+            "cat Miso",
+            "user: My cat is called Miso.",
+        ),
+        ("My cat is called Miso.", "Noted.", "My cat is called Miso.", "user: My cat is called Miso."),
+        ("I met the plumber. He comes at ten. Bye.", "Ok.", "plumber", "user: I met the plumber. He comes at ten."),
+        (
+            "I am allergic to nuts, so what is safe?",
+            "Fruit.",
+            "allergic nuts",
+            "user: I am allergic to nuts, so what is safe?",
+        ),
+        (
+            "Which port?",
+            "Sure. The router listens on port 8443. Anything else?",
+            "router port",
+            "assistant: The router listens on port 8443.",
+        ),
+        ("Can you help with my cat?", "Of course, I love a cat!", "What is my cat called?", None),
+        ("sounds good, continue", "Ok.", "sounds good, continue", None),
+    ],
+)
+def test_a_passage_is_the_sentences_that_bear_on_the_query(h, user, assistant, query, expected):
+    h.append("d", as_hermes_sends_it(user, assistant))
+    assert found(h, query) == [expected] * bool(expected)
+
+
+def test_a_persons_answer_comes_with_the_question_that_it_answers(h):
+    h.append("d", "User: Hello.\nAssistant: What is your cat called?\nUser: Miso.")
+    assert found(h, "What is my cat called?") == ["assistant: What is your cat called?\nuser: Miso."]
+
+
+def test_an_excerpts_id_gives_its_whole_passage(h):
+    h.replace("d", "Alice keeps bees. Bob grows beans.")
+    (passage,) = recall(h, "bees").json()["results"]
+    assert h.bank("GET", f"/memories/{passage['id']}").json()["text"] == f"{passage['text']} Bob grows beans."
 
 
 def test_small_talk_finds_nothing_in_a_chat_that_is_full_of_it(h):

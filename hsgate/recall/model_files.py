@@ -1,0 +1,49 @@
+"""Where an embedding model's files are, and fetching them from Hugging Face.
+
+    python -m hsgate.recall.model_files NAME [FOLDER]
+
+The gate runs that as a child, so that it neither holds the hub's client in memory nor waits for it at a stop.
+With no folder, the model goes where every gate of this installation finds it, as in the image.
+"""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+TOKENIZER = "tokenizer.json"
+_WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model_quantized.onnx", "model.onnx")
+_INSTALLED = Path(sys.prefix, "share", "hsgate", "models")
+
+
+def is_folder(name: str) -> bool:
+    return name.startswith(("/", ".", "~"))
+
+
+def weights_in(folder: Path) -> Path | None:
+    return next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)
+
+
+def find(name: str, downloads: Path) -> Path | None:
+    places = [Path(name).expanduser()] if is_folder(name) else [_INSTALLED / name, downloads / name]
+    return next((place for place in places if weights_in(place) and (place / TOKENIZER).is_file()), None)
+
+
+def fetch(name: str, downloads: Path) -> None:
+    os.environ.setdefault("HF_HOME", str(downloads / ".hub"))  # A service may have no home of its own.
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    hf_hub_download(name, TOKENIZER, local_dir=downloads / name)
+    for weights in _WEIGHTS:
+        with suppress(RemoteEntryNotFoundError):
+            hf_hub_download(name, weights, local_dir=downloads / name)
+            return
+    sys.exit("it has no ONNX weights")
+
+
+if __name__ == "__main__":
+    try:
+        fetch(sys.argv[1], Path(sys.argv[2]) if sys.argv[2:] else _INSTALLED)
+    except Exception as error:
+        sys.exit(type(error).__name__)

@@ -1,0 +1,51 @@
+"""Getting the embedding model ready, away from the reactor."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from twisted.internet.defer import CancelledError
+from twisted.internet.task import deferLater
+from twisted.internet.threads import deferToThread
+
+from hsgate.recall import model_files
+from hsgate.recall.meaning import Embedder, NoModel
+
+_POLL_SECONDS = 0.2
+
+
+async def load(name: str, *, downloads: Path, reactor: Any) -> Embedder:
+    if not (model_files.find(name, downloads) or model_files.is_folder(name)):
+        await _fetch(name, downloads, reactor)
+    if (folder := model_files.find(name, downloads)) is None:
+        raise NoModel("its folder has no tokenizer.json and model.onnx")
+    try:
+        embedder: Embedder = await deferToThread(_open, folder)
+    except CancelledError:
+        raise
+    except Exception as error:  # The runtime's own errors share no base class.
+        raise NoModel(f"it cannot be loaded: {type(error).__name__}") from None
+    return embedder
+
+
+def _open(folder: Path) -> Embedder:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Or numpy starts a spinning thread for each core.
+    from hsgate.recall.embedding import OnnxEmbedder
+
+    return OnnxEmbedder(folder)
+
+
+async def _fetch(name: str, downloads: Path, reactor: Any) -> None:
+    command = [sys.executable, "-m", model_files.__name__, name, str(downloads)]
+    quiet = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "critical"}
+    with subprocess.Popen(command, env=quiet, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as child:
+        try:
+            while child.poll() is None:
+                await deferLater(reactor, _POLL_SECONDS)
+        finally:
+            child.kill()
+        if child.returncode:
+            cause = "".join(child.communicate()[1].strip().splitlines()[-1:])
+            raise NoModel(f"it cannot be fetched: {cause}")
