@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from hsgate.config.settings import Settings
 from hsgate.recall import model_files
+from hsgate.recall.model_loader import open_model
 
 NAME = Settings.model_fields["embedding_model"].default
 
@@ -23,6 +24,4 @@ def model_folder():
 
 @cache
 def embedder():
-    from hsgate.recall.embedding import OnnxEmbedder
-
-    return OnnxEmbedder(model_folder())
+    return open_model(model_folder())

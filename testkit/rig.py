@@ -121,6 +121,7 @@ class Rig:
             # Older releases download a tokenizer as they start. litellm ships the same file.
             "TIKTOKEN_CACHE_DIR": str(self._packaged("litellm/litellm_core_utils/tokenizers")),
             "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+            "ORT_DISABLE_TELEMETRY": "1",
             "FASTMCP_CHECK_FOR_UPDATES": "off",
         }
         env = (

@@ -233,7 +233,9 @@ def test_a_consolidation_that_the_model_forbids_leaves_its_facts_pending(bank, s
     bank.outcome(bank.submit("d", "text"))
     server.control(fail_on=" ", fail_status=403)
     started = bank.call("POST", "/consolidate", json={}).json()["operation_id"]
-    wait_for(lambda: (found := bank.operation(started))["status"] in ("failed", "completed") or found["next_retry_at"])
+    wait_for(
+        lambda: (found := bank.operation(started))["status"] in ("failed", "completed") or found.get("next_retry_at")
+    )
     server.control(fail_on=None, fail_status=400)
     pending = bank.call("GET", "/memories/list?consolidation_state=pending").json()["total"]
     assert pending == (server.version != "0.8.6")

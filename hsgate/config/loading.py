@@ -19,6 +19,11 @@ _OVERRIDES = {
     "model.listen": "HINDSIGHT_GATE_MODEL_LISTEN",
     "model.timeout_seconds": "HINDSIGHT_GATE_MODEL_TIMEOUT",
 }
+_NEEDS_A_VALUE = {
+    "windows": "list some, or write [] to drain only on flush",
+    "embedding_model": "name a model or a folder, or write none",
+}
+"""The keys for which no value could as well mean none as the default."""
 _LARGEST_FILE = 256 * 1024
 
 
@@ -87,8 +92,8 @@ class _Loader(yaml.BaseLoader):
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(key.value)
             if isinstance(value, yaml.ScalarNode) and not value.style and value.value in ("", "~", "null"):
-                if key.value == "windows":
-                    problem = "windows has no value; list some, or write [] to drain only on flush"
+                if advice := _NEEDS_A_VALUE.get(key.value):
+                    problem = f"{key.value} has no value; {advice}"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 del mapping[key.value]
         return mapping

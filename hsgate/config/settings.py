@@ -122,8 +122,8 @@ def _endpoint(listen: str) -> str:
     return f"tcp:{match[3]}:interface={'127.0.0.1' if match[2] is None else match[2] or '0.0.0.0'}"
 
 
-def _model_name(name: str) -> str | None:
-    if name.lower() == "none":
+def _model_name(name: str | None) -> str | None:
+    if name is None or name.lower() == "none":
         return None
     if not re.fullmatch(r"[/.~].*|\w[\w.-]*/\w[\w.-]*", name):
         raise ValueError("write a model's OWNER/NAME on Hugging Face, a folder's path that begins with /, or none")

@@ -93,7 +93,8 @@ class Dispatcher(Component):
             due = min(self._held_since[call.job], conditions.now) + admission.longest_hold(call.timeout)
             due = due if call.job is ModelJob.BACKGROUND else min(due, needed_at)
             size, is_running = len(call.request.body), call.running is not None
-            return Call(call.job, priority, call.refusal, due, size, is_running, call.was_let_through)
+            refusal = call.refusal if call.collectors else Refusal.FORBID  # With no connection, an abort costs no try.
+            return Call(call.job, priority, refusal, due, size, is_running, call.was_let_through)
 
         return admission.admit(list(map(as_it_is, calls, priorities)), conditions)
 

@@ -31,6 +31,7 @@ def find(name: str, downloads: Path) -> Path | None:
 
 def fetch(name: str, downloads: Path) -> None:
     os.environ.setdefault("HF_HOME", str(downloads / ".hub"))  # A service may have no home of its own.
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import RemoteEntryNotFoundError
 

@@ -22,7 +22,7 @@ async def load(name: str, *, downloads: Path, reactor: Any) -> Embedder:
     if (folder := model_files.find(name, downloads)) is None:
         raise NoModel("its folder has no tokenizer.json and model.onnx")
     try:
-        embedder: Embedder = await deferToThread(_open, folder)
+        embedder: Embedder = await deferToThread(open_model, folder)
     except CancelledError:
         raise
     except Exception as error:  # The runtime's own errors share no base class.
@@ -30,7 +30,8 @@ async def load(name: str, *, downloads: Path, reactor: Any) -> Embedder:
     return embedder
 
 
-def _open(folder: Path) -> Embedder:
+def open_model(folder: Path) -> Embedder:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Or the runtime reports its use to its maker.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Or numpy starts a spinning thread for each core.
     from hsgate.recall.embedding import OnnxEmbedder
 

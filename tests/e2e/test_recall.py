@@ -94,7 +94,8 @@ def test_a_recall_for_observations_finds_what_was_told_until_it_is_consolidated(
 
 
 def test_a_new_gate_fetches_its_model_and_finds_queued_text_by_meaning(server, tmp_path):
-    gate = GateProcess(tmp_path, server.url)
+    (home := tmp_path / "home").mkdir()
+    gate = GateProcess(tmp_path, server.url, {"HOME": str(home), "XDG_CACHE_HOME": str(home)})
     del gate.settings["embedding_model"]
     gate.configure()
     with gate:
@@ -104,6 +105,7 @@ def test_a_new_gate_fetches_its_model_and_finds_queued_text_by_meaning(server, t
         question = {"query": "Do I have any allergies?"}
         (passage,) = wait_for(lambda: bank.call("POST", "/memories/recall", json=question).json()["results"])
     assert (passage["text"], server.calls()) == ("I am allergic to penicillin.", [])
+    assert list(home.iterdir()) == []  # A runtime that sends telemetry keeps its device id there.
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,8 @@ def test_the_environment_overrides_the_file():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("embedding_model:", "name a model or a folder, or write none"),
+        ("embedding_model: MiniLM", "embedding_model: write a model's OWNER/NAME"),
         ("windos: []", "windos: unknown key; did you mean windows?"),
         ("drain: {spacing_second: 1}", "drain.spacing_second: unknown key; did you mean spacing_seconds?"),
         ("windows: [{strat: 1:00, end: 2:00}]", "windows[0].strat: unknown key; did you mean start?"),
