@@ -20,7 +20,7 @@ from testkit.processes import wait_for
 
 @pytest.fixture
 def bank(server):
-    server.control(delay=0, fail_on=None)
+    server.control(delay=0, fail_on=None, fail_status=400)
     yield Bank(server.http)
     server.control(delay=0, fail_on=None)
 

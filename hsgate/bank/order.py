@@ -131,15 +131,20 @@ class Order(Component):
             await self.deliver_first.refuse_if_awaiting_key(Demand(scope, 0, [caller.id]))
 
     async def prepare_delete(self, caller: Caller, name: str, document: str | None) -> list[str]:
-        """Returns the callers whose writes the delete is to remove: this one, and the bank's keys that no longer work.
+        """Returns the callers whose writes the delete is to remove: this one, and the bank's other keys.
 
         The writes of a key that works are delivered first, since only Hindsight knows if this caller may delete them.
+        What is left of those has been set aside, and a retry would bring it back.
         """
         scope = Scope(bank := await self.aliases.id_of(caller, name), document)
         others = await self._other_writers(caller, scope)
-        owners = [other for other, is_shared in others.items() if is_shared and await self._is_refused(other, bank)]
-        if working := [other for other in others if other not in owners]:
+        owners = [other for other, is_shared in others.items() if is_shared]
+        refused = [other for other in owners if await self._is_refused(other, bank)]
+        if working := [other for other in others if other not in refused]:
             await self.deliver_first.deliver(scope, working)
+        owners = [
+            each for each in owners if each in refused or await self.database.read(rows.has_set_aside, scope, each)
+        ]
         return [caller.id, *owners] if owners or await self.bank_with_own_writes(caller, name, document) else []
 
     async def deliver(self, caller: Caller, name: str, documents: Sequence[str] | None = None) -> None:

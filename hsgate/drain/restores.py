@@ -8,7 +8,7 @@ from sqlite3 import Connection
 from hsgate.core import Component
 from hsgate.drain import operations
 from hsgate.errors import StoreUnavailable
-from hsgate.queue import delete_log, meta, rows
+from hsgate.queue import delete_log, meta, rows, versions
 from hsgate.queue.delete_log import Deleted, DeleteLog
 from hsgate.queue.lifecycle import Change
 from hsgate.schedule.controls import Controls
@@ -62,7 +62,7 @@ class Restores(Component):
 
         def apply(db: Connection) -> None:
             now = self.clock.wall()
-            rows.move(db, rows.numbered(db, deleted, rows.allowing(Change.DELETE)), Change.DELETE, now)
+            versions.move(db, rows.numbered(db, deleted, rows.allowing(Change.DELETE)), Change.DELETE, now)
             for seq in perhaps:
                 operations.set_aside_unsent(db, seq, _PERHAPS_DELETED, now)
 

@@ -193,6 +193,12 @@ def has_writes(db: Connection, scope: Scope, caller: str) -> bool:
     )
 
 
+def has_set_aside(db: Connection, scope: Scope, caller: str) -> bool:
+    inside, names = within(scope)
+    query = f"SELECT 1 FROM writes WHERE {inside} AND {SET_ASIDE} AND caller = ?"
+    return db.execute(query, (*names, caller)).fetchone() is not None
+
+
 def makes_document_exist(db: Connection, bank: str, name: str, callers: Sequence[str], up_to: int) -> bool | None:
     """Whether those callers' writes up to that number make the document exist, or None if Hindsight must say."""
     found = db.execute(

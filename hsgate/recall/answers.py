@@ -81,11 +81,7 @@ class Recall(Component):
             answer = await forward()
             return (answer, 0) if answer and _is_filled_in(answer) else None
         began = self.clock.wall()
-        finding = Deferred.fromCoroutine(_or_none(self._find(caller, bank, request)))
-        try:
-            own, found = await forward(), await finding
-        finally:
-            finding.addErrback(lambda _: None).cancel()
+        own, found = await _beside(forward, self._find(caller, bank, request))
         new_tags, delivered = await self._queue_after(caller, bank, own, began)
         if delivered:  # The answer may be from before a write that has just left the queue.
             own = await forward()
@@ -118,11 +114,7 @@ class Recall(Component):
         if waiting is not None and not waiting:
             return await forward()
         recall = partial(self.hindsight.recall, caller, bank, for_facts)
-        asking = Deferred.fromCoroutine(_or_none(self.deletes.read_without_deleted(caller, name, recall)))
-        try:
-            own, facts = await forward(), await asking
-        finally:
-            asking.addErrback(lambda _: None).cancel()
+        own, facts = await _beside(forward, self.deletes.read_without_deleted(caller, name, recall))
         if not (own and facts):
             return own
         results = unconsolidated.filled_in(request, own["results"], facts["results"], waiting, type_field, tokens.count)
@@ -214,6 +206,17 @@ def _about(document: str) -> str:
         f"a passage of the document {document!r}. To forget it, delete that document, or retain it again without that "
         "text. Once the document has been delivered, its facts have ids of their own."
     )
+
+
+async def _beside(forward: Forward, looking: Awaitable[T | None]) -> tuple[Json | None, T | None]:
+    """Hindsight's answer, and the result of a look that is taken meanwhile."""
+    meanwhile = Deferred.fromCoroutine(_or_none(looking))
+    try:
+        own = await forward()
+    except Exception:
+        meanwhile.addErrback(lambda _: None).cancel()
+        raise
+    return own, await meanwhile
 
 
 async def _or_none(looking: Awaitable[T | None]) -> T | None:

@@ -42,6 +42,29 @@ def test_a_write_that_was_dropped_or_cancelled_stays_so(h):
     assert h.sent == []
 
 
+def test_the_version_before_a_dropped_one_is_delivered(h):
+    h.replace("d", "older")
+    h.replace("d", "newer")
+    copy = h.back_up()
+    h.admin("drop", write=2, waiting=True)
+    h.restore(copy)
+    h.flush()
+    assert h.text("d") == "older"
+
+
+def test_a_retry_undoes_no_delete_by_another_key_of_the_same_bank():
+    h = Harness(keys={"first", "second"}, drain={"max_attempts": 1})
+    h.bank("PUT", body={}, key="first")
+    h.hindsight.fail_on = "private"
+    h.replace("d", "private", key="first")
+    h.flush()
+    h.document("DELETE", "d", key="second")
+    h.hindsight.fail_on = None
+    h.admin("retry")
+    h.flush()
+    assert (h.text("d"), h.set_aside()) == (None, [])
+
+
 def test_a_document_that_was_written_again_after_its_delete_is_delivered(h):
     h.replace("d", "old")
     h.document("DELETE", "d")
