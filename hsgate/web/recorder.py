@@ -1,5 +1,6 @@
 """What the gate counts, learns and logs from each request for Hindsight, whoever answered it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from twisted.internet.defer import Deferred
@@ -7,9 +8,10 @@ from twisted.internet.defer import Deferred
 from hsgate.bank.retain import FailedReads
 from hsgate.core import Component
 from hsgate.drain.consolidation import Consolidations
+from hsgate.errors import GateError
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.banks import Banks
-from hsgate.hindsight.http import classify
+from hsgate.hindsight.http import Unavailable, UpstreamError, classify
 from hsgate.hindsight.jobs import ModelJob
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.routes import Action, Handling
@@ -87,12 +89,19 @@ class Recorder(Component):
             return
         if not target.over_mcp and call.request.method != b"OPTIONS":  # A preflight needs no key.
             self.keys.note(call.caller, classify(upstream_status))
+        if target.action is Action.CHANGE_SETTINGS and upstream_status < 300:
+            Deferred.fromCoroutine(self._read_settings(call))
         if target.action is Action.TRANSFER and upstream_status < 300:  # It needs one of Hindsight's worker slots.
             self.usage.hold_nothing(self.clock.seconds() + _SECONDS_TO_GET_A_SLOT)
         if target.route.job and not target.route.waits_for_the_model and upstream_status < 300:
             self.usage.want([target.route.job], self.clock.seconds())
         if target.route.changes_facts and upstream_status < 300:
             Deferred.fromCoroutine(self.consolidations.note_change(call.caller, call.bank))
+
+    async def _read_settings(self, call: Call) -> None:
+        """Read new settings at once, so that a write which comes during an outage gets the new protections."""
+        with suppress(UpstreamError, Unavailable, GateError):
+            await self.banks.find(call.caller, call.bank)
 
 
 def _ends_a_session(call: Call) -> bool:

@@ -88,7 +88,7 @@ class Simulation:
         self.keys = {"first": "first", "second": "second"}
         """Each client's present key."""
         self.rotates, self.may_redact, self.redacts = seed % 3 == 1, seed % 4 == 2, False
-        h.hindsight.has_worker = seed % 7 != 0
+        h.hindsight.has_worker = self.gate_sees_restarts = seed % 7 != 0
         self.session = ""
         self.uploaded = set()
         self.uploads = {}
@@ -215,6 +215,7 @@ class Simulation:
                 hindsight.restart_as_another_worker()
             case "restart the API":
                 hindsight.restart_only_the_api()
+                self.gate_sees_restarts = False
             case "skip":
                 hindsight.skips_next = True
             case "lose a chunk":
@@ -369,7 +370,7 @@ class Simulation:
         restarts = not self.h.hindsight.is_at_work() or self.random.random() < 0.3
         if restarts:
             self.h.hindsight.restart_as_another_worker()
-        self.h.admin("release", workers_restarted=restarts or self.h.hindsight.has_worker)  # That may be wrong.
+        self.h.admin("release", workers_restarted=restarts or self.gate_sees_restarts)  # That may be wrong.
 
     def calmly(self, act):
         was = self.faulty, self.crash_in, self.h.wire.down, self.h.disk.full

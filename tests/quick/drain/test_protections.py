@@ -69,6 +69,18 @@ def test_a_restore_does_not_store_it_without_them(h):
     assert (can_be_seen(h), len(h.set_aside())) == (False, 1)
 
 
+def test_a_write_that_comes_in_an_outage_just_after_a_change_keeps_the_new_ones():
+    h = Harness()
+    h.replace("first", "text")
+    h.flush()
+    h.bank("PATCH", "/config", {"updates": PROTECTIONS["redact"]})
+    h.wire.down = True
+    h.replace("d", f"The key is {SECRET}")
+    h.wire.down, h.hindsight.configs["b"] = False, {}
+    h.flush()
+    assert not can_be_seen(h)
+
+
 def test_stronger_protections_hold_nothing_up(h):
     h.hindsight.configs["b"] = {"memory_defense": defense("redact"), "store_document_text": False}
     h.flush()
