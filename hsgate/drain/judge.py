@@ -22,7 +22,7 @@ their outcome, and past `max_append_tokens` it does not show that every fact was
 attempt. Hindsight picks an upload's id, so after a lost reply `transports.py` looks for a newer conversion instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from math import ceil, inf
@@ -92,22 +92,23 @@ def judge(
     drain: DrainSettings,
     in_turn: bool,
     was_cut_off: bool = False,
-    is_at_rest: bool = False,
+    given_up: Collection[str] = (),
 ) -> Verdict:
     """Decide each run's outcome from its document.
 
-    `in_turn` says that Hindsight stops at a batch's first failure. `is_at_rest` says that the model proxy has seen the
-    operation's calls come to an end.
+    `in_turn` says that Hindsight stops at a batch's first failure. `given_up` are the documents that it cannot store,
+    since the model proxy has left a call for each unanswered.
     """
     status, changed = report.status, has_run_since_it_stopped(operation, report)
     ran_again = report.ran_again or changed or operation.state is OperationState.RERUN
     may_land_until = operation.may_land_until
     if may_land_until is None or changed or not operation.has_stopped:
         may_land_until = now + _longest_wait(operation, status, now, drain)
-    in_time = now < may_land_until and not (is_at_rest and status is Status.FAILED)
 
     pairs = list(zip(operation.runs, documents, strict=True))
     absent = [run for run, document in pairs if not _has_landed(run, document)]
+    is_over = status is Status.FAILED and bool(given_up) and all(run.document in given_up for run in absent)
+    in_time = now < may_land_until and not is_over
     at_fault = _run_at_fault(operation, report, absent, in_time=in_time, in_turn=in_turn)
     others_go_on = status is Status.FAILED and at_fault is None and not in_turn
     has_no_record = status is Status.MISSING and operation.state is OperationState.PREPARED

@@ -30,7 +30,7 @@ from hsgate.times import epoch
 
 _UNKNOWN = "Nothing shows whether all of this write reached the document. Look at it, then retry or drop the write."
 _TURNED_AWAY = "A proxy in front of Hindsight answered that it was unavailable."
-_SECONDS_TO_COME_TO_REST = 45  # Hindsight stores a document soon after its last call, and retries a call sooner.
+_LONGEST_BACKOFF_SECONDS = 45  # Hindsight tries a model call again sooner than this.
 _SKIPPED = "Hindsight reported this write as completed, but the document did not change."
 
 
@@ -96,6 +96,7 @@ class Settlement(Component):
             for run in operation.runs
         ]
         now = self.clock.seconds()
+        has_stopped_calling = now >= self.usage.hindsight_idle_since + _LONGEST_BACKOFF_SECONDS
         return judge(
             operation,
             report,
@@ -104,8 +105,7 @@ class Settlement(Component):
             drain=self.settings().drain,
             in_turn=self.monitor.capabilities.documents_in_turn,
             was_cut_off=self._was_cut_off(operation),
-            is_at_rest=self.usage.own.was_cut_off(operation.id)
-            and now >= self.usage.hindsight_idle_since + _SECONDS_TO_COME_TO_REST,
+            given_up=self.usage.own.unanswered(operation.id) if has_stopped_calling else (),
         )
 
     def _was_cut_off(self, operation: Operation) -> bool:

@@ -31,6 +31,8 @@ class OpenCall:
     request: ModelRequest
     operation: str | None
     """The drain's operation that it is for, if it is for one."""
+    document: str | None
+    """The document of that batch that it is for, if that is known."""
     refusal: Refusal | None
     timeout: float
     arrived: float
@@ -74,7 +76,7 @@ class Calls:
         """The open call with the same key, or else this one, in the place that an earlier try had."""
         call.arrived = self._arrivals.setdefault(call.key, call.arrived)
         known = self._open.setdefault(call.key, call)
-        known.operation, known.refusal = call.operation, call.refusal
+        known.operation, known.document, known.refusal = call.operation, call.document, call.refusal
         return known
 
     def close(self, call: OpenCall) -> None:

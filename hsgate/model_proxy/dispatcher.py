@@ -50,6 +50,8 @@ class Dispatcher(Component):
     def add(self, new: OpenCall, request: GateRequest) -> None:
         job, now = new.job, self.clock.seconds()
         self.usage.note_arrival(job, now)
+        if new.operation:
+            self.usage.own.note_arrival(new.operation, new.key)
         if reply := self.calls.collect(new.key, new.operation):
             send(request, reply)
             return
@@ -218,7 +220,7 @@ class Dispatcher(Component):
     def _note_cut_off(self, call: OpenCall) -> None:
         self.usage.cut_off_at[call.job] = self.clock.seconds()
         if call.operation:
-            self.usage.own.note_cut_off(call.operation)
+            self.usage.own.note_cut_off(call.operation, call.key, call.document)
         if call.job is ModelJob.CONSOLIDATION:
             self.refusals.look_for_unfinished_work()
 

@@ -131,6 +131,7 @@ class Listener(Component):
             job=job,
             request=asked,
             operation=own.id if own else None,
+            document=own.document_of(marks) if own else None,
             refusal=self.refusals.safe_for(job, key, asked, marks, own),
             timeout=_stated_timeout(request) or self.model.timeout_seconds or CALL_TIMEOUT,
             arrived=self.clock.seconds(),
