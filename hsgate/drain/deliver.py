@@ -44,7 +44,7 @@ class Delivery(Component):
         return await self._unless_key_refused(work, self._resume(work, allowed))
 
     async def postpone(self, work: Work, until: float, *, overdue: bool = False) -> None:
-        await self.database.write(operations.postpone, work.bank, work.document, until)
+        await self.database.write(operations.postpone, work.bank, work.document, until, overdue)
 
     async def _start(self, work: Work, allowed: Allowed) -> Event:
         await self.aliases.resolve_all()  # A document's writes must all be in one place before any of them goes.

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from math import inf
 from sqlite3 import Connection, Row
 
 from hsgate.drain.failures import BackOff, Narrow, SetAside
@@ -194,7 +195,7 @@ def prolong_doubts(db: Connection, seconds: float) -> None:
     db.execute(f"UPDATE operations SET may_land_until = may_land_until + ? WHERE {_IN_DOUBT}", (seconds,))
 
 
-def postpone(db: Connection, bank: str, document: str, until: float) -> None:
+def postpone(db: Connection, bank: str, document: str, until: float, overdue: bool = False) -> None:
     """Leave a document until later, with any operation that it has open and that operation's other documents."""
     db.execute(f"UPDATE documents SET not_before = ? WHERE {_DOCUMENT}", (until, bank, document))
     if operation := find(db, bank, document):
@@ -202,6 +203,8 @@ def postpone(db: Connection, bank: str, document: str, until: float) -> None:
         db.execute("UPDATE operations SET postponed = 1 WHERE id = ?", (operation.id,))
         if operation.state is OperationState.ACCEPTED:
             rows.move_operation(db, operation.id, Change.TIME_OUT)
+        elif overdue and operation.has_stopped:  # Hindsight shows it running after all, so no set time ends the wait.
+            rows.move_operation(db, operation.id, Change.DOUBT, may_land_until=inf)
 
 
 def refuse_key(db: Connection, bank: str, document: str, caller: str, change: Change, reason: str, now: float) -> int:
