@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from sqlite3 import Connection
 
 from hsgate.core import Component
 from hsgate.drain import operations
 from hsgate.errors import StoreUnavailable
-from hsgate.queue import delete_log, meta, rows, versions
+from hsgate.queue import dead_letters, delete_log, meta, rows, versions
+from hsgate.queue.dead_letters import Done
 from hsgate.queue.delete_log import Deleted, DeleteLog
 from hsgate.queue.lifecycle import Change
 from hsgate.schedule.controls import Controls
@@ -47,6 +48,21 @@ class Restores(Component):
     async def note_removed_writes(self, subjects: Iterable[str]) -> None:
         """Log writes that the operator has dropped, or that their caller has cancelled."""
         await self._add([Deleted(subject, None, 0, 0) for subject in subjects])
+
+    async def retry(self, group: Sequence[int], key: str | None, *, unprotected: bool) -> Done:
+        """Retry writes. A restored one stays deleted if its new key shows that a logged delete was of its document."""
+        restored = [row["seq"] for row in await self.database.read(rows.numbered, group, "restored")] if key else []
+        entries = await self.offload(lambda: self.log.entries() if self.log.id() else []) if restored else []
+
+        def retry(db: Connection) -> Done:
+            now = self.clock.wall()
+            done = dead_letters.retry(db, group, key, now, unprotected=unprotected)
+            deleted, _ = delete_log.covered_by(db, entries, restored)
+            writes = rows.numbered(db, deleted, f"{rows.allowing(Change.DELETE)} AND NOT {rows.SET_ASIDE}")
+            versions.move(db, writes, Change.DELETE, now)
+            return replace(done, changed=done.changed - len(writes))
+
+        return await self.database.write(retry)
 
     async def _add(self, entries: Sequence[Deleted]) -> None:
         if entries and not await self.offload(lambda: self.log.add(entries)):

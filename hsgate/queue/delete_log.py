@@ -84,13 +84,16 @@ def count_restored(db: Connection) -> int:
     return int(db.execute(f"SELECT count(*) FROM writes WHERE restored AND {rows.SHOWN}").fetchone()[0])
 
 
-def covered_by(db: Connection, entries: Sequence[Deleted]) -> tuple[list[int], list[int]]:
-    """The restored writes that were deleted since the backup, and those that may have been."""
+def covered_by(
+    db: Connection, entries: Sequence[Deleted], among: Sequence[int] | None = None
+) -> tuple[list[int], list[int]]:
+    """The restored writes, or those `among` these, that were deleted since the backup, and those that may have been."""
     by_subject: dict[str, list[Deleted]] = {}
     for entry in entries:
         by_subject.setdefault(entry.subject, []).append(entry)
     deleted, perhaps = [], []
-    for write in db.execute("SELECT seq, bank, document, caller, queued_at FROM writes WHERE restored").fetchall():
+    restored = "SELECT seq, bank, document, caller, queued_at FROM writes WHERE restored"
+    for write in db.execute(restored).fetchall() if among is None else rows.numbered(db, among):
         places = [subject_of(bank, name) for bank in (write["bank"], "") for name in (write["document"], None)]
         later = [
             entry

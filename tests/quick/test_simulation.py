@@ -13,6 +13,18 @@ def test_the_promise_holds_under_faults(seed):
     simulate(seed)
 
 
+def test_an_operation_that_arrives_late_and_loses_its_worker_can_be_released():
+    simulate(506)
+
+
+def test_a_document_that_is_stored_long_after_its_batch_was_cut_off_is_not_doubled():
+    simulate(883)
+
+
+def test_a_new_key_brings_back_no_restored_write_that_this_key_has_deleted():
+    simulate(733)
+
+
 def forget_an_operation_whose_submit_failed(patch):
     patch.setattr("hsgate.hindsight.http.ConnectError", Exception)
 

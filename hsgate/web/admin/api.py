@@ -252,8 +252,7 @@ class Admin(Component):
                 409, "These writes were made with several keys. Name one `caller`; /admin/callers lists them."
             )
         for batch in await self.database.scan(dead_letters.select, chosen):
-            now = self.clock.wall()
-            done += await self.database.write(dead_letters.retry, batch, retry.key, now, unprotected=retry.unprotected)
+            done += await self.restores.retry(batch, retry.key, unprotected=retry.unprotected)
         logs.info("retried", writes=done.changed, left=done.left)
         self.drain.wake()
         return await self._done(done, "Queued again", "newer content would be overwritten. Export or drop that")
