@@ -83,6 +83,6 @@ class Folder:
 
     def _is_shared(self) -> bool:
         """Whether others use the folder. Closing one such as /tmp or /var/lib to them would break the machine."""
-        status = self.path.stat()
-        has_folders = any(entry.is_dir() and entry.name != "lost+found" for entry in self.path.iterdir())
+        status, own = self.path.stat(), (self.models, self.path / "lost+found")
+        has_folders = any(entry.is_dir() and entry not in own for entry in self.path.iterdir())
         return has_folders or bool(status.st_mode & stat.S_ISVTX) or status.st_uid != os.geteuid()
