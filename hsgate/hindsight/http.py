@@ -1,6 +1,5 @@
 """HTTP calls whose replies the gate reads."""
 
-import json
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -21,7 +20,7 @@ from twisted.web.iweb import IAgent, IBodyProducer, IResponse
 from zope.interface import implementer
 
 from hsgate.errors import Outage
-from hsgate.queue.model import Json
+from hsgate.queue.model import Json, object_in
 
 VIA = "1.1 hsgate"
 """The `Via` header on every request of the gate's. A gate that receives it answers `LOOP_DETECTED`."""
@@ -67,17 +66,9 @@ def classify(status: int, body: bytes = b"") -> ReplyKind:
     """The one place that says what a status from Hindsight's address means."""
     if 200 <= status < 300:
         return ReplyKind.OK
-    if status == 404 and _object_in(body).get("detail", "Not Found") != "Not Found":
+    if status == 404 and object_in(body).get("detail", "Not Found") != "Not Found":
         return ReplyKind.ABSENT
     return _KINDS.get(status, ReplyKind.FAILED if status >= 500 else ReplyKind.FOREIGN)
-
-
-def _object_in(body: bytes) -> Json:
-    try:
-        value = json.loads(body)
-    except ValueError:
-        return {}
-    return value if isinstance(value, dict) else {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +105,7 @@ class Reply:
 
     def json(self) -> Json:
         """The body if it is a JSON object. A proxy's error page gives an empty one."""
-        return _object_in(self.body)
+        return object_in(self.body)
 
     def retry_after(self, now: float) -> float | None:
         (value, *_) = self.headers.getRawHeaders(b"retry-after", [b""])

@@ -122,6 +122,9 @@ class Monitor(Component):
                 await self.worker_started_at()
         return moment is not None and moment < self._started_at
 
+    async def has_stopped_listening(self) -> bool:
+        return await self.probe.has_stopped_listening()
+
     async def worker_started_at(self) -> float | None:
         """When the API's own worker started, by its clock. None if it has none, or its metrics do not say."""
         self._start_asked_at = self.clock.seconds()

@@ -38,7 +38,7 @@ class Dispatcher(Component):
     server: ModelServer
     refusals: Refusals
     usage: ModelUsage
-    permits: Permits = field(default_factory=Permits)
+    permits: Permits
     _held_since: dict[ModelJob, float] = field(default_factory=dict)
     """Since when each job has made no progress for being held. For a refresh, when it began."""
     _last_open: dict[ModelJob, float] = field(default_factory=dict)

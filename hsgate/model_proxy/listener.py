@@ -16,12 +16,12 @@ from hsgate.hindsight.jobs import CALL_TIMEOUT, Marks, ModelJob, marks_of
 from hsgate.model_proxy.calls import OpenCall, key_of
 from hsgate.model_proxy.dispatcher import Dispatcher
 from hsgate.model_proxy.paths import only_keeps_warm, read_path
+from hsgate.model_proxy.permits import Permits
 from hsgate.model_proxy.refusals import Refusals
 from hsgate.model_proxy.reloads import load_for
-from hsgate.model_proxy.streams import object_in
 from hsgate.model_proxy.tunnel import Tunnel
 from hsgate.model_proxy.upstream import ModelRequest, ModelServer, Server, error_reply
-from hsgate.queue.model import Json
+from hsgate.queue.model import Json, object_in
 from hsgate.web.exchange import NOT_FORWARDED, end_to_end, header, host_of, is_address, send
 from hsgate.web.relay import Relay, Silence
 from hsgate.web.server import GateRequest
@@ -37,6 +37,7 @@ class Listener(Component):
     endpoint: IStreamClientEndpoint
     server: ModelServer
     dispatcher: Dispatcher
+    permits: Permits
     refusals: Refusals
     usage: ModelUsage
     model: ModelSettings
@@ -77,7 +78,7 @@ class Listener(Component):
         fields = object_in(request.body()) if is_read else {}
         marks = marks_of(fields) if path.is_hindsights else Marks()
         if marks.is_probe:  # Hindsight has started, perhaps with fewer permits.
-            self.dispatcher.permits.fewest = 0
+            self.permits.fewest = 0
         if not path.uses_gpu or marks.is_probe or only_keeps_warm(path.uri, fields):
             self.relay.forward(request, Silence.ANYWHERE)
         elif job := path.job or marks.job:
@@ -87,15 +88,14 @@ class Listener(Component):
 
     def _relay_for_a_person(self, request: GateRequest, fields: Json, *, is_hindsights: bool) -> None:
         def give_permit_back(_: object) -> None:
-            self.dispatcher.permits.relayed -= 1
+            self.permits.relayed -= 1
 
         if is_hindsights:
-            self.dispatcher.permits.relayed += 1
+            self.permits.relayed += 1
             request.notifyFinish().addBoth(give_permit_back)
             self.dispatcher.decide_soon()
         elif load := load_for(fields):
-            self.server.models.note_person(load)
-            self.server.note_models()
+            self.server.note_load_of_a_person(load)
         self._count_as_a_person(request)
         self.relay.forward(request, Silence.NOWHERE)
 
@@ -124,8 +124,7 @@ class Listener(Component):
         key = self.new_id().encode() if job is ModelJob.BACKGROUND else key_of(asked)
         own = self.usage.own.find(marks) if marks.job is ModelJob.RETAIN else None
         if job is not ModelJob.BACKGROUND and (load := load_for(fields)):
-            self.server.models.of_memory[job] = load
-            self.server.note_models()
+            self.server.note_load_of_a_job(job, load)
         call = OpenCall(
             key=key,
             job=job,

@@ -17,6 +17,7 @@ from hsgate.model_proxy.calls import OpenCall
 from hsgate.model_proxy.permits import Permits
 from hsgate.queue.model import Kind
 from hsgate.schedule import policy
+from hsgate.schedule.controls import Controls
 from hsgate.schedule.policy import Priority, Trigger
 from hsgate.schedule.scheduler import Scheduler
 
@@ -29,6 +30,7 @@ _HINDSIGHTS_STOP_SECONDS = 30
 class Pacing(Component):
     drain: Drain
     scheduler: Scheduler
+    controls: Controls
     monitor: Monitor
     usage: ModelUsage
     parallel: int
@@ -45,7 +47,7 @@ class Pacing(Component):
         if self._job_is_demanded() if call.operation else self.usage.awaited[call.job]:
             return Priority.PERSON
         is_asked_for = job is not None and job.trigger in _ASKED_FOR and self.scheduler.still_allows(job)
-        if is_asked_for or self.scheduler.controls.flushes or self.usage.is_wanted(call.job, self.clock.seconds()):
+        if is_asked_for or self.controls.flushes or self.usage.is_wanted(call.job, self.clock.seconds()):
             return Priority.ASKED_FOR
         if call.job is ModelJob.RETAIN and not call.operation:  # It has gone around the gate, and somebody may wait.
             return Priority.ASKED_FOR
@@ -115,7 +117,7 @@ class Pacing(Component):
         self._is_watching_hindsight = True
         try:
             while self.usage.hindsight_idle_since == inf and self.usage.waiting and not self.usage.running:
-                if await self.monitor.probe.has_stopped_listening():
+                if await self.monitor.has_stopped_listening():
                     self.usage.hold_nothing(self.clock.seconds() + _HINDSIGHTS_STOP_SECONDS)
                 await deferLater(self.clock, _WATCH_HINDSIGHT_EVERY_SECONDS)
         finally:

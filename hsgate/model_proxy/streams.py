@@ -4,12 +4,11 @@ Some servers notice that their client has gone only when they next write. So a c
 to those as a stream, while its client is given the one object that it asked for.
 """
 
-import json
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from hsgate.queue.model import Json
+from hsgate.queue.model import Json, object_in
 
 _IN_PIECES = {"content", "reasoning_content", "reasoning", "thinking", "refusal", "arguments", "text", "partial_json"}
 
@@ -155,11 +154,3 @@ def _merge(whole: Json, piece: Json) -> None:
             whole[key] += value
         elif before is None or value not in (None, ""):
             whole[key] = value
-
-
-def object_in(text: bytes) -> Json:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}

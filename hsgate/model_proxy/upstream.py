@@ -14,10 +14,11 @@ from twisted.web.iweb import IResponse
 from hsgate.core import Component
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.http import Reply, Unavailable, collect, read_whole, response_to, within
+from hsgate.hindsight.jobs import ModelJob
 from hsgate.model_proxy import streams
 from hsgate.model_proxy.paths import is_ollamas_own
 from hsgate.model_proxy.reloads import Load, LoadedModels, load_for
-from hsgate.queue.model import Json
+from hsgate.queue.model import Json, object_in
 from hsgate.web.exchange import json_reply
 from hsgate.web.relay import Relay, SmallBody
 
@@ -80,19 +81,27 @@ class ModelServer(Component):
             if failure.never_sent:
                 raise
         self.kind = kind
-        self.note_models()
+        self._note_models()
 
     async def look_at_loaded_models(self) -> None:
         if self.kind is Server.OLLAMA and self.models.of_people:
             await self._list_loaded_models()
-            self.note_models()
+            self._note_models()
 
-    def note_models(self) -> None:
+    def note_load_of_a_person(self, load: Load) -> None:
+        self.models.note_person(load)
+        self._note_models()
+
+    def note_load_of_a_job(self, job: ModelJob, load: Load) -> None:
+        self.models.of_memory[job] = load
+        self._note_models()
+
+    def _note_models(self) -> None:
         self.usage.reloads = self.kind is Server.OLLAMA and self.models.memory_would_reload
 
     async def answer(self, request: ModelRequest, on_progress: Callable[[], None], *, is_bounded: bool) -> Reply:
         """Make a call. Cancelling this closes the connection. `on_progress` is called as more prompt is kept."""
-        fields, most_tokens = streams.object_in(request.body), _MOST_TOKENS + len(request.body) // 4
+        fields, most_tokens = object_in(request.body), _MOST_TOKENS + len(request.body) // 4
         silence = self.settings().proxy_timeout_seconds
         if self.kind is Server.OLLAMA and (load := load_for(fields)) and fields.keys() & {"messages", "prompt"}:
             await within(silence, self.clock, self._load(load, request.headers))

@@ -16,6 +16,7 @@ from hsgate.model_proxy.calls import Calls
 from hsgate.model_proxy.dispatcher import Dispatcher
 from hsgate.model_proxy.listener import Listener
 from hsgate.model_proxy.pacing import Pacing
+from hsgate.model_proxy.permits import Permits
 from hsgate.model_proxy.refusals import Refusals
 from hsgate.model_proxy.tunnel import TunnelChannel
 from hsgate.model_proxy.upstream import ModelServer, reply_to_failure
@@ -76,11 +77,19 @@ def build(
     relay = Relay(core, agent=agent, base_url=model.base_url, on_failure=reply_to_failure)
     server = ModelServer(core, relay=relay, usage=usage)
     pacing = Pacing(
-        core, drain=drain.loop, scheduler=schedule.scheduler, monitor=monitor, usage=usage, parallel=model.parallel
+        core,
+        drain=drain.loop,
+        scheduler=schedule.scheduler,
+        controls=schedule.controls,
+        monitor=monitor,
+        usage=usage,
+        parallel=model.parallel,
     )
     refusals = Refusals(core, monitor=monitor, keys=hindsight.keys, consolidations=drain.consolidations, usage=usage)
-    calls = Calls(usage.own, core.clock.seconds)
-    dispatcher = Dispatcher(core, calls=calls, pacing=pacing, server=server, refusals=refusals, usage=usage)
+    calls, permits = Calls(usage.own, core.clock.seconds), Permits()
+    dispatcher = Dispatcher(
+        core, calls=calls, permits=permits, pacing=pacing, server=server, refusals=refusals, usage=usage
+    )
     usage.on_change = dispatcher.decide_soon
     listener = Listener(
         core,
@@ -88,6 +97,7 @@ def build(
         endpoint=endpoint,
         server=server,
         dispatcher=dispatcher,
+        permits=permits,
         refusals=refusals,
         usage=usage,
         model=model,

@@ -281,3 +281,12 @@ def patched(body: Json, patch: Json) -> Json:
     if "tags" in patch:
         changed.pop("document_tags", None)
     return changed
+
+
+def object_in(body: bytes) -> Json:
+    """The JSON object in a body, or an empty one if it holds anything else."""
+    try:
+        value = json.loads(body)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
