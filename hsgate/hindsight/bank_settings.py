@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 
 from hsgate.queue.model import Json
@@ -109,6 +109,13 @@ class BankSettings:
     """Whether Hindsight consolidates after each retain, or None where it does not say."""
     label_tags: frozenset[str] = frozenset()
     """The keys of the entity labels that extraction turns into tags, under any strategy."""
+    protective_config: Json = field(default_factory=dict)
+    """The settings from which `protections` come."""
+
+    def updated(self, updates: Json) -> "BankSettings":
+        """The settings after protective updates. A reset keeps the old value, since the server's own is hidden."""
+        config = self.protective_config | {key: value for key, value in updates.items() if value is not None}
+        return replace(self, protections=Protections.of(config), protective_config=config)
 
     @staticmethod
     def of(config_reply: Json) -> "BankSettings":
@@ -122,6 +129,7 @@ class BankSettings:
             keeps_observations=config.get("enable_observations") is not False,
             consolidates_by_itself=config.get("enable_auto_consolidation"),
             label_tags=frozenset().union(*map(_label_tags, [config, *strategies])),
+            protective_config=protective(config),
         )
 
 

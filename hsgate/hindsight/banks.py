@@ -49,11 +49,17 @@ class Banks(Component):
         self.lock = Locks(self.clock)
         """A lock for each bank's id. It keeps the drain and a client from changing that bank at the same time."""
 
-    def forget(self, name: str | None) -> None:
-        """Ask again about that bank, or about all, at its next use, since it may have changed or gone."""
+    def forget(self, name: str | None, accepted_updates: Json | None = None) -> None:
+        """Ask again about that bank, or about all, at its next use, since it may have changed or gone.
+
+        If Hindsight does not answer then, a write gets the protections that the `accepted_updates` have made.
+        """
         self._created.clear()
         ids = {name} | {bank.id for (_, alias), bank in self._known.items() if alias == name}
         for key, bank in self._known.items():
+            if bank.id in ids and accepted_updates and bank.protections is not None:
+                settings = bank.settings.updated(accepted_updates)
+                bank = replace(bank, settings=settings, protections=settings.protections.as_text())
             if name is None or bank.id in ids:
                 self._known[key] = replace(bank, fresh_until=-inf)
 

@@ -125,7 +125,12 @@ RULES = {
     ),
     Action.TRANSFER: Rules(_DELIVERED_FIRST, Touches.BANK, ends_with_client=True),
     Action.CHANGE_SETTINGS: Rules(
-        _DELIVERED_FIRST, Touches.PROTECTIONS, body_in_memory=True, ends_with_client=True, changes_bank=True
+        _DELIVERED_FIRST,
+        Touches.PROTECTIONS,
+        with_empty_queue=True,
+        body_in_memory=True,
+        ends_with_client=True,
+        changes_bank=True,
     ),
     Action.FACT_HISTORY: Rules(Handling.FORWARDED, names_a_fact=True),
     Action.CHANGE_BANK: Rules(Handling.FORWARDED, changes_bank=True),
@@ -286,7 +291,8 @@ class Target:
     @property
     def reply_is_read(self) -> bool:
         """Whether the gate reads the reply even with nothing queued. Over MCP, only the body shows a failure."""
-        return self.rules.repeated_after_deadlock or (self.rules.failure_is_noted and self.over_mcp)
+        outcome_matters = self.rules.failure_is_noted or self.action is Action.CHANGE_SETTINGS
+        return self.rules.repeated_after_deadlock or (outcome_matters and self.over_mcp)
 
 
 UNKNOWN = Target(Route(Action.OTHER), "/*")

@@ -10,6 +10,7 @@ from hsgate.core import Component
 from hsgate.drain.consolidation import Consolidations
 from hsgate.errors import GateError
 from hsgate.gpu.usage import ModelUsage
+from hsgate.hindsight.bank_settings import protective
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Unavailable, UpstreamError, classify
 from hsgate.hindsight.jobs import ModelJob
@@ -82,7 +83,8 @@ class Recorder(Component):
         if target.rules.failure_is_noted:
             self.failed_reads.note(call.caller, call.bank, call.name, failed=client_left or call.has_failed)
         if target.rules.changes_bank:
-            self.banks.forget(call.bank or None)
+            is_accepted = target.action is Action.CHANGE_SETTINGS and upstream_status and not call.has_failed
+            self.banks.forget(call.bank or None, protective(call.setting_updates()) if is_accepted else None)
         if target.rules.changes_bank or (target.over_mcp and _ends_a_session(call)):
             self.offered_tools.forget()
         if not (upstream_status and call.bank):
@@ -99,7 +101,7 @@ class Recorder(Component):
             Deferred.fromCoroutine(self.consolidations.note_change(call.caller, call.bank))
 
     async def _read_settings(self, call: Call) -> None:
-        """Read new settings at once, so that a write which comes during an outage gets the new protections."""
+        """Read new settings at once, in case of an outage. Only Hindsight knows what a reset has made of them."""
         with suppress(UpstreamError, Unavailable, GateError):
             await self.banks.find(call.caller, call.bank)
 

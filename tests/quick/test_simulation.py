@@ -25,6 +25,10 @@ def test_a_new_key_brings_back_no_restored_write_that_this_key_has_deleted():
     simulate(733)
 
 
+def test_a_write_keeps_protections_that_hindsight_accepted_and_then_could_not_show():
+    simulate(722)
+
+
 def forget_an_operation_whose_submit_failed(patch):
     patch.setattr("hsgate.hindsight.http.ConnectError", Exception)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from testkit.bank import SECRET, defense
-from tests.support.harness import Harness
+from tests.support.harness import Harness, lose_reply
 
 PROTECTIONS = {"redact": {"memory_defense": defense("redact")}, "keep no text": {"store_document_text": False}}
 
@@ -69,10 +69,13 @@ def test_a_restore_does_not_store_it_without_them(h):
     assert (can_be_seen(h), len(h.set_aside())) == (False, 1)
 
 
-def test_a_write_that_comes_in_an_outage_just_after_a_change_keeps_the_new_ones():
+@pytest.mark.parametrize("can_read_them", [True, False])
+def test_a_write_that_comes_in_an_outage_just_after_a_change_keeps_the_new_ones(can_read_them):
     h = Harness()
     h.replace("first", "text")
     h.flush()
+    if not can_read_them:
+        h.on_next("GET", "/config", lose_reply)
     h.bank("PATCH", "/config", {"updates": PROTECTIONS["redact"]})
     h.wire.down = True
     h.replace("d", f"The key is {SECRET}")
