@@ -1,17 +1,9 @@
-"""python -m bench [model] [lulls] [drain] [recall] [routes] [speed] [scale] [stalls] [limits]"""
+"""python -m bench [PART ...]. `mix` needs a larger model than the others, so it runs only when it is named."""
 
 import sys
 from importlib import import_module
 
-for name in sys.argv[1:] or [
-    "model",
-    "lulls",
-    "drain",
-    "recall",
-    "routes",
-    "speed",
-    "scale",
-    "stalls",
-    "limits",
-]:
+PARTS = ["model", "work", "lulls", "drain", "recall", "routes", "speed", "scale", "stalls", "limits"]
+
+for name in sys.argv[1:] or PARTS:
     import_module(f"bench.{name}").main()

@@ -52,17 +52,3 @@ def final_documents(traffic):
         before = documents[key][1]["content"] if key in documents and item.get("update_mode") else None
         documents[key] = bank, item | {"content": appended(before, [item["content"]]), "update_mode": "replace"}
     return list(documents.values())
-
-
-def shapes(seed=0):
-    """The retains of each shape of traffic by itself."""
-    chance, items = random.Random(seed), [item for _, item in day(seed)]
-    return {
-        "Appends to one conversation": [item for item in items if item.get("document_id") == "chat-json"],
-        "Growing replaces of one session": [item for item in items if item.get("document_id") == "session"],
-        "A new id for each turn": [{"document_id": f"turn-{n}", "content": sentence(chance, 450)} for n in range(20)],
-        "A vault's first sync, note by note": [
-            {"document_id": f"Note {n}.md", "content": sentence(chance, chance.choice([300, 1200, 6000]))}
-            for n in range(20)
-        ],
-    }

@@ -1,121 +1,19 @@
-"""People's chat and the model's work on a real llama.cpp server, behind real Hindsight.
-
-LLAMA_SERVER=PROGRAM GGUF=FILE [LLAMA_FLAGS="-t 1 -b 4"] python -m bench model
-"""
+"""People's chat on a real llama.cpp server, while the queue drains to real Hindsight."""
 
 import json
-import os
 import random
-import re
-import shlex
-import subprocess
 import sys
 import time
-from contextlib import contextmanager
-from dataclasses import dataclass
 from statistics import mean, median
 
 from bench import model_overhead
-from bench.common import hsgate, scratch, table
-from bench.day import WORDS, sentence, shapes
-from bench.model_shim import shim
-from testkit.bank import Bank
-from testkit.processes import client, free_port, wait_for
-from testkit.rig import OWN_DEFAULTS, Rig
+from bench.common import table
+from bench.day import sentence
+from bench.model_rig import model_rig, text
+from testkit.llama import llama_server
+from testkit.processes import client, wait_for
 
-RETAINS = 6
-SLOTS = ["-np", "4", "-c", "32768"]
 ALWAYS = [{"start": "00:00", "end": "24:00"}]
-ADVISED = {"HINDSIGHT_API_LLM_STRICT_SCHEMA": "true", "HINDSIGHT_API_LLM_MAX_RETRIES": "3"}
-
-
-@contextmanager
-def llama_server():
-    program, weights = (os.environ.get(name) or sys.exit(__doc__) for name in ("LLAMA_SERVER", "GGUF"))
-    port, flags = free_port(), shlex.split(os.environ.get("LLAMA_FLAGS", "-t 1 -b 4"))
-    command = [program, "-m", weights, "--host", "127.0.0.1", "--port", str(port), *SLOTS, *flags]
-    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    try:
-        wait_for(lambda: client().get(f"http://127.0.0.1:{port}/health").is_success, 300, "llama-server")
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        server.terminate()
-        server.wait()
-
-
-@dataclass
-class Setup:
-    rig: Rig
-    shim: object
-    llama: str
-    folders: object
-
-    @contextmanager
-    def gate(self, *, proxy, **settings):
-        """Its `model_url` is where people and Hindsight reach the model."""
-        port = free_port()
-        if proxy:
-            settings["model"] = {"base_url": self.llama, "listen": f"127.0.0.1:{port}"}
-        with hsgate(next(self.folders), self.rig.url, **settings) as gate:
-            gate.model_url = f"http://127.0.0.1:{port}" if proxy else self.llama
-            self.shim.url, self.shim.is_proxy = gate.model_url, proxy
-            yield gate
-        self.shim.url, self.shim.is_proxy = self.llama, False
-
-    def directly(self, items):
-        """Each is left to finish, as real turns are minutes apart."""
-        bank = Bank(self.rig.http)
-        for item in items:
-            bank.retain(item).raise_for_status()
-            self.settle(bank)
-
-    def settle(self, bank):
-        wait_for(lambda: time.sleep(1) or not self.shim.running, 3600)  # Asking Hindsight all the time would slow it.
-        bank.on(self.rig).settle(3600)
-
-    def through(self, items, *, proxy):
-        with self.gate(proxy=proxy) as gate:
-            bank = Bank(gate.http)
-            for item in items:
-                bank.retain(item).raise_for_status()
-            gate.admin("flush")
-            wait_for(lambda: time.sleep(1) or not gate.admin("tally")["flushing"], 3600)
-            self.settle(bank)
-            assert not gate.admin("tally")["writes"]
-
-    def work_for(self, send, items, seed):
-        """The seconds in which the server had a call, and the tokens that it evaluated and generated."""
-        self.shim.calls.clear()
-        send([item | {"content": reworded(item["content"], seed)} for item in items])
-        seconds = busy_until = 0
-        for call in sorted(self.shim.calls, key=lambda call: call["start"]):
-            seconds += max(call["end"] - max(call["start"], busy_until), 0)
-            busy_until = max(busy_until, call["end"])
-        return seconds, *(sum(call[key] for call in self.shim.calls) for key in ("prompt_n", "predicted_n"))
-
-
-def reworded(text, seed):
-    """With other words of the same lengths, so that no run finds an earlier one's text in the server's cache."""
-    chance, others = random.Random(seed), {}
-    for length in sorted(set(map(len, WORDS))):
-        words = [word for word in WORDS if len(word) == length]
-        others |= dict(zip(words, chance.sample(words, len(words)), strict=True))
-    return re.sub(r"\w+", lambda word: others.get(word[0], word[0]), text)
-
-
-def model_work(setup):
-    traffic = {name: items[:RETAINS] for name, items in shapes().items()}
-    ways = {
-        "direct": setup.directly,
-        "with the proxy": lambda items: setup.through(items, proxy=True),
-        "the queue alone": lambda items: setup.through(items, proxy=False),
-    }
-    direct = {}
-    for seed, (way, send) in enumerate(ways.items()):
-        for name, items in traffic.items():
-            seconds, evaluated, generated = setup.work_for(send, items, seed)
-            ratio = direct.setdefault(name, seconds) / seconds
-            yield name, way, f"{evaluated:,}", f"{generated:,}", f"{seconds:.1f}", f"{ratio:.2f}"
 
 
 def turn(url, chance):
@@ -141,25 +39,6 @@ def chat(url, turns, gaps):
     return taken
 
 
-def chat_while_draining(setup, turns, gaps, *, proxy, **drain):
-    """Also the proxy's totals. There is more backlog than the chat leaves time for."""
-    chance = random.Random(2)
-    with setup.gate(proxy=proxy, windows=ALWAYS, drain=drain) as gate:
-        bank = Bank(gate.http)
-        bank.retain(
-            *({"content": sentence(chance, chance.choice([300, 1200]))} | {"document_id": str(n)} for n in range(200))
-        )
-        time.sleep(0 if proxy else 15)  # The first operation has one document.
-        taken = chat(gate.model_url, turns, gaps)
-        jobs = (gate.admin("status")["model"] or {}).get("jobs", {}).values()
-        assert gate.admin("tally")["writes"]
-        gate.admin("pause")
-        bank.on(setup.rig).call("DELETE").raise_for_status()
-        wait_for(lambda: time.sleep(1) or not setup.shim.running, 3600)
-    setup.settle(bank)
-    return taken, {key: sum(job[key] for job in jobs) for key in ("aborts", "wasted_seconds", "seconds")}
-
-
 def idle_chat(url):
     """Measure this before any memory work: what that leaves in the server's slots can itself slow a person."""
     turn(url, random.Random(0))
@@ -169,39 +48,48 @@ def idle_chat(url):
     return first, speed
 
 
-def peoples_chat(setup, first, speed):
-    runs = {
-        "The proxy, turns 3 to 8 s apart, `quiet_seconds: 1`": (12, (3, 8), {"proxy": True, "quiet_seconds": 1}),
-        "The proxy, turns 20 to 120 s apart": (10, (20, 120), {"proxy": True}),
-        "The queue alone, turns 3 to 8 s apart": (10, (3, 8), {"proxy": False}),
-    }
-    for name, (turns, gaps, options) in runs.items():
-        taken, totals = chat_while_draining(setup, turns, gaps, **options)
-        waits = [each[0] / first for each in taken]
-        wasted = (
-            f"{totals['wasted_seconds'] / totals['seconds']:.1%} of {totals['seconds']:.0f} s"
-            if totals["seconds"]
-            else ""
+def model_totals(gate):
+    jobs = (gate.admin("status")["model"] or {}).get("jobs", {}).values()
+    return [sum(job[key] for job in jobs) for key in ("calls", "aborts", "wasted_seconds", "seconds")]
+
+
+def chats_while_draining(rig, server, runs, *, proxy):
+    """Each run's turns, and how far the proxy's totals have grown. The backlog outlasts them all."""
+    chance, bank = random.Random(2), rig.used_bank()
+    with rig.gate(server, proxy=proxy, windows=ALWAYS) as gate:
+        rig.shim.url, rig.shim.calls = gate.memory_url, []
+        bank.on(gate).retain(
+            *({"content": text(chance, chance.choice([30, 150])), "document_id": str(n)} for n in range(200))
         )
-        ratios = (mean(each[1] for each in taken) / speed, median(waits), max(waits))
-        yield name, *(f"{ratio:.2f}" for ratio in ratios), f"{totals['aborts']:.0f} of {turns}", wasted
+        wait_for(lambda: time.sleep(1) or rig.shim.calls, 600)  # The instructions are cached.
+        for turns, gaps in runs:
+            before, taken = model_totals(gate), chat(gate.chat_url, turns, gaps)
+            yield gaps, taken, [after - earlier for after, earlier in zip(model_totals(gate), before, strict=True)]
+        assert gate.admin("tally")["writes"]
+        gate.admin("pause")
+        rig.shim.url = None
+        bank.call("DELETE").raise_for_status()
+
+
+def peoples_chat(rig):
+    ways = {"The proxy": [(30, (3, 8)), (6, (20, 120))], "The queue alone": [(6, (3, 8))]}
+    for name, runs in ways.items():
+        with llama_server() as server:
+            first, speed = idle_chat(server)
+            for gaps, taken, totals in chats_while_draining(rig, server, runs, proxy=name == "The proxy"):
+                waits, (calls, aborts, wasted, seconds) = [each[0] / first for each in taken], totals
+                ratios = f"{mean(each[1] for each in taken) / speed:.2f}", f"{median(waits):.1f}; {max(waits):.1f}"
+                of_the_proxy = (
+                    f"{aborts:.0f} of {len(taken)}",
+                    f"{calls:.0f}",
+                    f"{wasted / (seconds or 1):.1%} of {seconds:.0f} s",
+                )
+                yield name, f"{gaps[0]} to {gaps[1]}", *ratios, *(of_the_proxy if seconds else [""] * 3)
 
 
 def main():
-    with llama_server() as llama, shim(llama) as between, scratch() as folder:
-        env = OWN_DEFAULTS | ADVISED | {"HINDSIGHT_API_LLM_BASE_URL": f"{between.address}/v1"}
-        with Rig(env=env) as rig:
-            setup = Setup(rig, between, llama, (folder / str(number) for number in range(99)))
-            idle = idle_chat(llama)
-            setup.directly([{"content": "The server now has Hindsight's instructions in its cache."}])
-            table(
-                f"The model's work for {RETAINS} retains",
-                ["Traffic", "Sent", "Tokens evaluated", "Generated", "Model seconds", "Direct ÷ this"],
-                model_work(setup),
-            )
-            table(
-                "A person's chat while the queue drains, ÷ idle",
-                ["Through", "Tokens a second", "First token, median", "Worst", "Turns that aborted a call", "Wasted"],
-                peoples_chat(setup, *idle),
-            )
+    with model_rig() as rig:
+        heads = ["Through", "Seconds between turns", "Tokens a second", "First token: median; worst"]
+        heads += ["Turns that aborted a call", "Calls finished", "Model time wasted"]
+        table("A person's chat while the queue drains, ÷ idle", heads, peoples_chat(rig))
     model_overhead.main()

@@ -24,6 +24,7 @@ CONTROL = {
     "fail_status": 400,
     "fail_delay": 0.0,
     "retry_after": None,
+    "loops_on": None,
     "finished_at": 0,
 }
 CALLS = []
@@ -217,12 +218,22 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self.answer_chat(request)
 
+    def loop(self):
+        """Generate until the client hangs up."""
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.end_headers()
+        while True:
+            self.wfile.write(b'data: {"choices": [{"index": 0, "delta": {"content": "again "}}]}\n\n' * 100)
+
     def answer_chat(self, request):
         stream, is_ollamas = request.get("stream"), self.path.startswith("/api/")
         asked = from_anthropic(request) if self.path.endswith("/messages") else request
         asked = {"messages": [{"content": request.get("prompt")}]} | asked
         whole, status = chat(asked, [self.connection] if stream or is_ollamas else [])
-        if status == 200 and is_ollamas:
+        if stream and CONTROL["loops_on"] and CONTROL["loops_on"] in json.dumps(request):
+            self.loop()
+        elif status == 200 and is_ollamas:
             self.reply(as_ollama(whole))
         elif status == 200 and self.path.endswith("/messages"):
             message, events = as_anthropic(whole, request)

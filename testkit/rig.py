@@ -53,13 +53,44 @@ OWN_DEFAULTS = OWN_BACKOFF | {
 }
 
 
+class StandIn:
+    """The stand-in model, in a process of its own."""
+
+    def __init__(self):
+        self._port = free_port()
+        self.url = f"http://127.0.0.1:{self._port}"
+        self._http = client(self.url)
+
+    def start(self):
+        self._process = subprocess.Popen([sys.executable, "-m", "testkit.model", str(self._port)], cwd=ROOT)
+        wait_for(lambda: self._http.get("/_calls").is_success)
+        return self
+
+    def stop(self):
+        self._process.terminate()
+        self._process.wait()
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *error):
+        self.stop()
+
+    def control(self, **changes):
+        self._http.post("/_control", json=changes).raise_for_status()
+
+    def calls(self, kind=None):
+        return [call for call in self._http.get("/_calls").json() if kind in (None, call["kind"])]
+
+
 class Rig:
     def __init__(self, version=NEWEST, env=None, extras=()):
         self.version, self._extras = version, extras
-        self.port, self._model_port, self._database_port = free_port(), free_port(), free_port()
-        self.url, self.model_url = f"http://127.0.0.1:{self.port}", f"http://127.0.0.1:{self._model_port}"
+        self.port, self._database_port, self._model = free_port(), free_port(), StandIn()
+        self.url, self.model_url = f"http://127.0.0.1:{self.port}", self._model.url
+        self.control, self.calls = self._model.control, self._model.calls
         self._database_url = f"postgresql://postgres:postgres@127.0.0.1:{self._database_port}/postgres"
-        self.http, self._model = client(self.url), client(self.model_url)
+        self.http = client(self.url)
         self.env = dict(env or {})
         self._server = None
 
@@ -68,9 +99,7 @@ class Rig:
         with ExitStack() as stack:
             self._data = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hindsight-")))
             self._start_database(stack)
-            model = subprocess.Popen([sys.executable, "-m", "testkit.model", str(self._model_port)], cwd=ROOT)
-            stack.callback(lambda: (model.terminate(), model.wait()))
-            wait_for(lambda: self._model.get("/_calls").is_success)
+            stack.enter_context(self._model)
             stack.callback(self.stop)
             self.start()
             self._stack = stack.pop_all()
@@ -135,12 +164,6 @@ class Rig:
         if self._server:
             self._server.send_signal(how)
             self._server.wait()
-
-    def control(self, **changes):
-        self._model.post("/_control", json=changes).raise_for_status()
-
-    def calls(self, kind=None):
-        return [call for call in self._model.get("/_calls").json() if kind in (None, call["kind"])]
 
     def postdate(self, bank, document, seconds):
         """To a retain that begins within `seconds`, the document looks as if it had been patched at that moment."""

@@ -1,6 +1,7 @@
 """A caller's own writes: reading them back, and following its patches."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from sqlite3 import Connection, Row
@@ -69,14 +70,37 @@ def document(db: Connection, bank: str, name: str, caller: str) -> QueuedDocumen
     return _document(db, rows.select(db, Scope(bank, name), f"{rows.LIVE} AND caller = ?", caller))
 
 
+def may_match(db: Connection, bank: str, caller: str, search: str, most: int) -> list[str] | None:
+    """The documents that a search may find, or cannot look into. None if there are more than `most`.
+
+    SQLite looks for the longest word of the search, as JSON would spell it too, much faster than Python reads the text.
+    """
+    word = max(re.findall(r"[A-Za-z0-9]*", search), key=len)[:100]
+    query = f"""SELECT DISTINCT document FROM writes CROSS JOIN bodies USING (seq)
+                WHERE bank = ?1 AND caller = ?2 AND {rows.LIVE}
+                AND (CAST(body AS TEXT) LIKE ?3 OR document LIKE ?3 OR file IS NOT NULL OR protections != '')
+                LIMIT ?4"""
+    found = [name for (name,) in db.execute(query, (bank, caller, f"%{word}%", most + 1))]
+    return found if len(found) <= most else None
+
+
 def listing(
-    db: Connection, bank: str, caller: str, search: str, protections: Protections, *, after: int
+    db: Connection,
+    bank: str,
+    caller: str,
+    search: str,
+    protections: Protections,
+    *,
+    after: int = 0,
+    among: Sequence[str] | None = None,
 ) -> tuple[dict[str, Listed], int]:
     """The documents with a write above `after`, in order of their last write, and the newest write's number."""
     own = f"bank = :bank AND caller = :caller AND {rows.LIVE}"
     if after:
         own += " AND document IN (SELECT document FROM writes NOT INDEXED WHERE seq > :after AND bank = :bank)"
-    names = {"bank": bank, "caller": caller, "after": after}
+    if among is not None:
+        own += " AND document IN (SELECT value FROM json_each(:among))"
+    names = {"bank": bank, "caller": caller, "after": after, "among": json.dumps(among)}
     found: dict[str, Listed] = {}
     last_append: dict[str, int | None] = {}  # The number of a document's newest write, if that appends several items.
     query = f"""SELECT seq, document, {rows.DELETED}, mode, kind, tags, accepted_at, file, protections FROM writes

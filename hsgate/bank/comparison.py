@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from heapq import nlargest
 from itertools import islice
+from math import inf
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -85,6 +86,17 @@ class Comparison:
             shown=shown,
             unknown_text=self.unknown_text.difference(written) | unknown,
         )
+
+    def with_new_rows(self, page: Json) -> "Comparison | None":
+        """The comparison after others have stored documents, if the first page of the whole listing shows them all."""
+        newest = max((epoch(updated_at) for _, updated_at in self.head.first), default=inf)
+        changed = {row["id"]: row for row in page["items"] if epoch(row["updated_at"]) > newest}
+        added = sum(epoch(row["created_at"]) > newest for row in changed.values())
+        before = Head(self.head.total + added, [pair for pair in self.head.first if pair[0] not in changed])
+        rest = Head.of(page | {"items": page["items"][len(changed) :]})
+        if not (changed and before.first and rest.first and rest.agrees_with(before)) or changed.keys() & self.queued:
+            return None
+        return replace(self, head=Head.of(page), others=self.others + added)
 
     def others_needed(self, end: int, filter: Filter) -> int:
         """How many documents that are not queued may be among the first `end`."""

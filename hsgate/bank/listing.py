@@ -4,7 +4,8 @@ The queue is read before Hindsight is, so a document that is delivered meanwhile
 
 To count the documents, each queued one must be compared with what Hindsight holds. That is remembered for as long as
 the queue has only had retains, and Hindsight's own listing begins as it did. Each listing then compares only the
-documents that have been written to since the last, and costs the same however much is queued.
+documents that have been written to since the last, and costs the same however much is queued. A search that finds few
+documents compares only those, and is not remembered.
 """
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
@@ -33,6 +34,7 @@ from hsgate.times import epoch
 _ROWS_PER_CALL = 10_000
 _MOST_READS = 8
 """The most documents that are read from Hindsight one by one, side by side."""
+_FEW_MATCHES = 500
 _DOCUMENTS_REMEMBERED, _LEAST_COST, _SECONDS_REMEMBERED = 100_000, 1000, 600
 
 Query = list[tuple[str, str]]
@@ -87,19 +89,20 @@ class Listing(Component):
         if not known or (known.protections, known.changes) != (protections, self.database.changes):
             known = _Remembered(protections, self.database.changes)
 
+        search = dict(query).get("q", "") if self.monitor.capabilities.searches_text else ""
         written: dict[str, Listed] = {}
-        newest_write = known.newest_write
-        if not newest_write or newest_write < self.database.newest_write:
-            search = dict(query).get("q", "") if self.monitor.capabilities.searches_text else ""
-            written, newest_write = await self.database.scan(
-                caller_view.listing, bank, caller.id, search, protections, after=newest_write
-            )
-        answer = await forward()  # Hindsight checks the query too.
-        if answer is None and await self._make_bank(caller, bank):
-            answer = await forward()
-        if answer is None:
-            return None
-
+        newest_write, few = known.newest_write, None
+        if [name for name, _ in conditions] == ["q"] and not newest_write and protections == Protections():
+            few = await self._few_matches(caller, bank, conditions[0][1], search, forward)
+        if few:
+            answer, written = few
+        else:
+            if not newest_write or newest_write < self.database.newest_write:
+                written, newest_write = await self.database.scan(
+                    caller_view.listing, bank, caller.id, search, protections, after=newest_write
+                )
+            if not (answer := await self._ask_hindsight(caller, bank, forward)):
+                return None
         release = self.monitor.capabilities
         merge = _Merge(
             self.core,
@@ -115,9 +118,32 @@ class Listing(Component):
         written |= await merge.with_tags([entry for entry in written.values() if not entry.tags_are_known])
         comparison, rows = await merge.compare(known.comparison, written, known.rows)
         items, rows = await merge.items(comparison, rows)
-        self._remembered[key] = replace(known, newest_write=newest_write, comparison=comparison, rows=rows)
+        if not few:
+            self._remembered[key] = replace(known, newest_write=newest_write, comparison=comparison, rows=rows)
         has_unsearched_text = merge.filter.searches_text and bool(merge.filter.search) and comparison.has_unknown_text
         return Page(answer | {"items": items, "total": comparison.total}, has_unsearched_text)
+
+    async def _few_matches(
+        self, caller: Caller, bank: str, search: str, search_in_text: str, forward: Forward
+    ) -> tuple[Json, dict[str, Listed]] | None:
+        """Hindsight's answer to a search, and the queued documents that bear on it, if both are few."""
+        changes = self.database.changes
+        queued = await self.database.scan(caller_view.may_match, bank, caller.id, search, _FEW_MATCHES)
+        answer = None if queued is None else await forward()
+        if queued is None or answer is None or answer["total"] > len(answer["items"]):
+            return None
+        names = [*queued, *(row["id"] for row in answer["items"])]
+        written, _ = await self.database.scan(
+            caller_view.listing, bank, caller.id, search_in_text, Protections(), among=names
+        )
+        return (answer, written) if changes == self.database.changes else None  # Some may have been delivered.
+
+    async def _ask_hindsight(self, caller: Caller, bank: str, forward: Forward) -> Json:
+        """Hindsight's answer, which checks the query too. It is empty if there is no such bank."""
+        answer = await forward()
+        if answer is None and await self._make_bank(caller, bank):
+            answer = await forward()
+        return answer or {}
 
     async def _make_bank(self, caller: Caller, bank: str) -> bool:
         """Make the bank for writes that were accepted while Hindsight was away. False if there are none."""
@@ -170,7 +196,10 @@ class _Merge(Component):
         self, known: Comparison, written: dict[str, Listed], rows: dict[str, Json]
     ) -> tuple[Comparison, dict[str, Json]]:
         """`known` brought up to date, and those of `rows` that still hold."""
-        head = Head.of(self.answer) if self.answer["limit"] and not self.answer["offset"] else await self._head()
+        is_first_page = self.answer["limit"] and not self.answer["offset"]
+        head = Head.of(self.answer) if is_first_page else await self._head()
+        if is_first_page and not (self.conditions or head.agrees_with(known.head)):
+            known = known.with_new_rows(self.answer) or known
         if not head.agrees_with(known.head):
             known, written, rows = Comparison(head, others=head.total), known.queued_with(written), {}
         if not written:

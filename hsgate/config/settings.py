@@ -247,7 +247,7 @@ class Limits(Section):
 class ModelSettings(Section):
     base_url: Annotated[str, AfterValidator(_base_url), AfterValidator(lambda url: url.removesuffix("/v1"))]
     listen: Annotated[str, AfterValidator(_endpoint)] = _endpoint("127.0.0.1:8890")
-    parallel: int = Field(default=1, ge=1)
+    parallel: int | None = Field(default=None, ge=1)
     timeout_seconds: PositiveSeconds | None = None
 
 

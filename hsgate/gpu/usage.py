@@ -23,6 +23,7 @@ class Measure(StrEnum):
     EVALUATED_TOKENS = auto()
     CACHED_TOKENS = auto()
     GENERATED_TOKENS = auto()
+    THINKING_TOKENS = auto()
     ABORTS = auto()
     WASTED_SECONDS = auto()
     DEFERRALS = auto()
@@ -38,6 +39,9 @@ class ModelUsage:
     """The totals by job, and then by measure."""
     people: Traffic = field(default_factory=Traffic)
     running: int = 0
+    most_at_once: int = 1
+    aborts_are_cheap: bool = False
+    """Whether extraction goes on after an abort from where it was."""
     waiting: Counter[WaitReason] = field(default_factory=Counter)
     own: OwnOperations = field(default_factory=OwnOperations)
     cut_off_at: dict[ModelJob, float] = field(default_factory=dict)
@@ -73,8 +77,7 @@ class ModelUsage:
     def note_held(self, now: float, *, is_held: bool) -> None:
         self._held_seconds, self._held_since = self.held_seconds(now), now if is_held else None
 
-    def note_abort(self, job: ModelJob, wasted: float) -> None:
-        self.add(job, Measure.ABORTS)
+    def note_waste(self, job: ModelJob, wasted: float) -> None:
         self.add(job, Measure.WASTED_SECONDS, wasted)
         self._held_seconds += 0 if job is ModelJob.BACKGROUND else wasted
 

@@ -21,12 +21,14 @@ class WaitReason(StrEnum):
     SPACING = "spacing"
     RELOAD = "reload"
     """Ollama would unload a model that people are using."""
+    MORE_WRITES = "more_writes"
+    """A consolidation waits for the writes that are about to go."""
     MODEL_DOWN = "model_down"
     TURN = "turn"
-    """`model.parallel` calls are running."""
+    """As many calls are running as may."""
 
 
-SCHEDULED = (WaitReason.OUTSIDE_WINDOW, WaitReason.PAUSED, WaitReason.RELOAD)
+SCHEDULED = (WaitReason.OUTSIDE_WINDOW, WaitReason.PAUSED, WaitReason.RELOAD, WaitReason.MORE_WRITES)
 """The reasons that last for many minutes or for hours."""
 OF_CALLS = (WaitReason.PERSON, WaitReason.BUSY, WaitReason.RECALL, WaitReason.MODEL_DOWN, WaitReason.TURN)
 """The reasons for which the model proxy holds a call."""

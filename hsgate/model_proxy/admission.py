@@ -4,7 +4,7 @@ The gate owns a call, which it knows by the hash of its request. Hindsight's con
 answer: if it times out, the call keeps its place or runs on, and the retry collects. A call is in one of three states.
 
     waiting   It is held while the GPU is not free, or until its turn.
-    running   A person's request aborts it, and it waits again.
+    running   A person's request aborts it, and it waits again. On llama.cpp it keeps what it has generated.
     answered  Its answer is kept, if nobody was there to collect it or its operation may have to go again.
 
 A held call keeps one of Hindsight's permits and one of its worker slots, and uses up its tries. So it is held only
@@ -19,7 +19,7 @@ then refused, in a way that leaves its work to come back.
 Any other call is let through when it is due: nobody would bring its work back. Another program's call is never due.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from math import inf
@@ -50,6 +50,7 @@ class Call:
     size: int = 0
     is_running: bool = False
     was_let_through: bool = False
+    is_cheap_to_abort: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,14 +83,16 @@ Decision = Admit | Hold | LetThrough | Refuse
 @dataclass(frozen=True, slots=True)
 class Conditions:
     now: float
-    in_use: Mapping[Priority, Wait | None]
-    """For each priority, why the GPU is not free."""
+    in_use: Callable[[Priority, bool], Wait | None]
+    """Why the GPU is not free for a call, given its priority and whether it is cheap to abort."""
     closed: Wait | None
     """Why Hindsight's own consolidations and refreshes must wait. The drain has already timed an extraction."""
     person_is_running: bool
     turns: int
     """How many calls may run at once."""
     down_until: float = -inf
+    more_writes_follow: bool = False
+    """Whether the drain will consolidate after its next writes, so that to do it now would be to do it twice."""
 
 
 def admit(calls: Sequence[Call], conditions: Conditions) -> list[Decision]:
@@ -121,8 +124,10 @@ def _place_in_line(call: Call) -> tuple[bool, bool]:
 def _obstacle(call: Call, conditions: Conditions) -> Wait | None:
     if conditions.closed and call.priority is Priority.OFF_PEAK and call.job is not ModelJob.RETAIN:
         return conditions.closed
-    is_down = conditions.now < conditions.down_until
-    return conditions.in_use[call.priority] or (Wait(WaitReason.MODEL_DOWN, conditions.down_until) if is_down else None)
+    if conditions.more_writes_follow and call.job is ModelJob.CONSOLIDATION and call.refusal:
+        return Wait(WaitReason.MORE_WRITES)
+    down = Wait(WaitReason.MODEL_DOWN, conditions.down_until) if conditions.now < conditions.down_until else None
+    return conditions.in_use(call.priority, call.is_cheap_to_abort) or down
 
 
 def _decide(call: Call, wait: Wait | None, now: float, *, has_room: bool, has_turn: bool) -> Decision:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 
 from twisted.internet.defer import CancelledError, Deferred
@@ -15,17 +16,23 @@ from hsgate.hindsight.jobs import ModelJob
 from hsgate.model_proxy import admission
 from hsgate.model_proxy.admission import Call, Decision, Hold, LetThrough, Refusal, Refuse
 from hsgate.model_proxy.calls import Calls, OpenCall
+from hsgate.model_proxy.client import Looped, error_reply, reply_to_failure
+from hsgate.model_proxy.concurrency import Finished
+from hsgate.model_proxy.llama_cpp import Attempt
 from hsgate.model_proxy.pacing import Pacing
 from hsgate.model_proxy.permits import Permits
 from hsgate.model_proxy.refusals import Refusals
 from hsgate.model_proxy.streams import tokens_of
-from hsgate.model_proxy.upstream import Looped, ModelServer, error_reply, reply_to_failure
+from hsgate.model_proxy.upstream import ModelServer
 from hsgate.schedule.policy import Priority
 from hsgate.telemetry import logs
 from hsgate.web.exchange import send
 from hsgate.web.server import GateRequest
 
 _SHORTEST_WAIT = 0.001
+_ALONE = 1.01
+_OUT_OF_ROOM = (429, 500)
+"""What a server may answer if the gate has chosen to run too many calls at once."""
 _RETRY_WHILE_DOWN_SECONDS = 2
 _GAP_WITHIN_A_JOB = 10
 """Calls that follow so closely are taken to be of the same operation, or retries after a refusal."""
@@ -77,6 +84,7 @@ class Dispatcher(Component):
         calls, now = list(self.calls), self.clock.seconds()
         priorities = [self.pacing.priority_of(call) for call in calls]
         self._count_permits(calls, any_for_a_person=Priority.PERSON in priorities)
+        self.usage.most_at_once = self.server.most_at_once
         decisions = self._decisions_for(calls, priorities) if calls else []
         self._report(calls, decisions)
         if holds := [decision.until for decision in decisions if isinstance(decision, Hold)]:
@@ -96,9 +104,12 @@ class Dispatcher(Component):
             due = due if call.job is ModelJob.BACKGROUND else min(due, needed_at)
             size, is_running = len(call.request.body), call.running is not None
             refusal = call.refusal if call.collectors else Refusal.FORBID  # With no connection, an abort costs no try.
-            return Call(call.job, priority, refusal, due, size, is_running, call.was_let_through)
+            return Call(call.job, priority, refusal, due, size, is_running, call.was_let_through, self._is_cheap(call))
 
         return admission.admit(list(map(as_it_is, calls, priorities)), conditions)
+
+    def _is_cheap(self, call: OpenCall) -> bool:
+        return call.can_resume and self.server.aborts_are_cheap
 
     def _count_permits(self, calls: list[OpenCall], *, any_for_a_person: bool) -> None:
         now, usage = self.clock.seconds(), self.usage
@@ -118,7 +129,9 @@ class Dispatcher(Component):
     def _carry_out(self, call: OpenCall, decision: Decision) -> None:
         if isinstance(decision, Hold | Refuse) and call.running:
             call.running.cancel()
-            self.usage.note_abort(call.job, call.seconds - call.seconds_kept)
+            call.was_aborted = True
+            self.usage.add(call.job, Measure.ABORTS)
+            self.usage.note_waste(call.job, call.seconds - call.seconds_kept)
         match decision:
             case Hold() | Refuse() if not call.collectors:
                 self._close(call)
@@ -147,6 +160,7 @@ class Dispatcher(Component):
 
     async def _run(self, call: OpenCall) -> None:
         reply, has_looped = None, False
+        began, limit = self.clock.seconds_awake(), self.server.concurrency.limit
         try:
             reply = await self._ask_the_model(call)
         except CancelledError:
@@ -160,9 +174,16 @@ class Dispatcher(Component):
         finally:
             self._share_out_time()
             call.running = None
+            if call.job is ModelJob.RETAIN:
+                self.usage.aborts_are_cheap = self._is_cheap(call)
         self.pacing.note_call_ended()
+        at_once = (self.clock.seconds_awake() - began) / call.seconds if call.seconds else 1
+        ran_beside_others = self.server.parallel is None and limit > 1 and at_once > _ALONE
+        if reply is not None and reply.status in _OUT_OF_ROOM and ran_beside_others and not has_looped:
+            self.server.concurrency.fall_back(limit)
+            reply = None
         if reply is not None:
-            self._count(call, reply)
+            self._count(call, reply, at_once)
             self.calls.keep(call, reply, has_looped=has_looped)
             self._answer(call, reply)
         elif not call.collectors:
@@ -174,15 +195,23 @@ class Dispatcher(Component):
 
         def note_progress() -> None:
             self._share_out_time()
+            if call.was_aborted and not call.seconds_kept:  # The time that it took to get back to where it was.
+                self.usage.note_waste(call.job, call.seconds)
             call.seconds_kept = call.seconds
 
+        attempt = Attempt(
+            request=call.request,
+            progress=call.progress,
+            is_bounded=call.job is not ModelJob.BACKGROUND,
+            gives_way=not call.was_let_through and self.pacing.priority_of(call) is not Priority.PERSON,
+            on_progress=note_progress,
+            on_waste=partial(self.usage.note_waste, call.job),
+        )
         try:
             if self.server.kind is None:
                 await self.server.identify(call.request.headers)
                 return None  # What kind it is may change the decision.
-            reply = await self.server.answer(
-                call.request, note_progress, is_bounded=call.job is not ModelJob.BACKGROUND
-            )
+            reply = await self.server.answer(attempt)
             is_down = reply.status == 503
         except Unavailable as failure:
             reply, is_down = reply_to_failure(failure), failure.never_sent
@@ -194,12 +223,16 @@ class Dispatcher(Component):
         can_wait = not call.was_let_through and self.pacing.priority_of(call) is not Priority.PERSON
         return None if is_down and can_wait else reply
 
-    def _count(self, call: OpenCall, reply: Reply) -> None:
+    def _count(self, call: OpenCall, reply: Reply, at_once: float) -> None:
         job, tokens, now = call.job, tokens_of(reply.body), self.clock.seconds()
         self.usage.add(job, Measure.CALLS)
         self.usage.add(job, Measure.EVALUATED_TOKENS, tokens.evaluated)
         self.usage.add(job, Measure.CACHED_TOKENS, tokens.cached)
         self.usage.add(job, Measure.GENERATED_TOKENS, tokens.generated)
+        self.usage.add(job, Measure.THINKING_TOKENS, tokens.thinking)
+        if job is ModelJob.RETAIN and not call.was_aborted:  # Only extraction has many calls, of much the same kind.
+            warming = self.server.seconds_to_warm_a_slot(tokens.cached)
+            self.server.concurrency.note_finished(Finished(call.seconds, tokens.generated, at_once, warming))
         if job is not ModelJob.REFRESH:
             self._held_since[job] = inf
         if not reply.ok:

@@ -13,14 +13,17 @@ from hsgate.core import Component
 from hsgate.gpu.usage import PERSON, Measure, ModelUsage
 from hsgate.hindsight.http import LOOP_DETECTED, VIA, Reply
 from hsgate.hindsight.jobs import CALL_TIMEOUT, Marks, ModelJob, marks_of
+from hsgate.model_proxy import drafts
 from hsgate.model_proxy.calls import OpenCall, key_of
+from hsgate.model_proxy.client import ModelRequest, error_reply
 from hsgate.model_proxy.dispatcher import Dispatcher
+from hsgate.model_proxy.llama_cpp import can_be_sliced
 from hsgate.model_proxy.paths import only_keeps_warm, read_path
 from hsgate.model_proxy.permits import Permits
 from hsgate.model_proxy.refusals import Refusals
 from hsgate.model_proxy.reloads import load_for
 from hsgate.model_proxy.tunnel import Tunnel
-from hsgate.model_proxy.upstream import ModelRequest, ModelServer, Server, error_reply
+from hsgate.model_proxy.upstream import ModelServer, Server
 from hsgate.queue.model import Json, object_in
 from hsgate.web.exchange import NOT_FORWARDED, end_to_end, header, host_of, is_address, send
 from hsgate.web.relay import Relay, Silence
@@ -74,7 +77,7 @@ class Listener(Component):
             send(request, refusal)
             return
         may_be_ollama = self.server.kind in (None, Server.OLLAMA)
-        is_read = path.uses_gpu and (path.is_hindsights or may_be_ollama or request.size <= _LARGEST_KEEP_WARM)
+        is_read = path.uses_gpu and (path.may_give_way or may_be_ollama or request.size <= _LARGEST_KEEP_WARM)
         fields = object_in(request.body()) if is_read else {}
         marks = marks_of(fields) if path.is_hindsights else Marks()
         if marks.is_probe:  # Hindsight has started, perhaps with fewer permits.
@@ -96,8 +99,13 @@ class Listener(Component):
             self.dispatcher.decide_soon()
         elif load := load_for(fields):
             self.server.note_load_of_a_person(load)
+        began, aborted = self.clock.seconds(), self.usage.running
+
+        def note_first_token() -> None:
+            self.server.concurrency.note_first_token(self.clock.seconds() - began, aborted=aborted)
+
         self._count_as_a_person(request)
-        self.relay.forward(request, Silence.NOWHERE)
+        self.relay.forward(request, Silence.NOWHERE, note_first_token)
 
     def _count_as_a_person(self, request: GateRequest) -> None:
         def ended(_: object) -> None:
@@ -134,6 +142,7 @@ class Listener(Component):
             refusal=self.refusals.safe_for(job, key, asked, marks, own),
             timeout=_stated_timeout(request) or self.model.timeout_seconds or CALL_TIMEOUT,
             arrived=self.clock.seconds(),
+            can_resume=can_be_sliced(request.uri, fields) and drafts.is_resumable(fields),
         )
         self.dispatcher.add(call, request)
 

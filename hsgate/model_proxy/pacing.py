@@ -1,6 +1,7 @@
 """What the schedule and the drain mean for a model call. It reads no disk, so it works whatever the queue's state."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from math import inf
 
 from twisted.internet.defer import Deferred
@@ -10,6 +11,7 @@ from hsgate.core import Component
 from hsgate.drain.loop import Drain
 from hsgate.gpu.activity import Gpu
 from hsgate.gpu.usage import ModelUsage
+from hsgate.gpu.waits import Wait
 from hsgate.hindsight.jobs import ModelJob
 from hsgate.hindsight.monitor import Monitor
 from hsgate.model_proxy.admission import Conditions
@@ -33,7 +35,6 @@ class Pacing(Component):
     controls: Controls
     monitor: Monitor
     usage: ModelUsage
-    parallel: int
     _call_ended_at: float = -inf
     _next_reading_at: float = -inf
     _not_busy_since: float = -inf
@@ -54,16 +55,22 @@ class Pacing(Component):
         return Priority.OFF_PEAK if call.refusal else Priority.BACKGROUND  # Only a refused call can wait for hours.
 
     def conditions(self, *, down_until: float, any_is_running: bool) -> Conditions:
+        @cache
+        def in_use(priority: Priority, is_cheap_to_abort: bool) -> Wait | None:
+            return policy.in_use(replace(situation, aborts_are_cheap=is_cheap_to_abort), priority)
+
         situation, job = replace(self.scheduler.situation_in_memory(), gpu=Gpu(self._not_busy_since)), self.drain.job
         # An operation of the drain's own finishes, as a retain does.
         consolidates = job is not None and job.work.kind is Kind.CONSOLIDATION
+        is_requested = self.usage.is_wanted(ModelJob.CONSOLIDATION, situation.now) and not self.controls.flushes
         return Conditions(
             now=situation.now,
-            in_use={priority: policy.in_use(situation, priority) for priority in Priority},
+            in_use=in_use,
             closed=None if consolidates else policy.closed(situation),
             person_is_running=bool(situation.people.running),
-            turns=0 if self._signals_are_due and not any_is_running else self.parallel,
+            turns=0 if self._signals_are_due and not any_is_running else self.usage.most_at_once,
             down_until=down_until,
+            more_writes_follow=job is not None and job.work.consolidates_later and not is_requested,
         )
 
     def held_calls_must_go_at(self, permits: Permits) -> float:

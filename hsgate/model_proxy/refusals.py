@@ -17,7 +17,7 @@ from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.monitor import Monitor
 from hsgate.model_proxy.admission import Refusal, Refuse
 from hsgate.model_proxy.calls import OpenCall
-from hsgate.model_proxy.upstream import ModelRequest, error_reply
+from hsgate.model_proxy.client import ModelRequest, error_reply
 
 _LOOK_AT_LEAST_EVERY_SECONDS = 3600
 _WHY = "hsgate is keeping the model for people, and will see that this work goes again."

@@ -10,7 +10,8 @@ from typing import Any
 
 from hsgate.queue.model import Json, object_in
 
-_IN_PIECES = {"content", "reasoning_content", "reasoning", "thinking", "refusal", "arguments", "text", "partial_json"}
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_IN_PIECES = {*_REASONING, "content", "refusal", "arguments", "text", "partial_json"}
 
 
 class Form(Enum):
@@ -23,6 +24,8 @@ class Tokens:
     evaluated: int = 0
     cached: int = 0
     generated: int = 0
+    thinking: int = 0
+    """The part of those generated that went into reasoning. Unless the server counts it, it is told by length."""
 
 
 def as_stream(uri: bytes, request: Json, *, with_progress: bool) -> tuple[Form, Json] | None:
@@ -45,6 +48,8 @@ class Assembly:
     has_begun: bool = False
     is_reading_prompt: bool = False
     """Whether the last event told of progress in the prompt, which the server keeps if the call is aborted."""
+    cached_tokens: int | None = None
+    """How much of the prompt the server had cached, if it has said."""
     _whole: Json = field(default_factory=dict, repr=False)
     _parts: dict[int, Json] = field(default_factory=dict, repr=False)
     """OpenAI's choices, or Anthropic's blocks of content."""
@@ -55,6 +60,12 @@ class Assembly:
     @property
     def has_looped(self) -> bool:
         return self.most_events is not None and self.events >= self.most_events
+
+    @property
+    def message(self) -> Json:
+        """The first choice's message so far."""
+        message: Json = self._parts.get(0, {}).get("message", {})
+        return message
 
     def feed(self, data: bytes) -> None:
         *ends, start = data.split(b"\n")
@@ -84,7 +95,9 @@ class Assembly:
             return
         if event.get("error") or name == b"error" or event.get("object") == "error":  # Servers have three forms.
             self._error = event.get("error") or event
-        self.is_reading_prompt = event.pop("prompt_progress", None) is not None
+        progress = event.pop("prompt_progress", None)
+        self.is_reading_prompt = progress is not None
+        self.cached_tokens = progress.get("cache") if progress else self.cached_tokens
         self.events += not self.is_reading_prompt
         if self.form is Form.ANTHROPIC:
             self._add_anthropic(event)
@@ -105,13 +118,26 @@ class Assembly:
 def tokens_of(answer: bytes) -> Tokens:
     """An answer's tokens, as the server has counted them. Ollama does not say how many were cached."""
     said = object_in(answer)
-    if "eval_count" in said:
-        return Tokens(said.get("prompt_eval_count") or 0, 0, said["eval_count"] or 0)
     usage, timings = said.get("usage") or {}, said.get("timings") or {}
-    if "output_tokens" in usage:
-        return Tokens(usage.get("input_tokens") or 0, usage.get("cache_read_input_tokens") or 0, usage["output_tokens"])
-    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or timings.get("cache_n") or 0
-    return Tokens((usage.get("prompt_tokens") or 0) - cached, cached, usage.get("completion_tokens") or 0)
+    if "eval_count" in said:
+        evaluated, cached, generated = said.get("prompt_eval_count"), 0, said["eval_count"]
+    elif "output_tokens" in usage:
+        evaluated, cached = usage.get("input_tokens"), usage.get("cache_read_input_tokens") or 0
+        generated = usage["output_tokens"]
+    else:
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or timings.get("cache_n") or 0
+        evaluated, generated = (usage.get("prompt_tokens") or 0) - cached, usage.get("completion_tokens")
+    thinking = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+    return Tokens(evaluated or 0, cached, generated or 0, thinking or round((generated or 0) * _thinking(said)))
+
+
+def _thinking(answer: Json) -> float:
+    """The share of an answer's text that is reasoning."""
+    messages = [choice.get("message") for choice in answer.get("choices") or ()] or answer.get("content")
+    parts = [part for part in messages or [answer.get("message")] if isinstance(part, dict)]
+    reasoning = sum(max(len(str(part.get(name) or "")) for name in _REASONING) for part in parts)
+    rest = "".join(str(part.get(name) or "") for part in parts for name in ("content", "text", "input", "tool_calls"))
+    return (reasoning + max(rest.find("</think>"), 0)) / (reasoning + len(rest) or 1)
 
 
 def _finished_block(block: Json) -> Json:

@@ -13,13 +13,14 @@ from hsgate.gpu.wiring import GpuPackage
 from hsgate.hindsight.monitor import OBSERVE_EVERY_SECONDS
 from hsgate.hindsight.wiring import HindsightPackage
 from hsgate.model_proxy.calls import Calls
+from hsgate.model_proxy.client import ModelClient, reply_to_failure
 from hsgate.model_proxy.dispatcher import Dispatcher
 from hsgate.model_proxy.listener import Listener
 from hsgate.model_proxy.pacing import Pacing
 from hsgate.model_proxy.permits import Permits
 from hsgate.model_proxy.refusals import Refusals
 from hsgate.model_proxy.tunnel import TunnelChannel
-from hsgate.model_proxy.upstream import ModelServer, reply_to_failure
+from hsgate.model_proxy.upstream import ModelServer
 from hsgate.queue import meta
 from hsgate.schedule.wiring import SchedulePackage
 from hsgate.tasks import Task
@@ -75,7 +76,7 @@ def build(
 ) -> ModelProxy:
     usage, monitor = gpu.usage, hindsight.monitor
     relay = Relay(core, agent=agent, base_url=model.base_url, on_failure=reply_to_failure)
-    server = ModelServer(core, relay=relay, usage=usage)
+    server = ModelServer(core, client=ModelClient(core, relay=relay), usage=usage, parallel=model.parallel)
     pacing = Pacing(
         core,
         drain=drain.loop,
@@ -83,7 +84,6 @@ def build(
         controls=schedule.controls,
         monitor=monitor,
         usage=usage,
-        parallel=model.parallel,
     )
     refusals = Refusals(core, monitor=monitor, keys=hindsight.keys, consolidations=drain.consolidations, usage=usage)
     calls, permits = Calls(usage.own, core.clock.seconds), Permits()

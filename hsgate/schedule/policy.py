@@ -19,6 +19,7 @@ TURNS_PER_ROUND = 4
 _LONGEST_SETTLING = 12  # Times `drain.settle_seconds`, from the oldest write that is waiting.
 _USABLE_SHARE = 0.9  # Work that needs more of a window than this is treated as fitting no window.
 _LONGEST_WAIT_FOR_A_FIT = 8 * DAY
+_LONGEST_UNCONSOLIDATED = 900
 _BRIEF_QUIET = 2  # An agent's next request follows its last within this.
 _LULL_FOR_A_RELOAD, _LULLS_FOR_A_RELOAD = 1800, 10
 
@@ -47,6 +48,8 @@ class Work:
     """Whether an earlier write to the document has been set aside until it is given a key that works."""
     others: tuple[str, ...] = ()
     """Further documents of the bank that may go in the same operation."""
+    consolidates_later: bool = False
+    """Whether the drain will see to the bank's consolidation after it, so that Hindsight's own need not run."""
 
 
 class Pace(NamedTuple):
@@ -133,6 +136,8 @@ class Situation:
     """Whether a person waits for Hindsight to call its model through the model proxy."""
     reloads: bool = False
     """Whether memory work would make Ollama unload a model that people are using."""
+    aborts_are_cheap: bool = False
+    """Whether the work would go on after an abort from where it was, so that any gap is worth using."""
     gpu: Gpu = FREE_GPU
     duration_models: Mapping[str, DurationModel] = field(default_factory=dict)
     """The forecasts, by the label of a kind of work."""
@@ -162,11 +167,12 @@ def in_use(situation: Situation, priority: Priority) -> Wait | None:
         lull = max(_LULL_FOR_A_RELOAD, _LULLS_FOR_A_RELOAD * (situation.drain.idle_seconds or 0))
         if now < (until := people.last + lull):
             return Wait(WaitReason.RELOAD, _soonest(until, situation.schedule.next_opening(now)))
-    if priority is Priority.ASKED_FOR:
-        quiet = min(quiet, _BRIEF_QUIET)
-    elif now < (until := situation.gpu.not_busy_since + quiet):
+    is_asked_for = priority is Priority.ASKED_FOR
+    if not is_asked_for and now < (until := situation.gpu.not_busy_since + quiet):  # Those people abort nothing.
         return Wait(WaitReason.BUSY, until if isfinite(until) else None)
-    elif now < (until := situation.traffic.delays_until(now, quiet)):
+    if is_asked_for or situation.aborts_are_cheap:
+        quiet = min(quiet, _BRIEF_QUIET)
+    if not is_asked_for and now < (until := situation.traffic.delays_until(now, quiet)):
         return Wait(WaitReason.RECALL, until)
     if people.running or situation.is_awaited:
         return Wait(WaitReason.PERSON)
@@ -251,6 +257,13 @@ def next_step(answer: Go | Wait, documents: Sequence[Work], situation: Situation
     return Step(choose(documents, situation) if is_held_up else answer, situation.gpu)
 
 
+def consolidates_later(work: Work, documents: Sequence[Work], situation: Situation) -> bool:
+    """Whether another of the bank's `documents` may go next, or its consolidation has been put off already."""
+    left = (each for each in documents if each.document not in (work.document, *work.others))
+    following = (each for each in (*left, *situation.pending_consolidations) if each.bank == work.bank)
+    return any(isinstance(decide(each, situation), Go) for each in following)
+
+
 def after_turn(turns: Mapping[str, int], bank: str) -> dict[str, int]:
     """The turns after a bank has had one. It goes beyond its share only when no other can, which starts a new round."""
     taken = turns.get(bank, 0)
@@ -319,14 +332,20 @@ def ends_in_window(work: Work, situation: Situation) -> bool:
 
 def consolidations_after(queued_bytes: Mapping[str, int], situation: Situation) -> list[Work]:
     """The consolidations that will be pending once that much has been delivered to each bank."""
-    sizes = dict(queued_bytes) if situation.drain.consolidate else {}
+    sizes = {bank: size for bank, size in queued_bytes.items() if _is_left_to_the_drain(bank, situation)}
     for pending in situation.pending_consolidations:
         sizes[pending.bank] = sizes.get(pending.bank, 0) + pending.size
     return [Work(Kind.CONSOLIDATION, bank, size=size) for bank, size in sizes.items()]
 
 
+def _is_left_to_the_drain(bank: str, situation: Situation) -> bool:
+    """Whether the bank's consolidation will be an operation of its own, and not part of each delivery."""
+    due = (each.bank for each in situation.pending_consolidations if each.not_before <= situation.now)
+    return situation.drain.consolidate or bank in due
+
+
 def _seconds_with_consolidations(work: Work, situation: Situation) -> float:
-    is_followed = work.kind is not Kind.CONSOLIDATION and situation.drain.consolidate
+    is_followed = work.kind is not Kind.CONSOLIDATION and _is_left_to_the_drain(work.bank, situation)
     following = consolidations_after({work.bank: work.size}, situation) if is_followed else []
     return sum(_seconds_for(each, situation) for each in (work, *following))
 
@@ -362,9 +381,10 @@ def _rank(go: Go, situation: Situation) -> tuple[float, int, bool, int]:
         rank = 1
     elif work.kind is not Kind.CONSOLIDATION:
         rank = 3
-    else:  # A consolidation waits for its bank's documents, unless it is left over from an earlier window.
+    else:  # A consolidation waits for its bank's documents, but not for long.
         is_left_over = window is not None and work.last_at < window.start
-        rank = 2 if is_left_over or not work.bank_has_documents else 4
+        is_overdue = is_left_over or situation.now >= work.first_at + _LONGEST_UNCONSOLIDATED
+        rank = 2 if is_overdue or not work.bank_has_documents else 4
     # What the operator has asked for goes before the rest: the narrowest request first, and then the latest.
     by_precedence = sorted(situation.flushes, key=lambda scope: (scope.bank is not None, scope.document is not None))
     flushes = [number for number, scope in enumerate(by_precedence, 1) if is_flushing(work, [scope])]

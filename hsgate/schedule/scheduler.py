@@ -109,6 +109,7 @@ class Scheduler(Component):
             people=self.usage.people,
             is_awaited=bool(self.usage.awaited and self.settings().model),
             reloads=self.usage.reloads,
+            aborts_are_cheap=self.usage.aborts_are_cheap,
             gpu=self._gpu if self.settings().busy else FREE_GPU,
             duration_models=self.duration_models,
             turns=self._turns,
@@ -148,14 +149,17 @@ class Scheduler(Component):
             self._gpu, self._is_reading_busy = step.gpu, not step.signals_lapse
         answer, situation = step.answer, replace(situation, gpu=step.gpu)
 
-        if isinstance(answer, Go):
-            self._turns = policy.after_turn(self._turns, answer.work.bank)
-        if isinstance(answer, Go) and answer.work.kind is Kind.RETAIN:
-            others = await self.database.read(
-                backlog.batchable, answer.work, list(self.demands), now, self.batch_limit - 1
-            )
-            answer = batches.fill(answer, others, situation)
-        return answer
+        if isinstance(answer, Wait):
+            return answer
+        self._turns = policy.after_turn(self._turns, answer.work.bank)
+        if answer.work.kind is Kind.CONSOLIDATION:
+            return answer
+        others = []
+        if answer.work.kind is Kind.RETAIN:
+            others = await self.database.read(backlog.batchable, answer.work, list(self.demands), now, self.batch_limit)
+            answer = batches.fill(answer, others[: self.batch_limit - 1], situation)
+        later = policy.consolidates_later(answer.work, [*others, *found.documents], situation)
+        return Go(replace(answer.work, consolidates_later=later), answer.trigger)
 
     async def is_gpu_busy(self) -> bool:
         return BusySignals.of(await self.busy.read()).busy

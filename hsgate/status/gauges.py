@@ -16,6 +16,7 @@ _MEASURES = {
     Measure.EVALUATED_TOKENS: "Prompt tokens that the model evaluated.",
     Measure.CACHED_TOKENS: "Prompt tokens that the model server had cached.",
     Measure.GENERATED_TOKENS: "Tokens that the model generated.",
+    Measure.THINKING_TOKENS: "The part of those that went into reasoning.",
     Measure.ABORTS: "Calls that were aborted for a person.",
     Measure.WASTED_SECONDS: "Time that aborts threw away.",
     Measure.DEFERRALS: "Calls that Hindsight was asked to make later.",
@@ -83,6 +84,7 @@ def _of_model(usage: ModelUsage) -> Iterator[Gauge]:
     waiting = {reason.value: usage.waiting[reason] for reason in OF_CALLS}
     yield Gauge("hindsight_gate_model_waiting", "Background calls that wait, by why.", waiting, "reason")
     yield Gauge("hindsight_gate_model_running", "Background calls that are running.", usage.running)
+    yield Gauge("hindsight_gate_model_parallel", "Background calls that may run at once.", usage.most_at_once)
     for measure, text in _MEASURES.items():
         jobs = [*ModelJob, PERSON] if measure in (Measure.CALLS, Measure.SECONDS) else list(ModelJob)
         by_job = {str(job): usage.totals[job][measure] for job in jobs}

@@ -28,6 +28,7 @@ _ADVICE = "Set HINDSIGHT_API_LLM_BASE_URL on Hindsight, as `hsgate check` prints
 def fields(usage: ModelUsage) -> Json:
     return {
         "running": usage.running,
+        "parallel": usage.most_at_once,
         "people": usage.people.running,
         "waiting": dict(usage.waiting),
         "jobs": {job: {measure: usage.totals[job][measure] for measure in Measure} for job in ModelJob},

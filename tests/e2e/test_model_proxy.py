@@ -10,8 +10,8 @@ from http.client import HTTPConnection
 import pytest
 
 from testkit.bank import Bank, conversation, prose
-from testkit.processes import QUICK, GateProcess, free_port, wait_for
-from testkit.rig import NEWEST, OLDEST, OWN_BACKOFF, Rig
+from testkit.processes import QUICK, GateProcess, client, free_port, wait_for
+from testkit.rig import NEWEST, OLDEST, OWN_BACKOFF, Rig, StandIn
 
 ALWAYS = [{"start": "00:00", "end": "24:00"}]
 DRAIN = QUICK | {"quiet_seconds": 1, "retry_backoff_seconds": 0.1}
@@ -25,7 +25,7 @@ SETUPS = os.environ.get("HSGATE_PROXY_SETUPS", _SETUPS).split()
 def proxied(folder, version=NEWEST, env=None, **model):
     """Hindsight is set up with the very line that `hsgate check` prints."""
     rig, port = Rig(version, OWN_BACKOFF), free_port()
-    model |= {"base_url": rig.model_url, "listen": f"127.0.0.1:{port}"}
+    model = {"base_url": rig.model_url, "listen": f"127.0.0.1:{port}"} | model
     with GateProcess(folder, rig.url, drain=DRAIN, model=model) as gate:
         (line,) = json.loads(gate.cli("check", "--json").stdout)["model"]["hindsight_settings"]
         rig.env |= dict([line.split("=")]) | {"HINDSIGHT_API_LLM_MAX_RETRIES": "3"} | (env or {})
@@ -234,6 +234,106 @@ def test_hindsight_stops_without_waiting_for_a_held_call(on_defaults):
     rig.start()
     gate.drain()
     assert bank.on(rig).text("d") == "once"
+
+
+def test_a_call_runs_in_the_first_gap_after_many_aborts_beside_a_keep_warm_ping(on_defaults):
+    rig, gate = on_defaults
+    bank, grown = Bank(gate.http), counting(gate)
+    bank.consolidates_by_itself(False)
+    rig.control(delay=2, reset=True)
+    bank.append("d", "once")
+    gate.admin("flush")
+    for aborts in range(4):
+        wait_for(lambda aborts=aborts: len(rig.calls("extraction")) > aborts)
+        with chatting(gate):
+            wait_for(lambda aborts=aborts: grown("retain", "aborts") > aborts)
+    with client(f"http://127.0.0.1:{gate.model_port}") as pings:
+        wait_for(lambda: pings.post("/api/generate", json={"model": "m"}) and bank.on(rig).text("d"))
+    assert [call["aborted"] for call in rig.calls("extraction")] == [True] * 4 + [False]
+
+
+def test_on_the_default_timeout_a_call_is_refused_before_hindsight_gives_up_on_it(on_defaults):
+    rig, gate = on_defaults
+    bank, grown, failed = Bank(gate.http), counting(gate), gate.metric("drain_failed_total")
+    rig.control(delay=600, reset=True)
+    bank.append("d", "once")
+    gate.admin("flush")
+    wait_for(lambda: rig.calls("extraction"))
+    with chatting(gate):
+        wait_for(lambda: grown("retain", "deferrals") and not gate.admin("status")["running"], 119)
+        assert len(rig.calls("extraction")) == 1
+        rig.control(delay=0)
+    wait_for(lambda: not gate.metric("queue_depth") and is_consolidated(bank), 120)
+    assert (bank.on(rig).text("d"), gate.metric("drain_failed_total")) == ("once", failed)
+
+
+@pytest.mark.parametrize("permits", ["1", "2", "32"])
+def test_nobody_waits_behind_held_work(permits, tmp_path):
+    """The chat goes on throughout, and each request gives up long before a held call would be due."""
+    with proxied(tmp_path, env={"HINDSIGHT_API_LLM_MAX_CONCURRENT": permits}) as (rig, gate):
+        gate.reload(windows=ALWAYS, urgent=[{"synchronous": True}])
+        bank, other = Bank(gate.http), Bank(client(gate.url, timeout=30))
+        for each in (bank, other):
+            each.consolidates_by_itself(False)
+        for ask in (reflect, retain_synchronously, export):
+            rig.control(delay=600, reset=True)
+            bank.submit(ask.__name__, prose(120_000))
+            wait_for(lambda: rig.calls("extraction"), 120)
+            with chatting(gate):
+                rig.control(delay=0)
+                ask(other)
+        rig.control(finish=True)
+
+
+def reflect(bank):
+    bank.call("POST", "/reflect", json={"query": "Who keeps bees?"}).raise_for_status()
+
+
+def retain_synchronously(bank):
+    assert bank.retain({"content": "now"}, **{"async": False}).headers["x-hindsight-gate"] == "applied"
+
+
+def export(bank):
+    operation = bank.call("POST", "/transfer/export", json={}).raise_for_status().json()["operation_id"]
+    wait_for(lambda: bank.status_of(operation) == "completed", 30)
+
+
+@pytest.fixture(scope="module")
+def with_own_model(tmp_path_factory):
+    """The model can be switched off without Hindsight's embeddings. Calls are held for 5 s."""
+    folder, env = tmp_path_factory.mktemp("gate"), {"HINDSIGHT_API_LLM_TIMEOUT": "6"}
+    with StandIn() as model, proxied(folder, env=env, base_url=model.url) as (_, gate):
+        gate.reload(windows=ALWAYS)
+        yield model, gate
+
+
+@pytest.mark.parametrize(("kind", "job"), [("extraction", "retain"), ("consolidation", "consolidation")])
+@pytest.mark.parametrize("state", ["off", "loading"])
+def test_a_model_that_is_down_costs_no_attempt_and_no_fact(with_own_model, kind, job, state):
+    model, gate = with_own_model
+    bank, grown = Bank(gate.http), counting(gate)
+    model.control(delay=1, reset=True)
+    bank.append("d", "once")
+    wait_for(lambda: model.calls(kind))
+    with chatting(gate):
+        model.stop() if state == "off" else model.control(fail_on=" ", fail_status=503, delay=0)
+    wait_for(lambda: grown(job, "deferrals"))
+    assert [write["attempts"] for write in gate.admin("writes")["items"]] in ([], [0])
+    model.start() if state == "off" else model.control(fail_on=None)
+    wait_for(lambda: not gate.metric("queue_depth") and is_consolidated(bank), 120)
+    assert (bank.text("d"), len(bank.facts("d"))) == ("once", 1)
+
+
+def test_a_model_that_loops_on_one_note_does_so_once_and_holds_up_no_other(with_own_model):
+    model, gate = with_own_model
+    bank = Bank(gate.http)
+    model.control(delay=0, loops_on="a note that loops", reset=True)
+    bank.submit("bad", "a note that loops")
+    wait_for(lambda: "event=model_looped" in gate.log)
+    bank.submit("good", "Alice keeps bees.")
+    wait_for(lambda: bank.facts("good") and gate.metric("drain_failed_total"), 120)
+    assert gate.log.count("event=model_looped") == 1
+    bank.call("DELETE")
 
 
 def test_status_notices_a_hindsight_that_is_not_pointed_at_the_proxy(server, tmp_path):

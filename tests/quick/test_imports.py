@@ -39,6 +39,7 @@ PURE = {
         "status.verdict",
     ),
     *("hindsight.jobs", "gpu.usage", "gpu.slots", "gpu.intervals", "status.model_report"),
+    *("model_proxy.concurrency", "model_proxy.drafts", "model_proxy.slices"),
     *("model_proxy.admission", "model_proxy.paths", "model_proxy.streams", "model_proxy.permits"),
     *(
         "recall.excerpts",

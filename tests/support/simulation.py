@@ -75,7 +75,7 @@ class Simulation:
             seed=seed,
             windows=WINDOWS,
             embedder=ByChance() if seed % 4 == 1 else None,
-            model=MODEL | {"parallel": 1 + seed % 2} if seed % 5 == 3 else None,
+            model=MODEL | {"parallel": 2 if seed % 2 else None} if seed % 5 == 3 else None,
             drain=DRAIN
             | {
                 "settle_seconds": 30 * (seed % 2),

@@ -114,6 +114,18 @@ def test_a_repeated_listing_asks_hindsight_only_about_what_is_newly_queued(h):
     assert calls() == ((["d0", "d19"], 50), 1)
     h.replace("new", "text")
     assert calls() == ((["new", "d0"], 51), 2)
+    h.run(1)
+    h.hindsight.start("b", "batch_retain", 0, {"items": [{"content": "around the gate", "document_id": "other"}]})
+    assert calls() == ((["new", "d0"], 52), 1)
+
+
+def test_a_search_does_not_find_stored_text_that_a_queued_write_replaces(h):
+    for name in ("kept", "replaced", "appended"):
+        h.replace(name, "needle")
+    h.flush()
+    h.replace("replaced", "hay")
+    h.append("appended", "hay")
+    assert listed(h, "q=needle") == (["appended", "kept"], 2)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -121,6 +133,7 @@ def test_a_remembered_listing_equals_one_that_is_worked_out_afresh(seed):
     h, chance = Harness(), random.Random(seed)
     h.bank("PUT", body={})
     queries = ["limit=5", "limit=4&offset=9", "tags=t&limit=3", "q=needle&tags=u", "time_field=created_at&limit=6"]
+    queries += ["limit=50", "limit=50"]
 
     def item():
         text = chance.choice(["needle", "hay"]) + str(chance.random())

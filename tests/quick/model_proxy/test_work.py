@@ -1,10 +1,12 @@
 """Whole operations behind the model proxy: nothing fails, nothing starves, and nobody waits behind held work."""
 
+from itertools import pairwise
+
 import pytest
 
 from testkit.bank import prose
 from tests.quick.model_proxy.steps import codes, is_all_done, proxied, totals, waiting
-from tests.support.fake_model import FakeModel, FakeOllama
+from tests.support.fake_model import MODEL, FakeModel, FakeOllama
 from tests.support.harness import ALWAYS, HOUR, NIGHT
 from tests.support.model_calls import extraction
 
@@ -40,7 +42,7 @@ def test_a_chat_of_any_length_fails_nothing_and_meets_no_call(version, provider,
 
 
 def test_a_long_document_keeps_its_answers_from_one_gap_to_the_next():
-    h, model, _ = proxied(**AT_ONCE)
+    h, model, _ = proxied(model=MODEL | {"parallel": 1}, **AT_ONCE)
     h.replace("d", prose(165_000))
     for _ in range(6):
         h.run(200)
@@ -191,3 +193,42 @@ def test_no_operation_starts_while_a_person_chats(flushes, quiet):
     assert (h.sent, h.admin("status")["reason"], waiting(h)) == ([], "person", {})
     h.run(25)
     assert h.text("d") == "once"
+
+
+def backlog_of(notes, version="1.2.0", **calls):
+    """Each note is an operation of its own."""
+    h, model, _ = proxied(version, calls=calls, drain={"batch_seconds": 0}, start=NIGHT - 60)
+    for number in range(notes):
+        h.replace(f"note {number}", "text")
+    return h, model
+
+
+@each_setup
+@pytest.mark.parametrize("flushes", [False, True])
+def test_a_backlog_is_consolidated_once_at_its_end(version, provider, flushes):
+    h, model = backlog_of(8, version, provider=provider)
+    if flushes:
+        h.flush()
+    assert h.run(600, until=lambda: is_all_done(h))
+    assert (model.finished(), codes(h)) == (["retain"] * 8 + ["consolidation"], [])
+
+
+def test_a_single_write_has_its_consolidation_with_no_refusal():
+    h, _ = backlog_of(1)
+    assert h.run(120, until=lambda: is_all_done(h))
+    assert totals(h, "consolidation")["deferrals"] == 0
+
+
+def test_in_a_long_backlog_observations_are_a_quarter_of_an_hour_behind_at_most():
+    h, model = backlog_of(25, seconds=90)
+    assert h.run(2 * HOUR, until=lambda: is_all_done(h))
+    times = [NIGHT, *(stream.began for stream in model.streams if stream.name == "consolidation")]
+    assert len(times) - 1 == 3
+    assert max(later - earlier for earlier, later in pairwise(times)) < 20 * 60
+
+
+def test_a_consolidation_that_somebody_asks_for_does_not_wait_for_the_backlog():
+    h, model = backlog_of(20)
+    h.run(200, until=lambda: len(model.finished()) == 2)
+    h.bank("POST", "/consolidate", {})
+    assert h.run(90, until=lambda: "consolidation" in model.finished())

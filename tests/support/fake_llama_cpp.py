@@ -1,0 +1,133 @@
+"""llama.cpp on the fake clock, with its slots and its cache of prompts. A token is one character.
+
+It generates for several calls at once at the speeds in `curve`, and notices an abort only after a whole prompt.
+"""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+
+from twisted.internet.defer import CancelledError, Deferred, succeed
+from twisted.internet.error import ConnectionLost
+from twisted.python.failure import Failure
+from twisted.web.client import ResponseDone
+from twisted.web.http_headers import Headers
+from twisted.web.iweb import UNKNOWN_LENGTH
+
+from hsgate.queue.bodies import common_prefix
+from tests.support.fake_model import FakeModel
+from tests.support.harness import Response
+
+GPU = {1: 28, 2: 51, 4: 93, 8: 158, 16: 170}
+"""Tokens a second by calls at once. Up to 8 these are llama.cpp's published figures for a 7B model."""
+CPU = {1: 17, 2: 18, 4: 21, 8: 21, 16: 21}
+_SERVER = {"server": ["llama.cpp"]}
+_OPENING = "<assistant>"
+
+
+@dataclass(eq=False)
+class Slot:
+    held: str = ""
+    is_busy: bool = False
+
+
+class FakeLlamaCpp(FakeModel):
+    """A chat request gives the `answer` that is to be generated."""
+
+    def __init__(self, h, curve=GPU, slots=4, seconds_a_token=0.001, overhead=0.01):
+        super().__init__(h)
+        self._curve, self._seconds_a_token, self._overhead = curve, seconds_a_token, overhead
+        self.slots = [Slot() for _ in range(slots)]
+        self.prefills = self.keeps_its_grammar = self.keeps_prompts = True
+        self.room_for = slots
+        self.evaluated = self.generated = self.most_at_once = 0
+        self.batches, self.saved = [], []
+        """The seconds of each batch, and the prompts that were saved for being cut by half or more."""
+        for path, answer in {
+            "/v1/models": lambda _: {"data": []},
+            "/props": lambda _: {"total_slots": slots, "default_generation_settings": {"n_ctx": 50_000}},
+            "/apply-template": lambda request: {"prompt": self._rendered(request)},
+            "/tokenize": lambda request: {"tokens": list(map(ord, request["content"]))},
+        }.items():
+            self._serve(path, lambda request, answer=answer: succeed(Response(200, answer(request), _SERVER)))
+        self._serve("/completion", lambda request: Deferred.fromCoroutine(self._complete(request)))
+
+    def _rendered(self, request):
+        *others, last = messages = request["messages"]
+        if last.get("role") == "assistant" and self.prefills:
+            return "".join(each["content"] for each in others) + _OPENING + last["content"]
+        return "".join(each["content"] for each in messages) + _OPENING
+
+    def _answer(self, request):
+        if "answer" not in request:
+            for slot in () if self.keeps_prompts else self.slots:
+                slot.held = ""
+            return super()._answer(request)
+        if sum(slot.is_busy for slot in self.slots) >= self.room_for:
+            return self.h.sleep(0.1).addCallback(lambda _: Response(500, {"error": "Context size has been exceeded."}))
+        return succeed(_Stream(lambda send: self._chat(request, send)))
+
+    async def _complete(self, request):
+        slot, cached = await self._evaluate("".join(map(chr, request["prompt"])))
+        slot.is_busy = False
+        return Response(200, {"timings": {"cache_n": cached}})
+
+    async def _evaluate(self, prompt):
+        """It takes the idle slot that has most of the prompt, or else the emptiest."""
+
+        def shared(slot):
+            return min(common_prefix(slot.held.encode(), prompt.encode()), len(prompt) - 1)
+
+        slot = max((each for each in self.slots if not each.is_busy), key=lambda each: (shared(each), -len(each.held)))
+        if (cached := shared(slot)) < len(slot.held) / 2:
+            self.saved.append(slot.held)
+        slot.held, slot.is_busy = prompt, True
+        self.evaluated += len(prompt) - cached
+        self.batches.append(self._overhead + (len(prompt) - cached) * self._seconds_a_token)
+        try:
+            await self.h.sleep(self.batches[-1])
+        except CancelledError:
+            slot.is_busy = False
+            raise
+        return slot, cached
+
+    async def _chat(self, request, send):
+        prompt = self._rendered(request)
+        draft = prompt.rpartition(_OPENING)[2]
+        whole = request["answer"][len(draft) :] if self.keeps_its_grammar else request["answer"]
+        text = whole[: request.get("max_tokens")]
+        slot, cached = await self._evaluate(prompt)
+        try:
+            send({"prompt_progress": {"cache": cached}})
+            for start in range(0, len(text), 10):
+                piece, at_once = text[start : start + 10], sum(each.is_busy for each in self.slots)
+                self.most_at_once = max(self.most_at_once, at_once)
+                speed = self._curve[min(level for level in self._curve if level >= at_once)]
+                await self.h.sleep(len(piece) * at_once / speed)
+                slot.held, self.generated = slot.held + piece, self.generated + len(piece)
+                send({"choices": [{"index": 0, "delta": {"content": piece}}]})
+        finally:
+            slot.is_busy = False
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(text), "total_tokens": len(prompt) + len(text)}
+        send({"choices": [{"index": 0, "finish_reason": "stop" if text == whole else "length"}], "usage": usage})
+
+
+class _Stream:
+    version, code, phrase, length = (b"HTTP", 1, 1), 200, b"OK", UNKNOWN_LENGTH
+
+    def __init__(self, produce):
+        self._produce, self.headers = produce, Headers({"content-type": ["text/event-stream"]})
+
+    def deliverBody(self, protocol):
+        async def run():
+            ending = ConnectionLost()
+            with suppress(CancelledError):
+                await self._produce(lambda event: protocol.dataReceived(b"data: %b\n\n" % json.dumps(event).encode()))
+                ending = ResponseDone()
+            protocol.connectionLost(Failure(ending))
+
+        protocol.makeConnection(self)
+        self._running = Deferred.fromCoroutine(run())
+
+    def stopProducing(self):
+        self._running.cancel()
