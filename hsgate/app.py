@@ -82,6 +82,7 @@ class Gate(MultiService):
             )
 
         self.drain, self.scheduler, self.database = drain.loop, schedule.scheduler, core.database
+        self._history = drain.history
         self._packages: list[Package] = [upkeep, *packages, *filter(None, [self.model_proxy])]
         for package in self._packages:
             for service in package.services:
@@ -104,6 +105,7 @@ class Gate(MultiService):
         """Save what is only in memory, and erase what has been deleted."""
         if self.model_proxy:
             await self.model_proxy.save()
+        await self._history.save()
         await self.database.vacuum()
 
     def next_window(self) -> str:

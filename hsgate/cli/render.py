@@ -14,6 +14,8 @@ def status(report: Json) -> Iterator[str]:
         *(("Also", f"{each['text']} {each['advice']}") for each in others),
         ("Now", f"A flush is under way. {report['explanation']}" if report["flushing"] else report["explanation"]),
         *((line["label"], line["text"]) for line in report["lines"]),
+        ("Day", report["last_day"]),
+        *(("Gains", text) for text in report["gains"]),
     ]
     yield from (f"{label:<12}{printable(text)}" for label, text in lines)
 
@@ -28,8 +30,7 @@ def left_by_flush(tally: Json, *, newly_set_aside: int) -> Iterator[str]:
 
 def documents(items: Sequence[Json]) -> Iterator[str]:
     def state(item: Json) -> str:
-        waiting = (item["reason"] or "due").replace("_", " ")
-        return f"submitted, {waiting}" if item["operation"] else waiting
+        return f"submitted, {item['state']}" if item["operation"] else str(item["state"])
 
     return _table(
         ("BANK", "DOCUMENT", "WRITES", "SIZE", "SINCE", "STATE", "ATTEMPTS", "ERROR"),

@@ -1,161 +1,169 @@
-"""The last week's periods and backlog: when a period begins and ends. `ledger` counts what happens in it."""
+"""Keeps the timeline, and begins and ends its periods by the clock.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+The drain and the model proxy say when something changes. A heartbeat of its own goes on while they hang, so a silence
+means that the gate was off.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from datetime import datetime, time
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from math import inf
 from sqlite3 import Connection
 
+from twisted.internet.defer import DeferredLock
+
 from hsgate.core import Component
-from hsgate.drain import ledger
-from hsgate.drain.periods import Period, PeriodKind, Shortfall
-from hsgate.hindsight.backoff import Backoff
-from hsgate.queue import rows
+from hsgate.drain import periods
+from hsgate.drain.periods import Change
+from hsgate.drain.timeline import KEPT_SECONDS, NO_PERIOD, WORK, Activity, PeriodKey, PeriodKind, Timeline
+from hsgate.errors import StoreUnavailable
+from hsgate.gpu.people import Service
+from hsgate.gpu.usage import ModelUsage
+from hsgate.gpu.waits import WaitReason
+from hsgate.queue import meta
 from hsgate.queue.model import Scope
 from hsgate.schedule.controls import Controls
 from hsgate.schedule.policy import Trigger
 from hsgate.schedule.scheduler import Scheduler
-from hsgate.schedule.windows import Schedule, Span
+from hsgate.schedule.windows import Schedule
 from hsgate.times import DAY
 
-KEPT_SECONDS = 7 * DAY
-SAMPLE_SECONDS = 600
-_MOST_PERIODS = 500
-_SHORTEST_ABSENCE = 60
+HEARTBEAT_SECONDS = 30
+_LONGEST_SILENCE = 2 * HEARTBEAT_SECONDS
+_SAVE_WHILE_IDLE_SECONDS = 600
+_IDLE = (WaitReason.EMPTY, WaitReason.OUTSIDE_WINDOW)
+_LAST_CALL_SECONDS = 3600  # A write that comes this close to a window's end, or in its second half, may miss it.
+_MOST_UNSAVED = 1000
 _KINDS = {Trigger.IDLE: PeriodKind.IDLE, Trigger.MAX_AGE: PeriodKind.MAX_AGE, Trigger.URGENT: PeriodKind.URGENT}
-_BLOCKING = f"""SELECT count(*), total({rows.CLEARS_BY_ITSELF}) FROM runs CROSS JOIN documents USING (bank, document)
-                CROSS JOIN operations ON id = operation WHERE {rows.BLOCKING}"""
 
 
 @dataclass(kw_only=True, eq=False)
 class History(Component):
     scheduler: Scheduler
     controls: Controls
-    backoff: Backoff
-    _open: Period | None = None
-    _scopes: Sequence[Scope] = (Scope(),)
-    _sampled_at: float = -inf
-    _seen_at: float | None = None
-    """When the gate is last known to have been running."""
+    usage: ModelUsage
+    timeline: Timeline = field(default_factory=Timeline)
+    activity: str = Activity.OFF
+    _of_the_drain: str = WaitReason.EMPTY
+    _trigger: Trigger | None = None
+    _has_chat: bool = False
+    _period: PeriodKey = NO_PERIOD
+    _flushed: Sequence[Scope] = (Scope(),)
+    _unsaved: list[Change] = field(default_factory=list)
+    _seen_at: float = inf
+    _saved_at: float = inf
+    _is_idle: bool = True
+    """Whether nothing has happened since the last save."""
+    _saving: DeferredLock = field(default_factory=DeferredLock)
 
     async def load(self) -> None:
-        self._open = next((last for last in await self.database.read(periods, 1) if not last.ended), None)
-        if last_samples := (await self.database.read(samples))[-1:]:
-            self._seen_at = last_samples[0][0] - self.clock.skew
-
-    async def add_time(self, seconds: float) -> None:
-        await self.database.write(ledger.record, None, ledger.Entry(seconds=seconds))
-
-    async def notice_absence(self) -> None:
-        """Record the windows that closed while the gate was stopped or the machine slept. Call it at every step."""
-        now, seen_at = self.clock.seconds(), self._seen_at
-        if seen_at is not None and now > seen_at + _SHORTEST_ABSENCE + self.settings().drain.poll_interval_seconds:
-            skew = self.clock.skew
-            spans = Schedule.of(self.settings(), skew=skew).upcoming(max(seen_at, now - KEPT_SECONDS))
-            closed = [Span(each.start + skew, each.end + skew) for each in takewhile(lambda s: s.end <= now, spans)]
-            if closed:
-                await self.database.write(_record_missed, closed, self._open)
-                self._open = None
-        self._seen_at = now
-
-    async def observe(self, starting: Trigger | None) -> None:
-        """Begin and end periods. Call it between operations, so that one which overruns counts where it began."""
-        now, wall, last, scopes = self.clock.seconds(), self.clock.wall(), self._open, self._scopes
-        kind, since = self._present_period(starting)
-        changed = kind is not (last.kind if last else None) or bool(last and last.started_at < since)
-        silent = now > self._sampled_at + 2 * SAMPLE_SECONDS
-
-        def record(db: Connection) -> Period | None:
-            writes = rows.tally(db, Scope())["writes"]
-            if changed and not silent:  # After a silence the gate was down, and the period ended at its last sample.
-                _sample(db, writes, wall)
-            if changed and last:
-                left = 0 if last.kind.lasts_a_day else sum(rows.tally(db, scope)["writes"] for scope in scopes)
-                _end(db, min(left, writes), None if last.kind.lasts_a_day else self._shortfall(db))
-            if changed and kind:
-                _begin(db, kind, wall, since)
-            _sample(db, writes, wall)
-            return periods(db, 1)[0] if kind else None
-
-        if changed or now >= self._sampled_at + SAMPLE_SECONDS:
-            self._open, self._sampled_at = await self.database.write(record), now
-        self._scopes = self.controls.flushes if kind is PeriodKind.FLUSH else (Scope(),)
-
-    def _present_period(self, starting: Trigger | None) -> tuple[PeriodKind | None, float]:
-        """The present period's kind, and the earliest wall time at which a row of that kind is still this period."""
-        wall, zone = self.clock.wall(), self.settings().zone
-        if window := self.scheduler.schedule.current(self.clock.seconds()):
-            # A window that never closes is cut into days, and a restart may have come between two windows.
-            return PeriodKind.WINDOW, max(self.clock.to_wall(window.start) - 1, wall - DAY)
-        if self.controls.flushes:
-            return PeriodKind.FLUSH, 0
-        if starting in _KINDS:
-            return _KINDS[starting], datetime.combine(datetime.fromtimestamp(wall, zone), time(), zone).timestamp()
-        return None, 0
-
-    def _shortfall(self, db: Connection) -> Shortfall | None:
-        (period,) = periods(db, 1)
-        held, clearing = db.execute(_BLOCKING).fetchone()
-        causes = {
-            Shortfall.OUTAGE: self.backoff.failures,
-            Shortfall.STUCK: held > clearing,
-            Shortfall.FAILED: period.failures or period.set_aside or clearing,
-            Shortfall.PAUSED: self.controls.paused,
-        }
-        return next((cause for cause, applies in causes.items() if applies), None)
-
-
-def periods(db: Connection, limit: int = _MOST_PERIODS, kind: PeriodKind | None = None) -> list[Period]:
-    """The periods: the one that is open, and then the latest first."""
-    query = "SELECT * FROM periods WHERE kind = coalesce(?, kind) ORDER BY ended, until DESC, id DESC LIMIT ?"
-    found = []
-    for row in db.execute(query, (kind, limit)):
-        shortfall = Shortfall(row["shortfall"]) if row["shortfall"] else None
-        typed = {"kind": PeriodKind(row["kind"]), "ended": bool(row["ended"]), "shortfall": shortfall}
-        found.append(Period(**dict(row) | typed))
-    return found
-
-
-def samples(db: Connection) -> list[tuple[int, int]]:
-    return [(at, writes) for at, writes in db.execute("SELECT at, writes FROM samples ORDER BY at")]
-
-
-def _record_missed(db: Connection, windows: Sequence[Span], unended: Period | None) -> None:
-    writes = rows.tally(db, Scope())["writes"]
-    if unended:
-        _end(db, 0 if unended.kind.lasts_a_day else writes, None if unended.kind.lasts_a_day else Shortfall.MISSED)
-    for window in windows:
-        has_a_row = "SELECT 1 FROM periods WHERE kind = ? AND started_at >= ?"
-        if writes and not db.execute(has_a_row, (PeriodKind.WINDOW, window.start - 1)).fetchone():
-            db.execute(
-                'INSERT INTO periods (kind, started_at, until, ended, "left", shortfall) VALUES (?, ?, ?, 1, ?, ?)',
-                (PeriodKind.WINDOW, window.start, window.end - 1, writes, Shortfall.MISSED),
-            )
-
-
-def _begin(db: Connection, kind: PeriodKind, now: float, since: float) -> None:
-    if kind.lasts_a_day:
-        todays = (
-            "UPDATE periods SET ended = 0 WHERE id = (SELECT max(id) FROM periods WHERE kind = ? AND started_at >= ?)"
+        saved, last, stretches = await self.database.read(
+            lambda db: (meta.get(db, "timeline", {}), periods.latest(db, 1), periods.stretches(db))
         )
-        if db.execute(todays, (kind, since)).rowcount:
-            return
-    number = db.execute("INSERT INTO periods (kind, started_at, until) VALUES (?, ?2, ?2)", (kind, now)).lastrowid or 0
-    db.execute("DELETE FROM periods WHERE id <= ?", (number - _MOST_PERIODS,))
+        self.timeline.worked = saved.get("worked", 0)
+        for stretch in stretches:
+            self.timeline.put(stretch)
+        self._period = last[0].key if last and not last[0].ended else NO_PERIOD
+        self._seen_at = self._saved_at = saved.get("seen_at") or (last[0].until if last else self.clock.seconds())
+        self.usage.service = Service(**saved.get("service", {}))
+        self.usage.missing = saved.get("missing", {})
+
+    def note_drain(self, activity: str, trigger: Trigger | None) -> None:
+        """Note what the drain is doing from now on, and what set off its job if it has one."""
+        self._of_the_drain, self._trigger = activity, trigger
+        self.observe()
+
+    def observe(self) -> None:
+        """Add the time since the last look to the timeline, and look again."""
+        now = self.clock.seconds()
+        start = min(max(self._seen_at, now - KEPT_SECONDS), now)
+        was_off = self.activity == Activity.OFF or now > start + _LONGEST_SILENCE
+        schedule = self.scheduler.schedule
+        for begin, end in _cut_at_windows(self._timed_schedule if was_off else schedule, start, now):
+            if was_off or begin > start:
+                self._enter(self._timed_schedule if was_off else schedule, begin, None if was_off else self._trigger)
+            self.timeline.add(Activity.OFF if was_off else self.activity, self._period, begin, end)
+        if self._has_chat and not was_off:
+            self.timeline.add(Activity.CHAT, NO_PERIOD, start, now)
+        self._enter(schedule, now, self._trigger)
+        self._seen_at, self.activity, self._has_chat = now, self._present_activity(), bool(self.usage.people.running)
+        self._is_idle &= self.activity in _IDLE and not (self._has_chat or was_off)
+
+    async def beat(self) -> None:
+        self.observe()
+        if not self._is_idle or self._unsaved or self.clock.seconds() >= self._saved_at + _SAVE_WHILE_IDLE_SECONDS:
+            await self.save()
+
+    async def save_periods(self) -> None:
+        """Bring the periods on disk up to date, before an operation is counted in one or they are read."""
+        self.observe()
+        if self._unsaved:
+            await self.save()
+
+    async def save(self) -> None:
+        def write(db: Connection) -> None:
+            for change in changes:
+                periods.apply(db, change)
+            periods.save_stretches(db, stretches, oldest_slot)
+            meta.put(db, "timeline", state)
+
+        async with self._saving:
+            self.observe()
+            now, changes = self._seen_at, list(self._unsaved)
+            stretches, oldest_slot = self.timeline.since(self._saved_at), self.timeline.forget_old(now)
+            service, missing = asdict(self.usage.service), dict(self.usage.missing)
+            state = {"seen_at": now, "worked": self.timeline.worked, "service": service, "missing": missing}
+            with suppress(StoreUnavailable):  # A full disk must not stop the drain that would empty it.
+                await self.database.write(write)
+                self._unsaved, self._saved_at, self._is_idle = self._unsaved[len(changes) :], now, True
+
+    @property
+    def _timed_schedule(self) -> Schedule:
+        return Schedule.of(self.settings(), skew=self.clock.skew)
+
+    def _present_activity(self) -> str:
+        usage = self.usage
+        if self._of_the_drain in WORK and usage.is_holding:
+            if usage.model_is_down:
+                return Activity.MODEL_FAILING
+            return next((reason for reason in usage.waiting if reason is not WaitReason.TURN), self._of_the_drain)
+        return Activity.CONSOLIDATING if usage.is_consolidating and not self._trigger else self._of_the_drain
+
+    def _enter(self, schedule: Schedule, at: float, trigger: Trigger | None) -> None:
+        """Move on to the period that holds at that moment."""
+        last, period = self._period, self._period_at(schedule, at, trigger)
+        if period != last and len(self._unsaved) < _MOST_UNSAVED:
+            scopes = {PeriodKind.WINDOW.value: [Scope()], PeriodKind.FLUSH.value: self._flushed}.get(last.kind, ())
+            self._unsaved.append(Change(at, period, scopes, self._due_by(last, at)))
+            self._period = period
+        self._flushed = self.controls.flushes or self._flushed
+
+    def _period_at(self, schedule: Schedule, at: float, trigger: Trigger | None) -> PeriodKey:
+        last = self._period
+        if window := schedule.current(at):  # One that never closes is cut into days.
+            goes_on = last.kind == PeriodKind.WINDOW and last.started_at > max(window.start - 1, at - DAY)
+            return last if goes_on else PeriodKey(PeriodKind.WINDOW, at)
+        if self.controls.flushes and (trigger or last.kind == PeriodKind.FLUSH):
+            return last if last.kind == PeriodKind.FLUSH else PeriodKey(PeriodKind.FLUSH, at)
+        if trigger not in _KINDS:
+            return NO_PERIOD
+        today = datetime.fromtimestamp(at + schedule.skew, schedule.zone)
+        return PeriodKey(
+            _KINDS[trigger], round(datetime.combine(today, time(), schedule.zone).timestamp() - schedule.skew)
+        )
+
+    def _due_by(self, ending: PeriodKey, at: float) -> float | None:
+        """A flush promises to deliver unless it is paused, and a window if it has times and has run its course."""
+        if ending.kind == PeriodKind.FLUSH:
+            return None if self.controls.paused or self.controls.flushes else ending.started_at
+        if ending.kind == PeriodKind.WINDOW and self._timed_schedule.current(at - 1):
+            return at - min((at - ending.started_at) / 2, _LAST_CALL_SECONDS)
+        return None
 
 
-def _end(db: Connection, left: int, shortfall: Shortfall | None) -> None:
-    """End the open period, at its last sample."""
-    db.execute('UPDATE periods SET ended = 1, "left" = ?, shortfall = ? WHERE NOT ended', (left, shortfall))
-
-
-def _sample(db: Connection, writes: int, now: float) -> None:
-    db.execute("INSERT OR REPLACE INTO samples VALUES (?, ?)", (int(now), writes))
-    db.execute("UPDATE periods SET until = max(until, ?) WHERE NOT ended", (now,))
-    db.execute(
-        """DELETE FROM samples WHERE at NOT BETWEEN ? AND ?
-           OR at <= (SELECT at FROM samples ORDER BY at DESC LIMIT 1 OFFSET ?)""",
-        (now - KEPT_SECONDS, now, 8 * _MOST_PERIODS),
-    )
-    db.execute("DELETE FROM periods WHERE until < ? AND id < (SELECT max(id) FROM periods)", (now - KEPT_SECONDS,))
+def _cut_at_windows(schedule: Schedule, start: float, end: float) -> Iterator[tuple[float, float]]:
+    spans = takewhile(lambda span: span.start < end, schedule.spans_from(start))
+    edges = [edge for span in spans for edge in (span.start, span.end) if start < edge < end]
+    return pairwise([start, *edges, end] if start < end else [])

@@ -1,4 +1,4 @@
-"""The one record of what the drain has done, from which the history, the totals and the log all come.
+"""The one record of what the drain has delivered, from which the history, the totals and the log take their counts.
 
 An entry is made in the transaction that delivers its writes or sets them aside. It counts in the period in which its
 operation began, and in the totals. Its line for the log waits in the queue until it has been written, so a crash loses
@@ -15,7 +15,10 @@ from hsgate.queue.database import Database
 from hsgate.queue.model import Json
 from hsgate.telemetry import logs
 
-_TOTALS = ("writes", "superseded", "operations", "untimed_operations", "seconds", "bytes_accepted", "bytes_submitted")
+_TOTALS = (
+    *("writes", "superseded", "merged", "operations", "untimed_operations"),
+    *("bytes_accepted", "bytes_submitted", "timed_writes", "waited_seconds"),
+)
 PRESENT_PERIOD = "(SELECT id FROM periods ORDER BY ended, until DESC, id DESC LIMIT 1)"
 
 
@@ -27,7 +30,8 @@ class Entry:
     superseded: int = 0
     set_aside: int = 0
     failures: int = 0
-    seconds: float = 0
+    waited_seconds: float = 0
+    """The time from its arrival to its delivery, added up for each write that was delivered."""
     operations: int = 0
     bytes_accepted: int = 0
     bytes_submitted: int = 0
@@ -44,11 +48,13 @@ def record(db: Connection, period: int | None, entry: Entry, line: LogLine | Non
     """Add an entry to the totals and to its period, or to the present period if that one is not kept."""
     db.execute(
         f"""UPDATE periods SET delivered = delivered + ?1, superseded = superseded + ?2, set_aside = set_aside + ?3,
-                failures = failures + ?4, seconds = seconds + ?5, "left" = max("left" - ?1 - ?3, 0)
-            WHERE id = coalesce((SELECT id FROM periods WHERE id = ?6), {PRESENT_PERIOD})""",
-        (entry.delivered, entry.superseded, entry.set_aside, entry.failures, entry.seconds, period),
+                failures = failures + ?4, "left" = max("left" - ?1 - ?3, 0)
+            WHERE id = coalesce((SELECT id FROM periods WHERE id = ?5), {PRESENT_PERIOD})""",
+        (entry.delivered, entry.superseded, entry.set_aside, entry.failures, period),
     )
-    added = {name: getattr(entry, name, 0) for name in _TOTALS} | {"writes": entry.delivered}
+    added = {name: getattr(entry, name, 0) for name in _TOTALS}
+    added |= dict.fromkeys(("writes", "timed_writes"), entry.delivered)
+    added["merged"] = max(entry.delivered + entry.superseded - 1, 0)
     meta.put(db, "savings", {name: total + added[name] for name, total in totals(db).items()})
     if line:
         db.execute(

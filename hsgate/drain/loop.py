@@ -1,7 +1,6 @@
 """The LoopingCall that drives the state machine."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 
 from twisted.application.service import Service
@@ -17,9 +16,10 @@ from hsgate.drain.deliver import Delivery
 from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.follow_on import FollowOn
 from hsgate.drain.history import History
+from hsgate.drain.timeline import Activity
 from hsgate.errors import StoreUnavailable
 from hsgate.gpu.usage import ModelUsage
-from hsgate.gpu.waits import WaitReason
+from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.http import ModelUnavailable, ReplyKind, Unavailable
 from hsgate.hindsight.jobs import ModelJob
@@ -57,6 +57,7 @@ class Drain(Component, Service):
         self._woken = False
         self._held = 0.0
         self._saw_consolidation = False
+        self._waits_for = WaitReason.EMPTY
         self._listeners: list[Deferred[None]] = []
         self._machine = m.Machine()
         self.crashes = 0
@@ -138,6 +139,22 @@ class Drain(Component, Service):
         opening = self.scheduler.schedule.next_opening(now)
         self._machine = machine = m.advance(self._machine, event, now, self.settings().drain, opening)
         self.scheduler.pace = Pace(machine.cooldown_until, machine.last_started, machine.last_ended)
+        self._waits_for = event.reason if isinstance(event, Wait) else self._waits_for
+        job = self.job if self.job and not self.job.work.postponed else None
+        self.history.note_drain(self._activity(job, event), job.trigger if job else None)
+
+    def _activity(self, job: Job | None, event: m.Event) -> str:
+        """What the drain is doing after an event. While Hindsight or the model fails, a further try counts as that."""
+        if isinstance(event, m.Crashed) or (self.crashes and isinstance(event, m.Failed)):
+            return Activity.GATE_FAILING
+        is_trying = job is not None or self._waits_for in (WaitReason.OUTAGE, WaitReason.RETRY)
+        if isinstance(event, m.Failed) or (is_trying and self.backoff.failures):
+            return Activity.MODEL_FAILING if self.backoff.is_the_models else Activity.HINDSIGHT_FAILING
+        if job is None:
+            return self._waits_for
+        self._waits_for = WaitReason.SPACING
+        is_consolidating = self.awaits_follow_on or job.work.kind is Kind.CONSOLIDATION
+        return Activity.CONSOLIDATING if is_consolidating else Activity.DELIVERING
 
     async def _credit_held_time(self) -> None:
         """Extend every deadline by the time for which the model proxy has held calls, or the machine has slept."""
@@ -160,19 +177,11 @@ class Drain(Component, Service):
                 self.telemetry.job_ended(state, self.scheduler.schedule.current(state.job.started))
                 if isinstance(state, m.AwaitingFollowOn) and isinstance(event, m.Idle) and state.ended.succeeded:
                     await self.scheduler.learn(state.job, state.ended.size)
-            await self._keep_history(state)
+            await self.history.save_periods()
         except Exception as error:  # Nothing may stop the drain for good.
             if not isinstance(error, CancelledError | StoreUnavailable):
                 logs.crash("drain_error", error)
             self._advance(m.Crashed())
-
-    async def _keep_history(self, before: m.State) -> None:
-        with suppress(StoreUnavailable):  # A full disk must not stop the drain that would empty it.
-            await self.history.notice_absence()
-            if isinstance(before, m.Choosing):
-                await self.history.observe(self.job.trigger if self.job else None)
-            elif not (self.job or before.job.work.postponed):
-                await self.history.add_time(before.job.seconds_of_work(self.clock.seconds()))
 
     async def _act_or_fail(self) -> m.Event:
         following = self.awaits_follow_on
@@ -190,9 +199,13 @@ class Drain(Component, Service):
             self.backoff.note_success(of_model=isinstance(event, m.Ended))
         if isinstance(event, m.Ended):
             self.crashes, self._saw_consolidation = 0, False
-            if event.gave_facts and (job := self.job) and job.undisturbed:
-                self.usage.expect_calls(ModelJob.RETAIN, job.started)
+            if job := self.job:
+                self._expect_calls(ModelJob.RETAIN, job, event)
         return event
+
+    def _expect_calls(self, of: ModelJob, job: Job, ended: m.Ended) -> None:
+        if self.settings().model and ended.gave_facts and job.undisturbed:
+            self.usage.expect_calls(of, job.started)
 
     def _back_off(self, failure: Unavailable) -> m.Failed:
         if not self.backoff.failures:
@@ -230,6 +243,6 @@ class Drain(Component, Service):
         if running := await self.follow_on.running(ended.caller, job.work.bank, ended.since):
             self._saw_consolidation |= any(task["task_type"] == "consolidation" for task in running)
             return m.Running()
-        if self._saw_consolidation and ended.gave_facts and job.undisturbed:
-            self.usage.expect_calls(ModelJob.CONSOLIDATION, job.started)
+        if self._saw_consolidation:
+            self._expect_calls(ModelJob.CONSOLIDATION, job, ended)
         return m.Idle()

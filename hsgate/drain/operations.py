@@ -262,6 +262,7 @@ def deliver(db: Connection, run: Run, now: float, extraction_errors: int, remote
     return Entry(
         delivered=len(writes),
         superseded=count - len(writes),
+        waited_seconds=sum(max(now - row["accepted_at"], 0) for row in writes),
         operations=int(request is not None),
         bytes_accepted=size,
         bytes_submitted=request or 0,

@@ -1,93 +1,72 @@
-"""A period is a row of the history: a window, a flush, or a day's other deliveries of one kind. It holds no names."""
+"""The periods and the timeline on disk. `timeline.py` explains both, and `ledger.py` counts what a period delivers."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import tzinfo
-from enum import StrEnum, auto
+from sqlite3 import Connection
 
-from hsgate.prose import count, day, duration, moment, verb
+from hsgate.drain.timeline import KEPT_SECONDS, NO_PERIOD, Period, PeriodKey, PeriodKind, Stretch
+from hsgate.queue import rows
+from hsgate.queue.model import Scope
 
-
-class PeriodKind(StrEnum):
-    """What set a period's deliveries off. Whatever goes while a window is open counts in the window."""
-
-    WINDOW = auto()
-    FLUSH = auto()
-    IDLE = auto()
-    MAX_AGE = auto()
-    URGENT = auto()
-
-    @property
-    def lasts_a_day(self) -> bool:
-        return self in _OF_A_DAY
-
-
-class Shortfall(StrEnum):
-    """Why a period ended with writes undelivered."""
-
-    MISSED = auto()
-    OUTAGE = auto()
-    STUCK = auto()
-    FAILED = auto()
-    PAUSED = auto()
-
-
-_OF_A_DAY = {PeriodKind.IDLE: "Lulls", PeriodKind.MAX_AGE: "Overdue writes", PeriodKind.URGENT: "Urgent writes"}
-_SHORTFALLS = {
-    Shortfall.MISSED: "the gate was stopped or the machine was asleep",
-    Shortfall.OUTAGE: "Hindsight or its model was failing",
-    Shortfall.STUCK: "work was stuck in Hindsight",
-    Shortfall.FAILED: "writes failed",
-    Shortfall.PAUSED: "the drain was paused",
-}
+_MOST_PERIODS = 500
 
 
 @dataclass(frozen=True, slots=True)
-class Period:
-    """A row of the history. Its times are by the wall clock."""
+class Change:
+    """The open period ends, and another may begin."""
 
-    id: int
-    kind: PeriodKind
-    started_at: float
-    until: float
-    ended: bool
-    delivered: int
-    superseded: int
-    failures: int
-    set_aside: int
-    seconds: float
-    """The time spent in operations and their follow-on work."""
-    left: int
-    shortfall: Shortfall | None
+    at: float
+    begins: PeriodKey
+    scopes: Sequence[Scope]
+    """The writes that the ending period was for."""
+    due_by: float | None
 
-    @property
-    def failed(self) -> bool:
-        return bool(self.ended and (self.left or self.set_aside) and self.shortfall not in (None, Shortfall.PAUSED))
 
-    def title(self, zone: tzinfo) -> str:
-        if self.kind.lasts_a_day:
-            return f"{_OF_A_DAY[self.kind]} on {day(self.started_at, zone)}"
-        return f"{self.kind.title()} {'of' if self.ended else 'since'} {moment(self.started_at, zone)}"
+def latest(db: Connection, limit: int = _MOST_PERIODS, kind: PeriodKind | None = None) -> list[Period]:
+    """The periods: the one that is open, and then the latest first."""
+    query = "SELECT * FROM periods WHERE kind = coalesce(?, kind) ORDER BY ended, until DESC, id DESC LIMIT ?"
+    return [
+        Period(**dict(row) | {"kind": PeriodKind(row["kind"]), "ended": bool(row["ended"])})
+        for row in db.execute(query, (kind, limit))
+    ]
 
-    def outcome(self) -> str:
-        if not (self.delivered or self.failures or self.set_aside or self.left or self.seconds):
-            return "Nothing was waiting." if self.ended else "Nothing has been delivered so far."
-        said = f"{count(self.delivered, 'write')} {verb(self.delivered, 'was', 'were')} delivered"
-        if self.delivered and self.seconds:
-            said += f" in {duration(self.seconds)}"
-        if self.superseded:
-            said += f", in place of {count(self.superseded, 'earlier one')}"
-        sentences = [f"{said}." if self.delivered else "Nothing was delivered."]
-        if self.failures:
-            sentences.append(f"{count(self.failures, 'attempt')} failed.")
-        if self.set_aside:
-            sentences.append(f"{count(self.set_aside, 'write')} {verb(self.set_aside, 'was', 'were')} set aside.")
-        if self.left:
-            why = f", because {_SHORTFALLS[self.shortfall]}" if self.shortfall else ""
-            sentences.append(f"{count(self.left, 'write')} {verb(self.left, 'was', 'were')} left{why}.")
-        return " ".join(sentences)
 
-    def failure(self) -> str | None:
-        if not (self.kind is PeriodKind.FLUSH and self.failed and self.shortfall and self.left):
-            return None
-        undelivered = count(self.left + self.set_aside, "write")
-        return f"The last flush did not deliver {undelivered}, because {_SHORTFALLS[self.shortfall]}."
+def is_still_queued(db: Connection, write: int | None) -> bool:
+    return db.execute(f"SELECT 1 FROM writes WHERE seq = ? AND NOT {rows.SET_ASIDE}", (write,)).fetchone() is not None
+
+
+def apply(db: Connection, change: Change) -> None:
+    left, oldest = 0, []
+    for scope in change.scopes:
+        inside, names = rows.within(scope)
+        query = f"SELECT first_seq, first_at FROM documents WHERE {inside} ORDER BY position LIMIT 1"
+        if (first := db.execute(query, names).fetchone()) and first["first_at"] <= change.at:
+            left += rows.tally(db, scope)["writes"]
+            oldest += [first["first_seq"]] if change.due_by and first["first_at"] <= change.due_by else []
+    db.execute(
+        'UPDATE periods SET ended = 1, until = ?, "left" = ?, due_by = ?, oldest_left = ? WHERE NOT ended',
+        (change.at, min(left, rows.tally(db, Scope())["writes"]), change.due_by, min(oldest, default=None)),
+    )
+    if change.begins == NO_PERIOD:
+        return
+    if not db.execute("UPDATE periods SET ended = 0 WHERE kind = ? AND started_at = ?", change.begins).rowcount:
+        added = db.execute(
+            "INSERT INTO periods (kind, started_at, until) VALUES (?, ?, ?)", (*change.begins, change.at)
+        )
+        db.execute(
+            "DELETE FROM periods WHERE id <= ? OR until < ?",
+            ((added.lastrowid or 0) - _MOST_PERIODS, change.at - KEPT_SECONDS),
+        )
+
+
+def stretches(db: Connection) -> list[Stretch]:
+    query = "SELECT activity, period_kind, period_start, first, last, seconds FROM timeline ORDER BY slot"
+    return [Stretch(activity, PeriodKey(kind, start), *times) for activity, kind, start, *times in db.execute(query)]
+
+
+def save_stretches(db: Connection, changed: Iterable[Stretch], oldest_slot: int) -> None:
+    db.executemany(
+        "INSERT OR REPLACE INTO timeline VALUES (?, ?, ?, ?, ?, ?, ?)",
+        [(each.slot, *each.period, each.activity, each.first, each.last, each.seconds) for each in changed],
+    )
+    db.execute("DELETE FROM timeline WHERE slot < ?", (oldest_slot,))

@@ -228,7 +228,10 @@ class Settlement(Component):
         succeeded = report.status is not Status.FAILED and len(delivered) == len(outcomes)
         size = size_together(run.size for run in operation.runs)
         has_new_text = any(run.fingerprint.appends or not run.fingerprint.revision_before for run in delivered)
-        return Ended(operation.caller, since, succeeded, size, gave_facts=has_new_text and not report.no_facts)
+        extracts = self.banks.last_seen(operation.caller, operation.bank).always_extracts
+        return Ended(
+            operation.caller, since, succeeded, size, gave_facts=has_new_text and extracts and not report.no_facts
+        )
 
     async def _note_documents_without_facts(self, operation: Operation, documents: list[str]) -> None:
         with suppress(Unavailable, KeyRefused):  # They have been delivered all the same.

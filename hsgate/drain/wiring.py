@@ -8,7 +8,7 @@ from hsgate.drain.deletes import Deletes
 from hsgate.drain.deliver import Delivery
 from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.follow_on import FollowOn
-from hsgate.drain.history import History
+from hsgate.drain.history import HEARTBEAT_SECONDS, History
 from hsgate.drain.loop import Drain
 from hsgate.drain.prepare import Preparation
 from hsgate.drain.restores import Restores
@@ -31,6 +31,7 @@ class DrainPackage(Package):
     consolidations: Consolidations
     stuck: Stuck
     restores: Restores
+    history: History
 
 
 def build(
@@ -72,7 +73,7 @@ def build(
     consolidations = Consolidations(
         core, hindsight=client, aliases=aliases, keys=hindsight.keys, follow_on=follow_on, usage=gpu.usage
     )
-    history = History(core, scheduler=scheduler, controls=controls, backoff=backoff)
+    history = History(core, scheduler=scheduler, controls=controls, usage=gpu.usage)
     loop = Drain(
         core,
         scheduler=scheduler,
@@ -88,5 +89,6 @@ def build(
     stuck = Stuck(core, hindsight=client, monitor=monitor, banks=banks, transports=transports, follow_on=follow_on)
     restores = Restores(core, log=delete_log, controls=controls)
     loaders = [history.load, deletes.load, restores.load, settlement.load]
-    services = [Task(follow_on.forget_ended, core.clock, every=OBSERVE_EVERY_SECONDS), loop]
-    return DrainPackage(loop, deletes, consolidations, stuck, restores, loaders=loaders, services=services)
+    heartbeat = Task(history.beat, core.clock, every=HEARTBEAT_SECONDS)
+    services = [heartbeat, Task(follow_on.forget_ended, core.clock, every=OBSERVE_EVERY_SECONDS), loop]
+    return DrainPackage(loop, deletes, consolidations, stuck, restores, history, loaders=loaders, services=services)

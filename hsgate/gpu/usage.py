@@ -8,6 +8,7 @@ from math import inf
 
 from hsgate.gpu.activity import Traffic
 from hsgate.gpu.own_operations import OwnOperations
+from hsgate.gpu.people import Service
 from hsgate.gpu.waits import WaitReason
 from hsgate.hindsight.jobs import ModelJob
 
@@ -38,7 +39,10 @@ class ModelUsage:
     )
     """The totals by job, and then by measure."""
     people: Traffic = field(default_factory=Traffic)
+    service: Service = field(default_factory=Service)
     running: int = 0
+    is_consolidating: bool = False
+    """Whether a consolidation's or a refresh's call is running."""
     most_at_once: int = 1
     aborts_are_cheap: bool = False
     """Whether extraction goes on after an abort from where it was."""
@@ -73,6 +77,10 @@ class ModelUsage:
     def held_seconds(self, now: float) -> float:
         """The total time for which Hindsight's calls have waited while none ran, and that aborts have thrown away."""
         return self._held_seconds + (0 if self._held_since is None else now - self._held_since)
+
+    @property
+    def is_holding(self) -> bool:
+        return self._held_since is not None
 
     def note_held(self, now: float, *, is_held: bool) -> None:
         self._held_seconds, self._held_since = self.held_seconds(now), now if is_held else None

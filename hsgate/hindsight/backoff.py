@@ -29,6 +29,11 @@ class Backoff:
         return self._failures + self._model_failures
 
     @property
+    def is_the_models(self) -> bool:
+        """Whether Hindsight itself works, and only its model fails."""
+        return bool(self._model_failures) and not self._failures
+
+    @property
     def until(self) -> float:
         return max(self._until, self._retry_after_until)
 

@@ -109,6 +109,8 @@ class BankSettings:
     """Whether Hindsight consolidates after each retain, or None where it does not say."""
     label_tags: frozenset[str] = frozenset()
     """The keys of the entity labels that extraction turns into tags, under any strategy."""
+    always_extracts: bool = True
+    """Whether every strategy calls the model. In `chunks` mode, the text itself is the fact."""
     protective_config: Json = field(default_factory=dict)
     """The settings from which `protections` come."""
 
@@ -129,11 +131,14 @@ class BankSettings:
             keeps_observations=config.get("enable_observations") is not False,
             consolidates_by_itself=config.get("enable_auto_consolidation"),
             label_tags=frozenset().union(*map(_label_tags, [config, *strategies])),
+            always_extracts=all(each.get("retain_extraction_mode") != "chunks" for each in [config, *strategies]),
             protective_config=protective(config),
         )
 
 
-UNREADABLE = BankSettings(protections=Protections(Protection(screens_secrets=True)), chunk_size=0)
+UNREADABLE = BankSettings(
+    protections=Protections(Protection(screens_secrets=True)), chunk_size=0, always_extracts=False
+)
 """The cautious settings that stand in for those which the gate has not been able to read."""
 
 

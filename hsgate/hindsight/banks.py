@@ -96,6 +96,9 @@ class Banks(Component):
             return self._remember(caller, name, aliases, UNREADABLE)
         return Bank(name, BankSettings())
 
+    def last_seen(self, caller: Caller, name: str) -> BankSettings:
+        return self._known.get((caller.id, name), Bank(name)).settings
+
     async def would_change_protections(self, caller: Caller, name: str, updates: Json) -> bool:
         """Whether the updates change the bank's present protections. True if the key may not read them."""
         reply = await self._call(caller, "GET", path_of(name, "config"), None)

@@ -9,6 +9,8 @@ from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.interfaces import IDelayedCall
 
 from hsgate.core import Component
+from hsgate.drain.history import History
+from hsgate.gpu.people import Harm
 from hsgate.gpu.usage import Measure, ModelUsage
 from hsgate.gpu.waits import WaitReason
 from hsgate.hindsight.http import Reply, Unavailable
@@ -46,6 +48,7 @@ class Dispatcher(Component):
     refusals: Refusals
     usage: ModelUsage
     permits: Permits
+    history: History
     _held_since: dict[ModelJob, float] = field(default_factory=dict)
     """Since when each job has made no progress for being held. For a refresh, when it began."""
     _last_open: dict[ModelJob, float] = field(default_factory=dict)
@@ -92,6 +95,7 @@ class Dispatcher(Component):
         for call, decision in zip(calls, decisions, strict=True):
             self._carry_out(call, decision)
         self.pacing.watch()
+        self.history.observe()
 
     def _decisions_for(self, calls: list[OpenCall], priorities: list[Priority]) -> list[Decision]:
         if self._is_stopping:
@@ -122,6 +126,7 @@ class Dispatcher(Component):
         held = {call.job for call, decision in pairs if isinstance(decision, Hold)}
         running = [call.job for call, decision in pairs if not isinstance(decision, Hold | Refuse)]
         self.usage.running = len(running)
+        self.usage.is_consolidating = bool({ModelJob.CONSOLIDATION, ModelJob.REFRESH} & set(running))
         self.usage.waiting = Counter(decision.reason for decision in decisions if isinstance(decision, Hold))
         programs = {ModelJob.BACKGROUND}
         self.usage.note_held(self.clock.seconds_awake(), is_held=bool(held - programs) and set(running) <= programs)
@@ -146,6 +151,8 @@ class Dispatcher(Component):
             case LetThrough(despite):
                 call.was_let_through = True
                 self.usage.add(call.job, Measure.LET_THROUGH)
+                if self.usage.people.running:
+                    self.usage.service.note_harm(Harm.CHAT_SLOWED, self.clock.seconds())
                 logs.info("model_call_let_through", job=call.job, despite=despite)
                 self._start(call)
             case _:

@@ -10,6 +10,7 @@ from twisted.web.http_headers import Headers
 
 from hsgate.config.settings import ModelSettings
 from hsgate.core import Component
+from hsgate.gpu.people import Delay, Harm
 from hsgate.gpu.usage import PERSON, Measure, ModelUsage
 from hsgate.hindsight.http import LOOP_DETECTED, VIA, Reply
 from hsgate.hindsight.jobs import CALL_TIMEOUT, Marks, ModelJob, marks_of
@@ -80,8 +81,9 @@ class Listener(Component):
         is_read = path.uses_gpu and (path.may_give_way or may_be_ollama or request.size <= _LARGEST_KEEP_WARM)
         fields = object_in(request.body()) if is_read else {}
         marks = marks_of(fields) if path.is_hindsights else Marks()
-        if marks.is_probe:  # Hindsight has started, perhaps with fewer permits.
+        if marks.is_probe:  # Hindsight has started with the proxy's address, and perhaps with fewer permits.
             self.permits.fewest = 0
+            self.usage.missing.clear()
         if not path.uses_gpu or marks.is_probe or only_keeps_warm(path.uri, fields):
             self.relay.forward(request, Silence.ANYWHERE)
         elif job := path.job or marks.job:
@@ -102,13 +104,17 @@ class Listener(Component):
         began, aborted = self.clock.seconds(), self.usage.running
 
         def note_first_token() -> None:
-            self.server.concurrency.note_first_token(self.clock.seconds() - began, aborted=aborted)
+            seconds = self.clock.seconds() - began
+            self.server.concurrency.note_first_token(seconds, aborted=aborted)
+            self.usage.service.note_delay(Delay.FIRST_TOKEN_AFTER_ABORT if aborted else Delay.FIRST_TOKEN, seconds)
 
         self._count_as_a_person(request)
         self.relay.forward(request, Silence.NOWHERE, note_first_token)
 
     def _count_as_a_person(self, request: GateRequest) -> None:
-        def ended(_: object) -> None:
+        def ended(lost: object) -> None:
+            if not lost:
+                self.usage.service.note_answer(Harm.CHAT_FAILED, request.code, self.clock.seconds())
             self.usage.add(PERSON, Measure.CALLS)
             self.usage.add(PERSON, Measure.SECONDS, self.clock.seconds() - began)
             self._person_ended()
@@ -121,6 +127,8 @@ class Listener(Component):
         self.usage.people = self.usage.people.began(self.clock.seconds(), self.settings().drain.quiet_seconds)
         if self.usage.running:
             self.dispatcher.decide()
+        else:
+            self.dispatcher.decide_soon()
 
     def _person_ended(self) -> None:
         self.usage.people = self.usage.people.ended(self.clock.seconds())

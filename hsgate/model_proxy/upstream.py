@@ -10,6 +10,7 @@ from twisted.internet.defer import Deferred
 from twisted.web.http_headers import Headers
 
 from hsgate.core import Component
+from hsgate.gpu.people import Harm
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.http import Reply, Unavailable, within
 from hsgate.hindsight.jobs import ModelJob
@@ -44,6 +45,7 @@ class ModelServer(Component):
     models: LoadedModels = field(default_factory=LoadedModels)
     concurrency: Concurrency = field(default_factory=Concurrency)
     llama_cpp: LlamaCpp | None = None
+    _was_away: bool = False
     _headers: Headers = field(default_factory=Headers)
 
     async def identify(self, headers: Headers) -> None:
@@ -75,6 +77,21 @@ class ModelServer(Component):
         if self.kind is Server.OLLAMA and self.models.of_people:
             await self._list_loaded_models()
             self._note_models()
+
+    async def see_if_it_is_back(self) -> None:
+        """After people have found nothing listening, keep status true even while nobody tries again."""
+        service = self.usage.service
+        if Harm.CHAT_FAILED not in service.harms:
+            return
+        try:
+            await self._get(b"/v1/models")
+        except Unavailable:
+            self._was_away = True
+            service.note_harm(Harm.CHAT_FAILED, self.clock.seconds(), times=0)
+        else:
+            if self._was_away:
+                self._was_away = False
+                service.note_mended(Harm.CHAT_FAILED)
 
     def note_load_of_a_person(self, load: Load) -> None:
         self.models.note_person(load)

@@ -88,7 +88,14 @@ def build(
     refusals = Refusals(core, monitor=monitor, keys=hindsight.keys, consolidations=drain.consolidations, usage=usage)
     calls, permits = Calls(usage.own, core.clock.seconds), Permits()
     dispatcher = Dispatcher(
-        core, calls=calls, permits=permits, pacing=pacing, server=server, refusals=refusals, usage=usage
+        core,
+        calls=calls,
+        permits=permits,
+        pacing=pacing,
+        server=server,
+        refusals=refusals,
+        usage=usage,
+        history=drain.history,
     )
     usage.on_change = dispatcher.decide_soon
     listener = Listener(
@@ -111,6 +118,6 @@ def build(
     )
     site.protocol = lambda: TunnelChannel(listener.tunnel_for)
     saved = SavedUsage(core, usage=usage)
-    chores = (saved.save, refusals.look, server.look_at_loaded_models)
+    chores = (saved.save, refusals.look, server.look_at_loaded_models, server.see_if_it_is_back)
     tasks = [Task(run, core.clock, every=OBSERVE_EVERY_SECONDS) for run in chores]
     return ModelProxy(site, dispatcher, saved, loaders=[saved.load], services=tasks)

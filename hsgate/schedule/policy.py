@@ -1,6 +1,6 @@
 """May this work go now, and if not, why and until when. Status shows the same answer that the drain acts on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 from math import inf, isfinite
@@ -153,7 +153,7 @@ def is_flushing(work: Work, flushes: Sequence[Scope]) -> bool:
     return any(scope.covers(work.bank, None if work.kind is Kind.CONSOLIDATION else work.document) for scope in flushes)
 
 
-def is_demanded(work: Work, demands: Sequence[Demand]) -> bool:
+def is_demanded(work: Work, demands: Collection[Demand]) -> bool:
     documents = () if work.kind is Kind.CONSOLIDATION else (work.document, *work.others)
     return any(demand.scope.covers(work.bank, document) for demand in demands for document in documents)
 

@@ -9,6 +9,7 @@ from cachetools import LRUCache
 
 from hsgate.core import Component
 from hsgate.gpu.activity import FREE_GPU, BusySignals, Gpu, Traffic
+from hsgate.gpu.people import Delay
 from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.gpu.watch import Watch
@@ -38,7 +39,8 @@ class Scheduler(Component):
     duration_models: dict[str, DurationModel] = field(default_factory=dict)
     batch_limit: int = batches.MOST_DOCUMENTS
     pace: Pace = field(default_factory=Pace)
-    demands: list[Demand] = field(default_factory=list)
+    demands: dict[Demand, float] = field(default_factory=dict)
+    """The requests that wait for queued writes, each with since when."""
     _started: float = -inf
     _is_reading_busy: bool = False
     _last_writes: LRUCache[tuple[str, str], LastWrite] = field(default_factory=lambda: LRUCache(_DOCUMENTS_WATCHED))
@@ -77,13 +79,14 @@ class Scheduler(Component):
 
     @contextmanager
     def demanding(self, demand: Demand) -> Iterator[None]:
-        self.demands.append(demand)
-        end_wait = self.usage.person_waits(None, self.clock.seconds())
+        began = self.demands[demand] = self.clock.seconds()
+        end_wait = self.usage.person_waits(None, began)
         try:
             yield
         finally:
             end_wait()
-            self.demands.remove(demand)
+            del self.demands[demand]
+            self.usage.service.note_delay(Delay.FOR_QUEUED_WRITES, self.clock.seconds() - began)
 
     async def choose_for(self, demand: Demand, situation: Situation) -> Go | Wait:
         works = await self.database.read(backlog.demanded, demand, situation.now)

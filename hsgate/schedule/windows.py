@@ -42,19 +42,19 @@ class Schedule:
 
     def upcoming(self, now: float) -> list[Span]:
         """The open span, if any, and those of the next two weeks."""
-        return list(self._from(now))
+        return list(self.spans_from(now))
 
     def current(self, now: float) -> Span | None:
-        first = next(self._from(now), None)
+        first = next(self.spans_from(now), None)
         return first if first and first.start <= now else None
 
     def next_opening(self, now: float) -> float | None:
-        return next((span.start for span in self._from(now) if span.start > now), None)
+        return next((span.start for span in self.spans_from(now) if span.start > now), None)
 
     def longest(self, now: float) -> float:
-        return max((span.end - span.start for span in self._from(now)), default=0)
+        return max((span.end - span.start for span in self.spans_from(now)), default=0)
 
-    def _from(self, now: float) -> Iterator[Span]:
+    def spans_from(self, now: float) -> Iterator[Span]:
         spans = _spans_around(self.windows, self.zone, int((now + self.skew) // DAY))
         ended = bisect_right(spans, now, key=lambda span: span.end - self.skew)
         return (Span(span.start - self.skew, span.end - self.skew) for span in spans[ended:])

@@ -6,7 +6,7 @@ from hsgate.gpu.readings import Reading
 from hsgate.gpu.usage import PERSON, Measure, ModelUsage
 from hsgate.gpu.waits import OF_CALLS, WaitReason
 from hsgate.hindsight.jobs import ModelJob
-from hsgate.status.report import Snapshot, current_wait, missed_window
+from hsgate.status.report import Snapshot, current_wait, problems
 from hsgate.telemetry.metrics import Gauge
 
 _MEASURES = {
@@ -27,6 +27,7 @@ _MEASURES = {
 def gauges(snapshot: Snapshot) -> list[Gauge]:
     settings, counts, wait = snapshot.settings, snapshot.queue.counts, current_wait(snapshot)
     now, schedule = snapshot.situation.now, snapshot.situation.schedule
+    codes = dict.fromkeys((problem.code for problem in problems(snapshot)), 1)
     banks = snapshot.queue.banks if settings.monitoring.bank_labels else []
     busy_signals, window_signals = _by_label(snapshot.busy_readings), _by_label(snapshot.window_readings)
     plain = {
@@ -57,8 +58,9 @@ def gauges(snapshot: Snapshot) -> list[Gauge]:
         "hindsight_gate_stuck": ("Operations and follow-on work that are stuck.", len(snapshot.stuck)),
         "hindsight_gate_window_missed": (
             "Whether writes are waiting because the gate was away for the last window.",
-            missed_window(snapshot) is not None,
+            "missed_window" in codes,
         ),
+        "hindsight_gate_healthy": ("Whether status is healthy.", not codes),
         "hindsight_gate_paused": ("Whether the drain is paused.", snapshot.paused),
         "hindsight_gate_in_window": ("Whether a window is open.", schedule.current(now) is not None),
         "hindsight_gate_upstream_up": ("Whether Hindsight answered when last asked.", snapshot.hindsight_reachable),
@@ -70,6 +72,7 @@ def gauges(snapshot: Snapshot) -> list[Gauge]:
     documents, set_aside, size = ({b["bank"]: b[key] for b in banks} for key in ("documents", "set_aside", "bytes"))
     return [
         *(Gauge(name, text, value or 0) for name, (text, value) in plain.items()),
+        Gauge("hindsight_gate_problem", "The problems that status names.", codes, "code"),
         Gauge("hindsight_gate_waiting", "Why the drain is waiting.", waiting, "reason"),
         Gauge("hindsight_gate_probe_up", "Whether a signal last answered.", up, "probe"),
         Gauge("hindsight_gate_probe_busy", "Whether a busy signal last said busy.", busy, "probe"),

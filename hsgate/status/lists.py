@@ -1,11 +1,11 @@
 """The admin API's lists, with the sentence that describes each row."""
 
-from dataclasses import asdict, dataclass, replace
-from datetime import datetime, time, timedelta
+from dataclasses import dataclass, replace
 
 from hsgate import prose
 from hsgate.core import Component
-from hsgate.drain import history
+from hsgate.drain import periods
+from hsgate.drain.history import History
 from hsgate.gpu.activity import BusySignals
 from hsgate.gpu.waits import Wait
 from hsgate.gpu.watch import Watch
@@ -13,7 +13,7 @@ from hsgate.queue import rows
 from hsgate.queue.model import Json, Scope
 from hsgate.schedule import backlog, policy
 from hsgate.schedule.scheduler import Scheduler
-from hsgate.status import estimate, queries
+from hsgate.status import estimate, queries, week
 from hsgate.status.sentences import Sentences, why_flush_cannot_send
 
 
@@ -21,6 +21,7 @@ from hsgate.status.sentences import Sentences, why_flush_cannot_send
 class Lists(Component):
     scheduler: Scheduler
     busy_signals: Watch
+    history: History
 
     async def banks(self, after: str, limit: int, search: str) -> list[Json]:
         def text(row: Json) -> str:
@@ -53,6 +54,7 @@ class Lists(Component):
                 row
                 | {
                     "reason": wait.reason if wait else None,
+                    "state": say.briefly(wait),
                     "until": wall(wait.until) if wait and wait.until is not None else None,
                     "first_at": wall(row["first_at"]),
                     "text": f"{amount}, since {say.moment(row['first_at'])}",
@@ -82,24 +84,7 @@ class Lists(Component):
             return None
         return why_flush_cannot_send(works, tally["set_aside"], Sentences.of(situation, self.settings()))
 
-    async def history(self) -> Json:
-        """The last week, with its days worked out here, since a browser may not know the gate's zone."""
-        periods, samples, counts = await self.database.read(
-            lambda db: (history.periods(db), history.samples(db), queries.counts(db))
-        )
-        now, zone = self.clock.wall(), self.settings().zone
-        today = datetime.fromtimestamp(now, zone).date()
-        midnights = [datetime.combine(today - timedelta(days=back), time(), zone) for back in range(6, -1, -1)]
-        return {
-            "start": now - history.KEPT_SECONDS,
-            "end": now,
-            "days": [{"at": day.timestamp(), "label": f"{day:%a}"} for day in midnights],
-            "sample_seconds": history.SAMPLE_SECONDS,
-            "samples": [*samples, (now, counts.writes)],
-            "periods": [
-                asdict(each)
-                | {"until": each.until if each.ended else now, "failed": each.failed}
-                | {"title": each.title(zone), "text": each.outcome()}
-                for each in periods
-            ],
-        }
+    async def week(self) -> Json:
+        await self.history.save_periods()
+        found, timeline = await self.database.read(periods.latest), list(self.history.timeline)
+        return week.history(found, timeline, self.clock.seconds(), self.settings().zone, self.clock.skew)

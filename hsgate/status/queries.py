@@ -1,6 +1,7 @@
 """What an operator is shown."""
 
 import json
+import re
 from sqlite3 import Connection, Row
 
 from hsgate import prose
@@ -67,10 +68,11 @@ def banks(db: Connection, limit: int = -1, *, after: str | None = None, search: 
 
 def documents(db: Connection, scope: Scope, after: int, limit: int, search: str = "") -> list[Json]:
     condition, parameters = rows.within(scope)
+    searched = ("bank", "document") if "/" in search else ("document",)
     found = db.execute(
         f"""SELECT position AS cursor, d.bank, d.document, writes, d.size AS bytes, first_at,
                    attempts, error, operation
-            FROM (SELECT * FROM documents WHERE {condition} AND position > ? AND {_matches(db, search, "document")}
+            FROM (SELECT * FROM documents WHERE {condition} AND position > ? AND {_matches(db, search, *searched)}
                   ORDER BY position LIMIT ?) d
             CROSS JOIN writes ON seq = first_seq ORDER BY position""",
         (*parameters, after, _folded(search), limit),
@@ -95,11 +97,13 @@ def _matches(db: Connection, search: str, *columns: str) -> str:
     if not _folded(search):
         return "? = ''"
     db.create_function("folded", 1, _folded, deterministic=True)
-    return f"instr({' || char(10) || '.join(f'folded({column})' for column in columns)}, ?)"
+    place = " || '/' || ".join(columns)
+    return f"instr(folded({place}), ?)"
 
 
 def _folded(name: str) -> str:
-    return " ".join(fold(name).split())
+    """A name as it is searched. The page prints a bank and a document with spaces around the slash."""
+    return re.sub(" ?/ ?", "/", " ".join(fold(name).split()))
 
 
 def _content(db: Connection, row: Row) -> Json:

@@ -6,25 +6,25 @@ from math import isfinite
 
 from hsgate import prose
 from hsgate.config.settings import Settings
-from hsgate.drain.periods import Period, Shortfall
+from hsgate.drain.timeline import GIVING_WAY, WORK, Activity, Period, Stretch
 from hsgate.gpu.activity import BusySignals
+from hsgate.gpu.people import Service
 from hsgate.gpu.readings import Reading
 from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.hindsight.capabilities import Observation
 from hsgate.queue.model import Json
 from hsgate.schedule import policy
-from hsgate.schedule.policy import Job, Situation, Trigger, Work
-from hsgate.status import estimate, model_report, sentences, verdict
+from hsgate.schedule.policy import Job, Situation, Work
+from hsgate.status import activities, estimate, model_report, sentences, verdict, week
 from hsgate.status.estimate import Counts, Failing, Sample, Start
+from hsgate.status.outcomes import Judge
 from hsgate.status.sentences import Sentences
 from hsgate.times import DAY
 
 BANKS_SHOWN = 50
-_SAMPLE_ERROR = 600  # A period in which the gate stopped ends at its last sample.
-_FOR_A_CHANCE = (WaitReason.OUTSIDE_WINDOW, WaitReason.BUSY, WaitReason.PERSON, WaitReason.RELOAD)
-_LONGEST_UNREMARKED_WAIT = 2 * DAY
 _STATES = {WaitReason.PAUSED: "paused", WaitReason.EMPTY: "idle", WaitReason.SPACING: "draining"}
+_STATES |= dict.fromkeys(GIVING_WAY, "giving_way")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,7 +38,9 @@ class QueueState:
     savings: Json
     no_facts: Json
     last_period: Period | None
-    last_window: Period | None
+    failed_flush: Period | None
+    """The last flush, for as long as the oldest write that it left is queued."""
+    windows: Sequence[Period]
     last_drain: float
     restored_writes: int
 
@@ -57,6 +59,11 @@ class Snapshot:
     last_tick: float
     has_crashed: bool
     is_backing_off: bool
+    activity: str
+    timeline: Sequence[Stretch]
+    service: Service
+    longest_demand_since: float
+    consolidation_needs_key: bool
     stuck: Sequence[Json]
     hindsight: Observation | None
     hindsight_reachable: bool | None
@@ -114,6 +121,8 @@ def report(snapshot: Snapshot, *, with_names: bool) -> Json:
         },
         "oldest_write_at": snapshot.wall_time(counts.oldest_at),
         "savings": snapshot.queue.savings,
+        "gains": list(week.gains(snapshot.queue.savings, snapshot.timeline, snapshot.service)),
+        "last_day": week.last_day(snapshot.timeline, snapshot.situation.now),
         "searchable": {
             "limit_bytes": snapshot.searchable_bytes,
             "exceeded": snapshot.partly_searched,
@@ -134,6 +143,8 @@ def current_wait(snapshot: Snapshot) -> Wait | None:
     situation = snapshot.situation
     if snapshot.paused and not situation.flushes:
         return Wait(WaitReason.PAUSED, situation.paused_until if isfinite(situation.paused_until) else None)
+    if snapshot.job and snapshot.activity in GIVING_WAY:
+        return Wait(WaitReason(snapshot.activity))
     if snapshot.job:
         return Wait(WaitReason.OUTAGE, situation.outage_until) if situation.outage_until > situation.now else None
     answer = policy.choose(snapshot.queue.candidates, situation)
@@ -143,7 +154,7 @@ def current_wait(snapshot: Snapshot) -> Wait | None:
 def _estimate(snapshot: Snapshot, wait: Wait | None) -> _Estimate:
     situation, queue = snapshot.situation, snapshot.queue
     start: Start | None
-    if snapshot.job and not wait:
+    if snapshot.job and (not wait or wait.reason in GIVING_WAY):
         start = Start(situation.now, snapshot.job.trigger)
     else:
         start = estimate.next_start(queue.candidates, situation, _busy_signals(snapshot))
@@ -155,34 +166,21 @@ def _estimate(snapshot: Snapshot, wait: Wait | None) -> _Estimate:
     return _Estimate(start, operations, seconds, done_at)
 
 
-def missed_window(snapshot: Snapshot) -> Period | None:
-    """The last window, if the gate was away for it, and writes that it should have delivered are still waiting."""
-    window = snapshot.queue.last_window
-    is_missed = window and window.shortfall is Shortfall.MISSED and _has_left_writes(window, snapshot)
-    return window if is_missed and not snapshot.situation.flushes else None
-
-
-def _has_left_writes(period: Period, snapshot: Snapshot) -> bool:
-    oldest = snapshot.wall_time(snapshot.queue.counts.oldest_at)
-    return bool(period.left) and oldest is not None and oldest <= period.until + _SAMPLE_ERROR
-
-
-def _failed_flush(snapshot: Snapshot) -> str | None:
-    """How the last flush failed, while its cause may last. Only the next delivery shows that an outage is over."""
-    last = snapshot.queue.last_period
-    causes = {Shortfall.OUTAGE: True, Shortfall.STUCK: snapshot.stuck, Shortfall.FAILED: snapshot.queue.failing}
-    lasts = last and last.shortfall and causes.get(last.shortfall) and _has_left_writes(last, snapshot)
-    return last.failure() if last and lasts else None
+def problems(snapshot: Snapshot) -> list[verdict.Problem]:
+    wait = current_wait(snapshot)
+    return _problems(snapshot, wait, _estimate(snapshot, wait), Sentences.of(snapshot.situation, snapshot.settings))
 
 
 def _windows_needed(snapshot: Snapshot, expected: _Estimate) -> int:
-    """How many windows the backlog needs. 0 if the next is enough, or if it does not depend on timed windows alone."""
+    """How many windows the backlog needs. 0 if it can clear in time, or may go in lulls or on a signal."""
     settings, situation = snapshot.settings, snapshot.situation
-    has_other_ways = settings.drain.idle_seconds or settings.drain.max_age_seconds or settings.window_signals
-    if has_other_ways or situation.flushes or snapshot.paused or _fits_next_window(snapshot, expected) is not False:
+    is_flushing = any(scope.bank is None for scope in situation.flushes)
+    if settings.drain.idle_seconds or settings.window_signals or is_flushing:
         return 0
     needed = estimate.windows_needed(expected.seconds or 0, expected.operations, situation)
-    return needed if needed > 1 + (situation.schedule.current(situation.now) is not None) else 0
+    window, oldest = situation.schedule.current(situation.now), snapshot.queue.counts.oldest_at
+    came_in_this_window = window is not None and oldest is not None and oldest >= window.start
+    return needed if needed > 1 + came_in_this_window else 0
 
 
 def _fits_next_window(snapshot: Snapshot, expected: _Estimate) -> bool | None:
@@ -196,10 +194,19 @@ def _fits_next_window(snapshot: Snapshot, expected: _Estimate) -> bool | None:
 
 def _problems(snapshot: Snapshot, wait: Wait | None, expected: _Estimate, say: Sentences) -> list[verdict.Problem]:
     counts, failing, situation = snapshot.queue.counts, snapshot.queue.failing, snapshot.situation
-    missed, reason = missed_window(snapshot), wait.reason if wait and counts.writes else None
-    waited = situation.now - (counts.oldest_at or situation.now)
-    has_no_time = expected.start is None or expected.start.trigger is Trigger.IDLE
-    awaits_a_chance = reason in _FOR_A_CHANCE and has_no_time and waited > _LONGEST_UNREMARKED_WAIT
+    reason, judge = (
+        wait.reason if wait and counts.writes else None,
+        Judge(say, snapshot.queue.windows, snapshot.timeline),
+    )
+    # An operation that overruns its window is still delivering what the window took on.
+    is_finishing = snapshot.job is not None and snapshot.activity in WORK and not counts.pending
+    owed_since = min((each.first_at for each in situation.pending_consolidations), default=None)
+    outcomes = [
+        *judge.of_people(snapshot.service, snapshot.longest_demand_since),
+        *judge.of_writes(None if is_finishing else counts.oldest_at),
+        *judge.of_consolidations(None if is_finishing else owed_since, needs_key=snapshot.consolidation_needs_key),
+    ]
+    is_trying = snapshot.activity in (Activity.HINDSIGHT_FAILING, Activity.MODEL_FAILING)
     has_schedule = snapshot.settings.windows or situation.drain.idle_seconds or situation.drain.max_age_seconds
     has_work = bool(counts.writes or counts.consolidations)
     faults = [each.sentence(for_window=False) for each in snapshot.busy_readings if each.error]
@@ -208,21 +215,20 @@ def _problems(snapshot: Snapshot, wait: Wait | None, expected: _Estimate, say: S
         full=not snapshot.has_room,
         hindsight=snapshot.hindsight,
         crashed=snapshot.has_crashed and has_work,
-        outage=snapshot.is_backing_off and has_work,
-        failed_flush=_failed_flush(snapshot),
+        outage=snapshot.is_backing_off and has_work and is_trying,
+        failed_flush=judge.of_flush(flush) if (flush := snapshot.queue.failed_flush) else None,
         refusals=snapshot.recent_errors,
         stuck=len(snapshot.stuck),
         set_aside=counts.set_aside,
         failing=failing.documents if failing else 0,
         failing_goes_at=_goes_again_at(snapshot, say),
         signal_faults=faults,
-        missed_window=prose.moment(missed.started_at, situation.schedule.zone) if missed else None,
+        outcomes=outcomes,
         windows_needed=_windows_needed(snapshot, expected),
         next_window_is_tonight=say.is_tonight(situation.schedule.next_opening(situation.now)),
         restored_writes=snapshot.queue.restored_writes,
         paused_for_good=reason is WaitReason.PAUSED and not isfinite(situation.paused_until),
         has_no_schedule=reason is WaitReason.OUTSIDE_WINDOW and not has_schedule,
-        waited_in_vain=prose.duration(waited) if awaits_a_chance else None,
     )
     of_model = model_report.problems(snapshot.model) if snapshot.model else ()
     return [*verdict.problems(symptoms), *of_model]
@@ -286,11 +292,15 @@ _Line = tuple[str, str | None]
 def _lines(snapshot: Snapshot, wait: Wait | None, expected: _Estimate, say: Sentences) -> Iterator[_Line]:
     if wait and wait.reason is not WaitReason.SPACING:
         yield "Next", say.next(wait, expected.start)
+    situation, schedule = snapshot.situation, snapshot.situation.schedule
+    if (window := schedule.current(situation.now)) and isfinite(window.end):
+        yield "Window", f"It is open until {say.moment(window.end)}."
     if expected.operations:
         yield "Queue", say.queue(snapshot.queue.counts)
     yield "Estimate", say.estimate(expected.operations, expected.seconds, expected.done_at)
     if last := snapshot.queue.last_period:
-        yield "Last", f"{last.title(snapshot.situation.schedule.zone)}: {last.outcome()}"
+        outcome = activities.outcome(last, [each for each in snapshot.timeline if each.period == last.key])
+        yield "Last", f"{activities.title(last, schedule.zone, schedule.skew)}: {outcome}"
     yield "So far", sentences.work_done(snapshot.queue.savings)
     if snapshot.model:
         yield from model_report.lines(snapshot.model)

@@ -23,9 +23,9 @@ EXPLANATIONS = {
     WaitReason.OUTSIDE_WINDOW: "No window is open.",
     WaitReason.DOES_NOT_FIT: "What is left would not finish before the window closes.",
     WaitReason.SETTLING: "What is left is still being written to.",
-    WaitReason.BUSY: "The busy signals have not yet shown a quiet GPU for long enough.",
-    WaitReason.RECALL: "Someone is using recall or reflect.",
-    WaitReason.PERSON: "Someone is using the model.",
+    WaitReason.BUSY: "Giving way: the busy signals have not yet shown a quiet GPU for long enough.",
+    WaitReason.RECALL: "Giving way: someone is using recall or reflect.",
+    WaitReason.PERSON: "Giving way: someone is using the model.",
     WaitReason.RELOAD: "Ollama would unload the model that people are using, so a much longer lull is needed.",
     WaitReason.SPACING: "The drain is between two operations.",
 }
@@ -62,7 +62,8 @@ class Sentences:
 
     def explanation(self, wait: Wait | None, *, running: bool) -> str:
         if wait is None:
-            return "An operation is under way." if running else "An operation is about to start."
+            paused = " All else stays paused." if self.situation.now < self.situation.paused_until else ""
+            return ("An operation is under way." if running else "An operation is about to start.") + paused
         if wait.reason is WaitReason.PAUSED:
             until = f" until {self.moment(wait.until)}" if wait.until else ""
             goes_on = " The running operation goes on." if running else ""
@@ -74,6 +75,9 @@ class Sentences:
         return EXPLANATIONS[wait.reason]
 
     def of_document(self, wait: Wait | None, start: Start | None, *, submitted: bool) -> str:
+        if submitted and wait and wait.reason is WaitReason.RETRY and wait.until:
+            until = self.moment(wait.until)
+            return f"Its operation did not complete, and Hindsight may still be storing it. It is held until {until}."
         if submitted and not (wait and wait.reason is WaitReason.STUCK):
             return "It has been sent to Hindsight."
         if wait is None or wait.reason is WaitReason.SPACING:
@@ -82,6 +86,12 @@ class Sentences:
         if start:
             return f"{why} It may go from {self.moment(start.at)}."
         return f"{why} {self.next(wait, None)}" if wait.reason is WaitReason.OUTSIDE_WINDOW else why
+
+    def briefly(self, wait: Wait | None) -> str:
+        """Why a document waits, in a word or two."""
+        if wait and wait.reason is WaitReason.OUTSIDE_WINDOW and not self.has_windows:
+            return "needs a lull" if self.situation.drain.idle_seconds else "needs a flush"
+        return wait.reason.replace("_", " ") if wait else "due"
 
     def next(self, wait: Wait, start: Start | None) -> str | None:
         if wait.reason is WaitReason.EMPTY:

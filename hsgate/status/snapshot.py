@@ -1,19 +1,22 @@
 """Gathers all that status and the metrics show. The queue's part comes from one read, so its numbers agree."""
 
 from dataclasses import dataclass
+from math import inf
 from sqlite3 import Connection
 
 from hsgate.core import Component
-from hsgate.drain import history, ledger, no_facts, operations
+from hsgate.drain import ledger, no_facts, operations, periods
+from hsgate.drain.consolidation import Consolidations
+from hsgate.drain.history import History
 from hsgate.drain.loop import Drain
-from hsgate.drain.periods import PeriodKind
 from hsgate.drain.stuck import Stuck
+from hsgate.drain.timeline import PeriodKind
 from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.watch import Watch
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.monitor import Monitor
 from hsgate.queue import delete_log, meta
-from hsgate.queue.model import Operation
+from hsgate.queue.model import Operation, Scope
 from hsgate.recall.bank_index import SEARCHABLE_BYTES
 from hsgate.recall.indexer import Indexer
 from hsgate.recall.indexes import Indexes
@@ -22,13 +25,14 @@ from hsgate.schedule.policy import Situation
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.status import queries, sample
 from hsgate.status.counts import RecentErrors, Unpaced
-from hsgate.status.estimate import Sample
 from hsgate.status.report import BANKS_SHOWN, QueueState, Snapshot
 
 
 @dataclass(kw_only=True, eq=False)
 class Snapshots(Component):
     drain: Drain
+    history: History
+    consolidations: Consolidations
     scheduler: Scheduler
     stuck: Stuck
     monitor: Monitor
@@ -41,11 +45,11 @@ class Snapshots(Component):
     indexes: Indexes
     indexer: Indexer
 
-    async def take(self, *, with_sample: bool) -> Snapshot:
-        """Take a snapshot. The sample costs the most, and only the estimate needs it."""
-        settings, oldest = self.settings(), Sample([], 0, 0)
-        if with_sample:
-            oldest = await self.database.scan(sample.sample, settings.drain.max_append_tokens)
+    async def take(self) -> Snapshot:
+        settings = self.settings()
+        await self.history.save_periods()
+        oldest = await self.database.scan(sample.sample, settings.drain.max_append_tokens)
+        owed = await self.consolidations.owed_in(Scope())
         has_room, situation = await self.database.can_accept(), await self.scheduler.situation()
         queue, stuck = await self.database.read(self._read_queue, situation)
         job = self.drain.job
@@ -61,6 +65,11 @@ class Snapshots(Component):
             last_tick=self.drain.last_tick,
             has_crashed=bool(self.drain.crashes),
             is_backing_off=bool(self.backoff.failures),
+            activity=self.history.activity,
+            timeline=list(self.history.timeline),
+            service=self.usage.service,
+            longest_demand_since=min(self.scheduler.demands.values(), default=inf),
+            consolidation_needs_key=any(each["needs_key"] for each in owed),
             stuck=self.stuck.describe(stuck),
             hindsight=self.monitor.observation,
             hindsight_reachable=self.monitor.reachable,
@@ -78,15 +87,17 @@ class Snapshots(Component):
     def _read_queue(self, db: Connection, situation: Situation) -> tuple[QueueState, list[Operation]]:
         needs_every_bank = situation.drain.consolidate or self.settings().monitoring.bank_labels
         candidates = backlog.candidates(db, situation.now, situation.flushes, situation.demands, situation.turns)
+        flush = next(iter(periods.latest(db, 1, PeriodKind.FLUSH)), None)
         queue = QueueState(
             counts=queries.counts(db),
             candidates=candidates.documents,
             banks=queries.banks(db, -1 if needs_every_bank else BANKS_SHOWN),
             failing=queries.failing(db),
-            savings=ledger.totals(db),
+            savings=ledger.totals(db) | {"seconds": self.history.timeline.worked},
             no_facts=no_facts.get(db),
-            last_period=next(iter(history.periods(db, 1)), None),
-            last_window=next(iter(history.periods(db, 1, PeriodKind.WINDOW)), None),
+            last_period=next(iter(periods.latest(db, 1)), None),
+            failed_flush=flush if flush and flush.ended and periods.is_still_queued(db, flush.oldest_left) else None,
+            windows=periods.latest(db, kind=PeriodKind.WINDOW),
             last_drain=meta.get(db, "last_drain", 0),
             restored_writes=delete_log.count_restored(db) if meta.get(db, "paused_after_restore") else 0,
         )

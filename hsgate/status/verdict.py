@@ -51,8 +51,8 @@ class Symptoms:
     hindsight: Observation | None = None
     crashed: bool = False
     outage: bool = False
-    failed_flush: str | None = None
-    """What did not go, and why."""
+    """Whether the last try to send work has failed, and the drain is still trying."""
+    failed_flush: Problem | None = None
     refusals: Mapping[int, int] = field(default_factory=dict)
     """The number of refused retains, by status."""
     stuck: int = 0
@@ -60,7 +60,7 @@ class Symptoms:
     failing: int = 0
     failing_goes_at: str | None = None
     signal_faults: Sequence[str] = ()
-    missed_window: str | None = None
+    outcomes: Sequence[Problem] = ()
     windows_needed: int = 0
     """How many windows the backlog needs, if the next cannot finish it."""
     next_window_is_tonight: bool = False
@@ -68,8 +68,6 @@ class Symptoms:
     """How many writes of a backup wait in the pause that the gate made for lack of its record of deletes."""
     paused_for_good: bool = False
     has_no_schedule: bool = False
-    waited_in_vain: str | None = None
-    """For how long writes have waited for a signal or a lull, if that is days."""
 
 
 def problems(seen: Symptoms) -> Iterator[Problem]:
@@ -97,7 +95,7 @@ def _of_the_gate_and_hindsight(seen: Symptoms) -> Iterator[Problem]:
         how = "says that it is unhealthy" if cause == SAYS_UNHEALTHY else "does not answer its health check"
         yield Problem.of("unhealthy", f"Hindsight {how}.{queued}", "Check its database and its log.")
     if seen.failed_flush:
-        yield Problem.of("failed_flush", seen.failed_flush, "Fix the cause, then {flush}.")
+        yield seen.failed_flush
     if seen.outage and condition is Condition.UP:
         text = "Hindsight or its model fails when it is sent work. No write spends an attempt on that."
         yield Problem.of("outage", text, "Check the model server and Hindsight's log.")
@@ -113,6 +111,8 @@ def _of_writes(seen: Symptoms) -> Iterator[Problem]:
     if seen.stuck:
         text = f"{count(seen.stuck, 'operation')} {verb(seen.stuck, 'is', 'are')} stuck in Hindsight."
         yield Problem.of("stuck", text, "If it does not end, restart Hindsight's workers, then {release}.")
+    has_own_sentence = seen.restored_writes or seen.paused_for_good or seen.has_no_schedule
+    yield from (each for each in seen.outcomes if not (has_own_sentence and each.code == "never_drains"))
     if seen.set_aside:
         are = verb(seen.set_aside, "is", "are")
         text = f"{count(seen.set_aside, 'write')} could not be delivered, and {are} set aside."
@@ -126,10 +126,6 @@ def _of_writes(seen: Symptoms) -> Iterator[Problem]:
 
 
 def _of_the_schedule(seen: Symptoms) -> Iterator[Problem]:
-    if seen.missed_window:
-        text = f"The window of {seen.missed_window} was missed: the gate was stopped or the machine was asleep."
-        advice = "Move the window to when the machine is on, or set `drain.idle_seconds`. To catch up, {flush}."
-        yield Problem.of("missed_window", text, advice)
     if seen.windows_needed:
         when = "tonight" if seen.next_window_is_tonight else "in the next window"
         text = f"This will not finish {when}. It needs about {count(seen.windows_needed, 'window')}."
@@ -148,6 +144,3 @@ def _of_the_schedule(seen: Symptoms) -> Iterator[Problem]:
     elif seen.has_no_schedule:
         text = "Writes are waiting, and nothing is set to deliver them."
         yield Problem.of("never_drains", text, "Add a window or `drain.idle_seconds` to the config, or {flush}.")
-    elif seen.waited_in_vain:
-        text = f"Writes have waited {seen.waited_in_vain} for a signal or a lull that has not come."
-        yield Problem.of("never_drains", text, "Loosen that condition, set `drain.max_age_seconds`, or {flush}.")

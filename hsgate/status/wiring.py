@@ -33,6 +33,8 @@ def build(
     snapshots = Snapshots(
         core,
         drain=drain.loop,
+        history=drain.history,
+        consolidations=drain.consolidations,
         stuck=drain.stuck,
         scheduler=schedule.scheduler,
         monitor=hindsight.monitor,
@@ -45,5 +47,5 @@ def build(
         unpaced=unpaced,
         recent_errors=recent_errors,
     )
-    lists = Lists(core, scheduler=schedule.scheduler, busy_signals=gpu.busy_signals)
+    lists = Lists(core, scheduler=schedule.scheduler, busy_signals=gpu.busy_signals, history=drain.history)
     return StatusPackage(snapshots, lists, unpaced, recent_errors)

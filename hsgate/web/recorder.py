@@ -9,6 +9,7 @@ from hsgate.bank.retain import FailedReads
 from hsgate.core import Component
 from hsgate.drain.consolidation import Consolidations
 from hsgate.errors import GateError
+from hsgate.gpu.people import Harm
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.bank_settings import protective
 from hsgate.hindsight.banks import Banks
@@ -80,6 +81,9 @@ class Recorder(Component):
 
     def _learn(self, call: Call, *, client_left: bool) -> None:
         target, upstream_status = call.target, call.request.upstream_status
+        needs_an_answer = target.rules.for_a_person or target.rules.handling is Handling.DELIVERED_FIRST
+        if needs_an_answer and not client_left:
+            self.usage.service.note_answer(Harm.MEMORY_FAILED, call.request.code, self.clock.seconds())
         if target.rules.failure_is_noted:
             self.failed_reads.note(call.caller, call.bank, call.name, failed=client_left or call.has_failed)
         if target.rules.changes_bank:

@@ -1,18 +1,24 @@
 """The operator's page in headless Chromium. Set HSGATE_SCREENSHOTS to a folder to keep what it looked like."""
 
 import os
+import random
 import re
 import shutil
 import signal
 import sqlite3
 import time
 from contextlib import closing
+from datetime import datetime, timedelta
 from importlib.resources import files
+from itertools import pairwise
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from hsgate.drain import periods
+from hsgate.drain.timeline import NO_PERIOD, PeriodKey, Timeline
 from hsgate.queue import meta
 from testkit.bank import Bank
 from testkit.processes import QUICK, GateProcess, wait_for
@@ -22,6 +28,7 @@ from tests.e2e.test_clients import in_a_thread
 from tests.support.servers import serving
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script> & #%"
+BERLIN, HOUR = ZoneInfo("Europe/Berlin"), 3600
 PHONE = {"color_scheme": "dark", "viewport": {"width": 360, "height": 700}}
 
 
@@ -36,7 +43,7 @@ def browse(tmp_path):
         def run():
             with sync_playwright() as playwright:
                 browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
-                page = browser.new_page(**{"viewport": {"width": 1000, "height": 700}} | options)
+                page = browser.new_context(**{"viewport": {"width": 1000, "height": 700}} | options).new_page()
                 page.on("request", lambda request: requested.append(request.url))
                 page.on("pageerror", lambda error: errors.append(error))
                 page.on("console", lambda said: "Failed to load" in said.text or errors.append(said.text))
@@ -85,6 +92,7 @@ def test_an_operator_finds_a_document_and_acts_on_it(server, gate, bank, browse,
         page.locator("#documents").get_by_role("link", name="Next page").click()
         expect(page.locator("#documents li")).to_have_count(5)
         expect(page.get_by_role("link", name="Next page")).to_be_focused()
+        expect(page.locator("#documents li").first).to_be_in_viewport()
         page.get_by_role("searchbox").fill("NOTE 17")
         page.keyboard.press("Enter")
         expect(page.locator("#documents li")).to_have_count(1)
@@ -301,43 +309,90 @@ def test_a_write_whose_key_was_refused_is_retried_with_a_new_one(locked_server, 
     assert Bank(locked_server.http, bank.name, "right-key").text("d") == "text"
 
 
-def test_a_week_is_drawn_in_a_zone_that_has_no_name(server, tmp_path, browse):
+def make_up_a_week(db):
+    """The machine was off for one night."""
+    db.execute("DELETE FROM periods")
+    now, chance, timeline = time.time(), random.Random(1), Timeline()
+    today = datetime.now(BERLIN).replace(hour=0, minute=0, second=0, microsecond=0)
+    for back in range(7, -1, -1):
+        midnight, is_lost, writes = (today - timedelta(back)).timestamp(), back == 3, chance.randrange(300, 500)
+        window = PeriodKey("window", midnight + HOUR)
+        night = (
+            [("off", 0, 8)] if is_lost else [("delivering", 1, 1.6), ("person", 1.6, 1.9), ("consolidating", 1.9, 2.6)]
+        )
+        chats = [("chat", at, at + chance.random() / 2) for at in (chance.uniform(9, 23) for _ in range(14))]
+        for activity, start, end in [*night, *chats, *[("chat", 1.6, 1.9)] * (not is_lost)]:
+            for a, b in pairwise(sorted({start, end, *(edge for edge in (1, 7) if start < edge < end)})):
+                period = window if 1 <= a < 7 and activity != "chat" else NO_PERIOD
+                timeline.add(activity, period, midnight + a * HOUR, min(midnight + b * HOUR, now))
+        if midnight + 7 * HOUR < now:
+            columns = 'kind, started_at, until, ended, delivered, "left", oldest_left'
+            row = (*window, midnight + 7 * HOUR, *((0, writes, 1) if is_lost else (writes, 0, None)))
+            db.execute(f"INSERT INTO periods ({columns}) VALUES (?, ?, ?, 1, ?, ?, ?)", row)
+    periods.save_stretches(db, timeline, 0)
+    delays = {"first_token": [840, 76], "first_token_after_abort": [31, 5]}
+    meta.put(db, "timeline", {"seen_at": now, "worked": timeline.worked, "service": {"delays": delays}})
+    meta.put(db, "retain_forecast", {"weight": 19, "chunks": 6, "seconds": 48})
+    totals = {"writes": 2723, "merged": 2210, "operations": 364, "timed_writes": 2723, "waited_seconds": 9e7}
+    meta.put(db, "savings", totals)
+
+
+def test_a_new_tab_needs_no_token_and_a_hidden_one_comes_back_fresh(gate, bank, browse):
+    bank.submit("d", "text")
+
+    def use(page):
+        def set_hidden(hidden):
+            page.evaluate(
+                """value => {
+                    Object.defineProperty(document, "hidden", { value, configurable: true });
+                    document.dispatchEvent(new Event("visibilitychange"));
+                }""",
+                hidden,
+            )
+
+        expect(page.locator("#banks")).to_contain_text(bank.name)
+        (other := page.context.new_page()).goto(f"{gate.url}/admin/#bank={bank.name}")
+        expect(other.locator("#documents li")).to_have_count(1)
+
+        set_hidden(True)
+        page.route("**/admin/status?", lambda route: None)  # So that no answer can make it fresh.
+        page.clock.set_fixed_time(time.time() + 600)
+        set_hidden(False)
+        page.evaluate("() => import('./state.js').then(({ update }) => update())")
+        assert page.locator("#stale").inner_text() == ""
+
+    browse(gate, use)
+
+
+@pytest.mark.parametrize(("name", "options"), [("desktop", {}), ("phone", PHONE)])
+def test_a_week_is_drawn_in_a_zone_that_has_no_name(server, tmp_path, browse, name, options):
     """With a made-up week. The README's picture is of this."""
     shutil.copy(files("tzdata") / "zoneinfo/Europe/Berlin", zone := tmp_path / "my zone")
     gate = GateProcess(
         tmp_path, server.url, {"TZ": str(zone)}, timezone=None, windows=[{"start": "1:00", "end": "7:00"}]
     )
     gate.start().stop()
-    now = int(time.time())
     with closing(sqlite3.connect(gate.data / "queue.db")) as db, db:
-        db.execute("DELETE FROM periods")
-        meta.put(db, "retain_forecast", {"weight": 19, "chunks": 6, "seconds": 48})
-        meta.put(db, "savings", {"writes": 2723, "operations": 364, "seconds": 24_500})
-        for day in range(-7, 1):
-            opening, writes = now - now % 86400 + day * 86400, 300 + day * 37 % 200
-            if opening + 6 * 3600 < now:
-                row = ("window", opening, opening + 6 * 3600, 1, writes, writes * 9)
-                db.execute(
-                    "INSERT INTO periods VALUES (NULL, ?, ?, ?, ?, ?, 0, 0, ?, 0, NULL, 0)",
-                    row,
-                )
-            for at in range(opening - 86400 + 6 * 3600, min(opening + 6 * 3600, now), 600):
-                share = min((at - opening + 18 * 3600) / (16 * 3600), 1) if at < opening else 1 - (at - opening) / 3600
-                db.execute("INSERT OR REPLACE INTO samples VALUES (?, ?)", (at, int(writes * max(share, 0))))
+        make_up_a_week(db)
 
     def use(page):
-        expect(page.locator(".chart rect.window").nth(5)).to_be_attached()
+        days = page.locator(".day")
+        expect(days).to_have_count(7)
+        assert [days.nth(number).locator(".lost").count() for number in (2, 3, 4)] == [0, 1, 0]
+        expect(days.nth(3).get_by_role("img")).to_have_attribute("aria-label", re.compile("was off for 8 h.*was lost"))
+        expect(days.last).to_contain_text(f"{datetime.now(BERLIN):%a}")
+        expect(page.locator("#gains")).to_contain_text("2,210 writes were merged")
         expect(page.locator("#summary")).to_contain_text(re.compile("CES?T"))
         expect(page.locator("#banks li")).to_have_count(2)
-        page.keep("week")
+        page.keep(f"{name}-week")
         page.get_by_text("earlier").click()
         expect(page.locator("#history li").nth(5)).to_be_visible()
 
     with gate:
-        for name, count in (("assistant", 38), ("notes", 7)):
+        for bank, count in (("assistant", 38), ("notes", 7)):
             for number in range(count):
-                Bank(gate.http, name).append(f"chat {number % 4}", "A turn of the conversation. " * 20)
-        browse(gate, use)
+                Bank(gate.http, bank).append(f"chat {number % 4}", "A turn of the conversation. " * 20)
+        browse(gate, use, **options)
 
 
 def test_status_says_when_hindsight_has_lost_its_database(tmp_path):

@@ -5,6 +5,8 @@
 The faults then end, and the promise is checked: every document holds the text and the facts that its
 acknowledged writes add up to, less those that the operator can see set aside. Last, the operator retries those and
 restores a backup, which must bring back nothing that was deleted, and store no secret.
+
+Each seed also runs `nights.py`, which checks what status says.
 """
 
 import itertools
@@ -30,6 +32,7 @@ from tests.support.fake_hindsight import facts_in, join
 from tests.support.fake_model import MODEL, FakeModel
 from tests.support.harness import EMPTY_RETAIN, HOUR, TOKEN, Harness, Response
 from tests.support.model_calls import ModelCalls
+from tests.support.nights import Nights
 
 DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "chat"), ("c", "notes")]
 WINDOWS = [{"start": f"{hour}:00", "end": f"{hour}:30"} for hour in range(24)]
@@ -570,8 +573,9 @@ def simulate(seed):
 def failure_of(seed):
     try:
         simulate(seed)
+        Nights(seed).run()
     except Exception as error:
-        return f"{error}"[:600] if isinstance(error, AssertionError) else f"seed {seed}: {error!r}"
+        return f"seed {seed}: {error!r}"[:700]
     return None
 
 

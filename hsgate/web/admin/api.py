@@ -155,7 +155,7 @@ class Admin(Component):
     async def _status(self, request: GateRequest) -> Reply:
         access = self._require(request, Access.TRUSTED)
         await self.monitor.observe_briefly()
-        snapshot = await self.snapshots.take(with_sample=True)
+        snapshot = await self.snapshots.take()
         return json_reply(report.report(snapshot, with_names=access is Access.TOKEN))
 
     @app.route("/admin/tally", methods=["GET"])
@@ -184,7 +184,7 @@ class Admin(Component):
     @endpoint
     async def _history(self, request: GateRequest) -> Reply:
         self._require(request, Access.TRUSTED)
-        return json_reply(await self.lists.history())
+        return json_reply(await self.lists.week())
 
     @app.route("/admin/writes", methods=["GET"])
     @endpoint

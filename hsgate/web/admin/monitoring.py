@@ -43,5 +43,5 @@ class Monitoring(Component):
     @app.route("/metrics", methods=["GET"])
     @endpoint
     async def scrape(self, request: GateRequest) -> Reply:
-        page = self.metrics.page(gauges(await self.snapshots.take(with_sample=False)))
+        page = self.metrics.page(gauges(await self.snapshots.take()))
         return Reply(200, page, Headers({"content-type": [CONTENT_TYPE_PLAIN_0_0_4]}))

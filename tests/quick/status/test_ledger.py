@@ -8,6 +8,7 @@ from tests.quick.status.test_report import DAY, line, taught, verdict
 from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness
 
 ONE_BY_ONE = {"batch_seconds": 0}
+SLOW = {"poll_interval_seconds": 600}
 
 
 def rows(h, *keys):
@@ -72,9 +73,12 @@ def test_windows_that_the_machine_sleeps_through_show_until_the_writes_have_gone
         h.run(60)
         h.sleep_until(NIGHT + day * DAY + 7 * HOUR)
     assert (verdict(h), h.metric("window_missed")) == ("missed_window", 1)
-    assert rows(h, "shortfall", "left") == [["missed", 1]] * 3
+    assert rows(h, "time", "left", "failed") == [[{"off": 6 * HOUR}, 1, True]] * 3
     shown = h.admin("status")["verdict"]
-    assert shown["text"].startswith("The window of Thu 4 Jun 01:00 UTC was missed")
+    assert shown["text"] == (
+        "Writes have waited since Mon 1 Jun 12:00 UTC, through 3 windows. For 18 h between Tue 2 Jun 01:00 UTC and "
+        "Thu 4 Jun 07:00 UTC, the gate was stopped or the machine was asleep."
+    )
     assert ("`hsgate flush`" in shown["advice"], "press Flush now" in shown["page_advice"]) == (True, True)
     h.flush()
     h.replace("newer", "text")
@@ -96,14 +100,14 @@ def test_a_backlog_that_needs_more_windows_says_how_many():
 @pytest.mark.parametrize("cause", ["no windows", "a pause", "a price"])
 def test_a_queue_that_nothing_will_drain_says_so(cause):
     price = {"when": {"url": "http://price", "json": "now", "below": 1}}
-    h = Harness(windows={"no windows": [], "a pause": ALWAYS, "a price": [price]}[cause])
+    h = Harness(windows={"no windows": [], "a pause": ALWAYS, "a price": [price]}[cause], drain=SLOW)
     h.wire.pages["http://price"] = '{"now": 5}'
     h.restart()
     if cause == "a pause":
         h.admin("pause")
     assert verdict(h) == "healthy"
     h.replace("d", "text")
-    h.skip_to(h.now + 3 * DAY * (cause == "a price"))
+    h.run(2.1 * DAY * (cause == "a price"))
     assert verdict(h) == "never_drains"
     h.flush()
     assert verdict(h) == "healthy"

@@ -63,8 +63,8 @@ def test_a_failed_flush_says_what_did_not_go_and_why_even_after_a_restart(h):
     h.replace("b", "text")
     h.flush()
     h.restart()
-    text = "The last flush did not deliver 2 writes, because Hindsight or its model was failing."
-    assert h.admin("status")["verdict"]["text"] == text
+    text = h.admin("status")["verdict"]["text"]
+    assert text.startswith("The last flush did not deliver 2 writes. For ") and text.endswith("the model was failing.")
     h.hindsight.fail_on = None
     h.flush()
     assert (verdict(h), line(h, "So far")[:45]) == ("healthy", "2 writes have been delivered in 2 operations.")
@@ -220,7 +220,7 @@ def test_a_window_is_remembered_across_restarts_with_no_names():
     assert "private" not in str(h.admin("history"))
 
 
-def test_a_window_in_which_the_gate_died_ends_there():
+def test_a_window_in_which_the_gate_died_ends_by_the_clock():
     h = Harness()
     h.skip_to(NIGHT)
     h.run(HOUR + 1)
@@ -231,7 +231,7 @@ def test_a_window_in_which_the_gate_died_ends_there():
     shown = [
         (each["started_at"] - NIGHT, each["ended"] and each["until"] - NIGHT) for each in h.admin("history")["periods"]
     ]
-    assert shown == [(DAY + HOUR, False), (0, HOUR)]
+    assert shown == [(DAY, False), (0, 6 * HOUR)]
 
 
 def test_the_history_keeps_a_week():
@@ -240,8 +240,7 @@ def test_the_history_keeps_a_week():
         h.skip_to(NOON + hour * HOUR)
         h.run(1)
     history = h.admin("history")
-    assert (len(history["periods"]), len(history["days"])) == (8, 7)
-    assert history["start"] - 1 <= history["samples"][0][0] < history["start"] + HOUR
+    assert (len(history["periods"]), len(history["days"]), history["days"][-1]["label"]) == (10, 7, "Thu 11 Jun")
 
 
 def test_set_aside_writes_of_one_document_are_told_apart_and_retried_in_order():

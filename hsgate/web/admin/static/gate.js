@@ -11,6 +11,19 @@ export const token = {
   get: () => sessionStorage.getItem("token"),
   set: (value) => sessionStorage.setItem("token", value),
   clear: () => sessionStorage.removeItem("token"),
+
+  // A new tab asks the open ones for the token, so that it is never stored on disk.
+  shareBetweenTabs(onReceived) {
+    const tabs = new BroadcastChannel("token");
+    tabs.onmessage = ({ data }) => {
+      if (data === null && token.get()) tabs.postMessage(token.get());
+      else if (data && !token.get()) {
+        token.set(data);
+        onReceived();
+      }
+    };
+    if (!token.get()) tabs.postMessage(null);
+  },
 };
 
 export const query = (values) => new URLSearchParams(Object.entries(values).filter(([, value]) => value));

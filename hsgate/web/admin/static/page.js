@@ -1,6 +1,6 @@
 // The operator's page. The gate works out every sentence and verdict; this only shows them.
 import { Dialog } from "./dialog.js";
-import { History } from "./history.js";
+import { History, Timeline } from "./history.js";
 import { html, render, withCode } from "./html.js";
 import { Backlog, Place, SetAside, Writes } from "./lists.js";
 import { Actions, Button } from "./parts.js";
@@ -12,7 +12,8 @@ function Header({ status }) {
   const shown = isStale() ? "stale" : !status ? "…" : status.flushing ? "flushing" : status.state;
   return html`<header>
     <h1><a href="#">hsgate</a></h1>
-    <span id="state" class="badge ${shown}">${shown}</span>
+    <span id="state" class="badge ${shown}">${shown.replace("_", " ")}</span>
+    ${shown === "flushing" && status.paused && html`<span class="badge paused">paused</span>`}
     <${Actions} id="drain">
       <${Button} onPress=${() => send("drain", "flush")}>Flush now<//>
       <span class="joined">
@@ -76,6 +77,7 @@ function View({ status }) {
   if (bank && document) return html`<${Place} /><${Writes} />`;
   if (bank) return html`<${Place} /><${SetAside} /><${Backlog} />`;
   return html`
+    ${state.history && html`<${Timeline} history=${state.history} gains=${status.gains} />`}
     <${Summary} status=${status} />
     ${isSignedIn() && html`<${SetAside} /><${Backlog} />`}
     ${state.history && html`<${History} history=${state.history} />`}`;

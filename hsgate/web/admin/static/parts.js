@@ -35,7 +35,8 @@ export function Paged({ page, cursor, empty, children }) {
   if (!page) return html`<p class="muted">Loading…</p>`;
   const from = (after) => address({ ...state.route, [cursor]: after });
   // A link that leads nowhere stays, so that it keeps the focus.
-  const link = (text, after, isOn) => html`<a href=${from(isOn ? after : state.route[cursor])} aria-disabled=${!isOn}>${text}</a>`;
+  const toTheTop = (event) => event.target.closest("section").scrollIntoView();
+  const link = (text, after, isOn) => html`<a href=${from(isOn ? after : state.route[cursor])} aria-disabled=${!isOn} onClick=${isOn && toTheTop}>${text}</a>`;
   return html`
     ${page.items.length ? html`<ul>${children}</ul>` : html`<p class="muted">${empty}</p>`}
     ${(state.route[cursor] || page.next) && html`<nav class="pages" aria-label="Pages">

@@ -3,7 +3,6 @@ import { Silence, Unauthorized, get, post, token } from "./gate.js";
 
 const REFRESH_MS = 1500;
 const STALE_MS = 4000;
-const HISTORY_MS = 10_000;
 const SHOWN_MS = { applied: 15_000, refused: 30_000, unanswered: 30_000 };
 const PAGE = 25;
 
@@ -22,10 +21,10 @@ export const state = {
   answeredAt: 0,
   pauseFor: "3600",
 };
-export const isStale = () => Boolean(state.problem) || (state.answeredAt > 0 && Date.now() > state.answeredAt + STALE_MS);
+export const isStale = () => Boolean(state.problem) || (state.answeredAt > 0 && !document.hidden && Date.now() > state.answeredAt + STALE_MS);
 export const isSignedIn = () => Boolean(state.status?.banks);
 
-let draw, timer, latest = 0, historyAt = 0;
+let draw, timer, latest = 0;
 
 export function update(changes = {}) {
   Object.assign(state, changes);
@@ -35,7 +34,12 @@ export function update(changes = {}) {
 export function start(drawing) {
   draw = drawing;
   addEventListener("hashchange", navigate);
-  document.addEventListener("visibilitychange", () => document.hidden || refresh());
+  document.addEventListener("visibilitychange", () => {
+    if (document.hidden) return;
+    state.answeredAt &&= Date.now(); // A hidden tab asks nothing, so its silence says nothing of the gate.
+    refresh();
+  });
+  token.shareBetweenTabs(refresh);
   setInterval(draw, 500); // A frozen gate causes no event.
   navigate();
 }
@@ -81,11 +85,10 @@ async function load() {
   const status = await get("status");
   const requests = Object.entries(status.banks ? requestsFor(state.route) : {});
   const [history, ...pages] = await Promise.all([
-    Date.now() > historyAt + HISTORY_MS || status.state !== state.status?.state ? get("history") : null,
+    state.route.bank ? state.history : get("history"),
     ...requests.map(([, [path, values]]) => get(path, { ...values, limit: PAGE })),
   ]);
-  if (history) historyAt = Date.now();
-  return { status, history: history ?? state.history, lists: Object.fromEntries(requests.map(([name], n) => [name, pages[n]])) };
+  return { status, history, lists: Object.fromEntries(requests.map(([name], n) => [name, pages[n]])) };
 }
 
 async function refresh() {
@@ -156,7 +159,6 @@ export async function act(key, request, then, path) {
     if (error instanceof Silence) note("unanswered", path ? "No answer from the gate. It may have been applied." : error.message);
     else note("refused", `Not applied. ${error.message}`);
   }
-  historyAt = 0;
   update();
   refresh();
 }

@@ -1,0 +1,42 @@
+"""How people's requests through the gate have fared."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+
+class Harm(StrEnum):
+    CHAT_FAILED = auto()
+    MEMORY_FAILED = auto()
+    """A recall, a reflect, or a request that needed queued writes first."""
+    CHAT_SLOWED = auto()
+    """A background call ran beside a person's."""
+
+
+class Delay(StrEnum):
+    FIRST_TOKEN = auto()
+    FIRST_TOKEN_AFTER_ABORT = auto()
+    FOR_QUEUED_WRITES = auto()
+
+
+@dataclass
+class Service:
+    """It holds only lists and numbers, so that it can be saved as it is."""
+
+    harms: dict[str, list[float]] = field(default_factory=dict)
+    """For each harm that has been done since the last request went well: how often, when first, and when last."""
+    delays: dict[str, list[float]] = field(default_factory=dict)
+    """For each kind of delay, how many there have been, and their seconds in all."""
+
+    def note_harm(self, harm: Harm, now: float, times: int = 1) -> None:
+        count, first, _ = self.harms.get(harm, (0, now, now))
+        self.harms[harm] = [count + times, first, now]
+
+    def note_mended(self, harm: Harm) -> None:
+        self.harms.pop(harm, None)
+
+    def note_answer(self, harm: Harm, status: int, now: float) -> None:
+        self.note_harm(harm, now) if status >= 500 else self.note_mended(harm)
+
+    def note_delay(self, delay: Delay, seconds: float) -> None:
+        count, total = self.delays.get(delay, (0, 0))
+        self.delays[delay] = [count + 1, total + seconds]
