@@ -1,15 +1,17 @@
 ARG BASE=python:3.13-slim
 FROM ${BASE}
+LABEL org.opencontainers.image.licenses="MIT AND Apache-2.0 AND CC-BY-SA-4.0" \
+    org.opencontainers.image.description="hsgate. /app/CREDITS.md credits the word frequencies and the model that it ships."
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY hsgate /src/hsgate
 COPY twisted /src/twisted
-COPY config.yaml /app/config.yaml
+COPY config.yaml CREDITS.md /app/
 RUN pip install --no-cache-dir /src \
     && rm -r /src \
-    && python -m hsgate.recall.model_files "$(sed -n 's/^embedding_model: //p' /app/config.yaml)" \
+    && python -m hsgate.recall.model_files "$(sed -n 's/^#embedding_model: //p' /app/config.yaml)" \
     && twistd --help >/dev/null \
-    && sed -i 's|^listen: .*|listen: 0.0.0.0:8889|; s|^hindsight_base_url: .*|hindsight_base_url: http://hindsight:8888|' /app/config.yaml \
+    && echo 'hindsight_base_url: http://hindsight:8888' >> /app/config.yaml \
     && useradd --uid 10001 --no-create-home hsgate \
     && install -d -o hsgate -m 700 /data
 

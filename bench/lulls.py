@@ -7,6 +7,7 @@ from statistics import median
 
 from bench.common import hsgate, percentile, scratch, table
 from bench.day import sentence
+from hsgate.config.settings import DrainSettings
 from hsgate.times import epoch
 from testkit.bank import Bank
 from testkit.processes import client, free_port, wait_for
@@ -18,7 +19,7 @@ from tests.support.model_calls import ModelCalls
 
 DAY = 24 * HOUR
 DAYS = 5
-IDLE_SECONDS, SETTLE_SECONDS = 60, 300
+IDLE_SECONDS, SETTLE_SECONDS = 60, DrainSettings().settle_seconds
 SECONDS_A_CALL, SECONDS_A_CHUNK = 2, 12
 """Of extraction. A consolidation takes half as long as the extraction before it."""
 
@@ -58,7 +59,7 @@ def extraction_calls(before, after):
 def simulated():
     morning, chance = NOON - 4 * HOUR, random.Random(1)
     drain = {"idle_seconds": IDLE_SECONDS, "settle_seconds": SETTLE_SECONDS, "op_poll_interval_seconds": 5}
-    h = Harness(start=morning, windows=[], drain=drain, model=MODEL)
+    h = Harness(start=morning, windows=[], drain=drain, model=MODEL | {"parallel": 1})  # As on a CPU.
     model, texts, last_turns, extractions, met = FakeModel(h), {}, {}, [], []
 
     class TimedCalls(ModelCalls):

@@ -27,17 +27,31 @@ services:
       - 127.0.0.1:8890:8890
     environment:
       HINDSIGHT_GATE_UPSTREAM: http://hindsight:8888
-      HINDSIGHT_GATE_TZ: ${TZ:?set TZ to the zone of your windows, such as Europe/Berlin}
+      HINDSIGHT_GATE_TZ: ${TZ:?set TZ to your time zone, such as Europe/Berlin}
       HINDSIGHT_GATE_MODEL_UPSTREAM: ${MODEL_URL:-http://host.docker.internal:11434}
       HINDSIGHT_GATE_MODEL_LISTEN: 0.0.0.0:8890
     extra_hosts:
       - host.docker.internal:host-gateway  # For a model server on the host.
     volumes:
       - hsgate-data:/data
-      - ../config.yaml:/app/config.yaml:ro
+      - ./hsgate.yaml:/app/config.yaml:ro
     stop_grace_period: 70s
+    restart: unless-stopped
+
+  # A chat client in another container reaches both ports under the name hsgate. Start this one with `--profile chat`.
+  open-webui:
+    profiles: [chat]
+    image: ghcr.io/open-webui/open-webui:main
+    environment:
+      OLLAMA_BASE_URL: http://hsgate:8890
+      OPENAI_API_BASE_URL: http://hsgate:8890/v1
+    ports:
+      - 127.0.0.1:3000:8080
+    volumes:
+      - open-webui-data:/app/backend/data
     restart: unless-stopped
 
 volumes:
   hindsight-data:
   hsgate-data:
+  open-webui-data:

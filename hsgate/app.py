@@ -51,6 +51,7 @@ class World:
     load_embedder: LoadEmbedder
     offload: Offload
     tracer: Tracer
+    read_settings: Callable[[], Settings]
     token: str
     most_connections: int
     on_damage: Callable[[], None]
@@ -73,7 +74,14 @@ class Gate(MultiService):
         status = build_status(core, hindsight, gpu, schedule, drain, recall)
         packages = (hindsight, gpu, schedule, drain, bank, recall, status)
         most = world.most_connections
-        self.site = build_web(core, *packages, agent=world.proxy_agent, token=world.token, most_connections=most)
+        self.site = build_web(
+            core,
+            *packages,
+            agent=world.proxy_agent,
+            read_settings=world.read_settings,
+            token=world.token,
+            most_connections=most,
+        )
         self.model_proxy = None
         if model := settings.model:
             agent, endpoint = world.model_agent(model.base_url), world.model_endpoint(model.base_url)

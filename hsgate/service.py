@@ -156,7 +156,7 @@ class GateService(Service):
         except loading.ConfigError as error:
             logs.warn("reload_refused", problem=error, settings="unchanged")
             return
-        fixed = {key: getattr(old, key) for key in NEEDS_RESTART if getattr(old, key) != getattr(new, key)}
+        fixed = {key: getattr(old, key) for key in old.differences(new) if key in NEEDS_RESTART}
         self.gate.reconfigure(new.model_copy(update=fixed))
         logs.info("reloaded", needs_restart=",".join(fixed) or None)
 

@@ -80,6 +80,7 @@ def make_service(config: str | None) -> GateService:
         load_embedder=partial(model_loader.load, downloads=folder.models, reactor=reactor),
         offload=deferToThread,
         tracer=tracer_for(os.environ),
+        read_settings=partial(loading.load, path, os.environ),
         token=token,
         most_connections=_most_connections(listeners=2 if settings.model else 1),
         on_damage=lambda: service.give_up_queue(file.damaged(folder.queue)),

@@ -32,14 +32,18 @@ REAL_EMBEDDINGS = {
 
 
 def install(version, extras=()):
-    name = "-".join(["hindsight", version, *extras])
+    hindsight = f"hindsight-api-slim[{','.join(['embedded-db', *extras])}]=={version}"
+    # Hindsight does not start with openai 3, which rejects its httpx.Timeout.
+    return install_packages("-".join(["hindsight", version, *extras]), hindsight, "openai<3")
+
+
+def install_packages(name, *packages):
+    """A virtual environment that has them, which is kept for later runs."""
     venv = platformdirs.user_cache_path("hsgate-tests", ensure_exists=True) / name
     with FileLock(f"{venv}.lock"):
         if not (venv / "installed").exists():
             uv = [sys.executable, "-m", "uv", "--quiet"]
             subprocess.run([*uv, "venv", "--clear", "--python", os.path.realpath(sys.executable), venv], check=True)
-            # Hindsight does not start with openai 3, which rejects its httpx.Timeout.
-            packages = [f"hindsight-api-slim[{','.join(['embedded-db', *extras])}]=={version}", "openai<3"]
             subprocess.run([*uv, "pip", "install", "--python", venv, *packages], check=True)
             (venv / "installed").touch()
     return venv

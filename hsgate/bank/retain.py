@@ -157,7 +157,7 @@ class Retains(Component):
             self.tracer.record(
                 "hsgate.accept", traceparent, now, self.clock.wall(), bank=bank.id, items=retain.items_count
             )
-            self.drain.writes_arrived(bank.id, [write.document for write in retain.writes], urgent=bool(urgent))
+            self.drain.writes_arrived(bank.id, retain.writes, urgent=bool(urgent))
         return accepted, urgent
 
     async def _commit_once(self, arrival: Arrival) -> Accepted:

@@ -1,30 +1,29 @@
-"""`hsgate check`: what a gate would find with these settings."""
+"""`hsgate check`: whether the config is right, and whether each link of the running system works."""
 
-import json
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from math import isfinite
 from typing import Any
-from urllib.parse import urlsplit
 
 from twisted.internet.defer import Deferred
 from twisted.internet.task import react
 
-from hsgate.cli import advice, model_check
+from hsgate.cli import addresses, advice, findings, model_check
+from hsgate.cli.admin_client import Api, NotRunning
 from hsgate.cli.advice import Findings
 from hsgate.cli.install import Install
+from hsgate.cli.links import Observed, Proxy, State, links
 from hsgate.config import loading
-from hsgate.config.settings import Settings
+from hsgate.config.settings import ModelSettings, Settings
 from hsgate.gpu import signals
-from hsgate.hindsight.bank_settings import BankSettings
-from hsgate.hindsight.capabilities import Capabilities, Condition
-from hsgate.hindsight.client import path_of
+from hsgate.gpu.people import Door
+from hsgate.hindsight.capabilities import Condition
 from hsgate.hindsight.connections import Connector
-from hsgate.hindsight.http import HttpClient, Unavailable
+from hsgate.hindsight.http import HttpClient
 from hsgate.hindsight.probe import Probe
 from hsgate.prose import duration, printable
 from hsgate.queue import file
@@ -33,102 +32,151 @@ from hsgate.schedule.windows import Schedule
 from hsgate.times import iso
 
 _WINDOWS_SHOWN = 5
-_MOST_BANKS = 20
+_LABELS = {State.WORKS: "Works", State.BROKEN: "Broken", State.NOT_SEEN: "Not seen"}
 
 
-def run(settings: Settings, install: Install, show: Callable[[Json], None]) -> None:
+def run(settings: Settings, install: Install, show: Callable[[Json], None], *, prove: bool) -> None:
     """Shows the report, and exits."""
-    react(lambda reactor: Deferred.fromCoroutine(_examine(settings, install, reactor)).addCallback(show))
+
+    def examine(reactor: Any) -> Deferred[None]:
+        check = _Check(settings, install, HttpClient(Connector(reactor).agent(), reactor))
+        return Deferred.fromCoroutine(check.report(prove=prove)).addCallback(show)
+
+    react(examine)
 
 
-async def _examine(settings: Settings, install: Install, reactor: Any) -> Json:
-    def moment(at: float) -> str | None:
-        return iso(at, settings.zone) if isfinite(at) else None
+@dataclass
+class _Check:
+    settings: Settings
+    install: Install
+    http: HttpClient
 
-    http, url, environ = HttpClient(Connector(reactor).agent(), reactor), settings.hindsight_base_url, install.environ
-    found = await _findings(Probe(http, url), environ.get("HINDSIGHT_API_KEY", "").strip())
-    read = partial(signals.read_all, http, wall=time.time, zone=settings.zone, environ=environ)
-    busy, windows = await read(settings.busy, for_window=False), await read(settings.window_signals, for_window=True)
-    failing = [reading.signal.name for reading in (*busy, *windows) if reading.error]
-    spans = Schedule.of(settings).upcoming(time.time())[:_WINDOWS_SHOWN]
-    address_setting = loading.source_of("hindsight_base_url", environ)
-    notes = list(advice.unknowns(found))
-    changes = list(advice.changes(found, address_setting=address_setting, gate_consolidates=settings.drain.consolidate))
-    changes += [f"Mend the signal {name}, or its entry in the config: it cannot be read." for name in failing]
-    if queue_problem := _queue_problem(install):
-        changes.append(queue_problem)
-    model = None
-    if settings.model:
-        model = await model_check.examine(http, settings.model)
-        changes += model_check.changes(model)
-    if not model:
-        notes.append(model_check.WITHOUT_THE_PROXY)
-    elif model["is_llama_cpp"]:
-        notes.append(model_check.FOR_LLAMA_CPP)
-    return {
-        "passed": not (failing or queue_problem or (model and model["error"])),
-        "valid": found.condition is not Condition.NOT_HINDSIGHT,
-        "config": str(install.config) if install.config else None,
-        "timezone": str(settings.zone),
-        "windows": [{"start": moment(span.start), "end": moment(span.end)} for span in spans],
-        "idle_seconds": settings.drain.idle_seconds,
-        "hindsight": {"url": url, "version": found.version, "error": None if found.answers else found.cause},
-        "probes": [each.summary(for_window=False) for each in busy],
-        "window_signals": [each.summary(for_window=True) for each in windows],
-        "model": model,
-        "not_seen": notes,
-        "changes": changes,
-    }
+    def __post_init__(self) -> None:
+        self._probe = Probe(self.http, self.settings.hindsight_base_url)
+        self._key = self.install.environ.get("HINDSIGHT_API_KEY", "").strip()
 
+    async def report(self, *, prove: bool) -> Json:
+        settings, environ = self.settings, self.install.environ
+        found, notes = await findings.find(self._probe, self._key), list[str]()
+        proof = await self._prove(found, notes) if prove and settings.model and found.answers else None
+        setup, status = self._ask_the_gate("setup"), self._ask_the_gate("status")
+        model = await model_check.examine(self.http, settings.model.base_url) if settings.model else None
+        proxy = self._proxy(settings.model, model, found, proof) if settings.model and model else None
+        each_link = list(links(self._observed(found, setup, status, proxy)))
 
-def _queue_problem(install: Install) -> str | None:
-    """Why the gate would not start on its queue. One that this user may not read is left to the gate."""
-    try:
-        if os.access(install.folder.queue, os.R_OK) and not install.folder.is_claimed():
-            file.check_format(install.folder.queue)
-    except file.StoreError as error:
-        return str(error)
-    return None
+        read = partial(signals.read_all, self.http, wall=time.time, zone=settings.zone, environ=environ)
+        busy, windows = (
+            await read(settings.busy, for_window=False),
+            await read(settings.window_signals, for_window=True),
+        )
+        failing = [reading.signal.name for reading in (*busy, *windows) if reading.error]
+        faults = [f"Mend the signal {name}, or its entry in the config: it cannot be read." for name in failing]
+        faults += [*self._faults_of_the_queue(), *advice.faults_of_the_schedule(settings), *self._not_in_force(setup)]
+        address_setting = loading.source_of("hindsight_base_url", environ)
+        changes = [
+            *advice.changes(found, address_setting=address_setting, gate_consolidates=settings.drain.consolidate)
+        ]
+        changes += [*faults, *dict.fromkeys(link.cure for link in each_link if link.cure)]
+        notes += advice.unknowns(found)
+        notes += advice.ways_to_save(status.get("model"), model) if model else [advice.WITHOUT_THE_PROXY]
+        problems = status.get("problems", [])
+        passed = not (faults or problems or any(link.state is State.BROKEN for link in each_link))
+        return {
+            "passed": passed,
+            "done": passed and not changes,
+            "valid": found.condition is not Condition.NOT_HINDSIGHT,
+            "config": str(self.install.config) if self.install.config else None,
+            "timezone": str(settings.zone),
+            "windows": self._windows(),
+            "idle_seconds": settings.drain.idle_seconds,
+            "hindsight": {
+                "url": self._probe.url,
+                "version": found.version,
+                "error": None if found.answers else found.cause,
+            },
+            "probes": [each.summary(for_window=False) for each in busy],
+            "window_signals": [each.summary(for_window=True) for each in windows],
+            "model": model | {"hindsight_settings": [proxy.line]} if model and proxy else None,
+            "links": [asdict(link) for link in each_link],
+            "problems": problems,
+            "not_seen": notes,
+            "changes": changes,
+        }
 
+    def _ask_the_gate(self, route: str) -> Json:
+        """The running gate's answer, which is empty if there is no such gate."""
+        with suppress(NotRunning):
+            if self.install.folder.is_claimed():
+                return Api(self.install.folder, lambda: self.settings.listen).get(route)
+        return {}
 
-async def _findings(probe: Probe, key: str) -> Findings:
-    seen = await probe.observe()
-    if seen.condition is Condition.NOT_HINDSIGHT:
-        return Findings(condition=seen.condition, cause=seen.cause, found_at=await _shorter_address(probe))
-    version = json.loads(seen.version or b"{}")
-    found = Findings(
-        condition=seen.condition,
-        cause=seen.cause,
-        version=version.get("api_version"),
-        supported=Capabilities.of(version).supported,
-        has_worker=Capabilities.of(version).has_worker,
-    )
-    if seen.condition is not Condition.UP:
-        return found
-    try:
-        return await _with_banks(replace(found, shows_restarts=await probe.started_at() is not None), probe, key)
-    except Unavailable:
-        return replace(found, condition=Condition.UNHEALTHY)
+    async def _prove(self, found: Findings, notes: list[str]) -> bool | None:
+        """Whether a call of Hindsight's comes through the proxy. None if it could not be made to call."""
+        began = time.time()
+        if not self._ask_the_gate("setup"):
+            return None
+        reply = await findings.have_it_call_its_model(self._probe, self._key, next(iter(found.banks), "hsgate"))
+        if self._ask_the_gate("setup").get("seen", {}).get(Door.HINDSIGHT, 0) >= began:
+            return True
+        if reply and 400 <= reply.status < 500:
+            notes.append(f"Hindsight refused the test call with HTTP {reply.status}. It may need HINDSIGHT_API_KEY.")
+            return None
+        return False
 
+    def _proxy(self, settings: ModelSettings, server: Json, found: Findings, proof: bool | None) -> Proxy:
+        own_host = addresses.host_for(self._probe.url)
+        is_out_of_reach = addresses.host_of(settings.listen) == addresses.LOOPBACK != own_host
+        return Proxy(
+            url=addresses.url_of(settings.listen, addresses.LOOPBACK, 8890),
+            server=server["url"],
+            server_error=server["error"],
+            line=addresses.line_for_hindsight(settings.listen, own_host),
+            should_listen_on=addresses.host_and_port(own_host, 8890) if is_out_of_reach else None,
+            providers=found.providers,
+            proof=proof,
+        )
 
-async def _with_banks(found: Findings, probe: Probe, key: str) -> Findings:
-    headers = [("authorization", f"Bearer {key}")] if key else []
-    listing = await probe.get("/v1/default/banks", headers)
-    consolidating = {}
-    for bank in [each["bank_id"] for each in listing.json().get("banks", ())][:_MOST_BANKS]:
-        settings = BankSettings.of((await probe.get(path_of(bank, "config"), headers)).json())
-        if settings.keeps_observations and settings.consolidates_by_itself is not None:
-            consolidating[bank] = settings.consolidates_by_itself
-    return replace(found, needs_key=listing.refuses_key, consolidating=consolidating)
+    def _observed(self, found: Findings, setup: Json, status: Json, proxy: Proxy | None) -> Observed:
+        errors = {Condition.NOT_HINDSIGHT: "is not Hindsight", Condition.UNHEALTHY: "is unhealthy"}
+        error = f"{errors.get(found.condition, 'does not answer')}: {found.cause or 'it fails'}"
+        return Observed(
+            zone=self.settings.zone,
+            url=addresses.url_of(self.settings.listen, addresses.LOOPBACK, 8889),
+            is_running=bool(setup),
+            has_run=self.install.folder.address.exists(),
+            seen=setup.get("seen", {}),
+            problems={each["code"]: each["text"] for each in status.get("problems", ())},
+            hindsight_url=self._probe.url,
+            hindsight_version=found.version,
+            hindsight_error=None if found.condition is Condition.UP else error,
+            proxy=proxy,
+        )
 
+    def _not_in_force(self, setup: Json) -> Iterator[str]:
+        started_with = self.install.folder.last_config() if setup else None
+        if setup and (started_with and started_with.resolve()) != (
+            self.install.config and self.install.config.resolve()
+        ):
+            yield f"Restart the gate with this config. It runs on {started_with or 'the defaults'}."
+        elif keys := ", ".join(setup.get("needs_restart", ())):
+            yield f"Restart the gate, for the change to {keys} to count."
+        elif keys := ", ".join(setup.get("needs_reload", ())):
+            yield f"Reload or restart the gate, for the change to {keys} to count."
 
-async def _shorter_address(probe: Probe) -> str | None:
-    while urlsplit(probe.url).path:
-        probe = replace(probe, url=probe.url.rpartition("/")[0])
-        with suppress(Unavailable):
-            if (await probe.identify()).condition is Condition.UP:
-                return probe.url
-    return None
+    def _faults_of_the_queue(self) -> Iterator[str]:
+        """Why the gate would not start on its queue. One that this user may not read is left to the gate."""
+        try:
+            if os.access(self.install.folder.queue, os.R_OK) and not self.install.folder.is_claimed():
+                file.check_format(self.install.folder.queue)
+        except file.StoreError as error:
+            yield str(error)
+
+    def _windows(self) -> list[Json]:
+        def moment(at: float) -> str | None:
+            return iso(at, self.settings.zone) if isfinite(at) else None
+
+        spans = Schedule.of(self.settings).upcoming(time.time())[:_WINDOWS_SHOWN]
+        return [{"start": moment(span.start), "end": moment(span.end)} for span in spans]
 
 
 def describe(report: Json) -> Iterator[str]:
@@ -140,24 +188,15 @@ def _lines(report: Json) -> Iterator[tuple[str, str]]:
         yield "Config", f"{report['config']} is valid."
     else:
         yield "Config", "There is no file, so these are the defaults. Name yours with --config."
-    for window in report["windows"]:
-        yield (
-            "Window",
-            f"It is open from {window['start']} to {window['end']}." if window["start"] else "It is always open.",
-        )
+    for window in report["windows"][:1]:
+        times = f"from {window['start']} to {window['end']}" if window["start"] else "at all times"
+        yield "Window", f"The next is open {times}."
     if report["idle_seconds"]:
         yield "Lulls", f"The queue drains whenever the GPU has been idle for {duration(report['idle_seconds'])}."
-    elif not (report["windows"] or report["window_signals"]):
-        yield "Window", "No window is set."
     yield from (("Signal", signal["text"]) for signal in (*report["probes"], *report["window_signals"]))
-    url, version, error = report["hindsight"].values()
-    if error:
-        yield "Hindsight", f"{url} {'does not answer' if report['valid'] else 'is not Hindsight'}: {error}."
-    else:
-        yield "Hindsight", f"{url} answers, and is version {version}." if version else f"{url} answers."
-    if model := report["model"]:
-        yield "Model", f"{model['url']} {'fails: ' + model['error'] if model['error'] else 'answers'}."
-        yield "Hindsight", "To send its calls through the model proxy, it needs this line:"
-        yield from (("", line) for line in model["hindsight_settings"])
+    yield from ((_LABELS[link["state"]], f"{link['name']}. {link['text']}") for link in report["links"])
+    yield from (("Status", f"{each['text']} {each['advice']}") for each in report["problems"])
     yield from (("Note", text) for text in report["not_seen"])
-    yield from (("Change", text) for text in report["changes"] or ["No changes are needed."])
+    yield from (("Change", text) for text in report["changes"])
+    if report["done"]:
+        yield "Done", "Every link works, and no changes are needed."

@@ -14,6 +14,7 @@ import click
 from hsgate.cli import render
 from hsgate.cli.admin_client import Api
 from hsgate.cli.install import Install
+from hsgate.config import places
 from hsgate.prose import count, moment, printable
 from hsgate.queue import backup as backups
 from hsgate.queue.file import StoreError
@@ -244,17 +245,31 @@ def release(
 
 
 @main.command()
+@click.option("--hindsight", metavar="URL", help="Hindsight's API.")
+@click.option("--model", metavar="URL", help="The model server that Hindsight and your chat share.")
+@click.option("--config", metavar="FILE", help="Where to write it.  [default: config.yaml]")
+@click.option("--overwrite", is_flag=True, help="Replace that file without asking.")
+def init(hindsight: str | None, model: str | None, config: str | None, overwrite: bool) -> None:
+    """Write a config for this machine. With no addresses, look for the servers on their usual ports."""
+    from hsgate.cli import init as initial  # Twisted is slow to import, and most commands do not need it.
+
+    path = places.config_path(config, os.environ) or Path("config.yaml").absolute()
+    initial.run(hindsight, model, path, Install(str(path), os.environ), overwrite=overwrite)
+
+
+@main.command()
+@click.option("--prove", is_flag=True, help="Have Hindsight make one small model call, which stores nothing.")
 @reporting
-def check(as_json: bool) -> None:
-    """Validate the config, try Hindsight and the signals, and say what to change."""
-    from hsgate.cli import check as checks  # Twisted is slow to import, and only this command needs it.
+def check(prove: bool, as_json: bool) -> None:
+    """Test the config and each link of the running system, and say what to change."""
+    from hsgate.cli import check as checks
 
     def show_and_exit(report: Json) -> None:
         _print(report, as_json, checks.describe(report))
         sys.exit(BadConfig.exit_code if not report["valid"] else 0 if report["passed"] else 1)
 
     install = _install()
-    checks.run(_settings(install), install, show_and_exit)
+    checks.run(_settings(install), install, show_and_exit, prove=prove)
 
 
 @main.command()

@@ -55,7 +55,7 @@ class DrainSettings(Section):
     consolidate: bool = False
     quiet_seconds: Seconds = 30
     idle_seconds: PositiveSeconds | None = None
-    settle_seconds: Seconds = 300
+    settle_seconds: Seconds = 150
     max_age_seconds: PositiveSeconds | None = None
 
     def poll_wait(self, elapsed: float) -> float:
@@ -285,6 +285,9 @@ class Settings(Section):
         except (KeyError, ValueError):
             raise ValueError("timezone: the machine's own is not clear; set yours, as Area/City") from None
         return self
+
+    def differences(self, other: "Settings") -> list[str]:
+        return [key for key in type(self).model_fields if getattr(self, key) != getattr(other, key)]
 
     @cached_property
     def zone(self) -> tzinfo:

@@ -23,7 +23,7 @@ from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.http import ModelUnavailable, ReplyKind, Unavailable
 from hsgate.hindsight.jobs import ModelJob
-from hsgate.queue.model import Kind
+from hsgate.queue.model import Kind, NewWrite
 from hsgate.schedule.controls import Controls
 from hsgate.schedule.policy import Job, Pace
 from hsgate.schedule.scheduler import Scheduler
@@ -95,10 +95,10 @@ class Drain(Component, Service):
         if self.running and not self._step and not self.job:
             self._set_timer(0)
 
-    def writes_arrived(self, bank: str, documents: Iterable[str], *, urgent: bool) -> None:
+    def writes_arrived(self, bank: str, writes: Iterable[NewWrite], *, urgent: bool) -> None:
         """Choose again, unless the drain waits for something that holds up new writes too."""
-        for document in documents:
-            self.scheduler.note_write(bank, document)
+        for write in writes:
+            self.scheduler.note_write(bank, write.document, is_final=not write.has_own_id)
         state = self._machine.state
         if urgent or not isinstance(state, m.Choosing) or state.waiting_for in _ENDED_BY_A_WRITE:
             self.wake()

@@ -4,6 +4,14 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 
+class Door(StrEnum):
+    """A way into the gate."""
+
+    MEMORY = auto()
+    CHAT = auto()
+    HINDSIGHT = auto()
+
+
 class Harm(StrEnum):
     CHAT_FAILED = auto()
     MEMORY_FAILED = auto()
@@ -22,6 +30,8 @@ class Delay(StrEnum):
 class Service:
     """It holds only lists and numbers, so that it can be saved as it is."""
 
+    seen: dict[str, float] = field(default_factory=dict)
+    """When a request last came through each door."""
     harms: dict[str, list[float]] = field(default_factory=dict)
     """For each harm that has been done since the last request went well: how often, when first, and when last."""
     delays: dict[str, list[float]] = field(default_factory=dict)

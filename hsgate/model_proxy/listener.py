@@ -10,7 +10,7 @@ from twisted.web.http_headers import Headers
 
 from hsgate.config.settings import ModelSettings
 from hsgate.core import Component
-from hsgate.gpu.people import Delay, Harm
+from hsgate.gpu.people import Delay, Door, Harm
 from hsgate.gpu.usage import PERSON, Measure, ModelUsage
 from hsgate.hindsight.http import LOOP_DETECTED, VIA, Reply
 from hsgate.hindsight.jobs import CALL_TIMEOUT, Marks, ModelJob, marks_of
@@ -81,6 +81,8 @@ class Listener(Component):
         is_read = path.uses_gpu and (path.may_give_way or may_be_ollama or request.size <= _LARGEST_KEEP_WARM)
         fields = object_in(request.body()) if is_read else {}
         marks = marks_of(fields) if path.is_hindsights else Marks()
+        if path.uses_gpu and (path.is_hindsights or not path.job):
+            self.usage.service.seen[Door.HINDSIGHT if path.is_hindsights else Door.CHAT] = self.clock.seconds()
         if marks.is_probe:  # Hindsight has started with the proxy's address, and perhaps with fewer permits.
             self.permits.fewest = 0
             self.usage.missing.clear()

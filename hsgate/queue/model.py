@@ -98,6 +98,8 @@ class NewWrite:
     body: bytes = field(repr=False)
     file_size: int = 0
     """The size of an upload's file, which is kept under the id of its receipt."""
+    has_own_id: bool = True
+    """Whether its client has named the document."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -90,7 +90,7 @@ def parse_retain(body: bytes, content_type: str, rules: ParseRules, now: float, 
     beside_items = {key: value for key, value in envelope.items() if key != "items"}
     receipt, room = request.operation_id or new_id(), 2 * rules.max_bytes
     for items in by_strategy.values():
-        named = any(item.get("document_id") for item in items)
+        named = {item.get("document_id") for item in items} - {None, ""}
         for document, kind, own in _by_document(items, rules, new_id):
             if kind is Kind.MULTI_ITEM and named and (request.asynchronous or not rules.shared_ids):
                 raise GateError(400, f"Batch contains duplicate document_ids: {[document]}. Give each item its own.")
@@ -98,7 +98,9 @@ def parse_retain(body: bytes, content_type: str, rules: ParseRules, now: float, 
             part = {"items": [_content_first(item) for item in own]} | beside_items
             if kind is Kind.MULTI_ITEM and not named:
                 part[CHOSE_THE_ID] = True
-            writes.append(NewWrite(receipt, document, kind, mode, tags_of(part), to_json(part)))
+            writes.append(
+                NewWrite(receipt, document, kind, mode, tags_of(part), to_json(part), has_own_id=document in named)
+            )
             if (room := room - len(writes[-1].body)) < 0:
                 raise GateError(413, "The fields beside `items` are too large to be kept with each document. Split it.")
         if request.asynchronous and len(by_strategy) > 1:
@@ -246,7 +248,8 @@ def parse_upload(options: str, files: Sequence[File], now: float, new_id: Callab
         item = entry.model_dump(exclude_none=True) | {"document_id": document, "timestamp": entry.timestamp or iso(now)}
         described = {"id": receipt, "name": clean(file.name), "media_type": file.media_type, "size": file.size}
         body = to_json({"items": [item | {"content": ""}], "file": described})
-        writes.append(NewWrite(receipt, document, Kind.UPLOAD, Mode.REPLACE, entry.tags or [], body, file.size))
+        tags, has_own_id = entry.tags or [], bool(entry.document_id)
+        writes.append(NewWrite(receipt, document, Kind.UPLOAD, Mode.REPLACE, tags, body, file.size, has_own_id))
     return Retain(writes, items_count=1, asynchronous=True, chosen_id=None, digest=None)
 
 

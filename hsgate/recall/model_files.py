@@ -29,6 +29,10 @@ def find(name: str, downloads: Path) -> Path | None:
     return next((place for place in places if weights_in(place) and (place / TOKENIZER).is_file()), None)
 
 
+def fetch_command(name: str, downloads: Path) -> list[str]:
+    return [sys.executable, "-m", __name__, name, str(downloads)]
+
+
 def fetch(name: str, downloads: Path) -> None:
     os.environ.setdefault("HF_HOME", str(downloads / ".hub"))  # A service may have no home of its own.
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

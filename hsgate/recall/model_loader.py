@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,7 @@ def open_model(folder: Path) -> Embedder:
 
 
 async def _fetch(name: str, downloads: Path, reactor: Any) -> None:
-    command = [sys.executable, "-m", model_files.__name__, name, str(downloads)]
+    command = model_files.fetch_command(name, downloads)
     quiet = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "critical"}
     with subprocess.Popen(command, env=quiet, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as child:
         try:

@@ -64,6 +64,8 @@ class LastWrite(NamedTuple):
     at: float
     follows_another: bool
     """Whether it came soon after the one before, which may have been delivered since."""
+    is_final: bool = False
+    """Whether no other can follow, since its client has given the document no id."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -276,7 +278,7 @@ def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
     if now < situation.cooldown_until:
         return Wait(WaitReason.COOLDOWN, situation.cooldown_until)
 
-    settled_at = _settled_at(work, drain)
+    settled_at = _settled_at(work, situation)
     idle_at = max(_idle_at(situation), settled_at)
     if window and _fits(work, window, situation):
         trigger = Trigger.WINDOW
@@ -306,8 +308,9 @@ def _idle_at(situation: Situation) -> float:
     )
 
 
-def _settled_at(work: Work, drain: DrainSettings) -> float:
-    if work.kind is Kind.CONSOLIDATION or work.submitted:
+def _settled_at(work: Work, situation: Situation) -> float:
+    drain, last = situation.drain, situation.last_writes.get((work.bank, work.document))
+    if work.kind is Kind.CONSOLIDATION or work.submitted or (last and last.is_final):
         return -inf
     return min(work.last_at + drain.settle_seconds, work.first_at + _LONGEST_SETTLING * drain.settle_seconds)
 

@@ -66,10 +66,10 @@ class Scheduler(Component):
         for label in {kind.label for kind in Kind}:
             self.duration_models[label] = DurationModel(**await self.database.read(meta.get, f"{label}_forecast", {}))
 
-    def note_write(self, bank: str, document: str) -> None:
+    def note_write(self, bank: str, document: str, *, is_final: bool) -> None:
         now, before = self.clock.seconds(), self._last_writes.get((bank, document))
         follows_another = before is not None and now < before.at + self.settings().drain.settle_seconds
-        self._last_writes[bank, document] = LastWrite(now, follows_another)
+        self._last_writes[bank, document] = LastWrite(now, follows_another, is_final)
 
     def recall_began(self) -> None:
         self._traffic = self._traffic.began(self.clock.seconds(), self.settings().drain.quiet_seconds)

@@ -9,7 +9,7 @@ from hsgate.bank.retain import FailedReads
 from hsgate.core import Component
 from hsgate.drain.consolidation import Consolidations
 from hsgate.errors import GateError
-from hsgate.gpu.people import Harm
+from hsgate.gpu.people import Door, Harm
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.bank_settings import protective
 from hsgate.hindsight.banks import Banks
@@ -91,6 +91,8 @@ class Recorder(Component):
             self.banks.forget(call.bank or None, protective(call.setting_updates()) if is_accepted else None)
         if target.rules.changes_bank or (target.over_mcp and _ends_a_session(call)):
             self.offered_tools.forget()
+        if call.bank:
+            self.usage.service.seen[Door.MEMORY] = self.clock.seconds()
         if not (upstream_status and call.bank):
             return
         if not target.over_mcp and call.request.method != b"OPTIONS":  # A preflight needs no key.

@@ -1,8 +1,11 @@
 """Builds the listener that clients and the operator use."""
 
+from collections.abc import Callable
+
 from twisted.web.iweb import IAgent
 
 from hsgate.bank.wiring import BankPackage
+from hsgate.config.settings import Settings
 from hsgate.core import Core
 from hsgate.drain.wiring import DrainPackage
 from hsgate.gpu.wiring import GpuPackage
@@ -33,6 +36,7 @@ def build(
     status: StatusPackage,
     *,
     agent: IAgent,
+    read_settings: Callable[[], Settings],
     token: str,
     most_connections: int,
 ) -> GateSite:
@@ -48,6 +52,8 @@ def build(
         lists=status.lists,
         monitor=monitor,
         backoff=hindsight.backoff,
+        usage=gpu.usage,
+        read_settings=read_settings,
         token=token,
     )
     monitoring = Monitoring(core, drain=drain.loop, snapshots=status.snapshots)

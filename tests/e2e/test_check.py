@@ -1,5 +1,6 @@
 """`hsgate check` and status, on what they find at Hindsight's address."""
 
+import json
 import re
 import sqlite3
 import subprocess
@@ -14,8 +15,8 @@ from tests.support.servers import serving
 CHECK = ("check", "--config", "config.yaml")
 
 
-def last_line(gate):
-    return gate.cli(*CHECK).stdout.splitlines()[-1]
+def changes(gate):
+    return json.loads(gate.cli(*CHECK, "--json").stdout)["changes"]
 
 
 @each_release
@@ -25,7 +26,7 @@ def test_an_address_that_ends_in_v1(server, tmp_path):
         bank.append("d", "once")
         gate.admin("flush")
         assert wait_for(lambda: gate.admin("status")["verdict"]["code"] == "not_hindsight")
-        assert last_line(gate) == f"Change      Set hindsight_base_url to {server.url}, where Hindsight answers."
+        assert changes(gate) == [f"Set hindsight_base_url to {server.url}, where Hindsight answers."]
         gate.stop()
         gate.configure(hindsight_base_url=server.url)
         gate.start().drain()
@@ -43,15 +44,15 @@ def test_it_ends_with_what_to_change(locked_server, tmp_path):
     gate = GateProcess(tmp_path, locked_server.url, drain={"consolidate": True})
     assert "HINDSIGHT_API_KEY" in gate.cli(*CHECK).stdout
     gate.env["HINDSIGHT_API_KEY"] = "right-key"
-    assert "Set HINDSIGHT_API_ENABLE_AUTO_CONSOLIDATION=false" in last_line(gate)
+    assert "Set HINDSIGHT_API_ENABLE_AUTO_CONSOLIDATION=false" in changes(gate)[0]
     gate.configure(drain={})
-    assert last_line(gate) == "Change      No changes are needed."
+    assert changes(gate) == ["Start the gate."]
 
 
 def test_it_names_a_missing_worker_and_a_lost_database(tmp_path):
     with Rig(env={"HINDSIGHT_API_WORKER_ENABLED": "false"}) as rig:
         gate = GateProcess(tmp_path, rig.url)
-        assert "set HINDSIGHT_API_WORKER_ENABLED=true" in last_line(gate)
+        assert "set HINDSIGHT_API_WORKER_ENABLED=true" in changes(gate)[0]
         rig.stop_database()
         said = gate.cli(*CHECK).stdout
         assert ("Check Hindsight's database" in said, "hindsight_base_url" in said) == (True, False)
@@ -76,11 +77,11 @@ def test_it_fails_on_a_queue_that_the_gate_would_refuse(server, tmp_path):
 
 def test_the_readmes_first_commands(server, tmp_path):
     program("curl")
-    commands = re.search(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    commands = re.search(r"```sh\n(bank=.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     with GateProcess(tmp_path, server.url) as gate:
-        commands = commands.replace(".venv/bin", str(BIN)).replace(":8889", f":{gate.port}")
+        commands = commands.replace("hsgate ", f"{BIN}/hsgate ").replace(":8889", f":{gate.port}")
         said = subprocess.run(["sh", "-ec", commands], env=gate.env, capture_output=True, text=True, check=True).stdout
-    for expected in ("config.yaml", "Change  ", '"queued":true', "1 write to 1 document", "Flushed."):
+    for expected in ('"queued":true', "1 write to 1 document", "Flushed."):
         assert expected in said
     bank = Bank(server.http, "demo")
     assert [bank.text(name) for name in bank.ids()] == ["Alice keeps bees."]

@@ -2,9 +2,10 @@
 
 import json
 import os
+import random
 import signal
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from http.client import HTTPConnection
 
 import pytest
@@ -217,6 +218,26 @@ def test_a_restart_of_the_gate_loses_and_doubles_nothing(on_defaults, kind, how)
     gate.start().drain()
     wait_for(lambda: gate.flush() or is_consolidated(direct))
     assert (direct.text("a"), direct.text("b"), gate.metric("queue_dead")) == ("first\nonce", "once", 0)
+
+
+def test_kills_under_chat_leave_every_turn_once_and_consolidated(tmp_path):
+    kills, chance, turns = int(os.environ.get("HSGATE_KILLS", 5)), random.Random(0), {name: [] for name in "abc"}
+    with proxied(tmp_path) as (rig, gate):
+        gate.configure(windows=ALWAYS, drain=DRAIN | {"quiet_seconds": 0, "op_deadline_seconds": 20})
+        rig.control(delay=0.2)
+        bank = Bank(gate.http)
+        for kill in range(kills):
+            gate.stop(signal.SIGKILL)
+            gate.start()
+            for name in chance.choices("abc", k=4):
+                turns[name].append(f"{name} turn {kill} {len(turns[name])}")
+                bank.append(name, turns[name][-1])
+                with chatting(gate) if chance.random() < 0.3 else nullcontext():
+                    time.sleep(chance.uniform(0, 0.5))
+        gate.drain(300)
+        wait_for(lambda: gate.flush() or is_consolidated(bank), 300)
+        assert {name: bank.on(rig).text(name) for name in turns} == {n: "\n".join(each) for n, each in turns.items()}
+        assert gate.metric("queue_dead") == 0
 
 
 def test_hindsight_stops_without_waiting_for_a_held_call(on_defaults):

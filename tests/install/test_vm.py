@@ -90,7 +90,7 @@ def test_the_gate_answers_as_soon_as_systemd_calls_it_started(vm):
 def test_the_command_line_finds_it(vm):
     assert vm.run("hsgate status").startswith("Healthy")
     checked = vm.run("hsgate check")
-    for expected in ("/etc/hsgate/config.yaml", "T01:00:00+08:00", f"{HINDSIGHT} answers", "No changes are needed."):
+    for expected in ("/etc/hsgate/config.yaml", "T01:00:00+08:00", f"{HINDSIGHT} answers", "Clients to the gate"):
         assert expected in checked
     assert vm.run("hsgate backup /root/backup.db") == "Copied 0 writes."
     (refusal,) = vm.run("runuser -u nobody hsgate status", status=1).splitlines()

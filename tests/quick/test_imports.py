@@ -36,6 +36,8 @@ PURE = {
         "gpu.readings",
         "drain.timeline",
         "gpu.people",
+        "cli.advice",
+        "cli.links",
         "status.activities",
         "status.outcomes",
         "status.week",

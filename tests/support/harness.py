@@ -251,6 +251,7 @@ class Harness:
             load_embedder=self._load_embedder,
             offload=execute,
             tracer=Tracer(),
+            read_settings=lambda: self.settings,
             token=TOKEN,
             most_connections=self._most_connections,
             on_damage=lambda: setattr(self, "damaged", True),

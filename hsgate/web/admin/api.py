@@ -1,5 +1,7 @@
 """The JSON API that the command line and the page are clients of."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from importlib.resources import files
 from typing import Self, TypeVar
@@ -10,13 +12,15 @@ from pydantic_core import from_json
 from twisted.web.http_headers import Headers
 
 from hsgate import prose
-from hsgate.config.settings import PositiveSeconds, Section
+from hsgate.config.loading import ConfigError
+from hsgate.config.settings import NEEDS_RESTART, PositiveSeconds, Section, Settings
 from hsgate.core import Component
 from hsgate.drain.consolidation import Consolidations
 from hsgate.drain.loop import Drain
 from hsgate.drain.restores import Restores
 from hsgate.drain.stuck import Stuck
 from hsgate.errors import GateError, StoreUnavailable
+from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.http import Reply
 from hsgate.hindsight.monitor import Monitor
@@ -128,6 +132,9 @@ class Admin(Component):
     backoff: Backoff
     consolidations: Consolidations
     restores: Restores
+    usage: ModelUsage
+    read_settings: Callable[[], Settings]
+    """Reads the config again, as a reload would."""
     token: str
     _questions: LRUCache[str, dict[int, str]] = field(default_factory=lambda: LRUCache(8))
     """For each of the last dry runs of a drop, the state of each write that it covered."""
@@ -157,6 +164,21 @@ class Admin(Component):
         await self.monitor.observe_briefly()
         snapshot = await self.snapshots.take()
         return json_reply(report.report(snapshot, with_names=access is Access.TOKEN))
+
+    @app.route("/admin/setup", methods=["GET"])
+    @endpoint
+    async def _setup(self, request: GateRequest) -> Reply:
+        self._require(request, Access.TOKEN)
+        changed: list[str] = []
+        with suppress(ConfigError):  # `hsgate check` reads the file too, and says what is wrong with it.
+            changed = self.settings().differences(self.read_settings())
+        return json_reply(
+            {
+                "seen": {door: self.clock.to_wall(at) for door, at in self.usage.service.seen.items()},
+                "needs_restart": [key for key in changed if key in NEEDS_RESTART],
+                "needs_reload": [key for key in changed if key not in NEEDS_RESTART],
+            }
+        )
 
     @app.route("/admin/tally", methods=["GET"])
     @endpoint

@@ -1,3 +1,4 @@
+import re
 from contextlib import suppress
 from datetime import datetime
 
@@ -11,7 +12,9 @@ from hsgate.config.settings import Settings
 from hsgate.schedule.windows import Schedule
 from testkit.processes import ROOT
 
-EXAMPLE = (ROOT / "config.yaml").read_text()
+SHIPPED = (ROOT / "config.yaml").read_text()
+EXAMPLE = re.sub(r"^#(?=\w|  )", "", SHIPPED, flags=re.MULTILINE)
+"""The shipped config with every setting switched on."""
 
 
 def parse(text, **environ):
@@ -19,7 +22,14 @@ def parse(text, **environ):
 
 
 def test_the_example_shows_the_defaults():
-    assert parse(EXAMPLE) == parse("") == Settings()
+    assert parse(SHIPPED) == parse("") == Settings()
+    assert parse(EXAMPLE) == Settings(model={"base_url": "http://127.0.0.1:8080"})
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/scheduling.md", "docs/model-proxy.md", "docs/clients.md"])
+def test_each_recipe_can_be_pasted_at_the_end_of_the_shipped_config(page):
+    for recipe in re.findall(r"```yaml\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        assert parse(SHIPPED + recipe) == parse(recipe)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

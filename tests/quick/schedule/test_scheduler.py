@@ -155,3 +155,13 @@ def test_a_sleep_counts_as_a_lull_and_not_as_work():
     h.run(200)
     assert (starts(h, woken)[1], h.metric("drain_timeout_total")) == ((pytest.approx(61, abs=2), "waiting"), 0)
     assert h.meta("retain_forecast")["seconds"] == pytest.approx(100, abs=2)
+
+
+def test_in_a_lull_only_a_write_that_another_can_follow_waits_to_settle():
+    h = Harness(windows=[], drain={"idle_seconds": 60})
+    h.replace("named", "may go on")
+    h.replace(None, "is all that there is")
+    h.run(70)
+    assert [item["content"] for item in h.sent] == ["is all that there is"]
+    h.run(90)
+    assert len(h.sent) == 2

@@ -1,0 +1,76 @@
+"""What the commands can find out from Hindsight itself."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+from hsgate.cli.advice import Findings
+from hsgate.hindsight.bank_settings import BankSettings
+from hsgate.hindsight.capabilities import Capabilities, Condition
+from hsgate.hindsight.client import path_of
+from hsgate.hindsight.http import VIA, Reply, Unavailable
+from hsgate.hindsight.probe import Probe
+
+_MOST_BANKS = 20
+_PROOF_SECONDS = 30
+_SHORTEST_EXTRACTION = b'{"content": "This is a test.", "retain_extraction_mode": "verbatim"}'
+
+
+async def find(probe: Probe, key: str) -> Findings:
+    seen = await probe.observe()
+    if seen.condition is Condition.NOT_HINDSIGHT:
+        return Findings(condition=seen.condition, cause=seen.cause, found_at=await _shorter_address(probe))
+    version = json.loads(seen.version or b"{}")
+    found = Findings(
+        condition=seen.condition,
+        cause=seen.cause,
+        version=version.get("api_version"),
+        supported=Capabilities.of(version).supported,
+        has_worker=Capabilities.of(version).has_worker,
+    )
+    if seen.condition is not Condition.UP:
+        return found
+    try:
+        providers = set(re.findall(r'[{,]provider="([\w-]+)"', (await probe.get("/metrics")).body.decode("latin-1")))
+        found = replace(found, shows_restarts=await probe.started_at() is not None, providers=providers)
+        return await _with_banks(found, probe, key)
+    except Unavailable:
+        return replace(found, condition=Condition.UNHEALTHY)
+
+
+async def have_it_call_its_model(probe: Probe, key: str, bank: str) -> Reply | None:
+    """Have Hindsight make one small call that stores nothing. None if it is still at it after a while."""
+    headers = [*_headers(key), ("via", VIA), ("content-type", "application/json")]
+
+    async def post(*path: str, body: bytes) -> Reply:
+        return await probe.http.request("POST", probe.url + path_of(bank, *path), _PROOF_SECONDS, headers, body)
+
+    with suppress(Unavailable):
+        reply = await post("health", "llm", body=b"{}")  # It is the smallest, but off by default.
+        return reply if reply.ok else await post("memories", "dry-run-extract", body=_SHORTEST_EXTRACTION)
+    return None
+
+
+def _headers(key: str) -> list[tuple[str, str]]:
+    return [("authorization", f"Bearer {key}")] if key else []
+
+
+async def _with_banks(found: Findings, probe: Probe, key: str) -> Findings:
+    listing = await probe.get("/v1/default/banks", _headers(key))
+    banks, consolidating = [each["bank_id"] for each in listing.json().get("banks", ())][:_MOST_BANKS], {}
+    for bank in banks:
+        settings = BankSettings.of((await probe.get(path_of(bank, "config"), _headers(key))).json())
+        if settings.keeps_observations and settings.consolidates_by_itself is not None:
+            consolidating[bank] = settings.consolidates_by_itself
+    return replace(found, needs_key=listing.refuses_key, banks=banks, consolidating=consolidating)
+
+
+async def _shorter_address(probe: Probe) -> str | None:
+    while urlsplit(probe.url).path:
+        probe = replace(probe, url=probe.url.rpartition("/")[0])
+        with suppress(Unavailable):
+            if (await probe.identify()).condition is Condition.UP:
+                return probe.url
+    return None

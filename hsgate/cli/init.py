@@ -1,0 +1,166 @@
+"""`hsgate init`: a short config for the best set-up that this machine allows."""
+
+import json
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+from twisted.internet.defer import Deferred, gatherResults
+from twisted.internet.task import react
+
+from hsgate.cli import addresses, findings, model_check
+from hsgate.cli.addresses import LOOPBACK
+from hsgate.cli.install import Install
+from hsgate.config import loading
+from hsgate.config.settings import Settings
+from hsgate.hindsight.capabilities import Condition
+from hsgate.hindsight.connections import Connector
+from hsgate.hindsight.http import HttpClient
+from hsgate.hindsight.probe import Probe
+from hsgate.prose import printable
+from hsgate.recall import model_files
+
+USUAL_HINDSIGHT = f"http://{LOOPBACK}:8888"
+USUAL_MODEL_SERVERS = [f"http://{LOOPBACK}:{port}" for port in (8080, 11434, 8000, 1234, 30000)]
+"""llama.cpp's, Ollama's, vLLM's, LM Studio's and SGLang's."""
+_GATE_PORT, _PROXY_PORT, _PORTS_TRIED = 8889, 8890, 100
+
+
+@dataclass(frozen=True)
+class Plan:
+    hindsight: str
+    listen: str
+    model: str | None = None
+    model_listen: str | None = None
+
+    def as_yaml(self) -> str:
+        lines = [
+            "# Written by `hsgate init`. The example config.yaml explains every setting.",
+            f"hindsight_base_url: {json.dumps(self.hindsight)}",
+            f"listen: {json.dumps(self.listen)}",
+        ]
+        if self.model is None:
+            lines += ["", "# Memory work runs at night.", "windows:", '  - {start: "01:00", end: "07:00"}']
+        else:
+            lines += ["", "# Memory work runs whenever nobody is using the model, and gives way when somebody does."]
+            lines += ["windows: []", "drain:", "  idle_seconds: 60", "model:", f"  base_url: {json.dumps(self.model)}"]
+            lines += [f"  listen: {json.dumps(self.model_listen)}"]
+        return "\n".join([*lines, ""])
+
+
+def run(hindsight: str | None, model: str | None, path: Path, install: Install, *, overwrite: bool) -> None:
+    """Writes the config, says what is left to do, and exits."""
+    if path.exists() and not overwrite:
+        if not sys.stdin.isatty():
+            raise click.ClickException(f"{path} exists. Name another with --config, or add --overwrite.")
+        click.confirm(f"{path} exists. Overwrite it?", abort=True)
+        overwrite = True
+
+    async def set_up(reactor: Any) -> None:
+        try:
+            plan = await _plan(HttpClient(Connector(reactor).agent(), reactor), hindsight, model, install)
+            with path.open("w" if overwrite else "x") as file:
+                file.write(plan.as_yaml())
+            _say(f"Wrote {path}, to drain {'in the lulls' if plan.model else 'from 01:00 to 07:00'}.")
+            settings = loading.load(path, install.environ)
+            _get_embedding_model(settings, install)
+        except (click.ClickException, click.Abort, OSError, loading.ConfigError) as error:
+            click.echo(printable(f"Error: {error}"), err=True)
+            sys.exit(getattr(error, "exit_code", 1))
+        click.echo("\n".join(next_steps(settings, path)))
+
+    react(lambda reactor: Deferred.fromCoroutine(set_up(reactor)))
+
+
+async def _plan(http: HttpClient, hindsight: str | None, model: str | None, install: Install) -> Plan:
+    looks_for_a_model = hindsight is None and model is None
+    model = _checked("--model", {"model": {"base_url": model}}) if model else None
+    hindsight = await _find_hindsight(http, hindsight)
+    if looks_for_a_model:
+        model = await _find_model_server(http)
+    elif model and (error := (await model_check.examine(http, model))["error"]):
+        _say(f"The model server at {model} fails for now: {error}.")
+
+    def free_address(host: str, usual: int, taken: Sequence[str] = ()) -> str:
+        """The usual port, unless something other than this user's gate has it."""
+        ports = [usual] if install.folder.is_claimed() else range(usual, usual + _PORTS_TRIED)
+        free = (port for port in ports if addresses.can_listen(host, port) and f"{port}" not in taken)
+        return addresses.host_and_port(host, next(free, usual))
+
+    if model is None:
+        return Plan(hindsight, free_address(LOOPBACK, _GATE_PORT))
+    own_host = addresses.host_for(hindsight)
+    if own_host != LOOPBACK:
+        _say(f"Hindsight cannot reach this machine's loopback, so the model proxy listens on {own_host}.")
+        _say("It checks no key, so whoever can reach that address can use your model.")
+    model_listen = free_address(own_host, _PROXY_PORT)
+    return Plan(hindsight, free_address(LOOPBACK, _GATE_PORT, model_listen.rsplit(":", 1)), model, model_listen)
+
+
+async def _find_hindsight(http: HttpClient, given: str | None) -> str:
+    url = _checked("--hindsight", {"hindsight_base_url": given}) if given else USUAL_HINDSIGHT
+    found = await findings.find(Probe(http, url), "")
+    if found.answers or found.found_at:
+        _say(f"Found Hindsight at {found.found_at or url}.")
+        return found.found_at or url
+    if given is None:
+        if not sys.stdin.isatty():
+            raise click.UsageError(f"Found no Hindsight at {url}. Give its address with --hindsight.")
+        return await _find_hindsight(http, click.prompt("Found no Hindsight. Its address", default=url))
+    if found.condition is Condition.NOT_HINDSIGHT:
+        raise click.UsageError(f"What answers at {url} is not Hindsight: {found.cause}.")
+    _say(f"Hindsight does not answer at {url} for now: {found.cause}.")
+    return url
+
+
+async def _find_model_server(http: HttpClient) -> str | None:
+    asking = [Deferred.fromCoroutine(model_check.examine(http, url)) for url in USUAL_MODEL_SERVERS]
+    urls: list[str] = [each["url"] for each in await gatherResults(asking) if not each["error"]]
+    _say(f"Found a model server at {' and at '.join(urls)}." if urls else "Found no model server.")
+    if len(urls) == 1 or not (urls or sys.stdin.isatty()):
+        return next(iter(urls), None)
+    if not sys.stdin.isatty():
+        raise click.UsageError("Say which one Hindsight uses, with --model.")
+    answer = click.prompt("The address of the one that Hindsight uses, or none", default=next(iter(urls), "none"))
+    return None if answer.strip().lower() == "none" else _checked("--model", {"model": {"base_url": answer}})
+
+
+def _checked(option: str, document: dict[str, Any]) -> str:
+    """An address as the config would have it."""
+    try:
+        settings = loading.parse(json.dumps(document).encode(), {}, option)
+    except loading.ConfigError as error:
+        raise click.UsageError(str(error)) from None
+    return settings.model.base_url if settings.model else settings.hindsight_base_url
+
+
+def _get_embedding_model(settings: Settings, install: Install) -> None:
+    name, folder = settings.embedding_model, install.folder
+    if name is None or model_files.find(name, folder.models):
+        return
+    _say(f"Fetching the embedding model {name}.")
+    folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if subprocess.run(model_files.fetch_command(name, folder.models), capture_output=True, check=False).returncode:
+        _say("It could not be fetched. The gate will try again, and recalls queued text by its words until then.")
+
+
+def next_steps(settings: Settings, path: Path) -> Iterator[str]:
+    yield "\nStart the gate. `hsgate check` then shows what is left to do."
+    yield f"  twistd -n hsgate --config {printable(shlex.quote(str(path)))}"
+    if model := settings.model:
+        line = addresses.line_for_hindsight(model.listen, addresses.host_for(settings.hindsight_base_url))
+        yield f"\nGive Hindsight this line, and restart it:\n  {line}"
+        if LOOPBACK in line:
+            yield f"  Under Docker Desktop, write host.docker.internal for {LOOPBACK}."
+    yield f"\nPoint your clients here:\n  Memory  {addresses.url_of(settings.listen, LOOPBACK, _GATE_PORT)}"
+    if model:
+        yield f"  Chat    {addresses.url_of(model.listen, LOOPBACK, _PROXY_PORT)}/v1"
+
+
+def _say(text: str) -> None:
+    click.echo(printable(text))

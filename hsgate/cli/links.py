@@ -1,0 +1,115 @@
+"""The links of a set-up. Each is seen to work, seen to be broken, or not yet seen."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import tzinfo
+from enum import StrEnum, auto
+
+from hsgate.gpu.people import Door
+from hsgate.prose import moment
+
+IGNORE_THE_BASE_URL = ("llamacpp", "litellmrouter")
+
+
+class State(StrEnum):
+    WORKS = auto()
+    BROKEN = auto()
+    NOT_SEEN = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    name: str
+    state: State
+    text: str
+    cure: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Proxy:
+    url: str
+    server: str
+    server_error: str | None
+    line: str
+    """The line that points Hindsight at it."""
+    should_listen_on: str | None = None
+    """An address that Hindsight can reach, if it cannot reach the proxy's."""
+    providers: Collection[str] = ()
+    """Those that Hindsight's metrics show calls to."""
+    proof: bool | None = None
+    """Whether a call that Hindsight has just made came through. None if it has made none."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Observed:
+    zone: tzinfo
+    url: str
+    is_running: bool
+    has_run: bool
+    seen: Mapping[str, float] = field(default_factory=dict)
+    """When a request last came through each `Door`."""
+    problems: Mapping[str, str] = field(default_factory=dict)
+    """The texts of the problems in status, by their codes."""
+    hindsight_url: str
+    hindsight_version: str | None
+    hindsight_error: str | None
+    proxy: Proxy | None
+
+
+def links(seen: Observed) -> Iterator[Link]:
+    yield _to_the_gate(seen, "Clients to the gate", Door.MEMORY, f"Point your agents' Hindsight address at {seen.url}.")
+    yield _to_hindsight(seen)
+    if proxy := seen.proxy:
+        yield _from_hindsight(seen, proxy)
+        yield _to_the_model(seen, proxy)
+        yield _to_the_gate(seen, "Chat to the proxy", Door.CHAT, f"Point your chat clients at {proxy.url}/v1.")
+
+
+def _to_the_gate(seen: Observed, name: str, door: Door, cure: str) -> Link:
+    if not seen.is_running:
+        state = State.BROKEN if seen.has_run else State.NOT_SEEN
+        return Link(name, state, "The gate is not running.", "Start the gate.")
+    if door not in seen.seen:
+        return Link(name, State.NOT_SEEN, "No request has come yet.", cure)
+    return Link(name, State.WORKS, f"The last request came on {moment(seen.seen[door], seen.zone)}.")
+
+
+def _to_hindsight(seen: Observed) -> Link:
+    """`advice.py` has the cures."""
+    name = "The gate to Hindsight"
+    if seen.hindsight_error:
+        return Link(name, State.BROKEN, f"{seen.hindsight_url} {seen.hindsight_error}.")
+    if problem := _first_of(seen.problems, "not_hindsight", "unreachable", "unhealthy"):
+        return Link(name, State.BROKEN, problem)
+    version = f", and is version {seen.hindsight_version}" if seen.hindsight_version else ""
+    return Link(name, State.WORKS, f"{seen.hindsight_url} answers{version}.")
+
+
+def _from_hindsight(seen: Observed, proxy: Proxy) -> Link:
+    name, cure = "Hindsight to the proxy", f"Give Hindsight this line, and restart it: {proxy.line}"
+    if ignoring := next((each for each in IGNORE_THE_BASE_URL if each in proxy.providers), None):
+        text = f"Hindsight's provider `{ignoring}` ignores the base URL."
+        return Link(name, State.BROKEN, text, f"Set HINDSIGHT_API_LLM_PROVIDER=openai. {cure}")
+    others = " If it has that, see that no job has a base URL of its own, and that its provider is not {} or {}."
+    if problem := _first_of(seen.problems, "model_bypassed", "model_as_person"):
+        return Link(name, State.BROKEN, problem, cure + others.format(*IGNORE_THE_BASE_URL))
+    if proxy.proof is False:
+        return Link(name, State.BROKEN, "Its call did not come through.", cure + others.format(*IGNORE_THE_BASE_URL))
+    if Door.HINDSIGHT in seen.seen:
+        return Link(name, State.WORKS, f"Its last call came on {moment(seen.seen[Door.HINDSIGHT], seen.zone)}.")
+    if proxy.should_listen_on:
+        text = "The proxy listens on loopback, and Hindsight is in a container or on another machine."
+        return Link(name, State.BROKEN, text, f"Set model.listen to {proxy.should_listen_on}, and restart the gate.")
+    return Link(name, State.NOT_SEEN, "No call has come yet. `hsgate check --prove` has it make one.", cure)
+
+
+def _to_the_model(seen: Observed, proxy: Proxy) -> Link:
+    name = "The proxy to the model"
+    if proxy.server_error:
+        cure = "Start the model server, or set model.base_url to where it runs."
+        return Link(name, State.BROKEN, f"{proxy.server} fails: {proxy.server_error}.", cure)
+    return Link(name, State.WORKS, f"{proxy.server} answers.")
+
+
+def _first_of(problems: Mapping[str, str], *codes: str) -> str | None:
+    return next((problems[code] for code in codes if code in problems), None)

@@ -1,0 +1,114 @@
+"""`hsgate init`, against servers of the tests' own. They stand in for those on the usual ports."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from hsgate.config import loading
+from testkit.processes import free_port
+from tests.support.fake_hindsight import FakeHindsight
+from tests.support.servers import serving
+
+PROGRAM = """
+import sys
+from hsgate.cli import init, main
+init.USUAL_HINDSIGHT, *init.USUAL_MODEL_SERVERS = sys.argv.pop(1).split()
+main.main()
+"""
+
+
+def as_hindsight(request):
+    status, value, *_ = FakeHindsight(lambda: 0, None).handle("GET", request.path, {}, b"")
+    request.reply(status, value if isinstance(value, bytes) else json.dumps(value).encode())
+
+
+@pytest.fixture
+def servers():
+    with ExitStack() as stack:
+        models = [stack.enter_context(serving(lambda request: request.reply(200, b'{"data": []}'))) for _ in "ab"]
+        yield stack.enter_context(serving(as_hindsight)), *models, f"http://127.0.0.1:{free_port()}"
+
+
+@pytest.fixture
+def init(tmp_path):
+    model = tmp_path / "data/models/Xenova/all-MiniLM-L6-v2"  # So that none is fetched.
+    model.mkdir(parents=True)
+    for name in ("tokenizer.json", "model.onnx"):
+        (model / name).touch()
+
+    def init(usual, *arguments, typed=None):
+        keyboard, terminal = pty.openpty()
+        os.write(keyboard, (typed or "").encode())
+        done = subprocess.run(
+            [sys.executable, "-c", PROGRAM, " ".join(usual), "init", *arguments],
+            cwd=tmp_path,
+            env={"HINDSIGHT_GATE_DATA": str(tmp_path / "data"), "PATH": os.environ["PATH"]},
+            stdin=subprocess.DEVNULL if typed is None else terminal,
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+        os.close(keyboard), os.close(terminal)
+        assert "Traceback" not in done.stdout + done.stderr
+        config = tmp_path / "config.yaml"
+        return done, loading.load(config, {}) if config.exists() else None
+
+    return init
+
+
+def test_with_a_model_server_it_sets_up_the_proxy_and_lulls_and_asks_nothing(servers, init):
+    hindsight, model, _, nothing = servers
+    done, settings = init([hindsight, nothing, model])
+    assert (settings.hindsight_base_url, settings.model.base_url) == (hindsight, model)
+    assert (done.returncode, settings.windows, settings.drain.idle_seconds) == (0, (), 60)
+    gate, proxy = (endpoint.split(":")[1] for endpoint in (settings.listen, settings.model.listen))
+    for said in (f"Found a model server at {model}.", f"_BASE_URL=http://127.0.0.1:{proxy}/hindsight/v1\n"):
+        assert said in done.stdout
+    assert done.stdout.endswith(f"Memory  http://127.0.0.1:{gate}\n  Chat    http://127.0.0.1:{proxy}/v1\n")
+
+
+def test_without_one_it_sets_up_the_night(servers, init):
+    hindsight, *_, nothing = servers
+    done, settings = init([hindsight, nothing])
+    assert (settings.model, settings.windows, "BASE_URL" in done.stdout) == (
+        None,
+        loading.load(None, {}).windows,
+        False,
+    )
+
+
+def test_it_asks_only_what_it_cannot_tell_and_without_a_terminal_says_what_to_give(servers, init):
+    hindsight, one, other, nothing = servers
+    for usual, option in (([nothing, one], "--hindsight"), ([hindsight, one, other], "--model")):
+        done, settings = init(usual)
+        assert (done.returncode, option in done.stderr, settings) == (2, True, None)
+    _, settings = init([nothing, one, other], typed=f"{hindsight}\n{other}/v1\n")
+    assert (settings.hindsight_base_url, settings.model.base_url) == (hindsight, other)
+
+
+def test_with_addresses_it_needs_no_terminal_and_no_running_server(servers, init):
+    hindsight, model, _, nothing = servers
+    done, settings = init([hindsight, model], "--hindsight", nothing, "--model", nothing)
+    assert (done.returncode, settings.model.base_url, done.stdout.count("for now")) == (0, nothing, 2)
+
+
+def test_a_wrong_address_writes_nothing(servers, init):
+    _, model, _, nothing = servers
+    for url, said in ((model, "is not Hindsight"), ("127.0.0.1:8888", "http://HOST:PORT")):
+        done, settings = init([nothing], "--hindsight", url)
+        assert (done.returncode, said in done.stderr, settings) == (2, True, None)
+
+
+def test_it_overwrites_nothing_unasked(servers, init, tmp_path):
+    (tmp_path / "config.yaml").write_text("windows: []\n")
+    usual = [servers[0], servers[1]]
+    for typed in (None, "\n"):
+        done, settings = init(usual, typed=typed)
+        assert (done.returncode, settings.model) == (1, None)
+    assert init(usual, typed="y\n")[1].model
+    assert not init(usual, "--hindsight", usual[0], "--overwrite")[1].model
