@@ -3,6 +3,8 @@
 GGUF must be a model that can answer Hindsight, such as SmolLM2-1.7B-Instruct.
 """
 
+from statistics import mean
+
 from bench.common import table
 from bench.model_rig import model_rig
 from bench.model_shim import TOKENS_A_FACT
@@ -17,17 +19,17 @@ NOTES = [
 
 def mix(rig, server):
     rig.shim.is_real = True
-    with rig.gate(server, proxy=True) as gate:
-        calls = rig.through(gate, rig.used_bank(8), [{"content": note} for note in NOTES])
+    calls = rig.directly(server, rig.used_bank(8), [{"content": note} for note in NOTES])
     for kind, scripted in TOKENS_A_FACT.items():
         own = [call for call in calls if call["kind"] == kind]
-        facts, generated, evaluated = (sum(call[key] for call in own) for key in ("facts", "generated", "evaluated"))
-        seconds = sum(call["end"] - call["start"] for call in own)
-        yield kind, len(own), facts, f"{evaluated:,}", f"{generated / facts:.0f}", scripted, f"{seconds:.0f}"
+        whole = [call for call in own if call["facts"]]
+        facts, generated = (sum(call[key] for call in whole) for key in ("facts", "generated"))
+        prompt = mean(call["prompt_tokens"] for call in own)
+        yield kind, f"{len(whole)} of {len(own)}", f"{prompt:,.0f}", facts, f"{generated / (facts or 1):.0f}", scripted
 
 
 def main():
     slow_and_small = {"HINDSIGHT_API_LLM_TIMEOUT": "3000", "HINDSIGHT_API_LLM_STRICT_SCHEMA": "true"}
     with llama_server() as server, model_rig(**slow_and_small) as rig:
-        heads = ["Job", "Calls", "Facts", "Tokens evaluated", "Generated for a fact", "Scripted", "Seconds"]
+        heads = ["Job", "Whole answers", "Tokens in a prompt", "Facts", "Generated for a fact", "Scripted"]
         table(f"A real model's answers to {len(NOTES)} notes", heads, mix(rig, server))

@@ -16,6 +16,7 @@ from testkit import model
 from testkit.processes import client
 
 TOKENS_A_FACT = {"extraction": 195, "consolidation": 170}
+_LONGEST_REAL_ANSWER = 600
 WORDS_A_FACT, WORDS_FOR_A_FACT = 24, 50
 
 
@@ -43,13 +44,17 @@ class Shim(model.Handler):
         whole["choices"][0]["message"]["content"] = json.dumps(answer)
         if self.server.url and marks_of(request).job:
             sized = {"ignore_eos": True, "max_tokens": max(facts * TOKENS_A_FACT.get(kind, 0), 10)}
-            reply = self.send_on(request if self.server.is_real else {"messages": request["messages"]} | sized)
+            bounded = request | dict.fromkeys(["max_tokens", "max_completion_tokens"], _LONGEST_REAL_ANSWER)
+            reply = self.send_on(bounded if self.server.is_real else {"messages": request["messages"]} | sized)
             if reply.is_error:
                 model.CONTROL["retry_after"] = reply.headers.get("retry-after")
                 return self.send(reply.text, "application/json", reply.status_code)
-            if self.server.is_real:
+            (choice,) = reply.json()["choices"]
+            if self.server.is_real and choice["finish_reason"] == "length":  # A small model may loop.
+                facts = 0
+            elif self.server.is_real:
                 whole = reply.json()
-                facts = len(json.loads(whole["choices"][0]["message"]["content"]).get("facts", ()))
+                facts = len(json.loads(choice["message"]["content"])["facts"]) if kind == "extraction" else facts
             usage = reply.json()["usage"]
             evaluated = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
             counts = {"facts": facts, "evaluated": evaluated, "generated": usage["completion_tokens"]}

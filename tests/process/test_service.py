@@ -9,10 +9,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import httpx
-import pytest
 
 from testkit.bank import Bank
 from testkit.processes import wait_for
@@ -123,16 +121,21 @@ def test_the_command_line_finds_a_gate_on_a_unix_socket(new_gate):
     assert wait_for(lambda: gate.cli("status").stdout).startswith("Healthy")
 
 
+STEPPED_CLOCK = """
+import pathlib, time
+real, stepped = time.time, pathlib.Path(__file__).with_name("stepped")
+time.time = lambda: real() - 3600 * stepped.exists()
+"""
+
+
 def test_the_drain_goes_on_when_the_clock_steps_back(new_gate, rig, tmp_path):
-    library = next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None) or pytest.skip("needs libfaketime")
-    (offset := tmp_path / "offset").write_text("+0")
-    faked = {"FAKETIME_TIMESTAMP_FILE": str(offset), "FAKETIME_NO_CACHE": "1", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
-    gate = new_gate(env=faked | {"LD_PRELOAD": str(library)}).start()
+    (tmp_path / "sitecustomize.py").write_text(STEPPED_CLOCK)
+    gate = new_gate(env={"PYTHONPATH": str(tmp_path)}).start()
     rig.control(delay=0.5)
     bank = Bank(gate.http)
     bank.submit("d", "text")
     gate.admin("flush")
-    offset.write_text("-1h")
+    (tmp_path / "stepped").touch()
     assert gate.admin("status")["now"] < time.time() - 3500
     gate.drain(20)
     assert bank.on(rig).text("d") == "text"

@@ -53,8 +53,8 @@ def test_a_failure_that_the_drain_has_no_cause_to_try_again_is_forgotten():
     h.run(59.5)
     h.on_next("POST", "/memories", answer_with(503, {"detail": "busy"}))
     h.replace("d", "text")
-    h.run(10)
-    assert verdict(h) == "outage"
+    h.run(0.1)
+    assert h.admin("status")["verdict"]["code"] == "outage"
     h.run(200)
     assert (verdict(h), h.text("d")) == ("healthy", None)
 

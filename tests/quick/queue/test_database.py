@@ -59,6 +59,7 @@ def new_gate(tmp_path, wire):
             load_embedder=lambda name: Deferred(),
             offload=execute,
             tracer=Tracer(),
+            read_settings=lambda: settings,
             token="token",
             most_connections=10,
             on_damage=pytest.fail,

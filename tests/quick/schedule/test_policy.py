@@ -38,7 +38,7 @@ IDLE = DrainSettings(idle_seconds=600)
         (CLOSED, {}, {"drain": DrainSettings(max_age_seconds=CLOSED)}, Trigger.MAX_AGE),
         (CLOSED, {}, {"drain": DrainSettings(max_age_seconds=40_000)}, Wait(WaitReason.OUTSIDE_WINDOW, 40_000)),
         (CLOSED, {}, {"drain": IDLE, "gpu": Gpu(0, 0)}, Trigger.IDLE),
-        (CLOSED, JUST_WRITTEN, {"drain": IDLE, "gpu": Gpu(0, 0)}, Wait(WaitReason.SETTLING, CLOSED + 300)),
+        (CLOSED, JUST_WRITTEN, {"drain": IDLE, "gpu": Gpu(0, 0)}, Wait(WaitReason.SETTLING, CLOSED + 150)),
         (CLOSING, {}, {"duration_models": {"retain": SLOW}}, Wait(WaitReason.DOES_NOT_FIT, OPENING)),
         (CLOSING, {"submitted": True}, {"duration_models": {"retain": SLOW}}, Trigger.WINDOW),
         (OPEN, {}, {"gpu": Gpu()}, Wait(WaitReason.BUSY)),

@@ -40,7 +40,7 @@ export function Timeline({ history, gains }) {
         <div class="lanes" aria-hidden="true">${LANES.map((lane) => html`<span>${lane}</span>`)}</div>
         <${Strip} spans=${spans} start=${start} end=${end} now=${end} label=${text} />
         <div class="hours" aria-hidden="true">
-          ${hours.map(({ at, label }) => html`<span style=${{ left: `${Math.min(((at - start) / DAY) * 100, 94)}%` }}>${label}</span>`)}
+          ${hours.map(({ at, label }) => html`<span style=${{ left: `${((at - start) / DAY) * 100}%` }}>${label}</span>`)}
         </div>
       </div>
       <p>${text}</p>

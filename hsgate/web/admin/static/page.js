@@ -64,7 +64,7 @@ function Verdict({ status: { verdict, problems, stuck } }) {
 function Summary({ status: { explanation, lines, no_facts } }) {
   return html`<section id="summary">
     <p id="reason" class="lead">${explanation}</p>
-    <dl>${lines.map(({ label, text }, n) => html`<div key=${label === lines[n - 1]?.label ? n : label}><dt>${label}</dt><dd>${text}</dd></div>`)}</dl>
+    <dl>${lines.map(({ label, text }, n) => html`<div key=${label === lines[n - 1]?.label ? n : label}><dt>${label}</dt><dd>${withCode(text)}</dd></div>`)}</dl>
     ${no_facts?.latest.length > 3 && html`<details>
       <summary>The last ${no_facts.latest.length} that gave no facts; the log names all</summary>
       <ul>${no_facts.latest.map(({ bank, document }) => html`<li>${bank} / ${document}</li>`)}</ul>
