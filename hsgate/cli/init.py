@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -70,7 +71,7 @@ def run(hindsight: str | None, model: str | None, path: Path, install: Install, 
             settings = loading.load(path, install.environ)
             _get_embedding_model(settings, install)
         except (click.ClickException, click.Abort, OSError, loading.ConfigError) as error:
-            click.echo(printable(f"Error: {error}"), err=True)
+            click.echo(printable(f"Error: {str(error) or 'aborted'}"), err=True)
             sys.exit(getattr(error, "exit_code", 1))
         click.echo("\n".join(next_steps(settings, path)))
 
@@ -111,7 +112,7 @@ async def _find_hindsight(http: HttpClient, given: str | None) -> str:
     if given is None:
         if not sys.stdin.isatty():
             raise click.UsageError(f"Found no Hindsight at {url}. Give its address with --hindsight.")
-        return await _find_hindsight(http, click.prompt("Found no Hindsight. Its address", default=url))
+        return await _find_hindsight(http, _ask("Found no Hindsight. Its address", url))
     if found.condition is Condition.NOT_HINDSIGHT:
         raise click.UsageError(f"What answers at {url} is not Hindsight: {found.cause}.")
     _say(f"Hindsight does not answer at {url} for now: {found.cause}.")
@@ -126,7 +127,7 @@ async def _find_model_server(http: HttpClient) -> str | None:
         return next(iter(urls), None)
     if not sys.stdin.isatty():
         raise click.UsageError("Say which one Hindsight uses, with --model.")
-    answer = click.prompt("The address of the one that Hindsight uses, or none", default=next(iter(urls), "none"))
+    answer = _ask("The address of the one that Hindsight uses, or none", next(iter(urls), "none"))
     return None if answer.strip().lower() == "none" else _checked("--model", {"model": {"base_url": answer}})
 
 
@@ -160,6 +161,11 @@ def next_steps(settings: Settings, path: Path) -> Iterator[str]:
     yield f"\nPoint your clients here:\n  Memory  {addresses.url_of(settings.listen, LOOPBACK, _GATE_PORT)}"
     if model:
         yield f"  Chat    {addresses.url_of(model.listen, LOOPBACK, _PROXY_PORT)}/v1"
+
+
+def _ask(question: str, default: str) -> str:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # The reactor's own would leave the question waiting.
+    return str(click.prompt(question, default=default))
 
 
 def _say(text: str) -> None:

@@ -24,6 +24,7 @@ _NEEDS_A_VALUE = {
     "embedding_model": "name a model or a folder, or write none",
 }
 """The keys for which no value could as well mean none as the default."""
+_HINTS = {"\t": "; indent with spaces, not tabs", "`": "; leave out the ``` lines around a recipe"}
 _LARGEST_FILE = 256 * 1024
 
 
@@ -106,7 +107,7 @@ def _read_yaml(content: bytes, source: str) -> dict[str, Any]:
         document = yaml.load(content, _Loader) or {}
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}:" if error.problem_mark else ""
-        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        hint = next((hint for character, hint in _HINTS.items() if repr(character) in str(error.problem)), "")
         raise ConfigError(_one_line(f"{source}:{line} {error.problem}{hint}")) from None
     except yaml.YAMLError:
         raise ConfigError(f"{source}: holds bytes that are not text; save it as UTF-8") from None

@@ -16,7 +16,7 @@ from hsgate.times import DAY
 
 TURNS_PER_ROUND = 4
 """How many operations a bank gets before every other bank has had its share."""
-_LONGEST_SETTLING = 12  # Times `drain.settle_seconds`, from the oldest write that is waiting.
+_LONGEST_SETTLING = 4  # Times `drain.settle_seconds`, from the oldest write that is waiting.
 _USABLE_SHARE = 0.9  # Work that needs more of a window than this is treated as fitting no window.
 _LONGEST_WAIT_FOR_A_FIT = 8 * DAY
 _LONGEST_UNCONSOLIDATED = 900

@@ -17,7 +17,21 @@ INSERT INTO meta SELECT 'timeline', json_object('worked', coalesce(json_extract(
 FROM meta WHERE name = 'savings';
 
 DROP TABLE samples;
-ALTER TABLE periods DROP COLUMN seconds;
-ALTER TABLE periods DROP COLUMN shortfall;
-ALTER TABLE periods ADD COLUMN due_by REAL;
-ALTER TABLE periods ADD COLUMN oldest_left INTEGER;
+ALTER TABLE periods RENAME TO periods_7;
+CREATE TABLE periods (
+    id          INTEGER PRIMARY KEY,
+    kind        TEXT NOT NULL,
+    started_at  REAL NOT NULL,
+    until       REAL NOT NULL,
+    ended       INTEGER NOT NULL DEFAULT 0,
+    delivered   INTEGER NOT NULL DEFAULT 0,
+    superseded  INTEGER NOT NULL DEFAULT 0,
+    failures    INTEGER NOT NULL DEFAULT 0,
+    set_aside   INTEGER NOT NULL DEFAULT 0,
+    "left"      INTEGER NOT NULL DEFAULT 0,
+    due_by      REAL,
+    oldest_left INTEGER
+);
+INSERT INTO periods
+SELECT id, kind, started_at, until, ended, delivered, superseded, failures, set_aside, "left", NULL, NULL FROM periods_7;
+DROP TABLE periods_7;

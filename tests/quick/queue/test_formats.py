@@ -159,3 +159,14 @@ def test_items_with_no_id_that_were_under_way_are_not_stored_twice(tmp_path, sta
     h.flush()
     assert [each["original_text"] for name, each in h.hindsight.banks["b"].items() if len(name) == 36] == stored
     assert sum(write["write"] == NO_IDS for write in h.set_aside()) == set_aside
+
+
+def test_the_history_and_the_totals_of_format_5_are_kept(tmp_path):
+    released = Released(5, tmp_path)
+    tables, h = released.left["tables"], released.open()
+    shown = {each["id"]: each for each in h.admin("history")["periods"]}
+    for number, *_, delivered, failures, set_aside, seconds, _, _, _ in tables["periods"][:9]:
+        kept = [shown[number][key] for key in ("delivered", "failures", "set_aside", "seconds")]
+        assert kept == [delivered, failures, set_aside, seconds]
+    saved = json.loads(dict(tables["meta"])["savings"])
+    assert h.admin("status")["savings"]["seconds"] == pytest.approx(saved["seconds"], abs=1)

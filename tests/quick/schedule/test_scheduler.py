@@ -84,15 +84,15 @@ def test_a_flush_ignores_people():
     assert starts(h, began) == [(0, "d")]
 
 
-def test_an_idle_gpu_drains_by_day_but_leaves_a_live_chat_for_half_an_hour():
-    h = Harness(busy=[PROBE], drain={"idle_seconds": 600})
+def test_an_idle_gpu_drains_by_day_but_leaves_a_live_chat_for_ten_minutes():
+    h = Harness(busy=[PROBE], drain={"idle_seconds": 60})
     gpu(h, 0)
     began = h.now
     h.replace("note", "text")
-    for _ in range(25):
+    for _ in range(8):
         h.append("chat", "turn")
         h.run(120)
-    assert starts(h, began) == [(750, "note"), (HOUR / 2 + 600, "chat")]
+    assert starts(h, began) == [(210, "note"), (660, "chat")]
 
 
 def test_a_probe_that_fails_does_not_show_an_idle_gpu():
@@ -129,7 +129,7 @@ def test_in_a_window_a_single_write_goes_at_once_and_a_conversation_when_it_has_
 
 def test_a_conversation_waits_neither_for_ever_nor_past_the_windows_end():
     h = Harness(
-        windows=[{"start": "12:00", "end": "13:30"}], drain={"poll_interval_seconds": 30, "settle_seconds": 300}
+        windows=[{"start": "12:00", "end": "13:30"}], drain={"poll_interval_seconds": 30, "settle_seconds": 900}
     )
     began = h.now
     chat(h, 30, 200)
