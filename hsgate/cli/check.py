@@ -9,11 +9,12 @@ from functools import partial
 from math import isfinite
 from typing import Any
 
+import click
 from twisted.internet.defer import Deferred
 from twisted.internet.task import react
 
 from hsgate.cli import addresses, advice, findings, model_check
-from hsgate.cli.admin_client import Api, NotRunning
+from hsgate.cli.admin_client import Api
 from hsgate.cli.advice import Findings
 from hsgate.cli.install import Install
 from hsgate.cli.links import Observed, Proxy, State, links
@@ -37,9 +38,10 @@ _LABELS = {State.WORKS: "Works", State.BROKEN: "Broken", State.NOT_SEEN: "Not se
 
 def run(settings: Settings, install: Install, show: Callable[[Json], None], *, prove: bool) -> None:
     """Shows the report, and exits."""
+    is_running = install.folder.is_claimed()
 
     def examine(reactor: Any) -> Deferred[None]:
-        check = _Check(settings, install, HttpClient(Connector(reactor).agent(), reactor))
+        check = _Check(settings, install, is_running, HttpClient(Connector(reactor).agent(), reactor))
         return Deferred.fromCoroutine(check.report(prove=prove)).addCallback(show)
 
     react(examine)
@@ -49,6 +51,7 @@ def run(settings: Settings, install: Install, show: Callable[[Json], None], *, p
 class _Check:
     settings: Settings
     install: Install
+    is_running: bool
     http: HttpClient
 
     def __post_init__(self) -> None:
@@ -105,8 +108,8 @@ class _Check:
 
     def _ask_the_gate(self, route: str) -> Json:
         """The running gate's answer, which is empty if there is no such gate."""
-        with suppress(NotRunning):
-            if self.install.folder.is_claimed():
+        with suppress(click.ClickException):
+            if self.is_running:
                 return Api(self.install.folder, lambda: self.settings.listen).get(route)
         return {}
 
@@ -166,7 +169,7 @@ class _Check:
     def _faults_of_the_queue(self) -> Iterator[str]:
         """Why the gate would not start on its queue. One that this user may not read is left to the gate."""
         try:
-            if os.access(self.install.folder.queue, os.R_OK) and not self.install.folder.is_claimed():
+            if os.access(self.install.folder.queue, os.R_OK) and not self.is_running:
                 file.check_format(self.install.folder.queue)
         except file.StoreError as error:
             yield str(error)

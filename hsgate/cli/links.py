@@ -68,7 +68,7 @@ def links(seen: Observed) -> Iterator[Link]:
 def _to_the_gate(seen: Observed, name: str, door: Door, cure: str) -> Link:
     if not seen.is_running:
         state = State.BROKEN if seen.has_run else State.NOT_SEEN
-        return Link(name, state, "The gate is not running.", "Start the gate.")
+        return Link(name, state, "The gate does not answer.", "Start the gate.")
     if door not in seen.seen:
         return Link(name, State.NOT_SEEN, "No request has come yet.", cure)
     return Link(name, State.WORKS, f"The last request came on {moment(seen.seen[door], seen.zone)}.")

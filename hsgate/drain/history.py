@@ -17,7 +17,7 @@ from twisted.internet.defer import DeferredLock
 from hsgate.core import Component
 from hsgate.drain import periods
 from hsgate.drain.periods import Change
-from hsgate.drain.timeline import KEPT_SECONDS, NO_PERIOD, WORK, Activity, PeriodKey, PeriodKind, Timeline
+from hsgate.drain.timeline import GIVING_WAY, KEPT_SECONDS, NO_PERIOD, WORK, Activity, PeriodKey, PeriodKind, Timeline
 from hsgate.errors import StoreUnavailable
 from hsgate.gpu.people import Service
 from hsgate.gpu.usage import ModelUsage
@@ -128,7 +128,7 @@ class History(Component):
         if self._of_the_drain in WORK and usage.is_holding:
             if usage.model_is_down:
                 return Activity.MODEL_FAILING
-            return next((reason for reason in usage.waiting if reason is not WaitReason.TURN), self._of_the_drain)
+            return next((reason for reason in usage.waiting if reason in GIVING_WAY), self._of_the_drain)
         return Activity.CONSOLIDATING if usage.is_consolidating and not self._trigger else self._of_the_drain
 
     def _enter(self, schedule: Schedule, at: float, trigger: Trigger | None) -> None:

@@ -147,8 +147,9 @@ class Drain(Component, Service):
         """What the drain is doing after an event. While Hindsight or the model fails, a further try counts as that."""
         if isinstance(event, m.Crashed) or (self.crashes and isinstance(event, m.Failed)):
             return Activity.GATE_FAILING
-        is_trying = job is not None or self._waits_for in (WaitReason.OUTAGE, WaitReason.RETRY)
-        if isinstance(event, m.Failed) or (is_trying and self.backoff.failures):
+        waits_for = None if job else self._waits_for
+        is_trying_again = waits_for in (None, WaitReason.RETRY) and self.backoff.failures
+        if isinstance(event, m.Failed) or waits_for is WaitReason.OUTAGE or is_trying_again:
             return Activity.MODEL_FAILING if self.backoff.is_the_models else Activity.HINDSIGHT_FAILING
         if job is None:
             return self._waits_for

@@ -5,6 +5,7 @@ Whatever the server does not support, or turns out not to keep, is left out, and
 
 import json
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from twisted.internet.defer import CancelledError, DeferredLock
@@ -12,7 +13,7 @@ from twisted.internet.defer import CancelledError, DeferredLock
 from hsgate.core import Component
 from hsgate.hindsight.http import Reply
 from hsgate.model_proxy import drafts
-from hsgate.model_proxy.client import ModelClient, ModelRequest, OnEvent
+from hsgate.model_proxy.client import Looped, ModelClient, ModelRequest, OnEvent
 from hsgate.model_proxy.drafts import Draft
 from hsgate.model_proxy.slices import Assumption, CachedPrompt, CachedPrompts, SliceSizer
 from hsgate.model_proxy.streams import Assembly, tokens_of
@@ -93,8 +94,10 @@ class LlamaCpp(Component):
         draft, whole = attempt.progress.draft, None
         if tokens := await self._prompt_of(attempt, drafts.with_draft(fields, draft), draft):
             drafted, began = len(tokens) - len(prompt), self.clock.seconds()
-            reply = await self._generate(attempt, drafts.with_draft(fields, draft, drafted), tokens, drafted, generate)
-            whole = drafts.completed(fields, draft, reply.json()) if reply.ok else None
+            with suppress(Looped):  # The draft may be the cause, so only a fresh answer counts as a loop.
+                going_on = drafts.with_draft(fields, draft, drafted)
+                reply = await self._generate(attempt, going_on, tokens, drafted, generate)
+                whole = drafts.completed(fields, draft, reply.json()) if reply.ok else None
             attempt.on_waste(0 if whole else self.clock.seconds() - began)
         self._resumes.note(held=whole is not None)
         return replace(reply, body=json.dumps(whole).encode()) if whole else None
@@ -115,7 +118,7 @@ class LlamaCpp(Component):
     ) -> Reply:
         """Feed the prompt, and then ask for the answer. An abort adds what has been generated to the draft."""
         await self._feeding.acquire()
-        slot, shared = self._cached.take(tokens)
+        slot, shared = self._cached.take(fields.get("model"), tokens)
         keeps_drafts = bool(self._resumes and drafts.is_resumable(fields)) or bool(drafted)
         stream: Assembly | None = None
 
@@ -157,7 +160,7 @@ class LlamaCpp(Component):
             shared = 0
         elif is_own and is_resumed:  # The slot has the draft too.
             return 0
-        for other in self._cached.finished():
+        for other in self._cached.finished(slot.model):
             await self._step_back(attempt, fields, other, other.instructions)
         if shared and not is_own:
             slot.instructions = shared

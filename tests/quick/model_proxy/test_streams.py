@@ -133,3 +133,17 @@ def test_whose_a_request_is(request_line, uri, job, uses_gpu):
     method, target = request_line.split()
     path = read_path(method.encode(), target.encode())
     assert (path.uri.decode(), path.job, path.uses_gpu) == (uri or target, job, uses_gpu)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"usage": {"completion_tokens": 40, "completion_tokens_details": {"reasoning_tokens": 30}}},
+        {"usage": {"completion_tokens": 40}, "choices": [{"message": {"reasoning_content": "abc", "content": "d"}}]},
+        {"usage": {"completion_tokens": 40}, "choices": [{"message": {"content": f"{'a' * 30}</think>ok"}}]},
+        {"usage": {"output_tokens": 40}, "content": [{"thinking": "abc"}, {"text": "d"}]},
+        {"eval_count": 40, "message": {"thinking": "abc", "content": "d"}},
+    ],
+)
+def test_thinking_is_counted_in_each_servers_form(answer):
+    assert tokens_of(json.dumps(answer).encode()).thinking == 30

@@ -54,6 +54,17 @@ def test_a_model_that_failed_in_the_night_is_told_in_the_past():
     assert "`hsgate flush`" in problem["advice"]
 
 
+def test_a_retry_after_that_outlasts_an_outage_is_still_hindsights_doing():
+    h = Harness(windows=SHORT, start=NIGHT - 10)
+    h.on_next("POST", "/memories", answer_with(503, {"detail": "busy"}, {"retry-after": ["100"]}))
+    h.replace("d", "text")
+    for h.wire.down in (False, True, False):
+        h.run(25)
+        h.admin("status")
+    h.run(200)
+    assert "with Hindsight failing" in line(h, "Last")
+
+
 def test_writes_that_wait_hours_for_a_lull_are_late_but_not_for_a_night_asleep():
     h, model, _ = proxied(windows=[], drain={"idle_seconds": 60, "poll_interval_seconds": 60})
     h.replace("d", "text")
