@@ -14,6 +14,13 @@ from testkit.llama import llama_server
 from testkit.processes import client, wait_for
 
 ALWAYS = [{"start": "00:00", "end": "24:00"}]
+GAPS = (3, 8)
+WAYS = {
+    "The proxy": (30, True, ()),
+    "The proxy, with a cache for each slot": (20, True, ("-np", "4", "-c", "32768")),
+    "The queue alone": (5, False, ()),
+}
+"""For each, the number of turns, whether the proxy is on, and the server's flags."""
 
 
 def turn(url, chance):
@@ -53,43 +60,39 @@ def model_totals(gate):
     return [sum(job[key] for job in jobs) for key in ("calls", "aborts", "wasted_seconds", "seconds")]
 
 
-def chats_while_draining(rig, server, runs, *, proxy):
-    """Each run's turns, and how far the proxy's totals have grown. The backlog outlasts them all."""
+def chat_while_draining(rig, server, turns, *, proxy):
+    """The turns, and how far the proxy's totals have grown meanwhile. The backlog outlasts them."""
     chance, bank = random.Random(2), rig.used_bank()
+    notes = [{"content": text(chance, chance.choice([30, 150])), "document_id": str(n)} for n in range(200)]
     with rig.gate(server, proxy=proxy, windows=ALWAYS) as gate:
         rig.shim.url, rig.shim.calls = gate.memory_url, []
-        bank.on(gate).retain(
-            *({"content": text(chance, chance.choice([30, 150])), "document_id": str(n)} for n in range(200))
-        )
+        bank.on(gate).retain(*notes)
         wait_for(lambda: time.sleep(1) or rig.shim.calls, 600)  # The instructions are cached.
-        for turns, gaps in runs:
-            before, taken = model_totals(gate), chat(gate.chat_url, turns, gaps)
-            yield gaps, taken, [after - earlier for after, earlier in zip(model_totals(gate), before, strict=True)]
+        before, taken = model_totals(gate), chat(gate.chat_url, turns, GAPS)
+        grown = [after - earlier for after, earlier in zip(model_totals(gate), before, strict=True)]
         assert gate.admin("tally")["writes"]
         gate.admin("pause")
         rig.shim.url = None
         bank.call("DELETE").raise_for_status()
+    return taken, grown
 
 
 def peoples_chat(rig):
-    ways = {"The proxy": [(30, (3, 8)), (6, (20, 120))], "The queue alone": [(6, (3, 8))]}
-    for name, runs in ways.items():
-        with llama_server() as server:
+    for name, (turns, proxy, flags) in WAYS.items():
+        with llama_server(*flags) as server:
             first, speed = idle_chat(server)
-            for gaps, taken, totals in chats_while_draining(rig, server, runs, proxy=name == "The proxy"):
-                waits, (calls, aborts, wasted, seconds) = [each[0] / first for each in taken], totals
-                ratios = f"{mean(each[1] for each in taken) / speed:.2f}", f"{median(waits):.1f}; {max(waits):.1f}"
-                of_the_proxy = (
-                    f"{aborts:.0f} of {len(taken)}",
-                    f"{calls:.0f}",
-                    f"{wasted / (seconds or 1):.1%} of {seconds:.0f} s",
-                )
-                yield name, f"{gaps[0]} to {gaps[1]}", *ratios, *(of_the_proxy if seconds else [""] * 3)
+            taken, (calls, aborts, wasted, seconds) = chat_while_draining(rig, server, turns, proxy=proxy)
+        waits = [each[0] / first for each in taken]
+        ratios = f"{mean(each[1] for each in taken) / speed:.2f}", f"{median(waits):.1f}; {max(waits):.1f}"
+        totals = (
+            (f"{aborts:.0f} of {turns}", calls, f"{wasted / seconds:.1%} of {seconds:.0f} s") if proxy else [""] * 3
+        )
+        yield name, *ratios, *totals
 
 
 def main():
     with model_rig() as rig:
-        heads = ["Through", "Seconds between turns", "Tokens a second", "First token: median; worst"]
+        heads = ["Through", "Tokens a second", "First token: median; worst"]
         heads += ["Turns that aborted a call", "Calls finished", "Model time wasted"]
         table("A person's chat while the queue drains, ÷ idle", heads, peoples_chat(rig))
     model_overhead.main()

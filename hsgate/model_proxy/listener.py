@@ -33,6 +33,7 @@ from hsgate.web.server import GateRequest
 _LOCAL_DOMAINS = (".localhost", ".local", ".internal")
 _PING_OR_PONG = (b"\x89", b"\x8a")  # The first byte of such a WebSocket frame.
 _LARGEST_KEEP_WARM = 4096
+_ONCE_RELAYED_SECONDS = 0.05
 
 
 @dataclass(kw_only=True, eq=False)
@@ -130,7 +131,7 @@ class Listener(Component):
         if self.usage.running:
             self.dispatcher.decide()
         else:
-            self.dispatcher.decide_soon()
+            self.dispatcher.decide_soon(_ONCE_RELAYED_SECONDS)  # The timeline learns of the person then.
 
     def _person_ended(self) -> None:
         self.usage.people = self.usage.people.ended(self.clock.seconds())

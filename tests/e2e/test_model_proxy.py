@@ -240,23 +240,6 @@ def test_kills_under_chat_leave_every_turn_once_and_consolidated(tmp_path):
         assert gate.metric("queue_dead") == 0
 
 
-def test_hindsight_stops_without_waiting_for_a_held_call(on_defaults):
-    rig, gate = on_defaults
-    bank = Bank(gate.http)
-    rig.control(delay=600, reset=True)
-    bank.append("d", "once")
-    gate.admin("flush")
-    wait_for(lambda: rig.calls("extraction"))
-    with chatting(gate):
-        began = time.monotonic()
-        rig.stop(signal.SIGTERM)
-        assert time.monotonic() - began < 30  # After that it gives up on its operations.
-    rig.control(delay=0)
-    rig.start()
-    gate.drain()
-    assert bank.on(rig).text("d") == "once"
-
-
 def test_a_call_runs_in_the_first_gap_after_many_aborts_beside_a_keep_warm_ping(on_defaults):
     rig, gate = on_defaults
     bank, grown = Bank(gate.http), counting(gate)
@@ -286,6 +269,23 @@ def test_on_the_default_timeout_a_call_is_refused_before_hindsight_gives_up_on_i
         rig.control(delay=0)
     wait_for(lambda: not gate.metric("queue_depth") and is_consolidated(bank), 120)
     assert (bank.on(rig).text("d"), gate.metric("drain_failed_total")) == ("once", failed)
+
+
+def test_hindsight_stops_without_waiting_for_a_held_call(on_defaults):
+    rig, gate = on_defaults
+    bank = Bank(gate.http)
+    rig.control(delay=600, reset=True)
+    bank.append("d", "once")
+    gate.admin("flush")
+    wait_for(lambda: rig.calls("extraction"))
+    with chatting(gate):
+        began = time.monotonic()
+        rig.stop(signal.SIGTERM)
+        assert time.monotonic() - began < 30  # After that it gives up on its operations.
+    rig.control(delay=0)
+    rig.start()
+    gate.drain()
+    assert bank.on(rig).text("d") == "once"
 
 
 @pytest.mark.parametrize("permits", ["1", "2", "32"])
