@@ -7,6 +7,8 @@ from ipaddress import IPv4Address, ip_address
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from hsgate.config.settings import PROXY_PORT
+
 LOOPBACK = "127.0.0.1"
 _HINDSIGHTS_COMMAND = re.compile(rb"(^|[/\0])hindsight[-_]api(\.\w+)?\0")
 _DEFAULT_ROUTE = re.compile(r"^\S+\t00000000\t([0-9A-F]{8})\t", re.MULTILINE)
@@ -65,4 +67,4 @@ def url_of(endpoint: str, own_host: str, usual_port: int) -> str:
 
 
 def line_for_hindsight(endpoint: str, own_host: str) -> str:
-    return f"HINDSIGHT_API_LLM_BASE_URL={url_of(endpoint, own_host, 8890)}/hindsight/v1"
+    return f"HINDSIGHT_API_LLM_BASE_URL={url_of(endpoint, own_host, PROXY_PORT)}/hindsight/v1"

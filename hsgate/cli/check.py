@@ -19,7 +19,7 @@ from hsgate.cli.advice import Findings
 from hsgate.cli.install import Install
 from hsgate.cli.links import Observed, Proxy, State, links
 from hsgate.config import loading
-from hsgate.config.settings import ModelSettings, Settings
+from hsgate.config.settings import GATE_PORT, PROXY_PORT, ModelSettings, Settings
 from hsgate.gpu import signals
 from hsgate.gpu.people import Door
 from hsgate.hindsight.capabilities import Condition
@@ -130,11 +130,11 @@ class _Check:
         own_host = addresses.host_for(self._probe.url)
         is_out_of_reach = addresses.host_of(settings.listen) == addresses.LOOPBACK != own_host
         return Proxy(
-            url=addresses.url_of(settings.listen, addresses.LOOPBACK, 8890),
+            url=addresses.url_of(settings.listen, addresses.LOOPBACK, PROXY_PORT),
             server=server["url"],
             server_error=server["error"],
             line=addresses.line_for_hindsight(settings.listen, own_host),
-            should_listen_on=addresses.host_and_port(own_host, 8890) if is_out_of_reach else None,
+            should_listen_on=addresses.host_and_port(own_host, PROXY_PORT) if is_out_of_reach else None,
             providers=found.providers,
             proof=proof,
         )
@@ -144,7 +144,7 @@ class _Check:
         error = f"{errors.get(found.condition, 'does not answer')}: {found.cause or 'it fails'}"
         return Observed(
             zone=self.settings.zone,
-            url=addresses.url_of(self.settings.listen, addresses.LOOPBACK, 8889),
+            url=addresses.url_of(self.settings.listen, addresses.LOOPBACK, GATE_PORT),
             is_running=bool(setup),
             has_run=self.install.folder.address.exists(),
             seen=setup.get("seen", {}),

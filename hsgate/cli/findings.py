@@ -11,7 +11,7 @@ from hsgate.hindsight.bank_settings import BankSettings
 from hsgate.hindsight.capabilities import Capabilities, Condition
 from hsgate.hindsight.client import path_of
 from hsgate.hindsight.http import VIA, Reply, Unavailable
-from hsgate.hindsight.probe import Probe
+from hsgate.hindsight.probe import Probe, start_time_in
 
 _MOST_BANKS = 20
 _PROOF_SECONDS = 30
@@ -33,8 +33,9 @@ async def find(probe: Probe, key: str) -> Findings:
     if seen.condition is not Condition.UP:
         return found
     try:
-        providers = set(re.findall(r'[{,]provider="([\w-]+)"', (await probe.get("/metrics")).body.decode("latin-1")))
-        found = replace(found, shows_restarts=await probe.started_at() is not None, providers=providers)
+        metrics = (await probe.get("/metrics")).body
+        providers = {name.decode() for name in re.findall(rb'[{,]provider="([\w-]+)"', metrics)}
+        found = replace(found, shows_restarts=start_time_in(metrics) is not None, providers=providers)
         return await _with_banks(found, probe, key)
     except Unavailable:
         return replace(found, condition=Condition.UNHEALTHY)

@@ -18,7 +18,7 @@ from hsgate.cli import addresses, findings, model_check
 from hsgate.cli.addresses import LOOPBACK
 from hsgate.cli.install import Install
 from hsgate.config import loading
-from hsgate.config.settings import Settings
+from hsgate.config.settings import GATE_PORT, PROXY_PORT, Settings
 from hsgate.hindsight.capabilities import Condition
 from hsgate.hindsight.connections import Connector
 from hsgate.hindsight.http import HttpClient
@@ -29,7 +29,7 @@ from hsgate.recall import model_files
 USUAL_HINDSIGHT = f"http://{LOOPBACK}:8888"
 USUAL_MODEL_SERVERS = [f"http://{LOOPBACK}:{port}" for port in (8080, 11434, 8000, 1234, 30000)]
 """llama.cpp's, Ollama's, vLLM's, LM Studio's and SGLang's."""
-_GATE_PORT, _PROXY_PORT, _PORTS_TRIED = 8889, 8890, 100
+_PORTS_TRIED = 100
 
 
 @dataclass(frozen=True)
@@ -94,13 +94,13 @@ async def _plan(http: HttpClient, hindsight: str | None, model: str | None, inst
         return addresses.host_and_port(host, next(free, usual))
 
     if model is None:
-        return Plan(hindsight, free_address(LOOPBACK, _GATE_PORT))
+        return Plan(hindsight, free_address(LOOPBACK, GATE_PORT))
     own_host = addresses.host_for(hindsight)
     if own_host != LOOPBACK:
         _say(f"Hindsight cannot reach this machine's loopback, so the model proxy listens on {own_host}.")
         _say("It checks no key, so whoever can reach that address can use your model.")
-    model_listen = free_address(own_host, _PROXY_PORT)
-    return Plan(hindsight, free_address(LOOPBACK, _GATE_PORT, model_listen.rsplit(":", 1)), model, model_listen)
+    model_listen = free_address(own_host, PROXY_PORT)
+    return Plan(hindsight, free_address(LOOPBACK, GATE_PORT, model_listen.rsplit(":", 1)), model, model_listen)
 
 
 async def _find_hindsight(http: HttpClient, given: str | None) -> str:
@@ -158,9 +158,9 @@ def next_steps(settings: Settings, path: Path) -> Iterator[str]:
         yield f"\nGive Hindsight this line, and restart it:\n  {line}"
         if LOOPBACK in line:
             yield f"  Under Docker Desktop, write host.docker.internal for {LOOPBACK}."
-    yield f"\nPoint your clients here:\n  Memory  {addresses.url_of(settings.listen, LOOPBACK, _GATE_PORT)}"
+    yield f"\nPoint your clients here:\n  Memory  {addresses.url_of(settings.listen, LOOPBACK, GATE_PORT)}"
     if model:
-        yield f"  Chat    {addresses.url_of(model.listen, LOOPBACK, _PROXY_PORT)}/v1"
+        yield f"  Chat    {addresses.url_of(model.listen, LOOPBACK, PROXY_PORT)}/v1"
 
 
 def _ask(question: str, default: str) -> str:

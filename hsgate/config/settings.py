@@ -27,6 +27,7 @@ from hsgate.config.conditions import Selector, Test
 from hsgate.config.window import EVERY_DAY, MINUTES_PER_DAY, Window
 from hsgate.config.zones import zone_named
 
+GATE_PORT, PROXY_PORT = 8889, 8890
 _TEN_YEARS = 10 * 365 * 86400
 _LONGEST_RETRY_WAIT = 3600
 
@@ -246,7 +247,7 @@ class Limits(Section):
 
 class ModelSettings(Section):
     base_url: Annotated[str, AfterValidator(_base_url), AfterValidator(lambda url: url.removesuffix("/v1"))]
-    listen: Annotated[str, AfterValidator(_endpoint)] = _endpoint("127.0.0.1:8890")
+    listen: Annotated[str, AfterValidator(_endpoint)] = _endpoint(f"127.0.0.1:{PROXY_PORT}")
     parallel: int | None = Field(default=None, ge=1)
     timeout_seconds: PositiveSeconds | None = None
 
@@ -261,7 +262,7 @@ class MonitoringSettings(Section):
 
 
 class Settings(Section):
-    listen: Annotated[str, AfterValidator(_endpoint)] = _endpoint("127.0.0.1:8889")
+    listen: Annotated[str, AfterValidator(_endpoint)] = _endpoint(f"127.0.0.1:{GATE_PORT}")
     hindsight_base_url: Annotated[str, AfterValidator(_base_url)] = "http://127.0.0.1:8888"
     timezone: Annotated[str, AfterValidator(_zone_name)] | None = None
     proxy_timeout_seconds: PositiveSeconds = 1830

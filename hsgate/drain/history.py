@@ -81,12 +81,10 @@ class History(Component):
         start = min(max(self._seen_at, now - KEPT_SECONDS), now)
         was_off = self.activity == Activity.OFF or now > start + _LONGEST_SILENCE
         schedule = self.scheduler.schedule
-        for begin, end in _cut_at_windows(self._timed_schedule if was_off else schedule, start, now):
-            if was_off or begin > start:
-                self._enter(self._timed_schedule if was_off else schedule, begin, None if was_off else self._trigger)
-            self.timeline.add(Activity.OFF if was_off else self.activity, self._period, begin, end)
-        if self._has_chat and not was_off:
-            self.timeline.add(Activity.CHAT, NO_PERIOD, start, now)
+        if was_off:
+            self._add_time_off(start, now)
+        else:
+            self._add_time_on(schedule, start, now)
         self._enter(schedule, now, self._trigger)
         self._seen_at, self.activity, self._has_chat = now, self._present_activity(), bool(self.usage.people.running)
         self._is_idle &= self.activity in _IDLE and not (self._has_chat or was_off)
@@ -118,6 +116,21 @@ class History(Component):
             with suppress(StoreUnavailable):  # A full disk must not stop the drain that would empty it.
                 await self.database.write(write)
                 self._unsaved, self._saved_at, self._is_idle = self._unsaved[len(changes) :], now, True
+
+    def _add_time_on(self, schedule: Schedule, start: float, now: float) -> None:
+        for begin, end in _cut_at_windows(schedule, start, now):
+            if begin > start:
+                self._enter(schedule, begin, self._trigger)
+            self.timeline.add(self.activity, self._period, begin, end)
+        if self._has_chat:
+            self.timeline.add(Activity.CHAT, NO_PERIOD, start, now)
+
+    def _add_time_off(self, start: float, now: float) -> None:
+        """Add time in which the gate did not run. No signal was read then, so only windows with set times count."""
+        schedule = self._timed_schedule
+        for begin, end in _cut_at_windows(schedule, start, now):
+            self._enter(schedule, begin, None)
+            self.timeline.add(Activity.OFF, self._period, begin, end)
 
     @property
     def _timed_schedule(self) -> Schedule:

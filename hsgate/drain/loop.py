@@ -16,7 +16,7 @@ from hsgate.drain.deliver import Delivery
 from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.follow_on import FollowOn
 from hsgate.drain.history import History
-from hsgate.drain.timeline import Activity
+from hsgate.drain.timeline import WORK, Activity
 from hsgate.errors import StoreUnavailable
 from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.waits import Wait, WaitReason
@@ -31,7 +31,7 @@ from hsgate.telemetry import logs
 
 _LONGEST_TICK = 5
 _ENDED_BY_A_WRITE = (None, WaitReason.EMPTY, WaitReason.RETRY, WaitReason.SETTLING)
-_FAILURES_THAT_END_A_FLUSH = 6  # Or it would start again by itself, in the middle of some later day.
+_FAILURES_THAT_END_A_FLUSH = 6  # A flush ends after these, so that it cannot resume unexpectedly days later.
 
 
 @dataclass(kw_only=True, eq=False)
@@ -141,7 +141,10 @@ class Drain(Component, Service):
         self.scheduler.pace = Pace(machine.cooldown_until, machine.last_started, machine.last_ended)
         self._waits_for = event.reason if isinstance(event, Wait) else self._waits_for
         job = self.job if self.job and not self.job.work.postponed else None
-        self.history.note_drain(self._activity(job, event), job.trigger if job else None)
+        activity = self._activity(job, event)
+        if activity in WORK:
+            self._waits_for = WaitReason.SPACING
+        self.history.note_drain(activity, job.trigger if job else None)
 
     def _activity(self, job: Job | None, event: m.Event) -> str:
         """What the drain is doing after an event. While Hindsight or the model fails, a further try counts as that."""
@@ -153,7 +156,6 @@ class Drain(Component, Service):
             return Activity.MODEL_FAILING if self.backoff.is_the_models else Activity.HINDSIGHT_FAILING
         if job is None:
             return self._waits_for
-        self._waits_for = WaitReason.SPACING
         is_consolidating = self.awaits_follow_on or job.work.kind is Kind.CONSOLIDATION
         return Activity.CONSOLIDATING if is_consolidating else Activity.DELIVERING
 

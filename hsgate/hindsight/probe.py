@@ -57,8 +57,7 @@ class Probe:
 
     async def started_at(self, timeout: float = _TIMEOUT_SECONDS) -> float | None:
         """When the server started, by its own clock. None where its metrics do not say."""
-        found = _START_TIME.search((await self.get("/metrics", timeout=timeout)).body)
-        return float(found[1]) if found else None
+        return start_time_in((await self.get("/metrics", timeout=timeout)).body)
 
     async def has_stopped_listening(self) -> bool:
         try:
@@ -98,6 +97,11 @@ class Probe:
             if is_version(version) or version.refuses_key:
                 return None
         return f"it answers Hindsight's routes with HTTP {reply.status}"
+
+
+def start_time_in(metrics: bytes) -> float | None:
+    found = _START_TIME.search(metrics)
+    return float(found[1]) if found else None
 
 
 def is_version(reply: Reply) -> bool:

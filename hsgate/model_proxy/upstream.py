@@ -54,7 +54,7 @@ class ModelServer(Component):
         self.concurrency, self.llama_cpp = Concurrency(), None
         try:
             listed = await self._get(b"/v1/models")
-            if _is_llama_cpp(listed.headers):
+            if is_llama_cpp(listed.headers):
                 kind = Server.LLAMA_CPP
                 self._use_llama_cpp((await self._get(b"/props")).json())
             elif re.search(rb'"owned_by":\s*"(vllm|sglang)"', listed.body):
@@ -124,7 +124,7 @@ class ModelServer(Component):
         if self.kind is Server.OLLAMA and (load := load_for(fields)) and fields.keys() & {"messages", "prompt"}:
             await within(self.settings().proxy_timeout_seconds, self.clock, self._load(load, attempt.request))
         reply = await generate(fields, 0, lambda _: None)
-        if self.kind is Server.OTHER and _is_llama_cpp(reply.headers):  # A gateway has passed its answer on.
+        if self.kind is Server.OTHER and is_llama_cpp(reply.headers):  # A gateway has passed its answer on.
             self.kind = Server.LLAMA_CPP
             self._use_llama_cpp({})
         return reply
@@ -171,7 +171,7 @@ class ModelServer(Component):
         return await self.client.ask(ModelRequest(b"GET", uri, self._headers), _LOOK_SECONDS)
 
 
-def _is_llama_cpp(headers: Headers) -> bool:
+def is_llama_cpp(headers: Headers) -> bool:
     return headers.getRawHeaders(b"server", [b""])[0] == b"llama.cpp"
 
 

@@ -19,7 +19,7 @@ class Refused(Exception):
     pass
 
 
-@dataclass
+@dataclass(eq=False)
 class Op:
     id: str
     bank: str

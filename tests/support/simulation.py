@@ -9,6 +9,7 @@ restores a backup, which must bring back nothing that was deleted, and store no 
 Each seed also runs `nights.py`, which checks what status says.
 """
 
+import gc
 import itertools
 import json
 import multiprocessing
@@ -582,6 +583,7 @@ def failure_of(seed):
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     failures = 0
+    gc.freeze()  # Full collections would otherwise go through all that has been imported.
     with multiprocessing.Pool() as pool:
         for failure in filter(None, pool.imap_unordered(failure_of, range(first, first + count), 10)):
             failures += 1
