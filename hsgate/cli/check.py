@@ -24,7 +24,7 @@ from hsgate.gpu import signals
 from hsgate.gpu.people import Door
 from hsgate.hindsight.capabilities import Condition
 from hsgate.hindsight.connections import Connector
-from hsgate.hindsight.http import HttpClient
+from hsgate.hindsight.http import HttpClient, Unavailable
 from hsgate.hindsight.probe import Probe
 from hsgate.prose import duration, printable
 from hsgate.queue import file
@@ -114,15 +114,18 @@ class _Check:
         return {}
 
     async def _prove(self, found: Findings, notes: list[str]) -> bool | None:
-        """Whether a call of Hindsight's comes through the proxy. None if it could not be made to call."""
+        """Whether a call of Hindsight's comes through the proxy. None if it is not known to have made one."""
         began = time.time()
         if not self._ask_the_gate("setup"):
             return None
-        reply = await findings.have_it_call_its_model(self._probe, self._key, next(iter(found.banks), "hsgate"))
+        outcome = await findings.have_it_call_its_model(self._probe, self._key, next(iter(found.banks), "hsgate"))
         if self._ask_the_gate("setup").get("seen", {}).get(Door.HINDSIGHT, 0) >= began:
             return True
-        if reply and 400 <= reply.status < 500:
-            notes.append(f"Hindsight refused the test call with HTTP {reply.status}. It may need HINDSIGHT_API_KEY.")
+        if isinstance(outcome, Unavailable):
+            notes.append(f"The test call has not reached the proxy, and its outcome is unknown: {outcome.cause}.")
+            return None
+        if 400 <= outcome.status < 500:
+            notes.append(f"Hindsight refused the test call with HTTP {outcome.status}. It may need HINDSIGHT_API_KEY.")
             return None
         return False
 

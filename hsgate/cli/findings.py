@@ -41,17 +41,18 @@ async def find(probe: Probe, key: str) -> Findings:
         return replace(found, condition=Condition.UNHEALTHY)
 
 
-async def have_it_call_its_model(probe: Probe, key: str, bank: str) -> Reply | None:
-    """Have Hindsight make one small call that stores nothing. None if it is still at it after a while."""
+async def have_it_call_its_model(probe: Probe, key: str, bank: str) -> Reply | Unavailable:
+    """Have Hindsight make one small call that stores nothing. Returns its reply, or why there is none."""
     headers = [*_headers(key), ("via", VIA), ("content-type", "application/json")]
 
     async def post(*path: str, body: bytes) -> Reply:
         return await probe.http.request("POST", probe.url + path_of(bank, *path), _PROOF_SECONDS, headers, body)
 
-    with suppress(Unavailable):
-        reply = await post("health", "llm", body=b"{}")  # It is the smallest, but off by default.
+    try:
+        reply = await post("health", "llm", body=b"{}")  # This route's call is the smallest, but it is off by default.
         return reply if reply.ok else await post("memories", "dry-run-extract", body=_SHORTEST_EXTRACTION)
-    return None
+    except Unavailable as failure:
+        return failure
 
 
 def _headers(key: str) -> list[tuple[str, str]]:

@@ -7,7 +7,7 @@ import subprocess
 from contextlib import closing
 
 from testkit.bank import Bank
-from testkit.processes import BIN, ROOT, GateProcess, wait_for
+from testkit.processes import BIN, ROOT, GateProcess, free_port, wait_for
 from testkit.rig import Rig
 from tests.e2e.conftest import each_release, program
 from tests.support.servers import serving
@@ -64,6 +64,20 @@ def test_it_names_metrics_that_a_proxy_hides(server, tmp_path):
 
     with serving(proxy) as url:
         assert "Let the gate reach Hindsight's /metrics" in GateProcess(tmp_path, url).cli(*CHECK).stdout
+
+
+def test_a_test_call_that_gets_no_answer_proves_nothing(server, tmp_path):
+    def proxy(request):
+        if request.path.endswith("/dry-run-extract"):
+            request.close_connection = True
+        else:
+            request.relay(server)
+
+    model = {"base_url": server.model_url, "listen": f"127.0.0.1:{free_port()}"}
+    with serving(proxy) as url, GateProcess(tmp_path, url, model=model) as gate:
+        report = json.loads(gate.cli("check", "--prove", "--json").stdout)
+    assert (report["links"][2]["state"], report["done"]) == ("not_seen", False)
+    assert "its outcome is unknown" in report["not_seen"][0]
 
 
 def test_it_fails_on_a_queue_that_the_gate_would_refuse(server, tmp_path):
