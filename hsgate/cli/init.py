@@ -65,6 +65,7 @@ def run(hindsight: str | None, model: str | None, path: Path, install: Install, 
     async def set_up(reactor: Any) -> None:
         try:
             plan = await _plan(HttpClient(Connector(reactor).agent(), reactor), hindsight, model, install)
+            path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("w" if overwrite else "x") as file:
                 file.write(plan.as_yaml())
             _say(f"Wrote {path}, to drain {'in the lulls' if plan.model else 'from 01:00 to 07:00'}.")
@@ -73,16 +74,18 @@ def run(hindsight: str | None, model: str | None, path: Path, install: Install, 
         except (click.ClickException, click.Abort, OSError, loading.ConfigError) as error:
             click.echo(printable(f"Error: {str(error) or 'aborted'}"), err=True)
             sys.exit(getattr(error, "exit_code", 1))
-        click.echo("\n".join(next_steps(settings, path)))
+        click.echo("\n".join(next_steps(settings, path, is_service=install.is_service)))
 
     react(lambda reactor: Deferred.fromCoroutine(set_up(reactor)))
 
 
 async def _plan(http: HttpClient, hindsight: str | None, model: str | None, install: Install) -> Plan:
     looks_for_a_model = hindsight is None and model is None
+    variables = loading.overrides_in(install.environ)
+    hindsight, model = hindsight or variables.get("hindsight_base_url"), model or variables.get("model.base_url")
     model = _checked("--model", {"model": {"base_url": model}}) if model else None
     hindsight = await _find_hindsight(http, hindsight)
-    if looks_for_a_model:
+    if looks_for_a_model and not model:
         model = await _find_model_server(http)
     elif model and (error := (await model_check.examine(http, model))["error"]):
         _say(f"The model server at {model} fails for now: {error}.")
@@ -146,13 +149,15 @@ def _get_embedding_model(settings: Settings, install: Install) -> None:
         return
     _say(f"Fetching the embedding model {name}.")
     folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if subprocess.run(model_files.fetch_command(name, folder.models), capture_output=True, check=False).returncode:
+    command, owner = model_files.fetch_command(name, folder.models), folder.path.stat().st_uid
+    # The folder's owner fetches it, so that sudo leaves no files there that the gate cannot change.
+    if subprocess.run(command, user=owner, cwd=folder.path, capture_output=True, check=False).returncode:
         _say("It could not be fetched. The gate will try again, and recalls queued text by its words until then.")
 
 
-def next_steps(settings: Settings, path: Path) -> Iterator[str]:
-    yield "\nStart the gate. `hsgate check` then shows what is left to do."
-    yield f"  twistd -n hsgate --config {printable(shlex.quote(str(path)))}"
+def next_steps(settings: Settings, path: Path, *, is_service: bool) -> Iterator[str]:
+    start = "systemctl restart hsgate" if is_service else f"twistd -n hsgate --config {shlex.quote(str(path))}"
+    yield f"\nStart the gate. `hsgate check` then shows what is left to do.\n  {printable(start)}"
     if model := settings.model:
         line = addresses.line_for_hindsight(model.listen, addresses.host_for(settings.hindsight_base_url))
         yield f"\nGive Hindsight this line, and restart it:\n  {line}"

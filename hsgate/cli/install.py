@@ -29,7 +29,7 @@ class Install:
     @cached_property
     def environ(self) -> Mapping[str, str]:
         """The gate's own environment. The service's may be for root alone to read."""
-        if not self._is_service():
+        if not self.is_service:
             return self._given
         from_file = dotenv_values(self._service_config.with_name("env"), interpolate=False)
         return {
@@ -39,8 +39,10 @@ class Install:
             **self._given,
         }
 
-    def _is_service(self) -> bool:
-        if not self._service_config.exists():
+    @cached_property
+    def is_service(self) -> bool:
+        """Whether it is the service. Before `hsgate init` has written its config, naming that file says so."""
+        if not (self._service_config.exists() or places.config_path(self._option, {}) == self._service_config):
             return False
         own = Folder(places.data_folder(self._given))
         return own.path == self._service_data if places.DATA in self._given else not own.is_claimed()

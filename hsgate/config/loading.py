@@ -34,10 +34,11 @@ class ConfigError(Exception):
 
 def source_of(key: str, environ: Mapping[str, str]) -> str:
     """What a person must change: the variable if it is set, since it overrides the key."""
-    return _OVERRIDES[key] if key in _overrides(environ) else key
+    return _OVERRIDES[key] if key in overrides_in(environ) else key
 
 
-def _overrides(environ: Mapping[str, str]) -> dict[str, str]:
+def overrides_in(environ: Mapping[str, str]) -> dict[str, str]:
+    """The settings that variables override, by their keys."""
     return {key: value for key, name in _OVERRIDES.items() if (value := environ.get(name, "").strip())}
 
 
@@ -53,7 +54,7 @@ def load(path: Path | None, environ: Mapping[str, str]) -> Settings:
 
 
 def parse(content: bytes, environ: Mapping[str, str], source: str = "config") -> Settings:
-    overrides = _overrides(environ)
+    overrides = overrides_in(environ)
     try:
         return Settings.model_validate(_overridden(_read_yaml(content, source), overrides))
     except ValidationError as error:

@@ -41,13 +41,13 @@ def init(tmp_path):
     for name in ("tokenizer.json", "model.onnx"):
         (model / name).touch()
 
-    def init(usual, *arguments, typed=None):
+    def init(usual, *arguments, typed=None, **variables):
         keyboard, terminal = pty.openpty()
         os.write(keyboard, (typed or "").encode())
         done = subprocess.run(
             [sys.executable, "-c", PROGRAM, " ".join(usual), "init", *arguments],
             cwd=tmp_path,
-            env={"HINDSIGHT_GATE_DATA": str(tmp_path / "data"), "PATH": os.environ["PATH"]},
+            env={"HINDSIGHT_GATE_DATA": str(tmp_path / "data"), "PATH": os.environ["PATH"]} | variables,
             stdin=subprocess.DEVNULL if typed is None else terminal,
             capture_output=True,
             text=True,
@@ -95,6 +95,17 @@ def test_with_addresses_it_needs_no_terminal_and_no_running_server(servers, init
     hindsight, model, _, nothing = servers
     done, settings = init([hindsight, model], "--hindsight", nothing, "--model", nothing)
     assert (done.returncode, settings.model.base_url, done.stdout.count("for now")) == (0, nothing, 2)
+
+
+def test_it_takes_the_addresses_that_the_gates_variables_give(servers, init):
+    hindsight, one, other, nothing = servers
+    _, settings = init([nothing, one], HINDSIGHT_GATE_UPSTREAM=hindsight, HINDSIGHT_GATE_MODEL_UPSTREAM=other)
+    assert (settings.hindsight_base_url, settings.model.base_url) == (hindsight, other)
+
+
+def test_it_makes_the_folder_of_the_config(servers, init, tmp_path):
+    init(servers[:2], "--config", "new/hsgate.yaml")
+    assert loading.load(tmp_path / "new/hsgate.yaml", {}).hindsight_base_url == servers[0]
 
 
 def test_a_wrong_address_writes_nothing(servers, init):

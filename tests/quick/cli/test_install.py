@@ -40,6 +40,11 @@ def test_the_services_variables_can_move_its_folder(own, service, tmp_path):
     assert Install(None, {}, tmp_path).folder.path == tmp_path / "moved"
 
 
+def test_the_services_config_names_the_service_before_it_has_been_written(own, tmp_path):
+    found = Install(str(tmp_path / "etc/hsgate/config.yaml"), {}, tmp_path)
+    assert (found.is_service, found.folder.path) == (True, tmp_path / "var/lib/hsgate")
+
+
 def test_what_is_named_wins(own, service, tmp_path):
     found = Install(None, {"HINDSIGHT_GATE_DATA": str(tmp_path / "other")}, tmp_path)
     assert (found.folder.path, found.config, "HA_TOKEN" in found.environ) == (tmp_path / "other", None, False)
