@@ -4,7 +4,10 @@ import json
 import random
 import sys
 import time
+from contextlib import suppress
 from statistics import mean, median
+
+import httpx
 
 from bench import model_overhead
 from bench.common import table
@@ -15,10 +18,12 @@ from testkit.processes import client, wait_for
 
 ALWAYS = [{"start": "00:00", "end": "24:00"}]
 GAPS = (3, 8)
+LONGEST_TURN = 45
+"""The seconds after which a turn is cut. One that has had no token by then counts with that wait, and no speed."""
 WAYS = {
     "The proxy": (30, True, ()),
     "The proxy, with a cache for each slot": (20, True, ("-np", "4", "-c", "32768")),
-    "The queue alone": (5, False, ()),
+    "The queue alone": (3, False, ()),
 }
 """For each, the number of turns, whether the proxy is on, and the server's flags."""
 
@@ -28,13 +33,16 @@ def turn(url, chance):
     messages = [{"role": "system", "content": "You are a helpful assistant."}]
     messages.append({"role": "user", "content": sentence(chance, 80)})
     body, times = {"messages": messages, "stream": True, "max_tokens": 64, "ignore_eos": True}, []
-    with client(url, timeout=600) as http:
+    with client(url, timeout=LONGEST_TURN) as http, suppress(httpx.ReadTimeout):
         began = time.perf_counter()
         with http.stream("POST", "/v1/chat/completions", json=body) as reply:
             for line in reply.raise_for_status().iter_lines():
                 if line.startswith("data: {") and json.loads(line[6:])["choices"][0]["delta"].get("content"):
                     times.append(time.perf_counter())
-    return times[0] - began, (len(times) - 1) / (times[-1] - times[0])
+                if time.perf_counter() > began + LONGEST_TURN:
+                    break
+    wait = times[0] - began if times else LONGEST_TURN
+    return wait, (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 0
 
 
 def chat(url, turns, gaps):
