@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable
 
-.PHONY: run test test-all lint quick demo bench vm image releases
+.PHONY: run test test-all lint quick demo bench vm image upgrade releases
 
 run: .venv/.gate
 	$(BIN)/twistd -n hsgate --config config.yaml
@@ -27,7 +27,7 @@ demo: .venv/.e2e
 bench: .venv/.bench
 	$(BIN)/python -m bench $(ONLY)
 
-vm image: .venv/.e2e
+vm image upgrade: .venv/.e2e
 	$(BIN)/pytest -x -v -s tests/install/test_$@.py
 
 releases: .venv/.e2e

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import signal
+import ssl
 import subprocess
 import uuid
 import warnings
@@ -34,9 +35,9 @@ class Docker:
     def __init__(self, program):
         self.program = program
 
-    def import_folder(self, root, name):
+    def import_folder(self, root, name, variables):
         run("tar", "-C", root, "-cf", archive := root.with_suffix(".tar"), ".")
-        run(self.program, "import", "--change", f"ENV {PATH}", archive, name)
+        run(self.program, "import", *(f"--change=ENV {each}" for each in variables), archive, name)
 
     def build(self, *arguments):
         # The other format, OCI, has no health check.
@@ -59,10 +60,10 @@ class Docker:
 class Buildah(Docker):
     _container = None
 
-    def import_folder(self, root, name):
+    def import_folder(self, root, name, variables):
         container = run("buildah", "from", "scratch").strip()
         run("buildah", "add", container, root, "/")
-        run("buildah", "config", "--env", PATH, container)
+        run("buildah", "config", *(f"--env={each}" for each in variables), container)
         run("buildah", "commit", "--rm", container, name)
 
     def settings(self, image):
@@ -101,7 +102,11 @@ def base(engine, tmp_path_factory):
     warnings.warn(f"{name} cannot be pulled, so a minimal Debian with Python {debian.PYTHON} stands in", stacklevel=1)
     root = debian.make(tmp_path_factory.mktemp("base") / "root")
     run("chroot", root, "python3", "-m", "venv", "/usr/local")
-    engine.import_folder(root, stand_in := f"localhost/hsgate-base:{uuid.uuid4().hex}")
+    # The build fetches the embedding model, so the stand-in reaches Hugging Face as this machine does.
+    shutil.copy(ssl.get_default_verify_paths().cafile, root / "etc/trusted.pem")
+    hub = [f"{name}={value}" for name, value in os.environ.items() if name.startswith("HF_HUB_")]
+    stand_in = f"localhost/hsgate-base:{uuid.uuid4().hex}"
+    engine.import_folder(root, stand_in, [PATH, "SSL_CERT_FILE=/etc/trusted.pem", *hub])
     yield stand_in
     engine.remove(stand_in)
 
@@ -133,6 +138,7 @@ def test_the_image(engine, image, tmp_path):
             try:
                 wait_for(lambda: bank.http.get("/healthz"))
                 assert succeeds(*health_check)
+                wait_for(lambda: bank.http.get("/admin/status").json()["searchable"]["by_meaning"])
                 bank.append("d", turn)
                 if turn == "after it":
                     assert run(*engine.command(image, options, "hsgate", "flush", "--wait")) == "Flushed.\n"
@@ -143,3 +149,5 @@ def test_the_image(engine, image, tmp_path):
             assert "event=stopped" in log
         assert bank.on(hindsight).text("d") == "before the stop\nafter it"
     assert run(*engine.command(image, options, "stat", "-c", "%u", "/data/queue.db")) == f"{USER}\n"
+    assert not (volume / "models").exists(), "the gate fetched a model that the image should have"
+    assert "CC BY-SA 4.0" in run(*engine.command(image, [], "cat", "/app/CREDITS.md"))
