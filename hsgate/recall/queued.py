@@ -8,20 +8,11 @@ from typing import NamedTuple
 
 from hsgate.bank.tags import Tags
 from hsgate.hindsight.bank_settings import Protections
-from hsgate.queue import rows
-from hsgate.queue.model import Kind, Mode, tags_of
+from hsgate.queue import bodies, rows
+from hsgate.queue.model import Json, Kind, Mode, tags_of
 from hsgate.queue.schema import date_of
 
 _SHOWN = f"{rows.LIVE} AND NOT {rows.DELETED}"
-# SQLite picks the text out of a body, so that no attachment is loaded and the interpreter is free meanwhile.
-_ITEMS = """
-    SELECT seq, key, protections, json_remove(item.value, '$.content'),
-           iif(json_type(item.value, '$.content') = 'text',
-               json_extract(item.value, '$.content'),
-               (SELECT group_concat(json_extract(block.value, '$.text'), char(10))
-                FROM json_each(item.value, '$.content') block WHERE json_extract(block.value, '$.type') = 'text'))
-    FROM bodies JOIN writes USING (seq), json_each(CAST(body AS TEXT), '$.items') item
-    WHERE seq IN (SELECT value FROM json_each(?)) ORDER BY seq, key"""
 
 
 class Queued(NamedTuple):
@@ -60,17 +51,12 @@ def writes_since(db: Connection, bank: str, caller: str, seq: int) -> tuple[list
 def texts(db: Connection, seqs: Sequence[int]) -> list[tuple[Source, str]]:
     """The items of those writes, without any that were accepted under a protection that hides their text."""
     found = []
-    for seq, number, protections, fields, text in db.execute(_ITEMS, (json.dumps(seqs),)):
-        item = json.loads(fields)
-        if not Protections.of_write(protections).for_strategy(item.get("strategy")).shows_text:
-            continue
-        date = date_of(item["timestamp"])
-        entities = tuple(entity["text"] for entity in item.get("entities") or ())
-        shown_date = None if date == "unset" else date
-        source = Source(
-            seq, number, shown_date, item.get("context"), entities, item.get("metadata"), item.get("strategy")
-        )
-        found.append((source, text or ""))
+    for write in rows.numbered(db, seqs):
+        protections = Protections.of_write(write["protections"])
+        # Python parses the body, since SQLite's JSON functions take ten times its size in memory.
+        for number, item in enumerate(json.loads(bodies.read(db, write)).get("items", ())):
+            if protections.for_strategy(item.get("strategy")).shows_text:
+                found.append((_source_of(write["seq"], number, item), _text_in(item["content"])))
     return found
 
 
@@ -90,6 +76,19 @@ def tags_by_document(db: Connection, bank: str, caller: str, documents: Collecti
 def any_delivered(db: Connection, bank: str, after: float) -> bool:
     query = "SELECT 1 FROM receipts WHERE ended_at > ? AND bank = ? AND status = 'completed'"
     return db.execute(query, (after, bank)).fetchone() is not None
+
+
+def _source_of(seq: int, number: int, item: Json) -> Source:
+    date, entities = date_of(item["timestamp"]), tuple(entity["text"] for entity in item.get("entities") or ())
+    shown_date = None if date == "unset" else date
+    return Source(seq, number, shown_date, item.get("context"), entities, item.get("metadata"), item.get("strategy"))
+
+
+def _text_in(content: str | list[Json]) -> str:
+    """An item's text, without its attachments."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(block["text"] for block in content if block["type"] == "text")
 
 
 def _tags_after(db: Connection, newest: Row) -> Tags:

@@ -77,10 +77,8 @@ def test_a_turn_costs_little_even_once_its_document_is_past_the_limit(h, monkeyp
     assert (found(h, "marker3"), len(found(h, "marker100"))) == ([], 1)
 
 
-def test_long_indexing_holds_one_thread_in_short_steps_and_others_go_between(h, indexed):
-    for bank in ("x", "y", "z"):
-        h.replace("d", prose(600_000) + " My bees", bank=bank)
-    h.replace("d", "bees 1")
+def held_reads(h):
+    """The list in which each long read waits from now on, until it is called back."""
     waiting, run = [], h.life.runWithConnection
 
     class Threads:
@@ -89,6 +87,26 @@ def test_long_indexing_holds_one_thread_in_short_steps_and_others_go_between(h, 
             return waiting[-1]
 
     h.gate.database._readers = Threads()
+    return waiting
+
+
+def test_a_write_that_is_replaced_between_two_steps_fails_no_recall(h):
+    h.replace("d", text := prose(600_000) + " My bees")
+    waiting = held_reads(h)
+    recall = h.begin("POST", "/v1/default/banks/b/memories/recall", {"query": "bees"})
+    h.run(0)
+    waiting.pop(0).callback(None)
+    h.replace("d", f"{text} swarm")
+    while waiting:
+        waiting.pop(0).callback(None)
+    assert (recall().status, "My bees" in recall().json()["results"][0]["text"]) == (200, True)
+
+
+def test_long_indexing_holds_one_thread_in_short_steps_and_others_go_between(h, indexed):
+    for bank in ("x", "y", "z"):
+        h.replace("d", prose(600_000) + " My bees", bank=bank)
+    h.replace("d", "bees 1")
+    waiting = held_reads(h)
     heavy = [h.begin("POST", f"/v1/default/banks/{bank}/memories/recall", {"query": "bees"}) for bank in "xyz"]
     h.run(0)
     for _ in range(3):
