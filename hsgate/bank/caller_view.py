@@ -165,7 +165,7 @@ def patch(db: Connection, bank: str, name: str, caller: str, changes: Json, up_t
             WHERE document = ?3 AND operation IN (SELECT operation FROM writes WHERE {chosen})""",
         values,
     )
-    operations.note_patch(db, bank, name, now)
+    operations.note_own_change(db, bank, name, now)
     return rows.makes_document_exist(db, bank, name, [caller], up_to)
 
 

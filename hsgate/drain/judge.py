@@ -67,6 +67,8 @@ class Verdict:
     ran_again: bool
     deletes_record: bool
     """Whether Hindsight's record must be deleted, and the operation judged again, before any outcome is final."""
+    replaced: Collection[str]
+    """The documents that hold what their run has put in place of their text, and nothing newer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +135,12 @@ def judge(
     keeps_record = Outcome.MAY_STILL_LAND in outcomes and (status is Status.STOPPING or ran_again)
     already_deleted = operation.is_noted_as_failed and report.remote_id is None
     deletes_record = status in (Status.FAILED, Status.STOPPING) and not keeps_record and not already_deleted
-    return Verdict(outcomes, may_land_until, ran_again, deletes_record)
+    replaced = [
+        run.document
+        for run, document in pairs
+        if not (run in absent or run.fingerprint.appends) and is_stored_by(document, run.fingerprint)
+    ]
+    return Verdict(outcomes, may_land_until, ran_again, deletes_record, replaced)
 
 
 def _outcome_of(run: Run, document: RemoteDocument | None, case: _Case) -> Outcome:

@@ -269,8 +269,8 @@ def deliver(db: Connection, run: Run, now: float, extraction_errors: int, remote
     )
 
 
-def note_patch(db: Connection, bank: str, document: str, now: float) -> None:
-    """Keep a patch, which changes the document's time, from passing for newer content that blocks a retried write."""
+def note_own_change(db: Connection, bank: str, document: str, now: float) -> None:
+    """Keep a patch or a run of the gate's own from passing for newer content, which blocks a retried write."""
     retried = f"absent_since AND NOT restored AND NOT {rows.SET_ASIDE}"
     db.execute(f"UPDATE writes SET absent_since = ? WHERE {_DOCUMENT} AND {retried}", (now, bank, document))
 

@@ -172,8 +172,8 @@ class Settlement(Component):
             if len(ended) < len(operation.runs):
                 operations.mark_in_doubt(db, operation, report, verdict.may_land_until, ran_again=verdict.ran_again)
             for run, outcome in ended:
-                if run.patch:
-                    operations.note_patch(db, run.bank, run.document, self.clock.wall())
+                if run.patch or run.document in verdict.replaced:
+                    operations.note_own_change(db, run.bank, run.document, self.clock.wall())
                 entry = self._record_run(db, operation, run, outcome, report, fault)
                 ledger.record(
                     db, operation.period, entry, self.telemetry.line_for(operation, run, outcome, report, entry)

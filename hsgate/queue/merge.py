@@ -94,7 +94,12 @@ def compose(
 
 
 def sent_again(submission: Submission, earlier: Fingerprint) -> Submission:
-    """A submission with the earlier try's revision. That try may have just landed, so only that shows a skip."""
+    """A submission with the earlier try's revision. That try may have just landed, so only that shows a skip.
+
+    If that try saw no document, as when its key could not read it, a replace goes by the present revision.
+    """
+    if earlier.revision_before is None and not earlier.appends:
+        return submission
     return Submission(
         submission.body,
         replace(submission.fingerprint, revision_before=earlier.revision_before, revises=earlier.revises),

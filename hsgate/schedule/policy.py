@@ -406,4 +406,5 @@ class Job:
     """Seconds for which the model proxy has kept its calls waiting, or the machine has slept."""
 
     def seconds_of_work(self, now: float) -> float:
-        return now - self.started - self.held
+        """The seconds for which it has run unhindered. `held` may include work that was lost before it began."""
+        return max(now - self.started - self.held, 0)

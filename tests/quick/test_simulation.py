@@ -29,6 +29,18 @@ def test_a_write_keeps_protections_that_hindsight_accepted_and_then_could_not_sh
     simulate(722)
 
 
+def test_a_write_whose_key_was_refused_does_not_take_its_own_text_for_newer_content():
+    simulate(8968)
+
+
+def test_a_skip_is_noticed_though_the_first_try_could_not_read_the_document():
+    simulate(8782)
+
+
+def test_work_that_was_lost_before_a_job_began_gives_it_no_negative_time():
+    simulate(7823)
+
+
 def forget_an_operation_whose_submit_failed(patch):
     patch.setattr("hsgate.hindsight.http.ConnectError", Exception)
 
