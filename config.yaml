@@ -45,13 +45,13 @@
 #  parallel:                         # Background calls at once. With no value, the gate finds the best number.
 #  timeout_seconds:                  # Hindsight's LLM timeout. It matters only if you have lowered that.
 
-# Signals that say when the GPU is in use. docs/scheduling.md has their keys, and recipes.
+# Signals that say when the GPU is in use. docs/scheduling.md has recipes, and docs/reference.md their keys.
 #busy: []
 
 # Rules for writes that go at once, such as [{bank: "alerts-*"}, {tag: urgent, synchronous: true}].
 #urgent: []
 
-# Add matching passages of queued text to recall's results and to reflect's context.
+# Add matching passages of queued text to recall's results and to reflect's context, and facts that await consolidation.
 #recall_queued: true
 
 # The model that finds queued text by meaning, on the CPU: its name on Hugging Face, a folder, or none.

@@ -7,7 +7,7 @@ import socket
 import time
 
 from bench.common import hsgate, instant_hindsight, scratch, table
-from testkit.processes import resident_mb
+from testkit.processes import resident_mb, wait_for
 
 MIB = 1 << 20
 RETAIN = "/v1/default/banks/b/memories"
@@ -54,6 +54,7 @@ def main():
         for number, (name, case) in enumerate(cases.items()):
             gate = hsgate(folder / str(number), upstream, limits=case.pop("limits", {})).start(preexec_fn=cap)
             try:
+                wait_for(lambda gate=gate: gate.admin("status")["searchable"]["by_meaning"])
                 status, seconds = send(gate, **case)
                 rows.append((name, status, f"{seconds * 1e3:,.0f}", f"{resident_mb(gate.process.pid, 'VmHWM'):.0f}"))
             finally:

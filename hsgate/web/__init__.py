@@ -1,1 +1,5 @@
-"""The HTTP side. `router.Router` sends each request to the one module that answers it."""
+"""The HTTP side.
+
+`router.py` finds a request in the table in `hindsight/routes.py`. If the queue has no part in it, `relay.py` passes it
+on unread. Otherwise `pipeline.py` takes the same steps for REST and MCP.
+"""

@@ -13,12 +13,12 @@ import httpx
 import pytest
 
 from testkit.bank import Bank, prose
-from testkit.processes import ROOT, GateProcess, client, wait_for
+from testkit.processes import ROOT, client, wait_for
 from testkit.rig import Rig
 from tests.install import debian
+from tests.install.releases import released_gate
 from tests.install.vm import HINDSIGHT, Vm
 
-FORMAT_1 = "44f969b"
 CUTS_UNDER_LOAD = 9
 BACKLOG = {f"note {n}": f"text {n}" for n in range(20_000)}  # So that the migration lasts long enough to be cut.
 CLIENT = """
@@ -36,15 +36,13 @@ print(answered)
 
 def documented(heading):
     """The first block of commands under that heading, to be run in the clone."""
-    page = (ROOT / "docs/operations.md").read_text()
+    page = (ROOT / "docs/install.md").read_text()
     return "cd /root/hsgate\n" + re.search(rf"# {heading}\n.*?```sh\n(.*?)```", page, re.DOTALL)[1]
 
 
 def leave_a_format_1_queue(folder, hindsight):
     """With the release that wrote that format."""
-    (source := folder / "source").mkdir(parents=True)
-    debian.run("sh", "-ec", f"git archive {FORMAT_1} hsgate twisted | tar -x -C {source}", cwd=ROOT)
-    with GateProcess(folder, hindsight.url, env={"PYTHONPATH": str(source)}) as gate:
+    with released_gate(1, folder, hindsight.url) as gate:
         items = [{"document_id": name, "content": text} for name, text in BACKLOG.items()]
         for part in (items[:10_000], items[10_000:]):
             Bank(gate.http, "backlog").retain(*part).raise_for_status()
@@ -84,12 +82,14 @@ def set_windows(vm, windows):
 
 def test_the_gate_answers_as_soon_as_systemd_calls_it_started(vm):
     ask = "import urllib.request as u; print(u.urlopen('http://127.0.0.1:8889/readyz').status)"
-    assert vm.run(f'{documented("Install under systemd")}\npython3 -c "{ask}"').endswith("200")
+    said = vm.run(f'{documented("Install under systemd")}\npython3 -c "{ask}"')
+    assert (f"Found Hindsight at {HINDSIGHT}." in said, said.endswith("200")) == (True, True), said
 
 
 def test_the_command_line_finds_it(vm):
     assert vm.run("hsgate status").startswith("Healthy")
     checked = vm.run("hsgate check")
+    assert vm.run("find /var/lib/hsgate ! -user hsgate") == ""
     for expected in ("/etc/hsgate/config.yaml", "T01:00:00+08:00", f"{HINDSIGHT} answers", "Clients to the gate"):
         assert expected in checked
     assert vm.run("hsgate backup /root/backup.db") == "Copied 0 writes."

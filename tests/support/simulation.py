@@ -2,6 +2,11 @@
 
     python -m tests.support.simulation FIRST_SEED COUNT
 
+The gate runs from HTTP to SQL on a fake clock. Its fake Hindsight has the real one's permits, worker slots and
+timeouts. Two callers write, read, delete, chat, reflect, and change keys and settings. Meanwhile the gate is killed,
+replies are lost, the disk fills, the clock moves, and Hindsight fails, restarts, skips and doubles work.
+`test_simulation.py` plants bugs, each of which must be caught.
+
 The faults then end, and the promise is checked: every document holds the text and the facts that its
 acknowledged writes add up to, less those that the operator can see set aside. Last, the operator retries those and
 restores a backup, which must bring back nothing that was deleted, and store no secret.
