@@ -27,7 +27,7 @@ _MEASURES = {
 def gauges(snapshot: Snapshot) -> list[Gauge]:
     settings, counts, wait = snapshot.settings, snapshot.queue.counts, current_wait(snapshot)
     now, schedule = snapshot.situation.now, snapshot.situation.schedule
-    codes = dict.fromkeys((problem.code for problem in problems(snapshot)), 1)
+    codes = dict.fromkeys((problem.code for problem in problems(snapshot, wait)), 1)
     banks = snapshot.queue.banks if settings.monitoring.bank_labels else []
     busy_signals, window_signals = _by_label(snapshot.busy_readings), _by_label(snapshot.window_readings)
     plain = {

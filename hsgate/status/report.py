@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from math import isfinite
 
 from hsgate import prose
@@ -85,20 +86,50 @@ class Snapshot:
         return None if seconds is None else seconds + self.situation.schedule.skew
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class _Estimate:
-    """When the backlog will begin to go, what it will take, and when it will be done."""
+    """When the backlog will begin to go, what it will take, and when it will be done.
 
-    start: Start | None
-    operations: int
-    seconds: float | None
-    done_at: float | None
+    Each part takes milliseconds, so it is worked out only if it is read. A scrape of the metrics needs one at most.
+    """
+
+    snapshot: Snapshot
+    wait: Wait | None
+
+    @cached_property
+    def start(self) -> Start | None:
+        snapshot, situation = self.snapshot, self.snapshot.situation
+        if snapshot.job and (not self.wait or self.wait.reason in GIVING_WAY):
+            return Start(situation.now, snapshot.job.trigger)
+        return estimate.next_start(snapshot.queue.candidates, situation, _busy_signals(snapshot))
+
+    @property
+    def operations(self) -> int:
+        return self._operations_and_seconds[0]
+
+    @property
+    def seconds(self) -> float | None:
+        return self._operations_and_seconds[1]
+
+    @cached_property
+    def done_at(self) -> float | None:
+        if self.start is None or self.seconds is None:
+            return None
+        return estimate.done_by(self.start, self.seconds, self.snapshot.situation)
+
+    @cached_property
+    def _operations_and_seconds(self) -> tuple[int, float | None]:
+        snapshot, queue = self.snapshot, self.snapshot.queue
+        bytes_by_bank = {row["bank"]: row["bytes"] for row in queue.banks if row["writes"]}
+        return estimate.operations_and_seconds(
+            snapshot.sample, queue.counts, bytes_by_bank, snapshot.situation, snapshot.batch_limit
+        )
 
 
 def report(snapshot: Snapshot, *, with_names: bool) -> Json:
     """The whole of status. Without names, it holds nothing that says whose memories are queued."""
     counts, wait = snapshot.queue.counts, current_wait(snapshot)
-    expected, say = _estimate(snapshot, wait), Sentences.of(snapshot.situation, snapshot.settings)
+    expected, say = _Estimate(snapshot, wait), Sentences.of(snapshot.situation, snapshot.settings)
     problems = _problems(snapshot, wait, expected, say)
     shown: Json = {
         "verdict": asdict(problems[0] if problems else verdict.HEALTHY),
@@ -151,24 +182,8 @@ def current_wait(snapshot: Snapshot) -> Wait | None:
     return answer if isinstance(answer, Wait) else None
 
 
-def _estimate(snapshot: Snapshot, wait: Wait | None) -> _Estimate:
-    situation, queue = snapshot.situation, snapshot.queue
-    start: Start | None
-    if snapshot.job and (not wait or wait.reason in GIVING_WAY):
-        start = Start(situation.now, snapshot.job.trigger)
-    else:
-        start = estimate.next_start(queue.candidates, situation, _busy_signals(snapshot))
-    bytes_by_bank = {row["bank"]: row["bytes"] for row in queue.banks if row["writes"]}
-    operations, seconds = estimate.operations_and_seconds(
-        snapshot.sample, queue.counts, bytes_by_bank, situation, snapshot.batch_limit
-    )
-    done_at = estimate.done_by(start, seconds, situation) if start and seconds is not None else None
-    return _Estimate(start, operations, seconds, done_at)
-
-
-def problems(snapshot: Snapshot) -> list[verdict.Problem]:
-    wait = current_wait(snapshot)
-    return _problems(snapshot, wait, _estimate(snapshot, wait), Sentences.of(snapshot.situation, snapshot.settings))
+def problems(snapshot: Snapshot, wait: Wait | None) -> list[verdict.Problem]:
+    return _problems(snapshot, wait, _Estimate(snapshot, wait), Sentences.of(snapshot.situation, snapshot.settings))
 
 
 def _windows_needed(snapshot: Snapshot, expected: _Estimate) -> int:
