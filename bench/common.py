@@ -15,7 +15,7 @@ from pathlib import Path
 from hsgate.config.settings import DrainSettings
 from hsgate.hindsight.probe import NO_SUCH_OPERATION
 from testkit.embedding import model_folder
-from testkit.processes import GateProcess, client, free_port, wait_for
+from testkit.processes import GateProcess, client, cpu_seconds, free_port, wait_for
 
 HERE = Path(__file__).parent
 
@@ -40,6 +40,13 @@ def hsgate(folder, upstream, env=None, **settings):
     """With the default settings, but for a window that is sure to be closed."""
     own = {"timezone": "UTC", "windows": [window(12 * 3600, 360)[0]], "embedding_model": str(model_folder())}
     return GateProcess(folder, upstream, env, **own | settings)
+
+
+def wait_until_embedded(gate):
+    before = -1
+    while (now := cpu_seconds(gate.process.pid)) > before + 0.1:
+        before = now
+        time.sleep(1)
 
 
 def baseline(folder, upstream, env=None, **settings):

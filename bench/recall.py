@@ -17,7 +17,7 @@ from statistics import mean, median
 import wordfreq
 
 from bench import recall_harm
-from bench.common import Stopwatch, hsgate, scratch, table
+from bench.common import Stopwatch, hsgate, scratch, table, wait_until_embedded
 from bench.scale import fill
 from testkit.bank import Bank
 from testkit.processes import resident_mb
@@ -37,7 +37,7 @@ def evidence_found(gate, conversations, shape):
         bank = Bank(gate.http)
         for turns in shape(conversation["sessions"]):
             bank.append("chat", json.dumps([{"role": turn["speaker"], "content": turn["text"]} for turn in turns]))
-        recall_harm.wait_until_embedded(gate)
+        wait_until_embedded(gate)
         said = {turn["id"]: turn["text"] for session in conversation["sessions"] for turn in session}
         for asked in conversation["questions"]:
             answer = bank.call("POST", "/memories/recall", json={"query": asked["question"], "max_tokens": 1024}).json()
@@ -81,7 +81,7 @@ def cost(rig, folder, documents):
             return f"{(queued - alone) * 1e3:.1f}"
 
         first = watches[1](f"{path}/recall", {"query": words(8)})
-        recall_harm.wait_until_embedded(gate)
+        wait_until_embedded(gate)
         row = [f"{documents / 100:,.0f}", added(8), added(8, retaining=True), added(70), f"{first:.1f}"]
         time.sleep(1)
         return [*row, f"{resident_mb(gate.process.pid, 'VmHWM'):.0f}"]

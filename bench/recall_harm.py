@@ -16,9 +16,9 @@ from statistics import mean
 
 import yaml
 
-from bench.common import HERE, hsgate, scratch, table
+from bench.common import HERE, hsgate, scratch, table, wait_until_embedded
 from testkit.bank import Bank
-from testkit.processes import cpu_seconds, wait_for
+from testkit.processes import wait_for
 from testkit.rig import REAL_EMBEDDINGS, Rig
 
 CASES = yaml.safe_load((HERE / "recall_cases.yaml").read_text())
@@ -117,13 +117,6 @@ def seconds_until_found_by_meaning(bank):
     seconds = time.perf_counter() - began
     bank.document("DELETE", "last").raise_for_status()
     return f"{seconds:.1f}"
-
-
-def wait_until_embedded(gate):
-    before = -1
-    while (now := cpu_seconds(gate.process.pid)) > before + 0.1:
-        before = now
-        time.sleep(1)
 
 
 def in_other_words(bank, gate, cases):

@@ -1,24 +1,22 @@
 """What a backlog of 100,000 documents and 1 GB costs, against one of 1,000."""
 
 import json
-import os
 import sqlite3
 import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 from statistics import median
 
-from bench.common import Stopwatch, hsgate, instant_hindsight, percentile, scratch, table
+from bench.common import Stopwatch, hsgate, instant_hindsight, percentile, scratch, table, wait_until_embedded
 from hsgate.config.settings import Settings
 from hsgate.queue import file, intake, parse
 from hsgate.queue.model import Caller
 from hsgate.schedule import backlog, policy
 from hsgate.schedule.windows import Schedule
 from testkit.bank import Bank
-from testkit.processes import QUICK, resident_mb, wait_for
+from testkit.processes import QUICK, cpu_seconds, resident_mb, wait_for
 from testkit.rig import Rig
 
 SMALL, LARGE, BANKS = 1000, 100_000, 10
@@ -62,6 +60,8 @@ def choosing(gate):
 
 
 def costs(small, large):
+    for gate in (small, large):
+        wait_until_embedded(gate)
     watches = {gate: Stopwatch(gate, Authorization=f"Bearer {gate.token}") for gate in (small, large)}
     retains = {gate: Stopwatch(gate) for gate in (small, large)}
     work = {
@@ -79,11 +79,6 @@ def costs(small, large):
     return rows
 
 
-def cpu_seconds(gate):
-    fields = Path(f"/proc/{gate.process.pid}/stat").read_text().split()
-    return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
-
-
 def file_mb(gate):
     return sum(path.stat().st_size for path in gate.data.glob("queue.db*")) / 1e6
 
@@ -95,9 +90,9 @@ def shrunk(gate):
 
 
 def idle_share(gate, seconds=60):
-    before = cpu_seconds(gate)
+    before = cpu_seconds(gate.process.pid)
     time.sleep(seconds)
-    return (cpu_seconds(gate) - before) / seconds
+    return (cpu_seconds(gate.process.pid) - before) / seconds
 
 
 def slowest_beside_the_check(gate):
