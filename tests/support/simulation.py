@@ -338,11 +338,13 @@ class Simulation:
     def insist(self, *request, **options):
         """After a failure the client cannot know how far it got, so it tries again."""
         answer = self.h.bank(*request, **options)
-        while answer is None or answer.status >= 500:
+        for _ in range(60):
+            if answer and answer.status < 500:
+                return answer
             if answer and b"queued write" in answer.body:  # Another key's must go first.
                 self.calmly(self.flush)
             answer = self.calmly(lambda: self.h.bank(*request, **options))
-        return answer
+        raise AssertionError(f"{request[:2]} was refused for ever: {answer}")
 
     def delete(self):
         bank, document = self.random.choice(DOCUMENTS)
