@@ -8,6 +8,7 @@ from hsgate import prose
 from hsgate.core import Component
 from hsgate.drain import operations
 from hsgate.drain.follow_on import FollowOn, StuckTask
+from hsgate.drain.judge import can_store_nothing_more
 from hsgate.drain.transports import Transports
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight, KeyRefused
@@ -93,7 +94,7 @@ class Stuck(Component):
         if (operation := await self.database.read(operations.load, name)) is None:
             return Release.FINISHED
         report = await self.transports.poll_and_cancel_retries(operation)
-        if report.status is Status.DONE and not report.ran_again:  # The drain's next poll delivers it.
+        if can_store_nothing_more(operation, report):  # The drain's next poll delivers it, or counts its failure.
             return Release.FINISHED
         if not workers_restarted:
             return Release.MAY_BE_RUNNING

@@ -41,6 +41,10 @@ def test_work_that_was_lost_before_a_job_began_gives_it_no_negative_time():
     simulate(7823)
 
 
+def test_a_slow_write_that_fails_just_before_each_release_is_set_aside_in_the_end():
+    simulate(7698)
+
+
 def forget_an_operation_whose_submit_failed(patch):
     patch.setattr("hsgate.hindsight.http.ConnectError", Exception)
 
