@@ -170,7 +170,10 @@ class Banks(Component):
         if not create and config.absent and "not found" in str(config.json()["detail"]):
             raise UpstreamError(config)
         named, is_new = config, config.absent
-        if not config.ok or (caller.id, name) not in self._known:
+        if not (config.ok and self._known.get((caller.id, name), Bank(name)).checked):
+            if config.ok:  # If the next call gets no answer, a write still keeps the protections that were just read.
+                seen = BankSettings.of(config.json())
+                self._known[caller.id, name] = Bank(name, seen, protections=seen.protections.as_text())
             named = await self._call(caller, "PUT", path_of(name), timeout, b"{}")  # It leaves a bank that exists.
             # A key may be allowed to retain, yet not to manage the bank.
             if named.kind not in (ReplyKind.OK, ReplyKind.FORBIDDEN):

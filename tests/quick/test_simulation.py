@@ -45,6 +45,10 @@ def test_a_slow_write_that_fails_just_before_each_release_is_set_aside_in_the_en
     simulate(7698)
 
 
+def test_a_new_keys_write_keeps_protections_that_were_read_just_before_hindsight_stopped_answering():
+    simulate(7342)
+
+
 def forget_an_operation_whose_submit_failed(patch):
     patch.setattr("hsgate.hindsight.http.ConnectError", Exception)
 
