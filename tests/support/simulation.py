@@ -43,6 +43,7 @@ from tests.support.nights import Nights
 DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "chat"), ("c", "notes")]
 WINDOWS = [{"start": f"{hour}:00", "end": f"{hour}:30"} for hour in range(24)]
 WORD = re.compile(r"turn-\d+")
+NUMBERED_SECRET = re.compile(rf"-(\d+)\.x* {SECRET}")
 UPSETS = ["down", "model down", "cancel", "vanish", "twice", "skip", "retry", "restart", "lose a chunk", "lose a chunk"]
 UPSETS += ["restart the API"]
 LEFT_OUT = f"""SELECT seq, 1 FROM receipts WHERE status IN ('failed', 'cancelled')
@@ -98,6 +99,10 @@ class Simulation:
         """Each client's present key."""
         self.rotates, self.may_redact, self.redacts = seed % 3 == 1, seed % 4 == 2, False
         h.hindsight.has_worker = self.gate_sees_restarts = seed % 7 != 0
+        self.shown_settings = set()
+        """Each life of the gate's, with a key for which it has been shown the second bank's settings."""
+        self.taken_blindly = set()
+        """The secrets that it queued before that, and whose protections it therefore cannot know."""
         self.session = ""
         self.uploaded = set()
         self.uploads = {}
@@ -186,6 +191,8 @@ class Simulation:
             h.hindsight.delay = self.random.choice([0, 0, 15, 15, 50, 500]) if self.faulty else 0
         self.maybe_crash()
         if not self.faulty or self.random.random() > (0.35 if submit else 0.05):
+            if method == "GET" and target.endswith("/c/config"):
+                self.shown_settings.add((h.life, h.wire.requests[-1][2]["authorization"].removeprefix("Bearer ")))
             return None
         self.faults += 1  # If one hides the bank's settings from a recall, the queue is rightly left out of it.
         fault = self.random.choice(["lost request", "lost reply", "late reply", "late request", "503", "bad gateway"])
@@ -324,6 +331,8 @@ class Simulation:
         while answer is None or self.random.random() < 0.1:  # A client replays until it is answered, and beyond.
             self.revive()
             answer = self.h.bank("POST", "/memories", body, bank, key)
+            if answer and answer.status == 200 and (self.h.life, key) not in self.shown_settings:
+                self.taken_blindly.update(NUMBERED_SECRET.findall(first["content"]))
             if answer and answer.status != 200:
                 assert answer.status == 503, answer
                 break
@@ -554,7 +563,9 @@ class Simulation:
             steps = [steps for (its, _), steps in self.history.items() if its == bank]
             deleted = set(WORD.findall(str(documents))) - set(WORD.findall(str(steps)))
             assert not deleted, f"{deleted} came back with a restore"
-        assert SECRET not in str(h.hindsight.banks), "a secret was stored"
+        stored = str(h.hindsight.banks)
+        excused = [each for each in NUMBERED_SECRET.findall(stored) if each in self.taken_blindly]
+        assert stored.count(SECRET) == len(excused), "a secret was stored"
 
 
 def simulate(seed):
