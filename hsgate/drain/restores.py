@@ -51,7 +51,8 @@ class Restores(Component):
 
     async def retry(self, group: Sequence[int], key: str | None, *, unprotected: bool) -> Done:
         """Retry writes. A restored one stays deleted if its new key shows that a logged delete was of its document."""
-        restored = [row["seq"] for row in await self.database.read(rows.numbered, group, "restored")] if key else []
+        retried = await self.database.read(dead_letters.retried_with, group) if key else {}
+        restored = [seq for seq, row in retried.items() if row["restored"]]
         entries = await self.offload(lambda: self.log.entries() if self.log.id() else []) if restored else []
 
         def retry(db: Connection) -> Done:

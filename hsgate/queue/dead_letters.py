@@ -82,11 +82,8 @@ def callers(db: Connection, chosen: Selection) -> list[Json]:
     return [dict(row) | {"banks": json.loads(row["banks"])} for row in found]
 
 
-def retry(db: Connection, group: Sequence[int], key: str | None, now: float, *, unprotected: bool = False) -> Done:
-    """Put writes back in line, except those that would overwrite newer content.
-
-    With `unprotected`, those that were set aside for the bank's weaker protections give up their own.
-    """
+def retried_with(db: Connection, group: Sequence[int]) -> dict[int, Row]:
+    """The set-aside writes that a retry of these puts back, by number. Some can only go back together."""
     chosen = {row["seq"]: row for row in rows.numbered(db, group, rows.SET_ASIDE)}
     for operation in {row["operation"] for row in chosen.values()} - {None}:  # It is polled as a whole.
         chosen |= {
@@ -95,6 +92,15 @@ def retry(db: Connection, group: Sequence[int], key: str | None, now: float, *, 
     for sent in [row for row in chosen.values() if row["operation"]]:  # The versions that it supersedes end with it.
         scope, earlier = Scope(sent["bank"], sent["document"]), f"{rows.AWAITING_KEY} AND caller = ? AND seq < ?"
         chosen |= {row["seq"]: row for row in rows.select(db, scope, earlier, sent["caller"], sent["seq"])}
+    return chosen
+
+
+def retry(db: Connection, group: Sequence[int], key: str | None, now: float, *, unprotected: bool = False) -> Done:
+    """Put writes back in line, except those that would overwrite newer content.
+
+    With `unprotected`, those that were set aside for the bank's weaker protections give up their own.
+    """
+    chosen = retried_with(db, group)
     # No key can deliver these any more, so later writes must stop waiting for them.
     overtaken = [row for row in chosen.values() if row["state"] == WriteState.NEEDS_KEY and _would_overwrite(row)]
     versions.move(db, overtaken, Change.SET_ASIDE, now)

@@ -49,6 +49,10 @@ def test_a_new_keys_write_keeps_protections_that_were_read_just_before_hindsight
     simulate(7342)
 
 
+def test_a_new_key_for_one_write_of_a_restored_batch_brings_back_none_that_was_deleted():
+    simulate(5173)
+
+
 def forget_an_operation_whose_submit_failed(patch):
     patch.setattr("hsgate.hindsight.http.ConnectError", Exception)
 
