@@ -108,7 +108,7 @@ class Simulation:
         self.uploads = {}
         self.numbers = itertools.count()
         self.faulty = True
-        self.faults = 0
+        self.faults = self.late_until = 0
         self.crash_in = None
         self.paused = False
         self.flushed = False
@@ -207,7 +207,8 @@ class Simulation:
             return fail(ConnectionLost())
         response = deliver()
         if fault == "late reply":
-            return deferLater(h.clock, self.random.choice([5, 45]), lambda: response)
+            self.late_until = max(self.late_until, h.now + (seconds := self.random.choice([5, 45])))
+            return deferLater(h.clock, seconds, lambda: response)
         return succeed(Response(502, b"<html>")) if fault == "bad gateway" else fail(ConnectionLost())
 
     def upset_hindsight(self):
@@ -445,7 +446,7 @@ class Simulation:
 
     def reflect(self):
         def timed():
-            began = self.h.now
+            began = max(self.h.now, self.late_until)  # After a start, it may need a reply about a bank that is late.
             answer = self.h.bank("POST", "/reflect", {"query": "Who?"}, key=self.key("b"))
             return self.h.now - began if answer.status == 200 else 0
 
