@@ -73,9 +73,9 @@ def tags_by_document(db: Connection, bank: str, caller: str, documents: Collecti
     return {row["document"]: _tags_after(db, row) for row in rows.numbered(db, newest)}
 
 
-def any_delivered(db: Connection, bank: str, after: float) -> bool:
-    query = "SELECT 1 FROM receipts WHERE ended_at > ? AND bank = ? AND status = 'completed'"
-    return db.execute(query, (after, bank)).fetchone() is not None
+def any_delivered(db: Connection, bank: str, since: float) -> bool:
+    query = "SELECT 1 FROM receipts WHERE ended_at >= ? AND bank = ? AND status = 'completed'"
+    return db.execute(query, (since, bank)).fetchone() is not None
 
 
 def _source_of(seq: int, number: int, item: Json) -> Source:

@@ -53,6 +53,10 @@ def test_a_new_key_for_one_write_of_a_restored_batch_brings_back_none_that_was_d
     simulate(5173)
 
 
+def test_a_write_that_is_delivered_in_the_instant_of_a_recall_is_found():
+    simulate(1944)
+
+
 def forget_an_operation_whose_submit_failed(patch):
     patch.setattr("hsgate.hindsight.http.ConnectError", Exception)
 
