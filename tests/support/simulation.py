@@ -508,8 +508,8 @@ class Simulation:
         raise AssertionError("the queue never emptied")
 
     def check_model_calls(self):
-        for key in self.keys.values():
-            self.h.bank("GET", "/config", key=key)  # After a restart, the gate needs to be shown a key.
+        for bank, key in itertools.product("bc", self.keys.values()):
+            self.h.bank("GET", "/config", bank=bank, key=key)  # After a restart, the gate needs to see a key accepted.
         self.h.run(40)
         self.h.flush()
         assert self.h.run(2 * HOUR, until=lambda: not self.calls.unfinished), "a model call never ended"
