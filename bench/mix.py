@@ -1,6 +1,8 @@
 """Whether the benchmarks' scripted answers give a model the same mix of work as real ones.
 
-GGUF must be a model that can answer Hindsight, such as SmolLM2-1.7B-Instruct.
+GGUF must be a model that can answer Hindsight, such as SmolLM2-1.7B-Instruct. At Q4_0, that generated 174 tokens a fact
+in extraction and 154 in consolidation, against the scripted 195 and 170. One of its three consolidations ran on to the
+limit of 600 tokens, and is not counted.
 """
 
 from statistics import mean

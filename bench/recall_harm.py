@@ -2,7 +2,8 @@
 
 PROMPTS is the path of a JSON file with `facts`, each a long-term `fact` and a `question` that it answers, and
 `long_prompts` and `fillers`, which nothing that is queued bears on, and `in_other_words`, each with what is `told`
-and a `question`. The day's chat is LOCOMO's first conversation.
+and a `question`. The day's chat is LOCOMO's first conversation, beside seven coding sessions that are made from
+Python's own source, and small talk in ten languages. Hindsight embeds with all-MiniLM-L6-v2, and has no reranker.
 """
 
 import ast

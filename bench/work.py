@@ -1,4 +1,10 @@
-"""The model's work for each shape of traffic, directly and through the gate, on a real llama.cpp server."""
+"""The model's work for each shape of traffic, directly and through the gate, on a real llama.cpp server.
+
+Each bank starts with 52 facts and their observations. The manual's figures are for one layer of SmolLM2-135M, with
+which a run takes a quarter of an hour:
+
+    llama-quantize --prune-layers $(seq -s, 1 29) --override-kv llama.context_length=int:32768 IN OUT COPY
+"""
 
 import json
 import random
