@@ -81,6 +81,10 @@ class Bank:
     def facts(self, name):
         return self.call("GET", "/memories/list", params={"document_id": name, "limit": 1000}).json()["items"]
 
+    def chunks(self, name):
+        found = self.call("GET", f"/documents/{quote(name)}/chunks", params={"limit": 1000}).json()
+        return [chunk["chunk_text"] for chunk in found["items"]]
+
     def operations(self):
         return self.call("GET", "/operations", params={"limit": 100}).json()["operations"]
 

@@ -25,8 +25,11 @@ CONTROL = {
     "fail_delay": 0.0,
     "retry_after": None,
     "loops_on": None,
+    "by_marks": False,
     "finished_at": 0,
 }
+MARKED = re.compile(r"Mark-\d+")
+"""With `by_marks`, each marked sentence gives one fact and one observation, and any other text gives none."""
 CALLS = []
 BATCHES = []
 """The lines of answers to each file that has been uploaded. A file, its batch and its output share their number."""
@@ -46,20 +49,36 @@ def arguments(tool):
     return done if tool == "done" else {"query": "anything", "reason": "asked"}
 
 
+def consolidated(prompt):
+    """A verdict on each new fact, in the form of Hindsight 1.2, which numbers facts, and in that of older releases."""
+    numbered = re.findall(r"^\[(F\d+)\](.*)", prompt, re.MULTILINE)
+    named = re.findall(r"^\[([0-9a-f-]{36})\](.*)", prompt, re.MULTILINE)
+    if not CONTROL["by_marks"]:
+        return {"facts": [{"fact_id": name, "kind": "momentary"} for name, _ in numbered], "creates": []}
+    lasting = {"about": "user", "kind": "lasting", "existing": [], "adds": "yes"}
+    return {
+        "facts": [{"fact_id": name, **lasting, "new": MARKED.findall(text)[:1]} for name, text in numbered],
+        "creates": [{"text": MARKED.search(text)[0], "source_fact_ids": [name]} for name, text in named],
+    }
+
+
+def extracted(prompt):
+    if CONTROL["by_marks"]:
+        return MARKED.findall(prompt)
+    return [] if "nothing to say" in prompt else [" ".join(prompt.split()[-12:])]
+
+
 def answer(request):
-    """One fact for each extraction, and no observation from a consolidation."""
+    """Unless it goes `by_marks`, one fact for each extraction, and no observation from a consolidation."""
     last = str(request["messages"][-1]["content"])
     if "Existing observations" in last:
-        facts = [{"fact_id": name, "kind": "momentary"} for name in re.findall(r"^\[(F\d+)\]", last, re.MULTILINE)]
-        return "consolidation", {"facts": facts, "creates": [], "updates": [], "deletes": []}
+        return "consolidation", consolidated(last) | {"updates": [], "deletes": []}
     if step := re.search(r"Call `(\w+)` now|call exactly ONE of the declared functions", last[-500:]):
         # Hindsight 1.2 asks for a reflect's tool calls as JSON.
         return "reflect", arguments(step[1]) if step[1] else {"call": {"name": "done", "arguments": arguments("done")}}
     if "fact_type" in json.dumps(request):
-        if "nothing to say" in last:
-            return "extraction", {"facts": []}
         unknown = dict.fromkeys(["when", "where", "who", "why"], "N/A")
-        return "extraction", {"facts": [{**unknown, "what": " ".join(last.split()[-12:]), "fact_type": "world"}]}
+        return "extraction", {"facts": [{**unknown, "what": what, "fact_type": "world"} for what in extracted(last)]}
     return "chat", {"ok": True}
 
 

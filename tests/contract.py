@@ -12,9 +12,11 @@ from hsgate.drain.failures import came_before_storing
 from hsgate.hindsight.capabilities import Capabilities
 from hsgate.hindsight.probe import NO_SUCH_OPERATION
 from hsgate.hindsight.reports import Status, read_status
+from hsgate.queue.long_texts import has_gap
 from hsgate.queue.schema import date_of
 from hsgate.queue.text import appended, digest
 from testkit.bank import SECRET, Bank, defense, prose
+from testkit.mcp import Mcp
 from testkit.processes import wait_for
 
 
@@ -352,3 +354,56 @@ def test_a_document_that_gives_no_facts_shows(bank):
     assert [read_status(bank.operation(each)).no_facts for each in operations] == [True, False]
     listed = bank.call("GET", "/documents").json()["items"]
     assert {row["id"]: row["memory_unit_count"] for row in listed} == {"nothing to say": 0, "something": 1}
+
+
+NOTE = "A short note."
+LONG = f"{NOTE}\n{prose(53_000)}"
+
+
+def replace_and_count(bank, text):
+    """The characters in the chunks that a replace leaves, and its facts beyond one for each chunk."""
+    assert (bank.outcome(bank.submit("d", text)), bank.text("d")) == ("completed", text)
+    chunks = bank.chunks("d")
+    return len("".join(chunks)), bank.document("GET", "d").json()["memory_unit_count"] - len(chunks)
+
+
+def test_a_long_replace_that_goes_on_from_a_short_text_loses_its_first_slice(bank):
+    bank.consolidates_by_itself(False)
+    replace_and_count(bank, NOTE)
+    assert replace_and_count(bank, LONG)[0] < len(LONG) - 10_000
+    assert has_gap(LONG, bank.chunks("d"))
+    covered, extra_facts = replace_and_count(bank, LONG)
+    assert (covered > len(LONG) - 100, extra_facts) == (True, 1)
+
+
+@pytest.mark.parametrize("before", [[NOTE], [NOTE, LONG]], ids=["whole", "with a gap"])
+def test_padding_gets_every_chunk_extracted_and_comes_off_with_no_new_facts(bank, before):
+    bank.consolidates_by_itself(False)
+    for text in before:
+        replace_and_count(bank, text)
+    assert replace_and_count(bank, f"\n{LONG}")[1] == 0
+    chunks, facts = bank.chunks("d"), {fact["id"] for fact in bank.facts("d")}
+    assert not has_gap(LONG, chunks)
+    assert replace_and_count(bank, LONG)[1] == 0
+    assert (bank.chunks("d"), {fact["id"] for fact in bank.facts("d")}) == (chunks, facts)
+
+
+def test_a_long_replace_that_fails_in_its_last_slice_has_stored_its_text(bank, server):
+    server.control(fail_on="POISON")
+    assert (bank.outcome(bank.submit("d", text := f"{LONG} POISON")), bank.text("d")) == ("failed", text)
+    assert has_gap(text, bank.chunks("d"))
+
+
+def test_a_document_that_gives_no_facts_has_no_chunks(bank):
+    bank.outcome(bank.submit("d", "nothing to say"))
+    assert bank.chunks("d") == []
+
+
+def test_the_tools_that_store_read_and_delete_a_document(bank):
+    call = Mcp(bank)
+    bank.outcome(call("retain", content="Somebody keeps bees", document_id="d")["operation_id"])
+    assert call("get_document", document_id="d")["original_text"] == "Somebody keeps bees"
+    assert [row["id"] for row in call("list_documents")["items"]] == ["d"]
+    assert "d" in [fact["document_id"] for fact in call("recall", query="bees")["results"]]
+    assert [call("delete_document", document_id="d")["document_deleted"] for _ in range(2)] == [1, 0]
+    assert call("get_document", document_id="d") == {"error": "Document 'd' not found"}

@@ -33,11 +33,14 @@ class Facts:
         if (current := self._current_id(caller, fact)) and self.order.anything_queued:
             document = await self.hindsight.document_of_fact(caller, bank, current)
             if document and await self.order.has_writes(caller, bank, document):
-                before = await self.hindsight.facts_of(caller, bank, document)
+                before = await self._texts_by_id(caller, bank, document)
                 await self.order.deliver(caller, bank, [document])
-                after = await self.hindsight.facts_of(caller, bank, document)
+                after = await self._texts_by_id(caller, bank, document)
                 self._successors.update({(caller.id, old): new for old, new in successors(before, after).items()})
         return self._current_id(caller, fact)
+
+    async def _texts_by_id(self, caller: Caller, bank: str, document: str) -> dict[str, str]:
+        return {fact["id"]: fact["text"] for fact in await self.hindsight.facts_of(caller, bank, document)}
 
     def _current_id(self, caller: Caller, fact: str | None) -> str | None:
         while fact and (caller.id, fact) in self._successors:

@@ -8,7 +8,7 @@ from itertools import groupby
 from hsgate.bank.tags import matches
 from hsgate.hindsight.capabilities import Capabilities
 from hsgate.queue.fingerprints import Effect, effect_on
-from hsgate.queue.merge import with_one_copy
+from hsgate.queue.merge import repaired
 from hsgate.queue.model import Json, Kind, Mode, Run, Write, tags_of
 from hsgate.queue.schema import parse_timestamp
 from hsgate.queue.text import appended, as_conversation, digest
@@ -40,14 +40,12 @@ def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None
         return stored
 
     text = stored.get("original_text") if stored else None
-    unapplied = [write for write in writes if not write.landed]
+    unapplied = [write for write in writes if not (text and write.landed)]
     if text and writes[0].landed:
-        text = with_one_copy(text, [write for write in writes if write.landed], writes[0].landed)
+        text = repaired(text, [write for write in writes if write.landed], writes[0].landed)
     if run and effect_on(text, run.fingerprint) in (Effect.LANDED, Effect.DOUBLED):
         unapplied = [write for write in unapplied if write.operation != run.operation]
-        text = with_one_copy(
-            text or "", [write for write in writes if write.operation == run.operation], run.fingerprint
-        )
+        text = repaired(text or "", [write for write in writes if write.operation == run.operation], run.fingerprint)
     text = applied(text, unapplied, release)
 
     newest = writes[-1]

@@ -76,7 +76,8 @@ class Operations(Component):
         if await forward() is not None or not (receipt := await self._find(caller, name, operation)):
             return None
         writes = await self.database.read(receipts.set_aside_writes, receipt, own_only=False)
-        if (await self.database.write(dead_letters.retry, writes, None, self.clock.wall())).changed:
+        done = await self.database.write(dead_letters.retry, writes, None, self.clock.wall())
+        if done.changed or done.superseded:
             self.drain.wake()
             return _done(receipt, "queued for retry")
         why = {"failed": "the document has newer content", "cancelled": "its content has been removed; send it again"}

@@ -151,7 +151,7 @@ class Retains(Component):
             if not bank.checked:
                 self.aliases.note_unchecked(bank.id)
             self.metrics.received.inc()
-            self.metrics.accepted_bytes.inc(sum(len(write.body) + write.file_size for write in retain.writes))
+            self.metrics.accepted_bytes.inc(sum(len(write.body) + write.extra_size for write in retain.writes))
             if accepted.superseded:
                 self.metrics.coalesced.inc(accepted.superseded)
             self.tracer.record(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hsgate.bank.documents import Documents
 from hsgate.bank.facts import Facts
+from hsgate.bank.gaps import Gaps
 from hsgate.bank.listing import Listing
 from hsgate.bank.order import DeliverFirst, Order
 from hsgate.bank.polls import Operations
@@ -24,6 +25,7 @@ class BankPackage(Package):
     facts: Facts
     operations: Operations
     failed_reads: FailedReads
+    gaps: Gaps
 
 
 def build(core: Core, hindsight: HindsightPackage, schedule: SchedulePackage, drain: DrainPackage) -> BankPackage:
@@ -50,4 +52,5 @@ def build(core: Core, hindsight: HindsightPackage, schedule: SchedulePackage, dr
 
     core.database.before_vacuum(listing.free_memory)
     core.database.before_vacuum(uploads.remove_unused)
-    return BankPackage(order, retains, uploads, documents, listing, facts, operations, failed_reads)
+    gaps = Gaps(core, hindsight=client, banks=banks, drain=loop)
+    return BankPackage(order, retains, uploads, documents, listing, facts, operations, failed_reads, gaps)

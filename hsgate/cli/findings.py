@@ -43,7 +43,7 @@ async def find(probe: Probe, key: str) -> Findings:
 
 async def have_it_call_its_model(probe: Probe, key: str, bank: str) -> Reply | Unavailable:
     """Have Hindsight make one small call that stores nothing. Returns its reply, or why there is none."""
-    headers = [*_headers(key), ("via", VIA), ("content-type", "application/json")]
+    headers = [*headers_for(key), ("via", VIA), ("content-type", "application/json")]
 
     async def post(*path: str, body: bytes) -> Reply:
         return await probe.http.request("POST", probe.url + path_of(bank, *path), _PROOF_SECONDS, headers, body)
@@ -55,15 +55,15 @@ async def have_it_call_its_model(probe: Probe, key: str, bank: str) -> Reply | U
         return failure
 
 
-def _headers(key: str) -> list[tuple[str, str]]:
+def headers_for(key: str) -> list[tuple[str, str]]:
     return [("authorization", f"Bearer {key}")] if key else []
 
 
 async def _with_banks(found: Findings, probe: Probe, key: str) -> Findings:
-    listing = await probe.get("/v1/default/banks", _headers(key))
+    listing = await probe.get("/v1/default/banks", headers_for(key))
     banks, consolidating = [each["bank_id"] for each in listing.json().get("banks", ())][:_MOST_BANKS], {}
     for bank in banks:
-        settings = BankSettings.of((await probe.get(path_of(bank, "config"), _headers(key))).json())
+        settings = BankSettings.of((await probe.get(path_of(bank, "config"), headers_for(key))).json())
         if settings.keeps_observations and settings.consolidates_by_itself is not None:
             consolidating[bank] = settings.consolidates_by_itself
     return replace(found, needs_key=listing.refuses_key, banks=banks, consolidating=consolidating)

@@ -126,17 +126,19 @@ def show(bank: str, document: str, content: bool, limit: int, after: int, as_jso
 @click.option("--wait", is_flag=True, help="Wait until the writes are stored and their facts consolidated.")
 @reporting
 def flush(bank: str | None, document: str | None, wait: bool, as_json: bool) -> None:
-    """Drain now, ignoring windows, pause and busy signals."""
+    """Send what is queued now, ignoring windows, pause and busy signals."""
     api = _api()
-
-    def tally() -> Json:
-        return api.get("tally", bank=bank, document=document)
-
-    before = now = tally()
+    before = api.get("tally", bank=bank, document=document)
     answer = api.post("flush", bank=bank, document=document)
     if not wait:
         _print(answer, as_json, [answer["text"]])
         return
+    if before["writes"] and not answer["sends"]:
+        click.echo(answer["text"], err=True)
+
+    def tally() -> Json:
+        return api.get("tally", bank=bank, document=document, queued_by=answer["queued_by"])
+
     with click.progressbar(
         length=before["writes"], label="Flushing", show_pos=True, file=sys.stderr, hidden=as_json
     ) as bar:
@@ -259,10 +261,18 @@ def init(hindsight: str | None, model: str | None, config: str | None, overwrite
 
 @main.command()
 @click.option("--prove", is_flag=True, help="Have Hindsight make one small model call, which stores nothing.")
+@click.option("--documents", is_flag=True, help="Instead, find stored documents with text that was never extracted.")
+@click.option("--mend", is_flag=True, help="Do that, and queue their repair.")
 @reporting
-def check(prove: bool, as_json: bool) -> None:
+def check(prove: bool, documents: bool, mend: bool, as_json: bool) -> None:
     """Test the config and each link of the running system, and say what to change."""
     from hsgate.cli import check as checks
+
+    if prove and (documents or mend):
+        raise click.UsageError("--prove tests the set-up, and --documents what is stored. Run them one at a time.")
+    if documents or mend:
+        _check_documents(mend=mend, as_json=as_json)
+        return
 
     def show_and_exit(report: Json) -> None:
         _print(report, as_json, checks.describe(report))
@@ -304,6 +314,19 @@ def page() -> None:
     click.echo(url)
     if sys.stdout.isatty():
         click.launch(url)
+
+
+def _check_documents(*, mend: bool, as_json: bool) -> None:
+    from hsgate.cli import documents
+
+    def show_and_exit(report: Json) -> None:
+        _print(report, as_json, documents.describe(report))
+        sys.exit(1 if documents.has_gaps_left(report) else 0)
+
+    install, api = _install(), _api()
+    api.get("tally")  # The gate examines each document, so it must be running.
+    key = install.environ.get("HINDSIGHT_API_KEY", "").strip()
+    documents.run(_settings(install), api, key, show_and_exit, mend=mend, quiet=as_json)
 
 
 def _choose_caller(callers: list[Json]) -> str | None:

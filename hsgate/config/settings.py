@@ -59,6 +59,11 @@ class DrainSettings(Section):
     settle_seconds: Seconds = 150
     max_age_seconds: PositiveSeconds | None = None
 
+    @property
+    def flush_patience(self) -> float:
+        """For how long a flush goes on trying while Hindsight or its model fails."""
+        return 10 * self.retry_backoff_seconds
+
     def poll_wait(self, elapsed: float) -> float:
         """The wait before the next poll. It starts short, so that a short operation costs no whole interval."""
         return min(max(elapsed / 4, self.op_poll_interval_seconds / 16), self.op_poll_interval_seconds)

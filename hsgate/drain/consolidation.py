@@ -9,7 +9,7 @@ that was made with it, so none is saved here.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import inf
 from sqlite3 import Connection
 
@@ -42,6 +42,8 @@ class _Pending:
     """How many consolidations the gate has started for it, without getting there."""
     changes: int
     covered: int
+    size: int = 0
+    """The bytes that have been delivered to the bank since its last consolidation."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -54,10 +56,16 @@ class Consolidations(Component):
     follow_on: FollowOn
     usage: ModelUsage
     _began_at: float = -inf
+    _awaiting_key: set[tuple[str, str]] = field(default_factory=set)
+    """The banks and callers whose wait for a key has been logged."""
 
     async def note_change(self, caller: Caller, name: str) -> None:
-        """Call for a consolidation, after a request that changed the bank's facts without going through the queue."""
-        if self.settings().drain.consolidate:
+        """Call for a consolidation, after a request that changed the bank's facts without going through the queue.
+
+        Such a change takes observations away. While a consolidation is pending, recall gives the facts in their place.
+        With neither `drain.consolidate` nor the model proxy, Hindsight makes them again at once.
+        """
+        if self.settings().drain.consolidate or self.settings().model:
             with suppress(UpstreamError, Unavailable, StoreUnavailable):  # The bank's next delivery will call for one.
                 bank = await self.aliases.id_of(caller, name)
                 await self.database.write(call_for, bank, caller, 0, self.clock.seconds())
@@ -72,6 +80,13 @@ class Consolidations(Component):
     async def clear_if_done(self, caller: Caller, bank: str) -> None:
         if pending := await self.database.read(_find, bank, caller.id):
             await self._is_owed(replace(pending, caller=caller))
+
+    async def clear_those_that_hindsight_has_done(self) -> None:
+        """Clear the consolidations that only a change has called for. Hindsight runs those itself, at any hour."""
+        if not self.settings().drain.consolidate:
+            for pending in await self.database.read(_all_in, Scope()):
+                if not (pending.size or pending.operation or pending.failures) and (own := self._with_key(pending)):
+                    await self._is_owed(own)
 
     async def owed_in(self, scope: Scope) -> list[Json]:
         """The pending consolidations, each with whether it waits for its caller to show a key."""
@@ -170,9 +185,10 @@ class Consolidations(Component):
             return None
         if with_key := self._with_key(pending):
             return with_key
-        if not pending.failures:
+        if (pending.bank, pending.caller.id) not in self._awaiting_key:
+            self._awaiting_key.add((pending.bank, pending.caller.id))
             logs.warn("consolidation", bank=pending.bank, outcome="awaiting_key")
-        await self.database.write(_postpone, pending, self.clock.seconds() + _KEY_RECHECK_SECONDS, has_run=False)
+        await self.database.write(_await_key, pending, self.clock.seconds() + _KEY_RECHECK_SECONDS)
         return None
 
     def _with_key(self, pending: _Pending) -> _Pending | None:
@@ -205,6 +221,12 @@ def _put_off(db: Connection, pending: _Pending) -> None:
     db.execute(query, (pending.bank, pending.caller.id))
 
 
+def _await_key(db: Connection, pending: _Pending, until: float) -> None:
+    """Leave a consolidation until later, with no failure counted, since none has been tried."""
+    query = f"UPDATE pending_consolidations SET operation = NULL, covered = 0, not_before = ? WHERE {_OWN}"
+    db.execute(query, (until, pending.bank, pending.caller.id))
+
+
 def clear(db: Connection, bank: str, caller: str) -> None:
     db.execute(f"DELETE FROM pending_consolidations WHERE {_OWN}", (bank, caller))
 
@@ -215,7 +237,7 @@ def _clear_unless_changed(db: Connection, pending: _Pending) -> None:
 
 
 def _all_in(db: Connection, scope: Scope) -> list[_Pending]:
-    query = """SELECT bank, caller, operation, failures, changes, covered FROM pending_consolidations
+    query = """SELECT bank, caller, operation, failures, changes, covered, size FROM pending_consolidations
                WHERE bank = coalesce(?, bank) ORDER BY operation IS NULL, not_before"""
     return [_Pending(bank, Caller(caller, ()), *rest) for bank, caller, *rest in db.execute(query, (scope.bank,))]
 

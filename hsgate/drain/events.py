@@ -15,7 +15,7 @@ from hsgate.schedule.windows import Span
 from hsgate.telemetry import logs
 from hsgate.times import iso
 
-_GOOD = {Outcome.DELIVERED, Outcome.DELETED, Outcome.PUT_OFF}
+_GOOD = {Outcome.DELIVERED, Outcome.DELETED, Outcome.PADDED, Outcome.PUT_OFF}
 
 
 @dataclass(kw_only=True, eq=False)

@@ -7,7 +7,9 @@
 - It completed, but the document is as it was. Hindsight skips a retain whose document is patched just as it begins, so
   it is sent again. That spends an attempt, unless the patch came through the gate.
 - It completed, but an append was stored twice, or a batch's long document was stored only at a later attempt. A replace
-  with the right text repairs it, and extracts only what is missing. Any other that completed is delivered.
+  with the right text repairs it, and extracts only what is missing.
+- It completed, but was padded or has left a gap. `queue/long_texts.py` has the repair for both. An upload or several
+  items cannot be repaired, so they go once more. Any other that completed is delivered.
 - It failed, was cancelled or is gone, and the text is there. A batch's document of one chunk is whole. Any other may
   lack facts, and is repaired or sent again once Hindsight can no longer be at it.
 - Hindsight has never seen the id. It is sent again under the same one.
@@ -46,6 +48,10 @@ class Outcome(Enum):
     """The run's caller has deleted its document meanwhile."""
     REPAIR = auto()
     """The text is stored, but maybe not every fact. A replace with the stored text completes it."""
+    PADDED = auto()
+    """The text is stored with all its facts, and with the padding that a repair is to take off."""
+    GAP = auto()
+    """The text is stored, but a part of it is in none of Hindsight's chunks."""
     RESEND = auto()
     """The run is to go again under the same id, which Hindsight takes only once."""
     MAY_STILL_LAND = auto()
@@ -83,6 +89,7 @@ class _Case:
     at_fault: Run | None
     most_whole_bytes: int
     was_cut_off: bool
+    has_gap: bool
 
 
 def judge(
@@ -94,12 +101,13 @@ def judge(
     drain: DrainSettings,
     in_turn: bool,
     was_cut_off: bool = False,
+    has_gap: bool = False,
     given_up: Collection[str] = (),
 ) -> Verdict:
     """Decide each run's outcome from its document.
 
     `in_turn` says that Hindsight stops at a batch's first failure. `given_up` are the documents that it cannot store,
-    since the model proxy has left a call for each unanswered.
+    since the model proxy has left a call for each unanswered. `has_gap` is for a sliced run, which is in no batch.
     """
     status, changed = report.status, has_run_since_it_stopped(operation, report)
     ran_again = report.ran_again or changed or operation.state is OperationState.RERUN
@@ -123,6 +131,7 @@ def judge(
         at_fault=at_fault,
         most_whole_bytes=drain.max_append_tokens,
         was_cut_off=was_cut_off and status is Status.FAILED,
+        has_gap=has_gap,
     )
     outcomes = [_outcome_of(run, document, case) for run, document in pairs]
 
@@ -158,6 +167,13 @@ def _outcome_of(run: Run, document: RemoteDocument | None, case: _Case) -> Outco
     if status is Status.DONE and was_skipped(run, document):
         # With no cause in sight it spends an attempt, or it might go round for ever.
         return failed if run.patch is None else Outcome.RETRY_WITHOUT_ATTEMPT
+    if status is Status.DONE and run.fingerprint.padding:
+        return Outcome.PADDED
+    if status is Status.DONE and document and case.has_gap and not run.fingerprint.mends_gaps:
+        if operation.kind is Kind.RETAIN:
+            return Outcome.GAP
+        if document.revision != run.fingerprint.revision_before:  # Otherwise this was already its second time.
+            return Outcome.RETRY_WITHOUT_ATTEMPT
     if status is Status.DONE:
         # An earlier attempt may have stored the text without every fact, and Hindsight may have skipped it since.
         may_lack_facts = case.ran_again and operation.is_batch and not run.fingerprint.is_one_chunk
@@ -172,7 +188,7 @@ def _outcome_of(run: Run, document: RemoteDocument | None, case: _Case) -> Outco
             return Outcome.DELIVERED
         if status is Status.FAILED and case.may_still_land and not run.fingerprint.is_one_chunk:
             return Outcome.MAY_STILL_LAND  # Hindsight may still be at its later chunks.
-        if run.fingerprint.appends:
+        if run.fingerprint.appends or (run.repair and run.fingerprint.padding):
             return repair
         return Outcome.RESEND if case.never_arrived else failed
     if case.never_arrived:

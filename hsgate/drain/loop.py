@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import inf
 
 from twisted.application.service import Service
 from twisted.internet.defer import CancelledError, Deferred
@@ -31,7 +32,6 @@ from hsgate.telemetry import logs
 
 _LONGEST_TICK = 5
 _ENDED_BY_A_WRITE = (None, WaitReason.EMPTY, WaitReason.RETRY, WaitReason.SETTLING)
-_FAILURES_THAT_END_A_FLUSH = 6  # A flush ends after these, so that it cannot resume unexpectedly days later.
 
 
 @dataclass(kw_only=True, eq=False)
@@ -56,6 +56,7 @@ class Drain(Component, Service):
         self._step: Deferred[None] | None = None
         self._woken = False
         self._held = 0.0
+        self._failing_since = inf
         self._saw_consolidation = False
         self._waits_for = WaitReason.EMPTY
         self._listeners: list[Deferred[None]] = []
@@ -174,8 +175,7 @@ class Drain(Component, Service):
             await self._credit_held_time()
             self._advance(event)
             self.telemetry.stepped(event, self.job)
-            if isinstance(event, m.Failed) and max(self.backoff.failures, self.crashes) >= _FAILURES_THAT_END_A_FLUSH:
-                await self.controls.end_flushes(self.controls.flushes)
+            await self._end_flushes_in_a_long_outage(event)
             if isinstance(state, m.AwaitingFollowOn | m.Postponing) and not self.job:
                 self.telemetry.job_ended(state, self.scheduler.schedule.current(state.job.started))
                 if isinstance(state, m.AwaitingFollowOn) and isinstance(event, m.Idle) and state.ended.succeeded:
@@ -185,6 +185,14 @@ class Drain(Component, Service):
             if not isinstance(error, CancelledError | StoreUnavailable):
                 logs.crash("drain_error", error)
             self._advance(m.Crashed())
+
+    async def _end_flushes_in_a_long_outage(self, event: m.Event) -> None:
+        """A flush outlasts a restart of Hindsight, but must not resume unexpectedly days later."""
+        now = self.clock.seconds()
+        self._failing_since = min(self._failing_since, now) if self.backoff.failures or self.crashes else inf
+        since = max(self._failing_since, self.controls.last_flushed_at)
+        if isinstance(event, m.Failed) and now >= since + self.settings().drain.flush_patience:
+            await self.controls.end_flushes(self.controls.flushes)
 
     async def _act_or_fail(self) -> m.Event:
         following = self.awaits_follow_on

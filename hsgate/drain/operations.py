@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from math import inf
 from sqlite3 import Connection, Row
 
@@ -143,7 +142,7 @@ def begin(db: Connection, operation: Operation, writes: Sequence[Write], unchang
     db.executemany(
         """INSERT INTO runs (operation, bank, document, fingerprint) VALUES (?, ?, ?, ?)
            ON CONFLICT (operation, document) DO UPDATE SET fingerprint = excluded.fingerprint""",
-        [(run.operation, run.bank, run.document, _json(run.fingerprint)) for run in operation.runs],
+        [(run.operation, run.bank, run.document, run.fingerprint.as_text()) for run in operation.runs],
     )
     db.executemany("UPDATE writes SET operation = ? WHERE seq = ?", [(operation.id, write.seq) for write in writes])
     rows.move(db, found, Change.SUBMIT, operation.opened_at)
@@ -275,10 +274,16 @@ def note_own_change(db: Connection, bank: str, document: str, now: float) -> Non
     db.execute(f"UPDATE writes SET absent_since = ? WHERE {_DOCUMENT} AND {retried}", (now, bank, document))
 
 
-def require_repair(db: Connection, run: Run, now: float) -> None:
-    _update(db, run, "landed = ?", _json(run.fingerprint))
+def require_repair(db: Connection, run: Run, landed: Fingerprint, now: float) -> None:
+    _update(db, run, "landed = ?", landed.as_text())
     db.execute(f"UPDATE documents SET max_run = NULL WHERE {_DOCUMENT}", (run.bank, run.document))
     retry_at_once(db, run, now)
+
+
+def withdraw(db: Connection, seq: int, tried: Sequence[Run], now: float) -> None:
+    """Remove a repair that has nothing left to repair, with any try at it that Hindsight has not seen."""
+    requeue(db, tried, now)
+    versions.move(db, rows.numbered(db, [seq], rows.allowing(Change.DROP)), Change.DROP, now)
 
 
 def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAside, now: float) -> Entry:
@@ -371,7 +376,3 @@ def _update(db: Connection, run: Run, assignments: str, *values: object) -> None
 
 def _rows_of(db: Connection, run: Run) -> list[Row]:
     return rows.select(db, Scope(), "operation = ? AND document = ?", run.operation, run.document)
-
-
-def _json(fingerprint: Fingerprint) -> str:
-    return json.dumps(asdict(fingerprint))

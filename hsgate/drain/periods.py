@@ -6,7 +6,8 @@ from sqlite3 import Connection
 
 from hsgate.drain.timeline import KEPT_SECONDS, NO_PERIOD, Period, PeriodKey, PeriodKind, Stretch
 from hsgate.queue import rows
-from hsgate.queue.model import Scope
+from hsgate.queue.model import Flush, Scope
+from hsgate.schedule import backlog
 
 _MOST_PERIODS = 500
 
@@ -41,7 +42,7 @@ def apply(db: Connection, change: Change) -> None:
         inside, names = rows.within(scope)
         query = f"SELECT first_seq, first_at FROM documents WHERE {inside} ORDER BY position LIMIT 1"
         if (first := db.execute(query, names).fetchone()) and first["first_at"] <= change.at:
-            left += rows.tally(db, scope)["writes"]
+            left += backlog.count_flushed(db, scope) if isinstance(scope, Flush) else rows.tally(db, scope)["writes"]
             oldest += [first["first_seq"]] if change.due_by and first["first_at"] <= change.due_by else []
     db.execute(
         'UPDATE periods SET ended = 1, until = ?, "left" = ?, due_by = ?, oldest_left = ? WHERE NOT ended',

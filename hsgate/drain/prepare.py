@@ -14,7 +14,7 @@ from hsgate.hindsight.banks import Bank, Banks
 from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import Unavailable
 from hsgate.hindsight.monitor import Monitor
-from hsgate.queue import intake, merge, rows
+from hsgate.queue import intake, long_texts, merge, rows
 from hsgate.queue.dead_letters import WEAKER_PROTECTIONS
 from hsgate.queue.lifecycle import OperationState
 from hsgate.queue.model import CHOSE_THE_ID, Json, Kind, Mode, Operation, RemoteDocument, Run, Write, dated
@@ -23,7 +23,7 @@ from hsgate.schedule.policy import Work
 from hsgate.times import epoch
 
 _BYTES_PER_TOKEN_AT_MOST = 128  # The longest token in either vocabulary.
-_BYTES_PER_TOKEN_OF_PROSE = 6  # A little over the usual. It only bounds what is prepared for a batch.
+_BYTES_PER_TOKEN_OF_PROSE = 6  # A little over the usual. Nothing is lost where it is wrong.
 _WEAKER_PROTECTIONS = (
     f"{WEAKER_PROTECTIONS}, or does not show them. Put them back and retry it, or retry it as unprotected, "
     "which may store a secret or a text that the bank would have kept back."
@@ -38,6 +38,7 @@ class _PreparedRun:
     found_unchanged: bool
     """Whether its first write is back from being set aside or backed up, and the document has not changed since."""
     can_batch: bool
+    stored: RemoteDocument | None
 
     @property
     def text(self) -> str:
@@ -90,6 +91,8 @@ class Preparation(Component):
         # With a provider's batch API, the documents of one operation get each other's facts.
         if work.others and not unsent and await self.monitor.uses_batch_api(head.caller, bank) is False:
             prepared = await self._fill_batch(prepared[0], work.others, found)
+        if len(prepared) == 1:  # The documents of a batch are within the limit on tokens, even together.
+            prepared = [await self._for_slicing(prepared[0], found, unsent)]
         return Request(await self._operation_for(prepared, unsent), prepared, is_resend=unsent is not None)
 
     async def _bank_of(self, write: Write) -> Bank:
@@ -122,6 +125,9 @@ class Preparation(Component):
         writes = [dated(write, ZoneInfo(bank.zone)) for write in writes]
         head, stored = writes[0], await self._document_before(writes[0])
         tried = [run for run in unsent.runs if run.document == head.document] if unsent else []
+        if head.landed and not (any(head.texts) or (stored and stored.text)):  # The document to mend has gone.
+            await self.database.write(operations.withdraw, head.seq, tried, self.clock.wall())
+            return None
         if obstacle := await self._obstacle(head, stored, found):
             await self.database.write(operations.requeue, tried, self.clock.wall())
             cause, reason = obstacle
@@ -153,7 +159,25 @@ class Preparation(Component):
         unchanged = head.absent_since is not None and not merge.has_changed_since(head, stored)
         protection = bank.protections.for_strategy(head.items[0].get("strategy"))
         can_batch = merge.can_batch(head, submission, stored, screened=not protection.shows_text)
-        return _PreparedRun(run, submission, unchanged, can_batch)
+        return _PreparedRun(run, submission, unchanged, can_batch, stored)
+
+    async def _for_slicing(self, run: _PreparedRun, bank: Bank, unsent: Operation | None) -> _PreparedRun:
+        """The run as `long_texts.py` has it, if Hindsight will slice it."""
+        head, earlier = run.writes[0], unsent.runs[0].fingerprint if unsent and not unsent.is_batch else None
+        is_mend = head.landed is not None and head.landed.mends_gaps
+        if not (is_mend or (earlier.is_sliced if earlier else await self._is_long_replace(run))):
+            return run
+        # Hindsight cuts an append apart from the text before it, so up to one append may follow a short first chunk.
+        short = bank.settings.chunk_size + self.settings().drain.max_append_tokens * _BYTES_PER_TOKEN_OF_PROSE
+        return replace(run, submission=long_texts.for_slicing(run.submission, head, run.stored, earlier, short))
+
+    async def _is_long_replace(self, run: _PreparedRun) -> bool:
+        body = run.submission.body
+        if run.writes[0].kind is Kind.UPLOAD:  # Only Hindsight can count the tokens of a file.
+            return bool(body["file"]["size"] > self.settings().drain.max_append_tokens)
+        if body["items"][0].get("update_mode") == Mode.APPEND:
+            return False
+        return not await self._count_joined(["\n".join(text_of(item["content"]) for item in body["items"])], True)
 
     async def _obstacle(self, write: Write, stored: RemoteDocument | None, bank: Bank) -> tuple[str, str] | None:
         """Why a write must not be sent, as a word for the log and a sentence for the operator."""

@@ -1,17 +1,21 @@
 """Keeping a restored backup from undoing deletes: they are logged as they happen, and applied again at a start."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from sqlite3 import Connection
+from functools import partial
+from sqlite3 import Connection, Row
 
 from hsgate.core import Component
-from hsgate.drain import operations
+from hsgate.drain import ledger, operations
 from hsgate.errors import StoreUnavailable
+from hsgate.hindsight.client import Hindsight
 from hsgate.queue import dead_letters, delete_log, meta, rows, versions
 from hsgate.queue.dead_letters import Done
 from hsgate.queue.delete_log import Deleted, DeleteLog
-from hsgate.queue.lifecycle import Change
+from hsgate.queue.lifecycle import Change, WriteState
+from hsgate.queue.merge import CHANGED_SINCE_BACKUP
+from hsgate.queue.model import Caller, Scope
 from hsgate.schedule.controls import Controls
 from hsgate.telemetry import logs
 
@@ -25,6 +29,7 @@ _PERHAPS_DELETED = (
 class Restores(Component):
     log: DeleteLog
     controls: Controls
+    hindsight: Hindsight
 
     async def load(self) -> None:
         name = self.log.id()
@@ -61,9 +66,26 @@ class Restores(Component):
             deleted, _ = delete_log.covered_by(db, entries, restored)
             writes = rows.numbered(db, deleted, f"{rows.allowing(Change.DELETE)} AND NOT {rows.SET_ASIDE}")
             versions.move(db, writes, Change.DELETE, now)
-            return replace(done, changed=done.changed - len(writes))
+            superseded = sum(write["state"] == WriteState.SUPERSEDED for write in writes)
+            changed = done.changed - (len(writes) - superseded)
+            return replace(done, changed=changed, superseded=done.superseded - superseded)
 
         return await self.database.write(retry)
+
+    async def set_aside_outdated(self, caller: Caller, bank: str, documents: Sequence[str]) -> bool:
+        """Set aside restored writes whose document has changed since the backup, and return whether there were any.
+
+        The drain would do that when their turn came. A recall does it first, so as to show no superseded text.
+        """
+        any_outdated = False
+        for name in documents:
+            stored = await self.hindsight.document(caller, bank, name)
+            outdated = partial(_outdated, Scope(bank, name), caller, stored.updated_at if stored else 0)
+            if await self.database.read(outdated):
+                change = partial(_set_aside_all, outdated, self.clock.wall())
+                await ledger.set_aside(self.database, bank, name, "newer_content", change)
+                any_outdated = True
+        return any_outdated
 
     async def _add(self, entries: Sequence[Deleted]) -> None:
         if entries and not await self.offload(lambda: self.log.add(entries)):
@@ -86,3 +108,15 @@ class Restores(Component):
         if deleted or perhaps:
             await self.database.write(apply)
             logs.info("restored_deletes", deleted=len(deleted), set_aside=len(perhaps))
+
+
+def _outdated(document: Scope, caller: Caller, changed_at: float, db: Connection) -> list[Row]:
+    condition = "caller = ? AND restored AND state = ? AND absent_since < ?"
+    return rows.select(db, document, condition, caller.id, WriteState.WAITING, changed_at)
+
+
+def _set_aside_all(outdated: Callable[[Connection], list[Row]], now: float, db: Connection) -> int:
+    count = 0
+    while writes := outdated(db):  # Setting a replace aside brings back the version before it.
+        count += sum(operations.set_aside_overtaken(db, write["seq"], CHANGED_SINCE_BACKUP, now) for write in writes)
+    return count

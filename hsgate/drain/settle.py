@@ -20,9 +20,10 @@ from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import ModelUnavailable, Unavailable
 from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.reports import Report, Status
+from hsgate.queue import long_texts
 from hsgate.queue.bodies import common_prefix
 from hsgate.queue.lifecycle import OperationState
-from hsgate.queue.model import Operation, Run
+from hsgate.queue.model import Operation, RemoteDocument, Run
 from hsgate.schedule import batches
 from hsgate.schedule.durations import size_together
 from hsgate.schedule.scheduler import Scheduler
@@ -95,6 +96,9 @@ class Settlement(Component):
             else None
             for run in operation.runs
         ]
+        first, has_gap = operation.runs[0], False
+        if report.status is Status.DONE and first.fingerprint.is_sliced and not first.fingerprint.padding:
+            documents[0], has_gap = await self._look_for_a_gap(operation, documents[0])
         now = self.clock.seconds()
         has_stopped_calling = now >= self.usage.hindsight_idle_since + _LONGEST_BACKOFF_SECONDS
         return judge(
@@ -105,8 +109,25 @@ class Settlement(Component):
             drain=self.settings().drain,
             in_turn=self.monitor.capabilities.documents_in_turn,
             was_cut_off=self._was_cut_off(operation),
+            has_gap=has_gap,
             given_up=self.usage.own.unanswered(operation.id) if has_stopped_calling else (),
         )
+
+    async def _look_for_a_gap(
+        self, operation: Operation, document: RemoteDocument | None
+    ) -> tuple[RemoteDocument | None, bool]:
+        """The document of a sliced run, and whether it is seen to have a gap. A key may be allowed only to retain."""
+        caller, bank, name = operation.caller, operation.bank, operation.runs[0].document
+        try:
+            document = document or await self.hindsight.document(caller, bank, name)
+            if not (document and (text := document.text)):
+                return document, False
+            chunks = await self.hindsight.chunks(caller, bank, name)
+        except (KeyRefused, Unavailable) as failure:
+            if failure.reply is None or failure.reply.unavailable:
+                raise
+            return document, False
+        return document, await self.offload(lambda: long_texts.has_gap(text, chunks))
 
     def _was_cut_off(self, operation: Operation) -> bool:
         """Whether the model proxy has left a call of it unanswered, as it does when the gate restarts."""
@@ -201,8 +222,10 @@ class Settlement(Component):
                 operations.retry_at_once(db, run, now)
             case Outcome.PUT_OFF:
                 operations.put_off(db, run, now)
-            case Outcome.REPAIR:
-                operations.require_repair(db, run, now)
+            case Outcome.REPAIR | Outcome.PADDED:
+                operations.require_repair(db, run, run.fingerprint, now)
+            case Outcome.GAP:
+                operations.require_repair(db, run, replace(run.fingerprint, mends_gaps=True), now)
             case Outcome.NEEDS_OPERATOR:
                 return Entry(set_aside=operations.set_aside(db, run, _UNKNOWN, now))
             case Outcome.FAILED:
@@ -225,7 +248,9 @@ class Settlement(Component):
         if outage:
             raise ModelUnavailable("its models do not answer")
         since = epoch(report.created_at) if report.created_at else self.clock.to_wall(operation.opened_at)
-        succeeded = report.status is not Status.FAILED and len(delivered) == len(outcomes)
+        # A repair extracts only a part of its text or none, so its time says nothing of other operations.
+        is_whole = all(outcome in (Outcome.DELIVERED, Outcome.PADDED) for outcome in outcomes)
+        succeeded = report.status is not Status.FAILED and is_whole and not operation.runs[0].repair
         size = size_together(run.size for run in operation.runs)
         has_new_text = any(run.fingerprint.appends or not run.fingerprint.revision_before for run in delivered)
         extracts = self.banks.last_seen(operation.caller, operation.bank).always_extracts

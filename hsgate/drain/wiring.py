@@ -87,8 +87,9 @@ def build(
         usage=gpu.usage,
     )
     stuck = Stuck(core, hindsight=client, monitor=monitor, banks=banks, transports=transports, follow_on=follow_on)
-    restores = Restores(core, log=delete_log, controls=controls)
+    restores = Restores(core, log=delete_log, controls=controls, hindsight=client)
     loaders = [history.load, deletes.load, restores.load, settlement.load]
     heartbeat = Task(history.beat, core.clock, every=HEARTBEAT_SECONDS)
-    services = [heartbeat, Task(follow_on.forget_ended, core.clock, every=OBSERVE_EVERY_SECONDS), loop]
+    chores = (follow_on.forget_ended, consolidations.clear_those_that_hindsight_has_done)
+    services = [heartbeat, *(Task(chore, core.clock, every=OBSERVE_EVERY_SECONDS) for chore in chores), loop]
     return DrainPackage(loop, deletes, consolidations, stuck, restores, history, loaders=loaders, services=services)

@@ -22,6 +22,7 @@ from hsgate.times import epoch
 _REPEATS_AFTER_DEADLOCK = 3
 _PROBE_CHARACTERS = 2900
 _MOST_FACTS = 10_000
+_ROWS_PER_PAGE = 1000
 _JSON = ("content-type", "application/json")
 
 T = TypeVar("T")
@@ -159,8 +160,22 @@ class Hindsight(Component):
         text = found.get("original_text")
         known = (found.get("content_hash") or "unknown") if text is None else digest(text)
         updated_at = epoch(found["updated_at"]) if found.get("updated_at") else 0
-        date = date_of((found.get("retain_params") or {}).get("event_date"))
-        return RemoteDocument(text, known, found.get("tags") or [], found.get("document_metadata"), updated_at, date)
+        tags, metadata, params = (
+            found.get("tags") or [],
+            found.get("document_metadata"),
+            found.get("retain_params") or {},
+        )
+        return RemoteDocument(text, known, tags, metadata, updated_at, date_of(params.get("event_date")), params)
+
+    async def chunks(self, caller: Caller, bank: str, document: str) -> list[str]:
+        """The texts of the document's chunks, in order."""
+        found: list[str] = []
+        while True:
+            query = [("limit", str(_ROWS_PER_PAGE)), ("offset", str(len(found)))]
+            page = await self._get(caller, path_of(bank, "documents", document, "chunks", query=query)) or {}
+            found += [chunk["chunk_text"] or "" for chunk in page.get("items", ())]
+            if len(page.get("items", ())) < _ROWS_PER_PAGE:
+                return found
 
     async def document_of_fact(self, caller: Caller, bank: str, fact: str) -> str | None:
         reply = await self.call_as(caller, "GET", path_of(bank, "memories", fact))
@@ -168,11 +183,10 @@ class Hindsight(Component):
             return None
         return self._checked(caller, reply).json().get("document_id")
 
-    async def facts_of(self, caller: Caller, bank: str, document: str) -> dict[str, str]:
-        """The texts of the document's facts, by id."""
+    async def facts_of(self, caller: Caller, bank: str, document: str) -> list[Json]:
         query = [("document_id", document), ("limit", str(_MOST_FACTS))]
         page = await self._get(caller, path_of(bank, "memories", "list", query=query)) or {}
-        return {fact["id"]: fact["text"] for fact in page.get("items", ())}
+        return list(page.get("items", ()))
 
     async def delete_document(self, caller: Caller, bank: str, document: str) -> None:
         await self._change(caller, "DELETE", path_of(bank, "documents", document))

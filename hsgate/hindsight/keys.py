@@ -1,5 +1,6 @@
 """Whether Hindsight needs a key, and which keys it has accepted. That decides who is acknowledged while it is down."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from sqlite3 import Connection
 
@@ -9,7 +10,7 @@ from hsgate.errors import StoreUnavailable
 from hsgate.hindsight.http import ReplyKind
 from hsgate.queue import meta
 from hsgate.queue.database import Database
-from hsgate.queue.model import Caller
+from hsgate.queue.model import ANYONE, Caller
 
 _MOST_IN_MEMORY = 10_000
 
@@ -29,6 +30,11 @@ class Keys:
     def accepts(self, caller: Caller) -> bool:
         """Whether Hindsight accepts the caller's key, as far as the gate knows."""
         return not self.needed or caller.id in self._accepted
+
+    def caller_with(self, headers: Iterable[tuple[str, str]], *, has_identity_headers: bool) -> Caller:
+        """The caller that sends those credentials. All are the same caller where Hindsight tells none apart."""
+        caller = Caller.of(headers)
+        return caller if has_identity_headers or self.needed is not False else Caller(ANYONE, caller.headers)
 
     def credentials(self, caller_id: str) -> Caller | None:
         """The credentials of a caller that has been seen since the start. They are kept in memory alone."""

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from operator import add
 from sqlite3 import Connection, Row
 
 from hsgate.queue import delete_log, lifecycle, rows, versions
@@ -19,9 +20,13 @@ class Done:
     left: int = 0
     moved_on: int = 0
     """How many had changed since the operator saw them, and were not touched."""
+    superseded: int = 0
+    """How many were retried, but will not be sent, since a newer replace of their document is queued."""
+    out_of_order: int = 0
+    """How many of the changed are appends that will now come after a later append, which has been delivered."""
 
     def __add__(self, other: "Done") -> "Done":
-        return Done(self.changed + other.changed, self.left + other.left, self.moved_on + other.moved_on)
+        return Done(*map(add, astuple(self), astuple(other)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +117,14 @@ def retry(db: Connection, group: Sequence[int], key: str | None, now: float, *, 
         if key:
             rows.give_to(db, rows.caller_of(row).with_key(key), [row])
     versions.move(db, rows.numbered(db, [row["seq"] for row in writes]), Change.RETRY, now)
-    return Done(len(writes), len(chosen) - len(writes))
+    # A retried write may also be absorbed, and so leave the queue, if its document has very many versions.
+    live = rows.numbered(db, [row["seq"] for row in writes], rows.LIVE)
+    return Done(
+        changed=len(live),
+        left=len(chosen) - len(writes),
+        superseded=len(writes) - len(live),
+        out_of_order=sum(bool(row["overtaken"]) and not (row["operation"] or row["landed"]) for row in live),
+    )
 
 
 def drop(

@@ -9,8 +9,8 @@ from sqlite3 import Connection
 from pydantic_core import to_json
 
 from hsgate.queue import receipts, rows, versions
-from hsgate.queue.lifecycle import WriteState
-from hsgate.queue.model import CHOSE_THE_ID, Caller, Json, Kind, NewWrite, Scope, tags_of
+from hsgate.queue.lifecycle import Change, WriteState
+from hsgate.queue.model import CHOSE_THE_ID, Caller, Fingerprint, Json, Kind, NewWrite, Scope, tags_of
 from hsgate.queue.parse import Retain
 from hsgate.queue.tenants import same_bank
 
@@ -71,6 +71,16 @@ def store_retains(db: Connection, arrivals: Sequence[Arrival], room: int) -> lis
             unstored[index] = arrival
     results |= _insert_writes(db, unstored)
     return [results[index] for index in range(len(arrivals))]
+
+
+def store_repair(db: Connection, arrival: Arrival, landed: Fingerprint) -> bool:
+    """Store a write that only repairs its document, unless the document has been given another write meanwhile."""
+    if rows.tally(db, Scope(arrival.bank, arrival.retain.writes[0].document))["writes"]:
+        return False
+    seq = _insert_writes(db, {0: arrival})[0].newest_write
+    db.execute("UPDATE writes SET landed = ? WHERE seq = ?", (landed.as_text(), seq))
+    rows.move(db, rows.numbered(db, [seq]), Change.FIND_STORED, arrival.at)
+    return True
 
 
 def split(db: Connection, seq: int) -> None:
@@ -143,7 +153,7 @@ def _write_row(seq: int, arrival: Arrival, write: NewWrite) -> Json:
         "kind": write.kind.value,
         "mode": write.mode.value,
         "tags": json.dumps(write.tags),
-        "size": len(write.body) + write.file_size,
+        "size": len(write.body) + write.extra_size,
         "accepted_at": arrival.at,
         "queued_at": arrival.queued_at,
         "urgent": write.document in arrival.urgent,

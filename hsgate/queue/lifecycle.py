@@ -21,7 +21,7 @@ what that try did. Four rules give it that knowledge.
    may have stored it twice or not at all. So each document's share of an operation, its *run*, is committed with a
    fingerprint: digests of the text before it and after it. The judge compares those with what the document holds. Text
    that is there is never sent as an append again. If its facts may be missing, the write NEEDS_REPAIR, and goes as a
-   replace with the stored text, which is safe to repeat.
+   replace with the stored text, which is safe to repeat. `long_texts.py` uses the same repair.
 
 4. Wait out whatever may still land. A worker in Hindsight may go on with an operation that has been cancelled, that
    has vanished, or that has failed on another of its documents. Such an operation is IN_DOUBT. It holds its documents,

@@ -4,6 +4,7 @@ The rule for both is the same: the request must leave the text, byte for byte, t
 would have left one by one.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -16,6 +17,10 @@ from hsgate.queue.text import appended, digest, first_parts, parts_of, turns_of
 
 # Fields in which the writes of one run may differ. Any other difference, in an unknown field too, ends the run.
 _MERGEABLE = {"content", "timestamp", "tags", "metadata", "entities", "update_mode", "resolve_entities"}
+CHANGED_SINCE_BACKUP = "The document changed after the backup was made, so this write may already be in it."
+_TOKEN, _WORD = re.compile(r"[\w-]+"), re.compile(r"[^\W\d_]+")
+_ID_OR_TIME = re.compile(r"[0-9][A-Za-z]|^(?=.*[0-9])[0-9A-Fa-f-]{7,}$")
+"""A token in which a letter follows a digit, as in `msg_01XF` and `2026-06-01T12`, or a long hexadecimal number."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +125,7 @@ def _compose(
     head = run[0]
     before = stored.text if stored else None
     if head.landed and before:
-        return _replace(run, stored, with_one_copy(before, run, head.landed))
+        return _replace(run, stored, repaired(before, run, head.landed))
     if not isinstance(head.items[0]["content"], str) or head.kind is not Kind.RETAIN:
         return Submission(head.body, _fingerprint(head.mode, stored, head.applied_to(before, joins_in_new_documents)))
 
@@ -147,7 +152,7 @@ def conflict(write: Write, stored: RemoteDocument | None) -> str | None:
     if not has_changed_since(write, stored) or write.landed:
         return None
     if write.restored:
-        return "The document changed after the backup was made, so this write may already be in it."
+        return CHANGED_SINCE_BACKUP
     if write.mode is Mode.REPLACE or write.overtaken is Mode.REPLACE:
         return "The document has newer content than this write."
     return None
@@ -168,9 +173,18 @@ def _merge_key(write: Write) -> object:
         write.protections or "",
         moment.date() if isinstance(moment, datetime) else moment,
         item.get("resolve_entities", True),
+        {key: words for key, value in (item.get("metadata") or {}).items() if (words := _words_in(value))},
         {key: value for key, value in item.items() if key not in _MERGEABLE and value is not None},
         {key: value for key, value in write.body.items() if key != "items" and value is not None},
     )
+
+
+def _words_in(value: str) -> list[str]:
+    """The words in a value of an item's metadata, without its counters, times and ids.
+
+    Hindsight shows metadata to the model, so a speaker's name there says whose facts they are.
+    """
+    return _WORD.findall(" ".join(token for token in _TOKEN.findall(value) if not _ID_OR_TIME.search(token)))
 
 
 def _replace(run: Sequence[Write], stored: RemoteDocument | None, text: str) -> Submission:
@@ -186,7 +200,7 @@ def _body(run: Sequence[Write], stored: RemoteDocument | None, text: str, mode: 
     entities = {(e["text"], e.get("type")): e for write in run for e in write.items[0].get("entities") or ()}
     if entities:
         item["entities"] = list(entities.values())
-    if stored and has_changed_since(newest, stored):
+    if stored and (newest.landed or has_changed_since(newest, stored)):
         item |= {"tags": stored.tags, "metadata": stored.metadata}
         return newest.body | {"items": [item], "document_tags": None}
     return newest.body | {"items": [item]}
@@ -204,8 +218,13 @@ def _fingerprint(mode: Mode, stored: RemoteDocument | None, after: str, added: s
     )
 
 
-def with_one_copy(text: str, run: Sequence[Write], landed: Fingerprint) -> str:
-    """The text with a doubled append taken out. Hindsight doubles one when it retries, or stops halfway."""
+def repaired(text: str, run: Sequence[Write], landed: Fingerprint) -> str:
+    """The stored text without its padding, or without the second copy of an append.
+
+    Hindsight doubles an append when it retries it, or stops halfway.
+    """
+    if landed.padding:
+        return text.removeprefix(landed.padding)
     if effect_on(text, landed) is not Effect.DOUBLED:
         return text
     own = appended(None, [write.texts[0] for write in run])

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import tzinfo
 from enum import StrEnum, auto
 from functools import lru_cache
@@ -87,6 +87,18 @@ class Scope:
 
 
 @dataclass(frozen=True, slots=True)
+class Flush(Scope):
+    """The operator's request to send the writes of a scope now."""
+
+    queued_by: float = inf
+    """When the newest write came that was queued as the flush was asked for. Later writes wait as usual."""
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.bank, self.document)
+
+
+@dataclass(frozen=True, slots=True)
 class NewWrite:
     """One document's share of a retain, ready to be stored. `body` is itself a retain request."""
 
@@ -96,8 +108,8 @@ class NewWrite:
     mode: Mode
     tags: list[str]
     body: bytes = field(repr=False)
-    file_size: int = 0
-    """The size of an upload's file, which is kept under the id of its receipt."""
+    extra_size: int = 0
+    """The size of what it sends beside its body: an upload's file, or the stored text that it repairs."""
     has_own_id: bool = True
     """Whether its client has named the document."""
 
@@ -127,10 +139,20 @@ class Fingerprint:
     """Whether the run is known to leave another revision than that."""
     is_one_chunk: bool = False
     """Whether the text is one chunk, which Hindsight stores with its facts. A longer text may be stored before them."""
+    is_sliced: bool = False
+    """Whether it is a replace so long that Hindsight slices it. `long_texts.py` explains this and the next two."""
+    padding: str = ""
+    """The white space that was sent before the text. A repair takes it off again."""
+    mends_gaps: bool = False
+    """Whether the document has been found to have a gap. It is mended once, since a gap may also have no facts."""
 
     @property
     def appends(self) -> bool:
         return self.digest_before is not None
+
+    def as_text(self) -> str:
+        """The form in which the queue keeps it."""
+        return json.dumps(asdict(self))
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,7 +169,7 @@ class Write:
     traceparent: str | None = None
     operation: str | None = None
     landed: Fingerprint | None = None
-    """The fingerprint of a failed operation that stored this write's text all the same."""
+    """The fingerprint of an operation that stored this write's text, and left the document in need of a repair."""
     overtaken: Mode | None = None
     """The mode of a later write that was delivered while this one was set aside."""
     absent_since: float | None = None
@@ -255,6 +277,8 @@ class RemoteDocument:
     updated_at: float
     date: str | None = None
     """The timestamp of the last write to it."""
+    retain_params: Json = field(default_factory=dict, repr=False)
+    """The other fields of the last write to it, as Hindsight keeps them."""
 
     @property
     def revision(self) -> str:

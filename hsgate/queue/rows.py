@@ -11,6 +11,7 @@ from hsgate.queue.model import ANYONE, Caller, Fingerprint, Json, Kind, Mode, Sc
 from hsgate.queue.tenants import may_be_same_bank
 
 _GROUP_WRITES, _GROUP_BYTES = 200, 2 << 20
+_OUT_OF_LINE = (WriteState.SUPERSEDED, WriteState.SET_ASIDE, WriteState.NEEDS_KEY)
 
 
 def in_state(states: Iterable[WriteState | OperationState]) -> str:
@@ -120,6 +121,8 @@ def move(db: Connection, writes: Sequence[Row], change: Change, now: float) -> N
         state = lifecycle.after(WriteState(write["state"]), change)
         if state is WriteState.WAITING and write["landed"]:
             state = lifecycle.after(state, Change.FIND_STORED)
+        if write["landed"] and write["mode"] == Mode.REPLACE and state in _OUT_OF_LINE:
+            _forget_landing(db, write)
         status = lifecycle.NAMES[state].receipt
         db.execute(  # A receipt that has ended stays as it is.
             "UPDATE receipts SET status = ?, ended_at = ? WHERE (seq = ? OR supersede_group = ?) AND +ended_at IS NULL",
@@ -144,6 +147,15 @@ def move(db: Connection, writes: Sequence[Row], change: Change, now: float) -> N
             _end_operation(db, operation)
     # A document that is replaced all day keeps its position, or it would never be the oldest.
     recount(db, writes, keep_position=change is Change.SUPERSEDE)
+
+
+def _forget_landing(db: Connection, replace: Row) -> None:
+    """Have a replace, and the appends that went with it, send their own text again if they come back.
+
+    A repair sends the stored text, which by then may be that of another version.
+    """
+    query = "UPDATE writes SET landed = NULL WHERE bank = ? AND document = ? AND landed = ?"
+    db.execute(query, (replace["bank"], replace["document"], replace["landed"]))
 
 
 def move_operation(db: Connection, operation: str, change: Change, **columns: object) -> OperationState | None:

@@ -40,7 +40,7 @@ class _Undelivered(NamedTuple):
 def move(db: Connection, writes: Sequence[Row], change: Change, now: float) -> None:
     """Change writes' states as `rows.move` does, and then decide again which version is the newest."""
     rows.move(db, writes, change, now)
-    changed = [write for write in writes if write["mode"] == "replace" or write["state"] in lifecycle.AWAITING_KEY]
+    changed = [write for write in writes if write["mode"] == "replace" or write["state"] in lifecycle.SET_ASIDE]
     for bank, document in {(write["bank"], write["document"]) for write in changed}:
         update(db, Scope(bank, document), now)
 

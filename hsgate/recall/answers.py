@@ -17,6 +17,7 @@ from twisted.internet.task import deferLater
 from hsgate.bank import tags
 from hsgate.core import Component
 from hsgate.drain.deletes import Deletes
+from hsgate.drain.restores import Restores
 from hsgate.errors import GateError, StoreUnavailable
 from hsgate.hindsight import tokens
 from hsgate.hindsight.aliases import Aliases
@@ -55,6 +56,8 @@ class _Found:
     matches: list[Match]
     max_tokens: int
     fact_type: str
+    restored_documents: list[str]
+    """The documents among the matches that have writes from a backup, which may be out of date."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -63,6 +66,7 @@ class Recall(Component):
     aliases: Aliases
     banks: Banks
     deletes: Deletes
+    restores: Restores
     indexes: Indexes
     indexer: Indexer
 
@@ -173,9 +177,13 @@ class Recall(Component):
             if not (matches := index.search(db, query, allows, protections, most, self.indexer.embedder)):
                 return None
             tokens.count([])  # This loads the vocabulary. To count here would cost each thread a cache of 16 MB.
-            return _Found(query, matches, int(max_tokens), str(types[0]))
+            restored = queued.with_restored_writes(db, bank.id, caller.id, {each.passage.document for each in matches})
+            return _Found(query, matches, int(max_tokens), str(types[0]), restored)
 
-        return await self.indexes.read((bank.id, caller.id), search)
+        while (found := await self.indexes.read((bank.id, caller.id), search)) and found.restored_documents:
+            if not await self.restores.set_aside_outdated(caller, bank.id, found.restored_documents):
+                break
+        return found
 
     async def _queue_after(
         self, caller: Caller, bank: _Bank, answer: Json | None, began: float

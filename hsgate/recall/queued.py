@@ -73,6 +73,13 @@ def tags_by_document(db: Connection, bank: str, caller: str, documents: Collecti
     return {row["document"]: _tags_after(db, row) for row in rows.numbered(db, newest)}
 
 
+def with_restored_writes(db: Connection, bank: str, caller: str, documents: Collection[str]) -> list[str]:
+    """Those of the documents whose first write comes from a backup, and has not been sent since."""
+    query = """SELECT d.document FROM json_each(?) CROSS JOIN documents d ON d.bank = ? AND d.document = value
+               CROSS JOIN writes w ON seq = first_seq WHERE caller = ? AND restored AND state = 'waiting'"""
+    return [name for (name,) in db.execute(query, (json.dumps(list(documents)), bank, caller))]
+
+
 def any_delivered(db: Connection, bank: str, since: float) -> bool:
     query = "SELECT 1 FROM receipts WHERE ended_at >= ? AND bank = ? AND status = 'completed'"
     return db.execute(query, (since, bank)).fetchone() is not None

@@ -33,6 +33,7 @@ def build(core: Core, hindsight: HindsightPackage, drain: DrainPackage, load_emb
         aliases=hindsight.aliases,
         banks=hindsight.banks,
         deletes=drain.deletes,
+        restores=drain.restores,
         indexes=indexes,
         indexer=indexer,
     )

@@ -7,7 +7,7 @@ from sqlite3 import Connection, Row
 
 from hsgate.queue import rows
 from hsgate.queue.lifecycle import OperationState, WriteState
-from hsgate.queue.model import Kind, Scope
+from hsgate.queue.model import Flush, Kind, Scope
 from hsgate.schedule.policy import TURNS_PER_ROUND, Demand, Work
 
 _BANKS_CONSIDERED = 16
@@ -121,6 +121,17 @@ def count_demanded(db: Connection, demand: Demand, limit: int = -1) -> int:
     inside, names = rows.within(demand.scope)
     query = f"SELECT count(*) FROM (SELECT 1 FROM writes WHERE {inside} AND {_DEMANDED} LIMIT ?)"
     return int(db.execute(query, (*names, demand.up_to, _callers(demand), limit)).fetchone()[0])
+
+
+def newest_arrival(db: Connection) -> float:
+    return float(db.execute("SELECT coalesce(max(last_at), 0) FROM documents").fetchone()[0])
+
+
+def count_flushed(db: Connection, flush: Flush) -> int:
+    """How many writes are left in the documents that the flush takes."""
+    inside, names = rows.within(flush)
+    query = f"SELECT total(writes) FROM documents WHERE {inside} AND first_at <= ?"
+    return int(db.execute(query, (*names, flush.queued_by)).fetchone()[0])
 
 
 def count_awaiting_key(db: Connection, demand: Demand) -> int:

@@ -11,7 +11,7 @@ from hsgate.core import Component
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.jobs import ModelJob
 from hsgate.queue import meta
-from hsgate.queue.model import Scope
+from hsgate.queue.model import Flush, Scope
 from hsgate.schedule import backlog
 from hsgate.telemetry import logs
 
@@ -22,7 +22,8 @@ class Controls(Component):
     paused_until: float = -inf
     paused_after_restore: bool = False
     """Whether the gate paused itself, because a restored backup may bring back what has been deleted."""
-    flushes: list[Scope] = field(default_factory=list)
+    flushes: list[Flush] = field(default_factory=list)
+    last_flushed_at: float = -inf
     _lock: DeferredLock = field(default_factory=DeferredLock)
 
     @property
@@ -32,7 +33,7 @@ class Controls(Component):
     async def load(self) -> None:
         self.paused_until = await self.database.read(meta.get, "paused_until", -inf)
         self.paused_after_restore = await self.database.read(meta.get, "paused_after_restore", False)
-        self.flushes = [Scope(*scope) for scope in await self.database.read(meta.get, "flushes", [])]
+        self.flushes = [Flush(*flush) for flush in await self.database.read(meta.get, "flushes", [])]
 
     async def pause(self, seconds: float | None, *, after_restore: bool = False) -> None:
         async with self._lock:
@@ -47,27 +48,29 @@ class Controls(Component):
             await self._set(-inf, self.flushes)
         logs.info("resumed")
 
-    async def flush(self, scope: Scope) -> None:
+    async def flush(self, scope: Scope) -> Flush:
         async with self._lock:
             await self.database.write(backlog.clear_backoff, scope)
             # A new object, which the drain has not yet seen and so cannot take for finished.
-            others = [other for other in self.flushes if other != scope]
-            await self._set(self.paused_until, [*others, Scope(scope.bank, scope.document)])
+            flush = Flush(scope.bank, scope.document, await self.database.read(backlog.newest_arrival))
+            await self._set(self.paused_until, [*(other for other in self.flushes if other.scope != scope), flush])
+        self.last_flushed_at = self.clock.seconds()
         self.usage.want(ModelJob, self.clock.seconds())
         logs.info("flush_began", bank=scope.bank, document=scope.document)
+        return flush
 
-    async def end_flushes(self, scopes: Sequence[Scope]) -> None:
+    async def end_flushes(self, ended: Sequence[Flush]) -> None:
         async with self._lock:
-            left = [scope for scope in self.flushes if not any(scope is ended for ended in scopes)]
+            left = [flush for flush in self.flushes if not any(flush is each for each in ended)]
             if len(left) < len(self.flushes):
                 await self._set(self.paused_until, left)
                 logs.info("flush_ended")
 
-    async def _set(self, paused_until: float, flushes: list[Scope]) -> None:
+    async def _set(self, paused_until: float, flushes: list[Flush]) -> None:
         def save(db: Connection) -> None:
             meta.put(db, "paused_until", paused_until)
             meta.put(db, "paused_after_restore", self.paused_after_restore)
-            meta.put(db, "flushes", [astuple(scope) for scope in flushes])
+            meta.put(db, "flushes", [astuple(flush) for flush in flushes])
 
         await self.database.write(save)
         self.paused_until, self.flushes = paused_until, flushes

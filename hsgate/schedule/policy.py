@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hsgate.config.settings import DrainSettings
 from hsgate.gpu.activity import FREE_GPU, BusySignals, Gpu, Traffic
 from hsgate.gpu.waits import Wait, WaitReason
-from hsgate.queue.model import Kind, Scope
+from hsgate.queue.model import Flush, Kind, Scope
 from hsgate.schedule.durations import DurationModel
 from hsgate.schedule.windows import Schedule, Span
 from hsgate.times import DAY
@@ -125,7 +125,7 @@ class Situation:
     schedule: Schedule
     drain: DrainSettings
     paused_until: float = -inf
-    flushes: Sequence[Scope] = ()
+    flushes: Sequence[Flush] = ()
     demands: Sequence[Demand] = ()
     outage_until: float = -inf
     cooldown_until: float = -inf
@@ -151,8 +151,11 @@ class Situation:
     """The last write to each document, by bank and document."""
 
 
-def is_flushing(work: Work, flushes: Sequence[Scope]) -> bool:
-    return any(scope.covers(work.bank, None if work.kind is Kind.CONSOLIDATION else work.document) for scope in flushes)
+def is_flushing(work: Work, flushes: Sequence[Flush]) -> bool:
+    """Whether a flush takes the work. A replace keeps the age of the write that it supersedes, so it goes instead."""
+    if work.kind is Kind.CONSOLIDATION:
+        return any(flush.covers(work.bank, None) for flush in flushes)
+    return any(flush.covers(work.bank, work.document) and work.first_at <= flush.queued_by for flush in flushes)
 
 
 def is_demanded(work: Work, demands: Collection[Demand]) -> bool:

@@ -9,6 +9,7 @@ from hsgate.drain.history import History
 from hsgate.gpu.activity import BusySignals
 from hsgate.gpu.waits import Wait
 from hsgate.gpu.watch import Watch
+from hsgate.hindsight.capabilities import Condition, Observation
 from hsgate.queue import rows
 from hsgate.queue.model import Json, Scope
 from hsgate.schedule import backlog, policy
@@ -77,12 +78,20 @@ class Lists(Component):
         )
         return [row | {"text": text(row)} for row in found]
 
-    async def why_flush_cannot_send(self, scope: Scope) -> str | None:
+    async def why_flush_cannot_send(self, scope: Scope, hindsight: Observation | None) -> str | None:
         works, tally = await self.database.read(lambda db: (backlog.works_in(db, scope), rows.tally(db, scope)))
         situation = await self.scheduler.situation()
-        if not works and any(policy.is_flushing(each, [scope]) for each in situation.pending_consolidations):
+        say = Sentences.of(situation, self.settings())
+        only_consolidates = not works and any(
+            scope.covers(each.bank, None) for each in situation.pending_consolidations
+        )
+        if not only_consolidates and (reason := why_flush_cannot_send(works, tally["set_aside"], say)):
+            return reason
+        is_down = hindsight is not None and hindsight.condition is not Condition.UP
+        if not (is_down or self.scheduler.backoff.is_the_models):
             return None
-        return why_flush_cannot_send(works, tally["set_aside"], Sentences.of(situation, self.settings()))
+        fault = "Hindsight is down, so nothing can go now" if is_down else "Hindsight's model failed at the last try"
+        return f"{fault}. The flush goes on trying for {prose.duration(situation.drain.flush_patience)}."
 
     async def week(self) -> Json:
         await self.history.save_periods()

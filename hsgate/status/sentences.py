@@ -206,10 +206,23 @@ def drop_question(chosen: Json, *, write: int | None, waiting: bool) -> str:
     return " ".join([*said, f"Drop {what} ({prose.size(chosen['bytes'])}) to {where}?"])
 
 
-def done(verb: str, changed: int, left: int, why_left: str, moved_on: int) -> str:
+def done(
+    verb: str, why_left: str, *, changed: int, left: int, moved_on: int, superseded: int, out_of_order: int
+) -> str:
+    """What a retry or a drop has done. `dead_letters.Done` explains the counts."""
     parts = []
-    if changed or not (left or moved_on):
+    if changed or not (left or moved_on or superseded):
         parts.append(f"{verb}: {prose.count(changed, 'write')}.")
+    if out_of_order:
+        parts.append(
+            f"{prose.count(out_of_order, 'append')} will go to the end of the document, out of order: "
+            "after later text that has been delivered meanwhile."
+        )
+    if superseded:
+        parts.append(
+            f"{prose.count(superseded, 'write')} will not be sent, because a newer replace of the same document "
+            f"is queued. {prose.verb(superseded, 'It goes', 'They go')} only if that replace fails."
+        )
     if left:
         parts.append(f"{prose.count(left, 'write')} {prose.verb(left, 'was', 'were')} left, because {why_left}.")
     if moved_on:

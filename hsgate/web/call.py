@@ -13,7 +13,7 @@ from hsgate.hindsight.client import despite_deadlock
 from hsgate.hindsight.http import Reply, headers_of
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.routes import Target
-from hsgate.queue.model import ANYONE, Caller, Json
+from hsgate.queue.model import Caller, Json
 from hsgate.status.counts import Cause
 from hsgate.web.exchange import credentials_of, headers_to_ask_with
 from hsgate.web.relay import Relay
@@ -48,10 +48,8 @@ class Call(ABC):
 
     @cached_property
     def caller(self) -> Caller:
-        identity_headers = self.settings.identity_headers
-        caller = Caller.of(credentials_of(self.request, identity_headers))
-        tells_callers_apart = identity_headers or self.keys.needed is not False
-        return caller if tells_callers_apart else Caller(ANYONE, caller.headers)
+        names = self.settings.identity_headers
+        return self.keys.caller_with(credentials_of(self.request, names), has_identity_headers=bool(names))
 
     @cached_property
     def body(self) -> bytes | None:

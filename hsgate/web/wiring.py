@@ -48,6 +48,8 @@ def build(
         stuck=drain.stuck,
         consolidations=drain.consolidations,
         restores=drain.restores,
+        gaps=bank.gaps,
+        keys=keys,
         snapshots=status.snapshots,
         lists=status.lists,
         monitor=monitor,

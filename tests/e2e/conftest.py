@@ -49,7 +49,7 @@ def server(request):
         wait_for(lambda: all(call["end"] and call["end"] < time.time() - 0.3 for call in rig.calls()))
         rig.control(delay=0, fail_on=None, fail_status=400, fail_delay=0, reset=True)
         yield rig
-        rig.control(delay=0, fail_on=None)
+        rig.control(delay=0, fail_on=None, by_marks=False)
 
 
 each_release = pytest.mark.parametrize("server", RELEASES, indirect=True)

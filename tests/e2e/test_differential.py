@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+from collections import Counter
 from contextlib import closing
 from http.client import HTTPConnection
 from urllib.parse import quote
@@ -12,12 +13,14 @@ import pytest
 
 from testkit.bank import Bank, prose
 from testkit.mcp import Mcp
+from testkit.model import MARKED
 from testkit.processes import QUICK, GateProcess
 from testkit.rig import OLDEST
 from tests.e2e.conftest import each_release
 from tests.support.bodies import ACCEPTED, REFUSED
 
 NAMES = ["chat", "Vault/My nöte.md", "json", "a:b?c", "x%2Fy"]
+SEEDS = range(int(os.environ.get("HSGATE_DIFFERENTIAL_SEEDS", 3)))
 TAGS = ["red", "green", "blue"]
 
 
@@ -138,7 +141,7 @@ def chunks_without_facts(bank, name):
 
 
 @each_release
-@pytest.mark.parametrize("seed", range(int(os.environ.get("HSGATE_DIFFERENTIAL_SEEDS", 3))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_traffic_is_shown_and_stored_alike(server, tmp_path, seed):
     """Every other seed has an identity header, so that the gate takes its two clients for two callers."""
     chance, direct = random.Random(seed), Bank(server.http)
@@ -167,6 +170,71 @@ def test_random_traffic_is_shown_and_stored_alike(server, tmp_path, seed):
     for name in NAMES:
         assert shown(first.on(server).document("GET", name), False) == shown(direct.document("GET", name), False)
         assert chunks_without_facts(first.on(server), name) == chunks_without_facts(direct, name)
+
+
+class Transcripts:
+    """Conversations in three forms that grow by marked sentences, with sizes around a chunk and around a slice."""
+
+    FORMS = ("plain", "json", "lines")
+
+    def __init__(self, chance, version):
+        self._chance, self._numbers, self._turns = chance, itertools.count(), {form: [] for form in self.FORMS}
+        self._takes_long_appends = version != OLDEST  # That release drops the earlier text.
+
+    def next_item(self):
+        chance, form = self._chance, self._chance.choice(self.FORMS)
+        size = chance.choices([60, 900, 2900, 3100, 9000, 19_000, 23_000, 45_000], [8, 5, 2, 2, 2, 1, 1, 1])[0]
+        new = [self._turn(min(size, 2500)) for _ in range(-(-size // 2500))]
+        if chance.random() < 0.1 or len(self._turns[form]) > 40:
+            self._turns[form] = new[:1] if chance.random() < 0.5 else new
+            return {"document_id": form, "content": self._written(form, self._turns[form])}
+        self._turns[form] += new
+        if chance.random() < 0.5 and (size < 19_000 or self._takes_long_appends):
+            return {"document_id": form, "content": self._written(form, new), "update_mode": "append"}
+        return {"document_id": form, "content": self._written(form, self._turns[form])}
+
+    def _turn(self, size):
+        return f"Mark-{(number := next(self._numbers))} é. {prose(size - 20, number)}".strip()
+
+    def _written(self, form, turns):
+        said = [{"role": "user", "content": turn} for turn in turns]
+        return {"plain": "\n".join(turns), "json": json.dumps(said), "lines": "\n".join(map(json.dumps, said))}[form]
+
+
+def marks_in(bank, kind):
+    listed = bank.call("GET", "/memories/list", params={"type": kind, "limit": 10_000}).json()["items"]
+    return Counter(MARKED.search(each["text"])[0] for each in listed)
+
+
+@each_release
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_conversations_give_every_fact_and_observation_that_they_give_directly(server, tmp_path, seed):
+    """Directly, Hindsight loses some facts itself, so the gate is also held to the marks in the text."""
+    chance, direct = random.Random(seed), Bank(server.http)
+    server.control(by_marks=True)
+    with GateProcess(tmp_path, server.url, drain=QUICK) as gate:
+        transcripts, bank = Transcripts(chance, server.version), Bank(gate.http)
+        for step in range(24):
+            item = transcripts.next_item()
+            assert direct.outcome(direct.retain(item).json()["operation_id"]) == "completed"
+            direct.settle()
+            bank.retain(item).raise_for_status()
+            if chance.random() < 0.3 or step == 23:
+                gate.drain()
+                bank.settle()
+                assert_same_facts(bank.on(server), direct, may_be_doubled=server.version == OLDEST)
+        assert (gate.metric("queue_dead"), "_error " in gate.log) == (0, False)
+
+
+def assert_same_facts(ours, direct, may_be_doubled):
+    """The oldest release keeps the facts of a chunk that a long replace overwrites, with or without the gate."""
+    texts = [ours.text(form) for form in Transcripts.FORMS]
+    assert texts == [direct.text(form) for form in Transcripts.FORMS]
+    told = Counter(MARKED.findall(str(texts)))
+    for kind in ("world", "observation"):
+        found = marks_in(ours, kind)
+        assert told.keys() & marks_in(direct, kind).keys() <= found.keys(), kind
+        assert found.keys() == told.keys() if may_be_doubled else found == told, kind
 
 
 def test_a_retain_is_answered_as_hindsight_answers_it(server, gate, bank):

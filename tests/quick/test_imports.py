@@ -13,6 +13,7 @@ PURE = {
     *("queue.fingerprints", "queue.lifecycle", "queue.merge", "queue.model", "queue.parse", "queue.schema"),
     *(
         "queue.text",
+        "queue.long_texts",
         "hindsight.backoff",
         "hindsight.bank_settings",
         "hindsight.capabilities",

@@ -1,7 +1,18 @@
+from dataclasses import replace
+from math import inf
+
 import pytest
+from twisted.internet.defer import Deferred
 
 from hsgate.drain import operations
+from hsgate.errors import GateError
+from hsgate.hindsight.routes import Action
+from hsgate.model_proxy.dispatcher import Dispatcher
+from hsgate.model_proxy.llama_cpp import LlamaCpp
 from hsgate.queue.fingerprints import Effect
+from hsgate.schedule import policy
+from hsgate.web import mcp_call
+from hsgate.web.pipeline import Pipeline
 from tests.support.simulation import simulate
 
 SEEDS = range(60)
@@ -77,7 +88,7 @@ def believe_every_completion(patch):
 
 
 def ignore_the_windows(patch):
-    patch.setattr("hsgate.schedule.windows.Schedule.current", lambda self, now: self.upcoming(now)[0])
+    patch.setattr("hsgate.schedule.windows.Schedule.current", lambda self, now: next(self.spans_from(now), None))
 
 
 def forget_deletes_in_a_restore(patch):
@@ -92,6 +103,74 @@ def keep_a_permit_that_a_person_needs(patch):
     patch.setattr("hsgate.model_proxy.pacing.Pacing.held_calls_must_go_at", lambda *_: float("inf"))
 
 
+def send_a_long_text_as_it_is(patch):
+    patch.setattr("hsgate.queue.long_texts.for_slicing", lambda submission, *_: submission)
+
+
+def fail_every(action):
+    """The gate's own error for a request, as if Hindsight had not answered."""
+
+    def plant(patch):
+        answer = Pipeline.answer
+
+        async def answer_or_fail(self, call):
+            if call.target.action is action:
+                raise GateError(502, "Planted.")
+            return await answer(self, call)
+
+        patch.setattr(Pipeline, "answer", answer_or_fail)
+
+    plant.__name__ = f"fail_every_{action.name.lower()}"
+    return plant
+
+
+def abort_nothing_once_a_call_has_been_let_through(patch):
+    carry_out = Dispatcher._carry_out
+
+    def carry_out_no_abort(self, call, decision):
+        if not (call.running and any(each["let_through"] for each in self.usage.totals.values())):
+            carry_out(self, call, decision)
+
+    patch.setattr(Dispatcher, "_carry_out", carry_out_no_abort)
+
+
+def take_any_moment_for_a_lull(patch):
+    patch.setattr("hsgate.schedule.policy._idle_at", lambda situation: -inf if situation.drain.idle_seconds else inf)
+
+
+def forget_the_quiet_time(patch):
+    in_use = policy.in_use
+
+    def with_no_quiet_time(situation, priority):
+        return in_use(replace(situation, drain=situation.drain.model_copy(update={"quiet_seconds": 0})), priority)
+
+    patch.setattr(policy, "in_use", with_no_quiet_time)
+
+
+def take_an_append_over_mcp_for_a_replace(patch):
+    item_of = mcp_call._item_of
+    patch.setattr(mcp_call, "_item_of", lambda tool: item_of(tool) | {"update_mode": "replace"})
+
+
+def let_an_aborted_slice_run_on(patch):
+    evaluate = LlamaCpp._evaluate
+
+    def shielded(*arguments):
+        result = Deferred()
+        Deferred.fromCoroutine(evaluate(*arguments)).addBoth(lambda value: result.called or result.callback(value))
+        return result
+
+    patch.setattr(LlamaCpp, "_evaluate", shielded)
+
+
+IN_THE_PROXY = [
+    keep_a_permit_that_a_person_needs,
+    abort_nothing_once_a_call_has_been_let_through,
+    let_an_aborted_slice_run_on,
+    fail_every(Action.REFLECT),
+]
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -102,11 +181,16 @@ def keep_a_permit_that_a_person_needs(patch):
         ignore_the_windows,
         forget_deletes_in_a_restore,
         forget_a_writes_protections,
-        keep_a_permit_that_a_person_needs,
+        send_a_long_text_as_it_is,
+        *map(fail_every, (Action.GET_DOCUMENT, Action.LIST_DOCUMENTS, Action.RECALL)),
+        take_any_moment_for_a_lull,
+        forget_the_quiet_time,
+        take_an_append_over_mcp_for_a_replace,
+        *IN_THE_PROXY,
     ],
 )
 def test_it_catches_a_planted_bug(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=r"^seed \d+: "):
-        for seed in SEEDS:
+        for seed in SEEDS[3::5] if plant in IN_THE_PROXY else SEEDS:
             simulate(seed)

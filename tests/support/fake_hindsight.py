@@ -12,6 +12,7 @@ from email.policy import HTTP
 from urllib.parse import parse_qs, unquote
 
 CHUNK_CHARS, OVERSIZED_CHARS = 3000, 45_000
+TOOLS = ("retain", "recall", "get_document", "list_documents", "delete_document")
 SECRET = re.compile(r"AKIA[0-9A-Z]{16}")
 
 
@@ -59,9 +60,14 @@ def join(parts):
     return "\n".join(parts)
 
 
+def chunks_of(text):
+    text = text if len(text) <= CHUNK_CHARS else text.strip()
+    return dict(enumerate(text[start : start + CHUNK_CHARS] for start in range(0, len(text), CHUNK_CHARS)))
+
+
 def facts_in(text):
     """One for each chunk."""
-    return -(-len(text) // CHUNK_CHARS)
+    return len(chunks_of(text))
 
 
 def _call_error(status):
@@ -104,7 +110,12 @@ class FakeHindsight:
         self.skips_next = False
         """As if each document of the next operation were patched as it begins. Not a repair: that leaves no sign."""
         self.loses_a_chunk = False
-        """The model fails once, late, on a long document of a batch, whose text and other facts are by then stored."""
+        """The model fails once, late, on a sliced document or a batch's long one, whose text is by then stored."""
+        self.oversized_chars = OVERSIZED_CHARS
+        """A longer text goes in slices."""
+        self._chunks = {}
+        self.extracted = 0
+        """How many chunks it has given to its model."""
         self.no_facts_in = "nothing to say"
         self.started = now() - 1
         self.max_retries, self.retry_backoff = 3, 60
@@ -116,6 +127,11 @@ class FakeHindsight:
     def text(self, bank, document):
         self.advance()
         return self.banks.get(bank, {}).get(document, {}).get("original_text")
+
+    def chunks(self, bank, document):
+        """By their numbers. A document that a test has put in place has them all."""
+        stored = self.banks.get(bank, {}).get(document)
+        return self._chunks.get((bank, document), chunks_of(stored["original_text"] or "")) if stored else {}
 
     def advance(self):
         while due := [op for op in self._running if op.due <= self.now()]:
@@ -204,6 +220,8 @@ class FakeHindsight:
             return 200, f"process_start_time_seconds {self.started}\n".encode()
         if path == "/v1/default/banks":
             return self._refusal(headers) or (200, {"banks": [self._describe_bank(bank) for bank in self.banks]})
+        if path.startswith("/mcp/"):
+            return self._mcp(path.split("/")[2], headers, json.loads(body))
         match = re.fullmatch(r"/v1/default/banks/([^/]+)(?:/(.*))?", path, re.DOTALL)
         if not match:
             return 404, {"detail": "Not Found"}
@@ -213,7 +231,7 @@ class FakeHindsight:
         area, _, name = rest.partition("/")
         try:
             if area == "documents" and name:
-                return 200, self._document(method, bank, name, body)
+                return 200, self._document(method, bank, name, query, body)
             if rest == "files/retain":
                 return 200, self._upload(bank, headers["content-type"], body)
             if area == "operations" and name:
@@ -221,6 +239,31 @@ class FakeHindsight:
             return 200, self._bank(method, bank, rest, query, json.loads(body) if body else {})
         except Refused as refusal:
             return refusal.args[0], {"detail": refusal.args[1]}
+
+    def _mcp(self, bank, headers, message):
+        """One bank's endpoint, with no sessions, and with the tools that the simulation calls."""
+        if refusal := self._refusal(headers):
+            return 401, {"error": refusal[1]["detail"]}
+        result = {"tools": [{"name": name} for name in TOOLS]} if message["method"] == "tools/list" else {}
+        if message["method"] == "tools/call":
+            value = self._tool(self.aliases.get(bank, bank), message["params"]["name"], message["params"]["arguments"])
+            content = [{"type": "text", "text": json.dumps(value)}]
+            result = {"content": content, "structuredContent": value, "isError": False}
+        return 200, {"jsonrpc": "2.0", "id": message.get("id"), "result": result}
+
+    def _tool(self, bank, name, arguments):
+        document, stored = arguments.get("document_id"), self.banks.get(bank, {})
+        if name == "retain":
+            reply = self._retain(bank, {"items": [{"context": "general"} | arguments], "async": True})
+            return {"status": "accepted", "message": "Memory storage initiated", "operation_id": reply["operation_id"]}
+        if name == "get_document":
+            return stored.get(document) or {"error": f"Document '{document}' not found"}
+        if name == "delete_document":
+            deleted = int(stored.pop(document, None) is not None)
+            return {"status": "deleted", "document_id": document, "document_deleted": deleted}
+        if bank not in self.banks:
+            return {"error": f"Bank '{bank}' not found"} | ({"results": []} if name == "recall" else {})
+        return {"results": self._recall(bank, set())} if name == "recall" else self._list(bank, {})
 
     def _refusal(self, headers):
         if self.keys is not None and headers.get("authorization", "").removeprefix("Bearer ") not in self.keys:
@@ -274,6 +317,9 @@ class FakeHindsight:
                 self.configs.pop(bank, None)
                 return self._bank("GET", bank, rest, query, {})
             case "GET", "memories/list":
+                if "document_id" in query:
+                    (name,) = query["document_id"]
+                    return {"items": [fact for fact in self._recall(bank, set()) if fact["id"] == name]}
                 counts = {"pending": self.unconsolidated, "failed": self.failed_consolidation}
                 total = counts[query["consolidation_state"][0]][bank]
                 return {"items": [{"id": name} for name in self._without_observations[bank] if total], "total": total}
@@ -356,6 +402,10 @@ class FakeHindsight:
         failing = self.fail_on and self.fail_on in f" {text}"
         return _call_error(self.fail_status) if failing else None
 
+    def _fails_after_first_slice(self, text, item, error):
+        first = text[: self.oversized_chars] + (item.get("context") or "")
+        return error and error == self._model_error(text) and not self._model_error(first)
+
     def _apply(self, bank, body, at, made, skips=(), cut_off=()):
         documents, groups = self.banks.setdefault(bank, {}), {}
         shared_name = None if any(item.get("document_id") for item in body["items"]) else str(uuid.uuid4())
@@ -379,17 +429,34 @@ class FakeHindsight:
                 error = f"all {len(texts)} items blocked by Memory Defense policy"
             texts = [SECRET.sub("[REDACTED:aws_access_key]", text) if defense else text for text in texts]
             errors += [error] if error else []
-            if error and not (appends and len(texts[0]) > OVERSIZED_CHARS):
-                continue
             before = [old["original_text"]] if old.get("original_text") else []
             text = join(before + texts) if appends else "\n".join(texts)
+            had, wanted = self.chunks(bank, name), chunks_of(text)
+            is_sliced, first_slice = len(texts[0]) > self.oversized_chars, self.oversized_chars // CHUNK_CHARS
+            shares_a_chunk = bool(had.items() & wanted.items())
+            fails_late = is_sliced and self._fails_after_first_slice(text, items[0], error) and not shares_a_chunk
+            if error and not (fails_late or (is_sliced and appends)):
+                continue
+            chunks, doubled = dict(wanted), 0
+            if appends:
+                lost = chunks_of(before[0]).keys() - had.keys() if before else ()
+                chunks = {number: chunk for number, chunk in wanted.items() if number not in lost}
+            elif error:
+                chunks = {number: chunk for number, chunk in wanted.items() if number < first_slice}
+            elif is_sliced and before == [text]:  # It takes this for a retry, and keeps overwritten chunks' facts.
+                doubled = sum(wanted.get(number) != chunk for number, chunk in had.items())
+            elif is_sliced and before and text.startswith(before[0]) and had and not shares_a_chunk:
+                chunks = had | {number: chunk for number, chunk in wanted.items() if number >= first_slice}
             tags = {tag for item in items for tag in item.get("tags") or ()} | set(body.get("document_tags") or ())
             date = items[0].get("timestamp")
-            lost = facts_in(old["original_text"]) - old["memory_unit_count"] if before and appends else 0
-            if self.loses_a_chunk and len(groups) > 1 and facts_in(text) > 1 and not (error or self.runs_twice):
-                self.loses_a_chunk, lost = False, lost + 1
+            is_stored_in_parts = len(groups) > 1 or (is_sliced and not (appends or shares_a_chunk))
+            if self.loses_a_chunk and is_stored_in_parts and len(chunks) > 1 and not (error or self.runs_twice):
+                self.loses_a_chunk = False
+                chunks.popitem()
                 errors.append("Fact extraction failed: Error code: 400")
             documents.pop(name, None)
+            self.extracted += len(chunks.items() - had.items())
+            self._chunks[bank, name] = {} if self.no_facts_in in text else chunks
             self.unconsolidated[bank] += self.no_facts_in not in text
             self._without_observations[bank].add(name)
             documents[name] = {
@@ -399,7 +466,7 @@ class FakeHindsight:
                 "content_hash": hashlib.sha256(text.encode()).hexdigest(),
                 "created_at": old.get("created_at", stamp(at)),
                 "updated_at": stamp(at),
-                "memory_unit_count": 0 if self.no_facts_in in text else facts_in(text) - lost,
+                "memory_unit_count": 0 if self.no_facts_in in text else len(chunks) + doubled,
                 "tags": sorted(tags),
                 "document_metadata": items[0].get("metadata") or None,
                 "retain_params": {"event_date": date} if date not in (None, "unset") else None,
@@ -410,8 +477,12 @@ class FakeHindsight:
             self.start(bank, "consolidation", self.consolidation_delay, at=at)
         return None
 
-    def _document(self, method, bank, name, body):
+    def _document(self, method, bank, name, query, body):
         documents = self.banks.get(bank, {})
+        if method == "GET" and name.endswith("/chunks") and (whose := name.removesuffix("/chunks")) in documents:
+            chunks = [{"chunk_index": n, "chunk_text": text} for n, text in sorted(self.chunks(bank, whose).items())]
+            limit, offset = int(query.get("limit", [100])[0]), int(query.get("offset", [0])[0])
+            return {"items": chunks[offset : offset + limit], "total": len(chunks)}
         changes = json.loads(body) if method == "PATCH" else None
         if changes == {}:
             raise Refused(422, "At least one field must be provided")

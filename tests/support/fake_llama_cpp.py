@@ -29,6 +29,8 @@ _OPENING = "<assistant>"
 class Slot:
     held: str = ""
     is_busy: bool = False
+    life: object = None
+    """The run of the gate that has made the slot busy."""
 
 
 class FakeLlamaCpp(FakeModel):
@@ -52,6 +54,13 @@ class FakeLlamaCpp(FakeModel):
             self._serve(path, lambda request, answer=answer: succeed(Response(200, answer(request), _SERVER)))
         self._serve("/completion", lambda request: Deferred.fromCoroutine(self._complete(request)))
 
+    def running(self):
+        return [*super().running(), *("background" for slot in self.slots if self._is_busy(slot))]
+
+    def _is_busy(self, slot):
+        """A call ends with the gate that has made it."""
+        return slot.is_busy and not slot.life.dead
+
     def _rendered(self, request):
         *others, last = messages = request["messages"]
         if last.get("role") == "assistant" and self.prefills:
@@ -63,13 +72,17 @@ class FakeLlamaCpp(FakeModel):
             for slot in () if self.keeps_prompts else self.slots:
                 slot.held = ""
             return super()._answer(request)
-        if sum(slot.is_busy for slot in self.slots) >= self.room_for:
+        if sum(map(self._is_busy, self.slots)) >= self.room_for:
             return self.h.sleep(0.1).addCallback(lambda _: Response(500, {"error": "Context size has been exceeded."}))
-        return succeed(_Stream(lambda send: self._chat(request, send)))
+        return succeed(_Stream(lambda send: self._chat(request, send), self.h.life))
+
+    def _free(self, slot, life):
+        slot.is_busy &= slot.life is not life
 
     async def _complete(self, request):
+        life = self.h.life
         slot, cached = await self._evaluate("".join(map(chr, request["prompt"])))
-        slot.is_busy = False
+        self._free(slot, life)
         return Response(200, {"timings": {"cache_n": cached}})
 
     async def _evaluate(self, prompt):
@@ -78,21 +91,23 @@ class FakeLlamaCpp(FakeModel):
         def shared(slot):
             return min(common_prefix(slot.held.encode(), prompt.encode()), len(prompt) - 1)
 
-        slot = max((each for each in self.slots if not each.is_busy), key=lambda each: (shared(each), -len(each.held)))
+        slot = max(
+            (each for each in self.slots if not self._is_busy(each)), key=lambda each: (shared(each), -len(each.held))
+        )
         if (cached := shared(slot)) < len(slot.held) / 2:
             self.saved.append(slot.held)
-        slot.held, slot.is_busy = prompt, True
+        slot.held, slot.is_busy, slot.life = prompt, True, (life := self.h.life)
         self.evaluated += len(prompt) - cached
         self.batches.append(self._overhead + (len(prompt) - cached) * self._seconds_a_token)
         try:
             await self.h.sleep(self.batches[-1])
         except CancelledError:
-            slot.is_busy = False
+            self._free(slot, life)
             raise
         return slot, cached
 
     async def _chat(self, request, send):
-        prompt = self._rendered(request)
+        prompt, life = self._rendered(request), self.h.life
         draft = prompt.rpartition(_OPENING)[2]
         whole = request["answer"][len(draft) :] if self.keeps_its_grammar else request["answer"]
         text = whole[: request.get("max_tokens")]
@@ -100,14 +115,14 @@ class FakeLlamaCpp(FakeModel):
         try:
             send({"prompt_progress": {"cache": cached}})
             for start in range(0, len(text), 10):
-                piece, at_once = text[start : start + 10], sum(each.is_busy for each in self.slots)
+                piece, at_once = text[start : start + 10], max(sum(map(self._is_busy, self.slots)), 1)
                 self.most_at_once = max(self.most_at_once, at_once)
                 speed = self._curve[min(level for level in self._curve if level >= at_once)]
                 await self.h.sleep(len(piece) * at_once / speed)
                 slot.held, self.generated = slot.held + piece, self.generated + len(piece)
                 send({"choices": [{"index": 0, "delta": {"content": piece}}]})
         finally:
-            slot.is_busy = False
+            self._free(slot, life)
         usage = {"prompt_tokens": len(prompt), "completion_tokens": len(text), "total_tokens": len(prompt) + len(text)}
         send({"choices": [{"index": 0, "finish_reason": "stop" if text == whole else "length"}], "usage": usage})
 
@@ -115,16 +130,22 @@ class FakeLlamaCpp(FakeModel):
 class _Stream:
     version, code, phrase, length = (b"HTTP", 1, 1), 200, b"OK", UNKNOWN_LENGTH
 
-    def __init__(self, produce):
-        self._produce, self.headers = produce, Headers({"content-type": ["text/event-stream"]})
+    def __init__(self, produce, life):
+        self._life, self._produce, self.headers = life, produce, Headers({"content-type": ["text/event-stream"]})
 
     def deliverBody(self, protocol):
         async def run():
             ending = ConnectionLost()
             with suppress(CancelledError):
-                await self._produce(lambda event: protocol.dataReceived(b"data: %b\n\n" % json.dumps(event).encode()))
+                await self._produce(send)
                 ending = ResponseDone()
-            protocol.connectionLost(Failure(ending))
+            if not self._life.dead:
+                protocol.connectionLost(Failure(ending))
+
+        def send(event):
+            if self._life.dead:
+                raise CancelledError
+            protocol.dataReceived(b"data: %b\n\n" % json.dumps(event).encode())
 
         protocol.makeConnection(self)
         self._running = Deferred.fromCoroutine(run())

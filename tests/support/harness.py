@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import sqlite3
 import uuid
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ HOUR = 3600
 NIGHT = NOON + 13 * HOUR  # The default window opens.
 TOKEN = "the-admin-token"
 EMPTY_RETAIN = b'{"items":[]}'  # The gate asks with it whether Hindsight uses a provider's batch API.
+LAST_CHUNK = b"\r\n0\r\n\r\n"
 ALWAYS = [{"start": "00:00", "end": "24:00"}]
 
 
@@ -329,6 +331,7 @@ class Harness:
         answer.leave = lambda: channel.connectionLost(Failure(ConnectionLost()))
         answer.ready = lambda: bool(transport.value()) or life.dead
         answer.when_ready = when_ready
+        answer.is_streaming = lambda: b": chunked" in transport.value() and not transport.value().endswith(LAST_CHUNK)
         return answer
 
     def ask(self, *args, **kwargs):
@@ -339,6 +342,20 @@ class Harness:
     def bank(self, method, rest="", body=None, bank="b", key=None, headers=None):
         headers = ({"Authorization": key} if key else {}) | (headers or {})
         return self.ask(method, f"/v1/default/banks/{bank}{rest}", body, headers)
+
+    def tool(self, name, arguments, bank="b", key=None):
+        """Call an MCP tool. Its result is given as REST would give it, with an error as 404 or 500."""
+        message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": name, "arguments": arguments}}
+        asked, life = self.begin("POST", f"/mcp/{bank}/", message, {"Authorization": key} if key else {}), self.life
+        self.run(2 * HOUR, until=lambda: life.dead or (asked.ready() and not asked.is_streaming()))
+        answer = None if asked.is_streaming() else asked()
+        if not answer or answer.status != 200:
+            return answer
+        (message,) = re.findall(rb"\{.*\}", answer.body)  # A long wait opens a stream of events, and this is its last.
+        result = json.loads(message).get("result") or {"isError": True, "content": [{"text": message.decode()}]}
+        text = result["content"][0]["text"]
+        error = text if result["isError"] else json.loads(text).get("error")
+        return Answer(200 if error is None else 404 if "not found" in error else 500, answer.headers, text.encode())
 
     def document(self, method, name, body=None, **kwargs):
         return self.bank(method, f"/documents/{quote(name)}", body, **kwargs)
@@ -365,7 +382,11 @@ class Harness:
         return true_status(self.poll(accepted, **kwargs))
 
     def admin(self, verb, **body):
-        method = "POST" if verb.partition("?")[0] in ("flush", "pause", "resume", "retry", "drop", "release") else "GET"
+        method = (
+            "POST"
+            if verb.partition("?")[0] in ("flush", "pause", "resume", "retry", "drop", "release", "mend")
+            else "GET"
+        )
         return self.ask(method, f"/admin/{verb}", body, {"Authorization": f"Bearer {TOKEN}"}).json()
 
     def flush(self, **scope):

@@ -6,6 +6,7 @@ from math import inf
 from twisted.internet.defer import Deferred, DeferredSemaphore, TimeoutError, gatherResults, succeed
 
 from tests.support.fake_hindsight import facts_in
+from tests.support.fake_llama_cpp import GPU, FakeLlamaCpp
 from tests.support.harness import Response
 
 TIMEOUT, TRIES, WORKER_SLOTS = 120, 4, 10
@@ -35,9 +36,16 @@ class ModelCalls:
             pages[f"{path}/reflect"] = lambda _: Deferred.fromCoroutine(self._reflect())
             pages[f"{path}/transfer/export"] = self._export
 
+    @property
+    def longest_call(self):
+        """On llama.cpp, a call is slower beside others."""
+        return self.seconds * (1.5 if isinstance(self._model, FakeLlamaCpp) else 1)
+
     def send(self, texts, name="call", key="k", **fields):
         """One try of a call, as `Harness.begin`."""
         body = {"name": name, "seconds": self.seconds, "model": "memory:latest"} | self.fields | fields
+        if isinstance(self._model, FakeLlamaCpp) and name != "reflect":
+            body.setdefault("answer", "a" * int(body["seconds"] * GPU[1]))
         body["messages"] = [
             {"role": role, "content": text} for role, text in zip(("system", "user"), texts, strict=True)
         ]

@@ -3,8 +3,10 @@
     python -m tests.support.simulation FIRST_SEED COUNT
 
 The gate runs from HTTP to SQL on a fake clock. Its fake Hindsight has the real one's permits, worker slots and
-timeouts. Two callers write, read, delete, chat, reflect, and change keys and settings. Meanwhile the gate is killed,
-replies are lost, the disk fills, the clock moves, and Hindsight fails, restarts, skips and doubles work.
+timeouts. Two callers write, read, delete, chat, reflect, and change keys and settings, over REST and MCP. Meanwhile
+the gate is killed, replies are lost, the disk fills, the clock moves, and Hindsight fails, restarts, skips and doubles
+work. A seed also draws windows or lulls, a quiet time, a model server, and whether long texts go in slices.
+Each error that a client gets must be explained by a fault that was injected while it waited.
 `test_simulation.py` plants bugs, each of which must be caught.
 
 The faults then end, and the promise is checked: every document holds the text and the facts that its
@@ -24,6 +26,7 @@ import sys
 import uuid
 from collections import defaultdict
 from dataclasses import dataclass
+from math import inf
 from urllib.parse import quote
 
 import numpy as np
@@ -34,7 +37,8 @@ from twisted.logger import LogLevel, globalLogPublisher
 
 from hsgate.queue.rows import AWAITING_KEY
 from testkit.bank import SECRET, defense
-from tests.support.fake_hindsight import facts_in, join
+from tests.support.fake_hindsight import chunks_of, join
+from tests.support.fake_llama_cpp import FakeLlamaCpp
 from tests.support.fake_model import MODEL, FakeModel
 from tests.support.harness import EMPTY_RETAIN, HOUR, TOKEN, Harness, Response
 from tests.support.model_calls import ModelCalls
@@ -56,8 +60,8 @@ DRAIN = {
     "retry_backoff_seconds": 30,
     "max_attempts": 3,
     "batch_seconds": 300,
-    "quiet_seconds": 0,
 }
+IDLE_SECONDS, QUIET_SECONDS, BRIEF_QUIET_SECONDS = 60, 30, 2
 
 
 @dataclass
@@ -79,15 +83,19 @@ class ByChance:
 
 class Simulation:
     def __init__(self, seed):
-        self.random = random.Random(seed)
+        self.random, drawn = random.Random(seed), random.Random(f"set-up {seed}")
+        in_lulls, self.has_slices = drawn.random() < 0.3, seed % 5 >= 2 and drawn.random() < 0.4
+        self.uses_mcp = drawn.random() < 0.5
         self.h = h = Harness(
             keys={"first", "second"},
             seed=seed,
-            windows=WINDOWS,
+            windows=[] if in_lulls else WINDOWS,
             embedder=ByChance() if seed % 4 == 1 else None,
             model=MODEL | {"parallel": 2 if seed % 2 else None} if seed % 5 == 3 else None,
             drain=DRAIN
             | {
+                "idle_seconds": IDLE_SECONDS if in_lulls else None,
+                "quiet_seconds": drawn.choice([0, QUIET_SECONDS]),
                 "settle_seconds": 30 * (seed % 2),
                 "consolidate": seed % 3 == 0,
                 "max_append_tokens": 12 if seed % 5 < 2 else 1000,
@@ -109,15 +117,24 @@ class Simulation:
         self.numbers = itertools.count()
         self.faulty = True
         self.faults = self.late_until = 0
+        self.read_failed_at = -inf
         self.crash_in = None
-        self.paused = False
+        self.paused = self.may_be_paused = False
         self.flushed = False
         self.violations = []
+        self.people = []
+        """Each chat and recall that the gate has been shown, as its life, its kind, its start and its end."""
+        self.upset_up_to = 0
+        """The number of the newest write that may have met a fault."""
+        self.let_through_at = []
+        """When the gate has logged that it lets a call run beside a person."""
         self.logged = {}
         """The ledger's lines in the log, by their entry numbers. None after a restore, which uses numbers again."""
         h.wire.meddle, h.wire.meddles_with_empty_retains = self.meddle, True
         h.disk.before = h.disk.after = self.maybe_crash
         h.hindsight.fail_on = "POISON"
+        if self.has_slices:
+            h.hindsight.oversized_chars = 4 * h.settings.drain.max_append_tokens
         h.hindsight.consolidation_delay = 10
         h.hindsight.slow_start = 500 * (seed % 2)
         h.hindsight.straggle = self.random.choice([0, 5, 100])
@@ -125,16 +142,19 @@ class Simulation:
             h.disk.db.execute("INSERT INTO meta VALUES ('retain_forecast', ?)", [json.dumps(QUICK_MODEL)])
             h.restart()
         h.hindsight.retry_backoff = self.random.choice([10, 60])
-        self.model = FakeModel(h)
+        is_llama_cpp = h.settings.model and drawn.random() < 0.5
+        self.model = FakeLlamaCpp(h, overhead=0.2) if is_llama_cpp else FakeModel(h)
         self.calls = None
         if h.settings.model:
             permits, provider = self.random.choice([1, 2, 32]), self.random.choice(["openai", "openai", "ollama"])
+            provider = "openai" if is_llama_cpp else provider
             self.calls = ModelCalls(self.model, self.random.uniform(1, 20), permits=permits, provider=provider)
 
     def run(self):
         actions = {
             self.write: 14,
             self.upload: 1,
+            self.retain_over_mcp: 3 * self.uses_mcp,
             self.save_a_session: 1,
             self.wait: 10,
             self.read: 3,
@@ -147,14 +167,20 @@ class Simulation:
             self.upset_machine: 1,
             self.chat: 8 * bool(self.calls),
             self.reflect: 3 * bool(self.calls),
+            self.interrupt_work: 3 * bool(self.calls),
+            self.grow_a_note: 3 * self.has_slices,
             self.rotate: 3 * self.rotates,
             self.give_new_keys: 2 * self.rotates,
             self.change_settings: 5 * self.may_redact,
         }
         backs_up_at = self.random.randrange(36)
         for number, action in enumerate(self.random.choices(list(actions), list(actions.values()), k=36)):
+            faults, was_upset = self.faults, self.is_upset()
             action()
+            if was_upset or self.is_upset() or self.faults != faults:
+                self.note_upset()
             self.revive()
+            self.check_facts()
             if number == backs_up_at:
                 backup = self.h.back_up()
         self.end_faults()
@@ -162,6 +188,14 @@ class Simulation:
         self.check_restore_and_retry(backup)
 
     # Faults.
+
+    def is_upset(self):
+        """Whether a fault that lasts is in force."""
+        h, hindsight = self.h, self.h.hindsight
+        return h.wire.down or h.disk.full or h.life.dead or hindsight.fail_on != "POISON" or hindsight.delay > 50
+
+    def note_upset(self):
+        self.upset_up_to = self.h.disk.db.execute("SELECT coalesce(max(seq), 0) FROM writes").fetchone()[0]
 
     def maybe_crash(self):
         if self.crash_in is not None:
@@ -215,6 +249,7 @@ class Simulation:
         h, hindsight = self.h, self.h.hindsight
         running = [op for op in hindsight.ops.values() if op.body and op.status == "pending"]
         ended = [op for op in hindsight.ops.values() if op.body and op.status != "pending"]
+        self.faults += 1
         match self.random.choice([*UPSETS, "fix", "fix"]):
             case "down":
                 h.wire.down = True
@@ -268,6 +303,7 @@ class Simulation:
         client = self.random.choice(["first", "first", "second"])
         self.keys[client] = f"{client} {next(self.numbers)}"
         self.h.hindsight.keys = set(self.keys.values())
+        self.faults += 1
 
     def successor_of(self, key):
         return self.keys[key.removeprefix("Bearer ").split()[0]]
@@ -298,9 +334,26 @@ class Simulation:
             self.history[bank, document].append(Step("replace", [item["content"]], item["tags"], seq))
         assert seq > before or not answer or answer.status in (404, 503), answer
 
-    def item(self, document, mode):
-        word = f"It is {'POISON' if self.random.random() < 0.06 else 'turn'}-{next(self.numbers)}."
-        word += "x" * self.random.choice([0, 0, 0, 0, 60, 3000])
+    def retain_over_mcp(self):
+        """As for an upload, a client that got no answer cannot know."""
+        (bank, document), db = self.random.choice(DOCUMENTS), self.h.disk.db
+        item = self.item(document, self.random.choice(["append", "append", "replace"]), may_be_long=True)
+        newest = "SELECT coalesce(max(seq), 0) FROM receipts"
+        before, faults, was_upset = db.execute(newest).fetchone()[0], self.faults, self.is_upset()
+        self.h.skew += 0.001
+        answer = self.h.tool("retain", item, bank, self.key(bank))
+        if (seq := db.execute(newest).fetchone()[0]) > before:
+            self.history[bank, document].append(Step(item["update_mode"], [item["content"]], item["tags"], seq))
+        elif answer and answer.status == 200:
+            assert answer.json().get("status") == "error", f"a retain over MCP was not queued: {answer}"
+            is_guarded = b"Read it again" in answer.body and self.h.now <= self.read_failed_at + 15
+            assert is_guarded or was_upset or self.is_upset() or faults != self.faults, f"with no fault, {answer}"
+
+    def item(self, document, mode, may_be_long=False):
+        """A sliced text that fails is stored all the same, so where there are slices, no text is bad."""
+        is_bad = self.random.random() < 0.06 and not self.has_slices
+        word = f"It is {'POISON' if is_bad else 'turn'}-{next(self.numbers)}."
+        word += "x" * self.random.choice([0, 0, 0, 0, 60, 3000, *[9000] * 2 * (self.has_slices and may_be_long)])
         text = json.dumps([{"said": word}], separators=(",", ":")) if document == "json" else word
         return {"content": text, "document_id": document, "update_mode": mode, "tags": [self.random.choice("xyz")]}
 
@@ -308,18 +361,30 @@ class Simulation:
         for _ in range(self.random.randrange(2, 7)):
             self.write(("c", "notes"))
 
+    def grow_a_note(self):
+        """A short note is delivered, and then goes on at length."""
+        place = self.random.choice(DOCUMENTS)
+        self.send(place, "one", self.item(place[1], "replace"))
+        self.calmly(self.flush)
+        long = self.item(place[1], "append")
+        self.send(place, "one", long | {"content": long["content"].replace(".", "." + "x" * 9000)})
+
     def write(self, place=None):
         bank, document = place or self.random.choice(DOCUMENTS)
         mode = "append" if self.random.random() < 0.7 else "replace"
         if place:  # A session that grows, and is saved whole.
             mode = "replace"
         shape = self.random.choices(["one", "several documents", "same id", "no id"], [12, 2, 1, 1])[0]
-        first = self.item(document, mode)
+        first = self.item(document, mode, may_be_long=shape == "one")
         if place:
             first["content"] = self.session = self.session + first["content"]
         if bank == "c" and self.redacts:
-            first["content"] += f" {SECRET}{' POISON' * (self.random.random() < 0.3)}"
+            first["content"] += f" {SECRET}{' POISON' * (self.random.random() < 0.3 and not self.has_slices)}"
             self.h.skew += 0.001  # The gate knows a redacted write by its time of arrival.
+        self.send((bank, document), shape, first)
+
+    def send(self, place, shape, first):
+        (bank, document), mode = place, first["update_mode"]
         writes = {
             "one": [[first]],
             "several documents": [[first], [self.item("other", "append")]] if bank == "b" else [[first]],
@@ -404,17 +469,40 @@ class Simulation:
             self.h.disk.fill()
         return result
 
+    def oldest_write(self):
+        return self.h.disk.db.execute("SELECT min(seq) FROM writes WHERE state != 'set_aside'").fetchone()[0] or inf
+
+    def ask_for(self, route, bank, document, key, over_mcp):
+        tool, method, path, arguments = {
+            "document": ("get_document", "GET", f"/documents/{quote(document)}", {"document_id": document}),
+            "listing": ("list_documents", "GET", "/documents", {}),
+            "recall": ("recall", "POST", "/memories/recall", {"query": "turn", "max_tokens": 100_000}),
+        }[route]
+        if over_mcp:
+            return self.h.tool(tool, arguments, bank, key)
+        return self.h.bank(method, path, arguments if method == "POST" else None, bank, key)
+
+    def check_refusal(self, route, answer, oldest_write):
+        """With no fault meanwhile, a read fails only if it needs queued writes first, which something holds."""
+        assert route == "document" and b"queued write" in answer.body, f"with no fault, a read got {answer}"
+        has_bad_text = "POISON" in str([*self.history.values()])
+        is_explained = (
+            self.may_be_paused if b"paused" in answer.body else has_bad_text or oldest_write <= self.upset_up_to
+        )
+        assert is_explained, f"with no fault, a read got {answer}"
+
     def read(self):
         bank, document = self.random.choice(DOCUMENTS)
         route, key = self.random.choice(["document", "document", "listing", "recall"]), self.key(bank)
-        before, faults = self.expected(bank, document)[0], self.faults
-        if route == "document":
-            answer = self.h.document("GET", document, bank=bank, key=key)
-        elif route == "listing":
-            answer = self.h.bank("GET", "/documents", bank=bank, key=key)
-        else:
-            answer = self.h.bank("POST", "/memories/recall", {"query": "turn", "max_tokens": 100_000}, bank, key)
+        before, faults, was_upset = self.expected(bank, document)[0], self.faults, self.is_upset()
+        oldest, life, began = self.oldest_write(), self.h.life, self.h.now
+        answer = self.ask_for(route, bank, document, key, over_mcp=self.uses_mcp and self.random.random() < 0.5)
+        if route == "recall" and answer:
+            self.people.append((life, "recall", began, self.h.now))
         if not answer or answer.status not in (200, 404):
+            self.read_failed_at = self.h.now
+            if not (was_upset or self.is_upset() or faults != self.faults):
+                self.check_refusal(route, answer, oldest)
             return
         assert SECRET.encode() not in answer.body, "a secret was shown"
         texts = {before, self.expected(bank, document)[0]}  # A write may be set aside during the read.
@@ -436,23 +524,35 @@ class Simulation:
             missed = kept - set(WORD.findall(answer.body.decode())) if is_all_its_own and faults == self.faults else ()
             assert not missed or answer.status == 404, f"{missed} were in neither the queue nor Hindsight"
 
-    def chat(self):
-        self.h.run(self.random.uniform(0, 20), until=lambda: self.h.life.dead or set(self.model.running()) - {"person"})
-        if self.h.gate.running and not self.h.life.dead:
-            self.model.chat(self.random.choice([5, 5, 30, 300, 1000]))
-            met = set(self.model.running()) - {"person"}
-            assert not met or self.h.gate.drain.usage.totals[met.pop()]["let_through"], "a person met a background call"
-            self.h.run(self.random.choice([0, 10, 150]), until=lambda: self.h.life.dead)
+    def interrupt_work(self):
+        """Another client retains around the gate, just before a chat and a reflect."""
+        body = {"items": [{"content": f"Note {next(self.numbers)}.", "document_id": "note"}], "async": True}
+        key = {"authorization": self.key("b")}
+        self.h.hindsight.handle("POST", "/v1/default/banks/around/memories", key, json.dumps(body))
+        self.chat(self.random.choice([20, 150]))
+        self.reflect()
+
+    def chat(self, seconds=None):
+        h = self.h
+        h.run(self.random.uniform(0, 20), until=lambda: h.life.dead or set(self.model.running()) - {"person"})
+        if h.gate.running and not h.life.dead:
+            self.model.chat(seconds := seconds or self.random.choice([5, 5, 30, 300, 1000]))
+            self.people.append((h.life, "chat", h.now, h.now + seconds))
+            met = [name for name in self.model.running() if name != "person"]
+            excuses = [at for at in self.let_through_at if h.now <= at + 2 * self.calls.longest_call]
+            assert len(met) <= len(excuses), "a person met a background call"
+            h.run(self.random.choice([0, 10, 150]), until=lambda: h.life.dead)
 
     def reflect(self):
         def timed():
             began = max(self.h.now, self.late_until)  # After a start, it may need a reply about a bank that is late.
             answer = self.h.bank("POST", "/reflect", {"query": "Who?"}, key=self.key("b"))
-            return self.h.now - began if answer.status == 200 else 0
+            assert answer.status == 200, f"with no fault, a reflect got {answer}"
+            return self.h.now - began
 
         # Its two calls take a second each, and may find a permit in use by a call that is not held.
         seconds = self.calmly(timed)
-        assert seconds <= 2 * (1 + 6 + self.calls.seconds), f"a reflect took {seconds:.0f} s"
+        assert seconds <= 2 * (1 + 6 + self.calls.longest_call), f"a reflect took {seconds:.0f} s"
 
     def operate(self):
         verb = self.random.choice(["flush", "flush", "release", "pause", "resume", "resume"])
@@ -460,7 +560,9 @@ class Simulation:
             self.flushed |= verb == "flush"
             self.paused &= verb != "resume"
         answer = self.h.ask("POST", f"/admin/{verb}", headers={"Authorization": TOKEN})
-        if verb == "pause" and answer and answer.status == 200:
+        is_done = answer and answer.status == 200
+        self.may_be_paused = verb == "pause" or (self.may_be_paused and not (verb == "resume" and is_done))
+        if verb == "pause" and is_done:
             self.paused, self.flushed = True, False
 
     def wait(self):
@@ -469,13 +571,27 @@ class Simulation:
     # Checks.
 
     def check_allowed(self):
-        flushing = self.flushed and self.h.gate.scheduler.controls.flushes
-        in_window = self.h.life.wall() % HOUR < HOUR / 2
-        demanded = self.h.gate.drain.job.work.urgent
-        if not (
-            flushing or ((in_window or demanded) and not self.paused)
-        ):  # Raised here, it would pass for a network fault.
-            self.violations.append("a submit went out when the policy forbade it")
+        h, job = self.h, self.h.gate.drain.job
+        flushing = self.flushed and h.gate.scheduler.controls.flushes
+        chosen_at = h.now - (h.gate.drain.clock.seconds() - job.started)
+        drain, in_window = h.settings.drain, h.settings.windows and h.life.wall() % HOUR < HOUR / 2
+        # Where an abort is cheap, the quiet time is brief. Constant recalls hold the drain only every other period.
+        quiet = min(drain.quiet_seconds, BRIEF_QUIET_SECONDS if isinstance(self.model, FakeLlamaCpp) else inf)
+        in_window = in_window and not self.saw_somebody(chosen_at, quiet, "chat")
+        in_window = in_window and not (self.saw_somebody(chosen_at, quiet, "recall") and self.has_few_recalls())
+        in_lull = drain.idle_seconds and not self.saw_somebody(chosen_at, drain.idle_seconds, "chat", "recall")
+        if not (flushing or ((in_window or in_lull or job.work.urgent) and not self.paused)):
+            self.violations.append(
+                "a submit went out when the policy forbade it"
+            )  # If raised, it would pass for a fault.
+
+    def saw_somebody(self, moment, within, *kinds):
+        seen = [(start, end) for life, kind, start, end in self.people if life is self.h.life and kind in kinds]
+        return any(start < moment - 0.01 < end + within - 0.02 for start, end in seen)
+
+    def has_few_recalls(self):
+        recalls = [end - start + QUIET_SECONDS for _, kind, start, end in self.people if kind == "recall"]
+        return sum(recalls) < 10 * QUIET_SECONDS and not self.calls
 
     def expected(self, bank, document):
         """Its text and tags, had Hindsight been sent directly all but the writes that were cancelled or failed."""
@@ -516,6 +632,16 @@ class Simulation:
         failed = +self.h.hindsight.failed_consolidation
         assert not failed, f"facts are marked as failed in {list(failed)}"
 
+    def check_facts(self, set_aside_too=False):
+        """A document of which the gate holds no write has each of its facts once."""
+        query = "SELECT bank, document FROM writes WHERE NOT (? AND state = 'set_aside')"
+        held = set(map(tuple, self.h.disk.db.execute(query, (set_aside_too,))))
+        for bank, documents in self.h.hindsight.banks.items():
+            for name, each in documents.items():
+                chunks = chunks_of(each["original_text"])
+                is_whole = (self.h.hindsight.chunks(bank, name), each["memory_unit_count"]) == (chunks, len(chunks))
+                assert is_whole or (bank, name) in held, f"{bank}/{name} lacks a fact, or has one twice"
+
     def check_ledger(self):
         lines = [dict(re.findall(r"(\w+)=(\w+)", line)) for line in self.logged.values()]
         delivered = sum(int(line.get("writes", 0)) for line in lines if line["event"] == "operation")
@@ -527,6 +653,7 @@ class Simulation:
 
     def check(self):
         self.check_ledger()
+        self.check_facts(set_aside_too=True)
         if self.calls:
             self.check_model_calls()
         for bank in ("b", "c"):
@@ -539,8 +666,6 @@ class Simulation:
                     continue
                 found = (stored[name]["original_text"], stored[name]["tags"]) if name in stored else (None, None)
                 assert found == expected, f"{bank}/{name} holds {found}, not {expected}"
-            for name, each in stored.items():
-                assert each["memory_unit_count"] == facts_in(each["original_text"]), f"{bank}/{name} lacks a fact"
             assert not unnamed, f"{bank} also holds {unnamed}"
         for write in self.h.set_aside():
             is_bad = "POISON" in str([write["content"], self.uploads.get(write["write"])])
@@ -575,6 +700,8 @@ def simulate(seed):
     def observe(event):
         if (entry := re.search(r" entry=(\d+)$", event.get("line", ""))) and simulation.logged is not None:
             assert simulation.logged.setdefault(entry[1], event["line"]) == event["line"]
+        if "event=model_call_let_through" in event.get("line", ""):
+            simulation.let_through_at.append(simulation.h.now)
         if event["log_level"] >= LogLevel.error and "queue_error" not in event.get("line", ""):
             errors.append(event.get("line") or event)
 

@@ -12,6 +12,7 @@ from pydantic_core import from_json
 from twisted.web.http_headers import Headers
 
 from hsgate import prose
+from hsgate.bank.gaps import Gaps
 from hsgate.config.loading import ConfigError
 from hsgate.config.settings import NEEDS_RESTART, PositiveSeconds, Section, Settings
 from hsgate.core import Component
@@ -22,11 +23,13 @@ from hsgate.drain.stuck import Stuck
 from hsgate.errors import GateError, StoreUnavailable
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.backoff import Backoff
-from hsgate.hindsight.http import Reply
+from hsgate.hindsight.http import Reply, UpstreamError
+from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.monitor import Monitor
 from hsgate.queue import dead_letters, rows
 from hsgate.queue.dead_letters import Done, Selection
-from hsgate.queue.model import Json, Scope
+from hsgate.queue.model import Caller, Flush, Json, Scope
+from hsgate.schedule import backlog
 from hsgate.schedule.controls import Controls
 from hsgate.status import report, sentences
 from hsgate.status.lists import Lists
@@ -76,22 +79,36 @@ class BankPageQuery(Section):
     q: str = ""
 
 
+class Tally(Scoped):
+    queued_by: float | None = None
+    """What a flush has answered. Only the writes that the flush takes are then counted."""
+
+
 class Chosen(Scoped):
     write: int | None = Field(default=None, ge=0, le=_LARGEST_ROW_ID)
     up_to: int | None = Field(default=None, ge=0, le=_LARGEST_ROW_ID)
 
 
-class Retry(Chosen):
-    caller: str | None = None
+class WithKey(Section):
     key: str | None = Field(default=None, repr=False)
-    unprotected: bool = False
-    """The operator's word that writes may be stored under their bank's weaker protections."""
 
     @model_validator(mode="after")
     def _has_a_plain_key(self) -> Self:
         if self.key is not None and not (self.key and self.key.isascii() and self.key.isprintable()):
             raise ValueError("a key has only plain ASCII characters, and at least one")
         return self
+
+
+class Retry(Chosen, WithKey):
+    caller: str | None = None
+    unprotected: bool = False
+    """The operator's word that writes may be stored under their bank's weaker protections."""
+
+
+class Mend(WithKey):
+    bank: str = Field(min_length=1)
+    document: str = Field(min_length=1)
+    dry_run: bool = False
 
 
 class Drop(Chosen):
@@ -132,6 +149,8 @@ class Admin(Component):
     backoff: Backoff
     consolidations: Consolidations
     restores: Restores
+    gaps: Gaps
+    keys: Keys
     usage: ModelUsage
     read_settings: Callable[[], Settings]
     """Reads the config again, as a reload would."""
@@ -184,8 +203,13 @@ class Admin(Component):
     @endpoint
     async def _tally(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
-        scope = _arguments(request, Scoped).scope
-        more = {"flushing": scope in self.controls.flushes, "consolidations": await self.consolidations.owed_in(scope)}
+        asked = _arguments(request, Tally)
+        scope = asked.scope
+        is_flushing = any(flush.scope == scope for flush in self.controls.flushes)
+        more = {"flushing": is_flushing, "consolidations": await self.consolidations.owed_in(scope)}
+        if asked.queued_by is not None:
+            flush = Flush(scope.bank, scope.document, asked.queued_by)
+            more["writes"] = await self.database.scan(backlog.count_flushed, flush)
         return json_reply(await self.database.read(rows.tally, scope) | more)
 
     @app.route("/admin/documents", methods=["GET"])
@@ -234,12 +258,13 @@ class Admin(Component):
         scope = _arguments(request, Scoped).scope
         if scope.bank is not None:
             self._require(request, Access.TOKEN)
-        obstacle = await self.lists.why_flush_cannot_send(scope)
-        await self.controls.flush(scope)  # Even so, it frees Hindsight's own work in the model proxy.
+        await self.monitor.observe_briefly()
+        obstacle = await self.lists.why_flush_cannot_send(scope, self.monitor.observation)
+        flush = await self.controls.flush(scope)  # Even so, it frees Hindsight's own work in the model proxy.
         self.backoff.clear()
         self.drain.wake()
-        started = "The flush has started." if scope.bank is None else "It goes next."
-        return json_reply({"flushing": True, "sends": obstacle is None, "text": obstacle or started})
+        text = obstacle or ("The flush has started." if scope.bank is None else "It goes next.")
+        return json_reply({"flushing": True, "sends": obstacle is None, "queued_by": flush.queued_by, "text": text})
 
     @app.route("/admin/pause", methods=["POST"])
     @endpoint
@@ -278,6 +303,19 @@ class Admin(Component):
         logs.info("retried", writes=done.changed, left=done.left)
         self.drain.wake()
         return await self._done(done, "Queued again", "newer content would be overwritten. Export or drop that")
+
+    @app.route("/admin/mend", methods=["POST"])
+    @endpoint
+    async def _mend(self, request: GateRequest) -> Reply:
+        self._require(request, Access.TOKEN)
+        mend = _arguments(request, Mend)
+        headers = Caller.of([]).with_key(mend.key).headers if mend.key else ()
+        caller = self.keys.caller_with(headers, has_identity_headers=bool(self.settings().identity_headers))
+        try:
+            finding = await self.gaps.examine(caller, mend.bank, mend.document, mend=not mend.dry_run)
+        except UpstreamError as error:  # Its own status would pass for a verdict on the admin token.
+            raise GateError(502, f"Hindsight does not show the document: HTTP {error.reply.status}.") from None
+        return json_reply({"finding": finding})
 
     @app.route("/admin/drop", methods=["POST"])
     @endpoint
@@ -330,7 +368,7 @@ class Admin(Component):
 
     async def _done(self, done: Done, verb: str, why_left: str) -> Reply:
         set_aside = (await self.database.read(rows.tally, Scope()))["set_aside"]
-        text = sentences.done(verb, done.changed, done.left, why_left, done.moved_on)
+        text = sentences.done(verb, why_left, **asdict(done))
         return json_reply(asdict(done) | {"set_aside": set_aside, "text": text})
 
     async def _require_control(self, request: GateRequest) -> None:

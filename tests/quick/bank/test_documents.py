@@ -20,6 +20,7 @@ def test_a_read_is_right_before_during_and_after_an_operation():
     h.append("d", "one")
     start(h, delay=10)
     h.append("d", "two", tags=["t"])
+    h.admin("flush")
     for _ in range(12):
         document = h.document("GET", "d").json()
         assert (document["original_text"], document["tags"]) == ("one\ntwo", ["t"])

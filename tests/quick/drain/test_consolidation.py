@@ -94,6 +94,21 @@ def test_a_flush_tells_of_a_consolidation_that_waits_for_its_key():
     assert h.admin("tally")["consolidations"] == [{"bank": "b", "needs_key": True}]
 
 
+def test_a_wait_for_a_key_is_no_failure():
+    h = Harness(keys={"k"}, urgent=[{"bank": "b"}], drain={"consolidate": True})
+    h.hindsight.configs["b"] = {"enable_auto_consolidation": False}
+    h.replace("d", "text", key="k")
+    h.run(10)
+    h.restart()
+    h.skip_to(NIGHT)
+    h.run(2 * HOUR)
+    h.hindsight.fail_on = "Existing observations"
+    h.bank("POST", "/memories/recall", {"query": "q"}, key="k")
+    assert h.run(HOUR, until=lambda: h.hindsight.failed_consolidation["b"])
+    h.hindsight.fail_on = None
+    assert h.run(300, until=lambda: not h.hindsight.failed_consolidation["b"])
+
+
 def test_facts_whose_consolidation_has_failed_are_tried_again_until_none_is_left():
     h = Harness(windows=ALWAYS)
     h.hindsight.fail_on = "Existing observations"

@@ -4,6 +4,7 @@ import pytest
 
 from hsgate.queue import delete_log
 from hsgate.queue.delete_log import Deleted, DeleteLog
+from tests.quick.recall.asking import found
 from tests.support.harness import ALWAYS, HOUR, Harness
 
 DELETES = {
@@ -110,3 +111,15 @@ def test_the_log_names_nothing_and_survives_a_torn_entry(tmp_path):
     path.write_bytes(path.read_bytes()[:-5])
     log.add([second])
     assert (log.id(), log.entries(), "diary" in path.read_text()) == ("its id", [first, second], False)
+
+
+def test_a_restored_write_that_has_been_superseded_since_is_not_recalled(h):
+    h.replace("d", "The meeting with Priya is on Tuesday.")
+    h.replace("untouched", "Priya keeps bees.")
+    copy = h.back_up()
+    h.run(60)
+    h.replace("d", "The meeting with Priya is on Thursday.")
+    h.flush(bank="b", document="d")
+    h.restore(copy)
+    h.append("d", "Priya will bring the figures.")
+    assert sorted(found(h, "Priya")) == ["Priya keeps bees.", "Priya will bring the figures."]

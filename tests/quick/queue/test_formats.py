@@ -170,3 +170,14 @@ def test_the_history_and_the_totals_of_format_5_are_kept(tmp_path):
         assert kept == [delivered, failures, set_aside, seconds]
     saved = json.loads(dict(tables["meta"])["savings"])
     assert h.admin("status")["savings"]["seconds"] == pytest.approx(saved["seconds"], abs=1)
+
+
+def test_a_flush_that_format_8_left_takes_what_was_queued_and_no_more(tmp_path):
+    released = Released(5, tmp_path)
+    file.prepare(released.path, file.migrations()[:8])
+    released.change("""INSERT OR REPLACE INTO meta VALUES ('flushes', '[["b", "waiting"], ["b", "later"]]')""")
+    released.left["now"] += 1
+    h = released.open()
+    h.append("later", "text", key="k")
+    h.run(2500)
+    assert (h.text("waiting") is not None, h.text("later"), h.meta("flushes")) == (True, None, [])

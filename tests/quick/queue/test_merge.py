@@ -72,6 +72,34 @@ def test_a_run_ends_where_facts_would_differ(difference):
     assert [item["content"] for item in h.sent] == ["one", "two"]
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "merges"),
+    [
+        ("Ida", "Tom", False),
+        ("Speaker A", "Speaker B", False),
+        ("ida42", "tom7", False),
+        ("ida@example.org", "tom@example.org", False),
+        ("李明", "王芳", False),
+        ("Ida", None, False),
+        ("Ida", "Ida", True),
+        ("7", "8", True),
+        ("7", None, True),
+        ("turn 7", "turn 8", True),
+        ("2026-06-01T09:59:59.120Z", "2026-06-01T10:00:03+02:00", True),
+        ("Mon, 01 Jun 2026 09:59:59 GMT", "Mon, 01 Jun 2026 10:00:03 GMT", True),
+        ("12345678-abcd-4123-a123-abc123456789", "0b9f3c1e-77de-4f0a-9c55-1d2e3f4a5b6c", True),
+        ("msg_01XFDUDYJgAACzvnptvVoYEL", "msg_01Aq9w938a90dw8q", True),
+        ("agent:main:telegram:123", "agent:main:telegram:456", True),
+        ("abc1234", "9fe02d1", True),
+    ],
+)
+def test_appends_stay_apart_if_their_metadata_differ_in_words(h, first, second, merges):
+    for value in (first, second):
+        h.append("d", "text", metadata={"source": "chat"} | ({"value": value} if value else {}))
+    h.flush()
+    assert [item["metadata"].get("value") for item in h.sent] == [first, second][merges:]
+
+
 def test_writes_without_an_id_never_merge_and_a_batch_of_them_stays_whole(h):
     h.replace(None, "one")
     h.replace(None, "two")
@@ -84,7 +112,7 @@ def test_an_oversized_append_goes_as_a_replace_with_the_whole_text(h):
     h.append("d", "one")
     h.append("d", "x" * 53_000)
     h.flush()
-    assert [item["update_mode"] for item in h.sent] == ["append", "replace"]
+    assert [item["update_mode"] for item in h.sent] == ["append", "replace", "replace"]
     assert h.text("d") == "one\n" + "x" * 53_000
 
 

@@ -10,7 +10,7 @@ from hsgate.config.settings import DrainSettings
 from hsgate.config.window import Window
 from hsgate.gpu.activity import Gpu, Traffic
 from hsgate.gpu.waits import Wait, WaitReason
-from hsgate.queue.model import Kind, Scope
+from hsgate.queue.model import Flush, Kind
 from hsgate.schedule.durations import DurationModel
 from hsgate.schedule.policy import Go, Situation, Trigger, Work, decide
 from hsgate.schedule.windows import Schedule
@@ -32,8 +32,8 @@ IDLE = DrainSettings(idle_seconds=600)
         (OPEN, {}, {}, Trigger.WINDOW),
         (CLOSED, {}, {}, Wait(WaitReason.OUTSIDE_WINDOW, OPENING)),
         (CLOSED, {"urgent": True}, {}, Trigger.URGENT),
-        (CLOSED, {}, {"flushes": [Scope("b")], "paused_until": inf}, Trigger.FLUSH),
-        (CLOSED, {}, {"flushes": [Scope("b", "other")]}, Wait(WaitReason.OUTSIDE_WINDOW, OPENING)),
+        (CLOSED, {}, {"flushes": [Flush("b")], "paused_until": inf}, Trigger.FLUSH),
+        (CLOSED, {}, {"flushes": [Flush("b", "other")]}, Wait(WaitReason.OUTSIDE_WINDOW, OPENING)),
         (OPEN, {"urgent": True}, {"paused_until": inf}, Wait(WaitReason.PAUSED)),
         (CLOSED, {}, {"drain": DrainSettings(max_age_seconds=CLOSED)}, Trigger.MAX_AGE),
         (CLOSED, {}, {"drain": DrainSettings(max_age_seconds=40_000)}, Wait(WaitReason.OUTSIDE_WINDOW, 40_000)),

@@ -1,5 +1,7 @@
 """The history, the totals and the log agree, and the verdict looks ahead."""
 
+from unittest.mock import ANY
+
 import pytest
 from twisted.internet.defer import Deferred
 
@@ -123,6 +125,7 @@ def test_a_failed_flush_ends_when_its_stuck_write_lands():
     assert h.admin("flush", bank="b", document="d") == {
         "flushing": True,
         "sends": False,
+        "queued_by": ANY,
         "text": "It is stuck in Hindsight.",
     }
     h.run(1000)

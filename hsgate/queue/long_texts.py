@@ -1,0 +1,104 @@
+"""Getting every part of a long text extracted.
+
+Hindsight cuts a replace of over `drain.max_append_tokens` into slices, and each slice into chunks. If the new text
+begins with the stored text, and shares no chunk with it, Hindsight never extracts the first slice. It reports the
+operation as completed all the same, and the stored text is whole. A client that sends every turn seldom meets this,
+since its document grows a little at a time. The gate merges turns, so it would meet it often.
+
+The cure is to send the text twice. The first replace has one character of white space before the text, its *padding*.
+That text does not begin with the stored one, so Hindsight extracts all of it. The second replace is the exact text.
+Hindsight strips each chunk of white space, so it finds the same chunks, and does not call its model again.
+
+A text is padded if it is likely to meet the fault. Where it is not, the drain compares Hindsight's chunks with the text
+afterwards. A part of the text that is in no chunk is a *gap*, and the same two replaces mend it.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from hsgate.queue.merge import Submission
+from hsgate.queue.model import Fingerprint, Kind, RemoteDocument, Write
+from hsgate.queue.text import digest, turns_of
+
+_PROBE_CHARACTERS = 40
+_MISSES_THAT_MAKE_A_GAP = 4
+_PART_CHARACTERS = 1 << 16  # One pass over megabytes would hold the interpreter lock, and with it every other request.
+_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|[bfnrt\\])")
+_NOT_A_LETTER = re.compile(r"[\W_\U00010000-\U0010ffff]+")
+
+
+def for_slicing(
+    submission: Submission, head: Write, stored: RemoteDocument | None, earlier: Fingerprint | None, short: int
+) -> Submission:
+    """Return a replace that Hindsight will slice, marked to be checked for gaps, and padded if it needs that.
+
+    `earlier` is the fingerprint of an earlier try under the same id, which Hindsight may store in this one's place.
+    A stored text of up to `short` characters may have no full chunk.
+    """
+    item, landed = submission.body["items"][0], head.landed
+    fingerprint = replace(submission.fingerprint, is_sliced=True, mends_gaps=bool(landed and landed.mends_gaps))
+    if earlier:
+        padding = earlier.padding
+    elif head.kind is Kind.RETAIN and isinstance(text := item["content"], str):
+        is_needed = (landed.mends_gaps and not landed.padding) if landed else _may_be_skipped(text, stored, short)
+        padding = _padding_for(text) if is_needed else ""
+    else:
+        padding = ""
+    if not padding:
+        return Submission(submission.body, fingerprint)
+    padded = padding + item["content"]
+    fingerprint = replace(
+        fingerprint,
+        padding=padding,
+        digest_after=digest(padded),
+        digests_if_deleted_first=[digest(padded)],
+        length=len(padded),
+        revises=fingerprint.revises or earlier is None,
+    )
+    return Submission(submission.body | {"items": [item | {"content": padded}]}, fingerprint)
+
+
+def _may_be_skipped(text: str, stored: RemoteDocument | None, short: int) -> bool:
+    """Whether the text goes on from the stored one, and may share no chunk with it.
+
+    A JSON conversation is cut by its turns, and a text that goes on after its closing bracket by its lines.
+    """
+    if not (stored and stored.text and len(text) > len(stored.text) and text.startswith(stored.text)):
+        return False
+    return len(stored.text) <= short or turns_of(stored.text) is not None
+
+
+def _padding_for(text: str) -> str:
+    """A character with which the text does not begin, so that it can be taken off again whether or not it is there."""
+    return " " if text.startswith("\n") else "\n"
+
+
+def has_gap(text: str, chunks: Iterable[str]) -> bool:
+    """Whether a part of a document's text is in none of its chunks, which are given in order.
+
+    Chunks are not exact pieces of the text. Hindsight strips them, writes JSON anew, and keeps a repeated chunk only
+    once. So this compares letters and digits alone, and allows for a few short differences if the lengths agree.
+
+    Hindsight keeps no chunk of a slice in which its model found no fact. Such a slice is a gap too, unless the whole
+    document has no chunks: the fault leaves the earlier ones in place.
+    """
+    covered = "".join(map(_letters, chunks))
+    if not covered:
+        return False
+    whole = "".join(_letters(text[start : start + _PART_CHARACTERS]) for start in range(0, len(text), _PART_CHARACTERS))
+    most_misses = 1 if len(covered) < len(whole) - _PROBE_CHARACTERS else _MISSES_THAT_MAKE_A_GAP
+    position = misses = 0
+    for start in range(0, len(whole), _PROBE_CHARACTERS):
+        probe = whole[start : start + _PROBE_CHARACTERS]
+        if (found := covered.find(probe, position)) >= 0 or (found := covered.find(probe)) >= 0:
+            position, misses = found, 0
+        elif (misses := misses + 1) >= most_misses:
+            return True
+    return False
+
+
+def _letters(text: str) -> str:
+    """The text's letters and digits, whether or not JSON escapes them."""
+    unescaped = _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else "", text)
+    return _NOT_A_LETTER.sub("", unescaped)
