@@ -31,7 +31,7 @@ vm image upgrade: .venv/.e2e
 	$(BIN)/pytest -x -v -s tests/install/test_$@.py
 
 releases: .venv/.e2e
-	HSGATE_RELEASES="0.8.6 0.9.2 0.10.3 1.0.0 1.1.0 1.2.0" $(BIN)/pytest -q tests/e2e -k "test_contract or gets_every_fact or conversations_that"
+	HSGATE_RELEASES="0.8.6 0.9.2 0.10.3 1.0.0 1.1.0 1.2.0" $(BIN)/pytest -q tests/e2e -k "test_contract or gets_every_fact or conversations_that or test_long_texts"
 	HSGATE_PROXY_SETUPS="$(foreach release,0.8.6 0.9.2 0.10.3 1.0.0 1.1.0 1.2.0,$(release)/openai/32)" $(BIN)/pytest -q tests/e2e/test_model_proxy.py -k "the_marks or outlasts"
 
 $(BIN)/pip:

@@ -10,8 +10,9 @@
   with the right text repairs it, and extracts only what is missing.
 - It completed, but was padded or has left a gap. `queue/long_texts.py` has the repair for both. An upload or several
   items cannot be repaired, so they go once more. Any other that completed is delivered.
-- It failed, was cancelled or is gone, and the text is there. A batch's document of one chunk is whole. Any other may
-  lack facts, and is repaired or sent again once Hindsight can no longer be at it.
+- It failed, was cancelled or is gone, and the text is there. A batch's document is whole if it is one chunk, or if
+  Hindsight's chunks hold all of it. Any other may lack facts, and is repaired or sent again once Hindsight can no
+  longer be at it.
 - Hindsight has never seen the id. It is sent again under the same one.
 - The text is not there, but may still land. The document is held: until the operator releases it if a worker may have
   it, and otherwise for `_longest_wait`. From 0.10, Hindsight goes on with a batch after it has reported a failure.
@@ -90,6 +91,8 @@ class _Case:
     most_whole_bytes: int
     was_cut_off: bool
     has_gap: bool
+    whole: Collection[str]
+    """The documents that have all their facts if they have their text."""
 
 
 def judge(
@@ -102,12 +105,14 @@ def judge(
     in_turn: bool,
     was_cut_off: bool = False,
     has_gap: bool = False,
+    covered: Collection[str] = (),
     given_up: Collection[str] = (),
 ) -> Verdict:
     """Decide each run's outcome from its document.
 
     `in_turn` says that Hindsight stops at a batch's first failure. `given_up` are the documents that it cannot store,
     since the model proxy has left a call for each unanswered. `has_gap` is for a sliced run, which is in no batch.
+    `covered` are the documents of a batch whose chunks have been seen to hold all their text.
     """
     status, changed = report.status, has_run_since_it_stopped(operation, report)
     ran_again = report.ran_again or changed or operation.state is OperationState.RERUN
@@ -119,7 +124,8 @@ def judge(
     absent = [run for run, document in pairs if not _has_landed(run, document)]
     is_over = status is Status.FAILED and bool(given_up) and all(run.document in given_up for run in absent)
     in_time = now < may_land_until and not is_over
-    at_fault = _run_at_fault(operation, report, absent, in_time=in_time, in_turn=in_turn)
+    whole = {*covered, *(run.document for run in operation.runs if run.fingerprint.is_one_chunk)}
+    at_fault = _run_at_fault(operation, report, absent, whole, in_time=in_time, in_turn=in_turn)
     others_go_on = status is Status.FAILED and at_fault is None and not in_turn
     has_no_record = status is Status.MISSING and operation.state is OperationState.PREPARED
     case = _Case(
@@ -132,6 +138,7 @@ def judge(
         most_whole_bytes=drain.max_append_tokens,
         was_cut_off=was_cut_off and status is Status.FAILED,
         has_gap=has_gap,
+        whole=whole,
     )
     outcomes = [_outcome_of(run, document, case) for run, document in pairs]
 
@@ -155,6 +162,7 @@ def judge(
 def _outcome_of(run: Run, document: RemoteDocument | None, case: _Case) -> Outcome:
     operation, status, effect = case.operation, case.status, effect_of(run.fingerprint, document)
     repair = Outcome.NEEDS_OPERATOR if document and document.text is None else Outcome.REPAIR
+    is_whole = run.document in case.whole
     is_blamed = run is case.at_fault or not operation.is_batch
     failed = Outcome.FAILED if is_blamed and operation.spends_attempts else Outcome.RETRY_WITHOUT_ATTEMPT
     failed = Outcome.PUT_OFF if case.was_cut_off else failed
@@ -176,7 +184,7 @@ def _outcome_of(run: Run, document: RemoteDocument | None, case: _Case) -> Outco
             return Outcome.RETRY_WITHOUT_ATTEMPT
     if status is Status.DONE:
         # An earlier attempt may have stored the text without every fact, and Hindsight may have skipped it since.
-        may_lack_facts = case.ran_again and operation.is_batch and not run.fingerprint.is_one_chunk
+        may_lack_facts = case.ran_again and operation.is_batch and not is_whole
         if may_lack_facts and not run.fingerprint.appends:
             return Outcome.RETRY_WITHOUT_ATTEMPT
         needs_repair = effect is Effect.DOUBLED or (may_lack_facts and effect is Effect.LANDED)
@@ -184,9 +192,9 @@ def _outcome_of(run: Run, document: RemoteDocument | None, case: _Case) -> Outco
     if document and _has_landed(run, document):
         if operation.kind is Kind.MULTI_ITEM:
             return _of_stored_items(run, document, case) or failed
-        if operation.is_batch and run.fingerprint.is_one_chunk and effect is not Effect.DOUBLED:
+        if operation.is_batch and is_whole and effect is not Effect.DOUBLED:
             return Outcome.DELIVERED
-        if status is Status.FAILED and case.may_still_land and not run.fingerprint.is_one_chunk:
+        if status is Status.FAILED and case.may_still_land and not is_whole:
             return Outcome.MAY_STILL_LAND  # Hindsight may still be at its later chunks.
         if run.fingerprint.appends or (run.repair and run.fingerprint.padding):
             return repair
@@ -227,14 +235,14 @@ def _shows_a_landing(operation: Operation, absent: Sequence[Run]) -> bool:
 
 
 def _run_at_fault(
-    operation: Operation, report: Report, absent: Sequence[Run], *, in_time: bool, in_turn: bool
+    operation: Operation, report: Report, absent: Sequence[Run], whole: Collection[str], *, in_time: bool, in_turn: bool
 ) -> Run | None:
     """The run that made the operation fail, if that is known. Nothing of the operation is then still running."""
     if report.status is not Status.FAILED:
         return None
     if not operation.is_batch:
         return operation.runs[0]
-    may_be_half_stored = any(run not in absent and not run.fingerprint.is_one_chunk for run in operation.runs)
+    may_be_half_stored = any(run not in absent and run.document not in whole for run in operation.runs)
     if may_be_half_stored and not is_permanent(report.error):
         return None
     stands_out = len(absent) == 1 or (in_turn and len(absent) > 1)

@@ -1,9 +1,10 @@
 """Settling an operation that Hindsight has been asked about: read its documents, judge it, and record the outcome."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from sqlite3 import Connection
+from typing import TypeVar
 
 from hsgate.core import Component
 from hsgate.drain import consolidation, failures, ledger, no_facts, operations
@@ -23,12 +24,13 @@ from hsgate.hindsight.reports import Report, Status
 from hsgate.queue import long_texts
 from hsgate.queue.bodies import common_prefix
 from hsgate.queue.lifecycle import OperationState
-from hsgate.queue.model import Operation, RemoteDocument, Run
+from hsgate.queue.model import Kind, Operation, RemoteDocument, Run
 from hsgate.schedule import batches
 from hsgate.schedule.durations import size_together
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.times import epoch
 
+T = TypeVar("T")
 _UNKNOWN = "Nothing shows whether all of this write reached the document. Look at it, then retry or drop the write."
 _TURNED_AWAY = "A proxy in front of Hindsight answered that it was unavailable."
 _LONGEST_BACKOFF_SECONDS = 45  # Hindsight tries a model call again sooner than this.
@@ -99,6 +101,10 @@ class Settlement(Component):
         first, has_gap = operation.runs[0], False
         if report.status is Status.DONE and first.fingerprint.is_sliced and not first.fingerprint.padding:
             documents[0], has_gap = await self._look_for_a_gap(operation, documents[0])
+        is_unsure = operation.is_batch and (
+            report.status is not Status.DONE or report.ran_again or operation.has_stopped
+        )
+        covered = await self._covered(operation, documents) if is_unsure else []
         now = self.clock.seconds()
         has_stopped_calling = now >= self.usage.hindsight_idle_since + _LONGEST_BACKOFF_SECONDS
         return judge(
@@ -110,24 +116,29 @@ class Settlement(Component):
             in_turn=self.monitor.capabilities.documents_in_turn,
             was_cut_off=self._was_cut_off(operation),
             has_gap=has_gap,
+            covered=covered,
             given_up=self.usage.own.unanswered(operation.id) if has_stopped_calling else (),
         )
 
     async def _look_for_a_gap(
         self, operation: Operation, document: RemoteDocument | None
     ) -> tuple[RemoteDocument | None, bool]:
-        """The document of a sliced run, and whether it is seen to have a gap. A key may be allowed only to retain."""
+        """The document of a sliced run, and whether it is seen to have a gap."""
         caller, bank, name = operation.caller, operation.bank, operation.runs[0].document
-        try:
-            document = document or await self.hindsight.document(caller, bank, name)
-            if not (document and (text := document.text)):
-                return document, False
-            chunks = await self.hindsight.chunks(caller, bank, name)
-        except (KeyRefused, Unavailable) as failure:
-            if failure.reply is None or failure.reply.unavailable:
-                raise
+        document = document or await _unless_refused(self.hindsight.document(caller, bank, name))
+        if not (document and (text := document.text)):
             return document, False
+        chunks = await _unless_refused(self.hindsight.chunks(caller, bank, name)) or []
         return document, await self.offload(lambda: long_texts.has_gap(text, chunks))
+
+    async def _covered(self, batch: Operation, documents: Sequence[RemoteDocument | None]) -> list[str]:
+        """The batch's long documents that are stored with every chunk. To send one again would repeat its webhook."""
+        covered = []
+        for run, document in zip(batch.runs, documents, strict=True):
+            if document and document.digest == run.fingerprint.digest_after and not run.fingerprint.is_one_chunk:
+                chunks = await _unless_refused(self.hindsight.chunks(batch.caller, run.bank, run.document)) or []
+                covered += [run.document] if long_texts.is_whole(document.text or "", chunks) else []
+        return covered
 
     def _was_cut_off(self, operation: Operation) -> bool:
         """Whether the model proxy has left a call of it unanswered, as it does when the gate restarts."""
@@ -222,6 +233,8 @@ class Settlement(Component):
                 operations.retry_at_once(db, run, now)
             case Outcome.PUT_OFF:
                 operations.put_off(db, run, now)
+            case Outcome.PADDED if operation.kind is Kind.MULTI_ITEM:  # A repair is one item, so these go as they came.
+                operations.retry_at_once(db, run, now)
             case Outcome.REPAIR | Outcome.PADDED:
                 operations.require_repair(db, run, run.fingerprint, now)
             case Outcome.GAP:
@@ -263,3 +276,13 @@ class Settlement(Component):
             if empty := await self.hindsight.without_facts(operation.caller, operation.bank, documents):
                 await self.database.write(no_facts.add, operation.bank, empty, self.clock.wall())
                 self.telemetry.gave_no_facts(operation.bank, empty)
+
+
+async def _unless_refused(reading: Awaitable[T]) -> T | None:
+    """The result of a read, or None if Hindsight refuses it. A key may be allowed only to retain."""
+    try:
+        return await reading
+    except (KeyRefused, Unavailable) as failure:
+        if failure.reply is None or failure.reply.unavailable:
+            raise
+        return None

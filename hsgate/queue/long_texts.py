@@ -19,7 +19,7 @@ from dataclasses import replace
 
 from hsgate.queue.merge import Submission
 from hsgate.queue.model import Fingerprint, Kind, RemoteDocument, Write
-from hsgate.queue.text import digest, turns_of
+from hsgate.queue.text import digest, text_of, turns_of
 
 _PROBE_CHARACTERS = 40
 _MISSES_THAT_MAKE_A_GAP = 4
@@ -36,27 +36,24 @@ def for_slicing(
     `earlier` is the fingerprint of an earlier try under the same id, which Hindsight may store in this one's place.
     A stored text of up to `short` characters may have no full chunk.
     """
-    item, landed = submission.body["items"][0], head.landed
+    (first, *others), landed = submission.body["items"], head.landed
     fingerprint = replace(submission.fingerprint, is_sliced=True, mends_gaps=bool(landed and landed.mends_gaps))
-    if earlier:
-        padding = earlier.padding
-    elif head.kind is Kind.RETAIN and isinstance(text := item["content"], str):
-        is_needed = (landed.mends_gaps and not landed.padding) if landed else _may_be_skipped(text, stored, short)
-        padding = _padding_for(text) if is_needed else ""
-    else:
-        padding = ""
-    if not padding:
+    if head.kind is Kind.UPLOAD or not isinstance(first["content"], str):
         return Submission(submission.body, fingerprint)
-    padded = padding + item["content"]
+    text = "\n".join(text_of(item["content"]) for item in (first, *others))
+    is_needed = (landed.mends_gaps and not landed.padding) if landed else _may_be_skipped(text, stored, short)
+    if not (padding := earlier.padding if earlier else _padding_for(text) if is_needed else ""):
+        return Submission(submission.body, fingerprint)
     fingerprint = replace(
         fingerprint,
         padding=padding,
-        digest_after=digest(padded),
-        digests_if_deleted_first=[digest(padded)],
-        length=len(padded),
+        digest_after=(padded := digest(padding + text)),
+        digests_if_deleted_first=[padded],
+        length=len(padding) + len(text),
         revises=fingerprint.revises or earlier is None,
     )
-    return Submission(submission.body | {"items": [item | {"content": padded}]}, fingerprint)
+    items = [first | {"content": padding + first["content"]}, *others]
+    return Submission(submission.body | {"items": items}, fingerprint)
 
 
 def _may_be_skipped(text: str, stored: RemoteDocument | None, short: int) -> bool:
@@ -86,7 +83,7 @@ def has_gap(text: str, chunks: Iterable[str]) -> bool:
     covered = "".join(map(_letters, chunks))
     if not covered:
         return False
-    whole = "".join(_letters(text[start : start + _PART_CHARACTERS]) for start in range(0, len(text), _PART_CHARACTERS))
+    whole = _letters(text)
     most_misses = 1 if len(covered) < len(whole) - _PROBE_CHARACTERS else _MISSES_THAT_MAKE_A_GAP
     position = misses = 0
     for start in range(0, len(whole), _PROBE_CHARACTERS):
@@ -98,7 +95,13 @@ def has_gap(text: str, chunks: Iterable[str]) -> bool:
     return False
 
 
+def is_whole(text: str, chunks: Iterable[str]) -> bool:
+    """Whether the chunks are certain to hold all of the text. Hindsight stores a chunk together with its facts."""
+    return "".join(map(_letters, chunks)) == _letters(text) != ""
+
+
 def _letters(text: str) -> str:
     """The text's letters and digits, whether or not JSON escapes them."""
-    unescaped = _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else "", text)
-    return _NOT_A_LETTER.sub("", unescaped)
+    parts = (text[start : start + _PART_CHARACTERS] for start in range(0, len(text), _PART_CHARACTERS))
+    unescaped = (_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else "", part) for part in parts)
+    return "".join(_NOT_A_LETTER.sub("", part) for part in unescaped)

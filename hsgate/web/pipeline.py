@@ -18,6 +18,7 @@ from hsgate.bank.order import Order
 from hsgate.bank.polls import Operations
 from hsgate.bank.retain import Disposition, Retains, Uploads
 from hsgate.core import Component
+from hsgate.drain.consolidation import Consolidations
 from hsgate.drain.deletes import Deletes
 from hsgate.drain.restores import Restores
 from hsgate.errors import GateError
@@ -50,6 +51,7 @@ class Pipeline(Component):
     order: Order
     aliases: Aliases
     deletes: Deletes
+    consolidations: Consolidations
     restores: Restores
     retains: Retains
     uploads: Uploads
@@ -78,7 +80,9 @@ class Pipeline(Component):
         reply = await self._answer_with_queue(call) if self._queue_has_a_part_in(call) else None
         if reply is None and call.target.reply_is_read:
             await call.forward()
-            return call.reply
+            reply = call.reply
+        if call.target.route.changes_facts and call.target.reply_is_read and call.bank and reply and reply.ok:
+            await self.consolidations.note_change(call.caller, call.bank)  # The client may recall as soon as it hears.
         return reply
 
     def _queue_has_a_part_in(self, call: Call) -> bool:

@@ -103,7 +103,7 @@ class Recorder(Component):
             self.usage.hold_nothing(self.clock.seconds() + _SECONDS_TO_GET_A_SLOT)
         if target.route.job and not target.route.waits_for_the_model and upstream_status < 300:
             self.usage.want([target.route.job], self.clock.seconds())
-        if target.route.changes_facts and upstream_status < 300:
+        if target.route.changes_facts and upstream_status < 300 and not target.reply_is_read:  # Else the pipeline has.
             Deferred.fromCoroutine(self.consolidations.note_change(call.caller, call.bank))
 
     async def _read_settings(self, call: Call) -> None:

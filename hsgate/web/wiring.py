@@ -65,6 +65,7 @@ def build(
         monitor=monitor,
         aliases=hindsight.aliases,
         deletes=drain.deletes,
+        consolidations=drain.consolidations,
         restores=drain.restores,
         order=bank.order,
         retains=bank.retains,

@@ -10,7 +10,7 @@ from testkit.model import MARKED
 from testkit.processes import QUICK, GateProcess
 from tests.e2e.conftest import each_release
 
-TURNS = [f"Mark-{number} is so. {prose(2500 if number else 0, number)}" for number in range(31)]
+TURNS = [f"Mark-{number} is so. {prose(2500 if number else 0, number)}".strip() for number in range(31)]
 WHOLE = "\n".join(TURNS)
 EVERY_FACT_ONCE = Counter(MARKED.findall(WHOLE))
 
@@ -50,6 +50,19 @@ def test_a_gap_that_is_not_foreseen_is_mended(server, gate, bank):
     gate.drain()
     bank.configure(retain_chunk_size=6000)
     bank.submit("d", WHOLE)
+    gate.drain()
+    assert (bank.on(server).text("d"), facts(bank).keys()) == (WHOLE, EVERY_FACT_ONCE.keys())
+
+
+@pytest.mark.parametrize("way", ["upload", "several items"])
+def test_a_long_write_that_cannot_be_repaired_loses_no_fact(server, gate, bank, way):
+    bank.submit("d", TURNS[0])
+    gate.drain()
+    if way == "upload":
+        bank.upload(WHOLE.encode(), document_id="d").raise_for_status()
+    else:
+        halves = ("\n".join(TURNS[:20]), "\n".join(TURNS[20:]))
+        bank.retain(*({"content": half, "document_id": "d"} for half in halves), **{"async": False}).raise_for_status()
     gate.drain()
     assert (bank.on(server).text("d"), facts(bank).keys()) == (WHOLE, EVERY_FACT_ONCE.keys())
 

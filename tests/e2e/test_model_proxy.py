@@ -220,6 +220,21 @@ def test_a_restart_of_the_gate_loses_and_doubles_nothing(on_defaults, kind, how)
     assert (direct.text("a"), direct.text("b"), gate.metric("queue_dead")) == ("first\nonce", "once", 0)
 
 
+def test_a_retag_outside_a_window_takes_nothing_from_a_recall_for_observations(on_defaults):
+    rig, gate = on_defaults
+    rig.control(delay=0, by_marks=True)
+    (bank := Bank(gate.http)).submit("d", "Mark-1 is so.")
+    gate.drain()
+    gate.admin("pause", seconds=0.001)
+    with chatting(gate):
+        bank.document("PATCH", "d", json={"tags": ["new"]}).raise_for_status()
+        asked = {"query": "Mark-1", "types": ["observation"], "tags": ["new"]}
+        found = bank.call("POST", "/memories/recall", json=asked).json()["results"]
+    rig.control(by_marks=False)
+    bank.call("DELETE")
+    assert ["Mark-1" in each["text"] for each in found] == [True]
+
+
 def test_kills_under_chat_leave_every_turn_once_and_consolidated(tmp_path):
     kills, chance, turns = int(os.environ.get("HSGATE_KILLS", 5)), random.Random(0), {name: [] for name in "abc"}
     with proxied(tmp_path) as (rig, gate):

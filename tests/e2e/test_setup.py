@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from hsgate.recall import model_files
-from testkit.bank import Bank
+from testkit.bank import Bank, prose
 from testkit.processes import ROOT, GateProcess, client, free_port, wait_for
 from testkit.rig import NEWEST, OLDEST, Rig, install_packages
 from tests.support.servers import serving
@@ -73,6 +73,26 @@ def test_check_follows_the_set_up_from_half_done_to_done(tmp_path, version):
                 assert states(gate)[0] == "bwnwb"
                 gate.start()
                 assert states(gate)[1]["done"]
+
+
+def test_a_long_transcript_that_grows_gives_the_facts_that_it_gives_directly(tmp_path):
+    """It is sent whole at each turn. The first turn is delivered alone, and each later third as one."""
+    turns = [f"user: Mark-{number} is so. {prose(2500 if number else 0, number)}".strip() for number in range(46)]
+    rig = Rig()
+    gate, line = initialised(tmp_path, rig)
+    rig.env |= line
+    with gate, rig:
+        rig.control(by_marks=True)
+        banks = direct, through = Bank(rig.http), Bank(gate.http)
+        for count in range(1, len(turns) + 1):
+            through.submit("d", "\n".join(turns[:count]))
+            gate.drain() if count in (1, 31, 46) else None
+        for count in range(1, len(turns) + 1):
+            direct.outcome(direct.submit("d", "\n".join(turns[:count])))
+        facts = [
+            [fact["text"].split()[0] for fact in each.facts("d") if fact["fact_type"] == "world"] for each in banks
+        ]
+        assert sorted(facts[1]) == sorted(facts[0]) == sorted(f"Mark-{number}" for number in range(len(turns)))
 
 
 def recipe(language):

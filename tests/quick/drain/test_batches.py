@@ -118,6 +118,15 @@ def test_a_batch_that_somebody_retries_while_it_is_in_doubt_is_waited_for_again(
     assert h.text("b") == "once"
 
 
+def test_a_long_document_that_a_failed_batch_has_stored_whole_is_not_sent_again():
+    h = warm()
+    h.hindsight.fail_on = "POISON"
+    h.replace("a", "long " * 1000)
+    h.replace("b", "POISON")
+    h.flush()
+    assert (operations(h)[0], "a" in "".join(operations(h)[1:]), h.text("a")) == ("ab", False, "long " * 1000)
+
+
 def test_a_deadlock_between_a_batchs_documents_is_no_fault_of_the_loser():
     h, errors = warm(windows=ALWAYS), iter([None, "DeadlockDetectedError: deadlock detected"])
     h.admin("pause")

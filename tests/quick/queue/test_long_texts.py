@@ -114,6 +114,14 @@ def test_a_gap_that_no_repair_closes_is_mended_only_once(monkeypatch):
     assert (len(h.sent), h.status_of(accepted), h.text("d")) == (3, "completed", LONG)
 
 
+def test_several_items_that_replace_a_note_are_extracted_once():
+    h = with_a_note()
+    h.bank("POST", "/memories", {"items": [{"content": text, "document_id": "d"} for text in (LONG, "The end.")]})
+    h.flush()
+    assert_whole(h, f"{LONG}\nThe end.")
+    assert h.hindsight.extracted == facts_in(LONG)
+
+
 def test_an_upload_that_leaves_a_gap_goes_once_more():
     h = with_a_note()
     h.upload("d", LONG)
