@@ -30,7 +30,7 @@ class Counts:
     writes: int
     set_aside: int
     size: int
-    extra_size: int
+    file_size: int
     consolidations: int
     oldest_at: float | None
 

@@ -36,7 +36,7 @@ def gauges(snapshot: Snapshot) -> list[Gauge]:
         "hindsight_gate_queue_inflight": ("Operations submitted and not yet settled.", counts.inflight),
         "hindsight_gate_queue_writes": ("Writes waiting or in flight.", counts.writes),
         "hindsight_gate_queue_dead": ("Writes set aside.", counts.set_aside),
-        "hindsight_gate_queue_bytes": ("Bytes in use in the queue's file.", counts.extra_size),
+        "hindsight_gate_queue_bytes": ("Bytes in use in the queue's file.", counts.file_size),
         "hindsight_gate_queue_limit_bytes": ("Size at which retains are refused.", settings.limits.queue_bytes),
         "hindsight_gate_consolidations_owed": ("Banks with a pending consolidation.", counts.consolidations),
         "hindsight_gate_oldest_write_timestamp_seconds": (

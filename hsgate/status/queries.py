@@ -35,7 +35,7 @@ def counts(db: Connection) -> Counts:
         writes=live,
         set_aside=set_aside,
         size=size,
-        extra_size=used_bytes(db),
+        file_size=used_bytes(db),
         consolidations=consolidations,
         oldest_at=oldest[0] if oldest else None,
     )
