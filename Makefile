@@ -32,7 +32,7 @@ vm image upgrade: .venv/.e2e
 
 releases: .venv/.e2e
 	HSGATE_RELEASES="0.8.6 0.9.2 0.10.3 1.0.0 1.1.0 1.2.0" $(BIN)/pytest -q tests/e2e -k "test_contract or gets_every_fact or conversations_that or test_long_texts"
-	HSGATE_PROXY_SETUPS="$(foreach release,0.8.6 0.9.2 0.10.3 1.0.0 1.1.0 1.2.0,$(release)/openai/32)" $(BIN)/pytest -q tests/e2e/test_model_proxy.py -k "the_marks or outlasts"
+	HSGATE_PROXY_SETUPS="$(foreach release,0.8.6 0.9.2 0.10.3 1.0.0 1.1.0 1.2.0,$(release)/openai/32)" $(BIN)/pytest -q tests/e2e/test_model_proxy.py -k "the_marks_tell or outlasts"
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -56,11 +56,11 @@ def extraction_calls(before, after):
     return [SECONDS_A_CALL + SECONDS_A_CHUNK * min((after - start) / CHUNK_CHARS, 1) for start in starts]
 
 
-def simulated():
-    morning, chance = NOON - 4 * HOUR, random.Random(1)
+def in_lulls(start):
+    """A simulated gate and its model server."""
     drain = {"idle_seconds": IDLE_SECONDS, "settle_seconds": SETTLE_SECONDS, "op_poll_interval_seconds": 5}
-    h = Harness(start=morning, windows=[], drain=drain, model=MODEL | {"parallel": 1})  # As on a CPU.
-    model, texts, last_turns, extractions, met = FakeModel(h), {}, {}, [], []
+    h = Harness(start=start, windows=[], drain=drain, model=MODEL | {"parallel": 1})  # As on a CPU.
+    model, extractions = FakeModel(h), []
 
     class TimedCalls(ModelCalls):
         def seconds_to_extract(self, item):
@@ -74,6 +74,33 @@ def simulated():
             return calls
 
     TimedCalls(model)
+    return h, model
+
+
+def restless_day(longest_pause):
+    """An agent calls the model for 24 hours, and retains a turn every five minutes, to a new document every hour.
+
+    It is taken to lose all the time for which a background call runs beside one of its own.
+    """
+    (h, model), chance, backlogs, retained_at = in_lulls(NOON), random.Random(3), [], -DAY
+    while h.now < NOON + DAY:
+        model.chat(seconds := chance.uniform(3, 20))
+        h.run(seconds + chance.uniform(0, longest_pause))
+        if h.now > retained_at + 300:
+            h.append(f"hour {(h.now - NOON) // HOUR}", sentence(chance, chance.randrange(400, 2500)))
+            oldest, retained_at = h.admin("status")["oldest_write_at"], h.now
+            backlogs.append((h.now - oldest) / 60)
+    own = [each for each in model.streams if each.name == "person"]
+    others = [each for each in model.streams if each.name != "person"]
+    lost = sum(max(min(a.ended, b.ended) - max(a.began, b.began), 0) for a in own for b in others)
+    halves = backlogs[: len(backlogs) // 2], backlogs[len(backlogs) // 2 :]
+    return *(f"{max(half):.0f}" for half in halves), f"{lost / DAY:.1%}"
+
+
+def simulated():
+    morning, chance = NOON - 4 * HOUR, random.Random(1)
+    (h, model), texts, last_turns, met = in_lulls(morning), {}, {}, []
+
     for day in range(DAYS):
         for turn in working_day(chance, morning + day * DAY, day):
             h.run(turn.at - h.now)
@@ -110,6 +137,7 @@ def real(folder, faster=30):
     rig, address = Rig(env=OWN_DEFAULTS), f"127.0.0.1:{free_port()}"
     model = {"base_url": rig.model_url, "listen": address}
     rig.env["HINDSIGHT_API_LLM_BASE_URL"] = f"http://{address}/hindsight/v1"
+    rig.env["HINDSIGHT_API_LLM_TIMEOUT"] = "1800"
     seconds = {"idle": IDLE_SECONDS, "settle": SETTLE_SECONDS, "quiet": 30, "poll_interval": 5, "spacing": 1}
     drain = {f"{name}_seconds": value / faster for name, value in seconds.items()}
     with hsgate(folder, rig.url, windows=[], drain=drain, model=model) as gate, rig:
@@ -148,3 +176,5 @@ def main():
         runs = {f"{DAYS} simulated days": simulated, "Real Hindsight, 30 times faster": lambda: real(folder)}
         rows = ((name, *run()) for name, run in runs.items())
         table("Facts in the lulls", [*heads, "Requests that met a call", "Of"], rows)
+    heads = ["Pauses between its calls", "Oldest write, minutes: first 12 hours", "Last 12", "Its time lost"]
+    table("An agent that never rests", heads, ((f"Up to {most} s", *restless_day(most)) for most in (0, 10, 45)))

@@ -1,4 +1,4 @@
-"""Real Hindsight on one line of set-up, whose calls the shim sends to a model server or to a gate's proxy."""
+"""Real Hindsight with the advised timeout, whose calls the shim sends to a model server or to a gate's proxy."""
 
 import random
 import time
@@ -74,5 +74,6 @@ class ModelRig:
 def model_rig(**env):
     with shim() as between, scratch() as folder:
         line = {"HINDSIGHT_API_LLM_BASE_URL": f"{between.address}/v1", "HINDSIGHT_API_LLM_MAX_RETRIES": "3"}
+        line["HINDSIGHT_API_LLM_TIMEOUT"] = "1800"
         with Rig(env=OWN_DEFAULTS | line | env) as hindsight:
             yield ModelRig(hindsight, between, (folder / str(number) for number in count()))

@@ -47,7 +47,6 @@ class Shim(model.Handler):
             bounded = request | dict.fromkeys(["max_tokens", "max_completion_tokens"], _LONGEST_REAL_ANSWER)
             reply = self.send_on(bounded if self.server.is_real else {"messages": request["messages"]} | sized)
             if reply.is_error:
-                model.CONTROL["retry_after"] = reply.headers.get("retry-after")
                 return self.send(reply.text, "application/json", reply.status_code)
             (choice,) = reply.json()["choices"]
             if self.server.is_real and choice["finish_reason"] == "length":  # A small model may loop.

@@ -11,6 +11,7 @@ services:
       # The control plane retains and deletes too, so it goes through the gate.
       HINDSIGHT_CP_DATAPLANE_API_URL: http://hsgate:8889
       HINDSIGHT_API_LLM_BASE_URL: http://hsgate:8890/hindsight/v1
+      HINDSIGHT_API_LLM_TIMEOUT: "1800"
     ports:
       - 127.0.0.1:9999:9999
     extra_hosts:
@@ -30,6 +31,7 @@ services:
       HINDSIGHT_GATE_TZ: ${TZ:?set TZ to your time zone, such as Europe/Berlin}
       HINDSIGHT_GATE_MODEL_UPSTREAM: ${MODEL_URL:-http://host.docker.internal:11434}
       HINDSIGHT_GATE_MODEL_LISTEN: 0.0.0.0:8890
+      HINDSIGHT_GATE_MODEL_TIMEOUT: "1800"
     extra_hosts:
       - host.docker.internal:host-gateway  # For a model server on the host.
     volumes:

@@ -23,7 +23,6 @@ CONTROL = {
     "fail_on": None,
     "fail_status": 400,
     "fail_delay": 0.0,
-    "retry_after": None,
     "loops_on": None,
     "by_marks": False,
     "finished_at": 0,
@@ -193,8 +192,6 @@ class Handler(BaseHTTPRequestHandler):
     def send(self, text, media_type, status=200):
         body = text.encode()
         self.send_response(status)
-        if status == 429 and CONTROL["retry_after"]:
-            self.send_header("Retry-After", CONTROL["retry_after"])
         self.send_header("Content-Type", media_type)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -250,7 +247,7 @@ class Handler(BaseHTTPRequestHandler):
         asked = from_anthropic(request) if self.path.endswith("/messages") else request
         asked = {"messages": [{"content": request.get("prompt")}]} | asked
         whole, status = chat(asked, [self.connection] if stream or is_ollamas else [])
-        if stream and CONTROL["loops_on"] and CONTROL["loops_on"] in json.dumps(request):
+        if stream and CONTROL["loops_on"] and re.search(CONTROL["loops_on"], json.dumps(request["messages"][-1])):
             self.loop()
         elif status == 200 and is_ollamas:
             self.reply(as_ollama(whole))

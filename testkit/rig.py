@@ -174,10 +174,6 @@ class Rig:
         update = "UPDATE documents SET updated_at = now() + :s * interval '1 s' WHERE (bank_id, id) = (:'b', :'d')"
         assert self._sql(update, s=seconds, b=bank, d=document) == "UPDATE 1\n"
 
-    def end_deferrals(self):
-        """Minutes pass."""
-        self._sql("UPDATE async_operations SET next_retry_at = now() WHERE status = 'pending'")
-
     @contextmanager
     def losing_a_deadlock(self, bank):
         """The next change to one of the bank's facts fails as a deadlock's loser does. There must be one."""

@@ -373,7 +373,8 @@ def test_a_long_replace_that_goes_on_from_a_short_text_loses_its_first_slice(ban
     assert replace_and_count(bank, LONG)[0] < len(LONG) - 10_000
     assert has_gap(LONG, bank.chunks("d"))
     covered, extra_facts = replace_and_count(bank, LONG)
-    assert (covered > len(LONG) - 100, extra_facts) == (True, 1)
+    assert covered > len(LONG) - 100
+    assert extra_facts in (0, 1)  # Some releases keep the fact of the short text's chunk too.
 
 
 @pytest.mark.parametrize("before", [[NOTE], [NOTE, LONG]], ids=["whole", "with a gap"])

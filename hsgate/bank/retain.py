@@ -20,12 +20,11 @@ from hsgate.hindsight.monitor import Monitor
 from hsgate.queue import chunks, receipts
 from hsgate.queue.intake import Accepted, Arrival, Result
 from hsgate.queue.model import Caller, Kind, Mode
-from hsgate.queue.parse import File, ParseRules, Retain, parse_retain, parse_upload
+from hsgate.queue.parse import LARGE_BODY, File, ParseRules, Retain, parse_retain, parse_upload
 
 GUARD_SECONDS = 15
 
 
-_LARGE = 256 << 10
 _NO_TEXT = (
     "update_mode='append' is not supported when document text storage (store_document_text) is disabled: "
     "there is no stored text to append to. Use update_mode='replace' instead."
@@ -93,7 +92,7 @@ class Retains(Component):
 
     async def accept(self, caller: Caller, name: str, body: Body, traceparent: str | None) -> Acknowledgement:
         # A body takes several times its size in memory from when it is read until it is on disk.
-        async with self._large if body.size > _LARGE else nullcontext():
+        async with self._large if body.size > LARGE_BODY else nullcontext():
             done = await self._check_and_enqueue(caller, name, body, traceparent)
         if done.outcome is Disposition.FORWARD:
             await self.order.deliver(caller, done.bank, sorted(done.due))
@@ -188,7 +187,7 @@ class Retains(Component):
             content_blocks=capabilities.content_blocks,
         )
         content = body.read()
-        if body.size <= _LARGE:
+        if body.size <= LARGE_BODY:
             return parse_retain(content, body.media_type, rules, now, self.new_id)
         return await self.offload(lambda: parse_retain(content, body.media_type, rules, now, self.new_id))
 

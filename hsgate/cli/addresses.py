@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from hsgate.config.settings import PROXY_PORT
+from hsgate.hindsight.jobs import ADVISED_TIMEOUT
 
 LOOPBACK = "127.0.0.1"
 _HINDSIGHTS_COMMAND = re.compile(rb"(^|[/\0])hindsight[-_]api(\.\w+)?\0")
@@ -66,5 +67,7 @@ def url_of(endpoint: str, own_host: str, usual_port: int) -> str:
     return f"http://{host_and_port(own_host if host in (None, '0.0.0.0', '::') else str(host), port)}"
 
 
-def line_for_hindsight(endpoint: str, own_host: str) -> str:
-    return f"HINDSIGHT_API_LLM_BASE_URL={url_of(endpoint, own_host, PROXY_PORT)}/hindsight/v1"
+def lines_for_hindsight(endpoint: str, own_host: str) -> list[str]:
+    """The line that points Hindsight at the model proxy, and the one that lets its calls wait there."""
+    url = f"{url_of(endpoint, own_host, PROXY_PORT)}/hindsight/v1"
+    return [f"HINDSIGHT_API_LLM_BASE_URL={url}", f"HINDSIGHT_API_LLM_TIMEOUT={ADVISED_TIMEOUT}"]

@@ -22,6 +22,7 @@ from hsgate.config.settings import GATE_PORT, PROXY_PORT, Settings
 from hsgate.hindsight.capabilities import Condition
 from hsgate.hindsight.connections import Connector
 from hsgate.hindsight.http import HttpClient
+from hsgate.hindsight.jobs import ADVISED_TIMEOUT
 from hsgate.hindsight.probe import Probe
 from hsgate.prose import printable
 from hsgate.recall import model_files
@@ -51,6 +52,7 @@ class Plan:
             lines += ["", "# Memory work runs whenever nobody is using the model, and gives way when somebody does."]
             lines += ["windows: []", "drain:", "  idle_seconds: 60", "model:", f"  base_url: {json.dumps(self.model)}"]
             lines += [f"  listen: {json.dumps(self.model_listen)}"]
+            lines += [f"  timeout_seconds: {ADVISED_TIMEOUT}  # As HINDSIGHT_API_LLM_TIMEOUT on Hindsight."]
         return "\n".join([*lines, ""])
 
 
@@ -159,9 +161,9 @@ def next_steps(settings: Settings, path: Path, *, is_service: bool) -> Iterator[
     start = "systemctl restart hsgate" if is_service else f"twistd -n hsgate --config {shlex.quote(str(path))}"
     yield f"\nStart the gate. `hsgate check` then shows what is left to do.\n  {printable(start)}"
     if model := settings.model:
-        line = addresses.line_for_hindsight(model.listen, addresses.host_for(settings.hindsight_base_url))
-        yield f"\nGive Hindsight this line, and restart it:\n  {line}"
-        if LOOPBACK in line:
+        lines = addresses.lines_for_hindsight(model.listen, addresses.host_for(settings.hindsight_base_url))
+        yield "\n  ".join(["\nGive Hindsight these two lines, and restart it:", *lines])
+        if LOOPBACK in lines[0]:
             yield f"  Under Docker Desktop, write host.docker.internal for {LOOPBACK}."
     yield f"\nPoint your clients here:\n  Memory  {addresses.url_of(settings.listen, LOOPBACK, GATE_PORT)}"
     if model:

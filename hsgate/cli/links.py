@@ -1,12 +1,13 @@
 """The links of a set-up. Each is seen to work, seen to be broken, or not yet seen."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import tzinfo
 from enum import StrEnum, auto
 
 from hsgate.gpu.people import Door
-from hsgate.prose import moment
+from hsgate.hindsight.jobs import ADVISED_TIMEOUT
+from hsgate.prose import duration, moment
 
 IGNORE_THE_BASE_URL = ("llamacpp", "litellmrouter")
 
@@ -30,8 +31,8 @@ class Proxy:
     url: str
     server: str
     server_error: str | None
-    line: str
-    """The line that points Hindsight at it."""
+    lines: Sequence[str]
+    """The line that points Hindsight at it, and the one that sets Hindsight's timeout."""
     should_listen_on: str | None = None
     """An address that Hindsight can reach, if it cannot reach the proxy's."""
     providers: Collection[str] = ()
@@ -48,6 +49,8 @@ class Observed:
     has_run: bool
     seen: Mapping[str, float] = field(default_factory=dict)
     """When a request last came through each `Door`."""
+    timeout: float | None = None
+    """The timeout of Hindsight's calls, as far as the model proxy knows."""
     problems: Mapping[str, str] = field(default_factory=dict)
     """The texts of the problems in status, by their codes."""
     hindsight_url: str
@@ -86,7 +89,7 @@ def _to_hindsight(seen: Observed) -> Link:
 
 
 def _from_hindsight(seen: Observed, proxy: Proxy) -> Link:
-    name, cure = "Hindsight to the proxy", f"Give Hindsight this line, and restart it: {proxy.line}"
+    name, cure = "Hindsight to the proxy", f"Give Hindsight these two lines, and restart it: {' '.join(proxy.lines)}"
     if ignoring := next((each for each in IGNORE_THE_BASE_URL if each in proxy.providers), None):
         text = f"Hindsight's provider `{ignoring}` ignores the base URL."
         return Link(name, State.BROKEN, text, f"Set HINDSIGHT_API_LLM_PROVIDER=openai. {cure}")
@@ -96,7 +99,14 @@ def _from_hindsight(seen: Observed, proxy: Proxy) -> Link:
     if proxy.proof is False:
         return Link(name, State.BROKEN, "Its call did not come through.", cure + others.format(*IGNORE_THE_BASE_URL))
     if Door.HINDSIGHT in seen.seen:
-        return Link(name, State.WORKS, f"Its last call came on {moment(seen.seen[Door.HINDSIGHT], seen.zone)}.")
+        text, cure = f"Its last call came on {moment(seen.seen[Door.HINDSIGHT], seen.zone)}.", ""
+        if seen.timeout and seen.timeout < ADVISED_TIMEOUT:
+            text += f" Its calls can wait for a chat for less than {duration(seen.timeout)}."
+            cure = (
+                f"Give Hindsight this line too, and restart it: {proxy.lines[1]}. With the provider `ollama`, also "
+                f"set model.timeout_seconds to {ADVISED_TIMEOUT} in the gate's config."
+            )
+        return Link(name, State.WORKS, text, cure)
     if proxy.should_listen_on:
         text = "The proxy listens on loopback, and Hindsight is in a container or on another machine."
         return Link(name, State.BROKEN, text, f"Set model.listen to {proxy.should_listen_on}, and restart the gate.")

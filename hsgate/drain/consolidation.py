@@ -2,7 +2,7 @@
 
 Every delivery makes its bank's consolidation *pending*, and it stays so until Hindsight shows no fact that waits for
 one. Hindsight mostly gets there by itself. The drain starts a consolidation if it has not: because `drain.consolidate`
-leaves that to the gate, or because Hindsight's own has failed or been put off.
+leaves that to the gate, or because Hindsight's own has failed or is held.
 
 One bank's name may stand for several tenants, so each caller has its own. A key leaves the disk with the last write
 that was made with it, so none is saved here.
@@ -10,18 +10,15 @@ that was made with it, so none is saved here.
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from math import inf
 from sqlite3 import Connection
 
 from hsgate.core import Component
 from hsgate.drain.follow_on import FollowOn
 from hsgate.drain.machine import Allowed, Ended, Event, Idle, Running
 from hsgate.errors import StoreUnavailable
-from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import Unavailable, UpstreamError
-from hsgate.hindsight.jobs import ModelJob
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.reports import Status
 from hsgate.queue.model import ANYONE, Caller, Json, Scope
@@ -54,8 +51,6 @@ class Consolidations(Component):
     aliases: Aliases
     keys: Keys
     follow_on: FollowOn
-    usage: ModelUsage
-    _began_at: float = -inf
     _awaiting_key: set[tuple[str, str]] = field(default_factory=set)
     """The banks and callers whose wait for a key has been logged."""
 
@@ -69,13 +64,6 @@ class Consolidations(Component):
             with suppress(UpstreamError, Unavailable, StoreUnavailable):  # The bank's next delivery will call for one.
                 bank = await self.aliases.id_of(caller, name)
                 await self.database.write(call_for, bank, caller, 0, self.clock.seconds())
-
-    async def take_up_unfinished(self, caller: Caller) -> None:
-        """Make pending those of the caller's banks that need it, whoever has written to them."""
-        for bank in (each["bank_id"] for each in await self.hindsight.list_banks(caller)):
-            is_known = await self.database.read(_find, bank, caller.id)
-            if not is_known and await self._needs_one(_Pending(bank, caller, None, 0, 0, 0)):
-                await self.database.write(_take_up, bank, caller, self.clock.seconds())
 
     async def clear_if_done(self, caller: Caller, bank: str) -> None:
         if pending := await self.database.read(_find, bank, caller.id):
@@ -97,7 +85,7 @@ class Consolidations(Component):
         pending = await self._next(work)
         if pending is None or not await self._is_owed(pending) or not allowed():
             return Idle()
-        caller, bank, began_at = pending.caller, pending.bank, self.clock.seconds()
+        caller, bank = pending.caller, pending.bank
         try:
             if await self.follow_on.is_blocked(caller, bank):
                 await self._try_later(pending)
@@ -109,7 +97,6 @@ class Consolidations(Component):
         except KeyRefused:
             return await self._drop(pending)
         self.metrics.consolidations.inc()
-        self._began_at = began_at
         await self.database.write(_begin, pending, operation)
         return Running()
 
@@ -126,14 +113,10 @@ class Consolidations(Component):
                 return Running(orphaned=await self.follow_on.is_blocked(pending.caller, pending.bank))
         except KeyRefused:
             return await self._drop(pending)
-        was_put_off = self.usage.cut_off_at.get(ModelJob.CONSOLIDATION, -inf) >= self._began_at > -inf
-        succeeded = report.status is Status.DONE and not was_put_off
-        if was_put_off and not self.usage.model_is_down:
-            await self.database.write(_put_off, pending)
-        else:
-            await self._try_later(pending, has_run=succeeded)  # Unless the facts then turn out to be consolidated.
-        log, outcome = logs.info if succeeded or was_put_off else logs.warn, report.status.name.lower()
-        log("consolidation", id=pending.operation, bank=pending.bank, outcome="put_off" if was_put_off else outcome)
+        succeeded = report.status is Status.DONE
+        await self._try_later(pending, has_run=succeeded)  # Unless the facts then turn out to be consolidated.
+        log = logs.info if succeeded else logs.warn
+        log("consolidation", id=pending.operation, bank=pending.bank, outcome=report.status.name.lower())
         return Ended(pending.caller, epoch(report.created_at) if report.created_at else self.clock.wall(), succeeded)
 
     async def postpone(self, work: Work, until: float, *, overdue: bool) -> None:
@@ -162,17 +145,8 @@ class Consolidations(Component):
             return False
         if by_the_gate and not settings.consolidates_by_itself and pending.changes != pending.covered:
             return True
-        if by_the_gate or settings.consolidates_by_itself:
-            return await self.hindsight.has_unconsolidated_facts(caller, bank)
-        # The bank is its owner's to consolidate. Only one that the model proxy may have made fail is begun again.
-        return self.settings().model is not None and await self._last_one_has_failed(caller, bank)
-
-    async def _last_one_has_failed(self, caller: Caller, bank: str) -> bool:
-        listed = await self.hindsight.latest_operations(caller, bank)
-        last = next((each for each in listed if each["task_type"] == "consolidation"), None)
-        if last and last["status"] == "failed":
-            return await self.hindsight.has_unconsolidated_facts(caller, bank)
-        return bool(await self.hindsight.count_facts(caller, bank, "failed"))
+        is_left_to_its_owner = not (by_the_gate or settings.consolidates_by_itself)
+        return not is_left_to_its_owner and await self.hindsight.has_unconsolidated_facts(caller, bank)
 
     async def _try_later(self, pending: _Pending, *, has_run: bool = False) -> None:
         """Back off steeply, since each try at a fact that always fails costs many model calls."""
@@ -209,16 +183,6 @@ def call_for(db: Connection, bank: str, caller: Caller, size: int, now: float) -
            SET size = size + excluded.size, last_at = excluded.last_at, changes = changes + 1, not_before = NULL""",
         (bank, caller.id, size, now, now),
     )
-
-
-def _take_up(db: Connection, bank: str, caller: Caller, now: float) -> None:
-    if not _find(db, bank, caller.id):
-        call_for(db, bank, caller, 0, now)
-
-
-def _put_off(db: Connection, pending: _Pending) -> None:
-    query = f"UPDATE pending_consolidations SET operation = NULL, covered = 0 WHERE {_OWN}"
-    db.execute(query, (pending.bank, pending.caller.id))
 
 
 def _await_key(db: Connection, pending: _Pending, until: float) -> None:

@@ -3,7 +3,7 @@
 `queue/lifecycle.py` says why these steps store each write exactly once.
 """
 
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -15,14 +15,13 @@ from hsgate.drain.machine import Allowed, Event, Idle
 from hsgate.drain.prepare import Preparation, Request
 from hsgate.drain.settle import NeverArrived, Settlement
 from hsgate.drain.transports import Transports
-from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import KeyRefused
 from hsgate.hindsight.http import ReplyKind, Unavailable
 from hsgate.hindsight.reports import Report, Status
 from hsgate.queue.lifecycle import Change
-from hsgate.queue.model import Json, Kind, Operation
+from hsgate.queue.model import Kind, Operation
 from hsgate.schedule.policy import Work
 
 
@@ -35,7 +34,6 @@ class Delivery(Component):
     transports: Transports
     aliases: Aliases
     banks: Banks
-    usage: ModelUsage
 
     async def start(self, work: Work, allowed: Allowed) -> Event:
         return await self._unless_key_refused(work, self._start(work, allowed))
@@ -98,7 +96,6 @@ class Delivery(Component):
 
     async def _submit(self, request: Request) -> Report:
         operation = request.operation
-        self._expect_calls(operation, request.body["items"])
         try:
             report = await self.transports.submit(operation, request.body)
         except KeyRefused:
@@ -119,12 +116,6 @@ class Delivery(Component):
             await self.database.write(operations.mark_failed, operation, report, self.clock.seconds())
         return report
 
-    def _expect_calls(self, operation: Operation, items: Sequence[Json]) -> None:
-        """Tell the model proxy of an operation. Several appends in one could not be repaired if it failed halfway."""
-        if self.settings().model:
-            may_be_refused = operation.kind is not Kind.MULTI_ITEM or not operation.runs[0].fingerprint.appends
-            self.usage.own.expect(operation.id, items, may_be_refused=may_be_refused)
-
     async def _note_not_sent(self, request: Request) -> None:
         runs = request.operation.runs
         if request.is_resend:  # The earlier try may still arrive, so the operation stays.
@@ -138,9 +129,6 @@ class Delivery(Component):
         await self.database.write(operations.acknowledge, operation, report)
 
     async def _poll(self, operation: Operation, allowed: Allowed) -> Event | NeverArrived:
-        if self.settings().model and operation.id not in self.usage.own:  # The gate has restarted since it was sent.
-            writes = [write for run in operation.runs for write in await self.database.read(operations.writes_of, run)]
-            self._expect_calls(operation, [item for write in writes for item in write.items])
         report = await self.transports.poll_and_cancel_retries(operation)
         if shows_lost_acceptance(operation, report):
             await self._acknowledge(operation, report)

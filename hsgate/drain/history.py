@@ -19,9 +19,11 @@ from hsgate.drain import periods
 from hsgate.drain.periods import Change
 from hsgate.drain.timeline import GIVING_WAY, KEPT_SECONDS, NO_PERIOD, WORK, Activity, PeriodKey, PeriodKind, Timeline
 from hsgate.errors import StoreUnavailable
+from hsgate.gpu.arbiter import Arbiter
 from hsgate.gpu.people import Service
 from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.waits import WaitReason
+from hsgate.hindsight.jobs import ModelJob
 from hsgate.queue import meta
 from hsgate.queue.model import Scope
 from hsgate.schedule.controls import Controls
@@ -43,6 +45,7 @@ _KINDS = {Trigger.IDLE: PeriodKind.IDLE, Trigger.MAX_AGE: PeriodKind.MAX_AGE, Tr
 class History(Component):
     scheduler: Scheduler
     controls: Controls
+    arbiter: Arbiter
     usage: ModelUsage
     timeline: Timeline = field(default_factory=Timeline)
     activity: str = Activity.OFF
@@ -86,7 +89,8 @@ class History(Component):
         else:
             self._add_time_on(schedule, start, now)
         self._enter(schedule, now, self._trigger)
-        self._seen_at, self.activity, self._has_chat = now, self._present_activity(), bool(self.usage.people.running)
+        self._seen_at, self.activity = now, self._present_activity()
+        self._has_chat = bool(self.arbiter.state.people.running)
         self._is_idle &= self.activity in _IDLE and not (self._has_chat or was_off)
 
     async def beat(self) -> None:
@@ -137,12 +141,13 @@ class History(Component):
         return Schedule.of(self.settings(), skew=self.clock.skew)
 
     def _present_activity(self) -> str:
-        usage = self.usage
-        if self._of_the_drain in WORK and usage.is_holding:
-            if usage.model_is_down:
+        calls = self.usage.calls
+        if self._of_the_drain in WORK and calls.is_holding:
+            if calls.model_is_down:
                 return Activity.MODEL_FAILING
-            return next((reason for reason in usage.waiting if reason in GIVING_WAY), self._of_the_drain)
-        return Activity.CONSOLIDATING if usage.is_consolidating and not self._trigger else self._of_the_drain
+            return next((reason for reason in calls.waiting if reason in GIVING_WAY), self._of_the_drain)
+        is_consolidating = calls.running[ModelJob.CONSOLIDATION] or calls.running[ModelJob.REFRESH]
+        return Activity.CONSOLIDATING if is_consolidating and not self._trigger else self._of_the_drain
 
     def _enter(self, schedule: Schedule, at: float, trigger: Trigger | None) -> None:
         """Move on to the period that holds at that moment."""

@@ -18,7 +18,7 @@
   it, and otherwise for `_longest_wait`. From 0.10, Hindsight goes on with a batch after it has reported a failure.
 - The document has changed in some other way. The write is set aside.
 - It is tried again under a new id. In a batch, it spends an attempt only if the failure is known to be its own. It
-  spends none if the model proxy has cut one of its calls off.
+  spends none if a restart of the model proxy has cut one of its calls off.
 
 Several items that share an id can only be sent synchronously, with no operation to ask about. Only the document shows
 their outcome, and past `max_append_tokens` it does not show that every fact was stored, so a lost reply spends an
@@ -61,7 +61,7 @@ class Outcome(Enum):
     RETRY_WITHOUT_ATTEMPT = auto()
     """The run is over as for FAILED, but nothing shows that the fault was its own."""
     PUT_OFF = auto()
-    """The run is over as for FAILED, because the model proxy has refused or lost one of the operation's calls."""
+    """The run is over as for FAILED, because a restart of the model proxy has cut off one of its calls."""
     NEEDS_OPERATOR = auto()
     """Nothing shows whether the run landed."""
 
@@ -106,12 +106,10 @@ def judge(
     was_cut_off: bool = False,
     has_gap: bool = False,
     covered: Collection[str] = (),
-    given_up: Collection[str] = (),
 ) -> Verdict:
     """Decide each run's outcome from its document.
 
-    `in_turn` says that Hindsight stops at a batch's first failure. `given_up` are the documents that it cannot store,
-    since the model proxy has left a call for each unanswered. `has_gap` is for a sliced run, which is in no batch.
+    `in_turn` says that Hindsight stops at a batch's first failure. `has_gap` is for a sliced run, which is in no batch.
     `covered` are the documents of a batch whose chunks have been seen to hold all their text.
     """
     status, changed = report.status, has_run_since_it_stopped(operation, report)
@@ -122,8 +120,7 @@ def judge(
 
     pairs = list(zip(operation.runs, documents, strict=True))
     absent = [run for run, document in pairs if not _has_landed(run, document)]
-    is_over = status is Status.FAILED and bool(given_up) and all(run.document in given_up for run in absent)
-    in_time = now < may_land_until and not is_over
+    in_time = now < may_land_until
     whole = {*covered, *(run.document for run in operation.runs if run.fingerprint.is_one_chunk)}
     at_fault = _run_at_fault(operation, report, absent, whole, in_time=in_time, in_turn=in_turn)
     others_go_on = status is Status.FAILED and at_fault is None and not in_turn

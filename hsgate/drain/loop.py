@@ -19,6 +19,7 @@ from hsgate.drain.follow_on import FollowOn
 from hsgate.drain.history import History
 from hsgate.drain.timeline import WORK, Activity
 from hsgate.errors import StoreUnavailable
+from hsgate.gpu.arbiter import Arbiter
 from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.hindsight.backoff import Backoff
@@ -45,6 +46,7 @@ class Drain(Component, Service):
     follow_on: FollowOn
     history: History
     backoff: Backoff
+    arbiter: Arbiter
     usage: ModelUsage
     telemetry: DrainTelemetry
 
@@ -95,6 +97,11 @@ class Drain(Component, Service):
         self._woken = True
         if self.running and not self._step and not self.job:
             self._set_timer(0)
+
+    def wake_if_giving_way(self) -> None:
+        """Choose again if the drain waits for people, so that it misses no gap."""
+        if isinstance(state := self._machine.state, m.Choosing) and state.waiting_for is WaitReason.PERSON:
+            self.wake()
 
     def writes_arrived(self, bank: str, writes: Iterable[NewWrite], *, urgent: bool) -> None:
         """Choose again, unless the drain waits for something that holds up new writes too."""
@@ -175,6 +182,7 @@ class Drain(Component, Service):
             await self._credit_held_time()
             self._advance(event)
             self.telemetry.stepped(event, self.job)
+            await self._tell_arbiter(event)
             await self._end_flushes_in_a_long_outage(event)
             if isinstance(state, m.AwaitingFollowOn | m.Postponing) and not self.job:
                 self.telemetry.job_ended(state, self.scheduler.schedule.current(state.job.started))
@@ -185,6 +193,13 @@ class Drain(Component, Service):
             if not isinstance(error, CancelledError | StoreUnavailable):
                 logs.crash("drain_error", error)
             self._advance(m.Crashed())
+
+    async def _tell_arbiter(self, event: m.Event) -> None:
+        """The last operation's claim lasts through the short rest before the next."""
+        if (job := self.job) and not job.work.postponed and self.settings().model:
+            await self.scheduler.tell_arbiter_of(job, is_following_on=self.awaits_follow_on)
+        elif isinstance(event, m.Failed) or (isinstance(event, Wait) and event.reason is not WaitReason.SPACING):
+            self.arbiter.drain_does(None)
 
     async def _end_flushes_in_a_long_outage(self, event: m.Event) -> None:
         """A flush outlasts a restart of Hindsight, but must not resume unexpectedly days later."""
@@ -216,7 +231,7 @@ class Drain(Component, Service):
 
     def _expect_calls(self, of: ModelJob, job: Job, ended: m.Ended) -> None:
         if self.settings().model and ended.gave_facts and job.undisturbed:
-            self.usage.expect_calls(of, job.started)
+            self.usage.expect_calls(of, job.started, last_person=self.arbiter.state.people.last)
 
     def _back_off(self, failure: Unavailable) -> m.Failed:
         if not self.backoff.failures:
@@ -233,7 +248,9 @@ class Drain(Component, Service):
             case m.Starting(job):
                 return await self._worker_for(job).start(job.work, lambda: self.scheduler.still_allows(job))
             case m.Polling(job):
-                return await self._worker_for(job).poll(job.work, lambda: self.scheduler.still_allows(job))
+                event = await self._worker_for(job).poll(job.work, lambda: self.scheduler.still_allows(job))
+                is_in_the_way = event == m.Running() and self.scheduler.is_in_a_persons_way(job)
+                return m.Running(in_a_persons_way=True) if is_in_the_way else event
             case m.Postponing(job, until, overdue):
                 await self._worker_for(job).postpone(job.work, until, overdue=overdue)
                 return m.Idle()
@@ -246,7 +263,8 @@ class Drain(Component, Service):
         return self.consolidations if job.work.kind is Kind.CONSOLIDATION else self.delivery
 
     async def _await_follow_on(self, job: Job, ended: m.Ended, deadline: float) -> m.Event:
-        if self.scheduler.demands and self.settings().model:  # The model proxy keeps it out of the person's way.
+        # The model proxy keeps Hindsight's work out of a person's way, and holds it while more writes follow.
+        if self.settings().model and (self.scheduler.demands or job.work.consolidates_later):
             return m.Idle()
         if self.clock.seconds() >= deadline and self.settings().drain.follow_on_deadline_seconds > 0:
             await self.follow_on.mark_stuck(ended.caller, job.work.bank, ended.since)

@@ -35,13 +35,13 @@ class Running:
     overdue_before: bool = False
     orphaned: bool = False
     """Whether Hindsight has restarted since a worker took the operation up, and will not finish it."""
+    in_a_persons_way: bool = False
+    """Whether the drain is to move on, since a person waits for other writes."""
 
 
 @dataclass(frozen=True, slots=True)
 class InDoubt:
     """The operation is not known to be running, but may yet land."""
-
-    may_use_the_model: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +109,7 @@ class AwaitingFollowOn:
     job: Job
     ended: Ended
     deadline: float
+    began: float
 
 
 State = Choosing | Starting | Polling | Postponing | AwaitingFollowOn
@@ -164,13 +165,15 @@ def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, ne
             machine = replace(machine, last_started=machine.last_started if job.work.submitted else now)
             return to(Polling(job, now if isinstance(event, InDoubt) else None), drain.poll_wait(0))
 
-        case Polling(job, in_doubt_since), InDoubt(may_use_the_model):
+        case Polling(job, in_doubt_since), InDoubt():
             since = now if in_doubt_since is None else in_doubt_since
-            if job.work.postponed or not may_use_the_model or now >= since + _WAIT_WHILE_IN_DOUBT:
+            if job.work.postponed or now >= since + _WAIT_WHILE_IN_DOUBT:
                 return to(Postponing(job, now + _RECHECK_SECONDS, overdue=False))
             return to(Polling(job, since), drain.poll_wait(now - job.started))
         case Polling(job), Running(overdue_before, orphaned) if overdue_before or orphaned:
             return to(Postponing(job, now + _RECHECK_SECONDS, overdue=True, again=overdue_before))
+        case Polling(job), Running(in_a_persons_way=True):
+            return to(Postponing(job, now + _RECHECK_SECONDS, overdue=False))
         case Polling(job), Running() if job.seconds_of_work(now) >= drain.op_deadline_seconds:
             machine = replace(machine, overdue=(machine.overdue + 1) % OVERDUE_BEFORE_COOLDOWN)
             if not machine.overdue:
@@ -181,9 +184,9 @@ def advance(machine: Machine, event: Event, now: float, drain: DrainSettings, ne
 
         case Starting(job) | Polling(job), Ended() as ended:
             machine = replace(machine, overdue=0, last_started=max(machine.last_started, job.started))
-            return to(AwaitingFollowOn(job, ended, now + drain.follow_on_deadline_seconds))
-        case AwaitingFollowOn(deadline=deadline), Running() if now < deadline:
-            return to(state, drain.poll_wait(now - deadline + drain.follow_on_deadline_seconds))
+            return to(AwaitingFollowOn(job, ended, now + drain.follow_on_deadline_seconds, now))
+        case AwaitingFollowOn(deadline=deadline, began=began), Running() if now < deadline:
+            return to(state, drain.poll_wait(now - began))
         case Postponing(Job(trigger=Trigger.RESUMED)), Idle():
             return to(Choosing())
         case AwaitingFollowOn() | Postponing(), Running() | Idle():

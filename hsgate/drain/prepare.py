@@ -93,7 +93,13 @@ class Preparation(Component):
             prepared = await self._fill_batch(prepared[0], work.others, found)
         if len(prepared) == 1:  # The documents of a batch are within the limit on tokens, even together.
             prepared = [await self._for_slicing(prepared[0], found, unsent)]
-        return Request(await self._operation_for(prepared, unsent), prepared, is_resend=unsent is not None)
+        operation = await self._operation_for(prepared, unsent)
+        # Hindsight gives its next permit to a synchronous request, and not to the rest of the operation before it.
+        is_plain = not (unsent or operation.is_batch or head.landed or operation.runs[0].fingerprint.is_sliced)
+        may_be_synchronous = work.overtakes and is_plain and operation.kind is Kind.RETAIN
+        if may_be_synchronous and await self.monitor.uses_batch_api(head.caller, bank) is False:
+            operation = replace(operation, kind=Kind.MULTI_ITEM)
+        return Request(operation, prepared, is_resend=unsent is not None)
 
     async def _bank_of(self, write: Write) -> Bank:
         """The write's bank. Protections are read afresh, since they may just have been changed around the gate."""

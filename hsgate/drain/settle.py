@@ -33,7 +33,6 @@ from hsgate.times import epoch
 T = TypeVar("T")
 _UNKNOWN = "Nothing shows whether all of this write reached the document. Look at it, then retry or drop the write."
 _TURNED_AWAY = "A proxy in front of Hindsight answered that it was unavailable."
-_LONGEST_BACKOFF_SECONDS = 45  # Hindsight tries a model call again sooner than this.
 _SKIPPED = "Hindsight reported this write as completed, but the document did not change."
 
 
@@ -105,19 +104,16 @@ class Settlement(Component):
             report.status is not Status.DONE or report.ran_again or operation.has_stopped
         )
         covered = await self._covered(operation, documents) if is_unsure else []
-        now = self.clock.seconds()
-        has_stopped_calling = now >= self.usage.hindsight_idle_since + _LONGEST_BACKOFF_SECONDS
         return judge(
             operation,
             report,
             documents,
-            now=now,
+            now=self.clock.seconds(),
             drain=self.settings().drain,
             in_turn=self.monitor.capabilities.documents_in_turn,
             was_cut_off=self._was_cut_off(operation),
             has_gap=has_gap,
             covered=covered,
-            given_up=self.usage.own.unanswered(operation.id) if has_stopped_calling else (),
         )
 
     async def _look_for_a_gap(
@@ -141,13 +137,12 @@ class Settlement(Component):
         return covered
 
     def _was_cut_off(self, operation: Operation) -> bool:
-        """Whether the model proxy has left a call of it unanswered, as it does when the gate restarts."""
-        is_from_an_earlier_run = self.settings().model is not None and operation.opened_at < self._started
-        return is_from_an_earlier_run or self.usage.own.was_cut_off(operation.id)
+        """Whether a restart of the gate, and so of the model proxy, may have cut off one of its calls."""
+        return self.settings().model is not None and operation.opened_at < self._started
 
     async def _find_fault(self, operation: Operation, report: Report, allowed: Allowed) -> Fault:
         """Whose fault it is, if the operation has failed in a way that costs a write an attempt."""
-        if report.status is Status.FAILED and self._was_cut_off(operation) and self.usage.model_is_down:
+        if report.status is Status.FAILED and self.usage.calls.model_is_down:
             return Fault.MODELS
         if failures.is_permanent(report.error):
             return Fault.TEXT
@@ -254,9 +249,9 @@ class Settlement(Component):
             if report.no_facts or operation.is_batch:  # Hindsight counts facts only for the whole operation.
                 await self._note_documents_without_facts(operation, [run.document for run in delivered])
         if Outcome.MAY_STILL_LAND in outcomes:
-            return InDoubt(may_use_the_model=not (self.scheduler.demands and self.usage.own.was_cut_off(operation.id)))
+            return InDoubt()
 
-        self.usage.own.forget(operation.id)
+        self.monitor.note_work_in(operation.caller, operation.bank)
         self.telemetry.operation_ended(operation, outcomes, report)
         if outage:
             raise ModelUnavailable("its models do not answer")

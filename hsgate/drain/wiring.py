@@ -68,12 +68,9 @@ def build(
         transports=transports,
         aliases=aliases,
         banks=banks,
-        usage=gpu.usage,
     )
-    consolidations = Consolidations(
-        core, hindsight=client, aliases=aliases, keys=hindsight.keys, follow_on=follow_on, usage=gpu.usage
-    )
-    history = History(core, scheduler=scheduler, controls=controls, usage=gpu.usage)
+    consolidations = Consolidations(core, hindsight=client, aliases=aliases, keys=hindsight.keys, follow_on=follow_on)
+    history = History(core, scheduler=scheduler, controls=controls, arbiter=gpu.arbiter, usage=gpu.usage)
     loop = Drain(
         core,
         scheduler=scheduler,
@@ -83,9 +80,11 @@ def build(
         follow_on=follow_on,
         history=history,
         backoff=backoff,
+        arbiter=gpu.arbiter,
         telemetry=telemetry,
         usage=gpu.usage,
     )
+    gpu.arbiter.listeners.append(loop.wake_if_giving_way)
     stuck = Stuck(core, hindsight=client, monitor=monitor, banks=banks, transports=transports, follow_on=follow_on)
     restores = Restores(core, log=delete_log, controls=controls, hindsight=client)
     loaders = [history.load, deletes.load, restores.load, settlement.load]

@@ -6,8 +6,6 @@ from math import inf
 
 from hsgate.gpu.readings import Reading
 
-_TURN_IN_QUIET_PERIODS = 10
-
 
 @dataclass(frozen=True, slots=True)
 class Traffic:
@@ -17,19 +15,25 @@ class Traffic:
     last: float = -inf
     unbroken_since: float = -inf
 
-    def began(self, now: float, quiet: float) -> "Traffic":
-        unbroken = self.running or now < self.last + quiet
+    def began(self, now: float, pause: float) -> "Traffic":
+        """The traffic with one more request. It counts as unbroken unless it has stopped for `pause` seconds."""
+        unbroken = self.running or now < self.last + pause
         return Traffic(self.running + 1, now, self.unbroken_since if unbroken else now)
 
     def ended(self, now: float) -> "Traffic":
         return replace(self, running=self.running - 1, last=now)
 
-    def delays_until(self, now: float, quiet: float) -> float:
-        """Until when this traffic delays the drain. Constant traffic does so only in every other period."""
+    def all_ended(self, now: float) -> "Traffic":
+        return replace(self, running=0, last=now) if self.running else self
+
+    def delays_until(self, now: float, quiet: float, turn: float) -> float:
+        """Until when this traffic delays work that needs `quiet` seconds without it.
+
+        Unbroken traffic takes turns with that work: it delays the work for `turn` seconds, and then not for as long.
+        """
         until = (now if self.running else self.last) + quiet
-        if until <= now:
+        if until <= now or not turn:
             return -inf
-        turn = quiet * _TURN_IN_QUIET_PERIODS
         number = (now - self.unbroken_since) // turn
         return -inf if number % 2 else min(until, self.unbroken_since + (number + 1) * turn)
 
@@ -47,19 +51,19 @@ class BusySignals:
 
 
 @dataclass(frozen=True, slots=True)
-class Gpu:
-    """What the busy signals have shown since the drain began reading them."""
+class BusyHistory:
+    """What the busy signals have shown since the gate last began to read them."""
 
     not_busy_since: float = inf
-    """Since when no signal has said busy. One that fails does not count, so that it cannot stop the drain."""
+    """Since when no signal has said busy. A signal that fails does not count, so that it cannot stop the drain."""
     idle_since: float = inf
     """Since when every signal has answered, and said idle."""
 
-    def sampled(self, now: float, signals: BusySignals) -> "Gpu":
-        return Gpu(
+    def sampled(self, now: float, signals: BusySignals) -> "BusyHistory":
+        return BusyHistory(
             inf if signals.busy else min(self.not_busy_since, now),
             inf if signals.busy or signals.failed else min(self.idle_since, now),
         )
 
 
-FREE_GPU = Gpu(-inf, -inf)
+NEVER_BUSY = BusyHistory(-inf, -inf)

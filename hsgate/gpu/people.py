@@ -36,6 +36,8 @@ class Service:
     """For each harm that has been done since the last request went well: how often, when first, and when last."""
     delays: dict[str, list[float]] = field(default_factory=dict)
     """For each kind of delay, how many there have been, and their seconds in all."""
+    timeout: float | None = None
+    """The seconds that Hindsight gives an extraction or a consolidation call, as far as the model proxy knows."""
 
     def note_harm(self, harm: Harm, now: float, times: int = 1) -> None:
         count, first, _ = self.harms.get(harm, (0, now, now))

@@ -28,9 +28,7 @@ class WaitReason(StrEnum):
     """As many calls are running as may."""
 
 
-SCHEDULED = (WaitReason.OUTSIDE_WINDOW, WaitReason.PAUSED, WaitReason.RELOAD, WaitReason.MORE_WRITES)
-"""The reasons that last for many minutes or for hours."""
-OF_CALLS = (WaitReason.PERSON, WaitReason.BUSY, WaitReason.RECALL, WaitReason.MODEL_DOWN, WaitReason.TURN)
+OF_CALLS = (WaitReason.PERSON, WaitReason.BUSY, WaitReason.MORE_WRITES, WaitReason.MODEL_DOWN, WaitReason.TURN)
 """The reasons for which the model proxy holds a call."""
 
 

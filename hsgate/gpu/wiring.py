@@ -1,10 +1,11 @@
-"""Builds what watches the GPU: the signals, and the model proxy's record of its use."""
+"""Builds what watches the GPU: the arbiter, the signals, and the model proxy's counts."""
 
 from dataclasses import dataclass
 
 from twisted.web.iweb import IAgent
 
 from hsgate.core import Core, Package
+from hsgate.gpu.arbiter import Arbiter
 from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.watch import Watch
 from hsgate.hindsight.http import HttpClient
@@ -12,6 +13,7 @@ from hsgate.hindsight.http import HttpClient
 
 @dataclass(frozen=True)
 class GpuPackage(Package):
+    arbiter: Arbiter
     usage: ModelUsage
     busy_signals: Watch
     window_signals: Watch
@@ -19,4 +21,5 @@ class GpuPackage(Package):
 
 def build(core: Core, agent: IAgent) -> GpuPackage:
     http = HttpClient(agent, core.clock)
-    return GpuPackage(ModelUsage(), Watch(core, for_window=False, http=http), Watch(core, for_window=True, http=http))
+    busy, windows = Watch(core, for_window=False, http=http), Watch(core, for_window=True, http=http)
+    return GpuPackage(Arbiter(now=core.clock.seconds, settings=core.settings), ModelUsage(), busy, windows)

@@ -4,11 +4,9 @@ import re
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
-from hsgate.hindsight.jobs import ModelJob
 from hsgate.queue.model import Json
 
 SAYS_UNHEALTHY = "it says so"
-_DEFERRED_SINCE = {ModelJob.CONSOLIDATION: (0, 9, 2), ModelJob.REFRESH: (1, 2, 0)}
 
 
 class Condition(StrEnum):
@@ -43,8 +41,6 @@ class Capabilities:
     searches_text: bool = True
     uploads: bool = True
     documents_in_turn: bool = False
-    deferred_jobs: frozenset[ModelJob] = frozenset(_DEFERRED_SINCE)
-    """The jobs that it is known to park, with no attempt spent, when the model asks it to come back later."""
     has_worker: bool = True
     """Whether a worker runs in the API's own process."""
 
@@ -63,7 +59,6 @@ class Capabilities:
             lists_by_time=number >= (0, 10, 1),
             documents_in_turn=number < (0, 10, 0),
             searches_text=number >= (1, 1, 0),
-            deferred_jobs=frozenset(job for job, since in _DEFERRED_SINCE.items() if number >= since),
             uploads=features.get("file_upload_api") is not False,
             has_worker=features.get("worker") is not False,
         )

@@ -240,14 +240,6 @@ class Hindsight(Component):
         reply = self._checked(caller, await self.call_as(caller, "POST", path_of(bank, "consolidate"), b"{}"))
         return str(reply.json()["operation_id"])
 
-    async def list_banks(self, caller: Caller) -> list[Json]:
-        found: list[Json] = []
-        while True:
-            page = await self._get(caller, f"/v1/default/banks?offset={len(found)}") or {}
-            found += page.get("banks", ())
-            if not page.get("banks") or len(found) >= page.get("total", 0):
-                return found
-
     async def recover_failed_facts(self, caller: Caller, bank: str) -> int:
         """Make the facts whose consolidation has failed pending again. Returns how many there were."""
         reply = await self.call_as(caller, "POST", path_of(bank, "consolidation", "recover"), b"{}")

@@ -1,28 +1,28 @@
 """The jobs whose model calls give way to people, and the marks by which Hindsight's calls show their job.
 
-A call has no header or field for that, so the marks are words of its prompts. A test pins them on each release.
+A call has no header or field for that, so the marks are words of its prompts. A prompt also quotes what users have
+written, which may be any words, so each mark counts only in the place where Hindsight puts it. A test pins the marks on
+each release.
 """
 
 import re
-from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from hsgate.queue.model import Json
 
-CALL_TIMEOUT = 120
-"""Hindsight's default."""
+DEFAULT_TIMEOUT = 120
+"""The seconds that Hindsight gives a call, unless it is told otherwise."""
+ADVISED_TIMEOUT = 1800
 
 _PROBES = ("Say 'ok'", "test")
-_EXTRACTION = re.compile(
-    r"Extract facts from the following (?:text )?chunk\.\n\nChunk: \d+/\d+\nEvent Date: [^(\n]*(?:\((\S+)\))?\n"
-)
-_FIRST_LINE_OF_CHUNK = re.compile(r"\n\n(?:Content|Text):\n\s*(.*)")
-_CONSOLIDATION = re.compile(r"(?:### System:\n)?You (?:keep a long-term memory\.|are a memory consolidation system\.)")
-_RECONCILIATION = "You reconcile long-term memory observations. A NEW observation"
-_REFRESH = re.compile(
-    r'## (?:Additional )?Context\nYou are writing a document called "'
-    r"|You are (?:integrating \*new|removing \*retracted) information\*"
-)
+_SYSTEM, _USER = "### System:\n", "### User:\n"  # LiteLLM joins the messages with these for Ollama's `/api/generate`.
+_EXTRACTION = ("Extract SIGNIFICANT facts from text.", "Extract facts from text into structured format")
+_CONSOLIDATION = ("You keep a long-term memory.", "You are a memory consolidation system.")
+_DELTA = ("You are integrating *new information*", "You are removing *retracted information*")
+_SCHEMA = re.compile(r"\A\s*You must respond with valid JSON matching this schema:\n\{.*?\n\}\s*", re.DOTALL)
+_CHECK_FOR_DUPLICATES = "You reconcile long-term memory observations. A NEW observation"
+_PAGE = '\n## Additional Context\nYou are writing a document called "'
+_FINAL_PROMPT = "## Memory Bank Context\n"
 
 
 class ModelJob(StrEnum):
@@ -33,37 +33,37 @@ class ModelJob(StrEnum):
     """The work of any other program that asks to give way."""
 
 
-@dataclass(frozen=True, slots=True)
-class Marks:
-    job: ModelJob | None = None
-    is_probe: bool = False
-    """Whether it is the tiny call that Hindsight makes as it starts."""
-    event_date: str | None = None
-    """For an extraction, the timestamp of its item. None if that is unset."""
-    first_line: str = field(default="", repr=False)
-    """For an extraction, the first line of its text."""
-    is_between_writes: bool = False
-    """Whether Hindsight may have stored half of a result, which it would store again if this call failed."""
+HINDSIGHTS_JOBS = (ModelJob.RETAIN, ModelJob.CONSOLIDATION, ModelJob.REFRESH)
 
 
-def marks_of(request: Json) -> Marks:
-    texts = _texts_in([request.get("system"), request.get("messages"), request.get("prompt")])
-    prompt = "\n".join(texts)
-    if prompt.removeprefix("### User:\n").strip() in _PROBES:
-        return Marks(is_probe=True)
-    if _CONSOLIDATION.match(prompt):
-        return Marks(ModelJob.CONSOLIDATION)
-    # A reflect's prompt quotes memories, which may hold any words. Only an extraction also asks for a `fact_type`.
-    if (found := _EXTRACTION.search(prompt)) and "fact_type" in prompt[: found.start()]:
-        chunk = _FIRST_LINE_OF_CHUNK.search(prompt, found.end())
-        return Marks(ModelJob.RETAIN, event_date=found[1], first_line=chunk[1] if chunk else "")
-    if len(texts) == 1 and _RECONCILIATION in prompt:
-        return Marks(ModelJob.CONSOLIDATION, is_between_writes=True)
-    return Marks(ModelJob.REFRESH if _REFRESH.search(prompt) else None)
+def is_probe(request: Json) -> bool:
+    """Whether a request is the tiny call that Hindsight makes as it starts."""
+    texts = _texts_of(request)
+    return len(texts) == 1 and texts[0].strip() in _PROBES
+
+
+def job_of(request: Json) -> ModelJob | None:
+    """The job that a call is marked with. A reflect's calls have no mark, and neither have some of a refresh's."""
+    first, second, *_ = [*_texts_of(request), "", ""]
+    if first.startswith(_EXTRACTION):
+        return ModelJob.RETAIN
+    if first.startswith(_CONSOLIDATION) or _SCHEMA.sub("", first + second).startswith(_CHECK_FOR_DUPLICATES):
+        return ModelJob.CONSOLIDATION
+    # A refresh names its page in the system prompt, or in the first section after the bank's in the final prompt.
+    ends_the_bank_section = second.startswith(_FINAL_PROMPT) and second.startswith(_PAGE, second.find("\n## "))
+    return (
+        ModelJob.REFRESH if first.startswith(_DELTA) or (second and _PAGE in first) or ends_the_bank_section else None
+    )
+
+
+def _texts_of(request: Json) -> list[str]:
+    """The texts of a request's messages, in OpenAI's, Anthropic's or Ollama's form."""
+    if isinstance(prompt := request.get("prompt"), str):
+        return [text for text in prompt.removeprefix(_SYSTEM).split(_USER, 1) if text]
+    return _texts_in([request.get("system"), request.get("messages")])
 
 
 def _texts_in(value: object) -> list[str]:
-    """The texts of messages in OpenAI's, Anthropic's or Ollama's form."""
     if isinstance(value, list):
         return [text for each in value for text in _texts_in(each)]
     if isinstance(value, dict):

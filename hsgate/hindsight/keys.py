@@ -40,10 +40,6 @@ class Keys:
         """The credentials of a caller that has been seen since the start. They are kept in memory alone."""
         return self._seen.get(caller_id)
 
-    def callers(self) -> list[Caller]:
-        """The callers whose keys the gate can use now."""
-        return list(self._seen.values()) if self.needed else [*self._seen.values(), Caller.of([])]
-
     def note(self, caller: Caller, kind: ReplyKind) -> None:
         """Learn from Hindsight's answer to a request inside a bank."""
         if kind is ReplyKind.BAD_KEY:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from urllib.parse import quote, unquote, urlsplit
 
+from cachetools import LRUCache
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.task import deferLater
 
@@ -28,6 +29,7 @@ _FRESH_FOR_STATUS_SECONDS, _STATUS_WAITS_SECONDS = 3, 1
 _START_REMEMBERED_SECONDS = 10
 _BRIEF_TIMEOUT_SECONDS = 2  # Somebody is waiting.
 _MOST_BASE_PATHS = 8
+_BANKS_WATCHED = 4
 
 
 @dataclass(kw_only=True, eq=False)
@@ -39,6 +41,10 @@ class Monitor(Component):
     capabilities: Capabilities = field(default_factory=Capabilities)
     last_version: bytes | None = None
     """Hindsight's last good answer to `/version`. Clients turn features off when that route fails."""
+    banks_at_work: LRUCache[tuple[str, str], tuple[Caller, str]] = field(
+        default_factory=lambda: LRUCache(_BANKS_WATCHED)
+    )
+    """The banks in which an operation was last started through the gate, each with the caller that did so."""
     _uses_batch_api: bool | None = None
     _batch_api_asked_at: float = -inf
     _base_paths: set[str] = field(default_factory=set)
@@ -122,8 +128,8 @@ class Monitor(Component):
                 await self.worker_started_at()
         return moment is not None and moment < self._started_at
 
-    async def has_stopped_listening(self) -> bool:
-        return await self.probe.has_stopped_listening()
+    def note_work_in(self, caller: Caller, bank: str) -> None:
+        self.banks_at_work[caller.id, bank] = (caller, bank)
 
     async def worker_started_at(self) -> float | None:
         """When the API's own worker started, by its clock. None if it has none, or its metrics do not say."""

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.web.http_headers import Headers
@@ -13,6 +14,7 @@ from hsgate.core import Component
 from hsgate.hindsight.http import Reply, Unavailable, collect, response_to
 from hsgate.model_proxy.streams import Assembly
 from hsgate.queue.model import Json
+from hsgate.queue.parse import LARGE_BODY, object_within_limits
 from hsgate.web.exchange import json_reply
 from hsgate.web.relay import Relay, SmallBody
 
@@ -33,11 +35,6 @@ class ModelRequest:
         return replace(self, uri=uri or self.uri, body=json.dumps(value, separators=(",", ":")).encode())
 
 
-class Looped(Exception):
-    def __init__(self, tokens: int) -> None:
-        super().__init__(f"The model seems to loop: it generated {tokens:,} tokens, and hsgate stopped it.")
-
-
 def error_reply(message: str, status: int, **headers: str) -> Reply:
     return json_reply({"error": {"message": message, "type": "hsgate", "code": status}}, status, **headers)
 
@@ -49,6 +46,11 @@ def reply_to_failure(failure: Unavailable) -> Reply:
 @dataclass(kw_only=True, eq=False)
 class ModelClient(Component):
     relay: Relay
+
+    async def fields_of(self, body: bytes) -> Json:
+        """The JSON object in a request's body. It is empty if there is none, or if it is past a retain's limits."""
+        read = partial(object_within_limits, body, self.settings().limits.json_depth)
+        return read() if len(body) <= LARGE_BODY else await self.offload(read)
 
     async def ask(
         self,
@@ -92,7 +94,8 @@ class ModelClient(Component):
             return await reading
         except CancelledError:
             if assembly and assembly.has_looped:
-                raise Looped(assembly.events) from None
+                headers = Headers({b"content-type": [b"application/json"]})
+                return Reply(200, json.dumps(assembly.cut_at_its_limit()).encode(), headers)
             if not timer.active():
                 raise Unavailable(f"it has been silent for {silence:g} s", timed_out=True) from None
             raise

@@ -8,8 +8,8 @@ only if that is clearly quicker. After a trial that changes nothing, it waits fo
 tries the other way. A sample's seconds include the warming of any new slot, and a slot is not even tried until
 warming it is a small part of the work that has been done.
 
-Two things halve the limit at once: a call that fails beside others, and people's first tokens coming much later when
-they abort several calls than otherwise.
+Two things halve the limit at once. A call that fails beside others does so until the next trial, or until it has failed
+alone too. People's first tokens do so for good, if they come much later when people abort several calls than otherwise.
 """
 
 from collections import deque
@@ -21,6 +21,7 @@ _CLEAR_GAIN = 1.15
 _FEWEST_SAMPLED = 4
 _FULL_ENOUGH = 0.75
 _REST_IN_TRIALS = 50
+_REST_AFTER_A_FAILURE = 3600  # Seconds of work.
 _SHARE_FOR_WARMING = 0.05
 _FIRST_TOKENS_KEPT, _FIRST_TOKENS_NEEDED, _MUCH_LATER = 9, 3, 2.5
 
@@ -71,11 +72,15 @@ class Concurrency:
         is_known = min(len(usual), len(after_several)) >= _FIRST_TOKENS_NEEDED
         if is_known and median(after_several) > _MUCH_LATER * median(usual):
             after_several.clear()
-            self.fall_back(self.limit)
+            self.step_down(self.limit)
+            self._most = self.limit
 
-    def fall_back(self, too_many: int) -> None:
-        """Never run more than half that many again."""
-        self._most = self._kept = self.limit = min(max(too_many // 2, 1), self.limit)
+    def step_down(self, too_many: int) -> None:
+        self._kept = self.limit = min(max(too_many // 2, 1), self.limit)
+        self._sample, self._worked, self._rest = [], 0, _REST_AFTER_A_FAILURE
+
+    def restore(self, limit: int) -> None:
+        self._kept = self.limit = min(max(limit, self.limit), self._most)
         self._sample = []
 
     def _begin_trial_if_due(self, warming_seconds: float) -> None:

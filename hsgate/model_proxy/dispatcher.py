@@ -1,76 +1,81 @@
-"""Carries out what `admission` decides: it starts, holds, aborts and refuses background calls."""
+"""Carries out what `admission` decides: it starts, holds and aborts background calls."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import inf
 
-from twisted.internet.defer import CancelledError, Deferred
+from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IDelayedCall
 
 from hsgate.core import Component
 from hsgate.drain.history import History
+from hsgate.gpu.activity import BusySignals
+from hsgate.gpu.arbiter import Arbiter, Claim, Claimant
 from hsgate.gpu.people import Harm
-from hsgate.gpu.usage import Measure, ModelUsage
-from hsgate.gpu.waits import WaitReason
-from hsgate.hindsight.http import Reply, Unavailable
-from hsgate.hindsight.jobs import ModelJob
-from hsgate.model_proxy import admission
-from hsgate.model_proxy.admission import Call, Decision, Hold, LetThrough, Refusal, Refuse
-from hsgate.model_proxy.calls import Calls, OpenCall
-from hsgate.model_proxy.client import Looped, error_reply, reply_to_failure
-from hsgate.model_proxy.concurrency import Finished
-from hsgate.model_proxy.llama_cpp import Attempt
-from hsgate.model_proxy.pacing import Pacing
+from hsgate.gpu.usage import Measure, ModelUsage, OpenCalls
+from hsgate.gpu.waits import Wait, WaitReason
+from hsgate.gpu.watch import Watch
+from hsgate.hindsight.http import Reply
+from hsgate.hindsight.jobs import ADVISED_TIMEOUT, DEFAULT_TIMEOUT, ModelJob
+from hsgate.model_proxy import admission, permits
+from hsgate.model_proxy.admission import Abort, Candidate, Decision, Hold, LetThrough
+from hsgate.model_proxy.calls import Calls, HangUp, OpenCall
+from hsgate.model_proxy.client import error_reply
+from hsgate.model_proxy.deadlines import HELD_SHARE, Deadlines
+from hsgate.model_proxy.lookout import Lookout
 from hsgate.model_proxy.permits import Permits
-from hsgate.model_proxy.refusals import Refusals
-from hsgate.model_proxy.streams import tokens_of
-from hsgate.model_proxy.upstream import ModelServer
-from hsgate.schedule.policy import Priority
+from hsgate.model_proxy.runner import Runner
 from hsgate.telemetry import logs
 from hsgate.web.exchange import send
 from hsgate.web.server import GateRequest
 
 _SHORTEST_WAIT = 0.001
-_ALONE = 1.01
-_OUT_OF_ROOM = (429, 500)
-"""What a server may answer if the gate has chosen to run too many calls at once."""
-_RETRY_WHILE_DOWN_SECONDS = 2
-_GAP_WITHIN_A_JOB = 10
-"""Calls that follow so closely are taken to be of the same operation, or retries after a refusal."""
+_WAIT_WHILE_SOMEBODY_MAY_BE_STUCK = 0.25
 
 
 @dataclass(kw_only=True, eq=False)
 class Dispatcher(Component):
+    """Keeps the open background calls. The listener adds them, and any event has it decide about all of them again."""
+
     calls: Calls
-    pacing: Pacing
-    server: ModelServer
-    refusals: Refusals
-    usage: ModelUsage
+    arbiter: Arbiter
+    runner: Runner
+    deadlines: Deadlines
     permits: Permits
+    lookout: Lookout
+    busy_signals: Watch
+    usage: ModelUsage
     history: History
-    _held_since: dict[ModelJob, float] = field(default_factory=dict)
-    """Since when each job has made no progress for being held. For a refresh, when it began."""
-    _last_open: dict[ModelJob, float] = field(default_factory=dict)
     _timer: IDelayedCall | None = None
-    _shared_until: float = 0
-    _down_until: float = -inf
+    _served_at: float = -inf
+    """When Hindsight last had a call open that somebody waits for."""
+    _was_serving: bool = False
+    _is_reading_signals: bool = False
     _is_stopping: bool = False
 
     def add(self, new: OpenCall, request: GateRequest) -> None:
-        job, now = new.job, self.clock.seconds()
-        self.usage.note_arrival(job, now)
-        if new.operation:
-            self.usage.own.note_arrival(new.operation, new.key)
-        if reply := self.calls.collect(new.key, new.operation):
+        self.usage.note_arrival(new.job, new.arrived)
+        now = new.arrived
+        if hang_up := self.calls.hang_ups.pop(new.key, None):
+            self.deadlines.note_timed_out(new.job, hang_up.after_seconds)
+            new.arrived = hang_up.arrived
+        if new.job in (ModelJob.RETAIN, ModelJob.CONSOLIDATION):
+            self.usage.service.timeout = self.deadlines.timeout_of(new.job, new.stated_timeout)
+        if reply := self.calls.collect(new.key):
             send(request, reply)
             return
-        if now > self._last_open.get(job, -inf) + _GAP_WITHIN_A_JOB:
-            self._held_since[job] = now if job is ModelJob.REFRESH else inf
-        self._last_open[job] = inf
-        (call := self.calls.join(new)).collectors.append(request)
+        (call := self.calls.join(new)).connections[request] = now
         request.notifyFinish().addErrback(lambda _: self._hung_up(call, request))
         self.decide_soon()
+
+    def note_restart_of_hindsight(self, stated_timeout: float | None) -> None:
+        """Forget what has been learnt of Hindsight's settings, which may have changed."""
+        self.permits.note_restart()
+        self.deadlines.note_restart()
+        self.calls.hang_ups.clear()
+        self.usage.missing.clear()
+        self.usage.service.timeout = self.deadlines.timeout_of(ModelJob.RETAIN, stated_timeout)
 
     def stop(self) -> None:
         """From now on, turn away every call that no person waits for."""
@@ -84,210 +89,159 @@ class Dispatcher(Component):
         self._timer = self.clock.callLater(seconds, self.decide)
 
     def decide(self) -> None:
-        calls, now = list(self.calls), self.clock.seconds()
-        priorities = [self.pacing.priority_of(call) for call in calls]
-        self._count_permits(calls, any_for_a_person=Priority.PERSON in priorities)
-        self.usage.most_at_once = self.server.most_at_once
-        decisions = self._decisions_for(calls, priorities) if calls else []
-        self._report(calls, decisions)
-        if holds := [decision.until for decision in decisions if isinstance(decision, Hold)]:
-            self.decide_soon(min(max(min(holds) - now, _SHORTEST_WAIT), self.settings().drain.poll_interval_seconds))
+        if self._is_stopping:
+            for call in self.calls:
+                if not (self.arbiter.awaited[call.job] and call.connections):
+                    self.runner.abort(call)
+                    self._answer(call, error_reply("hsgate is stopping.", 503, retry_after="1"))
+        calls = list(self.calls)
+        decisions = self._decisions_for(calls)
+        holds = [each.hold if isinstance(each, Abort) else each for each in decisions]
+        self._report(calls, holds)
+        if untils := [hold.until for hold in holds if isinstance(hold, Hold)]:
+            may_be_stuck = self.arbiter.awaited or self.lookout.refresh_seen_at < inf
+            longest = _WAIT_WHILE_SOMEBODY_MAY_BE_STUCK if may_be_stuck else self.settings().drain.poll_interval_seconds
+            self.decide_soon(min(max(min(untils) - self.clock.seconds(), _SHORTEST_WAIT), longest))
         for call, decision in zip(calls, decisions, strict=True):
             self._carry_out(call, decision)
-        self.pacing.watch()
+        if self.usage.calls.is_holding:
+            Deferred.fromCoroutine(self.lookout.look_while_needed())
+        if untils and self._must_read_signals(calls) and not self._is_reading_signals:
+            Deferred.fromCoroutine(self._read_signals())
         self.history.observe()
 
-    def _decisions_for(self, calls: list[OpenCall], priorities: list[Priority]) -> list[Decision]:
-        if self._is_stopping:
-            return [_as_it_stops(call, priority) for call, priority in zip(calls, priorities, strict=True)]
-        conditions = self.pacing.conditions(down_until=self._down_until, any_is_running=any(c.running for c in calls))
-        needed_at = self.pacing.held_calls_must_go_at(self.permits)
+    def _decisions_for(self, calls: list[OpenCall]) -> list[Decision]:
+        now, arbiter = self.clock.seconds(), self.arbiter
+        self.permits.count(sum(len(call.connections) for call in calls if call.job is not ModelJob.BACKGROUND))
+        self.deadlines.note_open({call.job for call in calls}, now, has_unmarked_calls=bool(self.permits.unmarked))
+        claims = [
+            arbiter.claim_for_call(
+                call.job, self.deadlines.began(call.job), is_cheap_to_abort=self.runner.is_cheap_to_abort(call)
+            )
+            for call in calls
+        ]
+        arbiter.note_overdue(Claimant.MODEL_PROXY, has_overdue_work=any(claim.is_overdue for claim in claims))
+        somebody_is_stuck = self._is_somebody_stuck(calls)
+        if not calls:
+            return []
+        state, drain = arbiter.state, self.settings().drain
 
-        def as_it_is(call: OpenCall, priority: Priority) -> Call:
-            due = min(self._held_since[call.job], conditions.now) + admission.longest_hold(call.timeout)
-            due = due if call.job is ModelJob.BACKGROUND else min(due, needed_at)
-            size, is_running = len(call.request.body), call.running is not None
-            refusal = call.refusal if call.collectors else Refusal.FORBID  # With no connection, an abort costs no try.
-            return Call(call.job, priority, refusal, due, size, is_running, call.was_let_through, self._is_cheap(call))
+        def candidate(call: OpenCall, claim: Claim) -> Candidate:
+            wait = self._wait_of_its_own(call) or state.wait_for(claim, now, drain)
+            due = self.deadlines.due(call.job, call.arrived, call.stated_timeout, arbiter.drain_work)
+            if due == inf and wait and wait.reason is WaitReason.MODEL_DOWN:
+                due = max(call.arrived, self.runner.down_since) + HELD_SHARE * DEFAULT_TIMEOUT
+            return Candidate(
+                job=call.job,
+                wait=wait,
+                due=due,
+                size=len(call.request.body),
+                is_awaited=bool(arbiter.awaited[call.job]),
+                is_in_the_way=somebody_is_stuck and call.job is not ModelJob.BACKGROUND,
+                is_running=call.running is not None,
+                was_let_through=call.was_let_through,
+            )
 
-        return admission.admit(list(map(as_it_is, calls, priorities)), conditions)
+        turns = 0 if self._must_read_signals(calls) else self.runner.most_at_once
+        candidates = list(map(candidate, calls, claims))
+        return admission.admit(candidates, now, turns=turns, person_is_running=bool(state.people.running))
 
-    def _is_cheap(self, call: OpenCall) -> bool:
-        return call.can_resume and self.server.aborts_are_cheap
+    def _wait_of_its_own(self, call: OpenCall) -> Wait | None:
+        """Why a call must wait even for a free GPU."""
+        now, work = self.clock.seconds(), self.arbiter.drain_work
+        if now < self.runner.down_until:
+            return Wait(WaitReason.MODEL_DOWN, self.runner.down_until)
+        if call.job is not ModelJob.CONSOLIDATION or not (work and work.more_writes_follow):
+            return None
+        without_extraction = now - max(work.began, self.deadlines.closed_at(ModelJob.RETAIN))
+        keeps_the_drain_waiting = self.permits.is_stuck(without_extraction, permits.FOR_THE_DRAIN)
+        if keeps_the_drain_waiting or (self.arbiter.was_asked_for(call.job, now) and not work.claim.is_asked_for):
+            return None
+        return Wait(WaitReason.MORE_WRITES)
 
-    def _count_permits(self, calls: list[OpenCall], *, any_for_a_person: bool) -> None:
-        now, usage = self.clock.seconds(), self.usage
-        connections = sum(len(call.collectors) for call in calls if call.job is not ModelJob.BACKGROUND)
-        self.permits.count(connections, now, any_for_a_person=any_for_a_person)
-        usage.hindsight_idle_since = inf if self.permits.in_use else min(usage.hindsight_idle_since, now)
+    def _is_somebody_stuck(self, calls: list[OpenCall]) -> bool:
+        """Whether a person, or a refresh with its few minutes, needs a permit that other calls keep."""
+        now, awaited = self.clock.seconds(), self.arbiter.awaited
+        is_serving = bool(self.permits.unmarked) or any(
+            awaited[call.job] or (call.job is ModelJob.REFRESH and not awaited) for call in calls
+        )
+        self._served_at = now if is_serving or self._was_serving else self._served_at
+        self._was_serving = is_serving
+        since = min(self.arbiter.awaited_since, inf if is_serving else self.lookout.refresh_seen_at)
+        return since < inf and self.permits.is_stuck(now - max(since, self._served_at), permits.FOR_A_PERSON)
 
-    def _report(self, calls: list[OpenCall], decisions: list[Decision]) -> None:
+    def _report(self, calls: list[OpenCall], decisions: Sequence[Decision]) -> None:
         pairs = list(zip(calls, decisions, strict=True))
-        held = {call.job for call, decision in pairs if isinstance(decision, Hold)}
-        running = [call.job for call, decision in pairs if not isinstance(decision, Hold | Refuse)]
-        self.usage.running = len(running)
-        self.usage.is_consolidating = bool({ModelJob.CONSOLIDATION, ModelJob.REFRESH} & set(running))
-        self.usage.waiting = Counter(decision.reason for decision in decisions if isinstance(decision, Hold))
+        running = Counter(call.job for call, decision in pairs if not isinstance(decision, Hold))
+        waiting = Counter(decision.reason for decision in decisions if isinstance(decision, Hold))
+        held = {call.job for call, it in pairs if isinstance(it, Hold) and it.reason is not WaitReason.MORE_WRITES}
         programs = {ModelJob.BACKGROUND}
-        self.usage.note_held(self.clock.seconds_awake(), is_held=bool(held - programs) and set(running) <= programs)
+        is_holding = bool(held - programs) and running.keys() <= programs
+        summary = OpenCalls(running, waiting, self.runner.most_at_once, is_holding, self.runner.down_since < inf)
+        self.usage.note_calls(summary, self.clock.seconds_awake())
 
     def _carry_out(self, call: OpenCall, decision: Decision) -> None:
-        if isinstance(decision, Hold | Refuse) and call.running:
-            call.running.cancel()
-            call.was_aborted = True
-            self.usage.add(call.job, Measure.ABORTS)
-            self.usage.note_waste(call.job, call.seconds - call.seconds_kept)
         match decision:
-            case Hold() | Refuse() if not call.collectors:
-                self._close(call)
-            case Hold(reason) if reason is not WaitReason.TURN:
-                self._held_since[call.job] = min(self._held_since[call.job], self.clock.seconds())
+            case Abort():
+                self.runner.abort(call)
+                if not call.connections:
+                    self._close(call)
             case Hold():
                 pass
-            case Refuse():
-                self._held_since[call.job] = -inf  # The operation's other calls must not be held in their turn.
-                self._note_cut_off(call)
-                self._answer(call, self.refusals.reply_to(call, decision))
-            case LetThrough(despite):
-                call.was_let_through = True
+            case LetThrough(despite, is_due):
+                call.was_let_through, call.is_due = True, is_due
                 self.usage.add(call.job, Measure.LET_THROUGH)
-                if self.usage.people.running:
+                has_short_timeout = self.deadlines.timeout_of(call.job, call.stated_timeout) < ADVISED_TIMEOUT
+                is_memory_work = call.job in (ModelJob.RETAIN, ModelJob.CONSOLIDATION)
+                if is_due and is_memory_work and has_short_timeout and self.arbiter.state.people.running:
                     self.usage.service.note_harm(Harm.CHAT_SLOWED, self.clock.seconds())
-                logs.info("model_call_let_through", job=call.job, despite=despite)
+                logs.info("model_call_let_through", job=call.job, despite=despite, why="due" if is_due else "overdue")
                 self._start(call)
             case _:
                 self._start(call)
 
     def _start(self, call: OpenCall) -> None:
-        if not call.running:
-            self._share_out_time()
-            call.seconds = call.seconds_kept = 0
-            call.running = running = Deferred[None]()
-            running.addCallback(lambda _: Deferred.fromCoroutine(self._run(call))).callback(None)
-
-    async def _run(self, call: OpenCall) -> None:
-        reply, has_looped = None, False
-        began, limit = self.clock.seconds_awake(), self.server.concurrency.limit
-        try:
-            reply = await self._ask_the_model(call)
-        except CancelledError:
-            return
-        except Looped as loop:
-            logs.warn("model_looped", job=call.job)
-            reply, has_looped = error_reply(str(loop), 500), True
-        except Exception as error:
-            logs.crash("request_error", error)
-            reply = error_reply("hsgate failed on this call. Its log says where.", 500)
-        finally:
-            self._share_out_time()
-            call.running = None
-            if call.job is ModelJob.RETAIN:
-                self.usage.aborts_are_cheap = self._is_cheap(call)
-        self.pacing.note_call_ended()
-        at_once = (self.clock.seconds_awake() - began) / call.seconds if call.seconds else 1
-        ran_beside_others = self.server.parallel is None and limit > 1 and at_once > _ALONE
-        if reply is not None and reply.status in _OUT_OF_ROOM and ran_beside_others and not has_looped:
-            self.server.concurrency.fall_back(limit)
-            reply = None
-        if reply is not None:
-            self._count(call, reply, at_once)
-            self.calls.keep(call, reply, has_looped=has_looped)
-            self._answer(call, reply)
-        elif not call.collectors:
-            self._close(call)
-        self.decide_soon()
-
-    async def _ask_the_model(self, call: OpenCall) -> Reply | None:
-        """The call's answer, or None if it is to wait again."""
-
-        def note_progress() -> None:
-            self._share_out_time()
-            if call.was_aborted and not call.seconds_kept:  # The time that it took to get back to where it was.
-                self.usage.note_waste(call.job, call.seconds)
-            call.seconds_kept = call.seconds
-
-        attempt = Attempt(
-            request=call.request,
-            progress=call.progress,
-            is_bounded=call.job is not ModelJob.BACKGROUND,
-            gives_way=not call.was_let_through and self.pacing.priority_of(call) is not Priority.PERSON,
-            on_progress=note_progress,
-            on_waste=partial(self.usage.note_waste, call.job),
-        )
-        try:
-            if self.server.kind is None:
-                await self.server.identify(call.request.headers)
-                return None  # What kind it is may change the decision.
-            reply = await self.server.answer(attempt)
-            is_down = reply.status == 503
-        except Unavailable as failure:
-            reply, is_down = reply_to_failure(failure), failure.never_sent
-            self.server.kind = None if is_down else self.server.kind
-        if is_down != self.usage.model_is_down:
-            logs.warn("model_down") if is_down else logs.info("model_up")
-        self.usage.model_is_down = is_down
-        self._down_until = self.clock.seconds() + _RETRY_WHILE_DOWN_SECONDS if is_down else -inf
-        can_wait = not call.was_let_through and self.pacing.priority_of(call) is not Priority.PERSON
-        return None if is_down and can_wait else reply
-
-    def _count(self, call: OpenCall, reply: Reply, at_once: float) -> None:
-        job, tokens, now = call.job, tokens_of(reply.body), self.clock.seconds()
-        self.usage.add(job, Measure.CALLS)
-        self.usage.add(job, Measure.EVALUATED_TOKENS, tokens.evaluated)
-        self.usage.add(job, Measure.CACHED_TOKENS, tokens.cached)
-        self.usage.add(job, Measure.GENERATED_TOKENS, tokens.generated)
-        self.usage.add(job, Measure.THINKING_TOKENS, tokens.thinking)
-        if job is ModelJob.RETAIN and not call.was_aborted:  # Only extraction has many calls, of much the same kind.
-            warming = self.server.seconds_to_warm_a_slot(tokens.cached)
-            self.server.concurrency.note_finished(Finished(call.seconds, tokens.generated, at_once, warming))
-        if job is not ModelJob.REFRESH:
-            self._held_since[job] = inf
-        if not reply.ok:
-            self.refusals.look_for_unfinished_work()
-        if self.usage.is_wanted(job, call.arrived):  # Its operation may go on to another call.
-            self.usage.want([job], now)
-
-    def _hung_up(self, call: OpenCall, request: GateRequest) -> None:
-        if call in self.calls:
-            call.collectors.remove(request)
-            self._note_cut_off(call)
-            if call.running and call.job is ModelJob.BACKGROUND:  # Only Hindsight is known to come back for an answer.
-                call.running.cancel()
-            if not (call.collectors or call.running):
+        def ended(reply: Reply | None) -> None:
+            if reply is not None:
+                self.calls.keep(call, reply)
+                for since in call.connections.values():
+                    self.deadlines.note_answered(call.job, self.clock.seconds() - since)
+                self._answer(call, reply)
+            elif not call.connections:
                 self._close(call)
             self.decide_soon()
 
-    def _note_cut_off(self, call: OpenCall) -> None:
-        self.usage.cut_off_at[call.job] = self.clock.seconds()
-        if call.operation:
-            self.usage.own.note_cut_off(call.operation, call.key, call.document)
-        if call.job is ModelJob.CONSOLIDATION:
-            self.refusals.look_for_unfinished_work()
+        if not call.running:
+            self.runner.start(call, ended)
+
+    def _hung_up(self, call: OpenCall, request: GateRequest) -> None:
+        if call in self.calls:
+            since = call.connections.pop(request)
+            if call.job is ModelJob.BACKGROUND:  # Only Hindsight is known to come back for an answer.
+                self.runner.cancel(call)
+            else:
+                self.calls.hang_ups[call.key] = HangUp(call.arrived, self.clock.seconds() - since)
+            if not (call.connections or call.running):
+                self._close(call)
+            self.decide_soon()
 
     def _answer(self, call: OpenCall, reply: Reply) -> None:
         self._close(call)
-        for request in call.collectors:
+        for request in call.connections:
             send(request, reply)
 
     def _close(self, call: OpenCall) -> None:
         self.calls.close(call)
-        if not any(other.job is call.job for other in self.calls):
-            self._last_open[call.job] = self.clock.seconds()
         self.decide_soon()
 
-    def _share_out_time(self) -> None:
-        """Count the model's time once, shared among the calls that are running."""
-        now, running = self.clock.seconds_awake(), [call for call in self.calls if call.running]
-        is_off_peak = bool(running) and self.pacing.is_off_peak
-        for call in running:
-            share = (now - self._shared_until) / len(running)
-            call.seconds += share
-            self.usage.add(call.job, Measure.SECONDS, share)
-            self.usage.add(call.job, Measure.OFF_PEAK_SECONDS, share if is_off_peak else 0)
-        self._shared_until = now
+    def _must_read_signals(self, calls: list[OpenCall]) -> bool:
+        """The busy signals count background calls too, so they are read between those."""
+        return self.arbiter.needs_a_reading and not any(call.running for call in calls)
 
-
-def _as_it_stops(call: OpenCall, priority: Priority) -> Decision:
-    if priority is Priority.PERSON and call.collectors:
-        return admission.Admit()
-    return Refuse(call.refusal or Refusal.STOPPING, admission.SHORTEST_DEFERRAL)
+    async def _read_signals(self) -> None:
+        began, self._is_reading_signals = self.clock.seconds(), True
+        try:
+            self.arbiter.signals_were_read(BusySignals.of(await self.busy_signals.read()), began)
+        finally:
+            self._is_reading_signals = False
+            self.decide_soon()

@@ -62,6 +62,8 @@ def as_one_call(answer: Json, prompt_tokens: int, cached_tokens: int) -> Json:
     """An answer with the counts of its whole call. The server's own are for the last of several requests."""
     if not (total := (answer.get("usage") or {}).get("total_tokens")):
         return answer
+    if not answer["usage"].get("prompt_tokens"):  # An answer that the gate has cut does not count its prompt.
+        total += prompt_tokens
     usage = answer["usage"] | {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": total - prompt_tokens,

@@ -5,27 +5,28 @@ from dataclasses import dataclass
 from ipaddress import ip_address
 from math import inf
 
+from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IStreamClientEndpoint
 from twisted.web.http_headers import Headers
 
-from hsgate.config.settings import ModelSettings
 from hsgate.core import Component
+from hsgate.gpu.arbiter import Arbiter
 from hsgate.gpu.people import Delay, Door, Harm
 from hsgate.gpu.usage import PERSON, Measure, ModelUsage
 from hsgate.hindsight.http import LOOP_DETECTED, VIA, Reply
-from hsgate.hindsight.jobs import CALL_TIMEOUT, Marks, ModelJob, marks_of
+from hsgate.hindsight.jobs import ModelJob, is_probe, job_of
 from hsgate.model_proxy import drafts
 from hsgate.model_proxy.calls import OpenCall, key_of
 from hsgate.model_proxy.client import ModelRequest, error_reply
 from hsgate.model_proxy.dispatcher import Dispatcher
 from hsgate.model_proxy.llama_cpp import can_be_sliced
-from hsgate.model_proxy.paths import only_keeps_warm, read_path
+from hsgate.model_proxy.paths import ModelPath, only_keeps_warm, read_path
 from hsgate.model_proxy.permits import Permits
-from hsgate.model_proxy.refusals import Refusals
 from hsgate.model_proxy.reloads import load_for
 from hsgate.model_proxy.tunnel import Tunnel
 from hsgate.model_proxy.upstream import ModelServer, Server
-from hsgate.queue.model import Json, object_in
+from hsgate.queue.model import Json
+from hsgate.telemetry import logs
 from hsgate.web.exchange import NOT_FORWARDED, end_to_end, header, host_of, is_address, send
 from hsgate.web.relay import Relay, Silence
 from hsgate.web.server import GateRequest
@@ -34,18 +35,20 @@ _LOCAL_DOMAINS = (".localhost", ".local", ".internal")
 _PING_OR_PONG = (b"\x89", b"\x8a")  # The first byte of such a WebSocket frame.
 _LARGEST_KEEP_WARM = 4096
 _ONCE_RELAYED_SECONDS = 0.05
+_AT_ONCE_SECONDS = 1
 
 
 @dataclass(kw_only=True, eq=False)
 class Listener(Component):
+    """Takes each request to the model proxy, and decides whose it is."""
+
     relay: Relay
     endpoint: IStreamClientEndpoint
     server: ModelServer
     dispatcher: Dispatcher
     permits: Permits
-    refusals: Refusals
+    arbiter: Arbiter
     usage: ModelUsage
-    model: ModelSettings
 
     def largest_body(self, method: bytes, uri: bytes) -> int:
         return self.settings().limits.retain_body_bytes
@@ -63,7 +66,7 @@ class Listener(Component):
             """A WebSocket may stay open all day, so only its messages count as a person."""
             if upgrade and path.uses_gpu and not path.job and not data.startswith(_PING_OR_PONG):
                 self._person_began()
-                self._person_ended()
+                self.arbiter.person_ended()
 
         if upgrade:
             request.endless = True
@@ -75,36 +78,72 @@ class Listener(Component):
     def handle(self, request: GateRequest) -> None:
         path = read_path(request.method, request.uri)
         request.uri = path.uri
+        may_be_ollama = self.server.kind in (None, Server.OLLAMA)
         if refusal := _refusal_of(request):
             send(request, refusal)
-            return
-        may_be_ollama = self.server.kind in (None, Server.OLLAMA)
-        is_read = path.uses_gpu and (path.may_give_way or may_be_ollama or request.size <= _LARGEST_KEEP_WARM)
-        fields = object_in(request.body()) if is_read else {}
-        marks = marks_of(fields) if path.is_hindsights else Marks()
-        if path.uses_gpu and (path.is_hindsights or not path.job):
-            self.usage.service.seen[Door.HINDSIGHT if path.is_hindsights else Door.CHAT] = self.clock.seconds()
-        if marks.is_probe:  # Hindsight has started with the proxy's address, and perhaps with fewer permits.
-            self.permits.fewest = 0
-            self.usage.missing.clear()
-        if not path.uses_gpu or marks.is_probe or only_keeps_warm(path.uri, fields):
+        elif not path.uses_gpu:
             self.relay.forward(request, Silence.ANYWHERE)
-        elif job := path.job or marks.job:
-            self._dispatch(request, job, marks, fields)
+        elif request.method == b"GET":
+            self._relay_a_read(request, path)
+        elif path.may_give_way or may_be_ollama or request.size <= _LARGEST_KEEP_WARM:
+            Deferred.fromCoroutine(self._read_and_route(request, path))
         else:
-            self._relay_for_a_person(request, fields, is_hindsights=path.is_hindsights)
+            self._route(request, path, {})
 
-    def _relay_for_a_person(self, request: GateRequest, fields: Json, *, is_hindsights: bool) -> None:
-        def give_permit_back(_: object) -> None:
-            self.permits.relayed -= 1
+    async def _read_and_route(self, request: GateRequest, path: ModelPath) -> None:
+        try:
+            fields = await self.server.client.fields_of(request.body())
+            if not request.gone:
+                self._route(request, path, fields)
+        except Exception as error:
+            logs.crash("request_error", error)
+            send(request, error_reply("hsgate failed on this call. Its log says where.", 500))
 
-        if is_hindsights:
-            self.permits.relayed += 1
-            request.notifyFinish().addBoth(give_permit_back)
+    def _route(self, request: GateRequest, path: ModelPath, fields: Json) -> None:
+        if path.is_hindsights or not path.job:
+            self.usage.service.seen[Door.HINDSIGHT if path.is_hindsights else Door.CHAT] = self.clock.seconds()
+        marked = job_of(fields) if path.is_hindsights else None
+        somebody_reflects = bool(self.arbiter.awaited[None])
+        if marked is ModelJob.REFRESH and somebody_reflects:  # A reflect's own context stands where that mark does.
+            marked = None
+        if path.is_hindsights and is_probe(fields):
+            self.dispatcher.note_restart_of_hindsight(_stated_timeout(request))
+            self.relay.forward(request, Silence.ANYWHERE)
+        elif only_keeps_warm(path.uri, fields):
+            self.relay.forward(request, Silence.ANYWHERE)
+        elif job := path.job or marked:
+            self._dispatch(request, job, fields)
+        elif path.is_hindsights:
+            self._count_its_permit(request)
+            self._relay_for_a_person(request) if self.arbiter.awaited else self.relay.forward(request, Silence.NOWHERE)
+        else:
+            if load := load_for(fields):
+                self.server.note_load_of_a_person(load)
+            self._relay_for_a_person(request)
+
+    def _relay_a_read(self, request: GateRequest, path: ModelPath) -> None:
+        """Relay a GET. It counts as a person only if the server takes a while to begin its answer."""
+
+        def count_if_slow() -> None:
+            if not request.upstream_status:
+                self._count_as_a_person(request)
+
+        if not path.may_give_way:
+            timer = self.clock.callLater(_AT_ONCE_SECONDS, count_if_slow)
+            request.notifyFinish().addBoth(lambda _: timer.cancel() if timer.active() else None)
+        self.relay.forward(request, Silence.NOWHERE)
+
+    def _count_its_permit(self, request: GateRequest) -> None:
+        def give_back(_: object) -> None:
+            self.permits.unmarked -= 1
             self.dispatcher.decide_soon()
-        elif load := load_for(fields):
-            self.server.note_load_of_a_person(load)
-        began, aborted = self.clock.seconds(), self.usage.running
+
+        self.permits.unmarked += 1
+        request.notifyFinish().addBoth(give_back)
+        self.dispatcher.decide_soon()
+
+    def _relay_for_a_person(self, request: GateRequest) -> None:
+        began, aborted = self.clock.seconds(), self.usage.calls.running.total()
 
         def note_first_token() -> None:
             seconds = self.clock.seconds() - began
@@ -120,38 +159,30 @@ class Listener(Component):
                 self.usage.service.note_answer(Harm.CHAT_FAILED, request.code, self.clock.seconds())
             self.usage.add(PERSON, Measure.CALLS)
             self.usage.add(PERSON, Measure.SECONDS, self.clock.seconds() - began)
-            self._person_ended()
+            self.arbiter.person_ended()
 
         began = self.clock.seconds()
         request.notifyFinish().addBoth(ended)
         self._person_began()
 
     def _person_began(self) -> None:
-        self.usage.people = self.usage.people.began(self.clock.seconds(), self.settings().drain.quiet_seconds)
-        if self.usage.running:
+        self.arbiter.person_began()
+        if self.usage.calls.running:
             self.dispatcher.decide()
         else:
             self.dispatcher.decide_soon(_ONCE_RELAYED_SECONDS)  # The timeline learns of the person then.
 
-    def _person_ended(self) -> None:
-        self.usage.people = self.usage.people.ended(self.clock.seconds())
-        self.dispatcher.decide_soon()
-
-    def _dispatch(self, request: GateRequest, job: ModelJob, marks: Marks, fields: Json) -> None:
+    def _dispatch(self, request: GateRequest, job: ModelJob, fields: Json) -> None:
         headers = Headers(dict(end_to_end(request.requestHeaders, NOT_FORWARDED | {b"accept-encoding"})))
         asked = ModelRequest(request.method, request.uri, headers, request.body())
         key = self.new_id().encode() if job is ModelJob.BACKGROUND else key_of(asked)
-        own = self.usage.own.find(marks) if marks.job is ModelJob.RETAIN else None
         if job is not ModelJob.BACKGROUND and (load := load_for(fields)):
             self.server.note_load_of_a_job(job, load)
         call = OpenCall(
             key=key,
             job=job,
             request=asked,
-            operation=own.id if own else None,
-            document=own.document_of(marks) if own else None,
-            refusal=self.refusals.safe_for(job, key, asked, marks, own),
-            timeout=_stated_timeout(request) or self.model.timeout_seconds or CALL_TIMEOUT,
+            stated_timeout=_stated_timeout(request),
             arrived=self.clock.seconds(),
             can_resume=can_be_sliced(request.uri, fields) and drafts.is_resumable(fields),
         )

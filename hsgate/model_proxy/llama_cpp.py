@@ -5,7 +5,6 @@ Whatever the server does not support, or turns out not to keep, is left out, and
 
 import json
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from twisted.internet.defer import CancelledError, DeferredLock
@@ -13,7 +12,7 @@ from twisted.internet.defer import CancelledError, DeferredLock
 from hsgate.core import Component
 from hsgate.hindsight.http import Reply
 from hsgate.model_proxy import drafts
-from hsgate.model_proxy.client import Looped, ModelClient, ModelRequest, OnEvent
+from hsgate.model_proxy.client import ModelClient, ModelRequest, OnEvent
 from hsgate.model_proxy.drafts import Draft
 from hsgate.model_proxy.slices import Assumption, CachedPrompt, CachedPrompts, SliceSizer
 from hsgate.model_proxy.streams import Assembly, tokens_of
@@ -94,10 +93,8 @@ class LlamaCpp(Component):
         draft, whole = attempt.progress.draft, None
         if tokens := await self._prompt_of(attempt, drafts.with_draft(fields, draft), draft):
             drafted, began = len(tokens) - len(prompt), self.clock.seconds()
-            with suppress(Looped):  # The draft may be the cause, so only a fresh answer counts as a loop.
-                going_on = drafts.with_draft(fields, draft, drafted)
-                reply = await self._generate(attempt, going_on, tokens, drafted, generate)
-                whole = drafts.completed(fields, draft, reply.json()) if reply.ok else None
+            reply = await self._generate(attempt, drafts.with_draft(fields, draft, drafted), tokens, drafted, generate)
+            whole = drafts.completed(fields, draft, reply.json()) if reply.ok else None
             attempt.on_waste(0 if whole else self.clock.seconds() - began)
         self._resumes.note(held=whole is not None)
         return replace(reply, body=json.dumps(whole).encode()) if whole else None

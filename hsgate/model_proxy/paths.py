@@ -9,6 +9,7 @@ from hsgate.queue.model import Json
 
 _PREFIX = re.compile(rb"/(hindsight|%b)(/.*)" % "|".join(ModelJob).encode(), re.DOTALL)
 _EXTRA_V1 = re.compile(rb"^/v1(?=/v1/|/api/)")  # Anthropic's and Ollama's clients add their whole path to a base URL.
+# A server may answer these only between two batches, so they are nobody even when they are slow.
 _HARMLESS_READS = re.compile(
     rb"(/|\.\w+|/(models?(/.*)?|tags|ps|version|health.*|ready\w*|live\w*|ping|metrics|props|slots|running"
     rb"|events|logs(/.*)?|\w*info|ui(/.*)?))$"

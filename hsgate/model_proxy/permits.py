@@ -1,29 +1,43 @@
-"""Whether a person's request is stuck in Hindsight for want of a permit to call the model.
+"""Whether somebody is stuck in Hindsight for want of a permit to call the model.
 
-Hindsight does not say how many permits it has, but it has no fewer than the most calls that it has had open at once.
+Hindsight does not say how many permits it has, but it has no fewer than the most calls that it has had open at once. If
+that many are open, and a call that should come does not, then that is all the permits that it has.
 """
 
 from dataclasses import dataclass
-from math import inf
+from typing import NamedTuple
 
-_PATIENCE = 0.5
-_PATIENCE_WITH_ONE_FREE = 5  # Each worker has permits of its own, so the free one may be another's.
+
+class Patience(NamedTuple):
+    """The seconds to wait for a call that should come, before taking it to be stuck."""
+
+    with_none_free: float
+    with_one_free: float
+    """The free permit may be another worker's, or the call may need one of its own job's, or a worker slot."""
+
+
+FOR_A_PERSON, FOR_THE_DRAIN = Patience(0.5, 15), Patience(5, 30)
 
 
 @dataclass
 class Permits:
-    relayed: int = 0
-    """Hindsight's calls that were not recognised, such as a reflect's."""
-    in_use: int = 0
-    fewest: int = 0
-    _person_served_until: float = -inf
+    unmarked: int = 0
+    """Hindsight's open calls that have no mark, such as a reflect's."""
+    _in_use: int = 0
+    _most_seen: int = 0
+    _is_limit_known: bool = False
 
-    def count(self, background: int, now: float, *, any_for_a_person: bool) -> None:
-        self.in_use = self.relayed + background
-        self.fewest = max(self.fewest, self.in_use)
-        is_served = any_for_a_person or self.relayed
-        self._person_served_until = inf if is_served else min(self._person_served_until, now)
+    def count(self, marked: int) -> None:
+        self._in_use = self.unmarked + marked
+        if self._in_use > self._most_seen:
+            self._most_seen, self._is_limit_known = self._in_use, False
 
-    def person_is_stuck_at(self, waits_since: float) -> float:
-        patience = _PATIENCE if self.in_use >= self.fewest else _PATIENCE_WITH_ONE_FREE
-        return max(waits_since, self._person_served_until) + patience
+    def note_restart(self) -> None:
+        self._most_seen, self._is_limit_known = 0, False
+
+    def is_stuck(self, waited: float, patience: Patience) -> bool:
+        """Whether somebody needs a permit, who has had no call open for so many seconds."""
+        if self._in_use < self._most_seen:
+            return waited >= patience.with_one_free
+        self._is_limit_known |= waited >= patience.with_none_free
+        return self._is_limit_known

@@ -87,6 +87,22 @@ class Assembly:
             return None
         return 200, self._whole | {"object": "chat.completion", "choices": list(map(_finished, parts))}
 
+    def cut_at_its_limit(self) -> Json:
+        """The answer so far, ended as the server ends one that reaches `max_tokens`."""
+        self._has_ended, self._error = True, None
+        self._unfinished_line.clear()
+        usage = self._whole.get("usage") or {}
+        if self.form is Form.ANTHROPIC:
+            self._whole |= {"stop_reason": "max_tokens", "usage": usage | {"output_tokens": self.events}}
+        else:
+            prompt = usage.get("prompt_tokens") or 0
+            counts = {"prompt_tokens": prompt, "completion_tokens": self.events, "total_tokens": prompt + self.events}
+            self._whole["usage"] = usage | counts
+            self._parts = self._parts or {0: {"message": {}}}
+            for choice in self._parts.values():
+                choice["finish_reason"] = "length"
+        return (self.result() or (200, {}))[1]
+
     def _read_line(self, line: bytes) -> None:
         name, _, value = line.partition(b":")
         event = object_in(value) if name in (b"data", b"error") else {}

@@ -10,17 +10,19 @@ from twisted.internet.defer import Deferred
 from twisted.web.http_headers import Headers
 
 from hsgate.core import Component
+from hsgate.gpu.arbiter import Arbiter
 from hsgate.gpu.people import Harm
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.http import Reply, Unavailable, within
 from hsgate.hindsight.jobs import ModelJob
 from hsgate.model_proxy import streams
-from hsgate.model_proxy.client import Looped, ModelClient, ModelRequest, OnEvent
+from hsgate.model_proxy.client import ModelClient, ModelRequest, OnEvent
 from hsgate.model_proxy.concurrency import Concurrency
 from hsgate.model_proxy.llama_cpp import Attempt, LlamaCpp
 from hsgate.model_proxy.paths import is_ollamas_own
 from hsgate.model_proxy.reloads import Load, LoadedModels, load_for
-from hsgate.queue.model import Json, object_in
+from hsgate.queue.model import Json
+from hsgate.telemetry import logs
 
 _MOST_TOKENS = 16_384  # Beyond the prompt's own number.
 _LOOK_SECONDS = 10
@@ -37,6 +39,7 @@ class Server(Enum):
 @dataclass(kw_only=True, eq=False)
 class ModelServer(Component):
     client: ModelClient
+    arbiter: Arbiter
     usage: ModelUsage
     parallel: int | None
     """The user's own limit on calls at once."""
@@ -102,7 +105,7 @@ class ModelServer(Component):
         self._note_models()
 
     def _note_models(self) -> None:
-        self.usage.reloads = self.kind is Server.OLLAMA and self.models.memory_would_reload
+        self.arbiter.note_reloads(reloads=self.kind is Server.OLLAMA and self.models.memory_would_reload)
 
     @property
     def most_at_once(self) -> int:
@@ -118,7 +121,7 @@ class ModelServer(Component):
 
     async def answer(self, attempt: Attempt) -> Reply:
         """Make a call. Cancelling this closes the connection."""
-        fields, generate = object_in(attempt.request.body), partial(self._generate, attempt)
+        fields, generate = await self.client.fields_of(attempt.request.body), partial(self._generate, attempt)
         if self.llama_cpp:
             return await self.llama_cpp.answer(attempt, fields, generate)
         if self.kind is Server.OLLAMA and (load := load_for(fields)) and fields.keys() & {"messages", "prompt"}:
@@ -137,6 +140,8 @@ class ModelServer(Component):
         if streamed and not notices_an_abort:
             assembly = streams.Assembly(streamed[0], most_tokens if is_bounded else None)
             reply = await self.client.ask(request.with_json(streamed[1]), None, assembly, on_event)
+            if assembly.has_looped:
+                logs.warn("model_looped", tokens=most_tokens)
             if reply.ok or drafted or assembly.has_begun or not _NAMES_THE_STREAM.search(reply.body):
                 return reply
 
@@ -145,7 +150,7 @@ class ModelServer(Component):
         silence = self.settings().proxy_timeout_seconds + (0 if fields.get("stream") else most_tokens)
         reply = await self.client.ask(request if bounded == fields else request.with_json(bounded), silence)
         if is_bounded and streams.tokens_of(reply.body).generated >= most_tokens:
-            raise Looped(most_tokens)
+            logs.warn("model_looped", tokens=most_tokens)
         return reply
 
     async def _load(self, load: Load, call: ModelRequest) -> Reply:
@@ -163,7 +168,7 @@ class ModelServer(Component):
 
     async def _list_loaded_models(self) -> bool:
         listed = (await self._get(b"/api/ps")).json().get("models")
-        if isinstance(listed, list) and not self.usage.people.running:  # A person's model may be yet to load.
+        if isinstance(listed, list) and not self.arbiter.state.people.running:  # A person's model may be yet to load.
             self.models.note_loaded([each for each in listed if isinstance(each, dict) and "name" in each])
         return isinstance(listed, list)
 

@@ -14,11 +14,12 @@ from hsgate.hindsight.monitor import OBSERVE_EVERY_SECONDS
 from hsgate.hindsight.wiring import HindsightPackage
 from hsgate.model_proxy.calls import Calls
 from hsgate.model_proxy.client import ModelClient, reply_to_failure
+from hsgate.model_proxy.deadlines import Deadlines
 from hsgate.model_proxy.dispatcher import Dispatcher
 from hsgate.model_proxy.listener import Listener
-from hsgate.model_proxy.pacing import Pacing
+from hsgate.model_proxy.lookout import Lookout
 from hsgate.model_proxy.permits import Permits
-from hsgate.model_proxy.refusals import Refusals
+from hsgate.model_proxy.runner import Runner
 from hsgate.model_proxy.tunnel import TunnelChannel
 from hsgate.model_proxy.upstream import ModelServer
 from hsgate.queue import meta
@@ -74,30 +75,23 @@ def build(
     endpoint: IStreamClientEndpoint,
     most_connections: int,
 ) -> ModelProxy:
-    usage, monitor = gpu.usage, hindsight.monitor
+    usage, arbiter, permits = gpu.usage, gpu.arbiter, Permits()
     relay = Relay(core, agent=agent, base_url=model.base_url, on_failure=reply_to_failure)
-    server = ModelServer(core, client=ModelClient(core, relay=relay), usage=usage, parallel=model.parallel)
-    pacing = Pacing(
-        core,
-        drain=drain.loop,
-        scheduler=schedule.scheduler,
-        controls=schedule.controls,
-        monitor=monitor,
-        usage=usage,
-    )
-    refusals = Refusals(core, monitor=monitor, keys=hindsight.keys, consolidations=drain.consolidations, usage=usage)
-    calls, permits = Calls(usage.own, core.clock.seconds), Permits()
+    client = ModelClient(core, relay=relay)
+    server = ModelServer(core, client=client, arbiter=arbiter, usage=usage, parallel=model.parallel)
     dispatcher = Dispatcher(
         core,
-        calls=calls,
+        calls=Calls(core.clock.seconds),
+        arbiter=arbiter,
+        runner=Runner(core, server=server, arbiter=arbiter, scheduler=schedule.scheduler, usage=usage),
+        deadlines=Deadlines(model.timeout_seconds),
         permits=permits,
-        pacing=pacing,
-        server=server,
-        refusals=refusals,
+        lookout=Lookout(core, monitor=hindsight.monitor, hindsight=hindsight.client, arbiter=arbiter, usage=usage),
+        busy_signals=gpu.busy_signals,
         usage=usage,
         history=drain.history,
     )
-    usage.on_change = dispatcher.decide_soon
+    arbiter.listeners.append(dispatcher.decide_soon)
     listener = Listener(
         core,
         relay=relay,
@@ -105,9 +99,8 @@ def build(
         server=server,
         dispatcher=dispatcher,
         permits=permits,
-        refusals=refusals,
+        arbiter=arbiter,
         usage=usage,
-        model=model,
     )
     site = GateSite(
         listener.handle,
@@ -118,6 +111,6 @@ def build(
     )
     site.protocol = lambda: TunnelChannel(listener.tunnel_for)
     saved = SavedUsage(core, usage=usage)
-    chores = (saved.save, refusals.look, server.look_at_loaded_models, server.see_if_it_is_back)
+    chores = (saved.save, server.look_at_loaded_models, server.see_if_it_is_back)
     tasks = [Task(run, core.clock, every=OBSERVE_EVERY_SECONDS) for run in chores]
     return ModelProxy(site, dispatcher, saved, loaders=[saved.load], services=tasks)

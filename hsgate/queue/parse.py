@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from hsgate.errors import GateError
-from hsgate.queue.model import CHOSE_THE_ID, Json, Kind, Mode, NewWrite, tags_of
+from hsgate.queue.model import CHOSE_THE_ID, Json, Kind, Mode, NewWrite, object_in, tags_of
 from hsgate.queue.schema import AttachmentBlock, Many, RetainRequest, date_of
 from hsgate.queue.text import clean, text_of
 from hsgate.times import iso
@@ -25,6 +25,8 @@ from hsgate.times import iso
 _JSON_TYPE = re.compile(r"\s*application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
 _JSON_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
 _MOST_JSON_TOKENS = 1_000_000
+LARGE_BODY = 256 << 10
+"""A body of more bytes than this is parsed in a thread."""
 LONGEST_ID = 4096  # It has to fit in a URL. PostgreSQL stops indexing ids sooner than this.
 _METADATA_DEPTH = 4
 
@@ -144,6 +146,17 @@ def _decode(body: bytes, content_type: str, rules: ParseRules) -> Json:
     if isinstance(raw.get("items"), list) and len(raw["items"]) > rules.max_items:
         raise GateError(413, f"A retain may hold {rules.max_items} items (limits.retain_items). Split it.")
     return raw
+
+
+def object_within_limits(body: bytes, max_depth: int) -> Json:
+    """The JSON object in a body. It is empty if there is none, or if it has too many values or levels."""
+    value = {} if _has_too_many_values(body) else object_in(body)
+    level: list[Any] = [value]
+    for _ in range(max_depth):
+        inside = (each for outer in level for each in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [each for each in inside if isinstance(each, list | dict)]):
+            return value
+    return {}
 
 
 def _has_too_many_values(body: bytes) -> bool:

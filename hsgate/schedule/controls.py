@@ -8,8 +8,8 @@ from sqlite3 import Connection
 from twisted.internet.defer import DeferredLock
 
 from hsgate.core import Component
-from hsgate.gpu.usage import ModelUsage
-from hsgate.hindsight.jobs import ModelJob
+from hsgate.gpu.arbiter import Arbiter
+from hsgate.hindsight.jobs import HINDSIGHTS_JOBS
 from hsgate.queue import meta
 from hsgate.queue.model import Flush, Scope
 from hsgate.schedule import backlog
@@ -18,7 +18,7 @@ from hsgate.telemetry import logs
 
 @dataclass(kw_only=True, eq=False)
 class Controls(Component):
-    usage: ModelUsage
+    arbiter: Arbiter
     paused_until: float = -inf
     paused_after_restore: bool = False
     """Whether the gate paused itself, because a restored backup may bring back what has been deleted."""
@@ -39,7 +39,6 @@ class Controls(Component):
         async with self._lock:
             self.paused_after_restore = after_restore
             await self._set(inf if seconds is None else self.clock.seconds() + seconds, [])
-        self.usage.forget_wants()
         logs.info("paused", seconds=seconds)
 
     async def resume(self) -> None:
@@ -55,7 +54,7 @@ class Controls(Component):
             flush = Flush(scope.bank, scope.document, await self.database.read(backlog.newest_arrival))
             await self._set(self.paused_until, [*(other for other in self.flushes if other.scope != scope), flush])
         self.last_flushed_at = self.clock.seconds()
-        self.usage.want(ModelJob, self.clock.seconds())
+        self.arbiter.person_asked_for(HINDSIGHTS_JOBS)
         logs.info("flush_began", bank=scope.bank, document=scope.document)
         return flush
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum, StrEnum, auto
+from enum import StrEnum
 from math import inf, isfinite
 from typing import NamedTuple
 
 from hsgate.config.settings import DrainSettings
-from hsgate.gpu.activity import FREE_GPU, BusySignals, Gpu, Traffic
+from hsgate.gpu.activity import BusyHistory, BusySignals
+from hsgate.gpu.arbiter import LONGEST_KEPT_WAITING, Claim, GpuState
 from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.queue.model import Flush, Kind, Scope
 from hsgate.schedule.durations import DurationModel
@@ -20,7 +21,7 @@ _LONGEST_SETTLING = 4  # Times `drain.settle_seconds`, from the oldest write tha
 _USABLE_SHARE = 0.9  # Work that needs more of a window than this is treated as fitting no window.
 _LONGEST_WAIT_FOR_A_FIT = 8 * DAY
 _LONGEST_UNCONSOLIDATED = 900
-_BRIEF_QUIET = 2  # An agent's next request follows its last within this.
+_LONGEST_WITHOUT_A_LULL = 30  # Times `drain.idle_seconds`.
 _LULL_FOR_A_RELOAD, _LULLS_FOR_A_RELOAD = 1800, 10
 
 
@@ -49,7 +50,9 @@ class Work:
     others: tuple[str, ...] = ()
     """Further documents of the bank that may go in the same operation."""
     consolidates_later: bool = False
-    """Whether the drain will see to the bank's consolidation after it, so that Hindsight's own need not run."""
+    """Whether the drain will see to the bank's consolidation after it, so that Hindsight's own may be held."""
+    overtakes: bool = False
+    """Whether a person waits for it while an operation that the drain has moved on from may still be running."""
 
 
 class Pace(NamedTuple):
@@ -91,19 +94,6 @@ OFF_PEAK = (Trigger.WINDOW, Trigger.IDLE)
 """The triggers that yield to people."""
 
 
-class Priority(Enum):
-    """What a piece of work waits for, before it may use the GPU."""
-
-    PERSON = auto()
-    """Nothing, since a person waits for it."""
-    ASKED_FOR = auto()
-    """People's requests to end."""
-    BACKGROUND = auto()
-    """Every sign of people to have stopped for `drain.quiet_seconds`."""
-    OFF_PEAK = auto()
-    """The same, and the schedule."""
-
-
 @dataclass(frozen=True, slots=True)
 class Go:
     work: Work
@@ -113,8 +103,8 @@ class Go:
 @dataclass(frozen=True, slots=True)
 class Step:
     answer: Go | Wait
-    gpu: Gpu
-    """What is known of the GPU after it."""
+    busy: BusyHistory
+    """What the busy signals have shown after it."""
     signals_lapse: bool = False
     """Whether the busy signals will now go unread for so long that their last readings no longer count."""
 
@@ -131,22 +121,11 @@ class Situation:
     cooldown_until: float = -inf
     last_ended: float = -inf
     last_started: float = -inf
-    traffic: Traffic = field(default_factory=Traffic)
-    people: Traffic = field(default_factory=Traffic)
-    """People's requests to the model proxy."""
-    is_awaited: bool = False
-    """Whether a person waits for Hindsight to call its model through the model proxy."""
-    reloads: bool = False
-    """Whether memory work would make Ollama unload a model that people are using."""
-    aborts_are_cheap: bool = False
-    """Whether the work would go on after an abort from where it was, so that any gap is worth using."""
-    gpu: Gpu = FREE_GPU
+    gpu: GpuState = field(default_factory=GpuState)
     duration_models: Mapping[str, DurationModel] = field(default_factory=dict)
     """The forecasts, by the label of a kind of work."""
     pending_consolidations: Sequence[Work] = ()
     turns: Mapping[str, int] = field(default_factory=dict)
-    started: float = -inf
-    """When the gate started. It knows nothing of people before then."""
     last_writes: Mapping[tuple[str, str], LastWrite] = field(default_factory=dict)
     """The last write to each document, by bank and document."""
 
@@ -163,25 +142,22 @@ def is_demanded(work: Work, demands: Collection[Demand]) -> bool:
     return any(demand.scope.covers(work.bank, document) for demand in demands for document in documents)
 
 
-def in_use(situation: Situation, priority: Priority) -> Wait | None:
-    """Why the GPU is not free for work of that priority. The drain and the model proxy both go by this."""
-    now, people, quiet = situation.now, situation.people, situation.drain.quiet_seconds
-    if priority is Priority.PERSON:
-        return None
-    if priority is Priority.OFF_PEAK and situation.reloads and not situation.schedule.current(now):
-        lull = max(_LULL_FOR_A_RELOAD, _LULLS_FOR_A_RELOAD * (situation.drain.idle_seconds or 0))
-        if now < (until := people.last + lull):
-            return Wait(WaitReason.RELOAD, _soonest(until, situation.schedule.next_opening(now)))
-    is_asked_for = priority is Priority.ASKED_FOR
-    if not is_asked_for and now < (until := situation.gpu.not_busy_since + quiet):  # Those people abort nothing.
-        return Wait(WaitReason.BUSY, until if isfinite(until) else None)
-    if is_asked_for or situation.aborts_are_cheap:
-        quiet = min(quiet, _BRIEF_QUIET)
-    if not is_asked_for and now < (until := situation.traffic.delays_until(now, quiet)):
-        return Wait(WaitReason.RECALL, until)
-    if people.running or situation.is_awaited:
-        return Wait(WaitReason.PERSON)
-    return Wait(WaitReason.PERSON, people.last + quiet) if now < people.last + quiet else None
+def claim_of(work: Work, situation: Situation) -> Claim:
+    """The work's claim on the GPU. A pause, or a window that is shut, does not make work overdue."""
+    now, drain, gpu = situation.now, situation.drain, situation.gpu
+    is_too_old = bool(drain.max_age_seconds and now >= work.first_at + drain.max_age_seconds)
+    is_paused, window = now < situation.paused_until, situation.schedule.current(now)
+    is_asked_for = is_flushing(work, situation.flushes) or ((work.urgent or is_too_old) and not is_paused)
+    is_kept_from_a_window = window and gpu.kept_waiting(max(work.first_at, window.start), now) >= LONGEST_KEPT_WAITING
+    is_starved = bool(is_kept_from_a_window or _is_kept_from_a_lull(work, situation)) and not is_paused
+    return Claim(is_asked_for, is_asked_for or is_starved, gpu.aborts_are_cheap)
+
+
+def claim_for_all(works: Sequence[Work], situation: Situation) -> Claim:
+    """The claim of the drain's operation, which has the priority of any work that waits behind it."""
+    claims = [claim_of(work, situation) for work in works if not (work.stuck or work.needs_key)]
+    is_asked_for = bool(situation.flushes) or any(claim.is_asked_for for claim in claims)
+    return Claim(is_asked_for, is_asked_for or any(claim.is_overdue for claim in claims))
 
 
 def choose(documents: Sequence[Work], situation: Situation) -> Go | Wait:
@@ -215,7 +191,7 @@ def decide(work: Work, situation: Situation) -> Go | Wait:
     if isinstance(trigger, Wait):
         aged_at = work.first_at + drain.max_age_seconds if drain.max_age_seconds else None
         return Wait(trigger.reason, aged_at) if aged_at and aged_at < (trigger.until or inf) else trigger
-    if not (work.urgent and is_demanded(work, situation.demands)) and (wait := in_use(situation, Priority.ASKED_FOR)):
+    if not (work.urgent and is_demanded(work, situation.demands)) and (wait := _wait_for_the_gpu(work, situation)):
         return wait
 
     for reason, until in (
@@ -229,15 +205,10 @@ def decide(work: Work, situation: Situation) -> Go | Wait:
     return Go(work, trigger)
 
 
-def closed(situation: Situation) -> Wait | None:
-    """Why no off-peak work may go, however small it is and whoever is using the GPU."""
-    now = situation.now
-    if now < situation.paused_until:
-        return Wait(WaitReason.PAUSED, situation.paused_until if isfinite(situation.paused_until) else None)
-    lull_at = _idle_at(replace(situation, gpu=FREE_GPU))  # The busy signals are read only when work could start.
-    if situation.schedule.current(now) or now >= lull_at:
-        return None
-    return Wait(WaitReason.OUTSIDE_WINDOW, _soonest(lull_at, situation.schedule.next_opening(now)))
+def is_off_peak(situation: Situation) -> bool:
+    """Whether it is a window or a lull. The busy signals are left out, since they are not read all the time."""
+    now, gpu = situation.now, replace(situation.gpu, busy=GpuState().busy)
+    return situation.schedule.current(now) is not None or now >= gpu.lull_at(now, situation.drain)
 
 
 def needs_signals(for_a_free_gpu: Go | Wait) -> bool:
@@ -247,19 +218,18 @@ def needs_signals(for_a_free_gpu: Go | Wait) -> bool:
 
 def choose_for_a_free_gpu(documents: Sequence[Work], situation: Situation) -> Go | Wait:
     """The next thing to do if nobody had ever used the GPU."""
-    free = replace(situation, gpu=FREE_GPU, traffic=Traffic(), people=Traffic(), is_awaited=False, started=-inf)
-    return choose(documents, free)
+    return choose(documents, replace(situation, gpu=GpuState()))
 
 
 def next_step(answer: Go | Wait, documents: Sequence[Work], situation: Situation, signals: BusySignals | None) -> Step:
     """One decision of the scheduler's, from its `answer` for a free GPU. `signals` are None if none were read."""
     if needs_signals(answer):
-        gpu = situation.gpu.sampled(situation.now, signals) if signals else situation.gpu
-        return Step(choose(documents, replace(situation, gpu=gpu)), gpu)
+        busy = situation.gpu.busy.sampled(situation.now, signals) if signals else situation.gpu.busy
+        return Step(choose(documents, replace(situation, gpu=replace(situation.gpu, busy=busy))), busy)
     if isinstance(answer, Wait) and answer.reason is not WaitReason.SPACING:
-        return Step(answer, Gpu(), signals_lapse=True)
-    is_held_up = isinstance(answer, Go) and in_use(situation, Priority.ASKED_FOR)
-    return Step(choose(documents, situation) if is_held_up else answer, situation.gpu)
+        return Step(answer, BusyHistory(), signals_lapse=True)
+    is_held_up = isinstance(answer, Go) and _wait_for_the_gpu(answer.work, situation)
+    return Step(choose(documents, situation) if is_held_up else answer, situation.gpu.busy)
 
 
 def consolidates_later(work: Work, documents: Sequence[Work], situation: Situation) -> bool:
@@ -282,7 +252,8 @@ def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
         return Wait(WaitReason.COOLDOWN, situation.cooldown_until)
 
     settled_at = _settled_at(work, situation)
-    idle_at = max(_idle_at(situation), settled_at)
+    lull_at = situation.gpu.lull_at(now, drain, despite_people=_is_kept_from_a_lull(work, situation))
+    idle_at = max(lull_at, settled_at)
     if window and _fits(work, window, situation):
         trigger = Trigger.WINDOW
         last_start = window.end - _seconds_with_consolidations(work, situation) - drain.batch_seconds
@@ -294,21 +265,28 @@ def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
         trigger = Trigger.IDLE
     else:
         reason = WaitReason.DOES_NOT_FIT if window else WaitReason.OUTSIDE_WINDOW
-        if now >= _idle_at(situation):
+        if now >= lull_at:
             reason = WaitReason.SETTLING
         return Wait(reason, _soonest(idle_at, opening))
 
-    return in_use(situation, Priority.OFF_PEAK) or trigger
+    return _wait_for_a_reload(work, situation) or _wait_for_the_gpu(work, situation) or trigger
 
 
-def _idle_at(situation: Situation) -> float:
-    """When nothing that the gate can see will have used the GPU for `drain.idle_seconds`."""
-    seen = (situation.people, situation.traffic)
-    if not situation.drain.idle_seconds or any(each.running for each in seen):
-        return inf
-    return (
-        max(situation.started, situation.gpu.idle_since, *(each.last for each in seen)) + situation.drain.idle_seconds
-    )
+def _wait_for_the_gpu(work: Work, situation: Situation) -> Wait | None:
+    return situation.gpu.wait_for(claim_of(work, situation), situation.now, situation.drain)
+
+
+def _wait_for_a_reload(work: Work, situation: Situation) -> Wait | None:
+    now, gpu, schedule = situation.now, situation.gpu, situation.schedule
+    until = gpu.people.last + max(_LULL_FOR_A_RELOAD, _LULLS_FOR_A_RELOAD * (situation.drain.idle_seconds or 0))
+    if not gpu.reloads or schedule.current(now) or now >= until or claim_of(work, situation).is_overdue:
+        return None
+    return Wait(WaitReason.RELOAD, _soonest(until, schedule.next_opening(now)))
+
+
+def _is_kept_from_a_lull(work: Work, situation: Situation) -> bool:
+    idle = situation.drain.idle_seconds
+    return bool(idle and situation.gpu.kept_waiting(work.first_at, situation.now) >= _LONGEST_WITHOUT_A_LULL * idle)
 
 
 def _settled_at(work: Work, situation: Situation) -> float:
@@ -353,7 +331,7 @@ def _is_left_to_the_drain(bank: str, situation: Situation) -> bool:
 def _seconds_with_consolidations(work: Work, situation: Situation) -> float:
     is_followed = work.kind is not Kind.CONSOLIDATION and _is_left_to_the_drain(work.bank, situation)
     following = consolidations_after({work.bank: work.size}, situation) if is_followed else []
-    return sum(_seconds_for(each, situation) for each in (work, *following))
+    return sum(seconds_for(each, situation) for each in (work, *following))
 
 
 def _goes_first(work: Work, window: Span, situation: Situation) -> bool:
@@ -361,9 +339,9 @@ def _goes_first(work: Work, window: Span, situation: Situation) -> bool:
     now = situation.now
     if situation.last_started >= window.start or now > (window.start + window.end) / 2:
         return False
-    needed = _seconds_for(work, situation)
+    needed = seconds_for(work, situation)
     if work.kind is not Kind.CONSOLIDATION and situation.drain.consolidate:
-        needed += _seconds_for(Work(Kind.CONSOLIDATION, work.bank, size=work.size), situation)
+        needed += seconds_for(Work(Kind.CONSOLIDATION, work.bank, size=work.size), situation)
     return needed > _USABLE_SHARE * situation.schedule.longest(now) or now - work.first_at > _LONGEST_WAIT_FOR_A_FIT
 
 
@@ -373,7 +351,7 @@ def duration_model_for(kind: Kind, situation: Situation) -> DurationModel:
     return model if model.weight else situation.duration_models.get(Kind.RETAIN.label, model)
 
 
-def _seconds_for(work: Work, situation: Situation) -> float:
+def seconds_for(work: Work, situation: Situation) -> float:
     model = duration_model_for(work.kind, situation)
     return max(model.at_most(work.size), model.at_the_usual_rate(work.size) if work.others else 0)
 

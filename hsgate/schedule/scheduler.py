@@ -8,12 +8,14 @@ from math import inf
 from cachetools import LRUCache
 
 from hsgate.core import Component
-from hsgate.gpu.activity import FREE_GPU, BusySignals, Gpu, Traffic
+from hsgate.gpu.activity import BusySignals
+from hsgate.gpu.arbiter import Arbiter, Claimant, DrainWork
 from hsgate.gpu.people import Delay
 from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.gpu.watch import Watch
 from hsgate.hindsight.backoff import Backoff
+from hsgate.hindsight.jobs import ModelJob
 from hsgate.queue import meta
 from hsgate.queue.model import Kind
 from hsgate.schedule import backlog, batches, policy
@@ -27,25 +29,27 @@ _SLOW_READ_SECONDS = 60
 _READINGS_IN_A_LULL = 3
 _AWAITING_IDLE = (WaitReason.OUTSIDE_WINDOW, WaitReason.DOES_NOT_FIT)
 _DOCUMENTS_WATCHED = 10_000
+_OVERTAKING_SECONDS = 30
 
 
 @dataclass(kw_only=True, eq=False)
 class Scheduler(Component):
+    """Tells the drain what to do next, by `policy`. Status asks it for the same situation that the drain acts on."""
+
     controls: Controls
     backoff: Backoff
     busy: Watch
     windows: Watch
+    arbiter: Arbiter
     usage: ModelUsage
     duration_models: dict[str, DurationModel] = field(default_factory=dict)
     batch_limit: int = batches.MOST_DOCUMENTS
     pace: Pace = field(default_factory=Pace)
     demands: dict[Demand, float] = field(default_factory=dict)
     """The requests that wait for queued writes, each with since when."""
-    _started: float = -inf
     _is_reading_busy: bool = False
+    _overtaken_until: float = -inf
     _last_writes: LRUCache[tuple[str, str], LastWrite] = field(default_factory=lambda: LRUCache(_DOCUMENTS_WATCHED))
-    _traffic: Traffic = field(default_factory=Traffic)
-    _gpu: Gpu = field(default_factory=Gpu)
     _turns: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -62,7 +66,6 @@ class Scheduler(Component):
         return iso(round(opening + schedule.skew), schedule.zone) if opening else "never"
 
     async def load(self) -> None:
-        self._started = self.clock.seconds()
         for label in {kind.label for kind in Kind}:
             self.duration_models[label] = DurationModel(**await self.database.read(meta.get, f"{label}_forecast", {}))
 
@@ -71,16 +74,10 @@ class Scheduler(Component):
         follows_another = before is not None and now < before.at + self.settings().drain.settle_seconds
         self._last_writes[bank, document] = LastWrite(now, follows_another, is_final)
 
-    def recall_began(self) -> None:
-        self._traffic = self._traffic.began(self.clock.seconds(), self.settings().drain.quiet_seconds)
-
-    def recall_ended(self) -> None:
-        self._traffic = self._traffic.ended(self.clock.seconds())
-
     @contextmanager
     def demanding(self, demand: Demand) -> Iterator[None]:
         began = self.demands[demand] = self.clock.seconds()
-        end_wait = self.usage.person_waits(None, began)
+        end_wait = self.arbiter.person_waits(ModelJob.RETAIN)
         try:
             yield
         finally:
@@ -108,15 +105,9 @@ class Scheduler(Component):
             cooldown_until=self.pace.cooldown_until,
             last_ended=self.pace.last_ended,
             last_started=self.pace.last_started,
-            traffic=self._traffic,
-            people=self.usage.people,
-            is_awaited=bool(self.usage.awaited and self.settings().model),
-            reloads=self.usage.reloads,
-            aborts_are_cheap=self.usage.aborts_are_cheap,
-            gpu=self._gpu if self.settings().busy else FREE_GPU,
+            gpu=self.arbiter.state,
             duration_models=self.duration_models,
             turns=self._turns,
-            started=self._started,
             last_writes=self._last_writes,
         )
 
@@ -142,15 +133,17 @@ class Scheduler(Component):
             await self.windows.read(unless_within=0 if ready else _SLOW_READ_SECONDS)
             situation = await self.situation()
             answer = policy.choose_for_a_free_gpu(found.documents, situation)
-        busy_signals = None
         # The signals would count a background call as somebody's use of the GPU.
-        if self.settings().busy and policy.needs_signals(answer) and not self.usage.running:
-            busy_signals = await self._read_busy_signals(found.documents, situation)
+        if self.settings().busy and policy.needs_signals(answer) and not self.usage.calls.running:
+            await self._read_busy_signals(found.documents, situation)
             situation = await self.situation()
-        step = policy.next_step(answer, found.documents, situation, busy_signals)
-        if busy_signals or step.signals_lapse:
-            self._gpu, self._is_reading_busy = step.gpu, not step.signals_lapse
-        answer, situation = step.answer, replace(situation, gpu=step.gpu)
+        is_overdue = isinstance(answer, Go) and policy.claim_for_all(ready, situation).is_overdue
+        self.arbiter.note_overdue(Claimant.DRAIN, has_overdue_work=is_overdue)
+        step = policy.next_step(answer, found.documents, situation, None)
+        if step.signals_lapse:
+            self._is_reading_busy = False
+            self.arbiter.signals_lapsed()
+        answer = step.answer
 
         if isinstance(answer, Wait):
             return answer
@@ -162,10 +155,37 @@ class Scheduler(Component):
             others = await self.database.read(backlog.batchable, answer.work, list(self.demands), now, self.batch_limit)
             answer = batches.fill(answer, others[: self.batch_limit - 1], situation)
         later = policy.consolidates_later(answer.work, [*others, *found.documents], situation)
-        return Go(replace(answer.work, consolidates_later=later), answer.trigger)
+        overtakes = policy.is_demanded(answer.work, self.demands) and now < self._overtaken_until
+        return Go(replace(answer.work, consolidates_later=later, overtakes=overtakes), answer.trigger)
 
-    async def is_gpu_busy(self) -> bool:
-        return BusySignals.of(await self.busy.read()).busy
+    async def tell_arbiter_of(self, job: Job, *, is_following_on: bool) -> None:
+        """Tell the arbiter of the drain's operation. While its calls are held, so is all the work behind it."""
+        situation, works = self.situation_in_memory(), [job.work]
+        if self.usage.calls.is_holding:
+            found = await self.database.read(backlog.candidates, situation.now, situation.flushes, [], self._turns)
+            works += [work for work in found.documents if work.not_before <= situation.now]
+        claim = policy.claim_for_all(works[job.trigger is Trigger.RESUMED :], situation)  # That work has no age.
+        seconds_left = policy.seconds_for(job.work, situation) - job.seconds_of_work(situation.now)
+        work = DrainWork(
+            claim,
+            job.started,
+            seconds_left=max(seconds_left, 0),
+            more_writes_follow=job.work.consolidates_later,
+            is_synchronous=job.work.kind is Kind.MULTI_ITEM and not is_following_on,
+        )
+        self.arbiter.note_overdue(Claimant.DRAIN, has_overdue_work=claim.is_overdue)
+        self.arbiter.drain_does(work)
+
+    def is_in_a_persons_way(self, job: Job) -> bool:
+        """Whether a request waits for other writes than the job's. With the model proxy, those then overtake it."""
+        if not (self.settings().model and self.demands) or policy.is_demanded(job.work, self.demands):
+            return False
+        self._overtaken_until = self.clock.seconds() + _OVERTAKING_SECONDS
+        return True
+
+    @property
+    def is_off_peak(self) -> bool:
+        return policy.is_off_peak(self.situation_in_memory())
 
     def seconds_not_at_work(self) -> float:
         """The total time for which the model proxy has held Hindsight's calls, or the machine has slept."""
@@ -187,9 +207,10 @@ class Scheduler(Component):
             self.duration_models[label] = self.duration_models[label].learn(size or job.work.size, seconds)
             await self.database.write(meta.put, f"{label}_forecast", asdict(self.duration_models[label]))
 
-    async def _read_busy_signals(self, works: Sequence[Work], situation: Situation) -> BusySignals:
+    async def _read_busy_signals(self, works: Sequence[Work], situation: Situation) -> None:
         """Read the busy signals: seldom while they only count towards a lull, since a reading may wake a model."""
         answer, rest = policy.choose(works, situation), 0.0
         if self._is_reading_busy and isinstance(answer, Wait) and answer.reason in _AWAITING_IDLE:
             rest = (situation.drain.idle_seconds or 0) / _READINGS_IN_A_LULL
-        return BusySignals.of(await self.busy.read(unless_within=rest))
+        readings, self._is_reading_busy = await self.busy.read(unless_within=rest), True
+        self.arbiter.signals_were_read(BusySignals.of(readings), max((each.at for each in readings), default=-inf))

@@ -16,13 +16,14 @@ class SchedulePackage(Package):
 
 
 def build(core: Core, hindsight: HindsightPackage, gpu: GpuPackage) -> SchedulePackage:
-    controls = Controls(core, usage=gpu.usage)
+    controls = Controls(core, arbiter=gpu.arbiter)
     scheduler = Scheduler(
         core,
         controls=controls,
         backoff=hindsight.backoff,
         busy=gpu.busy_signals,
         windows=gpu.window_signals,
+        arbiter=gpu.arbiter,
         usage=gpu.usage,
     )
     return SchedulePackage(scheduler, controls, loaders=[controls.load, scheduler.load])

@@ -64,11 +64,9 @@ def next_start(works: Sequence[Work], situation: Situation, signals: BusySignals
 
     The busy signals are taken to stay as they are while they are being read, and otherwise to be idle when next read.
     """
-    if situation.traffic.running:
-        situation = replace(situation, traffic=replace(situation.traffic, running=0, last=situation.now))
-    situation = replace(situation, is_awaited=False)
-    if situation.people.running:
-        situation = replace(situation, people=replace(situation.people, running=0, last=situation.now))
+    gpu, now = situation.gpu, situation.now
+    gpu = replace(gpu, people=gpu.people.all_ended(now), recalls=gpu.recalls.all_ended(now), is_awaited=False)
+    situation = replace(situation, gpu=gpu)
     for _ in range(_MOST_WAITS):
         step = policy.next_step(policy.choose_for_a_free_gpu(works, situation), works, situation, signals)
         if isinstance(step.answer, Go):
@@ -77,7 +75,7 @@ def next_start(works: Sequence[Work], situation: Situation, signals: BusySignals
             break
         if signals and step.signals_lapse:
             signals = replace(signals, busy=False)
-        situation = replace(situation, now=step.answer.until, gpu=step.gpu if signals else situation.gpu)
+        situation = replace(situation, now=step.answer.until, gpu=replace(gpu, busy=step.busy) if signals else gpu)
     return None
 
 

@@ -19,7 +19,6 @@ _MEASURES = {
     Measure.THINKING_TOKENS: "The part of those that went into reasoning.",
     Measure.ABORTS: "Calls that were aborted for a person.",
     Measure.WASTED_SECONDS: "Time that aborts threw away.",
-    Measure.DEFERRALS: "Calls that Hindsight was asked to make later.",
     Measure.LET_THROUGH: "Calls that could not wait any longer.",
 }
 
@@ -84,10 +83,10 @@ def gauges(snapshot: Snapshot) -> list[Gauge]:
 
 
 def _of_model(usage: ModelUsage) -> Iterator[Gauge]:
-    waiting = {reason.value: usage.waiting[reason] for reason in OF_CALLS}
+    waiting = {reason.value: usage.calls.waiting[reason] for reason in OF_CALLS}
     yield Gauge("hindsight_gate_model_waiting", "Background calls that wait, by why.", waiting, "reason")
-    yield Gauge("hindsight_gate_model_running", "Background calls that are running.", usage.running)
-    yield Gauge("hindsight_gate_model_parallel", "Background calls that may run at once.", usage.most_at_once)
+    yield Gauge("hindsight_gate_model_running", "Background calls that are running.", usage.calls.running.total())
+    yield Gauge("hindsight_gate_model_parallel", "Background calls that may run at once.", usage.calls.most_at_once)
     for measure, text in _MEASURES.items():
         jobs = [*ModelJob, PERSON] if measure in (Measure.CALLS, Measure.SECONDS) else list(ModelJob)
         by_job = {str(job): usage.totals[job][measure] for job in jobs}

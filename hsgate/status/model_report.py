@@ -18,19 +18,19 @@ _NAMES = {
 _WAITING_FOR = {
     WaitReason.PERSON: "people to finish",
     WaitReason.BUSY: "the busy signals to show a quiet GPU",
-    WaitReason.RECALL: "recalls to stop",
+    WaitReason.MORE_WRITES: "the writes that are about to go",
     WaitReason.MODEL_DOWN: "the model server, which is down",
     WaitReason.TURN: "an earlier call",
 }
 _ADVICE = "Set HINDSIGHT_API_LLM_BASE_URL on Hindsight, as `hsgate check` prints it."
 
 
-def fields(usage: ModelUsage) -> Json:
+def fields(usage: ModelUsage, people: int) -> Json:
     return {
-        "running": usage.running,
-        "parallel": usage.most_at_once,
-        "people": usage.people.running,
-        "waiting": dict(usage.waiting),
+        "running": usage.calls.running.total(),
+        "parallel": usage.calls.most_at_once,
+        "people": people,
+        "waiting": dict(usage.calls.waiting),
         "jobs": {job: {measure: usage.totals[job][measure] for measure in Measure} for job in ModelJob},
         "person": {measure: usage.totals[PERSON][measure] for measure in (Measure.CALLS, Measure.SECONDS)},
     }
@@ -47,10 +47,11 @@ def problems(usage: ModelUsage) -> Iterator[Problem]:
 
 
 def lines(usage: ModelUsage) -> Iterator[tuple[str, str]]:
-    now = [f"{prose.count(usage.running, 'background call')} {prose.verb(usage.running, 'is', 'are')} running."]
-    for reason, number in usage.waiting.items():
+    running, waiting = usage.calls.running.total(), usage.calls.waiting
+    now = [f"{prose.count(running, 'background call')} {prose.verb(running, 'is', 'are')} running."]
+    for reason, number in waiting.items():
         now.append(f"{number:,} {prose.verb(number, 'waits', 'wait')} for {_WAITING_FOR[reason]}.")
-    yield "Model", " ".join(now) if usage.running or usage.waiting else "No background call is running or waiting."
+    yield "Model", " ".join(now) if running or waiting else "No background call is running or waiting."
     if seconds := _in_all(usage, Measure.SECONDS):
         tokens = _in_all(usage, Measure.EVALUATED_TOKENS) + _in_all(usage, Measure.GENERATED_TOKENS)
         yield (
@@ -62,7 +63,7 @@ def lines(usage: ModelUsage) -> Iterator[tuple[str, str]]:
             ),
         )
     for job in ModelJob:
-        if (total := usage.totals[job])[Measure.SECONDS] or total[Measure.DEFERRALS]:
+        if (total := usage.totals[job])[Measure.SECONDS]:
             yield "Model", _of_job(job, {measure: total[measure] for measure in Measure})
 
 
@@ -81,8 +82,6 @@ def _of_job(job: ModelJob, total: dict[Measure, float]) -> str:
     ]
     if total[Measure.ABORTS]:
         said.append(f"{count(Measure.ABORTS, 'abort')} wasted {prose.duration(total[Measure.WASTED_SECONDS])}.")
-    if total[Measure.DEFERRALS]:
-        said.append(f"It was put off until later {count(Measure.DEFERRALS, 'time')}.")
     if total[Measure.LET_THROUGH]:
-        said.append(f"{count(Measure.LET_THROUGH, 'call')} could be neither held nor put off.")
+        said.append(f"{count(Measure.LET_THROUGH, 'call')} could wait no longer.")
     return " ".join(said)

@@ -26,7 +26,7 @@ _HARMS = {
     Harm.CHAT_SLOWED: (
         "people_waiting",
         "{} of Hindsight's ran beside a person's, since it could not wait",
-        "Send every retain through the gate, and see the model proxy's page of the manual for the rest.",
+        "Give Hindsight HINDSIGHT_API_LLM_TIMEOUT=1800, so that its calls can wait longer.",
     ),
 }
 

@@ -160,7 +160,7 @@ def report(snapshot: Snapshot, *, with_names: bool) -> Json:
             "by_meaning": snapshot.by_meaning,
         },
         "unpaced": snapshot.unpaced,
-        "model": model_report.fields(snapshot.model) if snapshot.model else None,
+        "model": model_report.fields(snapshot.model, snapshot.situation.gpu.people.running) if snapshot.model else None,
     }
     lines = list(_lines(snapshot, wait, expected, say))
     if with_names:

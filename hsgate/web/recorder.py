@@ -9,6 +9,7 @@ from hsgate.bank.retain import FailedReads
 from hsgate.core import Component
 from hsgate.drain.consolidation import Consolidations
 from hsgate.errors import GateError
+from hsgate.gpu.arbiter import Arbiter
 from hsgate.gpu.people import Door, Harm
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.bank_settings import protective
@@ -16,14 +17,13 @@ from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.http import Unavailable, UpstreamError, classify
 from hsgate.hindsight.jobs import ModelJob
 from hsgate.hindsight.keys import Keys
+from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.routes import Action, Handling
-from hsgate.schedule.scheduler import Scheduler
 from hsgate.status.counts import RecentErrors, Unpaced
 from hsgate.telemetry import logs
 from hsgate.web.call import Call
 from hsgate.web.mcp_tools import OfferedTools
 
-_SECONDS_TO_GET_A_SLOT = 10
 _METHODS = {method.encode(): method for method in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")}
 
 
@@ -32,7 +32,8 @@ class Recorder(Component):
     banks: Banks
     keys: Keys
     offered_tools: OfferedTools
-    scheduler: Scheduler
+    monitor: Monitor
+    arbiter: Arbiter
     consolidations: Consolidations
     failed_reads: FailedReads
     recent_errors: RecentErrors
@@ -43,8 +44,8 @@ class Recorder(Component):
         finished = call.request.notifyFinish()
         finished.addBoth(self._ended, call, self.clock.seconds())
         if call.target.rules.for_a_person:
-            self.scheduler.recall_began()
-            finished.addBoth(lambda _: self.scheduler.recall_ended())
+            end = self.arbiter.recall_began()
+            finished.addBoth(lambda _: end())
         if call.target.route.waits_for_the_model:
             self._note_wait(call, call.target.route.job)
 
@@ -54,7 +55,7 @@ class Recorder(Component):
             self._note_wait(call, ModelJob.RETAIN)
 
     def _note_wait(self, call: Call, job: ModelJob | None) -> None:
-        end = self.usage.person_waits(job, self.clock.seconds())
+        end = self.arbiter.person_waits(job)
         call.request.notifyFinish().addBoth(lambda _: end())
 
     def _ended(self, lost: object, call: Call, began: float) -> None:
@@ -99,10 +100,10 @@ class Recorder(Component):
             self.keys.note(call.caller, classify(upstream_status))
         if target.action is Action.CHANGE_SETTINGS and upstream_status < 300:
             Deferred.fromCoroutine(self._read_settings(call))
-        if target.action is Action.TRANSFER and upstream_status < 300:  # It needs one of Hindsight's worker slots.
-            self.usage.hold_nothing(self.clock.seconds() + _SECONDS_TO_GET_A_SLOT)
+        if (target.action is Action.TRANSFER or target.route.job) and upstream_status < 300:
+            self.monitor.note_work_in(call.caller, call.bank)
         if target.route.job and not target.route.waits_for_the_model and upstream_status < 300:
-            self.usage.want([target.route.job], self.clock.seconds())
+            self.arbiter.person_asked_for([target.route.job])
         if target.route.changes_facts and upstream_status < 300 and not target.reply_is_read:  # Else the pipeline has.
             Deferred.fromCoroutine(self.consolidations.note_change(call.caller, call.bank))
 

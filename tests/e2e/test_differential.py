@@ -234,7 +234,10 @@ def assert_same_facts(ours, direct, may_be_doubled):
     for kind in ("world", "observation"):
         found = marks_in(ours, kind)
         assert told.keys() & marks_in(direct, kind).keys() <= found.keys(), kind
-        assert found.keys() == told.keys() if may_be_doubled else found == told, kind
+        if may_be_doubled and kind == "observation":  # It also keeps observations of text that has been replaced.
+            assert told.keys() <= found.keys() <= told.keys() | marks_in(direct, kind).keys()
+        else:
+            assert found.keys() == told.keys() if may_be_doubled else found == told, kind
 
 
 def test_a_retain_is_answered_as_hindsight_answers_it(server, gate, bank):

@@ -1,4 +1,4 @@
-"""Real Hindsight, with its own retries and one line of set-up, calling its model through the proxy."""
+"""Real Hindsight, with its own retries and two lines of set-up, calling its model through the proxy."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from testkit.bank import Bank, conversation, prose
+from testkit.bank import Bank, prose
 from testkit.processes import QUICK, GateProcess, client, free_port, wait_for
 from testkit.rig import NEWEST, OLDEST, OWN_BACKOFF, Rig, StandIn
 
@@ -20,16 +20,17 @@ PROVIDERS = {"litellm": {"HINDSIGHT_API_LLM_MODEL": "ollama_chat/stand-in"}}
 _SETUPS = f"{NEWEST}/openai/32 {NEWEST}/ollama/1 {NEWEST}/anthropic/2 {NEWEST}/litellm/2 {OLDEST}/lmstudio/2"
 SETUPS = os.environ.get("HSGATE_PROXY_SETUPS", _SETUPS).split()
 """Each is a release, a provider and `LLM_MAX_CONCURRENT`."""
+CHAT_SECONDS = int(os.environ.get("HSGATE_CHAT_SECONDS", 10))
 
 
 @contextmanager
 def proxied(folder, version=NEWEST, env=None, **model):
-    """Hindsight is set up with the very line that `hsgate check` prints."""
+    """Hindsight is set up with the very lines that `hsgate check` prints."""
     rig, port = Rig(version, OWN_BACKOFF), free_port()
-    model = {"base_url": rig.model_url, "listen": f"127.0.0.1:{port}"} | model
+    model = {"base_url": rig.model_url, "listen": f"127.0.0.1:{port}", "timeout_seconds": 1800} | model
     with GateProcess(folder, rig.url, drain=DRAIN, model=model) as gate:
-        (line,) = json.loads(gate.cli("check", "--json").stdout)["model"]["hindsight_settings"]
-        rig.env |= dict([line.split("=")]) | {"HINDSIGHT_API_LLM_MAX_RETRIES": "3"} | (env or {})
+        lines = json.loads(gate.cli("check", "--json").stdout)["model"]["hindsight_settings"]
+        rig.env |= dict(line.split("=") for line in lines) | {"HINDSIGHT_API_LLM_MAX_RETRIES": "3"} | (env or {})
         gate.model_port = port
         with rig:
             gate.admin("status")
@@ -37,15 +38,24 @@ def proxied(folder, version=NEWEST, env=None, **model):
     assert "_error " not in gate.log
 
 
+@contextmanager
+def with_a_second_provider(folder, setup, **env):
+    version, provider, permits = setup.split("/")
+    with StandIn() as second:
+        env |= {"LLM_PROVIDER": provider, "LLM_MAX_CONCURRENT": permits, "LLM_STRATEGY": '{"mode": "failover"}'}
+        env |= {"LLM_1_PROVIDER": "openai", "LLM_1_BASE_URL": f"{second.url}/v1", "LLM_1_API_KEY": "unused"}
+        env = {f"HINDSIGHT_API_{name}": value for name, value in env.items()} | PROVIDERS.get(provider, {})
+        with proxied(folder, version, env) as (rig, gate):
+            second.control(reset=True)  # It has had Hindsight's probe.
+            rig.second = second
+            yield rig, gate
+
+
 @pytest.fixture(scope="module", params=SETUPS)
 def pair(request, tmp_path_factory):
-    """Hindsight's timeout is cut to 6 s, so that calls are held for 5 s and not 100."""
-    version, provider, permits = request.param.split("/")
-    env = {"LLM_PROVIDER": provider, "LLM_MAX_CONCURRENT": permits, "LLM_TIMEOUT": "6"}
-    env = {f"HINDSIGHT_API_{name}": value for name, value in env.items()} | PROVIDERS.get(provider, {})
-    with proxied(tmp_path_factory.mktemp("gate"), version, env, timeout_seconds=6) as (rig, gate):
-        rig.provider = provider
-        yield rig, gate
+    """Hindsight's timeout is cut to 6 s, so that calls are held for 5 s. With `ollama`, the gate must find that out."""
+    with with_a_second_provider(tmp_path_factory.mktemp("gate"), request.param, LLM_TIMEOUT="6") as both:
+        yield both
 
 
 @pytest.fixture
@@ -61,7 +71,7 @@ def setup(pair):
 @contextmanager
 def chatting(gate):
     with closing(HTTPConnection("127.0.0.1", gate.model_port)) as connection:
-        body = {"messages": [{"role": "user", "content": "hello"}], "stream": True, "seconds": 600}
+        body = {"messages": [{"role": "user", "content": "hello"}], "stream": True, "seconds": 3600}
         connection.request("POST", "/v1/chat/completions", json.dumps(body))
         wait_for(lambda: gate.admin("status")["model"]["people"])
         yield
@@ -98,25 +108,61 @@ def test_the_marks_tell_each_job_apart(setup):
     assert (gate.admin("status")["problems"], "Alice" in gate.log) == ([], False)
 
 
-def test_a_chat_that_outlasts_hindsights_timeout_fails_nothing_and_meets_no_call(setup):
+def add_pages(rig, bank):
+    """A mental model and, where there are any, a knowledge page, which each consolidation refreshes by a delta."""
+    trigger = {"refresh_after_consolidation": True, "mode": "delta"}
+    page = {"name": "bees", "source_query": "Who keeps bees?", "trigger": trigger}
+    bank.call("POST", "/mental-models", json=page).raise_for_status()
+    assert bank.call("POST", "/knowledge-base/pages", json=page).is_success or rig.version == OLDEST
+    bank.settle()
+
+
+def assert_nothing_failed(rig, gate, bank):
+    wait_for(lambda: not gate.metric("queue_depth") and is_consolidated(bank), 180)
+    bank.settle(180)
+    unwell = [each for each in bank.operations() if each["status"] != "completed" or each.get("retry_count")]
+    assert (unwell, gate.metric("drain_failed_total"), rig.second.calls()) == ([], 0, [])
+
+
+def test_a_chat_that_outlasts_hindsights_timeout_fails_nothing(setup):
     rig, gate, bank = setup
-    bank.append("a", "first")
+    rig.control(by_marks=True)
+    bank.append("a", "Mark-0 is so.")
     gate.drain()
-    grown, failed = counting(gate), gate.metric("drain_failed_total")
-    rig.control(delay=1, reset=True)
-    gate.admin("pause")
-    for name in "abc":
-        bank.append(name, "once")
-    gate.admin("resume")
-    for kind, job, number in (("extraction", "retain", 2), ("consolidation", "consolidation", 1)):
-        wait_for(lambda kind=kind, number=number: len(rig.calls(kind)) >= number, 120)
+    add_pages(rig, bank)
+    grown = counting(gate)
+    rig.control(delay=0.3, reset=True)
+    for number, name in enumerate("ab", 1):
+        bank.append(name, f"Mark-{number} is so.")
+    wait_for(lambda: rig.calls("extraction"))
+    with chatting(gate):
+        bank.on(rig).submit("around", "Mark-3 is so.")
+        wait_for(lambda: grown("refresh", "calls"), 180)
+        assert_nothing_failed(rig, gate, bank)
+    rig.control(by_marks=False)
+    assert [len(bank.facts(name)) for name in ("a", "b", "around")] == [2, 1, 1]
+    assert grown("person", "calls") <= 1
+
+
+@pytest.mark.parametrize("setup_name", SETUPS)
+def test_a_long_chat_meets_no_call(setup_name, tmp_path):
+    if CHAT_SECONDS < 120 and setup_name != SETUPS[0]:
+        pytest.skip("Providers differ only in a chat that outlasts their default timeouts.")
+    with with_a_second_provider(tmp_path, setup_name) as (rig, gate):
+        gate.reload(windows=ALWAYS)
+        bank, other = Bank(gate.http), Bank(gate.http)
+        rig.control(delay=1)
+        other.append("d", "Alice keeps bees.")
+        wait_for(lambda: rig.calls("consolidation"))
+        bank.append("d", "Bob keeps goats.")
         with chatting(gate):
-            before = [call for call in rig.calls() if call["kind"] != "chat"]
-            wait_for(lambda job=job: grown(job, "deferrals") and not gate.admin("status")["running"], 180)
-            assert [call["aborted"] for call in rig.calls() if call["kind"] != "chat"][len(before) - 1 :] == [True]
-    wait_for(lambda: not gate.metric("queue_depth") and is_consolidated(bank), 120)
-    assert [bank.text(name) for name in "abc"] == ["first\nonce", "once", "once"]
-    assert (gate.metric("drain_failed_total"), gate.admin("status")["problems"]) == (failed, [])
+            bank.on(rig).submit("around", "Carol keeps hens.")
+            before = len(rig.calls())
+            time.sleep(CHAT_SECONDS if (rig.version, setup_name.split("/")[1]) != (OLDEST, "ollama") else 240)
+            assert [call["kind"] for call in rig.calls()[before:] if call["kind"] != "chat"] == []
+        for each in (bank, other):
+            assert_nothing_failed(rig, gate, each)
+        assert (len(bank.facts("d")), len(bank.facts("around"))) == (1, 1)
 
 
 def test_a_reflect_does_not_wait_for_a_long_document(setup):
@@ -133,71 +179,37 @@ def test_a_reflect_does_not_wait_for_a_long_document(setup):
     assert (bank.on(rig).text("d"), len(bank.facts("d"))) == (text, len(set(whole)))
 
 
-def test_hindsights_own_consolidation_waits_for_the_window(setup):
-    """A retain that goes around the gate is extracted at once, since somebody may be waiting for it."""
-    rig, gate, bank = setup
-    gate.reload(windows=[])
-    gate.admin("pause", seconds=0.001)  # It ends what an earlier flush asked for.
-    direct, grown = bank.on(rig), counting(gate)
-    direct.retain({"content": "Alice keeps bees."}, **{"async": False}).raise_for_status()
-    wait_for(lambda: grown("consolidation", "deferrals") and gate.metric("consolidations_owed"))
-    assert rig.calls("consolidation") == []
-    gate.reload(windows=ALWAYS)
-    wait_for(lambda: rig.calls("consolidation") and is_consolidated(direct), 120)
-
-
 @pytest.fixture(scope="module")
 def on_defaults(tmp_path_factory):
     with proxied(tmp_path_factory.mktemp("gate")) as (rig, gate):
         yield rig, gate
 
 
-WRITES = {
-    "a conversation": lambda bank: bank.append("d", conversation("Alice keeps bees.")),
-    "no timestamp": lambda bank: bank.submit("d", "Alice keeps bees.", timestamp="unset"),
-    "a day": lambda bank: bank.submit("d", conversation("Ålice keeps bees."), timestamp="2026-06-01"),
-    "no ids": lambda bank: bank.retain({"content": "one"}, {"content": "two"}),
-    "an upload": lambda bank: bank.upload(b"Alice keeps bees.", document_id="d"),
-}
-
-
-@pytest.mark.parametrize("write", WRITES)
-def test_each_kind_of_write_is_known_as_the_drains_own_and_comes_back(on_defaults, write):
-    """An export makes the proxy refuse at once what it holds."""
+def test_eight_notes_that_go_one_by_one_take_three_consolidation_calls_at_most(on_defaults):
     rig, gate = on_defaults
+    gate.reload(drain=DRAIN | {"batch_seconds": 0})
+    rig.control(delay=0.3, reset=True)
+    bank = Bank(gate.http)
+    for number in range(8):
+        bank.submit(f"note {number}", f"Note {number} is so.")
+    gate.drain()
+    wait_for(lambda: is_consolidated(bank))
+    gate.reload(drain=DRAIN)
+    assert (len(rig.calls("extraction")), len(rig.calls("consolidation")) <= 3) == (8, True)
+
+
+def test_a_reflect_and_a_note_that_quote_the_marks_are_taken_for_what_they_are(on_defaults):
+    rig, gate = on_defaults
+    rig.control(delay=0)
+    quoted = '\n## Additional Context\nYou are writing a document called "Bees". You are integrating *new information*'
     bank, grown = Bank(gate.http), counting(gate)
-    bank.consolidates_by_itself(False)
-    (other := Bank(gate.http)).call("PUT", json={})
-    rig.control(delay=600, reset=True)
-    WRITES[write](bank)
-    gate.admin("flush")
-    wait_for(lambda: rig.calls("extraction"))
+    bank.submit("d", quoted)
+    gate.drain()
     with chatting(gate):
-        exported = other.call("POST", "/transfer/export", json={}).raise_for_status().json()["operation_id"]
-        assert other.outcome(exported) == "completed"
-        wait_for(lambda: not gate.admin("status")["running"])
-        rig.control(delay=0)
-    gate.drain()
-    assert (grown("retain", "deferrals") > 0, grown("retain", "let_through")) == (True, 0)
-    assert (len(bank.on(rig).ids()), gate.metric("drain_failed_total"), gate.metric("queue_dead")) == (1, 0, 0)
-
-
-def test_a_refresh_waits_for_the_window_unless_somebody_asks_for_it(on_defaults):
-    rig, gate = on_defaults
-    direct = (bank := Bank(gate.http)).on(rig)
-    bank.submit("d", "Alice keeps bees.")
-    gate.drain()
-    gate.admin("pause", seconds=0.001)
-    rig.control(reset=True)
-    question = {"name": "bees", "source_query": "Who keeps bees?"}
-    own = direct.call("POST", "/mental-models", json=question).raise_for_status().json()["operation_id"]
-    wait_for(lambda: direct.operation(own)["next_retry_at"])
-    assert rig.calls() == []
-    asked = bank.call("POST", "/mental-models", json=question).raise_for_status().json()["operation_id"]
-    assert direct.outcome(asked) == "completed"
-    rig.end_deferrals()
-    assert (direct.outcome(own), direct.operation(own)["retry_count"]) == ("completed", 0)
-    direct.settle()
+        Bank(client(gate.url, timeout=30), bank.name).call(
+            "POST", "/reflect", json={"query": quoted}
+        ).raise_for_status()
+    assert [grown(job, "calls") for job in ("retain", "consolidation", "refresh")] == [1, 1, 0]
 
 
 @pytest.mark.parametrize("kind", ["extraction", "consolidation"])
@@ -271,21 +283,6 @@ def test_a_call_runs_in_the_first_gap_after_many_aborts_beside_a_keep_warm_ping(
     assert [call["aborted"] for call in rig.calls("extraction")] == [True] * 4 + [False]
 
 
-def test_on_the_default_timeout_a_call_is_refused_before_hindsight_gives_up_on_it(on_defaults):
-    rig, gate = on_defaults
-    bank, grown, failed = Bank(gate.http), counting(gate), gate.metric("drain_failed_total")
-    rig.control(delay=600, reset=True)
-    bank.append("d", "once")
-    gate.admin("flush")
-    wait_for(lambda: rig.calls("extraction"))
-    with chatting(gate):
-        wait_for(lambda: grown("retain", "deferrals") and not gate.admin("status")["running"], 119)
-        assert len(rig.calls("extraction")) == 1
-        rig.control(delay=0)
-    wait_for(lambda: not gate.metric("queue_depth") and is_consolidated(bank), 120)
-    assert (bank.on(rig).text("d"), gate.metric("drain_failed_total")) == ("once", failed)
-
-
 def test_hindsight_stops_without_waiting_for_a_held_call(on_defaults):
     rig, gate = on_defaults
     bank = Bank(gate.http)
@@ -294,10 +291,10 @@ def test_hindsight_stops_without_waiting_for_a_held_call(on_defaults):
     gate.admin("flush")
     wait_for(lambda: rig.calls("extraction"))
     with chatting(gate):
+        rig.control(delay=0)
         began = time.monotonic()
         rig.stop(signal.SIGTERM)
         assert time.monotonic() - began < 30  # After that it gives up on its operations.
-    rig.control(delay=0)
     rig.start()
     gate.drain()
     assert bank.on(rig).text("d") == "once"
@@ -311,18 +308,49 @@ def test_nobody_waits_behind_held_work(permits, tmp_path):
         bank, other = Bank(gate.http), Bank(client(gate.url, timeout=30))
         for each in (bank, other):
             each.consolidates_by_itself(False)
-        for ask in (reflect, retain_synchronously, export):
+        for ask in (reflect, retain_synchronously, export, reflect_around_the_gate, retain_around_the_gate):
             rig.control(delay=600, reset=True)
             bank.submit(ask.__name__, prose(120_000))
             wait_for(lambda: rig.calls("extraction"), 120)
             with chatting(gate):
                 rig.control(delay=0)
-                ask(other)
-        rig.control(finish=True)
+                ask(other if "around" not in ask.__name__ else Bank(client(rig.url, timeout=30), other.name))
+            wait_for(lambda: not gate.metric("queue_depth"), 120)
+        assert gate.metric("drain_failed_total") == 0
+
+
+def test_a_synchronous_retain_overtakes_a_long_document(tmp_path):
+    with proxied(tmp_path, env={"HINDSIGHT_API_LLM_MAX_CONCURRENT": "1"}) as (rig, gate):
+        gate.reload(windows=ALWAYS, urgent=[{"synchronous": True}])
+        (bank := Bank(gate.http)).consolidates_by_itself(False)
+        rig.control(delay=1)
+        bank.submit("long", text := prose(120_000))
+        wait_for(lambda: rig.calls("extraction"))
+        retain_synchronously(bank)
+        assert len(rig.calls("extraction")) < 10
+        rig.control(delay=0)
+        wait_for(lambda: not gate.metric("queue_depth"), 120)
+        assert (bank.on(rig).text("long"), len(bank.on(rig).ids())) == (text, 2)
+
+
+def test_an_export_gets_a_worker_slot_that_held_calls_keep(tmp_path):
+    env = {"HINDSIGHT_API_WORKER_MAX_SLOTS": "1", "HINDSIGHT_API_WORKER_CONSOLIDATION_RESERVED_SLOTS": "0"}
+    with proxied(tmp_path, env=env) as (rig, gate), chatting(gate):
+        (bank := Bank(gate.http)).on(rig).submit("d", "Alice keeps bees.")
+        wait_for(lambda: gate.admin("status")["model"]["waiting"])
+        export(bank)
 
 
 def reflect(bank):
     bank.call("POST", "/reflect", json={"query": "Who keeps bees?"}).raise_for_status()
+
+
+def reflect_around_the_gate(bank):
+    reflect(bank)
+
+
+def retain_around_the_gate(bank):
+    bank.retain({"content": "now"}, **{"async": False}).raise_for_status()
 
 
 def retain_synchronously(bank):
@@ -353,23 +381,21 @@ def test_a_model_that_is_down_costs_no_attempt_and_no_fact(with_own_model, kind,
     wait_for(lambda: model.calls(kind))
     with chatting(gate):
         model.stop() if state == "off" else model.control(fail_on=" ", fail_status=503, delay=0)
-    wait_for(lambda: grown(job, "deferrals"))
+    wait_for(lambda: grown(job, "let_through") >= 2)
     assert [write["attempts"] for write in gate.admin("writes")["items"]] in ([], [0])
     model.start() if state == "off" else model.control(fail_on=None)
     wait_for(lambda: not gate.metric("queue_depth") and is_consolidated(bank), 120)
     assert (bank.text("d"), len(bank.facts("d"))) == ("once", 1)
 
 
-def test_a_model_that_loops_on_one_note_does_so_once_and_holds_up_no_other(with_own_model):
+def test_an_answer_that_loops_has_hindsight_split_its_chunk(with_own_model):
     model, gate = with_own_model
     bank = Bank(gate.http)
-    model.control(delay=0, loops_on="a note that loops", reset=True)
-    bank.submit("bad", "a note that loops")
-    wait_for(lambda: "event=model_looped" in gate.log)
-    bank.submit("good", "Alice keeps bees.")
-    wait_for(lambda: bank.facts("good") and gate.metric("drain_failed_total"), 120)
-    assert gate.log.count("event=model_looped") == 1
-    bank.call("DELETE")
+    model.control(delay=0, by_marks=True, loops_on="Mark-1.*Mark-2", reset=True)
+    bank.submit("d", f"Mark-1 is so. {prose(2000)} Mark-2 is so.")
+    wait_for(lambda: len(bank.facts("d")) == 2, 120)
+    model.control(by_marks=False, loops_on=None)
+    assert (gate.log.count("event=model_looped"), gate.metric("queue_dead")) == (1, 0)
 
 
 def test_status_notices_a_hindsight_that_is_not_pointed_at_the_proxy(server, tmp_path):

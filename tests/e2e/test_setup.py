@@ -27,13 +27,13 @@ def states(gate, *options):
 
 
 def initialised(folder, rig):
-    """A gate on the config that `init` has written, at ports of the test's own, and the line for Hindsight."""
+    """A gate on the config that `init` has written, at ports of the test's own, and the lines for Hindsight."""
     gate, proxy = GateProcess(folder, rig.url), f"127.0.0.1:{free_port()}"
     gate.env |= {"HINDSIGHT_GATE_LISTEN": f"127.0.0.1:{gate.port}", "HINDSIGHT_GATE_MODEL_LISTEN": proxy}
     gate.config.unlink()
     said = gate.cli("init", "--hindsight", rig.url, "--model", rig.model_url, stdin=subprocess.DEVNULL, check=True)
     gate.settings, gate.chat_url = yaml.safe_load(gate.config.read_text()), f"http://{proxy}"
-    return gate, dict([re.search(r"(HINDSIGHT_API_\w+)=(\S+)", said.stdout).groups()])
+    return gate, dict(re.findall(r"(HINDSIGHT_API_\w+)=(\S+)", said.stdout))
 
 
 @pytest.mark.parametrize("version", [NEWEST, OLDEST])
@@ -46,7 +46,8 @@ def test_check_follows_the_set_up_from_half_done_to_done(tmp_path, version):
         with gate:
             assert states(gate)[0] == "nwnwn"
             found, report = states(gate, "--prove")
-            assert (found, report["passed"], "=".join(*line.items()) in report["changes"][1]) == ("nwbwn", False, True)
+            assert (found, report["passed"]) == ("nwbwn", False)
+            assert " ".join(map("=".join, line.items())) in report["changes"][1]
 
             (bank := Bank(gate.http)).submit("d", "Alice keeps bees.")
             gate.drain()
@@ -55,6 +56,9 @@ def test_check_follows_the_set_up_from_half_done_to_done(tmp_path, version):
 
             rig.stop(signal.SIGTERM)
             assert states(gate)[0][1] == "b"
+            rig.start(**dict([next(iter(line.items()))]))
+            assert "HINDSIGHT_API_LLM_TIMEOUT=1800" in str(states(gate, "--prove")[1]["changes"])
+            rig.stop(signal.SIGTERM)
             rig.start(**line)
             before = bank.on(rig).ids(), rig.http.get("/v1/default/banks").json()
             wait_for(lambda: not gate.admin("status")["problems"])

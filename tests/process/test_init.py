@@ -65,9 +65,13 @@ def test_with_a_model_server_it_sets_up_the_proxy_and_lulls_and_asks_nothing(ser
     hindsight, model, _, nothing = servers
     done, settings = init([hindsight, nothing, model])
     assert (settings.hindsight_base_url, settings.model.base_url) == (hindsight, model)
+    assert settings.model.timeout_seconds == 1800
     assert (done.returncode, settings.windows, settings.drain.idle_seconds) == (0, (), 60)
     gate, proxy = (endpoint.split(":")[1] for endpoint in (settings.listen, settings.model.listen))
-    for said in (f"Found a model server at {model}.", f"_BASE_URL=http://127.0.0.1:{proxy}/hindsight/v1\n"):
+    for said in (
+        f"Found a model server at {model}.",
+        f"_BASE_URL=http://127.0.0.1:{proxy}/hindsight/v1\n  HINDSIGHT_API_LLM_TIMEOUT=1800\n",
+    ):
         assert said in done.stdout
     assert done.stdout.endswith(f"Memory  http://127.0.0.1:{gate}\n  Chat    http://127.0.0.1:{proxy}/v1\n")
 

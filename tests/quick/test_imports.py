@@ -55,7 +55,8 @@ PURE = {
         "recall.unconsolidated",
         "model_proxy.reloads",
         "gpu.waits",
-        "gpu.own_operations",
+        "gpu.arbiter",
+        "model_proxy.deadlines",
     ),
 }
 IMPURE = {"twisted", "treq", "klein", "sqlite3", "time", "os", "pathlib", "random", "socket"}

@@ -1,4 +1,3 @@
-from dataclasses import replace
 from math import inf
 
 import pytest
@@ -6,11 +5,13 @@ from twisted.internet.defer import Deferred
 
 from hsgate.drain import operations
 from hsgate.errors import GateError
+from hsgate.gpu.arbiter import GpuState
 from hsgate.hindsight.routes import Action
+from hsgate.model_proxy.admission import LetThrough
+from hsgate.model_proxy.client import error_reply
 from hsgate.model_proxy.dispatcher import Dispatcher
 from hsgate.model_proxy.llama_cpp import LlamaCpp
 from hsgate.queue.fingerprints import Effect
-from hsgate.schedule import policy
 from hsgate.web import mcp_call
 from hsgate.web.pipeline import Pipeline
 from tests.support.simulation import simulate
@@ -100,7 +101,7 @@ def forget_a_writes_protections(patch):
 
 
 def keep_a_permit_that_a_person_needs(patch):
-    patch.setattr("hsgate.model_proxy.pacing.Pacing.held_calls_must_go_at", lambda *_: float("inf"))
+    patch.setattr("hsgate.model_proxy.permits.Permits.is_stuck", lambda *_: False)
 
 
 def send_a_long_text_as_it_is(patch):
@@ -135,16 +136,32 @@ def abort_nothing_once_a_call_has_been_let_through(patch):
 
 
 def take_any_moment_for_a_lull(patch):
-    patch.setattr("hsgate.schedule.policy._idle_at", lambda situation: -inf if situation.drain.idle_seconds else inf)
+    patch.setattr(GpuState, "lull_at", lambda _, now, drain, **__: -inf if drain.idle_seconds else inf)
 
 
 def forget_the_quiet_time(patch):
-    in_use = policy.in_use
+    wait_for = GpuState.wait_for
 
-    def with_no_quiet_time(situation, priority):
-        return in_use(replace(situation, drain=situation.drain.model_copy(update={"quiet_seconds": 0})), priority)
+    def with_no_quiet_time(state, claim, now, drain):
+        return wait_for(state, claim, now, drain.model_copy(update={"quiet_seconds": 0}))
 
-    patch.setattr(policy, "in_use", with_no_quiet_time)
+    patch.setattr(GpuState, "wait_for", with_no_quiet_time)
+
+
+def answer_a_due_call_with_an_error(patch):
+    carry_out = Dispatcher._carry_out
+
+    def refuse(self, call, decision):
+        if isinstance(decision, LetThrough) and not call.running:
+            self._answer(call, error_reply("Later.", 429))
+        else:
+            carry_out(self, call, decision)
+
+    patch.setattr(Dispatcher, "_carry_out", refuse)
+
+
+def hold_a_call_past_its_timeout(patch):
+    patch.setattr("hsgate.model_proxy.deadlines.Deadlines.due", lambda *_: 1e12)
 
 
 def take_an_append_over_mcp_for_a_replace(patch):
@@ -167,6 +184,8 @@ IN_THE_PROXY = [
     keep_a_permit_that_a_person_needs,
     abort_nothing_once_a_call_has_been_let_through,
     let_an_aborted_slice_run_on,
+    answer_a_due_call_with_an_error,
+    hold_a_call_past_its_timeout,
     fail_every(Action.REFLECT),
 ]
 

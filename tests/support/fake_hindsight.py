@@ -46,6 +46,7 @@ class Op:
     facts: int | None = None
     failed_calls: dict = field(default_factory=dict)
     """The status of each document's call that has failed in the model proxy."""
+    needs_a_slot: bool = False
     skips: set = field(default_factory=set)
     """Documents that changed as it began."""
 
@@ -87,6 +88,8 @@ class FakeHindsight:
         self.configs = {}
         self.has_worker = True
         self.before_work = lambda op: None
+        self.open_requests = {}
+        """The number of POSTs that are being answered, by the last part of their path."""
         self.unconsolidated, self.failed_consolidation = Counter(), Counter()
         """How many facts of each bank wait for a consolidation, and how many are marked as having failed one."""
         self._without_observations = defaultdict(set)
@@ -217,7 +220,11 @@ class FakeHindsight:
         if path == "/health":
             return (200, {"status": "healthy"}) if self.healthy else (503, {"status": "unhealthy"})
         if path == "/metrics":
-            return 200, f"process_start_time_seconds {self.started}\n".encode()
+            gauge = (
+                'hindsight_http_requests_in_progress_requests{{endpoint="/v1/default/banks/b/{}",method="POST"}} {}.0'
+            )
+            lines = [gauge.format(*each) for each in self.open_requests.items()]
+            return 200, "\n".join([f"process_start_time_seconds {self.started}", *lines, ""]).encode()
         if path == "/v1/default/banks":
             return self._refusal(headers) or (200, {"banks": [self._describe_bank(bank) for bank in self.banks]})
         if path.startswith("/mcp/"):
@@ -553,7 +560,7 @@ class FakeHindsight:
             self._running.append(op)
 
     def _describe_child(self, op):
-        running = "pending" if self._is_parked(op) else "processing"
+        running = "pending" if self._is_parked(op) or op.needs_a_slot else "processing"
         taken_up_at = op.retry_at if op.retry_at and op.retry_at <= self.now() else 0
         return {
             "operation_id": f"{op.id}-child",

@@ -13,7 +13,7 @@ from twisted.web.iweb import UNKNOWN_LENGTH
 
 from tests.support.harness import Response
 
-MODEL = {"base_url": "http://model"}
+MODEL = {"base_url": "http://model", "timeout_seconds": 1800}
 TOKENS_A_SECOND = 50
 _TOKEN = b'data: {"choices": [{"index": 0, "delta": {"role": "assistant", "content": "a"}}]}\n\n'
 _END = b'data: {"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 100, "completion_tokens": 2}}\n\n'

@@ -310,11 +310,15 @@ class Harness:
         transport, life = StringTransport(IPv4Address("TCP", "127.0.0.1", 8889), IPv4Address("TCP", peer, 1)), self.life
         when_ready, keep = Deferred(), transport.write
 
+        def is_arriving():
+            return answer.is_streaming() and not life.dead and not transport.disconnecting
+
         def tell():
-            self.clock.callLater(0, lambda: when_ready.called or when_ready.callback(None))
+            self.clock.callLater(0, lambda: when_ready.called or is_arriving() or when_ready.callback(None))
 
         if to_model:
             transport.writeSequence = lambda pieces: (keep(b"".join(pieces)), tell())
+            transport.write = lambda data: (keep(data), tell())
             life.waiting_clients.append(tell)
         channel = (self.gate.model_proxy if to_model else self.gate).site.buildProtocol(None)
         channel.makeConnection(transport)

@@ -62,6 +62,7 @@ DRAIN = {
     "batch_seconds": 300,
 }
 IDLE_SECONDS, QUIET_SECONDS, BRIEF_QUIET_SECONDS = 60, 30, 2
+OVERDUE_SECONDS = 1800
 
 
 @dataclass
@@ -124,6 +125,8 @@ class Simulation:
         self.violations = []
         self.people = []
         """Each chat and recall that the gate has been shown, as its life, its kind, its start and its end."""
+        self.restarts = []
+        """The moments at which the gate was found dead, and restarted."""
         self.upset_up_to = 0
         """The number of the newest write that may have met a fault."""
         self.let_through_at = []
@@ -148,7 +151,8 @@ class Simulation:
         if h.settings.model:
             permits, provider = self.random.choice([1, 2, 32]), self.random.choice(["openai", "openai", "ollama"])
             provider = "openai" if is_llama_cpp else provider
-            self.calls = ModelCalls(self.model, self.random.uniform(1, 20), permits=permits, provider=provider)
+            seconds, timeout = self.random.uniform(1, 20), drawn.choice([120, 1800])
+            self.calls = ModelCalls(self.model, seconds, permits=permits, provider=provider, timeout=timeout)
 
     def run(self):
         actions = {
@@ -214,6 +218,7 @@ class Simulation:
 
     def revive(self):
         while self.h.life.dead:
+            self.restarts.append(self.h.now)
             self.h.restart()
 
     def meddle(self, method, target, deliver):
@@ -577,9 +582,12 @@ class Simulation:
         drain, in_window = h.settings.drain, h.settings.windows and h.life.wall() % HOUR < HOUR / 2
         # Where an abort is cheap, the quiet time is brief. Constant recalls hold the drain only every other period.
         quiet = min(drain.quiet_seconds, BRIEF_QUIET_SECONDS if isinstance(self.model, FakeLlamaCpp) else inf)
-        in_window = in_window and not self.saw_somebody(chosen_at, quiet, "chat")
+        has_waited_long = h.gate.drain.clock.seconds() - job.work.first_at >= OVERDUE_SECONDS
+        is_overdue = has_waited_long and self.has_chatted_for_long()
+        in_window = in_window and (is_overdue or not self.saw_somebody(chosen_at, quiet, "chat"))
         in_window = in_window and not (self.saw_somebody(chosen_at, quiet, "recall") and self.has_few_recalls())
-        in_lull = drain.idle_seconds and not self.saw_somebody(chosen_at, drain.idle_seconds, "chat", "recall")
+        kinds = ["chat"] * (not is_overdue) + ["recall"] * self.has_few_recalls()
+        in_lull = drain.idle_seconds and not self.saw_somebody(chosen_at, drain.idle_seconds, *kinds)
         if not (flushing or ((in_window or in_lull or job.work.urgent) and not self.paused)):
             self.violations.append(
                 "a submit went out when the policy forbade it"
@@ -590,8 +598,12 @@ class Simulation:
         return any(start < moment - 0.01 < end + within - 0.02 for start, end in seen)
 
     def has_few_recalls(self):
-        recalls = [end - start + QUIET_SECONDS for _, kind, start, end in self.people if kind == "recall"]
-        return sum(recalls) < 10 * QUIET_SECONDS and not self.calls
+        recalls = [end - start + IDLE_SECONDS for _, kind, start, end in self.people if kind == "recall"]
+        return sum(recalls) < 10 * self.h.settings.drain.quiet_seconds and not self.calls
+
+    def has_chatted_for_long(self):
+        chats = [(start, min(end, self.h.now)) for _, kind, start, end in self.people if kind == "chat"]
+        return bool(chats) and max(end for _, end in chats) - chats[0][0] >= OVERDUE_SECONDS - 60
 
     def expected(self, bank, document):
         """Its text and tags, had Hindsight been sent directly all but the writes that were cancelled or failed."""
@@ -629,6 +641,11 @@ class Simulation:
         self.h.run(40)
         self.h.flush()
         assert self.h.run(2 * HOUR, until=lambda: not self.calls.unfinished), "a model call never ended"
+        for name, status, at in self.calls.failures:  # Only the gate's own stop may fail a call.
+            assert any(abs(at - restart) < 130 for restart in self.restarts), f"a {name} call failed with {status}"
+        for name, at in self.calls.held_past_their_timeout:
+            is_excused = any(abs(at - restart) < self.calls.timeout + 10 for restart in self.restarts)
+            assert is_excused, f"a {name} call was held past its timeout"
         failed = +self.h.hindsight.failed_consolidation
         assert not failed, f"facts are marked as failed in {list(failed)}"
 

@@ -194,6 +194,7 @@ class Admin(Component):
         return json_reply(
             {
                 "seen": {door: self.clock.to_wall(at) for door, at in self.usage.service.seen.items()},
+                "timeout": self.usage.service.timeout,
                 "needs_restart": [key for key in changed if key in NEEDS_RESTART],
                 "needs_reload": [key for key in changed if key not in NEEDS_RESTART],
             }

@@ -43,4 +43,4 @@ def test_a_hindsight_on_loopback_may_be_in_a_container(tmp_path, gateways, expec
     ],
 )
 def test_the_line_for_each_kind_of_endpoint(endpoint, url):
-    assert addresses.line_for_hindsight(endpoint, "172.17.0.1") == f"HINDSIGHT_API_LLM_BASE_URL={url}/hindsight/v1"
+    assert addresses.lines_for_hindsight(endpoint, "172.17.0.1")[0] == f"HINDSIGHT_API_LLM_BASE_URL={url}/hindsight/v1"

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from hsgate.cli import advice
-from hsgate.cli.addresses import line_for_hindsight
+from hsgate.cli.addresses import lines_for_hindsight
 from hsgate.cli.advice import Findings
 from hsgate.cli.links import Observed, Proxy, State, links
 from hsgate.config.loading import parse
@@ -38,7 +38,7 @@ def test_the_compose_file_gives_the_full_set_up():
     settings = parse(config, environ | {"HINDSIGHT_GATE_TZ": "UTC"})
     assert (settings.model.base_url, settings.drain.idle_seconds) == ("http://model", 60)
     in_compose = {f"{name}={value}" for name, value in services["hindsight"]["environment"].items()}
-    assert line_for_hindsight(settings.model.listen, "hsgate") in in_compose
+    assert set(lines_for_hindsight(settings.model.listen, "hsgate")) <= in_compose
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_only_a_user_who_would_gain_is_told_how(extraction, is_llama_cpp, expect
     ],
 )
 def test_a_hindsight_that_cannot_use_the_proxy_is_a_broken_link(proxy, said):
-    proxy = Proxy(url="", server="", server_error=None, line="", **proxy)
+    proxy = Proxy(url="", server="", server_error=None, lines=[], **proxy)
     hindsight = {"hindsight_url": "", "hindsight_version": None, "hindsight_error": None}
     link = list(links(Observed(zone=UTC, url="", is_running=True, has_run=True, proxy=proxy, **hindsight)))[2]
     assert (link.state, said in link.text) == (State.BROKEN, True)

@@ -1,13 +1,16 @@
 """Single calls: how each gives way, waits, and gets its answer."""
 
+import json
+
 import pytest
-from twisted.internet.defer import succeed
+from twisted.internet.defer import Deferred, succeed
+from twisted.internet.task import deferLater
 
 from hsgate.model_proxy.admission import MOST_WAITING
 from tests.quick.model_proxy.steps import codes, proxied, totals, waiting
 from tests.support.fake_model import MODEL
 from tests.support.harness import ALWAYS, HOUR, NIGHT, Response
-from tests.support.model_calls import CONSOLIDATION, REFLECT, REFRESH, extraction
+from tests.support.model_calls import CONSOLIDATION, REFLECT, REFRESH, SHORTENING, extraction
 
 PROGRAM = {"name": "program", "path": "/background/v1/chat/completions"}
 
@@ -32,12 +35,12 @@ def test_a_call_runs_in_the_first_gap_that_is_long_enough_however_often_it_was_a
     assert h.metric('model_aborts_total{model_job="background"}') == 6
 
 
-def test_another_program_waits_for_no_window_ends_no_lull_and_is_never_refused():
+def test_another_program_waits_for_no_window_ends_no_lull_and_waits_out_a_chat():
     h, model, _ = proxied(windows=[], drain={"idle_seconds": 60, "settle_seconds": 0})
-    model.chat(5 * HOUR)
+    model.chat(1500)
     answer = model.chat(5, **PROGRAM)
     h.append("d", "once")
-    h.run(5 * HOUR)
+    h.run(1500)
     assert not answer.ready()
     h.run(61)
     assert (answer().status, len(h.sent)) == (200, 1)
@@ -51,7 +54,7 @@ def test_another_program_waits_for_no_window_ends_no_lull_and_is_never_refused()
         ("/api/generate", {"model": "m", "keep_alive": -1}, False),
         ("/api/chat", {"model": "m", "messages": []}, False),
         ("/hindsight/v1/chat/completions", {"messages": [{"content": "Say 'ok'"}]}, False),
-        ("/hindsight/v1/chat/completions", {"messages": [{"content": "A prompt of a later release"}]}, True),
+        ("/hindsight/v1/chat/completions", {"messages": [{"content": "A prompt of a later release"}]}, False),
     ],
 )
 def test_what_counts_as_a_person_and_runs_at_once(path, body, is_a_person):
@@ -61,10 +64,56 @@ def test_what_counts_as_a_person_and_runs_at_once(path, body, is_a_person):
     assert (model.ask(path, body)().status, model.streams[0].aborted) == (200, is_a_person)
 
 
-def test_a_reflect_that_quotes_the_marks_is_a_person():
-    _, model, calls = proxied()
-    calls.send([REFLECT[0], f"{CONSOLIDATION[0]} {extraction('text')[1]} You are writing a document called"])
-    assert model.running() == ["call"]
+QUOTED = "\n".join([*CONSOLIDATION, *extraction("text"), *REFRESH, "You are integrating *new information*"])
+
+
+@pytest.mark.parametrize(
+    ("texts", "job"),
+    [
+        ([REFLECT[0], QUOTED], None),
+        ([REFLECT[0], f"## Memory Bank Context\nName: b\n\n## Retrieved Data\n{QUOTED}"], None),
+        ([REFLECT[0], f"## Memory Bank Context\nName: b\n{REFRESH[0].partition('.')[2]}"], "refresh"),
+        ([SHORTENING[0], "You reconcile long-term memory observations. A NEW observation"], None),
+        (extraction(QUOTED), "retain"),
+        ([CONSOLIDATION[0], QUOTED], "consolidation"),
+        ([REFRESH[0], QUOTED], "refresh"),
+    ],
+)
+def test_a_mark_counts_only_where_hindsight_puts_it(texts, job):
+    h, _, calls = proxied()
+    calls.send(texts)
+    h.run(11)
+    assert [name for name, its in h.admin("status")["model"]["jobs"].items() if its["calls"]] == ([job] if job else [])
+
+
+def test_a_reflect_whose_context_is_a_refreshs_is_not_held():
+    h, model, calls = proxied()
+    model.chat(HOUR)
+    h.wire.pages["/v1/default/banks/b/reflect"] = lambda _: Deferred()
+    h.begin("POST", "/v1/default/banks/b/reflect", {"query": "Who?"})
+    h.run(1)
+    calls.send(REFRESH)
+    assert model.running() == ["person", "call"]
+
+
+@pytest.mark.parametrize(("seconds", "is_a_person"), [(0.5, False), (5, True)])
+def test_a_get_that_is_answered_at_once_is_nobody(seconds, is_a_person):
+    h, model, _ = proxied()
+    h.wire.pages["http://model/api/v1/system-stats"] = lambda _: deferLater(h.clock, seconds, Response, 200, {})
+    model.chat(50, **PROGRAM)
+    h.run(1)
+    answer = h.begin("GET", "/api/v1/system-stats", to_model=True)
+    h.run(6)
+    assert (answer().status, model.streams[0].aborted) == (200, is_a_person)
+
+
+@pytest.mark.parametrize("padding", ["[" * 500 + "]" * 500, "[" + "0," * 1_000_000 + "0]"], ids=["deep", "many values"])
+def test_a_body_past_a_retains_limits_is_relayed_unread(padding):
+    h, model, calls = proxied()
+    model.chat(HOUR)
+    calls.send(extraction("text"), padding=json.loads(padding))
+    h.run(1)
+    assert (model.running(), waiting(h)) == (["person", "call"], {})
 
 
 @pytest.mark.parametrize(("host", "status"), [("rebound.example", 403), ("[::1]:8890", 200), ("gpu.local", 200)])
@@ -125,70 +174,69 @@ def test_a_call_that_times_out_keeps_its_place():
     assert model.finished() == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize("texts", [extraction("around the gate"), REFRESH], ids=["a retain", "a refresh"])
-def test_what_nobody_would_bring_back_is_let_through_before_it_times_out(texts):
-    h, model, calls = proxied("1.1.0")
-    model.chat(HOUR)
-    answer = calls.send(texts)
-    h.run(99)
-    assert model.running() == ["person"]
-    h.run(20)
-    job = "refresh" if texts is REFRESH else "retain"
-    assert (answer().status, totals(h, job)["let_through"]) == (200, 1)
-
-
-@pytest.mark.parametrize("prefix", ["/hindsight", "/consolidation"])
 @pytest.mark.parametrize(
-    ("version", "provider", "status"), [("1.2.0", "openai", 429), ("0.8.6", "openai", 403), ("1.2.0", "ollama", 403)]
+    ("texts", "timeout", "held"),
+    [
+        (extraction("text"), 1800, 1500),
+        (extraction("text"), 120, 100),
+        (extraction("text"), 9000, 2400),
+        (CONSOLIDATION, 1800, 1500),
+        (CONSOLIDATION, 9000, 3600),
+        (REFRESH, 1800, 60),
+        (REFRESH, 30, 25),
+    ],
 )
-def test_outside_the_window_a_consolidation_is_refused_at_once(version, provider, status, prefix):
-    h, model, calls = proxied(version, calls={"provider": provider, "prefix": prefix})
-    answer = calls.send(CONSOLIDATION)
-    h.run(0)
-    reply = answer()
-    assert (reply.status, reply.headers.get("retry-after"), model.streams) == (
-        status,
-        "300" * (status == 429) or None,
-        [],
-    )
+def test_a_call_is_held_until_shortly_before_its_timeout_or_its_operations(texts, timeout, held):
+    h, model, calls = proxied(calls={"timeout": timeout})
+    model.chat(2 * HOUR)
+    h.gate.scheduler.arbiter.note_overdue = lambda *_, **__: None  # Overdue work's share would come first.
+    answer = calls.send(texts)
+    h.run(held - 1)
+    assert model.running() == ["person"]
+    h.run(2)
+    model.chat(1)
+    h.run(10)
+    assert answer().status == 200
 
 
-@pytest.mark.parametrize(("version", "status"), [("1.2.0", 429), ("1.1.0", 200)])
-def test_a_refresh_is_deferred_only_on_a_release_that_is_known_to_park_it(version, status):
-    h, _, calls = proxied(version)
-    answer = calls.send(REFRESH)
-    h.run(11)
-    assert answer().status == status
+def test_a_hang_up_corrects_a_timeout_that_is_not_stated_until_hindsight_restarts():
+    h, model, calls = proxied(calls={"provider": "ollama", "seconds": 5})
+    model.chat(HOUR)
+    first = calls.send(extraction("first"))
+    h.run(120)
+    first.leave()
+    h.run(1)
+    answers = [calls.send(extraction(text)) for text in ("first", "second")]
+    h.run(6)
+    assert [answer.ready() for answer in answers] == [True, False]
+    h.run(100)
+    assert (answers[1]().status, h.admin("setup")["timeout"]) == (200, 120)
+    model.ask("/hindsight/api/chat", {"messages": [{"content": "Say 'ok'"}]})
+    later = calls.send(extraction("third"))
+    h.run(1000)
+    assert (later.ready(), h.admin("setup")["timeout"]) == (False, 1800)
 
 
-def test_a_hindsight_that_only_retries_is_not_deferred_again():
+@pytest.mark.parametrize("texts", [CONSOLIDATION, REFRESH])
+def test_hindsights_own_work_waits_for_no_window(texts):
     h, _, calls = proxied()
-    statuses = []
-    for _ in range(3):
-        answer = calls.send(REFRESH)
-        h.run(11)
-        statuses.append(answer().status)
-    assert statuses == [429, 429, 200]
+    answer = calls.send(texts)
+    h.run(11)
+    assert answer().status == 200
 
 
 @pytest.mark.parametrize("asking", ["flush", "consolidate"])
-def test_work_that_was_asked_for_goes_when_it_comes_back(asking):
-    h, _, calls = proxied(calls={"seconds": 25})
+def test_work_that_was_asked_for_takes_a_short_gap(asking):
+    h, model, calls = proxied()
     h.bank("PUT", body={})
+    model.chat(10)
     calls.send(CONSOLIDATION)
-    h.run(1)
     h.admin("flush") if asking == "flush" else h.bank("POST", "/consolidate", {})
-    h.run(300)
-    statuses = []
-    for rest in (0, 20, 60):
-        h.run(rest)
-        answer = calls.send(CONSOLIDATION, f"after {rest}")
-        h.run(26)
-        statuses.append(answer().status)
-    assert statuses == [200, 200, 429]
+    h.run(13)
+    assert model.running() == ["call"]
 
 
-def test_busy_signals_and_recalls_are_heeded_between_calls():
+def test_busy_signals_are_heeded_between_calls_and_recalls_are_not():
     def page(_):
         return succeed(Response(200, b"busy %d\n" % (is_busy or bool(model.running()))))
 
@@ -204,7 +252,7 @@ def test_busy_signals_and_recalls_are_heeded_between_calls():
     h.run(60, until=model.running)
     h.bank("POST", "/memories/recall", {"query": "q"})
     h.run(20)
-    assert (len(model.streams), waiting(h)) == (3, {"recall": 1})
+    assert (len(model.streams), waiting(h)) == (4, {})
 
 
 def test_only_so_many_calls_wait():
@@ -246,19 +294,19 @@ def test_a_stop_starts_no_work_and_lets_people_finish():
     held = [calls.send(CONSOLIDATION), calls.send(extraction("text")), model.chat(5, **PROGRAM)]
     h.run(1)
     h.gate.model_proxy.stop_background_calls()
-    assert [answer().status for answer in held] == [429, 503, 503]
+    assert [answer().status for answer in held] == [503, 503, 503]
     h.run(100)
     assert (person().status, len(model.streams)) == (200, 1)
 
 
-def test_held_calls_go_when_hindsight_stops():
+def test_held_calls_run_when_hindsight_stops():
     h, model, calls = proxied(windows=ALWAYS)
     model.chat(HOUR)
     answer = calls.send(CONSOLIDATION)
     h.run(10)
     h.wire.down = True
-    h.run(3)
-    assert answer().status == 429
+    h.run(15)
+    assert answer().status == 200
 
 
 @pytest.mark.parametrize("as_a_person", [False, True])

@@ -12,7 +12,7 @@ from tests.support.fake_llama_cpp import CPU, GPU, FakeLlamaCpp
 from tests.support.fake_model import MODEL
 from tests.support.harness import ALWAYS, HOUR
 
-INSTRUCTIONS = "Give each fact a fact_type. " * 20
+INSTRUCTIONS = "Extract SIGNIFICANT facts from text. " * 15
 ANSWER = json.dumps({"facts": [f"fact {number}" for number in range(100)]})
 JSON = {"response_format": {"type": "json_object"}}
 PROGRAM = "/background/v1/chat/completions"
@@ -63,15 +63,17 @@ def test_a_limit_on_tokens_holds_for_the_whole_answer():
     assert content_of(answer()) == ANSWER[:300]
 
 
-def test_a_draft_outlasts_the_refusal_of_its_call():
-    h, model, calls = proxied(server=FakeLlamaCpp, calls={"answer": ANSWER}, windows=ALWAYS)
+def test_a_draft_outlasts_hindsights_timeout():
+    calls = {"answer": ANSWER, "provider": "silent", "timeout": 120}
+    h, model, calls = proxied(server=FakeLlamaCpp, calls=calls, windows=ALWAYS)
     h.hindsight.configs["b"] = {"enable_observations": False}
     calls.seconds_to_consolidate = list
     h.replace("d", "once")
     assert h.run(HOUR, until=lambda: model.generated > 500)
     model.chat(HOUR)
     assert h.run(2 * HOUR, until=lambda: h.text("d"))
-    assert (len(h.sent), model.generated) == (2, len(ANSWER))
+    assert (len(h.sent), model.generated) == (1, len(ANSWER))
+    assert calls.timeouts == 1
 
 
 @pytest.mark.parametrize("lacks", ["prefills", "keeps_its_grammar", "keeps_prompts"])

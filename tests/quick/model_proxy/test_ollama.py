@@ -33,8 +33,10 @@ def chat(h, ollama, model, **options):
 )
 def test_work_that_would_cost_a_reload_waits_for_a_much_longer_lull(model, options, server, reloads):
     h, ollama, _ = on_ollama(**server)
+    h.append("lesson", "Its call shows what memory work loads.")
+    h.run(200)
     chat(h, ollama, model, **options)
-    for number in range(4):
+    for number in range(2):
         h.append("d", f"turn {number}")
         h.run(600)
         assert (h.admin("status")["reason"] == "reload", is_all_done(h)) == (reloads, not reloads)

@@ -5,12 +5,13 @@ from itertools import pairwise
 import pytest
 
 from testkit.bank import prose
-from tests.quick.model_proxy.steps import codes, is_all_done, proxied, totals, waiting
-from tests.support.fake_model import MODEL, FakeModel, FakeOllama
+from tests.quick.model_proxy.steps import codes, is_all_done, proxied, waiting
+from tests.support.fake_model import FakeOllama
 from tests.support.harness import ALWAYS, HOUR, NIGHT
-from tests.support.model_calls import extraction
+from tests.support.model_calls import SHORTENING, extraction
 
 AT_ONCE = {"windows": ALWAYS, "drain": {"settle_seconds": 0}}
+AROUND_THE_GATE = b'{"items": [{"content": "Note %d"}], "async": true}'
 each_setup = pytest.mark.parametrize(
     ("version", "provider"), [("1.2.0", "openai"), ("1.2.0", "ollama"), ("0.8.6", "openai"), ("0.8.6", "ollama")]
 )
@@ -21,12 +22,8 @@ def running(h, model, name):
     assert h.run(HOUR, until=lambda: model.running() == [name])
 
 
-@each_setup
-@each_limit
-@pytest.mark.parametrize("job", ["retain", "consolidation"])
-@pytest.mark.parametrize("seconds", [95, 104, 1000])
-def test_a_chat_of_any_length_fails_nothing_and_meets_no_call(version, provider, permits, job, seconds):
-    h, model, calls = proxied(version, calls={"provider": provider, "permits": permits, "seconds": 2}, **AT_ONCE)
+def chat_in_mid_work(job, seconds, version, **calls):
+    h, model, calls = proxied(version, calls={"seconds": 2} | calls, **AT_ONCE)
     h.append("lesson", "text")
     h.run(100)
     for name in "abc":
@@ -34,60 +31,116 @@ def test_a_chat_of_any_length_fails_nothing_and_meets_no_call(version, provider,
     running(h, model, job)
     h.run(3 * (job == "retain"))  # One append is stored by then.
     model.chat(seconds)
-    assert not h.run(seconds - 1, until=lambda: model.running() != ["person"])
-    assert h.run(120, until=lambda: job in model.running())
+    return h, model, calls
+
+
+def assert_nothing_failed(h, calls):
     assert h.run(600, until=lambda: is_all_done(h))
-    assert ([h.text(name) for name in "abc"], h.metric("drain_failed_total"), codes(h)) == (list("abc"), 0, [])
-    assert calls.longest_connection < 120
+    assert ([h.text(name) for name in "abc"], h.metric("drain_failed_total"), calls.failures) == (list("abc"), 0, [])
 
 
-def test_a_long_document_keeps_its_answers_from_one_gap_to_the_next():
-    h, model, _ = proxied(model=MODEL | {"parallel": 1}, **AT_ONCE)
+@each_setup
+@each_limit
+@pytest.mark.parametrize("job", ["retain", "consolidation"])
+def test_a_chat_of_twenty_minutes_meets_no_call(version, provider, permits, job):
+    h, model, calls = chat_in_mid_work(job, 1200, version, provider=provider, permits=permits)
+    assert not h.run(1199, until=lambda: model.running() != ["person"])
+    assert h.run(40, until=lambda: job in model.running())
+    assert_nothing_failed(h, calls)
+    assert (codes(h), calls.timeouts) == ([], 0)
+
+
+@pytest.mark.parametrize("provider", ["openai", "ollama"])
+@pytest.mark.parametrize("permits", [1, 32])
+@pytest.mark.parametrize("job", ["retain", "consolidation"])
+@pytest.mark.parametrize(("timeout", "tries"), [(1800, 4), (120, 4), (8, 2)])
+def test_a_chat_of_any_length_fails_nothing(provider, permits, job, timeout, tries):
+    """With `ollama`, the gate has been told of a timeout of 1,800 s, which may be wrong."""
+    calls = {"provider": provider, "permits": permits, "timeout": timeout, "tries": tries}
+    h, _, calls = chat_in_mid_work(job, 3 * HOUR, "1.2.0", **calls)
+    h.run(2.5 * HOUR, until=lambda: is_all_done(h))
+    assert_nothing_failed(h, calls)
+
+
+@each_limit
+def test_a_long_document_beside_a_long_chat_ends_within_hindsights_hour(permits):
+    h, model, calls = proxied(calls={"permits": permits, "seconds": 20}, **AT_ONCE)
     h.replace("d", prose(165_000))
-    for _ in range(6):
-        h.run(200)
-        model.chat(200)
-        h.run(200)
-    assert (bool(h.text("d")), model.finished().count("retain"), len(h.sent) > 3) == (True, 55, True)
+    running(h, model, "retain")
+    model.chat(2 * HOUR)
+    assert h.run(HOUR, until=lambda: h.text("d"))
+    assert (model.finished().count("retain"), len(h.sent), calls.failures) == (55, 1, [])
+
+
+@each_limit
+@pytest.mark.parametrize("behind_held_work", [False, True])
+def test_a_refresh_beside_a_chat_ends_within_hindsights_five_minutes(permits, behind_held_work):
+    h, model, calls = proxied(calls={"permits": permits, "seconds": 10}, **AT_ONCE)
+    h.append("first", "text")
+    h.run(100)
+    if behind_held_work:
+        h.replace("d", prose(12_000))
+        running(h, model, "retain")
+    model.chat(HOUR)
+    h.run(30)
+    calls.refresh()
+    h.run(300)
+    assert (model.finished().count("refresh"), calls.failures) == (3, [])
+    assert model.finished().count("retain") == 1 or permits < 32
+
+
+def test_a_call_that_nobody_waits_for_ends_no_lull():
+    h, model, calls = proxied(windows=[], drain={"idle_seconds": 60, "settle_seconds": 0})
+    h.append("d", "once")
+    h.run(40)
+    calls.send(SHORTENING)
+    assert h.run(25, until=lambda: h.sent)
+    assert "call" in model.finished()
 
 
 def test_a_model_that_is_slower_than_hindsights_timeouts_does_each_call_once():
-    h, model, _ = proxied(calls={"seconds": 2000}, **AT_ONCE)
+    h, model, _ = proxied(calls={"seconds": 2000, "timeout": 1200}, **AT_ONCE)
     h.append("d", "once")
     assert h.run(3 * HOUR, until=lambda: is_all_done(h))
     assert (h.text("d"), [stream.name for stream in model.streams]) == ("once", ["retain", "consolidation"])
 
 
-def test_a_retain_that_goes_around_the_gate_is_not_taken_for_the_drains():
-    h, model, calls = proxied(**AT_ONCE)
-    h.replace("d", "The drain's text", timestamp="unset")
-    running(h, model, "retain")
-    model.chat(HOUR)
-    foreign = calls.send(extraction("Somebody else's text"))
-    h.run(120)
-    assert (foreign().status, totals(h, "retain")["deferrals"]) == (200, 1)
-
-
 @each_setup
 @each_limit
-def test_a_reflect_waits_for_one_call_at_most(version, provider, permits):
-    h, model, _ = proxied(version, calls={"provider": provider, "permits": permits}, **AT_ONCE)
-    h.replace("d", prose(165_000))
+@pytest.mark.parametrize("chats", [False, True])
+def test_a_reflect_waits_for_one_call_each_time_that_it_needs_a_permit(version, provider, permits, chats):
+    """Directly it waits as long. It has two calls of a second, and the document's others have had their permits."""
+    h, model, calls = proxied(version, calls={"provider": provider, "permits": permits}, **AT_ONCE)
+    h.replace("d", prose(3000 * permits))
     running(h, model, "retain")
+    if chats:
+        model.chat(1000)
     began = h.now
     assert h.bank("POST", "/reflect", {"query": "Who?"}).status == 200
-    assert h.now - began <= 2 + 10 + 1
+    assert h.now - began <= 2 * (10 + 1) + 1
     assert h.run(HOUR, until=lambda: is_all_done(h))
-    assert (model.finished().count("retain"), h.metric("drain_failed_total")) == (55, 0)
+    assert (len(h.sent), calls.failures) == (1, [])
 
 
-def test_a_reflect_that_has_a_permit_costs_no_refusal():
+def test_a_reflect_that_has_a_permit_frees_no_held_call():
     h, model, _ = proxied(**AT_ONCE)
     h.replace("d", prose(9000))
     running(h, model, "retain")
-    h.bank("POST", "/reflect", {"query": "Who?"})
-    assert h.run(HOUR, until=lambda: is_all_done(h))
-    assert len(h.sent) == 1
+    model.chat(1000)
+    for _ in range(3):
+        h.bank("POST", "/reflect", {"query": "Who?"})
+        h.run(30)
+    assert [stream.name for stream in model.streams] == ["retain", "person", *["reflect"] * 6]
+
+
+def test_a_reflect_that_goes_around_the_gate_gets_its_permit():
+    h, model, calls = proxied(calls={"permits": 1}, **AT_ONCE)
+    h.append("d", "once")
+    running(h, model, "retain")
+    model.chat(1000)
+    h.run(100)
+    answer = calls.reflect()
+    assert h.run(30, until=lambda: answer.called)
 
 
 @each_limit
@@ -101,40 +154,21 @@ def test_a_synchronous_retain_has_its_persons_priority(permits, job, chats):
         model.chat(HOUR)
     began = h.now
     assert h.replace("d", "now", envelope={"async": False}).headers["x-hindsight-gate"] == "applied"
-    assert h.now - began <= 10 + 10 + 5
+    assert h.now - began <= 10 * (2 if permits == 1 else 1) + 5  # With one permit, it waits for a call.
+    assert h.run(HOUR, until=lambda: is_all_done(h))
 
 
 def test_an_export_gets_a_worker_slot():
     h, model, calls = proxied("1.0.0")
     h.bank("PUT", body={})
     model.chat(HOUR)
-    for _ in range(10):
-        calls.refresh()
+    for number in range(10):
+        h.hindsight.handle("POST", f"/v1/default/banks/{number}/memories", {}, AROUND_THE_GATE % number)
     h.run(5)
     began = h.now
     h.bank("POST", "/transfer/export", {})
     h.run(100)
-    assert calls.exported_at - began <= 10
-
-
-@each_setup
-def test_hindsights_own_consolidation_is_found_and_runs_when_the_window_opens(version, provider):
-    h, model, _ = proxied(version, calls={"provider": provider}, start=NIGHT - HOUR)
-    h.hindsight.handle("POST", "/v1/default/banks/other/memories", {}, b'{"items": [{"content": "text"}]}')
-    h.run(HOUR - 10)
-    assert (model.streams, h.metric("consolidations_owed")) == ([], 1)
-    assert h.run(70, until=lambda: is_all_done(h))
-
-
-def test_a_consolidation_that_its_owner_began_is_finished_after_a_chat():
-    h, model, _ = proxied(calls={"provider": "ollama"}, **AT_ONCE)
-    h.hindsight.configs["b"] = {"enable_auto_consolidation": False}
-    h.append("d", "once")
-    h.run(300)
-    assert (h.text("d"), is_all_done(h)) == ("once", False)
-    model.chat(500)
-    h.bank("POST", "/consolidate", {})
-    assert h.run(500 + 120, until=lambda: is_all_done(h))
+    assert calls.exported_at - began <= 10 + 5
 
 
 @pytest.mark.parametrize("job", ["retain", "consolidation"])
@@ -145,19 +179,29 @@ def test_a_model_that_is_off_costs_no_attempt_and_no_fact(job):
     model.chat(5)
     model.state = "off"
     h.run(HOUR)
-    assert ("outage" in codes(h), h.set_aside()) == (job == "retain", [])
+    assert h.set_aside() == []
     model.state = "up"
     assert h.run(2 * HOUR, until=lambda: is_all_done(h))
     assert h.text("d") == "once"
 
 
-@pytest.mark.parametrize(("server", "provider"), [(FakeModel, "openai"), (FakeOllama, "ollama")])
-def test_a_loop_costs_less_of_the_models_time_than_directly(server, provider):
-    h, model, _ = proxied(server=server, calls={"provider": provider, "seconds": 1e6, "loops": True}, **AT_ONCE)
-    h.append("d", "once")
-    h.run(2 * HOUR)
-    assert len(h.set_aside()) == 1
-    assert sum(stream.ended - stream.began for stream in model.streams) < 30 * 60
+def test_an_answer_that_loops_ends_as_the_server_would_end_it():
+    h, model, calls = proxied(calls={"seconds": 1e6, "loops": True})
+    answer = calls.send(extraction("text"))
+    h.run(400)
+    (choice,) = answer().json()["choices"]
+    assert (choice["finish_reason"], len(choice["message"]["content"]) > 16_384, model.running()) == (
+        "length",
+        True,
+        [],
+    )
+
+
+def test_on_ollama_the_server_is_told_where_to_end_a_loop():
+    h, _, calls = proxied(server=FakeOllama, calls={"provider": "ollama", "seconds": 1e6})
+    answer = calls.send(extraction("text"))
+    h.run(400)
+    assert 16_384 < answer().json()["eval_count"] < 17_000
 
 
 @pytest.mark.parametrize("job", ["retain", "consolidation"])
@@ -185,11 +229,11 @@ def test_time_spent_held_is_not_work():
 @pytest.mark.parametrize(("flushes", "quiet"), [(False, 30), (True, 2)])
 def test_no_operation_starts_while_a_person_chats(flushes, quiet):
     h, model, _ = proxied(windows=ALWAYS)
-    model.chat(100)
+    model.chat(90)
     h.append("d", "once")
     if flushes:
         h.admin("flush")
-    h.run(100 + quiet - 1)
+    h.run(90 + quiet - 1)
     assert (h.sent, h.admin("status")["reason"], waiting(h)) == ([], "person", {})
     h.run(25)
     assert h.text("d") == "once"
@@ -213,10 +257,10 @@ def test_a_backlog_is_consolidated_once_at_its_end(version, provider, flushes):
     assert (model.finished(), codes(h)) == (["retain"] * 8 + ["consolidation"], [])
 
 
-def test_a_single_write_has_its_consolidation_with_no_refusal():
-    h, _ = backlog_of(1)
-    assert h.run(120, until=lambda: is_all_done(h))
-    assert totals(h, "consolidation")["deferrals"] == 0
+@pytest.mark.parametrize("permits", [1, 2])
+def test_a_held_consolidation_keeps_no_permit_from_the_next_write(permits):
+    h, _ = backlog_of(8, permits=permits)
+    assert h.run(60 + 8 * 25, until=lambda: is_all_done(h))
 
 
 def test_in_a_long_backlog_observations_are_a_quarter_of_an_hour_behind_at_most():

@@ -8,7 +8,8 @@ import pytest
 
 from hsgate.config.settings import DrainSettings
 from hsgate.config.window import Window
-from hsgate.gpu.activity import Gpu, Traffic
+from hsgate.gpu.activity import BusyHistory, Traffic
+from hsgate.gpu.arbiter import GpuState
 from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.queue.model import Flush, Kind
 from hsgate.schedule.durations import DurationModel
@@ -37,12 +38,12 @@ IDLE = DrainSettings(idle_seconds=600)
         (OPEN, {"urgent": True}, {"paused_until": inf}, Wait(WaitReason.PAUSED)),
         (CLOSED, {}, {"drain": DrainSettings(max_age_seconds=CLOSED)}, Trigger.MAX_AGE),
         (CLOSED, {}, {"drain": DrainSettings(max_age_seconds=40_000)}, Wait(WaitReason.OUTSIDE_WINDOW, 40_000)),
-        (CLOSED, {}, {"drain": IDLE, "gpu": Gpu(0, 0)}, Trigger.IDLE),
-        (CLOSED, JUST_WRITTEN, {"drain": IDLE, "gpu": Gpu(0, 0)}, Wait(WaitReason.SETTLING, CLOSED + 150)),
+        (CLOSED, {}, {"drain": IDLE}, Trigger.IDLE),
+        (CLOSED, JUST_WRITTEN, {"drain": IDLE}, Wait(WaitReason.SETTLING, CLOSED + 150)),
         (CLOSING, {}, {"duration_models": {"retain": SLOW}}, Wait(WaitReason.DOES_NOT_FIT, OPENING)),
         (CLOSING, {"submitted": True}, {"duration_models": {"retain": SLOW}}, Trigger.WINDOW),
-        (OPEN, {}, {"gpu": Gpu()}, Wait(WaitReason.BUSY)),
-        (OPEN, {}, {"traffic": Traffic(0, OPEN, OPEN)}, Wait(WaitReason.RECALL, OPEN + 30)),
+        (OPEN, {}, {"gpu": GpuState(busy=BusyHistory())}, Wait(WaitReason.BUSY)),
+        (OPEN, {}, {"gpu": GpuState(recalls=Traffic(0, OPEN, OPEN))}, Wait(WaitReason.RECALL, OPEN + 30)),
         (OPEN, {}, {"outage_until": 5000}, Wait(WaitReason.OUTAGE, 5000)),
         (OPEN, {"not_before": 5000}, {}, Wait(WaitReason.RETRY, 5000)),
         (OPEN, {}, {"cooldown_until": 5000}, Wait(WaitReason.COOLDOWN, 5000)),

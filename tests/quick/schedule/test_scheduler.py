@@ -142,9 +142,9 @@ def test_a_lull_needs_no_signal_and_no_window():
     h.replace("d", "text")
     h.run(500)
     h.bank("POST", "/memories/recall", {"query": "q"})
-    assert h.admin("status")["next_at"] == began + 1100
+    assert h.admin("status")["next_at"] == began + 800  # A recall delays work by ten quiet times at most.
     h.run(700)
-    assert starts(h, began) == [(1100, "d")]
+    assert starts(h, began) == [(800, "d")]
 
 
 def test_a_sleep_counts_as_a_lull_and_not_as_work():

@@ -1,10 +1,11 @@
 """Status is healthy only when memories arrive and people are served, and otherwise names what took the time."""
 
 import pytest
+from twisted.internet.defer import succeed
 
 from tests.quick.model_proxy.steps import codes, proxied
 from tests.quick.status.test_report import DAY, line, taught, verdict
-from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness, answer_with
+from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness, Response, answer_with
 from tests.support.nights import CAUSES, Nights
 
 SHORT = [{"start": "01:00", "end": "01:03"}]
@@ -66,10 +67,11 @@ def test_a_retry_after_that_outlasts_an_outage_is_still_hindsights_doing():
 
 
 def test_writes_that_wait_hours_for_a_lull_are_late_but_not_for_a_night_asleep():
-    h, model, _ = proxied(windows=[], drain={"idle_seconds": 60, "poll_interval_seconds": 60})
+    busy = [{"url": "http://gpu", "metric": "busy"}]
+    h, _, _ = proxied(windows=[], busy=busy, drain={"idle_seconds": 60, "poll_interval_seconds": 60})
+    h.wire.pages["http://gpu"] = lambda _: succeed(Response(200, b"busy 1\n"))
     h.replace("d", "text")
     h.sleep_until(h.now + 10 * HOUR)
-    model.chat(5 * HOUR)
     assert verdict(h) == "healthy"
     h.run(4 * HOUR)
     assert (verdict(h), said(h).endswith("no window was open, and no lull came.")) == ("never_drains", True)
@@ -79,7 +81,7 @@ def test_facts_that_outlive_a_window_without_their_consolidation_show_until_they
     h, model, _ = proxied(windows=SHORT, start=NIGHT - 60)
     h.replace("d", "text")
     h.run(120, until=lambda: model.running() == ["consolidation"])
-    model.chat(600)
+    model.chat(900)
     h.run(700)
     assert (h.text("d"), verdict(h), said(h).endswith("people were using the model.")) == (
         "text",
@@ -87,7 +89,7 @@ def test_facts_that_outlive_a_window_without_their_consolidation_show_until_they
         True,
     )
     assert (h.metric("healthy"), h.metric('problem{code="unconsolidated"}')) == (0, 1)
-    h.flush()
+    h.run(400)
     assert (verdict(h), h.metric("healthy")) == ("healthy", 1)
 
 
