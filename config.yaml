@@ -24,7 +24,7 @@
 #  idle_seconds:                     # Drain outside the windows too, once the GPU has been idle for this long.
 #  max_age_seconds:                  # A document this old goes regardless of windows and busy signals.
 #  settle_seconds: 150               # A document that is still being written to waits this long after its last write.
-#  quiet_seconds: 30                 # The wait after a busy signal, recall or chat. 2 s where an abort costs nothing.
+#  quiet_seconds: 30                 # The wait after a busy signal or a chat. 2 s where an abort costs nothing.
 #  consolidate: false                # Set it if Hindsight has HINDSIGHT_API_ENABLE_AUTO_CONSOLIDATION=false.
 #  batch_seconds: 60                 # An operation takes as many documents as fit in this. 0 means one.
 #  spacing_seconds: 1                # Rest between two operations.
@@ -43,7 +43,7 @@
 #  base_url: http://127.0.0.1:8080   # An example: llama.cpp, Ollama, vLLM, or a gateway.
 #  listen: 127.0.0.1:8890
 #  parallel:                         # Background calls at once. With no value, the gate finds the best number.
-#  timeout_seconds:                  # Hindsight's LLM timeout. It matters only if you have lowered that.
+#  timeout_seconds:                  # Hindsight's LLM timeout, for providers that do not state it. With no value, 120.
 
 # Signals that say when the GPU is in use. docs/scheduling.md has recipes, and docs/reference.md their keys.
 #busy: []

@@ -11,7 +11,7 @@ import threading
 import time
 from contextlib import contextmanager
 
-from hsgate.hindsight.jobs import marks_of
+from hsgate.hindsight.jobs import job_of
 from testkit import model
 from testkit.processes import client
 
@@ -42,7 +42,7 @@ class Shim(model.Handler):
         kind, facts, answer = scripted(request)
         whole = model.chat(request, [])[0]
         whole["choices"][0]["message"]["content"] = json.dumps(answer)
-        if self.server.url and marks_of(request).job:
+        if self.server.url and job_of(request):
             sized = {"ignore_eos": True, "max_tokens": max(facts * TOKENS_A_FACT.get(kind, 0), 10)}
             bounded = request | dict.fromkeys(["max_tokens", "max_completion_tokens"], _LONGEST_REAL_ANSWER)
             reply = self.send_on(bounded if self.server.is_real else {"messages": request["messages"]} | sized)

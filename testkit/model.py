@@ -29,6 +29,7 @@ CONTROL = {
 }
 MARKED = re.compile(r"Mark-\d+")
 """With `by_marks`, each marked sentence gives one fact and one observation, and any other text gives none."""
+_DELTA = re.compile(r"You are \w+ \*(new|retracted) information\*")  # A refresh that edits its page.
 CALLS = []
 BATCHES = []
 """The lines of answers to each file that has been uploaded. A file, its batch and its output share their number."""
@@ -70,6 +71,8 @@ def extracted(prompt):
 def answer(request):
     """Unless it goes `by_marks`, one fact for each extraction, and no observation from a consolidation."""
     last = str(request["messages"][-1]["content"])
+    if _DELTA.match(str(request["messages"][0]["content"])):
+        return "reflect", {"operations": []}
     if "Existing observations" in last:
         return "consolidation", consolidated(last) | {"updates": [], "deletes": []}
     if step := re.search(r"Call `(\w+)` now|call exactly ONE of the declared functions", last[-500:]):

@@ -61,7 +61,7 @@ def pair(request, tmp_path_factory):
 @pytest.fixture
 def setup(pair):
     rig, gate = pair
-    rig.control(delay=0, reset=True)
+    rig.control(delay=0, by_marks=False, reset=True)
     gate.reload(windows=ALWAYS)
     yield rig, gate, (bank := Bank(gate.http))
     rig.control(delay=0, finish=True)
@@ -139,7 +139,6 @@ def test_a_chat_that_outlasts_hindsights_timeout_fails_nothing(setup):
         bank.on(rig).submit("around", "Mark-3 is so.")
         wait_for(lambda: grown("refresh", "calls"), 180)
         assert_nothing_failed(rig, gate, bank)
-    rig.control(by_marks=False)
     assert [len(bank.facts(name)) for name in ("a", "b", "around")] == [2, 1, 1]
     assert grown("person", "calls") <= 1
 

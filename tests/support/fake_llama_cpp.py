@@ -34,7 +34,7 @@ class Slot:
 
 
 class FakeLlamaCpp(FakeModel):
-    """A chat request gives the `answer` that is to be generated."""
+    """A chat request gives the `answer` that is to be generated, or says that it `fails`."""
 
     def __init__(self, h, curve=GPU, slots=4, seconds_a_token=0.001, overhead=0.01):
         super().__init__(h)
@@ -72,7 +72,7 @@ class FakeLlamaCpp(FakeModel):
             for slot in () if self.keeps_prompts else self.slots:
                 slot.held = ""
             return super()._answer(request)
-        if sum(map(self._is_busy, self.slots)) >= self.room_for:
+        if request.get("fails") or sum(map(self._is_busy, self.slots)) >= self.room_for:
             return self.h.sleep(0.1).addCallback(lambda _: Response(500, {"error": "Context size has been exceeded."}))
         return succeed(_Stream(lambda send: self._chat(request, send), self.h.life))
 

@@ -164,6 +164,14 @@ def test_a_call_that_fails_for_want_of_room_goes_again_with_fewer():
     assert run_extractions(h, model, 64) == 2
 
 
+def test_one_bad_prompt_does_not_pin_the_number_of_calls_at_once():
+    h, model = on_llama_cpp(slots=32, seconds_a_token=0.0001)
+    assert run_extractions(h, model, 192) == 8
+    others, bad = [extract(model, number) for number in range(4)], ask(model, fails=True)
+    assert h.run(HOUR, until=lambda: all(each.ready() for each in (bad, *others)))
+    assert (bad().status, h.admin("status")["model"]["parallel"]) == (500, 8)
+
+
 def test_the_users_own_number_is_kept():
     h, model = on_llama_cpp({"model": MODEL | {"parallel": 3}}, curve=CPU)
     assert (run_extractions(h, model, 64), model.most_at_once) == (3, 3)
