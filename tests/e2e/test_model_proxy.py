@@ -138,7 +138,8 @@ def test_a_chat_that_outlasts_hindsights_timeout_fails_nothing(setup):
     with chatting(gate):
         bank.on(rig).submit("around", "Mark-3 is so.")
         wait_for(lambda: grown("refresh", "calls"), 180)
-        assert_nothing_failed(rig, gate, bank)
+        bank.on(rig).settle(180)
+    assert_nothing_failed(rig, gate, bank)  # The second write may not have begun before the chat.
     assert [len(bank.facts(name)) for name in ("a", "b", "around")] == [2, 1, 1]
     assert grown("person", "calls") <= 1
 
