@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable
 
-.PHONY: run test test-all lint quick demo bench vm image upgrade releases
+.PHONY: run test test-all lint quick demo bench vm image upgrade releases servers
 
 run: .venv/.gate
 	$(BIN)/twistd -n hsgate --config config.yaml
@@ -29,6 +29,9 @@ bench: .venv/.bench
 
 vm image upgrade: .venv/.e2e
 	$(BIN)/pytest -x -v -s tests/install/test_$@.py
+
+servers: .venv/.dev
+	HSGATE_REAL_SERVERS=1 $(BIN)/pytest -q -rP --show-capture=stdout tests/quick/model_proxy/test_servers.py
 
 releases: .venv/.e2e
 	HSGATE_RELEASES="0.8.6 0.9.2 0.10.3 1.0.0 1.1.0 1.2.0" $(BIN)/pytest -q tests/e2e -k "test_contract or gets_every_fact or conversations_that or test_long_texts"

@@ -38,12 +38,14 @@
 #  max_append_tokens: 10000          # For an append and for a batch. At most HINDSIGHT_API_RETAIN_BATCH_TOKENS.
 
 # The model proxy, which makes Hindsight's calls give way to people. It is off unless it has a base_url.
-# docs/model-proxy.md explains it.
+# It may be a list of servers that share the GPU, each with its own listen. docs/model-proxy.md explains it.
 #model:
 #  base_url: http://127.0.0.1:8080   # An example: llama.cpp, Ollama, vLLM, or a gateway.
 #  listen: 127.0.0.1:8890
 #  parallel:                         # Background calls at once. With no value, the gate finds the best number.
 #  timeout_seconds:                  # Hindsight's LLM timeout, for providers that do not state it. With no value, 120.
+#  elsewhere: []                     # Models that do not use this GPU, such as ["claude-*"]. They hold nothing up.
+#  allowed_hosts: []                 # Further names under which it is reached, such as ["*.ts.net"].
 
 # Signals that say when the GPU is in use. docs/scheduling.md has recipes, and docs/reference.md their keys.
 #busy: []

@@ -10,7 +10,7 @@ from statistics import mean
 from bench.common import table
 from bench.model_rig import model_rig
 from bench.model_shim import TOKENS_A_FACT
-from testkit.llama import llama_server
+from testkit.model_servers import llama_server
 
 NOTES = [
     "Maren moved to Lisbon in March, and now works from home for a firm that builds wind turbines.",

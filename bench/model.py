@@ -13,7 +13,7 @@ from bench import model_overhead
 from bench.common import table
 from bench.day import sentence
 from bench.model_rig import model_rig, text
-from testkit.llama import llama_server
+from testkit.model_servers import llama_server
 from testkit.processes import client, wait_for
 
 ALWAYS = [{"start": "00:00", "end": "24:00"}]

@@ -11,7 +11,7 @@ import random
 
 from bench.common import table
 from bench.model_rig import model_rig, text
-from testkit.llama import llama_server
+from testkit.model_servers import llama_server
 
 
 def shapes(seed):

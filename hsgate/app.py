@@ -83,10 +83,10 @@ class Gate(MultiService):
             most_connections=most,
         )
         self.model_proxy = None
-        if model := settings.model:
-            agent, endpoint = world.model_agent(model.base_url), world.model_endpoint(model.base_url)
+        if settings.model:
+            agent, endpoint = world.model_agent, world.model_endpoint
             self.model_proxy = build_model_proxy(
-                core, model, hindsight, gpu, schedule, drain, agent=agent, endpoint=endpoint, most_connections=most
+                core, hindsight, gpu, schedule, drain, agent_for=agent, endpoint_for=endpoint, most_connections=most
             )
 
         self.drain, self.scheduler, self.database = drain.loop, schedule.scheduler, core.database

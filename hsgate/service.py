@@ -5,7 +5,7 @@ import signal
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ class GateService(Service):
     reactor: Any
     queue_problem: str | None = None
     _port: Any = None
-    _model_port: Any = None
+    _model_ports: list[Any] = field(default_factory=list)
 
     def startService(self) -> None:
         super().startService()
@@ -81,8 +81,8 @@ class GateService(Service):
         if problem := self.queue_problem or await self._load():
             self.give_up_queue(problem)
         try:
-            if proxy and settings.model:
-                self._model_port = await self._listen("model.listen", settings.model.listen, proxy.site)
+            for endpoint, site in proxy.sites.items() if proxy else ():
+                self._model_ports.append(await self._listen("model.listen", endpoint, site))
             if not problem:
                 self._port = await self._listen("listen", settings.listen, self.gate.site)
         except _CannotListen as error:
@@ -91,7 +91,7 @@ class GateService(Service):
         if self._port:
             self.gate.startService()
             self._announce()
-        if self._port or self._model_port:
+        if self._port or self._model_ports:
             self.notifier.send("READY=1")
         if self.notifier.watchdog_seconds:
             TimerService(self.notifier.watchdog_seconds / 3, self._feed_watchdog).startService()
@@ -145,8 +145,9 @@ class GateService(Service):
         if proxy := self.gate.model_proxy:
             proxy.stop_background_calls()
         await self._stop_queue()
-        if proxy and self._model_port:
-            await maybeDeferred(self._model_port.stopListening)
+        for port in self._model_ports:
+            await maybeDeferred(port.stopListening)
+        if proxy:
             await proxy.finish_requests()
 
     def _reload(self) -> None:

@@ -82,7 +82,7 @@ def make_service(config: str | None) -> GateService:
         tracer=tracer_for(os.environ),
         read_settings=partial(loading.load, path, os.environ),
         token=token,
-        most_connections=_most_connections(listeners=2 if settings.model else 1),
+        most_connections=_most_connections(listeners=1 + len(settings.model)),
         on_damage=lambda: service.give_up_queue(file.damaged(folder.queue)),
     )
     service: GateService = GateService(

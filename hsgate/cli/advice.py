@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hsgate.config.settings import Settings
+from hsgate.gpu.servers import ServerKind
 from hsgate.hindsight.capabilities import Condition
 from hsgate.queue.model import Json
 
@@ -73,7 +74,7 @@ def faults_of_the_schedule(settings: Settings) -> Iterator[str]:
         yield "Set model.base_url, or add a busy signal. As it is, the gate cannot see a chat, and takes it for a lull."
 
 
-def ways_to_save(usage: Json | None, server: Json) -> Iterator[str]:
+def ways_to_save(usage: Json | None, server: ServerKind) -> Iterator[str]:
     """The settings that would cut this user's model work, by what the proxy has counted, with what each may cost."""
     jobs = [usage["jobs"][job] for job in ("retain", "consolidation", "refresh")] if usage else []
     if not usage or sum(job["calls"] for job in jobs) < _CALLS_TO_JUDGE_BY:
@@ -95,7 +96,7 @@ def ways_to_save(usage: Json | None, server: Json) -> Iterator[str]:
             "HINDSIGHT_API_CONSOLIDATION_SOURCE_FACTS_MAX_TOKENS_PER_OBSERVATION=0 shorten its prompts, which gains "
             "most on a CPU. The first needs more context, and either may make observations worse."
         )
-    if server["is_llama_cpp"] and generated / (generated + evaluated) >= _MUCH_GENERATION:
+    if server is ServerKind.LLAMA_CPP and generated / (generated + evaluated) >= _MUCH_GENERATION:
         yield (
             "Memory work's answers repeat much of their prompts. On a GPU, llama-server's --spec-type ngram-mod may "
             "generate them faster. It applies to chat too, and gained nothing on a CPU."

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from math import isfinite
 from typing import Any
@@ -17,14 +17,17 @@ from hsgate.cli import addresses, advice, findings, model_check
 from hsgate.cli.admin_client import Api
 from hsgate.cli.advice import Findings
 from hsgate.cli.install import Install
-from hsgate.cli.links import Observed, Proxy, State, links
+from hsgate.cli.links import CHAT, Link, Observed, Proxy, State, link_of_test_call, links
+from hsgate.cli.model_check import Examined
 from hsgate.config import loading
 from hsgate.config.settings import GATE_PORT, PROXY_PORT, ModelSettings, Settings
 from hsgate.gpu import signals
+from hsgate.gpu.context import MemoryModel
 from hsgate.gpu.people import Door
+from hsgate.gpu.servers import ServerKind
 from hsgate.hindsight.capabilities import Condition
 from hsgate.hindsight.connections import Connector
-from hsgate.hindsight.http import HttpClient, Unavailable
+from hsgate.hindsight.http import HttpClient
 from hsgate.hindsight.probe import Probe
 from hsgate.prose import duration, printable
 from hsgate.queue import file
@@ -60,12 +63,16 @@ class _Check:
 
     async def report(self, *, prove: bool) -> Json:
         settings, environ = self.settings, self.install.environ
-        found, notes = await findings.find(self._probe, self._key), list[str]()
-        proof = await self._prove(found, notes) if prove and settings.model and found.answers else None
+        found = await findings.find(self._probe, self._key)
+        test_call, came_through = await self._prove(found) if prove and found.answers else (None, None)
         setup, status = self._ask_the_gate("setup"), self._ask_the_gate("status")
-        model = await model_check.examine(self.http, settings.model.base_url) if settings.model else None
-        proxy = self._proxy(settings.model, model, found, proof) if settings.model and model else None
-        each_link = list(links(self._observed(found, setup, status, proxy)))
+        known = setup.get("extraction") or {}
+        # Hindsight's server is the one that its last extraction went to, and otherwise the first.
+        own = next((each for each in settings.model if each.base_url == known.get("server")), None)
+        servers = {each: await self._examine(each, known if each is own else {}) for each in settings.model}
+        own = own or next(iter(settings.model), None)
+        proxy = self._proxy(own, servers, found, came_through) if own else None
+        each_link = list(links(replace(self._observed(found, setup, status, proxy), test_call=test_call)))
 
         read = partial(signals.read_all, self.http, wall=time.time, zone=settings.zone, environ=environ)
         busy, windows = (
@@ -80,10 +87,13 @@ class _Check:
             *advice.changes(found, address_setting=address_setting, gate_consolidates=settings.drain.consolidate)
         ]
         changes += [*faults, *dict.fromkeys(link.cure for link in each_link if link.cure)]
-        notes += advice.unknowns(found)
-        notes += advice.ways_to_save(status.get("model"), model) if model else [advice.WITHOUT_THE_PROXY]
+        notes = list(advice.unknowns(found))
+        notes += (
+            advice.ways_to_save(status.get("model"), servers[own].model.kind) if own else [advice.WITHOUT_THE_PROXY]
+        )
         problems = status.get("problems", [])
         passed = not (faults or problems or any(link.state is State.BROKEN for link in each_link))
+        passed &= not prove or (test_call is not None and test_call.state is State.WORKS)
         return {
             "passed": passed,
             "done": passed and not changes,
@@ -99,7 +109,7 @@ class _Check:
             },
             "probes": [each.summary(for_window=False) for each in busy],
             "window_signals": [each.summary(for_window=True) for each in windows],
-            "model": model | {"hindsight_settings": proxy.lines} if model and proxy else None,
+            "model": _summary(servers[own]) | {"hindsight_settings": proxy.lines} if own and proxy else None,
             "links": [asdict(link) for link in each_link],
             "problems": problems,
             "not_seen": notes,
@@ -113,30 +123,30 @@ class _Check:
                 return Api(self.install.folder, lambda: self.settings.listen).get(route)
         return {}
 
-    async def _prove(self, found: Findings, notes: list[str]) -> bool | None:
-        """Whether a call of Hindsight's comes through the proxy. None if it is not known to have made one."""
-        began = time.time()
-        if not self._ask_the_gate("setup"):
-            return None
-        outcome = await findings.have_it_call_its_model(self._probe, self._key, next(iter(found.banks), "hsgate"))
+    async def _prove(self, found: Findings) -> tuple[Link, bool | None]:
+        """How a test call went, and whether it came through the proxy. That is None if it is not known."""
+        began, was_running = time.time(), bool(self._ask_the_gate("setup"))
+        link = link_of_test_call(
+            await findings.have_it_extract(self._probe, self._key, next(iter(found.banks), "hsgate"))
+        )
         if self._ask_the_gate("setup").get("seen", {}).get(Door.HINDSIGHT, 0) >= began:
-            return True
-        if isinstance(outcome, Unavailable):
-            notes.append(f"The test call has not reached the proxy, and its outcome is unknown: {outcome.cause}.")
-            return None
-        if 400 <= outcome.status < 500:
-            notes.append(f"Hindsight refused the test call with HTTP {outcome.status}. It may need HINDSIGHT_API_KEY.")
-            return None
-        return False
+            return link, True
+        return link, False if was_running and link.state is not State.NOT_SEEN else None
 
-    def _proxy(self, settings: ModelSettings, server: Json, found: Findings, proof: bool | None) -> Proxy:
-        own_host = addresses.host_for(self._probe.url)
-        is_out_of_reach = addresses.host_of(settings.listen) == addresses.LOOPBACK != own_host
+    async def _examine(self, server: ModelSettings, known: Json) -> Examined:
+        kind = ServerKind(known.get("kind", ServerKind.OTHER))
+        return await model_check.examine(self.http, MemoryModel(**known | {"server": server.base_url, "kind": kind}))
+
+    def _proxy(
+        self, own: ModelSettings, servers: dict[ModelSettings, Examined], found: Findings, proof: bool | None
+    ) -> Proxy:
+        own_host, model = addresses.host_for(self._probe.url), servers[own].model
+        is_out_of_reach = addresses.host_of(own.listen) == addresses.LOOPBACK != own_host
         return Proxy(
-            url=addresses.url_of(settings.listen, addresses.LOOPBACK, PROXY_PORT),
-            server=server["url"],
-            server_error=server["error"],
-            lines=addresses.lines_for_hindsight(settings.listen, own_host),
+            urls=[addresses.url_of(each.listen, addresses.LOOPBACK, PROXY_PORT) for each in servers],
+            servers=list(servers.values()),
+            model=None if servers[own].error or own.is_elsewhere(model.name) else model,
+            lines=addresses.lines_for_hindsight(own.listen, own_host),
             should_listen_on=addresses.host_and_port(own_host, PROXY_PORT) if is_out_of_reach else None,
             providers=found.providers,
             proof=proof,
@@ -186,6 +196,12 @@ class _Check:
         return [{"start": moment(span.start), "end": moment(span.end)} for span in spans]
 
 
+def _summary(server: Examined) -> Json:
+    model = server.model
+    is_llama_cpp = model.kind is ServerKind.LLAMA_CPP
+    return {"url": model.server, "error": server.error, "is_llama_cpp": is_llama_cpp, "context": model.context}
+
+
 def describe(report: Json) -> Iterator[str]:
     return (f"{label:<12}{printable(text)}" for label, text in _lines(report))
 
@@ -206,4 +222,5 @@ def _lines(report: Json) -> Iterator[tuple[str, str]]:
     yield from (("Note", text) for text in report["not_seen"])
     yield from (("Change", text) for text in report["changes"])
     if report["done"]:
-        yield "Done", "Every link works, and no changes are needed."
+        has_no_chat = any(link["name"] == CHAT and link["state"] != State.WORKS for link in report["links"])
+        yield "Done", f"No changes are needed{', unless your chat uses this GPU' if has_no_chat else ''}."

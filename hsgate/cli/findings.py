@@ -14,8 +14,8 @@ from hsgate.hindsight.http import VIA, Reply, Unavailable
 from hsgate.hindsight.probe import Probe, start_time_in
 
 _MOST_BANKS = 20
-_PROOF_SECONDS = 30
-_SHORTEST_EXTRACTION = b'{"content": "This is a test.", "retain_extraction_mode": "verbatim"}'
+_PROOF_SECONDS = 300  # The model may have to load, and then evaluate Hindsight's instructions.
+_SHORT_EXTRACTION = b'{"content": "Alice keeps bees.", "retain_extraction_mode": "concise"}'
 
 
 async def find(probe: Probe, key: str) -> Findings:
@@ -41,16 +41,12 @@ async def find(probe: Probe, key: str) -> Findings:
         return replace(found, condition=Condition.UNHEALTHY)
 
 
-async def have_it_call_its_model(probe: Probe, key: str, bank: str) -> Reply | Unavailable:
-    """Have Hindsight make one small call that stores nothing. Returns its reply, or why there is none."""
+async def have_it_extract(probe: Probe, key: str, bank: str) -> Reply | Unavailable:
+    """Have Hindsight make one real extraction, which stores nothing. Returns its reply, or why there is none."""
     headers = [*headers_for(key), ("via", VIA), ("content-type", "application/json")]
-
-    async def post(*path: str, body: bytes) -> Reply:
-        return await probe.http.request("POST", probe.url + path_of(bank, *path), _PROOF_SECONDS, headers, body)
-
+    url = probe.url + path_of(bank, "memories", "dry-run-extract")
     try:
-        reply = await post("health", "llm", body=b"{}")  # This route's call is the smallest, but it is off by default.
-        return reply if reply.ok else await post("memories", "dry-run-extract", body=_SHORTEST_EXTRACTION)
+        return await probe.http.request("POST", url, _PROOF_SECONDS, headers, _SHORT_EXTRACTION)
     except Unavailable as failure:
         return failure
 

@@ -14,11 +14,12 @@ import click
 from twisted.internet.defer import Deferred, gatherResults
 from twisted.internet.task import react
 
-from hsgate.cli import addresses, findings, model_check
+from hsgate.cli import addresses, findings, links, model_check
 from hsgate.cli.addresses import LOOPBACK
 from hsgate.cli.install import Install
 from hsgate.config import loading
 from hsgate.config.settings import GATE_PORT, PROXY_PORT, Settings
+from hsgate.gpu.context import ADVISED_CONTEXT, MemoryModel
 from hsgate.hindsight.capabilities import Condition
 from hsgate.hindsight.connections import Connector
 from hsgate.hindsight.http import HttpClient
@@ -89,8 +90,8 @@ async def _plan(http: HttpClient, hindsight: str | None, model: str | None, inst
     hindsight = await _find_hindsight(http, hindsight)
     if looks_for_a_model and not model:
         model = await _find_model_server(http)
-    elif model and (error := (await model_check.examine(http, model))["error"]):
-        _say(f"The model server at {model} fails for now: {error}.")
+    if model:
+        _tell_of(await model_check.examine(http, MemoryModel(server=model)))
 
     def free_address(host: str, usual: int, taken: Sequence[str] = ()) -> str:
         """The usual port, unless something other than this user's gate has it."""
@@ -106,6 +107,15 @@ async def _plan(http: HttpClient, hindsight: str | None, model: str | None, inst
         _say("It checks no key, so whoever can reach that address can use your model.")
     model_listen = free_address(own_host, PROXY_PORT)
     return Plan(hindsight, free_address(LOOPBACK, GATE_PORT, model_listen.rsplit(":", 1)), model, model_listen)
+
+
+def _tell_of(server: model_check.Examined) -> None:
+    if server.error:
+        _say(f"The model server at {server.model.server} fails for now: {server.error}.")
+    elif (room := links.room_for_prompts(server.model)).state is not links.State.WORKS:
+        _say(f"{room.text} {room.cure}".strip())
+    elif (server.model.context or 0) < ADVISED_CONTEXT:
+        _say(room.text)
 
 
 async def _find_hindsight(http: HttpClient, given: str | None) -> str:
@@ -125,8 +135,8 @@ async def _find_hindsight(http: HttpClient, given: str | None) -> str:
 
 
 async def _find_model_server(http: HttpClient) -> str | None:
-    asking = [Deferred.fromCoroutine(model_check.examine(http, url)) for url in USUAL_MODEL_SERVERS]
-    urls: list[str] = [each["url"] for each in await gatherResults(asking) if not each["error"]]
+    asking = [Deferred.fromCoroutine(model_check.examine(http, MemoryModel(server=url))) for url in USUAL_MODEL_SERVERS]
+    urls: list[str] = [each.model.server for each in await gatherResults(asking) if not each.error]
     _say(f"Found a model server at {' and at '.join(urls)}." if urls else "Found no model server.")
     if len(urls) == 1 or not (urls or sys.stdin.isatty()):
         return next(iter(urls), None)
@@ -142,7 +152,7 @@ def _checked(option: str, document: dict[str, Any]) -> str:
         settings = loading.parse(json.dumps(document).encode(), {}, option)
     except loading.ConfigError as error:
         raise click.UsageError(str(error)) from None
-    return settings.model.base_url if settings.model else settings.hindsight_base_url
+    return settings.model[0].base_url if settings.model else settings.hindsight_base_url
 
 
 def _get_embedding_model(settings: Settings, install: Install) -> None:
@@ -160,7 +170,7 @@ def _get_embedding_model(settings: Settings, install: Install) -> None:
 def next_steps(settings: Settings, path: Path, *, is_service: bool) -> Iterator[str]:
     start = "systemctl restart hsgate" if is_service else f"twistd -n hsgate --config {shlex.quote(str(path))}"
     yield f"\nStart the gate. `hsgate check` then shows what is left to do.\n  {printable(start)}"
-    if model := settings.model:
+    if model := next(iter(settings.model), None):
         lines = addresses.lines_for_hindsight(model.listen, addresses.host_for(settings.hindsight_base_url))
         yield "\n  ".join(["\nGive Hindsight these two lines, and restart it:", *lines])
         if LOOPBACK in lines[0]:

@@ -5,10 +5,15 @@ from dataclasses import dataclass, field
 from datetime import tzinfo
 from enum import StrEnum, auto
 
+from hsgate.cli.model_check import Examined
+from hsgate.gpu.context import ADVISED_CONTEXT, SMALLEST_CONTEXT, MemoryModel
 from hsgate.gpu.people import Door
+from hsgate.gpu.servers import ServerKind
+from hsgate.hindsight.http import Reply, Unavailable
 from hsgate.hindsight.jobs import ADVISED_TIMEOUT
 from hsgate.prose import duration, moment
 
+CHAT = "Chat to the proxy"
 IGNORE_THE_BASE_URL = ("llamacpp", "litellmrouter")
 
 
@@ -28,9 +33,10 @@ class Link:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Proxy:
-    url: str
-    server: str
-    server_error: str | None
+    urls: Sequence[str]
+    servers: Sequence[Examined]
+    model: MemoryModel | None
+    """The model that Hindsight extracts with. None if that is elsewhere, or its server fails."""
     lines: Sequence[str]
     """The line that points Hindsight at it, and the one that sets Hindsight's timeout."""
     should_listen_on: str | None = None
@@ -57,6 +63,7 @@ class Observed:
     hindsight_version: str | None
     hindsight_error: str | None
     proxy: Proxy | None
+    test_call: Link | None = None
 
 
 def links(seen: Observed) -> Iterator[Link]:
@@ -64,8 +71,10 @@ def links(seen: Observed) -> Iterator[Link]:
     yield _to_hindsight(seen)
     if proxy := seen.proxy:
         yield _from_hindsight(seen, proxy)
-        yield _to_the_model(seen, proxy)
-        yield _to_the_gate(seen, "Chat to the proxy", Door.CHAT, f"Point your chat clients at {proxy.url}/v1.")
+        yield from map(_to_the_model, proxy.servers)
+        yield from [room_for_prompts(proxy.model)] if proxy.model else ()
+        yield _from_chat(seen, proxy)
+    yield from [seen.test_call] if seen.test_call else ()
 
 
 def _to_the_gate(seen: Observed, name: str, door: Door, cure: str) -> Link:
@@ -113,12 +122,56 @@ def _from_hindsight(seen: Observed, proxy: Proxy) -> Link:
     return Link(name, State.NOT_SEEN, "No call has come yet. `hsgate check --prove` has it make one.", cure)
 
 
-def _to_the_model(seen: Observed, proxy: Proxy) -> Link:
-    name = "The proxy to the model"
-    if proxy.server_error:
+def _from_chat(seen: Observed, proxy: Proxy) -> Link:
+    """The gate cannot tell a chat that goes around it from one that uses another GPU, so none is no fault."""
+    link = _to_the_gate(seen, CHAT, Door.CHAT, "")
+    if not seen.is_running or link.state is State.WORKS:
+        return link
+    urls = " or ".join(f"{url}/v1" for url in proxy.urls)
+    return Link(CHAT, link.state, f"{link.text} If your chat uses this GPU, point your chat clients at {urls}.")
+
+
+def _to_the_model(server: Examined) -> Link:
+    name, url = "The proxy to the model", server.model.server
+    if server.error:
         cure = "Start the model server, or set model.base_url to where it runs."
-        return Link(name, State.BROKEN, f"{proxy.server} fails: {proxy.server_error}.", cure)
-    return Link(name, State.WORKS, f"{proxy.server} answers.")
+        return Link(name, State.BROKEN, f"{url} fails: {server.error}.", cure)
+    return Link(name, State.WORKS, f"{url} answers.")
+
+
+def room_for_prompts(model: MemoryModel) -> Link:
+    name, needs = "The model's context", f"Hindsight's prompts need about {ADVISED_CONTEXT:,} tokens."
+    if model.context is None and model.kind is ServerKind.OLLAMA:
+        text = f"Ollama shows it only while the model is loaded. Its default may be 4,096 tokens, and {needs}"
+        return Link(name, State.NOT_SEEN, text, f"{model.how_to_grow()} `hsgate check --prove` then reads it.")
+    if model.context is None:
+        return Link(name, State.NOT_SEEN, f"The model server does not say how large its context is. {needs}")
+    text = f"The model was last seen with a context of {model.context:,} tokens."
+    if model.context < SMALLEST_CONTEXT:
+        return Link(name, State.BROKEN, f"{text} {needs}", model.how_to_grow())
+    if cure := model.how_to_fit_max_tokens():
+        return Link(
+            name, State.BROKEN, f"{text} {model.kind} refuses a call whose max_tokens does not fit in that.", cure
+        )
+    if model.context < ADVISED_CONTEXT:
+        text += f" A large bank's consolidations may outgrow that. To be safe: {model.how_to_grow()}"
+    return Link(name, State.WORKS, text)
+
+
+def link_of_test_call(outcome: Reply | Unavailable) -> Link:
+    """How the extraction went that `check --prove` has asked for."""
+    name = "The test call"
+    if isinstance(outcome, Unavailable):
+        return Link(
+            name, State.NOT_SEEN, f"Its outcome is unknown: {outcome.cause}.", "Try again while the model is idle."
+        )
+    if outcome.ok:
+        return Link(name, State.WORKS, "The model gave Hindsight a valid answer.")
+    if outcome.status < 500:
+        cure = "Set HINDSIGHT_API_KEY." if outcome.refuses_key else "See that Hindsight allows a dry-run extraction."
+        return Link(name, State.NOT_SEEN, f"Hindsight refused it with HTTP {outcome.status}.", cure)
+    text = f"Hindsight got no valid answer from its model, and said HTTP {outcome.status}."
+    return Link(name, State.BROKEN, text, "Read the error in Hindsight's log, or in the model server's.")
 
 
 def _first_of(problems: Mapping[str, str], *codes: str) -> str | None:

@@ -260,7 +260,7 @@ def init(hindsight: str | None, model: str | None, config: str | None, overwrite
 
 
 @main.command()
-@click.option("--prove", is_flag=True, help="Have Hindsight make one small model call, which stores nothing.")
+@click.option("--prove", is_flag=True, help="Have Hindsight extract one sentence, which stores nothing.")
 @click.option("--documents", is_flag=True, help="Instead, find stored documents with text that was never extracted.")
 @click.option("--mend", is_flag=True, help="Do that, and queue their repair.")
 @reporting

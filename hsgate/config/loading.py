@@ -55,15 +55,18 @@ def load(path: Path | None, environ: Mapping[str, str]) -> Settings:
 
 def parse(content: bytes, environ: Mapping[str, str], source: str = "config") -> Settings:
     overrides = overrides_in(environ)
+    document = _overridden(_read_yaml(content, source), overrides)
     try:
-        return Settings.model_validate(_overridden(_read_yaml(content, source), overrides))
+        return Settings.model_validate(document)
     except ValidationError as error:
         # A misspelt key also shows up as a missing one. The misspelling is the cause.
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     location = problem["loc"]
+    if location[:2] == ("model", 0) and not isinstance(document["model"], list):  # One server is read as a list of one.
+        location = ("model", *location[2:])
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
-    if key in overrides:
-        source = _OVERRIDES[key]
+    if (overridden := key.replace("[0]", "")) in overrides:
+        source = _OVERRIDES[overridden]
     raise ConfigError(
         _one_line(": ".join(filter(None, (source, key, _fix_for(problem["type"], problem["msg"], location)))))
     )
@@ -73,6 +76,7 @@ def _overridden(document: dict[str, Any], overrides: Mapping[str, str]) -> dict[
     for key, value in overrides.items():
         section, _, name = key.rpartition(".")
         target = document.setdefault(section, {}) if section else document
+        target = target[0] if isinstance(target, list) and target else target  # The first of several servers.
         if isinstance(target, dict):  # Otherwise the file is at fault, and that is reported.
             target[name] = value
     return document
@@ -146,7 +150,7 @@ def _fix_for_unknown_key(key: str, location: tuple[int | str, ...]) -> str:
 
 
 def _is_list(name: str) -> bool:
-    return get_origin(Settings.model_fields[name].annotation) is tuple
+    return name != "model" and get_origin(Settings.model_fields[name].annotation) is tuple
 
 
 def _keys_at(location: tuple[int | str, ...]) -> list[str]:

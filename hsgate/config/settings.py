@@ -136,6 +136,12 @@ def _model_name(name: str | None) -> str | None:
     return name
 
 
+def _host_pattern(host: str) -> str:
+    if not re.fullmatch(r"[\w.*?-]+", host, re.ASCII):
+        raise ValueError("write a name such as gpu.example.org or *.ts.net, with no scheme and no port")
+    return host.lower()
+
+
 def _header_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
         raise ValueError("write a header's name, such as X-Tenant-Id")
@@ -255,6 +261,25 @@ class ModelSettings(Section):
     listen: Annotated[str, AfterValidator(_endpoint)] = _endpoint(f"127.0.0.1:{PROXY_PORT}")
     parallel: int | None = Field(default=None, ge=1)
     timeout_seconds: PositiveSeconds | None = None
+    elsewhere: tuple[str, ...] = ()
+    allowed_hosts: tuple[Annotated[str, AfterValidator(_host_pattern)], ...] = ()
+
+    def is_elsewhere(self, model: str | None) -> bool:
+        return model is not None and any(fnmatchcase(model.lower(), pattern.lower()) for pattern in self.elsewhere)
+
+    def allows_host(self, host: str) -> bool:
+        return any(fnmatchcase(host, pattern) for pattern in self.allowed_hosts)
+
+
+def _as_a_list(servers: object) -> object:
+    return servers if isinstance(servers, list | tuple) else [servers]
+
+
+def _each_its_own(servers: tuple[ModelSettings, ...]) -> tuple[ModelSettings, ...]:
+    for key in ("base_url", "listen"):
+        if len({getattr(server, key) for server in servers}) < len(servers):
+            raise ValueError(f"give each server its own {key}")
+    return servers
 
 
 class AdminSettings(Section):
@@ -273,7 +298,7 @@ class Settings(Section):
     proxy_timeout_seconds: PositiveSeconds = 1830
     windows: tuple[WindowSetting, ...] = Field(default=(_NIGHT,), max_length=100)
     drain: DrainSettings = DrainSettings()
-    model: ModelSettings | None = None
+    model: Annotated[tuple[ModelSettings, ...], BeforeValidator(_as_a_list), AfterValidator(_each_its_own)] = ()
     busy: tuple[Signal, ...] = ()
     urgent: tuple[UrgentRule, ...] = ()
     recall_queued: bool = True

@@ -138,7 +138,7 @@ class Settlement(Component):
 
     def _was_cut_off(self, operation: Operation) -> bool:
         """Whether a restart of the gate, and so of the model proxy, may have cut off one of its calls."""
-        return self.settings().model is not None and operation.opened_at < self._started
+        return bool(self.settings().model) and operation.opened_at < self._started
 
     async def _find_fault(self, operation: Operation, report: Report, allowed: Allowed) -> Fault:
         """Whose fault it is, if the operation has failed in a way that costs a write an attempt."""

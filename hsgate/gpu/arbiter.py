@@ -7,7 +7,8 @@ People always may. Background work makes a *claim*, and waits for up to three th
 2. Without the model proxy, recalls are the only sign of a chat, so work waits for them to stop. It takes turns with
    recalls that never stop. With the proxy, the gate sees the chat itself, and a recall holds nothing.
 3. People's requests to the model must have stopped for `drain.quiet_seconds`. Work that is asked for, overdue or cheap
-   to abort takes every gap, so it waits only long enough to tell a gap from an agent's next step.
+   to abort takes every gap, so it waits only long enough to tell a gap from an agent's next step. But if a person's
+   model or conversation would take long to load again, work that is not asked for waits in proportion to that time.
 
 Those rules alone would starve the work beside an agent that never rests. So overdue work has a right to a tenth of the
 time. `paid_until` is the moment up to which it has had that: each second of work that is kept moves it on by ten. When
@@ -27,8 +28,9 @@ from math import inf, isfinite
 
 from hsgate.config.settings import DrainSettings, Settings
 from hsgate.gpu.activity import NEVER_BUSY, BusyHistory, BusySignals, Traffic
+from hsgate.gpu.context import Cut
 from hsgate.gpu.waits import Wait, WaitReason
-from hsgate.hindsight.jobs import ModelJob
+from hsgate.hindsight.jobs import HINDSIGHTS_JOBS, ModelJob
 
 LONGEST_KEPT_WAITING = 1800
 """Work that could have gone is overdue once people have kept it waiting for this long."""
@@ -37,8 +39,14 @@ _OWED_AFTER = 100  # Seconds by which `paid_until` may fall behind. Most pauses 
 _MOST_OWED = 600  # Seconds of that lag which are ever made up for.
 _SHORTEST_GAP = 2  # An agent's next request follows its last within this.
 _WORTHWHILE_BREAK = LONGEST_KEPT_WAITING * _SHARE  # A lull that leaves work less time does not end its starvation.
+_LONG_RELOAD, _LULL_FOR_A_RELOAD = 2, 30  # Seconds, and times those seconds.
 _RECALLS_TURN = 10  # Times `drain.quiet_seconds`.
 _ASKED_FOR_SECONDS = 30  # Longer than Hindsight takes to start an operation, or to go from one call to the next.
+
+
+def lull_for(reload_seconds: float) -> float:
+    """For how long people must have been away, before work may cost them a reload of so many seconds."""
+    return min(_LULL_FOR_A_RELOAD * reload_seconds, LONGEST_KEPT_WAITING) if reload_seconds >= _LONG_RELOAD else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,8 +95,11 @@ class GpuState:
     """When the gate started. It knows nothing of people before then."""
     paid_until: float = inf
     """Up to when overdue work has had its share. Infinite while no work is overdue."""
-    reloads: bool = False
-    """Whether memory work would make Ollama unload a model that people are using."""
+    reload_seconds: float = 0
+    """How long a person would wait if background work disturbed their conversation now, as it was last measured."""
+    cut: Cut | None = None
+    extracts_elsewhere: bool = False
+    """Whether Hindsight's extraction uses another GPU than people do, so that the drain need not wait for them."""
     aborts_are_cheap: bool = False
     """Whether extraction goes on after an abort from where it was."""
 
@@ -100,17 +111,22 @@ class GpuState:
                 return Wait(WaitReason.BUSY, until if isfinite(until) else None)
             if now < (until := self.recalls.delays_until(now, quiet, _RECALLS_TURN * quiet)):
                 return Wait(WaitReason.RECALL, until)
+        if self.extracts_elsewhere and not claim.is_under_way:
+            return None
         if claim.is_asked_for or claim.is_overdue or claim.is_cheap_to_abort:
             quiet = min(quiet, _SHORTEST_GAP)
-        gap_at = inf if self.people.running or self.is_awaited else self.people.last + quiet
+        last = inf if self.people.running or self.is_awaited else self.people.last
+        gap_at = last + max(quiet, 0 if claim.is_asked_for else lull_for(self.reload_seconds))
         until = min(gap_at, self.paid_until + _OWED_AFTER) if claim.is_overdue else gap_at
-        return Wait(WaitReason.PERSON, until if isfinite(until) else None) if now < until else None
+        reason = WaitReason.PERSON if now < last + quiet else WaitReason.RELOAD
+        return Wait(reason, until if isfinite(until) else None) if now < until else None
 
     def lull_at(self, now: float, drain: DrainSettings, *, despite_people: bool = False) -> float:
         """When nothing that the gate can see will have used the GPU for `drain.idle_seconds`."""
         idle = drain.idle_seconds
         if not idle:
             return inf
+        despite_people |= self.extracts_elsewhere
         last_person = -inf if despite_people else inf if self.people.running else self.people.last
         after_recalls = self.recalls.delays_until(now, idle, _RECALLS_TURN * drain.quiet_seconds)
         return max(max(self.started, self.busy.idle_since, last_person) + idle, after_recalls)
@@ -133,6 +149,9 @@ class Arbiter:
     awaited: Counter[ModelJob | None] = field(default_factory=Counter)
     """The people who wait for Hindsight's model calls, by their job. The calls of a reflect have none."""
     awaited_since: float = inf
+    reload_seconds: dict[str, float] = field(default_factory=dict)
+    """For each model server, what the last warm-up has spared a person."""
+    _warm_servers: set[str] = field(default_factory=set)
     _state: GpuState = field(default_factory=lambda: GpuState(busy=BusyHistory()))
     _paid_until: float = -inf
     _overdue: set[Claimant] = field(default_factory=set)
@@ -153,12 +172,13 @@ class Arbiter:
             is_awaited=bool(self.awaited and settings.model),
             busy=state.busy if settings.busy else NEVER_BUSY,
             paid_until=self._paid_until if self._overdue else inf,
+            reload_seconds=max((self.reload_seconds.get(server, 0) for server in self._warm_servers), default=0),
         )
 
     def claim_for_call(self, job: ModelJob, waiting_since: float, *, is_cheap_to_abort: bool) -> Claim:
         """The claim of a call, whose job has had calls open since then. Hindsight's calls share the drain's claim."""
         now, work = self.now(), self.drain_work
-        shared = work.claim if work and job is not ModelJob.BACKGROUND else Claim()
+        shared = work.claim if work and job in HINDSIGHTS_JOBS else Claim()
         went_around_the_gate = job is ModelJob.RETAIN and work is None
         return Claim(
             is_asked_for=shared.is_asked_for or went_around_the_gate or self.was_asked_for(job, now),
@@ -178,8 +198,8 @@ class Arbiter:
     # What people do.
 
     def person_began(self) -> None:
-        drain = self.settings().drain
-        pause = max(drain.idle_seconds or 0, drain.quiet_seconds) + _WORTHWHILE_BREAK
+        drain, for_a_reload = self.settings().drain, lull_for(max(self.reload_seconds.values(), default=0))
+        pause = max(drain.idle_seconds or 0, drain.quiet_seconds, for_a_reload) + _WORTHWHILE_BREAK
         self._state = replace(self._state, people=self._state.people.began(self.now(), pause))
 
     def person_ended(self) -> None:
@@ -258,8 +278,22 @@ class Arbiter:
         """Note that the busy signals will go unread for so long that their last readings no longer count."""
         self._state = replace(self._state, busy=BusyHistory())
 
-    def note_reloads(self, *, reloads: bool) -> None:
-        self._state = replace(self._state, reloads=reloads)
+    def note_warm(self, server: str, *, is_warm: bool, was_disturbed: bool = False) -> None:
+        """Note whether a server holds a person's conversation. Work that disturbs one is charged for its reload."""
+        self._warm_servers = self._warm_servers | {server} if is_warm else self._warm_servers - {server}
+        if was_disturbed and (seconds := self.reload_seconds.get(server)):
+            self._paid_until = max(self._paid_until, self.now() - _OWED_AFTER) + seconds / _SHARE
+
+    def note_reload_seconds(self, server: str, seconds: float) -> None:
+        """Note what a warm-up has taken."""
+        self.reload_seconds[server] = seconds
+        self._warm_servers.add(server)
+
+    def note_cut(self, cut: Cut | None) -> None:
+        self._state = replace(self._state, cut=cut)
+
+    def note_extraction(self, *, is_elsewhere: bool) -> None:
+        self._state = replace(self._state, extracts_elsewhere=is_elsewhere)
 
     def note_cost_of_aborts(self, *, are_cheap: bool) -> None:
         self._state = replace(self._state, aborts_are_cheap=are_cheap)

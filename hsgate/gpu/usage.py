@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from math import inf
 
+from hsgate.gpu.context import MemoryModel
 from hsgate.gpu.people import Service
 from hsgate.gpu.waits import WaitReason
-from hsgate.hindsight.jobs import ModelJob
+from hsgate.hindsight.jobs import HINDSIGHTS_JOBS, ModelJob
 
 PERSON = "person"
 """The name under which people's requests stand beside the jobs in the totals."""
@@ -19,6 +20,7 @@ class Measure(StrEnum):
     OFF_PEAK_SECONDS = auto()
     EVALUATED_TOKENS = auto()
     CACHED_TOKENS = auto()
+    EVALUATED_OR_CACHED_TOKENS = auto()
     GENERATED_TOKENS = auto()
     THINKING_TOKENS = auto()
     ABORTS = auto()
@@ -46,6 +48,8 @@ class ModelUsage:
     """The totals by job, and then by measure."""
     service: Service = field(default_factory=Service)
     calls: OpenCalls = field(default_factory=OpenCalls)
+    extraction: MemoryModel | None = None
+    """The model of the last extraction call."""
     missing: dict[ModelJob, bool] = field(default_factory=dict)
     """Jobs whose calls did not come when they should have, each with whether a person's came instead."""
     _arrived_at: dict[ModelJob, float] = field(default_factory=dict)
@@ -60,7 +64,7 @@ class ModelUsage:
 
     def note_waste(self, job: ModelJob, wasted: float) -> None:
         self.add(job, Measure.WASTED_SECONDS, wasted)
-        self._held_seconds += 0 if job is ModelJob.BACKGROUND else wasted
+        self._held_seconds += wasted if job in HINDSIGHTS_JOBS else 0
 
     def held_seconds(self, now: float) -> float:
         """The total time for which Hindsight's calls have waited while none ran, and that aborts have thrown away."""

@@ -20,7 +20,9 @@ class WaitReason(StrEnum):
     PERSON = "person"
     SPACING = "spacing"
     RELOAD = "reload"
-    """Ollama would unload a model that people are using."""
+    """A person's model or conversation would take long to load again."""
+    SMALL_CONTEXT = "small_context"
+    """The model server has cut a prompt."""
     MORE_WRITES = "more_writes"
     """A consolidation waits for the writes that are about to go."""
     MODEL_DOWN = "model_down"
@@ -28,7 +30,14 @@ class WaitReason(StrEnum):
     """As many calls are running as may."""
 
 
-OF_CALLS = (WaitReason.PERSON, WaitReason.BUSY, WaitReason.MORE_WRITES, WaitReason.MODEL_DOWN, WaitReason.TURN)
+OF_CALLS = (
+    WaitReason.PERSON,
+    WaitReason.RELOAD,
+    WaitReason.BUSY,
+    WaitReason.MORE_WRITES,
+    WaitReason.MODEL_DOWN,
+    WaitReason.TURN,
+)
 """The reasons for which the model proxy holds a call."""
 
 

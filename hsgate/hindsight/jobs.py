@@ -31,6 +31,8 @@ class ModelJob(StrEnum):
     REFRESH = auto()
     BACKGROUND = auto()
     """The work of any other program that asks to give way."""
+    WARM_UP = auto()
+    """A call of the gate's own, for one token at most, which loads a model or a conversation."""
 
 
 HINDSIGHTS_JOBS = (ModelJob.RETAIN, ModelJob.CONSOLIDATION, ModelJob.REFRESH)
@@ -38,13 +40,13 @@ HINDSIGHTS_JOBS = (ModelJob.RETAIN, ModelJob.CONSOLIDATION, ModelJob.REFRESH)
 
 def is_probe(request: Json) -> bool:
     """Whether a request is the tiny call that Hindsight makes as it starts."""
-    texts = _texts_of(request)
+    texts = texts_of(request)
     return len(texts) == 1 and texts[0].strip() in _PROBES
 
 
 def job_of(request: Json) -> ModelJob | None:
     """The job that a call is marked with. A reflect's calls have no mark, and neither have some of a refresh's."""
-    first, second, *_ = [*_texts_of(request), "", ""]
+    first, second, *_ = [*texts_of(request), "", ""]
     if first.startswith(_EXTRACTION):
         return ModelJob.RETAIN
     if first.startswith(_CONSOLIDATION) or _SCHEMA.sub("", first + second).startswith(_CHECK_FOR_DUPLICATES):
@@ -56,7 +58,7 @@ def job_of(request: Json) -> ModelJob | None:
     )
 
 
-def _texts_of(request: Json) -> list[str]:
+def texts_of(request: Json) -> list[str]:
     """The texts of a request's messages, in OpenAI's, Anthropic's or Ollama's form."""
     if isinstance(prompt := request.get("prompt"), str):
         return [text for text in prompt.removeprefix(_SYSTEM).split(_USER, 1) if text]

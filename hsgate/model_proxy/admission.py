@@ -33,6 +33,8 @@ class Candidate:
     """Why the call must wait, whatever the other calls do."""
     due: float
     size: int
+    turns: int
+    """How many calls may run at once, by the measure of its server."""
     is_awaited: bool
     """Whether a person waits for its answer."""
     is_in_the_way: bool
@@ -69,8 +71,8 @@ class Abort:
 Decision = Run | LetThrough | Hold | Abort
 
 
-def admit(calls: Sequence[Candidate], now: float, *, turns: int, person_is_running: bool) -> list[Decision]:
-    """A decision for each call. They are given in the order of their arrival, and `turns` of them may run at once."""
+def admit(calls: Sequence[Candidate], now: float, *, person_is_running: bool) -> list[Decision]:
+    """A decision for each call. They are given in the order of their arrival."""
     person_is_running = person_is_running or any(call.is_awaited for call in calls)
     any_is_let_through = any(call.was_let_through for call in calls)
     decisions: dict[int, Decision] = {}
@@ -80,7 +82,7 @@ def admit(calls: Sequence[Candidate], now: float, *, turns: int, person_is_runni
         if not (call.is_awaited or call.was_let_through or (call.is_running and not person_is_running)):
             waiting, waiting_bytes = waiting + 1, waiting_bytes + call.size
             is_due = now >= call.due or waiting > MOST_WAITING or waiting_bytes > MOST_WAITING_BYTES
-            decision = _decide(call, person_is_running, is_due, running < turns, any_is_let_through)
+            decision = _decide(call, person_is_running, is_due, running < call.turns, any_is_let_through)
         any_is_let_through |= isinstance(decision, LetThrough)
         running += isinstance(decision, Run | LetThrough)
         decisions[index] = Abort(decision) if isinstance(decision, Hold) and call.is_running else decision
@@ -88,8 +90,8 @@ def admit(calls: Sequence[Candidate], now: float, *, turns: int, person_is_runni
 
 
 def _place_in_line(call: Candidate) -> tuple[bool, bool]:
-    """A refresh has only five minutes in all, and another program may have a timeout, so those go first."""
-    return not call.is_running, call.job not in (ModelJob.REFRESH, ModelJob.BACKGROUND)
+    """A refresh has only five minutes in all, another program may have a timeout, and a warm-up is short."""
+    return not call.is_running, call.job in (ModelJob.RETAIN, ModelJob.CONSOLIDATION)
 
 
 def _decide(

@@ -8,15 +8,17 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 from cachetools import TTLCache
 from twisted.internet.defer import Deferred
 
 from hsgate.hindsight.http import Reply
-from hsgate.hindsight.jobs import ModelJob
+from hsgate.hindsight.jobs import HINDSIGHTS_JOBS, ModelJob
 from hsgate.model_proxy.client import ModelRequest
 from hsgate.model_proxy.llama_cpp import Progress
+from hsgate.model_proxy.upstream import ModelServer
 from hsgate.times import DAY
 from hsgate.web.server import GateRequest
 
@@ -31,11 +33,12 @@ class OpenCall:
 
     key: bytes
     job: ModelJob
+    server: ModelServer
     request: ModelRequest
-    stated_timeout: float | None
+    stated_timeout: float | None = None
     arrived: float
     """When its first try came."""
-    can_resume: bool
+    can_resume: bool = False
     """Whether its form allows it to go on after an abort, on a server that can do that."""
     progress: Progress = field(default_factory=Progress)
     connections: dict[GateRequest, float] = field(default_factory=dict)
@@ -50,6 +53,13 @@ class OpenCall:
     was_aborted: bool = False
     limit_when_it_failed: int = 0
     """How many calls could run at once when it first failed beside others."""
+    reply: Reply | None = None
+    closed: "Deferred[OpenCall] | None" = None
+    """For a call of the gate's own, it fires when the call has been answered or aborted."""
+
+    @property
+    def is_cheap_to_abort(self) -> bool:
+        return self.job is ModelJob.WARM_UP or (self.can_resume and self.server.aborts_are_cheap)
 
 
 class HangUp(NamedTuple):
@@ -57,14 +67,16 @@ class HangUp(NamedTuple):
     after_seconds: float
 
 
-def key_of(request: ModelRequest) -> bytes:
+def key_of(server: ModelServer, request: ModelRequest) -> bytes:
     """What a retry has in common with its call. The credentials are part of it, so no answer reaches another key."""
     credentials = sorted(pair for pair in request.headers.getAllRawHeaders() if _CREDENTIAL.search(pair[0]))
-    return hashlib.sha256(repr((request.uri, credentials)).encode() + request.body).digest()
+    return hashlib.sha256(repr((server.config.base_url, request.uri, credentials)).encode() + request.body).digest()
 
 
 class Calls:
     def __init__(self, now: Callable[[], float]) -> None:
+        self.on_own_call: Callable[[], None] = lambda: None
+        self._now, self._numbers = now, count()
         self._open: dict[bytes, OpenCall] = {}
         self.hang_ups: TTLCache[bytes, HangUp] = TTLCache(_MOST_HANG_UPS, _HANG_UP_KEPT_SECONDS, now)
         self._answers: TTLCache[bytes, Reply] = TTLCache(_MOST_KEPT_BYTES, DAY, now, _size_of_answer)
@@ -81,17 +93,39 @@ class Calls:
         call.progress = self._unfinished.pop(call.key, call.progress)
         return self._open.setdefault(call.key, call)
 
+    def make_own_call(self, server: ModelServer, request: ModelRequest) -> Deferred[OpenCall]:
+        """Add a call of the gate's own, which waits as any other does. It is not started again after an abort."""
+
+        def withdraw(_: object) -> None:
+            call.closed = None
+            if not call.running:
+                self.close(call)
+            self.on_own_call()
+
+        key, closed = b"%d" % next(self._numbers), Deferred[OpenCall](withdraw)
+        call = OpenCall(key=key, job=ModelJob.WARM_UP, server=server, request=request, arrived=self._now())
+        call.closed, self._open[key] = closed, call
+        self.on_own_call()
+        return closed
+
     def close(self, call: OpenCall) -> None:
         """Take a call out of the table. Its draft stays, if Hindsight may come back for the rest."""
         self._open.pop(call.key, None)
         fits = _size_of_progress(call.progress) <= _MOST_KEPT_BYTES
-        if call.progress.draft and fits and call.job is not ModelJob.BACKGROUND:
+        if call.progress.draft and fits and call.job in HINDSIGHTS_JOBS:
             self._unfinished[call.key] = call.progress
+        if call.closed and not call.closed.called:
+            call.closed.callback(call)
 
     def keep(self, call: OpenCall, reply: Reply) -> None:
         """Keep a call's answer for its retry, if nobody is there to take it."""
-        call.progress = Progress()
-        if reply.ok and not call.connections and _size_of_answer(reply) <= _MOST_KEPT_BYTES:
+        call.progress, call.reply = Progress(), reply
+        if (
+            reply.ok
+            and call.job in HINDSIGHTS_JOBS
+            and not call.connections
+            and _size_of_answer(reply) <= _MOST_KEPT_BYTES
+        ):
             self._answers[call.key] = reply
 
     def collect(self, key: bytes) -> Reply | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from hsgate.gpu.arbiter import DrainWork
-from hsgate.hindsight.jobs import DEFAULT_TIMEOUT, ModelJob
+from hsgate.hindsight.jobs import DEFAULT_TIMEOUT, HINDSIGHTS_JOBS, ModelJob
 
 HELD_SHARE = 5 / 6
 """The part of its timeout for which a call may be held. If the rest is too short, Hindsight's retry gets the answer."""
@@ -31,7 +31,7 @@ class Deadlines:
     _closed_at: dict[ModelJob, float] = field(default_factory=dict)
 
     def timeout_of(self, job: ModelJob, stated: float | None) -> float:
-        if stated or job is ModelJob.BACKGROUND:
+        if stated or job not in HINDSIGHTS_JOBS:
             return stated or inf
         return self._seen_timeouts.get(job) or self.configured_timeout or DEFAULT_TIMEOUT
 
@@ -49,7 +49,7 @@ class Deadlines:
 
     def note_open(self, jobs: Collection[ModelJob], now: float, *, has_unmarked_calls: bool) -> None:
         """Note the jobs that have calls open. A refresh goes on while any call may be its own, or keep its permit."""
-        hindsight_is_calling = has_unmarked_calls or any(job is not ModelJob.BACKGROUND for job in jobs)
+        hindsight_is_calling = has_unmarked_calls or any(job in HINDSIGHTS_JOBS for job in jobs)
         self._closed_at |= dict.fromkeys(self._open, now)
         for job in list(self._began):
             if now > self._closed_at[job] + _GAP_WITHIN_AN_OPERATION:

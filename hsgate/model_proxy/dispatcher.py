@@ -17,7 +17,7 @@ from hsgate.gpu.usage import Measure, ModelUsage, OpenCalls
 from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.gpu.watch import Watch
 from hsgate.hindsight.http import Reply
-from hsgate.hindsight.jobs import ADVISED_TIMEOUT, DEFAULT_TIMEOUT, ModelJob
+from hsgate.hindsight.jobs import ADVISED_TIMEOUT, DEFAULT_TIMEOUT, HINDSIGHTS_JOBS, ModelJob
 from hsgate.model_proxy import admission, permits
 from hsgate.model_proxy.admission import Abort, Candidate, Decision, Hold, LetThrough
 from hsgate.model_proxy.calls import Calls, HangUp, OpenCall
@@ -26,6 +26,7 @@ from hsgate.model_proxy.deadlines import HELD_SHARE, Deadlines
 from hsgate.model_proxy.lookout import Lookout
 from hsgate.model_proxy.permits import Permits
 from hsgate.model_proxy.runner import Runner
+from hsgate.model_proxy.upstream import ModelServer
 from hsgate.telemetry import logs
 from hsgate.web.exchange import send
 from hsgate.web.server import GateRequest
@@ -47,16 +48,25 @@ class Dispatcher(Component):
     busy_signals: Watch
     usage: ModelUsage
     history: History
+    first_server: ModelServer
     _timer: IDelayedCall | None = None
     _served_at: float = -inf
     """When Hindsight last had a call open that somebody waits for."""
     _was_serving: bool = False
+    _permits_freed: int = 0
+    """How many calls have been answered while somebody was stuck for a permit, and has stayed so."""
     _is_reading_signals: bool = False
     _is_stopping: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._hindsights_server = self.first_server
 
     def add(self, new: OpenCall, request: GateRequest) -> None:
         self.usage.note_arrival(new.job, new.arrived)
         now = new.arrived
+        if new.job in HINDSIGHTS_JOBS:
+            self._hindsights_server = new.server
         if hang_up := self.calls.hang_ups.pop(new.key, None):
             self.deadlines.note_timed_out(new.job, hang_up.after_seconds)
             new.arrived = hang_up.arrived
@@ -112,45 +122,46 @@ class Dispatcher(Component):
 
     def _decisions_for(self, calls: list[OpenCall]) -> list[Decision]:
         now, arbiter = self.clock.seconds(), self.arbiter
-        self.permits.count(sum(len(call.connections) for call in calls if call.job is not ModelJob.BACKGROUND))
+        self.permits.count(sum(len(call.connections) for call in calls if call.job in HINDSIGHTS_JOBS))
         self.deadlines.note_open({call.job for call in calls}, now, has_unmarked_calls=bool(self.permits.unmarked))
         claims = [
-            arbiter.claim_for_call(
-                call.job, self.deadlines.began(call.job), is_cheap_to_abort=self.runner.is_cheap_to_abort(call)
-            )
+            arbiter.claim_for_call(call.job, self.deadlines.began(call.job), is_cheap_to_abort=call.is_cheap_to_abort)
             for call in calls
         ]
         arbiter.note_overdue(Claimant.MODEL_PROXY, has_overdue_work=any(claim.is_overdue for claim in claims))
         somebody_is_stuck = self._is_somebody_stuck(calls)
+        self._permits_freed = self._permits_freed if somebody_is_stuck else 0
         if not calls:
             return []
-        state, drain = arbiter.state, self.settings().drain
+        state, drain, must_read_signals = arbiter.state, self.settings().drain, self._must_read_signals(calls)
 
         def candidate(call: OpenCall, claim: Claim) -> Candidate:
             wait = self._wait_of_its_own(call) or state.wait_for(claim, now, drain)
             due = self.deadlines.due(call.job, call.arrived, call.stated_timeout, arbiter.drain_work)
             if due == inf and wait and wait.reason is WaitReason.MODEL_DOWN:
-                due = max(call.arrived, self.runner.down_since) + HELD_SHARE * DEFAULT_TIMEOUT
+                due = max(call.arrived, call.server.down_since) + HELD_SHARE * DEFAULT_TIMEOUT
+            # If a freed permit goes to another call, the person is in a queue, and all calls run as with no gate.
+            turns = len(calls) if self._permits_freed > 1 else call.server.most_at_once
             return Candidate(
                 job=call.job,
                 wait=wait,
                 due=due,
                 size=len(call.request.body),
+                turns=0 if must_read_signals else turns,
                 is_awaited=bool(arbiter.awaited[call.job]),
-                is_in_the_way=somebody_is_stuck and call.job is not ModelJob.BACKGROUND,
+                is_in_the_way=somebody_is_stuck and call.job in HINDSIGHTS_JOBS,
                 is_running=call.running is not None,
                 was_let_through=call.was_let_through,
             )
 
-        turns = 0 if self._must_read_signals(calls) else self.runner.most_at_once
         candidates = list(map(candidate, calls, claims))
-        return admission.admit(candidates, now, turns=turns, person_is_running=bool(state.people.running))
+        return admission.admit(candidates, now, person_is_running=bool(state.people.running))
 
     def _wait_of_its_own(self, call: OpenCall) -> Wait | None:
         """Why a call must wait even for a free GPU."""
         now, work = self.clock.seconds(), self.arbiter.drain_work
-        if now < self.runner.down_until:
-            return Wait(WaitReason.MODEL_DOWN, self.runner.down_until)
+        if now < call.server.down_until:
+            return Wait(WaitReason.MODEL_DOWN, call.server.down_until)
         if call.job is not ModelJob.CONSOLIDATION or not (work and work.more_writes_follow):
             return None
         without_extraction = now - max(work.began, self.deadlines.closed_at(ModelJob.RETAIN))
@@ -175,9 +186,9 @@ class Dispatcher(Component):
         running = Counter(call.job for call, decision in pairs if not isinstance(decision, Hold))
         waiting = Counter(decision.reason for decision in decisions if isinstance(decision, Hold))
         held = {call.job for call, it in pairs if isinstance(it, Hold) and it.reason is not WaitReason.MORE_WRITES}
-        programs = {ModelJob.BACKGROUND}
-        is_holding = bool(held - programs) and running.keys() <= programs
-        summary = OpenCalls(running, waiting, self.runner.most_at_once, is_holding, self.runner.down_since < inf)
+        is_holding = not held.isdisjoint(HINDSIGHTS_JOBS) and running.keys().isdisjoint(HINDSIGHTS_JOBS)
+        server = self._hindsights_server
+        summary = OpenCalls(running, waiting, server.most_at_once, is_holding, server.down_since < inf)
         self.usage.note_calls(summary, self.clock.seconds_awake())
 
     def _carry_out(self, call: OpenCall, decision: Decision) -> None:
@@ -203,6 +214,7 @@ class Dispatcher(Component):
     def _start(self, call: OpenCall) -> None:
         def ended(reply: Reply | None) -> None:
             if reply is not None:
+                self._permits_freed += 1
                 self.calls.keep(call, reply)
                 for since in call.connections.values():
                     self.deadlines.note_answered(call.job, self.clock.seconds() - since)

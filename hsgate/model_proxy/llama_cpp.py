@@ -1,11 +1,16 @@
 """A background call on llama.cpp, where an abort need cost nothing: its prompt goes in slices, and its answer resumes.
 
 Whatever the server does not support, or turns out not to keep, is left out, and the call goes as on any other server.
+
+A hybrid or sliding-window model cannot go back to just any token, so the server saves checkpoints of it, two for each
+request. Slices would crowd out the checkpoint after Hindsight's instructions, which every call would then evaluate
+again. Such a model gets whole prompts, and a person may have to wait for one batch of them.
 """
 
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 
 from twisted.internet.defer import CancelledError, DeferredLock
 
@@ -21,6 +26,7 @@ from hsgate.queue.model import Json
 _CHAT = b"/v1/chat/completions"
 _CHANGE_THE_CACHE = {"lora", "cache_prompt", "id_slot"}
 _TRY_AGAIN_SECONDS = 3600
+_TRIAL_TOKENS = 12
 _MARGIN = 16  # Tokens that the server may evaluate again, though it has them.
 
 
@@ -41,6 +47,7 @@ class Attempt:
     progress: Progress
     is_bounded: bool
     gives_way: bool
+    is_warm_up: bool
     on_progress: Callable[[], None]
     """Called when an abort would lose nothing of what has been done."""
     on_waste: Callable[[float], None]
@@ -61,25 +68,38 @@ class LlamaCpp(Component):
     """One call feeds its prompt at a time. Each request clears the idle slots, and a slot is idle between slices."""
     _takes_slices: Assumption = field(default_factory=Assumption)
     _keeps_prompts: Assumption = field(default_factory=Assumption)
-    _steps_back: Assumption = field(default_factory=Assumption)
     _resumes: Assumption = field(default_factory=Assumption)
+    _goes_back_freely: bool | None = None
+    """Whether the model needs no checkpoints. None until it has been tried."""
+    _refuses_drafts: bool = False
     _tried_again_at: float = 0
 
     @property
     def aborts_are_cheap(self) -> bool:
-        return bool(self._takes_slices and self._keeps_prompts and self._resumes)
+        return bool(self._goes_back_freely and self._takes_slices and self._keeps_prompts and self._may_resume)
+
+    @property
+    def _may_resume(self) -> bool:
+        return bool(self._resumes) and not self._refuses_drafts
+
+    def note_other_use(self) -> None:
+        self._cached.note_other_use(are_kept=bool(self._keeps_prompts))
 
     async def answer(self, attempt: Attempt, fields: Json, generate: Generate) -> Reply:
         if self.clock.seconds() > self._tried_again_at + _TRY_AGAIN_SECONDS:
             self._tried_again_at = self.clock.seconds()
-            for assumption in (self._takes_slices, self._keeps_prompts, self._steps_back, self._resumes):
+            for assumption in (self._takes_slices, self._keeps_prompts, self._resumes):
                 assumption.allow_another_try()
         progress = attempt.progress
         is_worth_it = self._takes_slices and (attempt.gives_way or progress.draft)
         prompt = await self._prompt_of(attempt, fields) if is_worth_it else None
         if prompt is None:
             return await generate(fields, 0, lambda stream: attempt.on_progress() if stream.is_reading_prompt else None)
-        reply = await self._resume(attempt, fields, prompt, generate) if progress.draft else None
+        reply = (
+            await self._resume(attempt, fields, prompt, generate)
+            if progress.draft and not self._refuses_drafts
+            else None
+        )
         if reply is None:
             attempt.on_waste(progress.draft.seconds)
             progress.draft = Draft()
@@ -95,6 +115,7 @@ class LlamaCpp(Component):
             drafted, began = len(tokens) - len(prompt), self.clock.seconds()
             reply = await self._generate(attempt, drafts.with_draft(fields, draft, drafted), tokens, drafted, generate)
             whole = drafts.completed(fields, draft, reply.json()) if reply.ok else None
+            self._refuses_drafts = reply.status == 400  # As Gemma's template does, which wants a fence around JSON.
             attempt.on_waste(0 if whole else self.clock.seconds() - began)
         self._resumes.note(held=whole is not None)
         return replace(reply, body=json.dumps(whole).encode()) if whole else None
@@ -115,8 +136,8 @@ class LlamaCpp(Component):
     ) -> Reply:
         """Feed the prompt, and then ask for the answer. An abort adds what has been generated to the draft."""
         await self._feeding.acquire()
-        slot, shared = self._cached.take(fields.get("model"), tokens)
-        keeps_drafts = bool(self._resumes and drafts.is_resumable(fields)) or bool(drafted)
+        slot, shared = self._cached.take(tokens)
+        keeps_drafts = (self._may_resume and drafts.is_resumable(fields)) or bool(drafted)
         stream: Assembly | None = None
 
         def on_event(assembly: Assembly) -> None:
@@ -124,6 +145,8 @@ class LlamaCpp(Component):
             if stream is None:
                 stream, slot.tokens = assembly, tokens
                 self._feeding.release()
+            if attempt.progress.cached_tokens is None:
+                attempt.progress.cached_tokens = assembly.cached_tokens
             if self._keeps_prompts and not assembly.is_reading_prompt and keeps_drafts:
                 attempt.on_progress()
 
@@ -153,11 +176,11 @@ class LlamaCpp(Component):
     ) -> int:
         """Bring a slot to all of a prompt but its last token. Returns how many it then has, or 0 if none were sent."""
         progress, is_own = attempt.progress, bool(shared) and shared == len(slot.tokens) and not slot.is_finished
-        if not self._keeps_prompts:
-            shared = 0
-        elif is_own and is_resumed:  # The slot has the draft too.
+        if self._goes_back_freely is None:
+            await self._try_going_back(attempt, fields, tokens)
+        if not self._goes_back_freely or (is_own and is_resumed):  # In the second case, the slot has the draft too.
             return 0
-        for other in self._cached.finished(slot.model):
+        for other in self._cached.finished():
             await self._step_back(attempt, fields, other, other.instructions)
         if shared and not is_own:
             slot.instructions = shared
@@ -181,13 +204,22 @@ class LlamaCpp(Component):
                 attempt.on_progress()
         return 0 if is_first else fed
 
+    async def _try_going_back(self, attempt: Attempt, fields: Json, tokens: list[int]) -> None:
+        """Send a few tokens, and then half of them. A model with checkpoints has none there, and starts again."""
+        trial = list(islice(cycle(reversed(tokens)), _TRIAL_TOKENS))  # Reversed, they begin no prompt in the cache.
+        await self._evaluate(attempt, fields, trial)
+        cached = await self._evaluate(attempt, fields, trial[: _TRIAL_TOKENS // 2])
+        if cached is None:
+            self._takes_slices.note(held=False)
+        else:
+            self._goes_back_freely = cached > 0
+
     async def _step_back(self, attempt: Attempt, fields: Json, slot: CachedPrompt, length: int) -> None:
-        """Shorten a cached prompt. Some models cannot do that without evaluating the rest of it again."""
-        for step in slot.steps_back_to(length) if self._steps_back else ():
+        """Shorten a cached prompt. If the server turns out to have lost it, further steps would only cost work."""
+        for step in slot.steps_back_to(length):
             slot.tokens, slot.generated = slot.tokens[:step], 0
             cached = await self._evaluate(attempt, fields, slot.tokens)
-            self._steps_back.note(held=cached is not None and cached >= step - _MARGIN)
-            if self._steps_back.failures:
+            if cached is None or cached < step - _MARGIN:
                 return
 
     async def _evaluate(self, attempt: Attempt, fields: Json, tokens: list[int]) -> int | None:

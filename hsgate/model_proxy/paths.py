@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from urllib.parse import unquote_to_bytes
 
-from hsgate.hindsight.jobs import ModelJob
+from hsgate.hindsight.jobs import HINDSIGHTS_JOBS, ModelJob
 from hsgate.queue.model import Json
 
-_PREFIX = re.compile(rb"/(hindsight|%b)(/.*)" % "|".join(ModelJob).encode(), re.DOTALL)
+_PREFIX = re.compile(rb"/(hindsight|%b)(/.*)" % "|".join([*HINDSIGHTS_JOBS, ModelJob.BACKGROUND]).encode(), re.DOTALL)
 _EXTRA_V1 = re.compile(rb"^/v1(?=/v1/|/api/)")  # Anthropic's and Ollama's clients add their whole path to a base URL.
 # A server may answer these only between two batches, so they are nobody even when they are slow.
 _HARMLESS_READS = re.compile(
@@ -17,6 +17,7 @@ _HARMLESS_READS = re.compile(
 _HARMLESS_POSTS = re.compile(
     rb"/((de)?tokenize|count_tokens|apply-template|api/(show|pull|push|create|copy|blobs/.*))/*$"
 )
+_HINDSIGHTS_BATCH = 512
 _EMBEDS = re.compile(rb"/(embed(dings?)?|rerank(ing)?)/*$")
 
 
@@ -57,3 +58,11 @@ def is_ollamas_own(uri: bytes) -> bool:
 def only_keeps_warm(uri: bytes, request: Json) -> bool:
     """Whether a request has no prompt, with which Ollama only loads or unloads its model."""
     return is_ollamas_own(uri) and "model" in request and not (request.get("prompt") or request.get("messages"))
+
+
+def without_hindsights_batch(uri: bytes, request: Json) -> Json | None:
+    """A request without the `num_batch` that Hindsight always sends, for which Ollama would load its model again."""
+    options = request.get("options")
+    if not (is_ollamas_own(uri) and isinstance(options, dict) and options.get("num_batch") == _HINDSIGHTS_BATCH):
+        return None
+    return request | {"options": {name: value for name, value in options.items() if name != "num_batch"}}

@@ -48,8 +48,6 @@ class SliceSizer:
 class CachedPrompt:
     """What one of the server's slots holds for a background call, or has saved from one."""
 
-    model: object
-    """The model that its request named. A router serves several, each with slots of its own."""
     tokens: list[int] = field(default_factory=list, repr=False)
     generated: int = 0
     instructions: int = 0
@@ -73,12 +71,12 @@ class CachedPrompts:
     def __init__(self) -> None:
         self._idle: deque[CachedPrompt] = deque(maxlen=_MOST_PROMPTS)
 
-    def take(self, model: object, tokens: list[int]) -> tuple[CachedPrompt, int]:
+    def take(self, tokens: list[int]) -> tuple[CachedPrompt, int]:
         """The one that has most in common with a prompt, and how many tokens that is."""
-        shared = {each: _common_length(each.tokens, tokens) for each in reversed(self._idle) if each.model == model}
+        shared = {each: _common_length(each.tokens, tokens) for each in reversed(self._idle)}
         related = [each for each in shared if shared[each] >= min(_SHORTEST_INSTRUCTIONS, len(each.tokens))]
         if (best := max(related, key=shared.__getitem__, default=None)) is None:
-            return CachedPrompt(model), 0
+            return CachedPrompt(), 0
         self._idle.remove(best)
         return best, shared[best]
 
@@ -86,9 +84,17 @@ class CachedPrompts:
         if prompt.tokens:
             self._idle.append(prompt)
 
-    def finished(self, model: object) -> list[CachedPrompt]:
+    def note_other_use(self, *, are_kept: bool) -> None:
+        """Note that the server may have saved or lost them. Shortening one that it has lost would evaluate it again."""
+        for each in self._idle:
+            if each.is_finished and each.instructions:
+                each.tokens, each.generated = each.tokens[: each.instructions], 0
+        if not are_kept:
+            self._idle.clear()
+
+    def finished(self) -> list[CachedPrompt]:
         """Those of which only the instructions are of any further use."""
-        return [each for each in self._idle if each.model == model and each.is_finished and each.instructions]
+        return [each for each in self._idle if each.is_finished and each.instructions]
 
 
 @dataclass

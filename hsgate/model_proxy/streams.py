@@ -4,6 +4,7 @@ Some servers notice that their client has gone only when they next write. So a c
 to those as a stream, while its client is given the one object that it asked for.
 """
 
+import re
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -12,6 +13,7 @@ from hsgate.queue.model import Json, object_in
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _IN_PIECES = {*_REASONING, "content", "refusal", "arguments", "text", "partial_json"}
+_REACHED_ITS_LIMIT = re.compile(rb'"(finish|done|stop)_reason":\s*"(length|max_tokens)"')
 
 
 class Form(Enum):
@@ -21,11 +23,14 @@ class Form(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
-    evaluated: int = 0
-    cached: int = 0
-    generated: int = 0
-    thinking: int = 0
+    prompt: int
+    evaluated: int
+    cached: int
+    """It and `evaluated` are both 0 if the server does not say how much of the prompt it had cached."""
+    generated: int
+    thinking: int
     """The part of those generated that went into reasoning. Unless the server counts it, it is told by length."""
+    reached_limit: bool
 
 
 def as_stream(uri: bytes, request: Json, *, with_progress: bool) -> tuple[Form, Json] | None:
@@ -132,19 +137,26 @@ class Assembly:
 
 
 def tokens_of(answer: bytes) -> Tokens:
-    """An answer's tokens, as the server has counted them. Ollama does not say how many were cached."""
+    """An answer's tokens, as the server has counted them. Ollama never says how many were cached, and vLLM seldom."""
     said = object_in(answer)
     usage, timings = said.get("usage") or {}, said.get("timings") or {}
     if "eval_count" in said:
-        evaluated, cached, generated = said.get("prompt_eval_count"), 0, said["eval_count"]
+        prompt, cached, generated = said.get("prompt_eval_count") or 0, None, said["eval_count"]
     elif "output_tokens" in usage:
-        evaluated, cached = usage.get("input_tokens"), usage.get("cache_read_input_tokens") or 0
-        generated = usage["output_tokens"]
+        cached, generated = usage.get("cache_read_input_tokens"), usage["output_tokens"]
+        prompt = (usage.get("input_tokens") or 0) + (cached or 0)
     else:
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or timings.get("cache_n") or 0
-        evaluated, generated = (usage.get("prompt_tokens") or 0) - cached, usage.get("completion_tokens")
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", timings.get("cache_n"))
+        prompt, generated = usage.get("prompt_tokens") or 0, usage.get("completion_tokens")
     thinking = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
-    return Tokens(evaluated or 0, cached, generated or 0, thinking or round((generated or 0) * _thinking(said)))
+    return Tokens(
+        prompt=prompt,
+        evaluated=0 if cached is None else prompt - cached,
+        cached=cached or 0,
+        generated=generated or 0,
+        thinking=thinking or round((generated or 0) * _thinking(said)),
+        reached_limit=bool(_REACHED_ITS_LIMIT.search(answer)),
+    )
 
 
 def _thinking(answer: Json) -> float:

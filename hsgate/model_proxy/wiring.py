@@ -1,6 +1,8 @@
 """Builds the model proxy."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from twisted.internet.interfaces import IStreamClientEndpoint
 from twisted.web.iweb import IAgent
@@ -8,12 +10,16 @@ from twisted.web.iweb import IAgent
 from hsgate.config.settings import ModelSettings
 from hsgate.core import Component, Core, Package
 from hsgate.drain.wiring import DrainPackage
+from hsgate.gpu.arbiter import Arbiter
+from hsgate.gpu.context import Cut, MemoryModel
+from hsgate.gpu.servers import ServerKind
 from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.wiring import GpuPackage
 from hsgate.hindsight.monitor import OBSERVE_EVERY_SECONDS
 from hsgate.hindsight.wiring import HindsightPackage
 from hsgate.model_proxy.calls import Calls
 from hsgate.model_proxy.client import ModelClient, reply_to_failure
+from hsgate.model_proxy.cuts import CutWatch
 from hsgate.model_proxy.deadlines import Deadlines
 from hsgate.model_proxy.dispatcher import Dispatcher
 from hsgate.model_proxy.listener import Listener
@@ -22,7 +28,9 @@ from hsgate.model_proxy.permits import Permits
 from hsgate.model_proxy.runner import Runner
 from hsgate.model_proxy.tunnel import TunnelChannel
 from hsgate.model_proxy.upstream import ModelServer
+from hsgate.model_proxy.warmer import Warmer
 from hsgate.queue import meta
+from hsgate.queue.model import Json
 from hsgate.schedule.wiring import SchedulePackage
 from hsgate.tasks import Task
 from hsgate.web.relay import Relay
@@ -31,25 +39,44 @@ from hsgate.web.server import GateSite
 
 @dataclass(kw_only=True, eq=False)
 class SavedUsage(Component):
-    """Keeps the model proxy's totals across a restart. The proxy itself never waits for the disk."""
+    """Keeps the proxy's totals, and what it knows of Hindsight's model, across a restart. No call waits for it."""
 
     usage: ModelUsage
-    _saved: dict[str, dict[str, float]] = field(default_factory=dict)
+    arbiter: Arbiter
+    cuts: CutWatch
+    _saved: dict[str, Any] = field(default_factory=dict)
 
     async def load(self) -> None:
-        self._saved = await self.database.read(meta.get, "model_usage", {})
-        for job, totals in self._saved.items():
+        self._saved = {key: await self.database.read(meta.get, key, {}) for key in self._present()}
+        for job, totals in self._saved["model_usage"].items():
             self.usage.totals[job].update(totals)
+        if extraction := self._if_still_in_use(self._saved["model_extraction"]):
+            self.cuts.note_extraction(MemoryModel(**extraction))
+        if cut := self._if_still_in_use(self._saved["model_cut"]):
+            self.arbiter.note_cut(Cut(**cut))
 
     async def save(self) -> None:
-        if (totals := {job: dict(each) for job, each in self.usage.totals.items()}) != self._saved:
-            await self.database.write(meta.put, "model_usage", totals)
-            self._saved = totals
+        for key, value in self._present().items():
+            if value != self._saved.get(key):
+                await self.database.write(meta.put, key, value)
+                self._saved[key] = value
+
+    def _present(self) -> dict[str, Any]:
+        extraction, cut = self.usage.extraction, self.arbiter.state.cut
+        return {
+            "model_usage": {job: dict(each) for job, each in self.usage.totals.items()},
+            "model_extraction": asdict(extraction) if extraction else {},
+            "model_cut": asdict(cut) if cut else {},
+        }
+
+    def _if_still_in_use(self, model: Json) -> Json | None:
+        return model | {"kind": ServerKind(model["kind"])} if model.get("server") in self.cuts.servers else None
 
 
 @dataclass(frozen=True)
 class ModelProxy(Package):
-    site: GateSite
+    sites: dict[str, GateSite]
+    """One for each model server, by the endpoint on which it listens."""
     dispatcher: Dispatcher
     saved_usage: SavedUsage
 
@@ -57,7 +84,8 @@ class ModelProxy(Package):
         self.dispatcher.stop()
 
     async def finish_requests(self) -> None:
-        await self.site.finish_requests()
+        for site in self.sites.values():
+            await site.finish_requests()
 
     async def save(self) -> None:
         await self.saved_usage.save()
@@ -65,52 +93,65 @@ class ModelProxy(Package):
 
 def build(
     core: Core,
-    model: ModelSettings,
     hindsight: HindsightPackage,
     gpu: GpuPackage,
     schedule: SchedulePackage,
     drain: DrainPackage,
     *,
-    agent: IAgent,
-    endpoint: IStreamClientEndpoint,
+    agent_for: Callable[[str], IAgent],
+    endpoint_for: Callable[[str], IStreamClientEndpoint],
     most_connections: int,
 ) -> ModelProxy:
-    usage, arbiter, permits = gpu.usage, gpu.arbiter, Permits()
-    relay = Relay(core, agent=agent, base_url=model.base_url, on_failure=reply_to_failure)
-    client = ModelClient(core, relay=relay)
-    server = ModelServer(core, client=client, arbiter=arbiter, usage=usage, parallel=model.parallel)
+    usage, arbiter, permits, calls = gpu.usage, gpu.arbiter, Permits(), Calls(core.clock.seconds)
+
+    def server_for(config: ModelSettings) -> ModelServer:
+        relay = Relay(core, agent=agent_for(config.base_url), base_url=config.base_url, on_failure=reply_to_failure)
+        return ModelServer(core, config=config, client=ModelClient(core, relay=relay), usage=usage)
+
+    def site_for(server: ModelServer) -> GateSite:
+        listener = Listener(
+            core,
+            relay=server.client.relay,
+            endpoint=endpoint_for(server.config.base_url),
+            server=server,
+            dispatcher=dispatcher,
+            warmer=warmers[server],
+            cuts=cuts,
+            permits=permits,
+            arbiter=arbiter,
+            usage=usage,
+        )
+        site = GateSite(
+            listener.handle,
+            largest_body=listener.largest_body,
+            uses_disk=False,  # So that a chat works on a full one.
+            most_connections=most_connections,
+            clock=core.clock,
+        )
+        site.protocol = lambda: TunnelChannel(listener.tunnel_for)
+        return site
+
+    servers = [server_for(config) for config in core.settings().model]
+    by_url = {server.config.base_url: server for server in servers}
+    warmers = {each: Warmer(core, server=each, calls=calls, permits=permits, arbiter=arbiter) for each in servers}
+    cuts = CutWatch(core, servers=by_url, calls=calls, arbiter=arbiter, usage=usage)
     dispatcher = Dispatcher(
         core,
-        calls=Calls(core.clock.seconds),
+        calls=calls,
         arbiter=arbiter,
-        runner=Runner(core, server=server, arbiter=arbiter, scheduler=schedule.scheduler, usage=usage),
-        deadlines=Deadlines(model.timeout_seconds),
+        runner=Runner(core, arbiter=arbiter, scheduler=schedule.scheduler, usage=usage, warmers=warmers, cuts=cuts),
+        deadlines=Deadlines(next(filter(None, (server.config.timeout_seconds for server in servers)), None)),
         permits=permits,
         lookout=Lookout(core, monitor=hindsight.monitor, hindsight=hindsight.client, arbiter=arbiter, usage=usage),
         busy_signals=gpu.busy_signals,
         usage=usage,
         history=drain.history,
+        first_server=servers[0],
     )
     arbiter.listeners.append(dispatcher.decide_soon)
-    listener = Listener(
-        core,
-        relay=relay,
-        endpoint=endpoint,
-        server=server,
-        dispatcher=dispatcher,
-        permits=permits,
-        arbiter=arbiter,
-        usage=usage,
-    )
-    site = GateSite(
-        listener.handle,
-        largest_body=listener.largest_body,
-        uses_disk=False,  # So that a chat works on a full one.
-        most_connections=most_connections,
-        clock=core.clock,
-    )
-    site.protocol = lambda: TunnelChannel(listener.tunnel_for)
-    saved = SavedUsage(core, usage=usage)
-    chores = (saved.save, server.look_at_loaded_models, server.see_if_it_is_back)
+    calls.on_own_call = dispatcher.decide_soon
+    saved = SavedUsage(core, usage=usage, arbiter=arbiter, cuts=cuts)
+    chores = (saved.save, cuts.see_if_the_context_has_grown, *(server.see_if_it_is_back for server in servers))
     tasks = [Task(run, core.clock, every=OBSERVE_EVERY_SECONDS) for run in chores]
-    return ModelProxy(site, dispatcher, saved, loaders=[saved.load], services=tasks)
+    sites = {server.config.listen: site_for(server) for server in servers}
+    return ModelProxy(sites, dispatcher, saved, loaders=[saved.load], services=tasks)

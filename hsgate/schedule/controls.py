@@ -54,6 +54,7 @@ class Controls(Component):
             flush = Flush(scope.bank, scope.document, await self.database.read(backlog.newest_arrival))
             await self._set(self.paused_until, [*(other for other in self.flushes if other.scope != scope), flush])
         self.last_flushed_at = self.clock.seconds()
+        self.arbiter.note_cut(None)
         self.arbiter.person_asked_for(HINDSIGHTS_JOBS)
         logs.info("flush_began", bank=scope.bank, document=scope.document)
         return flush

@@ -22,7 +22,6 @@ _USABLE_SHARE = 0.9  # Work that needs more of a window than this is treated as 
 _LONGEST_WAIT_FOR_A_FIT = 8 * DAY
 _LONGEST_UNCONSOLIDATED = 900
 _LONGEST_WITHOUT_A_LULL = 30  # Times `drain.idle_seconds`.
-_LULL_FOR_A_RELOAD, _LULLS_FOR_A_RELOAD = 1800, 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,6 +177,9 @@ def decide(work: Work, situation: Situation) -> Go | Wait:
         return Wait(WaitReason.NEEDS_KEY)
     if now < situation.paused_until and not flushing:
         return Wait(WaitReason.PAUSED, situation.paused_until if isfinite(situation.paused_until) else None)
+    is_awaited = work.urgent and is_demanded(work, situation.demands)
+    if situation.gpu.cut and not (flushing or is_awaited or work.submitted):
+        return Wait(WaitReason.SMALL_CONTEXT)
 
     trigger: Trigger | Wait
     if work.urgent:
@@ -191,7 +193,7 @@ def decide(work: Work, situation: Situation) -> Go | Wait:
     if isinstance(trigger, Wait):
         aged_at = work.first_at + drain.max_age_seconds if drain.max_age_seconds else None
         return Wait(trigger.reason, aged_at) if aged_at and aged_at < (trigger.until or inf) else trigger
-    if not (work.urgent and is_demanded(work, situation.demands)) and (wait := _wait_for_the_gpu(work, situation)):
+    if not is_awaited and (wait := _wait_for_the_gpu(work, situation)):
         return wait
 
     for reason, until in (
@@ -218,7 +220,7 @@ def needs_signals(for_a_free_gpu: Go | Wait) -> bool:
 
 def choose_for_a_free_gpu(documents: Sequence[Work], situation: Situation) -> Go | Wait:
     """The next thing to do if nobody had ever used the GPU."""
-    return choose(documents, replace(situation, gpu=GpuState()))
+    return choose(documents, replace(situation, gpu=GpuState(cut=situation.gpu.cut)))
 
 
 def next_step(answer: Go | Wait, documents: Sequence[Work], situation: Situation, signals: BusySignals | None) -> Step:
@@ -269,19 +271,11 @@ def _off_peak(work: Work, situation: Situation) -> Trigger | Wait:
             reason = WaitReason.SETTLING
         return Wait(reason, _soonest(idle_at, opening))
 
-    return _wait_for_a_reload(work, situation) or _wait_for_the_gpu(work, situation) or trigger
+    return _wait_for_the_gpu(work, situation) or trigger
 
 
 def _wait_for_the_gpu(work: Work, situation: Situation) -> Wait | None:
     return situation.gpu.wait_for(claim_of(work, situation), situation.now, situation.drain)
-
-
-def _wait_for_a_reload(work: Work, situation: Situation) -> Wait | None:
-    now, gpu, schedule = situation.now, situation.gpu, situation.schedule
-    until = gpu.people.last + max(_LULL_FOR_A_RELOAD, _LULLS_FOR_A_RELOAD * (situation.drain.idle_seconds or 0))
-    if not gpu.reloads or schedule.current(now) or now >= until or claim_of(work, situation).is_overdue:
-        return None
-    return Wait(WaitReason.RELOAD, _soonest(until, schedule.next_opening(now)))
 
 
 def _is_kept_from_a_lull(work: Work, situation: Situation) -> bool:

@@ -31,7 +31,8 @@ WORDS: dict[str, Words] = {
         "a busy signal showed the GPU in use",
         "See whether that signal is right, set `drain.max_age_seconds`, or {flush}.",
     ),
-    WaitReason.RELOAD: Words("sparing people a reload", "Ollama would have unloaded people's model", _OTHER_TIMES),
+    WaitReason.RELOAD: Words("sparing people a reload", "people would have had to wait for a reload", _OTHER_TIMES),
+    WaitReason.SMALL_CONTEXT: Words("waiting for a larger context", "the model's context was too small"),
     WaitReason.OUTSIDE_WINDOW: Words(
         "waiting for a window or a lull",
         "no window was open, and no lull came",

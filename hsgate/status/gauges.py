@@ -15,6 +15,7 @@ _MEASURES = {
     Measure.OFF_PEAK_SECONDS: "The part of that time which fell in windows or lulls.",
     Measure.EVALUATED_TOKENS: "Prompt tokens that the model evaluated.",
     Measure.CACHED_TOKENS: "Prompt tokens that the model server had cached.",
+    Measure.EVALUATED_OR_CACHED_TOKENS: "Prompt tokens of which the server did not say whether it had them cached.",
     Measure.GENERATED_TOKENS: "Tokens that the model generated.",
     Measure.THINKING_TOKENS: "The part of those that went into reasoning.",
     Measure.ABORTS: "Calls that were aborted for a person.",

@@ -77,6 +77,8 @@ class Snapshot:
     by_meaning: bool
     why_not_by_meaning: str | None
     model: ModelUsage | None
+    reload_seconds: float | None
+    """What the last warm-up has spared a person, or None if there has been none."""
 
     @property
     def paused(self) -> bool:
@@ -160,8 +162,10 @@ def report(snapshot: Snapshot, *, with_names: bool) -> Json:
             "by_meaning": snapshot.by_meaning,
         },
         "unpaced": snapshot.unpaced,
-        "model": model_report.fields(snapshot.model, snapshot.situation.gpu.people.running) if snapshot.model else None,
+        "model": None,
     }
+    if snapshot.model:
+        shown["model"] = model_report.fields(snapshot.model, snapshot.situation.gpu, snapshot.reload_seconds)
     lines = list(_lines(snapshot, wait, expected, say))
     if with_names:
         shown |= _names(snapshot)
@@ -246,7 +250,8 @@ def _problems(snapshot: Snapshot, wait: Wait | None, expected: _Estimate, say: S
         has_no_schedule=reason is WaitReason.OUTSIDE_WINDOW and not has_schedule,
     )
     of_model = model_report.problems(snapshot.model) if snapshot.model else ()
-    return [*verdict.problems(symptoms), *of_model]
+    of_a_cut = [model_report.of_a_cut(cut, say.moment(cut.at))] if (cut := situation.gpu.cut) else []
+    return [*of_a_cut, *verdict.problems(symptoms), *of_model]
 
 
 def _goes_again_at(snapshot: Snapshot, say: Sentences) -> str | None:
@@ -318,7 +323,7 @@ def _lines(snapshot: Snapshot, wait: Wait | None, expected: _Estimate, say: Sent
         yield "Last", f"{activities.title(last, schedule.zone, schedule.skew)}: {outcome}"
     yield "So far", sentences.work_done(snapshot.queue.savings)
     if snapshot.model:
-        yield from model_report.lines(snapshot.model)
+        yield from model_report.lines(snapshot.model, snapshot.reload_seconds)
     if snapshot.why_not_by_meaning:
         yield "Recall", f"Queued text is found only by its words, since {snapshot.why_not_by_meaning}."
     if snapshot.partly_searched:

@@ -26,7 +26,8 @@ EXPLANATIONS = {
     WaitReason.BUSY: "Giving way: the busy signals have not yet shown a quiet GPU for long enough.",
     WaitReason.RECALL: "Giving way: someone is using recall or reflect.",
     WaitReason.PERSON: "Giving way: someone is using the model.",
-    WaitReason.RELOAD: "Ollama would unload the model that people are using, so a much longer lull is needed.",
+    WaitReason.RELOAD: "Memory work would make people wait for a reload, so a longer lull is needed.",
+    WaitReason.SMALL_CONTEXT: "The model's context is too small for Hindsight's prompts.",
     WaitReason.SPACING: "The drain is between two operations.",
 }
 _OF_ONE_DOCUMENT = {
@@ -107,6 +108,8 @@ class Sentences:
             return "The stuck writes go on when Hindsight finishes them, or they are released."
         if wait.reason is WaitReason.NEEDS_KEY:
             return "The rest goes once those writes have been retried with a new key, or dropped."
+        if wait.reason is WaitReason.SMALL_CONTEXT:
+            return "Nothing goes until the context has grown, or somebody flushes."
         if wait.reason is WaitReason.BUSY:
             quiet = prose.duration(self.situation.drain.quiet_seconds)
             return f"The drain starts when the GPU has been quiet for {quiet}."

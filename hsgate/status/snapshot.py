@@ -82,6 +82,7 @@ class Snapshots(Component):
             by_meaning=self.indexer.embedder is not None,
             why_not_by_meaning=self.indexer.why_not_by_meaning,
             model=self.usage if settings.model else None,
+            reload_seconds=max(self.scheduler.arbiter.reload_seconds.values(), default=None),
         )
 
     def _read_queue(self, db: Connection, situation: Situation) -> tuple[QueueState, list[Operation]]:

@@ -54,14 +54,14 @@ class Relay(Component):
         self,
         request: GateRequest,
         silence: Silence = Silence.IN_EVENT_STREAMS,
-        on_stream_began: Callable[[], None] | None = None,
+        on_data: Callable[[bytes], None] | None = None,
     ) -> None:
         headers = Headers()
         for name, values in end_to_end(request.requestHeaders, NOT_FORWARDED):
             headers.setRawHeaders(name, values)
         pending = self.request(request.method, request.uri, headers, _body_of(request))
         timeout = self.settings().proxy_timeout_seconds
-        _RelayedReply(request, pending, self._base_url, self.on_failure, timeout, silence, self.clock, on_stream_began)
+        _RelayedReply(request, pending, self._base_url, self.on_failure, timeout, silence, self.clock, on_data)
 
     def head_of_tunnel(self, request: GateRequest, uri: bytes, *, upgrade: bool) -> bytes:
         """The line and headers of a request whose body and answer will be passed on as raw bytes."""
@@ -124,9 +124,9 @@ class _RelayedReply(Protocol):
         timeout: float,
         silence: Silence,
         clock: IReactorTime,
-        on_stream_began: Callable[[], None] | None,
+        on_data: Callable[[bytes], None] | None,
     ) -> None:
-        self._on_stream_began = on_stream_began
+        self._on_data = on_data
         self._request = request
         self._pending = pending
         self._on_failure = on_failure
@@ -150,7 +150,6 @@ class _RelayedReply(Protocol):
             request.responseHeaders.setRawHeaders(name, values)
         if response.length is not UNKNOWN_LENGTH and request.method != b"HEAD" and response.code not in NO_BODY_CODES:
             request.setHeader(b"content-length", b"%d" % response.length)
-            self._on_stream_began = None
         location = response.headers.getRawHeaders(b"location", (b"",))[0]
         if location.startswith(self._base_url + b"/"):  # Followed as it stands, it would lead around the gate.
             request.setHeader(b"location", b"/" + location.removeprefix(self._base_url).lstrip(b"/"))
@@ -173,9 +172,8 @@ class _RelayedReply(Protocol):
         if self._timer.active():
             self._timer.reset(self._timeout)
         self._request.write(data)
-        if self._on_stream_began:
-            self._on_stream_began()
-            self._on_stream_began = None
+        if self._on_data:
+            self._on_data(data)
 
     def connectionLost(self, reason: Failure = connectionDone) -> None:
         self._end()

@@ -1,22 +1,46 @@
-"""Model servers on the fake clock: one like llama.cpp, and one that follows the source of Ollama's scheduler."""
+"""A model server on the fake clock, of no kind that the gate knows, and what the fakes of real ones share."""
 
 import json
 from dataclasses import dataclass
 from math import inf
 
-from twisted.internet.defer import Deferred, fail, succeed
+from twisted.internet.defer import fail, succeed
 from twisted.internet.error import ConnectionLost, ConnectionRefusedError
 from twisted.python.failure import Failure
 from twisted.web.client import ResponseDone
 from twisted.web.http_headers import Headers
 from twisted.web.iweb import UNKNOWN_LENGTH
 
+from hsgate.queue.bodies import common_prefix
 from tests.support.harness import Response
 
 MODEL = {"base_url": "http://model", "timeout_seconds": 1800}
 TOKENS_A_SECOND = 50
 _TOKEN = b'data: {"choices": [{"index": 0, "delta": {"role": "assistant", "content": "a"}}]}\n\n'
 _END = b'data: {"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 100, "completion_tokens": 2}}\n\n'
+
+
+OPENING = "<assistant>"
+
+
+def rendered(messages):
+    """A chat's prompt. A token is one character."""
+    return "".join(OPENING * (each.get("role") == "assistant") + each["content"] for each in messages) + OPENING
+
+
+def cached_part(held, prompt):
+    return min(common_prefix(held.encode(), prompt.encode()), len(prompt) - 1)
+
+
+def answer_to(request):
+    """A request may give the `answer` that is to be generated."""
+    return request.get("answer", "a" * 20)
+
+
+def completion(text, prompt_tokens, *, is_whole, **usage):
+    choice = {"index": 0, "message": {"role": "assistant", "content": text}}
+    usage |= {"prompt_tokens": prompt_tokens, "completion_tokens": len(text), "total_tokens": prompt_tokens + len(text)}
+    return {"choices": [choice | {"finish_reason": "stop" if is_whole else "length"}], "usage": usage}
 
 
 @dataclass
@@ -68,14 +92,17 @@ class Stream:
 
 
 class FakeModel:
-    def __init__(self, h):
-        self.h, self.streams = h, []
+    def __init__(self, h, server=0):
+        self.h, self.streams, self._number = h, [], server
+        self.requests = []
+        """The chat requests that have come."""
         self.state = "up"
         """It may also be `off` or `loading`."""
         for path in ("/v1/chat/completions", "/api/chat", "/api/generate", "/v1/images/generations"):
             self._serve(path, self._answer)
         self._serve("/v1/models", lambda _: succeed(Response(200, {"data": []})))
-        self._serve("/api/ps", lambda _: succeed(Response(404, {})))
+        for path in ("/api/ps", "/api/v0/models"):
+            self._serve(path, lambda _: succeed(Response(404, {})))
 
     def _serve(self, path, answer):
         def page(headers):
@@ -83,18 +110,20 @@ class FakeModel:
                 return fail(ConnectionRefusedError())
             if self.state == "loading":
                 return succeed(Response(503, {"error": {"message": "Loading model"}}))
-            return answer(json.loads(self.h.wire.last_body or "{}"))
+            request = json.loads(self.h.wire.last_body or "{}")
+            self.requests += [request] if "messages" in request else []
+            return answer(request)
 
-        self.h.wire.pages[f"http://model{path}"] = page
+        self.h.wire.pages[self.h.settings.model[self._number].base_url + path] = page
 
     def _answer(self, request):
-        if "seconds" not in request:
+        if "seconds" not in request or request.get("max_tokens") == 1:
             return succeed(Response(200, {}))
         self.streams.append(stream := Stream(self, request))
         return succeed(stream)
 
     def ask(self, path, body, headers=None):
-        return self.h.begin("POST", path, body, headers, to_model=True)
+        return self.h.begin("POST", path, body, headers, to_model=True, server=self._number)
 
     def chat(self, seconds, name="person", path="/v1/chat/completions", **fields):
         return self.ask(path, {"name": name, "seconds": seconds, "messages": [{"content": "Hello"}], **fields})
@@ -104,64 +133,3 @@ class FakeModel:
 
     def finished(self):
         return [stream.name for stream in self.streams if stream.ended < inf and not stream.aborted]
-
-
-class FakeOllama(FakeModel):
-    LOAD_SECONDS = 10
-
-    def __init__(self, h, room=1, context=4096, keep_alive=inf):
-        super().__init__(h)
-        self._room, self._context, self._keep_alive = room, context, keep_alive
-        self._runners, self._used_at = {}, {}
-        self._loading = None
-        self.loads = []
-        """The models whose loads have begun."""
-        self._serve("/api/ps", lambda _: succeed(Response(200, {"models": self._listed()})))
-
-    def _listed(self):
-        live = [name for name, at in self._used_at.items() if self.h.now < at + self._keep_alive]
-        self._runners = {name: runner for name, runner in self._runners.items() if name in live}
-        return [{"name": name, "context_length": runner[0]} for name, runner in self._runners.items()]
-
-    def _answer(self, request):
-        return Deferred.fromCoroutine(self._load_and_answer(request))
-
-    async def _load_and_answer(self, request):
-        name, options = request["model"], request.get("options", {})
-        context = options.get("num_ctx", self._context)
-        runner = (context, options.get("num_batch", 512 if context <= 4096 else 1024))
-        self._listed()
-        while self._loading:
-            self._loading.append(turn := Deferred())
-            await turn
-        if self._runners.get(name) != runner:
-            await self._load(name, runner)
-        self._used_at[name] = self.h.now + request.get("seconds", 0)
-        if "seconds" not in request:
-            return Response(200, {"done_reason": "load"})
-        self.streams.append(stream := Stream(self, request))
-        most = options.get("num_predict", inf)
-        tokens = min(request["seconds"] * TOKENS_A_SECOND, most)
-        try:
-            stream.aborted = True
-            await self.h.sleep(tokens / TOKENS_A_SECOND)
-            stream.aborted = False
-        finally:
-            stream.ended = self.h.now
-        return Response(200, {"message": {"content": "a"}, "done": True, "eval_count": tokens})
-
-    async def _load(self, name, runner):
-        """It is cancelled with the request that began it."""
-        self.loads.append(name)
-        self._runners.pop(name, None)
-        self._runners = dict(
-            list(self._runners.items())[len(self._runners) + 1 - self._room :] if self._room > 1 else []
-        )
-        self._loading = waiting = [None]
-        try:
-            await self.h.sleep(self.LOAD_SECONDS)
-            self._runners[name] = runner
-        finally:
-            self._loading = None
-            for turn in waiting[1:]:
-                self.h.clock.callLater(0, turn.callback, None)

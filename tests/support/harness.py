@@ -70,6 +70,7 @@ class Wire:
         self.meddles_with_empty_retains = False
         self.requests = []
         self.pages = {}
+        """By target. One that ends in `?` takes any query."""
         self.last_body = b""
         self.other_tenants = {}
         """By key."""
@@ -84,7 +85,7 @@ class Wire:
         named = {name.decode().lower(): values[0].decode("latin-1") for name, values in headers.getAllRawHeaders()}
         self.requests.append((method, target, named))
         self.last_body = sent.value()
-        if page := self.pages.get(target):
+        if page := self.pages.get(target) or self.pages.get(target.partition("?")[0] + "?"):
             return page(named) if callable(page) else succeed(Response(200, page.encode()))
         if self.down or target.startswith("http"):
             return fail(ConnectionRefusedError())
@@ -302,7 +303,7 @@ class Harness:
         self.asleep += moment - self.now
         self.skip_to(moment)
 
-    def begin(self, method, path, body=None, headers=None, peer="127.0.0.1", to_model=False):
+    def begin(self, method, path, body=None, headers=None, peer="127.0.0.1", to_model=False, server=0):
         """Send a request. The function returned gives its answer, or None while there is none."""
         data = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
         fields = {"Host": "localhost:8889", "Content-Type": "application/json", "Content-Length": len(data)}
@@ -320,7 +321,8 @@ class Harness:
             transport.writeSequence = lambda pieces: (keep(b"".join(pieces)), tell())
             transport.write = lambda data: (keep(data), tell())
             life.waiting_clients.append(tell)
-        channel = (self.gate.model_proxy if to_model else self.gate).site.buildProtocol(None)
+        site = self.gate.model_proxy.sites[self.settings.model[server].listen] if to_model else self.gate.site
+        channel = site.buildProtocol(None)
         channel.makeConnection(transport)
         channel.dataReceived(f"{method} {path} HTTP/1.1\r\n{head}\r\n".encode("latin-1") + data)
 

@@ -195,6 +195,7 @@ class Admin(Component):
             {
                 "seen": {door: self.clock.to_wall(at) for door, at in self.usage.service.seen.items()},
                 "timeout": self.usage.service.timeout,
+                "extraction": asdict(self.usage.extraction) if self.usage.extraction else None,
                 "needs_restart": [key for key in changed if key in NEEDS_RESTART],
                 "needs_reload": [key for key in changed if key not in NEEDS_RESTART],
             }

@@ -10,6 +10,7 @@ from hsgate.cli.addresses import lines_for_hindsight
 from hsgate.cli.advice import Findings
 from hsgate.cli.links import Observed, Proxy, State, links
 from hsgate.config.loading import parse
+from hsgate.gpu.servers import ServerKind
 from hsgate.hindsight.capabilities import Condition
 from testkit.processes import ROOT
 
@@ -36,9 +37,9 @@ def test_the_compose_file_gives_the_full_set_up():
     environ = services["hsgate"]["environment"] | {"HINDSIGHT_GATE_MODEL_UPSTREAM": "http://model/v1"}
     config = (ROOT / "deploy" / services["hsgate"]["volumes"][-1].partition(":")[0]).read_bytes()
     settings = parse(config, environ | {"HINDSIGHT_GATE_TZ": "UTC"})
-    assert (settings.model.base_url, settings.drain.idle_seconds) == ("http://model", 60)
+    assert (settings.model[0].base_url, settings.drain.idle_seconds) == ("http://model", 60)
     in_compose = {f"{name}={value}" for name, value in services["hindsight"]["environment"].items()}
-    assert set(lines_for_hindsight(settings.model.listen, "hsgate")) <= in_compose
+    assert set(lines_for_hindsight(settings.model[0].listen, "hsgate")) <= in_compose
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,7 @@ def test_a_schedule_that_cannot_work(config, expected):
 def test_only_a_user_who_would_gain_is_told_how(extraction, is_llama_cpp, expected):
     usual = {"calls": 4, "seconds": 10, "thinking_tokens": 0, "generated_tokens": 100, "evaluated_tokens": 1000}
     usage = {"jobs": {"retain": usual | extraction, "consolidation": usual, "refresh": usual}}
-    ways = advice.ways_to_save(usage, {"is_llama_cpp": is_llama_cpp})
+    ways = advice.ways_to_save(usage, ServerKind.LLAMA_CPP if is_llama_cpp else ServerKind.OTHER)
     assert all(part in way for part, way in zip(expected, ways, strict=True))
 
 
@@ -79,7 +80,7 @@ def test_only_a_user_who_would_gain_is_told_how(extraction, is_llama_cpp, expect
     ],
 )
 def test_a_hindsight_that_cannot_use_the_proxy_is_a_broken_link(proxy, said):
-    proxy = Proxy(url="", server="", server_error=None, lines=[], **proxy)
+    proxy = Proxy(urls=[], servers=[], model=None, lines=[], **proxy)
     hindsight = {"hindsight_url": "", "hindsight_version": None, "hindsight_error": None}
     link = list(links(Observed(zone=UTC, url="", is_running=True, has_run=True, proxy=proxy, **hindsight)))[2]
     assert (link.state, said in link.text) == (State.BROKEN, True)

@@ -28,7 +28,7 @@ def test_a_call_runs_in_the_first_gap_that_is_long_enough_however_often_it_was_a
         assert model.running() == ["program"]
     h.run(50)
     assert answer().json()["choices"][0]["message"]["content"] == "a"
-    measures = ("calls", "seconds", "aborts", "wasted_seconds", "evaluated_tokens")
+    measures = ("calls", "seconds", "aborts", "wasted_seconds", "evaluated_or_cached_tokens")
     assert [totals(h, "background")[key] for key in measures] == [1, 110, 6, 60, 100]
     h.run(30)
     h.restart()

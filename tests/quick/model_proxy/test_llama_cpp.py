@@ -93,6 +93,44 @@ def test_where_an_abort_is_not_cheap_the_answer_is_still_right_and_short_gaps_ar
     assert len(model.batches) == before
 
 
+def test_a_resume_that_the_template_refuses_is_tried_once():
+    h, model = on_llama_cpp()
+    model.takes_drafts = False
+    for _ in range(3):
+        answer, before = ask(model), model.generated
+        assert h.run(HOUR, until=lambda before=before: model.generated > before + 100)
+        model.chat(1)
+        h.run(2 * HOUR)
+        assert content_of(answer()) == ANSWER
+    assert [each["messages"][-1].get("role") for each in model.requests if each.get("stream")].count("assistant") == 1
+
+
+def test_a_server_that_was_loading_is_asked_again_and_so_is_one_with_another_model():
+    h, model = on_llama_cpp()
+    model.state, answer = "loading", extract(model, 0)
+    h.run(10)
+    model.state, are_cheap = "up", []
+    for number in range(1, 3):
+        assert h.run(HOUR, until=answer.ready)
+        are_cheap.append(h.admin("status")["model"]["aborts_are_cheap"])
+        model.is_hybrid, answer = True, extract(model, number)
+    assert are_cheap == [True, False]
+
+
+def test_with_no_host_cache_the_instructions_are_evaluated_again_only_after_a_person():
+    h, model = on_llama_cpp()
+    model.keeps_prompts = False
+    for _ in range(2):
+        answer, before = ask(model), model.generated
+        h.run(HOUR, until=lambda before=before: model.generated > before + 100)
+        model.chat(1)
+        h.run(HOUR, until=answer.ready)
+    before = model.evaluated
+    for number in range(3):
+        assert h.run(HOUR, until=ask(model, str(number)).ready)
+    assert model.evaluated - before < len(INSTRUCTIONS)
+
+
 @pytest.mark.parametrize("fields", [{"tools": [{"type": "function"}]}, {"grammar": "root ::= .*"}])
 def test_a_call_that_cannot_resume_starts_afresh_after_the_usual_wait(fields):
     h, model = on_llama_cpp()
@@ -127,7 +165,7 @@ def test_a_resumed_answer_is_checked_against_its_format(schema, rest, is_valid):
 def test_a_slice_is_short_on_any_machine_and_mostly_work(seconds_a_token, overhead, longest):
     h, model = on_llama_cpp(seconds_a_token=seconds_a_token, overhead=overhead)
     assert h.run(HOUR, until=ask(model, "x" * int(8 / seconds_a_token)).ready)
-    assert max(model.batches) <= longest
+    assert max(model.batches[1:]) <= longest  # The first is the trial of a dozen tokens, once for a model.
     assert model.evaluated * seconds_a_token >= 0.6 * sum(model.batches)
 
 
@@ -135,7 +173,8 @@ def test_the_instructions_are_evaluated_once_and_no_used_prompt_crowds_the_serve
     h, model = on_llama_cpp()
     for number in range(4):
         assert h.run(HOUR, until=ask(model, f"{number}" * 3000).ready)
-    assert (model.evaluated < len(INSTRUCTIONS) + 4 * 3050, model.saved, max(model.batches) < 0.06) == (True, [], True)
+    assert (model.evaluated < len(INSTRUCTIONS) + 4 * 3050, max(model.batches) < 0.06) == (True, True)
+    assert [prompt for prompt in model.saved if len(prompt) > 12] == []
 
 
 def run_extractions(h, model, number):

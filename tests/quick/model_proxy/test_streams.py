@@ -50,7 +50,7 @@ def test_content_reasoning_tool_calls_and_usage(step):
     message = {"role": "assistant", "content": "é\u2028你好", "reasoning_content": "I think", "tool_calls": calls}
     choice = {"index": 0, "finish_reason": "tool_calls", "message": message}
     assert (status, answer) == (200, {"id": "c", "object": "chat.completion", "choices": [choice], "usage": usage})
-    assert tokens_of(json.dumps(answer).encode()) == Tokens(evaluated=3, cached=6, generated=4)
+    assert tokens_of(json.dumps(answer).encode()) == Tokens(9, 3, 6, generated=4, thinking=0, reached_limit=False)
 
 
 def test_anthropics_form():
@@ -66,7 +66,7 @@ def test_anthropics_form():
     assert assembled(Form.ANTHROPIC, stream, 5) is None
     _, answer = assembled(Form.ANTHROPIC, stream + events({"type": "message_stop"}), 5)
     assert answer["content"] == [{"type": "text", "text": "ab"}, {"type": "tool_use", "name": "f", "input": {"n": 1}}]
-    assert (answer["stop_reason"], tokens_of(json.dumps(answer).encode())) == ("tool_use", Tokens(5, 0, 2))
+    assert (answer["stop_reason"], tokens_of(json.dumps(answer).encode())) == ("tool_use", Tokens(5, 0, 0, 2, 0, False))
 
 
 def test_a_stream_that_says_it_is_done_needs_no_finish_reason():

@@ -6,7 +6,7 @@ import pytest
 
 from testkit.bank import prose
 from tests.quick.model_proxy.steps import codes, is_all_done, proxied, waiting
-from tests.support.fake_model import FakeOllama
+from tests.support.fake_ollama import FakeOllama
 from tests.support.harness import ALWAYS, HOUR, NIGHT
 from tests.support.model_calls import SHORTENING, extraction
 
@@ -120,6 +120,16 @@ def test_a_reflect_waits_for_one_call_each_time_that_it_needs_a_permit(version, 
     assert h.now - began <= 2 * (10 + 1) + 1
     assert h.run(HOUR, until=lambda: is_all_done(h))
     assert (len(h.sent), calls.failures) == (1, [])
+
+
+def test_a_reflect_in_a_long_queue_for_permits_has_all_of_them_used():
+    """Directly, 20 calls of 10 s take 100 s with two permits. The first two go one at a time."""
+    h, model, _ = proxied(calls={"permits": 2}, **AT_ONCE)
+    h.replace("d", prose(3000 * 19))
+    running(h, model, "retain")
+    began = h.now
+    assert h.bank("POST", "/reflect", {"query": "Who?"}).status == 200
+    assert h.now - began < 120
 
 
 def test_a_reflect_that_has_a_permit_frees_no_held_call():
