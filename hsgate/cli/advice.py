@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hsgate.config.settings import Settings
-from hsgate.gpu.servers import ServerKind
+from hsgate.gpu.context import ServerKind
 from hsgate.hindsight.capabilities import Condition
 from hsgate.queue.model import Json
 

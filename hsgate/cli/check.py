@@ -17,14 +17,12 @@ from hsgate.cli import addresses, advice, findings, model_check
 from hsgate.cli.admin_client import Api
 from hsgate.cli.advice import Findings
 from hsgate.cli.install import Install
-from hsgate.cli.links import CHAT, Link, Observed, Proxy, State, link_of_test_call, links
-from hsgate.cli.model_check import Examined
+from hsgate.cli.links import CHAT, Examined, Link, Observed, Proxy, State, links
 from hsgate.config import loading
 from hsgate.config.settings import GATE_PORT, PROXY_PORT, ModelSettings, Settings
 from hsgate.gpu import signals
-from hsgate.gpu.context import MemoryModel
+from hsgate.gpu.context import MemoryModel, ServerKind
 from hsgate.gpu.people import Door
-from hsgate.gpu.servers import ServerKind
 from hsgate.hindsight.capabilities import Condition
 from hsgate.hindsight.connections import Connector
 from hsgate.hindsight.http import HttpClient
@@ -126,7 +124,7 @@ class _Check:
     async def _prove(self, found: Findings) -> tuple[Link, bool | None]:
         """How a test call went, and whether it came through the proxy. That is None if it is not known."""
         began, was_running = time.time(), bool(self._ask_the_gate("setup"))
-        link = link_of_test_call(
+        link = model_check.link_of_test_call(
             await findings.have_it_extract(self._probe, self._key, next(iter(found.banks), "hsgate"))
         )
         if self._ask_the_gate("setup").get("seen", {}).get(Door.HINDSIGHT, 0) >= began:

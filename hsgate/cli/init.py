@@ -109,7 +109,7 @@ async def _plan(http: HttpClient, hindsight: str | None, model: str | None, inst
     return Plan(hindsight, free_address(LOOPBACK, GATE_PORT, model_listen.rsplit(":", 1)), model, model_listen)
 
 
-def _tell_of(server: model_check.Examined) -> None:
+def _tell_of(server: links.Examined) -> None:
     if server.error:
         _say(f"The model server at {server.model.server} fails for now: {server.error}.")
     elif (room := links.room_for_prompts(server.model)).state is not links.State.WORKS:

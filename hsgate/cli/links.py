@@ -5,11 +5,8 @@ from dataclasses import dataclass, field
 from datetime import tzinfo
 from enum import StrEnum, auto
 
-from hsgate.cli.model_check import Examined
-from hsgate.gpu.context import ADVISED_CONTEXT, SMALLEST_CONTEXT, MemoryModel
+from hsgate.gpu.context import ADVISED_CONTEXT, SMALLEST_CONTEXT, MemoryModel, ServerKind
 from hsgate.gpu.people import Door
-from hsgate.gpu.servers import ServerKind
-from hsgate.hindsight.http import Reply, Unavailable
 from hsgate.hindsight.jobs import ADVISED_TIMEOUT
 from hsgate.prose import duration, moment
 
@@ -29,6 +26,14 @@ class Link:
     state: State
     text: str
     cure: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Examined:
+    """What a model server has said of itself, or why it has not answered."""
+
+    model: MemoryModel
+    error: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -156,22 +161,6 @@ def room_for_prompts(model: MemoryModel) -> Link:
     if model.context < ADVISED_CONTEXT:
         text += f" A large bank's consolidations may outgrow that. To be safe: {model.how_to_grow()}"
     return Link(name, State.WORKS, text)
-
-
-def link_of_test_call(outcome: Reply | Unavailable) -> Link:
-    """How the extraction went that `check --prove` has asked for."""
-    name = "The test call"
-    if isinstance(outcome, Unavailable):
-        return Link(
-            name, State.NOT_SEEN, f"Its outcome is unknown: {outcome.cause}.", "Try again while the model is idle."
-        )
-    if outcome.ok:
-        return Link(name, State.WORKS, "The model gave Hindsight a valid answer.")
-    if outcome.status < 500:
-        cure = "Set HINDSIGHT_API_KEY." if outcome.refuses_key else "See that Hindsight allows a dry-run extraction."
-        return Link(name, State.NOT_SEEN, f"Hindsight refused it with HTTP {outcome.status}.", cure)
-    text = f"Hindsight got no valid answer from its model, and said HTTP {outcome.status}."
-    return Link(name, State.BROKEN, text, "Read the error in Hindsight's log, or in the model server's.")
 
 
 def _first_of(problems: Mapping[str, str], *codes: str) -> str | None:

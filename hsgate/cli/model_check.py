@@ -1,20 +1,14 @@
-"""Finding out whether a model server answers at an address, and whether Hindsight's prompts will fit there."""
+"""Finding out whether a model server answers, whether Hindsight's prompts fit there, and how a test call went."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from hsgate.cli.links import Examined, Link, State
 from hsgate.gpu import servers
-from hsgate.gpu.context import MemoryModel
-from hsgate.gpu.servers import ServerKind
+from hsgate.gpu.context import MemoryModel, ServerKind
 from hsgate.hindsight.http import VIA, HttpClient, Reply, ReplyKind, Unavailable
 
 _TIMEOUT_SECONDS = 10
-
-
-@dataclass(frozen=True, slots=True)
-class Examined:
-    model: MemoryModel
-    error: str | None = None
 
 
 async def examine(http: HttpClient, known: MemoryModel) -> Examined:
@@ -36,3 +30,19 @@ async def examine(http: HttpClient, known: MemoryModel) -> Examined:
             loaded = await servers.loaded_model(kind, get, known.name)
             known = replace(known, kind=kind, context=loaded.context if loaded else known.context)
     return Examined(known)
+
+
+def link_of_test_call(outcome: Reply | Unavailable) -> Link:
+    """How the extraction went that `check --prove` has asked for."""
+    name = "The test call"
+    if isinstance(outcome, Unavailable):
+        return Link(
+            name, State.NOT_SEEN, f"Its outcome is unknown: {outcome.cause}.", "Try again while the model is idle."
+        )
+    if outcome.ok:
+        return Link(name, State.WORKS, "The model gave Hindsight a valid answer.")
+    if outcome.status < 500:
+        cure = "Set HINDSIGHT_API_KEY." if outcome.refuses_key else "See that Hindsight allows a dry-run extraction."
+        return Link(name, State.NOT_SEEN, f"Hindsight refused it with HTTP {outcome.status}.", cure)
+    text = f"Hindsight got no valid answer from its model, and said HTTP {outcome.status}."
+    return Link(name, State.BROKEN, text, "Read the error in Hindsight's log, or in the model server's.")

@@ -272,7 +272,7 @@ class ModelSettings(Section):
 
 
 def _as_a_list(servers: object) -> object:
-    return servers if isinstance(servers, list | tuple) else [servers]
+    return servers if isinstance(servers, list | tuple) else [] if servers is None else [servers]
 
 
 def _each_its_own(servers: tuple[ModelSettings, ...]) -> tuple[ModelSettings, ...]:

@@ -5,14 +5,25 @@ consolidation quotes the bank's observations, and has reached 9,600.
 """
 
 from dataclasses import dataclass
-
-from hsgate.gpu.servers import ServerKind
+from enum import StrEnum
 
 SMALLEST_CONTEXT, ADVISED_CONTEXT = 8192, 16_384
 MOST_ANSWER_TOKENS = 16_384
 """An answer that is this much longer than its prompt has looped. The model proxy lowers any higher limit to that."""
 _EXTRACTION_TOKENS = 4096
 _DEFAULT_MAX_TOKENS = 64_000
+
+
+class ServerKind(StrEnum):
+    LLAMA_CPP = "llama.cpp"
+    OLLAMA = "Ollama"
+    VLLM = "vLLM"
+    SGLANG = "SGLang"
+    LLAMA_SWAP = "llama-swap"
+    LM_STUDIO = "LM Studio"
+    OTHER = "the model server"
+    """A gateway, or a server that the gate does not know."""
+
 
 _SETTINGS = {
     ServerKind.LLAMA_CPP: "Start llama-server with -c {}, or with that for each slot if it has -np.",

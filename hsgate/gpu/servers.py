@@ -2,25 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from enum import StrEnum
 from urllib.parse import quote
 
+from hsgate.gpu.context import ServerKind
 from hsgate.hindsight.http import Reply
 from hsgate.queue.model import Json
 
 Get = Callable[[str], Awaitable[Reply]]
-
-
-class ServerKind(StrEnum):
-    LLAMA_CPP = "llama.cpp"
-    OLLAMA = "Ollama"
-    VLLM = "vLLM"
-    SGLANG = "SGLang"
-    LLAMA_SWAP = "llama-swap"
-    LM_STUDIO = "LM Studio"
-    OTHER = "the model server"
-    """A gateway, or a server that the gate does not know."""
-
 
 _BY_OWNER = {
     "llamacpp": ServerKind.LLAMA_CPP,

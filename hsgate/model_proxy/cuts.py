@@ -9,8 +9,7 @@ from math import inf
 
 from hsgate.core import Component
 from hsgate.gpu.arbiter import Arbiter
-from hsgate.gpu.context import Cut, MemoryModel
-from hsgate.gpu.servers import ServerKind
+from hsgate.gpu.context import Cut, MemoryModel, ServerKind
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.http import Reply
 from hsgate.hindsight.jobs import ModelJob, texts_of

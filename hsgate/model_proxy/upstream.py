@@ -11,9 +11,9 @@ from twisted.web.http_headers import Headers
 from hsgate.config.settings import ModelSettings
 from hsgate.core import Component
 from hsgate.gpu import servers
-from hsgate.gpu.context import MOST_ANSWER_TOKENS
+from hsgate.gpu.context import MOST_ANSWER_TOKENS, ServerKind
 from hsgate.gpu.people import Harm
-from hsgate.gpu.servers import LoadedModel, ServerKind
+from hsgate.gpu.servers import LoadedModel
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.http import Reply, Unavailable
 from hsgate.model_proxy import streams

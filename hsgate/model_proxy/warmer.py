@@ -7,7 +7,7 @@ It is sent twice. The first takes longer than the second by what the person woul
 count of tokens. That time is the cost of disturbing them, and the arbiter asks for a lull in proportion to it. If there
 is no difference, the warm-up has not helped, and it is not tried again until something may have changed.
 
-A person may always be back before a warm-up has ended. Until one has, the cost is what they are seen to wait themselves.
+A person may always be back before a warm-up has ended. Until one has, the cost is the wait for their own first token.
 """
 
 from dataclasses import dataclass

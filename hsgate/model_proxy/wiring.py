@@ -11,8 +11,7 @@ from hsgate.config.settings import ModelSettings
 from hsgate.core import Component, Core, Package
 from hsgate.drain.wiring import DrainPackage
 from hsgate.gpu.arbiter import Arbiter
-from hsgate.gpu.context import Cut, MemoryModel
-from hsgate.gpu.servers import ServerKind
+from hsgate.gpu.context import Cut, MemoryModel, ServerKind
 from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.wiring import GpuPackage
 from hsgate.hindsight.monitor import OBSERVE_EVERY_SECONDS

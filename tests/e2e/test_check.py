@@ -77,7 +77,7 @@ def test_a_test_call_that_gets_no_answer_proves_nothing(server, tmp_path):
     with serving(proxy) as url, GateProcess(tmp_path, url, model=model) as gate:
         report = json.loads(gate.cli("check", "--prove", "--json").stdout)
     assert (report["links"][2]["state"], report["done"]) == ("not_seen", False)
-    assert "its outcome is unknown" in report["not_seen"][0]
+    assert ("Its outcome is unknown" in report["links"][-1]["text"], report["passed"]) == (True, False)
 
 
 def test_it_fails_on_a_queue_that_the_gate_would_refuse(server, tmp_path):

@@ -38,21 +38,21 @@ def initialised(folder, rig):
 
 @pytest.mark.parametrize("version", [NEWEST, OLDEST])
 def test_check_follows_the_set_up_from_half_done_to_done(tmp_path, version):
-    """Each letter is a link that works, is broken, or has not been seen."""
+    """Each letter is a link that works, is broken, or has not been seen. The stand-in does not tell its context."""
     with Rig(version) as rig:
         gate, line = initialised(tmp_path, rig)
         assert model_files.find("Xenova/all-MiniLM-L6-v2", gate.data / "models")
-        assert states(gate, "--config", "config.yaml")[0] == "nwnwn"
+        assert states(gate, "--config", "config.yaml")[0] == "nwnwnn"
         with gate:
-            assert states(gate)[0] == "nwnwn"
+            assert states(gate)[0] == "nwnwnn"
             found, report = states(gate, "--prove")
-            assert (found, report["passed"]) == ("nwbwn", False)
+            assert (found, report["passed"]) == ("nwbwnnw", False)
             assert " ".join(map("=".join, line.items())) in report["changes"][1]
 
             (bank := Bank(gate.http)).submit("d", "Alice keeps bees.")
             gate.drain()
             found, report = states(gate)
-            assert (found, report["problems"]) == ("wwbwn", gate.admin("status")["problems"])
+            assert (found, report["problems"]) == ("wwbwnn", gate.admin("status")["problems"])
 
             rig.stop(signal.SIGTERM)
             assert states(gate)[0][1] == "b"
@@ -63,18 +63,24 @@ def test_check_follows_the_set_up_from_half_done_to_done(tmp_path, version):
             before = bank.on(rig).ids(), rig.http.get("/v1/default/banks").json()
             wait_for(lambda: not gate.admin("status")["problems"])
             found, report = states(gate, "--prove")
-            assert (found, report["passed"], report["done"]) == ("wwwwn", True, False)
+            assert (found, report["passed"], report["done"]) == ("wwwwnnw", True, True)
             assert (bank.on(rig).ids(), rig.http.get("/v1/default/banks").json()) == before
 
+            assert gate.cli("check").stdout.endswith("No changes are needed, unless your chat uses this GPU.\n")
+            rig.control(fail_on="facts")
+            found, report = states(gate, "--prove")
+            assert (found[-1], report["passed"]) == ("b", False)
+            rig.control(fail_on=None)
+
             client(gate.chat_url).post("/v1/chat/completions", json={"messages": [{"content": "Hello"}]})
-            assert gate.cli("check").stdout.endswith("Every link works, and no changes are needed.\n")
+            assert gate.cli("check").stdout.endswith("No changes are needed.\n")
 
             for change, said in (({"identity_headers": ["x"]}, "Restart"), ({"recall_queued": False}, "Reload")):
                 gate.configure(**change)
                 report = states(gate)[1]
                 assert (report["passed"], report["changes"][0][: len(said)]) == (False, said)
                 gate.stop()
-                assert states(gate)[0] == "bwnwb"
+                assert states(gate)[0] == "bwnwnb"
                 gate.start()
                 assert states(gate)[1]["done"]
 

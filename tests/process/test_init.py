@@ -64,10 +64,10 @@ def init(tmp_path):
 def test_with_a_model_server_it_sets_up_the_proxy_and_lulls_and_asks_nothing(servers, init):
     hindsight, model, _, nothing = servers
     done, settings = init([hindsight, nothing, model])
-    assert (settings.hindsight_base_url, settings.model.base_url) == (hindsight, model)
-    assert settings.model.timeout_seconds == 1800
+    assert (settings.hindsight_base_url, settings.model[0].base_url) == (hindsight, model)
+    assert settings.model[0].timeout_seconds == 1800
     assert (done.returncode, settings.windows, settings.drain.idle_seconds) == (0, (), 60)
-    gate, proxy = (endpoint.split(":")[1] for endpoint in (settings.listen, settings.model.listen))
+    gate, proxy = (endpoint.split(":")[1] for endpoint in (settings.listen, settings.model[0].listen))
     for said in (
         f"Found a model server at {model}.",
         f"_BASE_URL=http://127.0.0.1:{proxy}/hindsight/v1\n  HINDSIGHT_API_LLM_TIMEOUT=1800\n",
@@ -80,7 +80,7 @@ def test_without_one_it_sets_up_the_night(servers, init):
     hindsight, *_, nothing = servers
     done, settings = init([hindsight, nothing])
     assert (settings.model, settings.windows, "BASE_URL" in done.stdout) == (
-        None,
+        (),
         loading.load(None, {}).windows,
         False,
     )
@@ -92,19 +92,19 @@ def test_it_asks_only_what_it_cannot_tell_and_without_a_terminal_says_what_to_gi
         done, settings = init(usual)
         assert (done.returncode, option in done.stderr, settings) == (2, True, None)
     _, settings = init([nothing, one, other], typed=f"{hindsight}\n{other}/v1\n")
-    assert (settings.hindsight_base_url, settings.model.base_url) == (hindsight, other)
+    assert (settings.hindsight_base_url, settings.model[0].base_url) == (hindsight, other)
 
 
 def test_with_addresses_it_needs_no_terminal_and_no_running_server(servers, init):
     hindsight, model, _, nothing = servers
     done, settings = init([hindsight, model], "--hindsight", nothing, "--model", nothing)
-    assert (done.returncode, settings.model.base_url, done.stdout.count("for now")) == (0, nothing, 2)
+    assert (done.returncode, settings.model[0].base_url, done.stdout.count("for now")) == (0, nothing, 2)
 
 
 def test_it_takes_the_addresses_that_the_gates_variables_give(servers, init):
     hindsight, one, other, nothing = servers
     _, settings = init([nothing, one], HINDSIGHT_GATE_UPSTREAM=hindsight, HINDSIGHT_GATE_MODEL_UPSTREAM=other)
-    assert (settings.hindsight_base_url, settings.model.base_url) == (hindsight, other)
+    assert (settings.hindsight_base_url, settings.model[0].base_url) == (hindsight, other)
 
 
 def test_it_makes_the_folder_of_the_config(servers, init, tmp_path):
@@ -124,6 +124,6 @@ def test_it_overwrites_nothing_unasked(servers, init, tmp_path):
     usual = [servers[0], servers[1]]
     for typed in (None, "\n"):
         done, settings = init(usual, typed=typed)
-        assert (done.returncode, settings.model) == (1, None)
+        assert (done.returncode, settings.model) == (1, ())
     assert init(usual, typed="y\n")[1].model
     assert not init(usual, "--hindsight", usual[0], "--overwrite")[1].model

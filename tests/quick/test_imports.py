@@ -53,7 +53,7 @@ PURE = {
         "recall.meaning",
         "recall.vectors",
         "recall.unconsolidated",
-        "model_proxy.reloads",
+        "gpu.context",
         "gpu.waits",
         "gpu.arbiter",
         "model_proxy.deadlines",

@@ -94,6 +94,7 @@ class Stream:
 class FakeModel:
     def __init__(self, h, server=0):
         self.h, self.streams, self._number = h, [], server
+        self._base_url = h.settings.model[server].base_url if h.settings.model else MODEL["base_url"]
         self.requests = []
         """The chat requests that have come."""
         self.state = "up"
@@ -114,7 +115,7 @@ class FakeModel:
             self.requests += [request] if "messages" in request else []
             return answer(request)
 
-        self.h.wire.pages[self.h.settings.model[self._number].base_url + path] = page
+        self.h.wire.pages[self._base_url + path] = page
 
     def _answer(self, request):
         if "seconds" not in request or request.get("max_tokens") == 1:

@@ -10,7 +10,7 @@ from hsgate.cli.addresses import lines_for_hindsight
 from hsgate.cli.advice import Findings
 from hsgate.cli.links import Observed, Proxy, State, links
 from hsgate.config.loading import parse
-from hsgate.gpu.servers import ServerKind
+from hsgate.gpu.context import ServerKind
 from hsgate.hindsight.capabilities import Condition
 from testkit.processes import ROOT
 

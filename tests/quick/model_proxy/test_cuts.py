@@ -5,8 +5,7 @@ from functools import partial
 import pytest
 
 from hsgate.cli.links import State, room_for_prompts
-from hsgate.gpu.context import MemoryModel
-from hsgate.gpu.servers import ServerKind
+from hsgate.gpu.context import MemoryModel, ServerKind
 from tests.quick.model_proxy.steps import codes, is_all_done, proxied
 from tests.support.fake_ollama import FakeOllama
 from tests.support.harness import ALWAYS, HOUR
