@@ -3,7 +3,7 @@
 import sys
 from importlib import import_module
 
-PARTS = ["model", "work", "lulls", "drain", "recall", "routes", "speed", "scale", "stalls", "limits"]
+PARTS = ["model", "servers", "work", "lulls", "drain", "recall", "routes", "speed", "scale", "stalls", "limits"]
 
 for name in sys.argv[1:] or PARTS:
     import_module(f"bench.{name}").main()

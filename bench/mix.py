@@ -34,4 +34,4 @@ def main():
     slow_and_small = {"HINDSIGHT_API_LLM_TIMEOUT": "3000", "HINDSIGHT_API_LLM_STRICT_SCHEMA": "true"}
     with llama_server() as server, model_rig(**slow_and_small) as rig:
         heads = ["Job", "Whole answers", "Tokens in a prompt", "Facts", "Generated for a fact", "Scripted"]
-        table(f"A real model's answers to {len(NOTES)} notes", heads, mix(rig, server))
+        table(f"A real model's answers to {len(NOTES)} notes", heads, mix(rig, server.url))

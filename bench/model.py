@@ -1,4 +1,4 @@
-"""People's chat on a real llama.cpp server, while the queue drains to real Hindsight."""
+"""People's chat on a real model server, while the queue drains to real Hindsight."""
 
 import json
 import random
@@ -13,7 +13,7 @@ from bench import model_overhead
 from bench.common import table
 from bench.day import sentence
 from bench.model_rig import model_rig, text
-from testkit.model_servers import llama_server
+from testkit.model_servers import MODEL, llama_server
 from testkit.processes import client, wait_for
 
 ALWAYS = [{"start": "00:00", "end": "24:00"}]
@@ -26,13 +26,15 @@ WAYS = {
     "The queue alone": (3, False, ()),
 }
 """For each, the number of turns, whether the proxy is on, and the server's flags."""
+HEADS = ["Idle first token, s", "Tokens a second", "First token: median; worst"]
+HEADS += ["Turns that aborted a call", "Calls finished", "Model time wasted"]
 
 
 def turn(url, chance):
     """A person's seconds to the first token, and their tokens a second after it."""
     messages = [{"role": "system", "content": "You are a helpful assistant."}]
     messages.append({"role": "user", "content": sentence(chance, 80)})
-    body, times = {"messages": messages, "stream": True, "max_tokens": 64, "ignore_eos": True}, []
+    body, times = {"model": MODEL, "messages": messages, "stream": True, "max_tokens": 64, "ignore_eos": True}, []
     with client(url, timeout=LONGEST_TURN) as http, suppress(httpx.ReadTimeout):
         began = time.perf_counter()
         with http.stream("POST", "/v1/chat/completions", json=body) as reply:
@@ -68,11 +70,11 @@ def model_totals(gate):
     return [sum(job[key] for job in jobs) for key in ("calls", "aborts", "wasted_seconds", "seconds")]
 
 
-def chat_while_draining(rig, server, turns, *, proxy):
+def chat_while_draining(rig, server, turns, *, proxy, **settings):
     """The turns, and how far the proxy's totals have grown meanwhile. The backlog outlasts them."""
     chance, bank = random.Random(2), rig.used_bank()
     notes = [{"content": text(chance, chance.choice([30, 150])), "document_id": str(n)} for n in range(200)]
-    with rig.gate(server, proxy=proxy, windows=ALWAYS) as gate:
+    with rig.gate(server, proxy=proxy, windows=ALWAYS, **settings) as gate:
         rig.shim.url, rig.shim.calls = gate.memory_url, []
         bank.on(gate).retain(*notes)
         wait_for(lambda: time.sleep(1) or rig.shim.calls, 600)  # The instructions are cached.
@@ -85,22 +87,23 @@ def chat_while_draining(rig, server, turns, *, proxy):
     return taken, grown
 
 
+def measure(rig, url, turns, *, proxy, **settings):
+    """One row, under `HEADS`."""
+    first, speed = idle_chat(url)
+    taken, (calls, aborts, wasted, seconds) = chat_while_draining(rig, url, turns, proxy=proxy, **settings)
+    waits = [each[0] / first for each in taken]
+    ratios = f"{mean(each[1] for each in taken) / speed:.2f}", f"{median(waits):.1f}; {max(waits):.1f}"
+    totals = (f"{aborts:.0f} of {turns}", calls, f"{wasted / seconds:.1%} of {seconds:.0f} s") if proxy else [""] * 3
+    return f"{first:.2f}", *ratios, *totals
+
+
 def peoples_chat(rig):
     for name, (turns, proxy, flags) in WAYS.items():
         with llama_server(*flags) as server:
-            first, speed = idle_chat(server)
-            taken, (calls, aborts, wasted, seconds) = chat_while_draining(rig, server, turns, proxy=proxy)
-        waits = [each[0] / first for each in taken]
-        ratios = f"{mean(each[1] for each in taken) / speed:.2f}", f"{median(waits):.1f}; {max(waits):.1f}"
-        totals = (
-            (f"{aborts:.0f} of {turns}", calls, f"{wasted / seconds:.1%} of {seconds:.0f} s") if proxy else [""] * 3
-        )
-        yield name, *ratios, *totals
+            yield name, *measure(rig, server.url, turns, proxy=proxy)
 
 
 def main():
     with model_rig() as rig:
-        heads = ["Through", "Tokens a second", "First token: median; worst"]
-        heads += ["Turns that aborted a call", "Calls finished", "Model time wasted"]
-        table("A person's chat while the queue drains, ÷ idle", heads, peoples_chat(rig))
+        table("A person's chat while the queue drains, ÷ idle", ["Through", *HEADS], peoples_chat(rig))
     model_overhead.main()

@@ -12,7 +12,7 @@ import time
 from contextlib import contextmanager
 
 from hsgate.hindsight.jobs import job_of
-from testkit import model
+from testkit import model, model_servers
 from testkit.processes import client
 
 TOKENS_A_FACT = {"extraction": 195, "consolidation": 170}
@@ -45,7 +45,8 @@ class Shim(model.Handler):
         if self.server.url and job_of(request):
             sized = {"ignore_eos": True, "max_tokens": max(facts * TOKENS_A_FACT.get(kind, 0), 10)}
             bounded = request | dict.fromkeys(["max_tokens", "max_completion_tokens"], _LONGEST_REAL_ANSWER)
-            reply = self.send_on(bounded if self.server.is_real else {"messages": request["messages"]} | sized)
+            body = bounded if self.server.is_real else {"messages": request["messages"]} | sized
+            reply = self.send_on(body | {"model": model_servers.MODEL})
             if reply.is_error:
                 return self.send(reply.text, "application/json", reply.status_code)
             (choice,) = reply.json()["choices"]
@@ -55,7 +56,7 @@ class Shim(model.Handler):
                 whole = reply.json()
                 facts = len(json.loads(choice["message"]["content"])["facts"]) if kind == "extraction" else facts
             usage = reply.json()["usage"]
-            evaluated = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+            evaluated = usage["prompt_tokens"] - (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
             counts = {"facts": facts, "evaluated": evaluated, "generated": usage["completion_tokens"]}
             self.server.calls.append({"kind": kind, "start": self.start, "end": time.time()} | counts | usage)
         return self.send(json.dumps(whole), "application/json")

@@ -54,9 +54,9 @@ def model_work(rig):
     with (
         llama_server() as own,
         llama_server() as behind_the_proxy,
-        rig.gate(behind_the_proxy, proxy=True) as gate,
+        rig.gate(behind_the_proxy.url, proxy=True) as gate,
     ):
-        ways = [lambda *work: rig.directly(own, *work), lambda *work: rig.through(gate, *work)]
+        ways = [lambda *work: rig.directly(own.url, *work), lambda *work: rig.through(gate, *work)]
         for send in ways:
             send(rig.used_bank(1), [{"content": "The server now has Hindsight's instructions in its cache."}])
         for seed, name in enumerate(shapes(0)):
