@@ -147,7 +147,7 @@ def _to_the_model(server: Examined) -> Link:
 def room_for_prompts(model: MemoryModel) -> Link:
     name, needs = "The model's context", f"Hindsight's prompts need about {ADVISED_CONTEXT:,} tokens."
     if model.context is None and model.kind is ServerKind.OLLAMA:
-        text = f"Ollama shows it only while the model is loaded. Its default may be 4,096 tokens, and {needs}"
+        text = f"Ollama shows the context only of a loaded model. Its default may be 4,096 tokens, and {needs}"
         return Link(name, State.NOT_SEEN, text, f"{model.how_to_grow()} `hsgate check --prove` then reads it.")
     if model.context is None:
         return Link(name, State.NOT_SEEN, f"The model server does not say how large its context is. {needs}")
