@@ -86,7 +86,7 @@ class Gate(MultiService):
         if settings.model:
             agent, endpoint = world.model_agent, world.model_endpoint
             self.model_proxy = build_model_proxy(
-                core, hindsight, gpu, schedule, drain, agent_for=agent, endpoint_for=endpoint, most_connections=most
+                core, hindsight, gpu, agent_for=agent, endpoint_for=endpoint, most_connections=most
             )
 
         self.drain, self.scheduler, self.database = drain.loop, schedule.scheduler, core.database

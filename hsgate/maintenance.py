@@ -3,7 +3,7 @@
 from twisted.internet.task import deferLater
 
 from hsgate.core import Core, Package
-from hsgate.queue import file, meta, receipts
+from hsgate.queue import fates, file, meta, receipts
 from hsgate.tasks import Task
 from hsgate.times import DAY
 
@@ -23,9 +23,11 @@ def build(core: Core) -> Package:
             await database.write(meta.put, "skew", skew)
             saved_skew = skew
 
-    async def expire_receipts() -> None:
+    async def expire_records() -> None:
         kept = core.settings().limits.queue_bytes // _QUEUE_BYTES_PER_RECEIPT
         while await database.write(receipts.expire, clock.wall(), kept):
+            pass
+        while await database.write(fates.expire, clock.wall()):
             pass
 
     async def check_queue() -> None:
@@ -35,5 +37,5 @@ def build(core: Core) -> Package:
 
     vacuuming, saving_skew = Task(database.vacuum, clock), Task(save_skew, clock)
     database.on_garbage, clock.on_step = vacuuming.wake, saving_skew.wake
-    periodic = [Task(expire_receipts, clock, every=600), Task(check_queue, clock, every=DAY)]
+    periodic = [Task(expire_records, clock, every=600), Task(check_queue, clock, every=DAY)]
     return Package(loaders=[resume_clock, database.load], services=[vacuuming, saving_skew, *periodic])

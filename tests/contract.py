@@ -351,7 +351,7 @@ def test_a_failed_operation_stores_the_documents_before_the_bad_one(bank, server
 def test_a_document_that_gives_no_facts_shows(bank):
     operations = [bank.submit(text, text) for text in ("nothing to say", "something")]
     assert [bank.outcome(each) for each in operations] == ["completed"] * 2
-    assert [read_status(bank.operation(each)).no_facts for each in operations] == [True, False]
+    assert [read_status(bank.operation(each)).facts for each in operations] == [0, 1]
     listed = bank.call("GET", "/documents").json()["items"]
     assert {row["id"]: row["memory_unit_count"] for row in listed} == {"nothing to say": 0, "something": 1}
 
@@ -408,3 +408,10 @@ def test_the_tools_that_store_read_and_delete_a_document(bank):
     assert "d" in [fact["document_id"] for fact in call("recall", query="bees")["results"]]
     assert [call("delete_document", document_id="d")["document_deleted"] for _ in range(2)] == [1, 0]
     assert call("get_document", document_id="d") == {"error": "Document 'd' not found"}
+
+
+def test_facts_are_found_by_a_part_of_their_text_in_any_case(bank):
+    for document, text in (("d", "Alice keeps bees."), ("e", "Bob bakes bread.")):
+        bank.outcome(bank.submit(document, text))
+    found = bank.call("GET", "/memories/list?q=BEE").json()["items"]
+    assert [fact["document_id"] for fact in found if fact.get("fact_type") != "observation"] == ["d"]

@@ -63,7 +63,7 @@ class Api:
         was_sent = False
         try:
             connection.connect()
-            was_sent = method == "POST" and '"dry_run": true' not in (body or "")
+            was_sent = method == "POST" and path != "/admin/find" and '"dry_run": true' not in (body or "")
             connection.request(method, path, body, {"Authorization": f"Bearer {self.token}"})
             response = connection.getresponse()
             answer: Json = json.load(response)

@@ -17,6 +17,7 @@ from hsgate.cli.install import Install
 from hsgate.config import places
 from hsgate.prose import count, moment, printable
 from hsgate.queue import backup as backups
+from hsgate.queue.fates import KEPT_DAYS
 from hsgate.queue.file import StoreError
 from hsgate.queue.model import Json, Scope
 
@@ -114,11 +115,27 @@ def list_(bank: str | None, set_aside: bool, limit: int, after: int, as_json: bo
 @paged
 @reporting
 def show(bank: str, document: str, content: bool, limit: int, after: int, as_json: bool) -> None:
-    """Show a document's writes, with their attempts and errors."""
-    page = _api().get("writes", bank=bank, document=document, content=content, limit=limit, after=after)
+    """Show what has become of each of a document's writes, oldest first."""
+    page = _api().get("writes", bank=bank, document=document, ended=True, content=content, limit=limit, after=after)
     if not page["items"] and not after:
-        raise click.ClickException("Nothing is queued for that document.")
+        raise click.ClickException(f"The gate has seen no write to that document in the last {KEPT_DAYS} days.")
     _print_page(page, as_json, render.writes)
+
+
+@main.command()
+@click.argument("words", nargs=-1, required=True)
+@click.option("--bank", help="Search only this bank.")
+@click.option("--limit", default=20, show_default=True, help="The most hits to show.")
+@reporting
+def find(words: tuple[str, ...], bank: str | None, limit: int, as_json: bool) -> None:
+    """Find queued text, and Hindsight's facts, with all of these WORDS. Exits with 1 if there are none.
+
+    If Hindsight needs a key, set HINDSIGHT_API_KEY.
+    """
+    key = os.environ.get("HINDSIGHT_API_KEY", "").strip() or None
+    found = _api().post("find", q=" ".join(words), bank=bank, limit=limit, key=key)
+    _print(found, as_json, render.hits(found))
+    sys.exit(0 if found["items"] else 1)
 
 
 @main.command()

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 
-from hsgate.prose import count, moment, printable, size
+from hsgate.prose import count, moment, place, printable, size
 from hsgate.queue.model import Json
 
 
@@ -14,7 +14,6 @@ def status(report: Json) -> Iterator[str]:
         *(("Also", f"{each['text']} {each['advice']}") for each in others),
         ("Now", f"A flush is under way. {report['explanation']}" if report["flushing"] else report["explanation"]),
         *((line["label"], line["text"]) for line in report["lines"]),
-        ("Day", report["last_day"]),
         *(("Gains", text) for text in report["gains"]),
     ]
     yield from (f"{label:<12}{printable(text)}" for label, text in lines)
@@ -52,7 +51,7 @@ def documents(items: Sequence[Json]) -> Iterator[str]:
 
 def writes(items: Sequence[Json]) -> Iterator[str]:
     lines = _table(
-        ("WRITE", "BANK", "DOCUMENT", "MODE", "SIZE", "ACCEPTED", "STATE", "ATTEMPTS"),
+        ("WRITE", "BANK", "DOCUMENT", "MODE", "SIZE", "ACCEPTED", "FATE"),
         [
             (
                 i["write"],
@@ -61,8 +60,7 @@ def writes(items: Sequence[Json]) -> Iterator[str]:
                 i["mode"],
                 size(i["bytes"]),
                 moment(i["accepted_at"]),
-                i["state"].replace("_", " "),
-                i["attempts"],
+                i["fate"],
             )
             for i in items
         ],
@@ -74,6 +72,16 @@ def writes(items: Sequence[Json]) -> Iterator[str]:
             yield f"    {printable(item['error'])}"
         if "content" in item:
             yield f"    {printable(json.dumps(item['content'], ensure_ascii=False))}"
+
+
+def hits(found: Json) -> Iterator[str]:
+    for hit in found["items"]:
+        yield printable(
+            f"{place(hit['bank'], [hit['document']] if hit['document'] else [])}, {hit['when']}. {hit['fate']}"
+        )
+        yield f"    {printable(hit['line'])}"
+    yield from [] if found["items"] else ["Nothing was found with all of those words."]
+    yield from map(printable, found["notes"])
 
 
 def callers(items: Sequence[Json]) -> Iterator[str]:

@@ -16,12 +16,13 @@ from hsgate.core import Component
 from hsgate.drain import consolidation, operations
 from hsgate.drain.judge import can_store_nothing_more, shows_lost_acceptance
 from hsgate.drain.transports import Transports
+from hsgate.errors import StoreUnavailable
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import Forward
 from hsgate.hindsight.reports import Status
-from hsgate.queue import meta, receipts, rows, tenants
+from hsgate.queue import fates, meta, receipts, rows, tenants
 from hsgate.queue.fingerprints import is_stored_by
 from hsgate.queue.lifecycle import Change
 from hsgate.queue.model import Caller, Json, Operation, Run, Scope
@@ -86,6 +87,12 @@ class Deletes(Component):
             for operation_id in over:
                 if operation := await self.database.read(operations.load, operation_id):
                     await self._drop([run for run in operation.runs if run.revoked])
+
+    async def note_in_fates(self, bank: str, document: str | None, caller: str, up_to: int) -> None:
+        """Record that writes which were delivered have now been deleted."""
+        with suppress(StoreUnavailable):
+            while await self.database.write(fates.note_deleted, bank, document, caller, up_to, self.clock.wall()):
+                pass
 
     async def delete_operation(self, bank: str, forward: Forward) -> Json | None:
         """Forward the delete of an operation. It may be one of the drain's own, and deleting that frees its id."""

@@ -1,187 +1,133 @@
-"""Keeps the timeline, and begins and ends its periods by the clock.
+"""Keeps the record of the last eight days: the drain's periods, and a *sample* for each five minutes.
 
-The drain and the model proxy say when something changes. A heartbeat of its own goes on while they hang, so a silence
-means that the gate was off.
+A sample has the largest backlog that was seen, and the model's seconds for people and for memory work. Nothing is
+recorded for time in which the gate did not run.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, time
-from itertools import pairwise, takewhile
 from math import inf
 from sqlite3 import Connection
 
 from twisted.internet.defer import DeferredLock
 
 from hsgate.core import Component
-from hsgate.drain import periods
-from hsgate.drain.periods import Change
-from hsgate.drain.timeline import GIVING_WAY, KEPT_SECONDS, NO_PERIOD, WORK, Activity, PeriodKey, PeriodKind, Timeline
+from hsgate.drain import ledger
+from hsgate.drain.periods import KEPT_SECONDS, Change, PeriodKey, PeriodKind
 from hsgate.errors import StoreUnavailable
-from hsgate.gpu.arbiter import Arbiter
+from hsgate.gpu.load import LONGEST_SILENCE, SLOT_SECONDS
 from hsgate.gpu.people import Service
 from hsgate.gpu.usage import ModelUsage
-from hsgate.gpu.waits import WaitReason
-from hsgate.hindsight.jobs import ModelJob
-from hsgate.queue import meta
+from hsgate.queue import meta, rows
 from hsgate.queue.model import Scope
 from hsgate.schedule.controls import Controls
 from hsgate.schedule.policy import Trigger
 from hsgate.schedule.scheduler import Scheduler
-from hsgate.schedule.windows import Schedule
 from hsgate.times import DAY
 
-HEARTBEAT_SECONDS = 30
-_LONGEST_SILENCE = 2 * HEARTBEAT_SECONDS
-_SAVE_WHILE_IDLE_SECONDS = 600
-_IDLE = (WaitReason.EMPTY, WaitReason.OUTSIDE_WINDOW)
-_LAST_CALL_SECONDS = 3600  # A write that comes this close to a window's end, or in its second half, may miss it.
+HEARTBEAT_SECONDS = LONGEST_SILENCE / 2
 _MOST_UNSAVED = 1000
 _KINDS = {Trigger.IDLE: PeriodKind.IDLE, Trigger.MAX_AGE: PeriodKind.MAX_AGE, Trigger.URGENT: PeriodKind.URGENT}
 
 
 @dataclass(kw_only=True, eq=False)
 class History(Component):
+    """The drain tells it of each step. A heartbeat of its own takes the samples, and goes on while the drain hangs."""
+
     scheduler: Scheduler
     controls: Controls
-    arbiter: Arbiter
     usage: ModelUsage
-    timeline: Timeline = field(default_factory=Timeline)
-    activity: str = Activity.OFF
-    _of_the_drain: str = WaitReason.EMPTY
     _trigger: Trigger | None = None
-    _has_chat: bool = False
-    _period: PeriodKey = NO_PERIOD
+    _period: PeriodKey | None = None
+    _window_ends_at: float = inf
     _flushed: Sequence[Scope] = (Scope(),)
-    _unsaved: list[Change] = field(default_factory=list)
     _seen_at: float = inf
-    _saved_at: float = inf
-    _is_idle: bool = True
-    """Whether nothing has happened since the last save."""
+    _unsaved: list[Change] = field(default_factory=list)
+    _unsaved_work: ledger.Entry | None = None
+    _last_saved: object = None
     _saving: DeferredLock = field(default_factory=DeferredLock)
 
     async def load(self) -> None:
-        saved, last, stretches = await self.database.read(
-            lambda db: (meta.get(db, "timeline", {}), periods.latest(db, 1), periods.stretches(db))
-        )
-        self.timeline.worked = saved.get("worked", 0)
-        for stretch in stretches:
-            self.timeline.put(stretch)
-        self._period = last[0].key if last and not last[0].ended else NO_PERIOD
-        self._seen_at = self._saved_at = saved.get("seen_at") or (last[0].until if last else self.clock.seconds())
-        self.usage.service = Service(**saved.get("service", {}))
-        self.usage.missing = saved.get("missing", {})
+        saved, last = await self.database.read(lambda db: (meta.get(db, "history", {}), ledger.latest_periods(db, 1)))
+        self._period = PeriodKey(last[0].kind, last[0].started_at) if last and not last[0].ended else None
+        self._seen_at = saved.get("seen_at") or (last[0].until if last else self.clock.seconds())
+        self.usage.service, self.usage.missing = Service(**saved.get("service", {})), saved.get("missing", {})
 
-    def note_drain(self, activity: str, trigger: Trigger | None) -> None:
-        """Note what the drain is doing from now on, and what set off its job if it has one."""
-        self._of_the_drain, self._trigger = activity, trigger
-        self.observe()
+    def note_trigger(self, trigger: Trigger | None) -> None:
+        """Note what set off the drain's job, or that it has none."""
+        self._trigger = trigger
+        self._move_on()
 
-    def observe(self) -> None:
-        """Add the time since the last look to the timeline, and look again."""
-        now = self.clock.seconds()
-        start = min(max(self._seen_at, now - KEPT_SECONDS), now)
-        was_off = self.activity == Activity.OFF or now > start + _LONGEST_SILENCE
-        schedule = self.scheduler.schedule
-        if was_off:
-            self._add_time_off(start, now)
-        else:
-            self._add_time_on(schedule, start, now)
-        self._enter(schedule, now, self._trigger)
-        self._seen_at, self.activity = now, self._present_activity()
-        self._has_chat = bool(self.arbiter.state.people.running)
-        self._is_idle &= self.activity in _IDLE and not (self._has_chat or was_off)
-
-    async def beat(self) -> None:
-        self.observe()
-        if not self._is_idle or self._unsaved or self.clock.seconds() >= self._saved_at + _SAVE_WHILE_IDLE_SECONDS:
-            await self.save()
+    def note_work(self, *, seconds: float = 0, error: str | None = None) -> None:
+        """Note the time of a job that has ended, or an error that no operation's outcome has recorded."""
+        before = self._unsaved_work or ledger.Entry()
+        self._unsaved_work = ledger.Entry(seconds=before.seconds + seconds, error=error or before.error)
 
     async def save_periods(self) -> None:
         """Bring the periods on disk up to date, before an operation is counted in one or they are read."""
-        self.observe()
-        if self._unsaved:
+        self._move_on()
+        if self._unsaved or self._unsaved_work:
             await self.save()
 
     async def save(self) -> None:
         def write(db: Connection) -> None:
+            if work:
+                ledger.record(db, None, work)
             for change in changes:
-                periods.apply(db, change)
-            periods.save_stretches(db, stretches, oldest_slot)
-            meta.put(db, "timeline", state)
+                ledger.change_period(db, change)
+            db.executemany(
+                """INSERT INTO samples VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+                       backlog = max(coalesce(backlog, 0), coalesce(excluded.backlog, 0)),
+                       people_seconds = people_seconds + excluded.people_seconds,
+                       memory_seconds = memory_seconds + excluded.memory_seconds""",
+                [(slot, backlog, 0, 0), *((each, None, *seconds) for each, seconds in load.items())],
+            )
+            db.execute("DELETE FROM samples WHERE slot < ?", (slot - KEPT_SECONDS // SLOT_SECONDS,))
+            meta.put(db, "history", state | {"seen_at": self._seen_at})
 
         async with self._saving:
-            self.observe()
-            now, changes = self._seen_at, list(self._unsaved)
-            stretches, oldest_slot = self.timeline.since(self._saved_at), self.timeline.forget_old(now)
-            service, missing = asdict(self.usage.service), dict(self.usage.missing)
-            state = {"seen_at": now, "worked": self.timeline.worked, "service": service, "missing": missing}
             with suppress(StoreUnavailable):  # A full disk must not stop the drain that would empty it.
-                await self.database.write(write)
-                self._unsaved, self._saved_at, self._is_idle = self._unsaved[len(changes) :], now, True
+                backlog = (await self.database.read(rows.tally, Scope()))["writes"]
+                self._move_on()
+                slot, load = int(self.clock.wall() // SLOT_SECONDS), self.usage.load.take(self.clock.wall())
+                state = {"service": asdict(self.usage.service), "missing": dict(self.usage.missing)}
+                changes, work, self._unsaved_work = list(self._unsaved), self._unsaved_work, None
+                if changes or work or load or (slot, backlog, state) != self._last_saved:
+                    await self.database.write(write)
+                    self._unsaved, self._last_saved = self._unsaved[len(changes) :], (slot, backlog, state)
 
-    def _add_time_on(self, schedule: Schedule, start: float, now: float) -> None:
-        for begin, end in _cut_at_windows(schedule, start, now):
-            if begin > start:
-                self._enter(schedule, begin, self._trigger)
-            self.timeline.add(self.activity, self._period, begin, end)
-        if self._has_chat:
-            self.timeline.add(Activity.CHAT, NO_PERIOD, start, now)
-
-    def _add_time_off(self, start: float, now: float) -> None:
-        """Add time in which the gate did not run. No signal was read then, so only windows with set times count."""
-        schedule = self._timed_schedule
-        for begin, end in _cut_at_windows(schedule, start, now):
-            self._enter(schedule, begin, None)
-            self.timeline.add(Activity.OFF, self._period, begin, end)
-
-    @property
-    def _timed_schedule(self) -> Schedule:
-        return Schedule.of(self.settings(), skew=self.clock.skew)
-
-    def _present_activity(self) -> str:
-        calls = self.usage.calls
-        if self._of_the_drain in WORK and calls.is_holding:
-            if calls.model_is_down:
-                return Activity.MODEL_FAILING
-            return next((reason for reason in calls.waiting if reason in GIVING_WAY), self._of_the_drain)
-        is_consolidating = calls.running[ModelJob.CONSOLIDATION] or calls.running[ModelJob.REFRESH]
-        return Activity.CONSOLIDATING if is_consolidating and not self._trigger else self._of_the_drain
-
-    def _enter(self, schedule: Schedule, at: float, trigger: Trigger | None) -> None:
-        """Move on to the period that holds at that moment."""
-        last, period = self._period, self._period_at(schedule, at, trigger)
+    def _move_on(self) -> None:
+        """End the open period and begin the next, if another holds now."""
+        now, last = self.clock.seconds(), self._period
+        watched_until = now if now <= self._seen_at + LONGEST_SILENCE else self._seen_at
+        period = self._present_period(now, watched_since=self._seen_at if watched_until == now else now)
         if period != last and len(self._unsaved) < _MOST_UNSAVED:
-            scopes = {PeriodKind.WINDOW.value: [Scope()], PeriodKind.FLUSH.value: self._flushed}.get(last.kind, ())
-            self._unsaved.append(Change(at, period, scopes, self._due_by(last, at)))
+            was_a_window, was_a_flush = (
+                bool(last and last.kind is kind) for kind in (PeriodKind.WINDOW, PeriodKind.FLUSH)
+            )
+            scopes = self._flushed if was_a_flush else [Scope()] if was_a_window else []
+            ended_at = min(watched_until, self._window_ends_at if was_a_window else inf)
+            has_run_its_course = was_a_flush and not (self.controls.paused or self.controls.flushes)
+            self._unsaved.append(Change(ended_at, period, scopes, has_run_its_course))
             self._period = period
+        window = self.scheduler.schedule.current(now)
+        self._window_ends_at, self._seen_at = window.end if window else inf, now
         self._flushed = self.controls.flushes or self._flushed
 
-    def _period_at(self, schedule: Schedule, at: float, trigger: Trigger | None) -> PeriodKey:
-        last = self._period
-        if window := schedule.current(at):  # One that never closes is cut into days.
-            goes_on = last.kind == PeriodKind.WINDOW and last.started_at > max(window.start - 1, at - DAY)
-            return last if goes_on else PeriodKey(PeriodKind.WINDOW, at)
-        if self.controls.flushes and (trigger or last.kind == PeriodKind.FLUSH):
-            return last if last.kind == PeriodKind.FLUSH else PeriodKey(PeriodKind.FLUSH, at)
-        if trigger not in _KINDS:
-            return NO_PERIOD
-        today = datetime.fromtimestamp(at + schedule.skew, schedule.zone)
-        return PeriodKey(
-            _KINDS[trigger], round(datetime.combine(today, time(), schedule.zone).timestamp() - schedule.skew)
-        )
-
-    def _due_by(self, ending: PeriodKey, at: float) -> float | None:
-        """A flush promises to deliver unless it is paused, and a window if it has times and has run its course."""
-        if ending.kind == PeriodKind.FLUSH:
-            return None if self.controls.paused or self.controls.flushes else ending.started_at
-        if ending.kind == PeriodKind.WINDOW and self._timed_schedule.current(at - 1):
-            return at - min((at - ending.started_at) / 2, _LAST_CALL_SECONDS)
-        return None
-
-
-def _cut_at_windows(schedule: Schedule, start: float, end: float) -> Iterator[tuple[float, float]]:
-    spans = takewhile(lambda span: span.start < end, schedule.spans_from(start))
-    edges = [edge for span in spans for edge in (span.start, span.end) if start < edge < end]
-    return pairwise([start, *edges, end] if start < end else [])
+    def _present_period(self, now: float, watched_since: float) -> PeriodKey | None:
+        last, schedule = self._period, self.scheduler.schedule
+        if window := schedule.current(now):  # One that never closes is cut into days.
+            goes_on = last and last.kind is PeriodKind.WINDOW and last.started_at > max(window.start - 1, now - DAY)
+            opened_at = window.start if window.start >= watched_since else now
+            return last if goes_on else PeriodKey(PeriodKind.WINDOW, opened_at)
+        if self.controls.flushes and last and last.kind is PeriodKind.FLUSH:
+            return last
+        if self.controls.flushes and self._trigger:
+            return PeriodKey(PeriodKind.FLUSH, now)
+        if self._trigger not in _KINDS:
+            return None
+        today = datetime.fromtimestamp(now + schedule.skew, schedule.zone)
+        midnight = datetime.combine(today, time(), schedule.zone).timestamp()
+        return PeriodKey(_KINDS[self._trigger], round(midnight - schedule.skew))

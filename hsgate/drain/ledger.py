@@ -7,18 +7,21 @@ none. A crash may have one written twice, under the same `entry` number.
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from sqlite3 import Connection
 
-from hsgate.queue import meta
+from hsgate.drain.periods import KEPT_SECONDS, Change, Period, PeriodKind
+from hsgate.queue import meta, rows
 from hsgate.queue.database import Database
-from hsgate.queue.model import Json
+from hsgate.queue.model import Flush, Json, Scope
+from hsgate.schedule import backlog
 from hsgate.telemetry import logs
 
 _TOTALS = (
     *("writes", "superseded", "merged", "operations", "untimed_operations"),
-    *("bytes_accepted", "bytes_submitted", "timed_writes", "waited_seconds"),
+    *("bytes_accepted", "bytes_submitted", "timed_writes", "waited_seconds", "seconds"),
 )
+_LONGEST_ERROR, _MOST_PERIODS = 300, 500
 PRESENT_PERIOD = "(SELECT id FROM periods ORDER BY ended, until DESC, id DESC LIMIT 1)"
 
 
@@ -35,6 +38,8 @@ class Entry:
     operations: int = 0
     bytes_accepted: int = 0
     bytes_submitted: int = 0
+    seconds: float = 0
+    error: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +53,10 @@ def record(db: Connection, period: int | None, entry: Entry, line: LogLine | Non
     """Add an entry to the totals and to its period, or to the present period if that one is not kept."""
     db.execute(
         f"""UPDATE periods SET delivered = delivered + ?1, superseded = superseded + ?2, set_aside = set_aside + ?3,
-                failures = failures + ?4, "left" = max("left" - ?1 - ?3, 0)
+                failures = failures + ?4, "left" = max("left" - ?1 - ?3, 0), seconds = seconds + ?6,
+                last_error = coalesce(substr(?7, 1, {_LONGEST_ERROR}), last_error)
             WHERE id = coalesce((SELECT id FROM periods WHERE id = ?5), {PRESENT_PERIOD})""",
-        (entry.delivered, entry.superseded, entry.set_aside, entry.failures, period),
+        (entry.delivered, entry.superseded, entry.set_aside, entry.failures, period, entry.seconds, entry.error),
     )
     added = {name: getattr(entry, name, 0) for name in _TOTALS}
     added |= dict.fromkeys(("writes", "timed_writes"), entry.delivered)
@@ -60,6 +66,42 @@ def record(db: Connection, period: int | None, entry: Entry, line: LogLine | Non
         db.execute(
             "INSERT INTO unlogged_entries (line) VALUES (?)", (json.dumps([line.event, line.fields, line.is_warning]),)
         )
+
+
+def latest_periods(db: Connection, limit: int = _MOST_PERIODS, kind: PeriodKind | None = None) -> list[Period]:
+    """The periods: the one that is open, and then the latest first."""
+    query = "SELECT * FROM periods WHERE kind = coalesce(?, kind) ORDER BY ended, until DESC, id DESC LIMIT ?"
+    return [
+        Period(**dict(row) | {"kind": PeriodKind(row["kind"]), "ended": bool(row["ended"])})
+        for row in db.execute(query, (kind, limit))
+    ]
+
+
+def is_still_queued(db: Connection, write: int | None) -> bool:
+    return db.execute(f"SELECT 1 FROM writes WHERE seq = ? AND NOT {rows.SET_ASIDE}", (write,)).fetchone() is not None
+
+
+def change_period(db: Connection, change: Change) -> None:
+    left, oldest = 0, []
+    for scope in change.scopes:
+        inside, names = rows.within(scope)
+        query = f"SELECT first_seq, first_at FROM documents WHERE {inside} ORDER BY position LIMIT 1"
+        queued_by = scope.queued_by if isinstance(scope, Flush) else change.at
+        if (first := db.execute(query, names).fetchone()) and first["first_at"] <= queued_by:
+            left += backlog.count_flushed(db, scope) if isinstance(scope, Flush) else rows.tally(db, scope)["writes"]
+            oldest += [first["first_seq"]] if change.should_have_sent_all else []
+    db.execute(
+        'UPDATE periods SET ended = 1, until = ?, "left" = ?, oldest_left = ? WHERE NOT ended',
+        (change.at, min(left, rows.tally(db, Scope())["writes"]), min(oldest, default=None)),
+    )
+    reopen = "UPDATE periods SET ended = 0 WHERE kind = ? AND started_at = ?"
+    if change.begins and not db.execute(reopen, change.begins).rowcount:
+        added = db.execute(
+            "INSERT INTO periods (kind, started_at, until) VALUES (?, ?, ?)",
+            (*change.begins, max(change.at, change.begins.started_at)),
+        )
+        too_old = (added.lastrowid or 0) - _MOST_PERIODS, change.at - KEPT_SECONDS
+        db.execute("DELETE FROM periods WHERE id <= ? OR until < ?", too_old)
 
 
 def totals(db: Connection) -> Json:
@@ -75,7 +117,11 @@ async def set_aside(
     def change_and_record(db: Connection) -> None:
         count = change(db)
         fields = {"bank": bank, "document": document, "writes": count, "cause": cause}
-        record(db, None, Entry(set_aside=count), LogLine("set_aside", fields, is_warning=True))
+        query = (
+            f"SELECT error FROM writes WHERE bank = ? AND document = ? AND {rows.SET_ASIDE} ORDER BY changed_at DESC"
+        )
+        error = next((error for (error,) in db.execute(query, (bank, document)).fetchmany(1)), None)
+        record(db, None, Entry(set_aside=count, error=error), LogLine("set_aside", fields, is_warning=True))
 
     await database.write(change_and_record)
     await write_log(database)

@@ -17,7 +17,6 @@ from hsgate.drain.deliver import Delivery
 from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.follow_on import FollowOn
 from hsgate.drain.history import History
-from hsgate.drain.timeline import WORK, Activity
 from hsgate.errors import StoreUnavailable
 from hsgate.gpu.arbiter import Arbiter
 from hsgate.gpu.usage import ModelUsage
@@ -60,7 +59,6 @@ class Drain(Component, Service):
         self._held = 0.0
         self._failing_since = inf
         self._saw_consolidation = False
-        self._waits_for = WaitReason.EMPTY
         self._listeners: list[Deferred[None]] = []
         self._machine = m.Machine()
         self.crashes = 0
@@ -147,25 +145,7 @@ class Drain(Component, Service):
         opening = self.scheduler.schedule.next_opening(now)
         self._machine = machine = m.advance(self._machine, event, now, self.settings().drain, opening)
         self.scheduler.pace = Pace(machine.cooldown_until, machine.last_started, machine.last_ended)
-        self._waits_for = event.reason if isinstance(event, Wait) else self._waits_for
-        job = self.job if self.job and not self.job.work.postponed else None
-        activity = self._activity(job, event)
-        if activity in WORK:
-            self._waits_for = WaitReason.SPACING
-        self.history.note_drain(activity, job.trigger if job else None)
-
-    def _activity(self, job: Job | None, event: m.Event) -> str:
-        """What the drain is doing after an event. While Hindsight or the model fails, a further try counts as that."""
-        if isinstance(event, m.Crashed) or (self.crashes and isinstance(event, m.Failed)):
-            return Activity.GATE_FAILING
-        waits_for = None if job else self._waits_for
-        is_trying_again = waits_for in (None, WaitReason.RETRY) and self.backoff.failures
-        if isinstance(event, m.Failed) or waits_for is WaitReason.OUTAGE or is_trying_again:
-            return Activity.MODEL_FAILING if self.backoff.is_the_models else Activity.HINDSIGHT_FAILING
-        if job is None:
-            return self._waits_for
-        is_consolidating = self.awaits_follow_on or job.work.kind is Kind.CONSOLIDATION
-        return Activity.CONSOLIDATING if is_consolidating else Activity.DELIVERING
+        self.history.note_trigger(self.job.trigger if self.job and not self.job.work.postponed else None)
 
     async def _credit_held_time(self) -> None:
         """Extend every deadline by the time for which the model proxy has held calls, or the machine has slept."""
@@ -185,6 +165,8 @@ class Drain(Component, Service):
             await self._tell_arbiter(event)
             await self._end_flushes_in_a_long_outage(event)
             if isinstance(state, m.AwaitingFollowOn | m.Postponing) and not self.job:
+                if not state.job.work.postponed:
+                    self.history.note_work(seconds=state.job.seconds_of_work(self.clock.seconds()))
                 self.telemetry.job_ended(state, self.scheduler.schedule.current(state.job.started))
                 if isinstance(state, m.AwaitingFollowOn) and isinstance(event, m.Idle) and state.ended.succeeded:
                     await self.scheduler.learn(state.job, state.ended.size)
@@ -220,6 +202,7 @@ class Drain(Component, Service):
         except Exception as error:
             logs.crash("drain_error", error)
             self.crashes += 1
+            self.history.note_work(error=f"hsgate failed in its own code: {type(error).__name__}.")
             return m.Failed(self.settings().drain.outage_wait(self.crashes), suspect=True)
         if following or isinstance(event, m.Running | m.InDoubt | m.Ended):  # Each has heard from Hindsight.
             self.backoff.note_success(of_model=isinstance(event, m.Ended))
@@ -238,6 +221,8 @@ class Drain(Component, Service):
             logs.warn("outage", cause=failure.cause)
         now, of_model = self.clock.seconds(), isinstance(failure, ModelUnavailable)
         self.backoff.note_failure(now, self.settings().drain, of_model=of_model, retry_after=failure.retry_after)
+        if not of_model:  # The operation's outcome has recorded the model's own error.
+            self.history.note_work(error=f"Hindsight failed: {failure.cause}.")
         suspect = failure.reply is not None and failure.reply.kind not in (ReplyKind.BUSY, ReplyKind.NO_BACKEND)
         return m.Failed(self.backoff.until - now, suspect)
 

@@ -283,7 +283,7 @@ def require_repair(db: Connection, run: Run, landed: Fingerprint, now: float) ->
 def withdraw(db: Connection, seq: int, tried: Sequence[Run], now: float) -> None:
     """Remove a repair that has nothing left to repair, with any try at it that Hindsight has not seen."""
     requeue(db, tried, now)
-    versions.move(db, rows.numbered(db, [seq], rows.allowing(Change.DROP)), Change.DROP, now)
+    versions.move(db, rows.numbered(db, [seq], rows.allowing(Change.DROP)), Change.DELETE, now)
 
 
 def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAside, now: float) -> Entry:
@@ -294,7 +294,7 @@ def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAsi
             writes = _rows_of(db, run)
             if with_longer_versions:
                 writes += versions.up_to_a_failed_one(db, writes[0]["seq"]) or []
-            return Entry(failures=1, set_aside=_set_aside(db, writes, Change.SET_ASIDE, error, now))
+            return Entry(failures=1, set_aside=_set_aside(db, writes, Change.SET_ASIDE, error, now), error=error)
         case Narrow(max_run):
             db.execute(f"UPDATE documents SET max_run = ? WHERE {_DOCUMENT}", (max_run, run.bank, run.document))
         case BackOff(until):
@@ -303,7 +303,7 @@ def fail(db: Connection, run: Run, error: str, choice: Narrow | BackOff | SetAsi
                 (until, run.bank, run.document),
             )
     requeue(db, [run], now)
-    return Entry(failures=1)
+    return Entry(failures=1, error=error)
 
 
 def set_aside(db: Connection, run: Run, reason: str, now: float) -> int:

@@ -21,7 +21,7 @@ from hsgate.hindsight.client import Hindsight, KeyRefused
 from hsgate.hindsight.http import ModelUnavailable, Unavailable
 from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.reports import Report, Status
-from hsgate.queue import long_texts
+from hsgate.queue import fates, long_texts
 from hsgate.queue.bodies import common_prefix
 from hsgate.queue.lifecycle import OperationState
 from hsgate.queue.model import Kind, Operation, RemoteDocument, Run
@@ -217,7 +217,10 @@ class Settlement(Component):
         match outcome:
             case Outcome.DELIVERED:
                 consolidation.call_for(db, run.bank, operation.caller, run.size, self.clock.seconds())
-                return operations.deliver(db, run, now, report.extraction_errors, report.remote_id)
+                entry = operations.deliver(db, run, now, report.extraction_errors, report.remote_id)
+                if facts := _new_facts(operation, report):
+                    fates.note_new_facts(db, run.bank, run.document, operation.id, facts)
+                return entry
             case Outcome.DELETED:
                 operations.requeue(db, [run], now)
             case Outcome.RETRY_WITHOUT_ATTEMPT if operation.state is OperationState.TURNED_AWAY:
@@ -235,7 +238,7 @@ class Settlement(Component):
             case Outcome.GAP:
                 operations.require_repair(db, run, replace(run.fingerprint, mends_gaps=True), now)
             case Outcome.NEEDS_OPERATOR:
-                return Entry(set_aside=operations.set_aside(db, run, _UNKNOWN, now))
+                return Entry(set_aside=operations.set_aside(db, run, _UNKNOWN, now), error=_UNKNOWN)
             case Outcome.FAILED:
                 error = _SKIPPED if report.status is Status.DONE else report.error
                 choice = failures.after_failure(run, fault, drain, self.clock.seconds())
@@ -246,8 +249,8 @@ class Settlement(Component):
         delivered = [run for run, outcome in zip(operation.runs, outcomes, strict=True) if outcome is Outcome.DELIVERED]
         if delivered:
             self._recent_failures.note_success()
-            if report.no_facts or operation.is_batch:  # Hindsight counts facts only for the whole operation.
-                await self._note_documents_without_facts(operation, [run.document for run in delivered])
+            if not _new_facts(operation, report):
+                await self._count_facts(operation, [run.document for run in delivered])
         if Outcome.MAY_STILL_LAND in outcomes:
             return InDoubt()
 
@@ -263,14 +266,24 @@ class Settlement(Component):
         has_new_text = any(run.fingerprint.appends or not run.fingerprint.revision_before for run in delivered)
         extracts = self.banks.last_seen(operation.caller, operation.bank).always_extracts
         return Ended(
-            operation.caller, since, succeeded, size, gave_facts=has_new_text and extracts and not report.no_facts
+            operation.caller, since, succeeded, size, gave_facts=has_new_text and extracts and report.facts != 0
         )
 
-    async def _note_documents_without_facts(self, operation: Operation, documents: list[str]) -> None:
+    async def _count_facts(self, operation: Operation, documents: list[str]) -> None:
+        def record(db: Connection) -> None:
+            fates.note_document_facts(db, operation.bank, operation.id, counts)
+            no_facts.add(db, operation.bank, empty, self.clock.wall())
+
         with suppress(Unavailable, KeyRefused):  # They have been delivered all the same.
-            if empty := await self.hindsight.without_facts(operation.caller, operation.bank, documents):
-                await self.database.write(no_facts.add, operation.bank, empty, self.clock.wall())
-                self.telemetry.gave_no_facts(operation.bank, empty)
+            counts = await self.hindsight.fact_counts(operation.caller, operation.bank, documents)
+            empty = [document for document, count in counts.items() if not count]
+            await self.database.write(record)
+            self.telemetry.gave_no_facts(operation.bank, empty)
+
+
+def _new_facts(operation: Operation, report: Report) -> int | None:
+    """The facts that an operation's one document has gained. Hindsight counts only for a whole operation."""
+    return None if operation.is_batch or operation.runs[0].repair else report.facts
 
 
 async def _unless_refused(reading: Awaitable[T]) -> T | None:

@@ -70,7 +70,7 @@ def build(
         banks=banks,
     )
     consolidations = Consolidations(core, hindsight=client, aliases=aliases, keys=hindsight.keys, follow_on=follow_on)
-    history = History(core, scheduler=scheduler, controls=controls, arbiter=gpu.arbiter, usage=gpu.usage)
+    history = History(core, scheduler=scheduler, controls=controls, usage=gpu.usage)
     loop = Drain(
         core,
         scheduler=scheduler,
@@ -88,7 +88,7 @@ def build(
     stuck = Stuck(core, hindsight=client, monitor=monitor, banks=banks, transports=transports, follow_on=follow_on)
     restores = Restores(core, log=delete_log, controls=controls, hindsight=client)
     loaders = [history.load, deletes.load, restores.load, settlement.load]
-    heartbeat = Task(history.beat, core.clock, every=HEARTBEAT_SECONDS)
+    heartbeat = Task(history.save, core.clock, every=HEARTBEAT_SECONDS)
     chores = (follow_on.forget_ended, consolidations.clear_those_that_hindsight_has_done)
     services = [heartbeat, *(Task(chore, core.clock, every=OBSERVE_EVERY_SECONDS) for chore in chores), loop]
     return DrainPackage(loop, deletes, consolidations, stuck, restores, history, loaders=loaders, services=services)

@@ -20,12 +20,6 @@ class Harm(StrEnum):
     """A background call ran beside a person's."""
 
 
-class Delay(StrEnum):
-    FIRST_TOKEN = auto()
-    FIRST_TOKEN_AFTER_ABORT = auto()
-    FOR_QUEUED_WRITES = auto()
-
-
 @dataclass
 class Service:
     """It holds only lists and numbers, so that it can be saved as it is."""
@@ -34,8 +28,6 @@ class Service:
     """When a request last came through each door."""
     harms: dict[str, list[float]] = field(default_factory=dict)
     """For each harm that has been done since the last request went well: how often, when first, and when last."""
-    delays: dict[str, list[float]] = field(default_factory=dict)
-    """For each kind of delay, how many there have been, and their seconds in all."""
     timeout: float | None = None
     """The seconds that Hindsight gives an extraction or a consolidation call, as far as the model proxy knows."""
 
@@ -48,7 +40,3 @@ class Service:
 
     def note_answer(self, harm: Harm, status: int, now: float) -> None:
         self.note_harm(harm, now) if status >= 500 else self.note_mended(harm)
-
-    def note_delay(self, delay: Delay, seconds: float) -> None:
-        count, total = self.delays.get(delay, (0, 0))
-        self.delays[delay] = [count + 1, total + seconds]

@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 from math import inf
 
 from hsgate.gpu.context import MemoryModel
+from hsgate.gpu.load import Load
 from hsgate.gpu.people import Service
 from hsgate.gpu.waits import WaitReason
 from hsgate.hindsight.jobs import HINDSIGHTS_JOBS, ModelJob
@@ -17,7 +18,6 @@ PERSON = "person"
 class Measure(StrEnum):
     CALLS = auto()
     SECONDS = auto()
-    OFF_PEAK_SECONDS = auto()
     EVALUATED_TOKENS = auto()
     CACHED_TOKENS = auto()
     EVALUATED_OR_CACHED_TOKENS = auto()
@@ -39,6 +39,10 @@ class OpenCalls:
     """Whether Hindsight has calls that wait, and none that runs."""
     model_is_down: bool = False
 
+    @property
+    def wait_for_the_model(self) -> bool:
+        return self.model_is_down and bool(self.running or self.waiting)
+
 
 @dataclass
 class ModelUsage:
@@ -47,6 +51,7 @@ class ModelUsage:
     )
     """The totals by job, and then by measure."""
     service: Service = field(default_factory=Service)
+    load: Load = field(default_factory=Load)
     calls: OpenCalls = field(default_factory=OpenCalls)
     extraction: MemoryModel | None = None
     """The model of the last extraction call."""

@@ -96,6 +96,22 @@ class Banks(Component):
             return self._remember(caller, name, aliases, UNREADABLE)
         return Bank(name, BankSettings())
 
+    async def refresh(self, caller: Caller, name: str) -> None:
+        """Read the bank's settings again if they are old, and if Hindsight answers soon."""
+        if not self._fresh(caller, name) and self._may_ask():
+            try:
+                if (
+                    reply := await self.hindsight.call_as(
+                        caller, "GET", path_of(name, "config"), None, _TIMEOUT_SECONDS
+                    )
+                ).ok:
+                    self._remember(caller, name, reply, BankSettings.of(reply.json()))
+            except Unavailable as failure:
+                self._note_unanswered(failure)
+
+    def last_protections(self, caller_id: str, name: str) -> str | None:
+        return self._known.get((caller_id, name), Bank(name)).protections
+
     def last_seen(self, caller: Caller, name: str) -> BankSettings:
         return self._known.get((caller.id, name), Bank(name)).settings
 

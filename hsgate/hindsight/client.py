@@ -23,6 +23,7 @@ _REPEATS_AFTER_DEADLOCK = 3
 _PROBE_CHARACTERS = 2900
 _MOST_FACTS = 10_000
 _ROWS_PER_PAGE = 1000
+_FACTS_SEARCHED = 200
 _JSON = ("content-type", "application/json")
 
 T = TypeVar("T")
@@ -188,6 +189,18 @@ class Hindsight(Component):
         page = await self._get(caller, path_of(bank, "memories", "list", query=query)) or {}
         return list(page.get("items", ()))
 
+    async def facts_with(self, caller: Caller, bank: str, text: str, timeout: float) -> tuple[list[Json], bool]:
+        """The newest facts that hold a text in any case, and whether there are more. No model is used."""
+        path = path_of(bank, "memories", "list", query=[("q", text), ("limit", str(_FACTS_SEARCHED))])
+        page = await self._get(caller, path, timeout) or {}
+        return list(page.get("items", ())), page.get("total", 0) > _FACTS_SEARCHED
+
+    async def bank_names(self, caller: Caller, timeout: float) -> list[str]:
+        """The first page of the caller's banks."""
+        return [
+            each["bank_id"] for each in (await self._get(caller, "/v1/default/banks", timeout) or {}).get("banks", ())
+        ]
+
     async def delete_document(self, caller: Caller, bank: str, document: str) -> None:
         await self._change(caller, "DELETE", path_of(bank, "documents", document))
 
@@ -198,12 +211,12 @@ class Hindsight(Component):
         query = [("limit", "100"), *([("status", status)] if status else [])]
         return list((await self._get(caller, path_of(bank, "operations", query=query)) or {}).get("operations", ()))
 
-    async def without_facts(self, caller: Caller, bank: str, documents: Sequence[str]) -> list[str]:
-        """Those of the documents that have no facts. Most of a batch that has just been stored is listed first."""
+    async def fact_counts(self, caller: Caller, bank: str, documents: Sequence[str]) -> dict[str, int]:
+        """How many facts each document has. Most of a batch that has just been stored is listed first."""
         page = len(documents) > 1 and await self.list_documents(caller, bank, [("limit", str(2 * len(documents)))])
         listed = {row["id"]: row for row in (page or {}).get("items", ())}
         rows = [listed.get(name) or await self.get_document(caller, bank, name) for name in documents]
-        return [row["id"] for row in rows if row and row.get("memory_unit_count") == 0]
+        return {row["id"]: row["memory_unit_count"] for row in rows if row and "memory_unit_count" in row}
 
     async def bank_settings(self, caller: Caller, bank: str) -> BankSettings | None:
         """The bank's settings as they are now: `UNREADABLE` if they are not shown, and None if it does not exist."""

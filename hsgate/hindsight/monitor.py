@@ -38,6 +38,8 @@ class Monitor(Component):
     keys: Keys
     backoff: Backoff
     observation: Observation | None = None
+    back_at: float = -inf
+    """When Hindsight was last seen to be up again."""
     capabilities: Capabilities = field(default_factory=Capabilities)
     last_version: bytes | None = None
     """Hindsight's last good answer to `/version`. Clients turn features off when that route fails."""
@@ -82,6 +84,7 @@ class Monitor(Component):
             _log(found)
         if found.condition is Condition.UP and before not in (None, Condition.UP):
             self.backoff.note_success()
+            self.back_at = self.clock.seconds()
         elif found.condition is Condition.UP:
             self.backoff.note_healthy(now)
         if found.version and found.condition is not Condition.NOT_HINDSIGHT:

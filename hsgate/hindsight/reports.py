@@ -37,7 +37,8 @@ class Report:
     """When a worker last showed a sign of it, if one has it."""
     changed_at: float | None = None
     """When its record last changed. A worker that took it up did so no later than this."""
-    no_facts: bool = False
+    facts: int | None = None
+    """How many facts the whole operation has given, if Hindsight says."""
     ran_again: bool = False
     """Whether Hindsight has made more than one attempt at it."""
     remote_id: str | None = None
@@ -73,7 +74,7 @@ def read_status(reply: Json) -> Report:
         status,
         error=next(filter(None, errors), f"Hindsight reports the operation as {said}."),
         extraction_errors=(reply.get("result_metadata") or {}).get("extraction_errors_count") or 0,
-        no_facts=(reply.get("result_metadata") or {}).get("unit_ids_count") == 0,
+        facts=(reply.get("result_metadata") or {}).get("unit_ids_count"),
         running_since=min(filter(None, map(running_since, children or [reply])), default=None),
         changed_at=max(map(epoch, filter(None, changes)), default=None),
         ran_again=any((child.get("retry_count") or 0) > _was_cancelled_while_parked(child) for child in children),

@@ -9,7 +9,6 @@ from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IDelayedCall
 
 from hsgate.core import Component
-from hsgate.drain.history import History
 from hsgate.gpu.activity import BusySignals
 from hsgate.gpu.arbiter import Arbiter, Claim, Claimant
 from hsgate.gpu.people import Harm
@@ -47,7 +46,6 @@ class Dispatcher(Component):
     lookout: Lookout
     busy_signals: Watch
     usage: ModelUsage
-    history: History
     first_server: ModelServer
     _timer: IDelayedCall | None = None
     _served_at: float = -inf
@@ -118,7 +116,6 @@ class Dispatcher(Component):
             Deferred.fromCoroutine(self.lookout.look_while_needed())
         if untils and self._must_read_signals(calls) and not self._is_reading_signals:
             Deferred.fromCoroutine(self._read_signals())
-        self.history.observe()
 
     def _decisions_for(self, calls: list[OpenCall]) -> list[Decision]:
         now, arbiter = self.clock.seconds(), self.arbiter

@@ -13,7 +13,7 @@ from twisted.web.http_headers import Headers
 from hsgate.config.settings import ModelSettings
 from hsgate.core import Component
 from hsgate.gpu.arbiter import Arbiter
-from hsgate.gpu.people import Delay, Door, Harm
+from hsgate.gpu.people import Door, Harm
 from hsgate.gpu.usage import PERSON, Measure, ModelUsage
 from hsgate.hindsight.http import LOOP_DETECTED, VIA, Reply
 from hsgate.hindsight.jobs import ModelJob, is_probe, job_of
@@ -184,7 +184,6 @@ class Listener(Component):
                 self.server.concurrency.note_first_token(seconds, aborted=aborted)
                 if conversation:
                     self.warmer.note_first_token(conversation, seconds)
-                self.usage.service.note_delay(Delay.FIRST_TOKEN_AFTER_ABORT if aborted else Delay.FIRST_TOKEN, seconds)
             is_first = False
 
         self._count_as_a_person(request)
@@ -196,9 +195,11 @@ class Listener(Component):
                 self.usage.service.note_answer(Harm.CHAT_FAILED, request.code, self.clock.seconds())
             self.usage.add(PERSON, Measure.CALLS)
             self.usage.add(PERSON, Measure.SECONDS, self.clock.seconds() - began)
+            self.usage.load.note(self.clock.wall(), people=-1)
             self.arbiter.person_ended()
 
         began = self.clock.seconds()
+        self.usage.load.note(self.clock.wall(), people=1)
         request.notifyFinish().addBoth(ended)
         self._person_began()
 
@@ -208,7 +209,7 @@ class Listener(Component):
         if self.usage.calls.running:
             self.dispatcher.decide()
         else:
-            self.dispatcher.decide_soon(_ONCE_RELAYED_SECONDS)  # The timeline learns of the person then.
+            self.dispatcher.decide_soon(_ONCE_RELAYED_SECONDS)  # Calls that wait now do so for this person.
 
     def _dispatch(self, request: GateRequest, job: ModelJob, fields: Json) -> None:
         asked = _as_model_request(request)

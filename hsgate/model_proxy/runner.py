@@ -19,7 +19,6 @@ from hsgate.model_proxy.llama_cpp import Attempt
 from hsgate.model_proxy.streams import tokens_of
 from hsgate.model_proxy.upstream import ModelServer
 from hsgate.model_proxy.warmer import Warmer
-from hsgate.schedule.scheduler import Scheduler
 from hsgate.telemetry import logs
 
 _ALONE = 1.01
@@ -32,7 +31,6 @@ class Runner(Component):
     """Runs and aborts the calls that the dispatcher gives it."""
 
     arbiter: Arbiter
-    scheduler: Scheduler
     usage: ModelUsage
     warmers: dict[ModelServer, Warmer]
     cuts: CutWatch
@@ -51,6 +49,7 @@ class Runner(Component):
 
         self._share_out_time()
         self._running.add(call)
+        self.usage.load.note(self.clock.wall(), calls=1)
         call.seconds = call.seconds_kept = 0
         call.running = running = Deferred[None]()
         running.addCallback(lambda _: Deferred.fromCoroutine(run())).callback(None)
@@ -79,6 +78,7 @@ class Runner(Component):
         finally:
             self._share_out_time()
             self._running.discard(call)
+            self.usage.load.note(self.clock.wall(), calls=-1)
             call.running = None
             if call.job is ModelJob.RETAIN:
                 self.arbiter.note_cost_of_aborts(are_cheap=call.is_cheap_to_abort)
@@ -152,10 +152,8 @@ class Runner(Component):
     def _share_out_time(self) -> None:
         """Count the model's time once, shared among the calls that are running."""
         now = self.clock.seconds_awake()
-        is_off_peak = bool(self._running) and self.scheduler.is_off_peak
         for call in self._running:
             share = (now - self._shared_until) / len(self._running)
             call.seconds += share
             self.usage.add(call.job, Measure.SECONDS, share)
-            self.usage.add(call.job, Measure.OFF_PEAK_SECONDS, share if is_off_peak else 0)
         self._shared_until = now

@@ -9,7 +9,6 @@ from twisted.web.iweb import IAgent
 
 from hsgate.config.settings import ModelSettings
 from hsgate.core import Component, Core, Package
-from hsgate.drain.wiring import DrainPackage
 from hsgate.gpu.arbiter import Arbiter
 from hsgate.gpu.context import Cut, MemoryModel, ServerKind
 from hsgate.gpu.usage import ModelUsage
@@ -30,7 +29,6 @@ from hsgate.model_proxy.upstream import ModelServer
 from hsgate.model_proxy.warmer import Warmer
 from hsgate.queue import meta
 from hsgate.queue.model import Json
-from hsgate.schedule.wiring import SchedulePackage
 from hsgate.tasks import Task
 from hsgate.web.relay import Relay
 from hsgate.web.server import GateSite
@@ -94,8 +92,6 @@ def build(
     core: Core,
     hindsight: HindsightPackage,
     gpu: GpuPackage,
-    schedule: SchedulePackage,
-    drain: DrainPackage,
     *,
     agent_for: Callable[[str], IAgent],
     endpoint_for: Callable[[str], IStreamClientEndpoint],
@@ -138,13 +134,12 @@ def build(
         core,
         calls=calls,
         arbiter=arbiter,
-        runner=Runner(core, arbiter=arbiter, scheduler=schedule.scheduler, usage=usage, warmers=warmers, cuts=cuts),
+        runner=Runner(core, arbiter=arbiter, usage=usage, warmers=warmers, cuts=cuts),
         deadlines=Deadlines(next(filter(None, (server.config.timeout_seconds for server in servers)), None)),
         permits=permits,
         lookout=Lookout(core, monitor=hindsight.monitor, hindsight=hindsight.client, arbiter=arbiter, usage=usage),
         busy_signals=gpu.busy_signals,
         usage=usage,
-        history=drain.history,
         first_server=servers[0],
     )
     arbiter.listeners.append(dispatcher.decide_soon)

@@ -38,7 +38,7 @@ gate has deleted it, somebody has run it again: it is a RERUN, and the wait star
 
 A client's delete cannot stop a write that Hindsight may have. It only marks it REVOKED, and the gate deletes whatever
 the write then stores. For the same reason, a write whose key is refused in mid-operation is set aside together with
-its operation. A write in a final state has no row, only a receipt.
+its operation. A write in a final state has no row, only a receipt and a fate.
 
 The drain attends to one operation at a time. If that takes too long, in any state, it is marked `postponed`: the drain
 moves on, and looks at it again at its documents' `not_before`. A postponed operation that only the operator can end

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from sqlite3 import Connection, Row
 
-from hsgate.queue import bodies, lifecycle
+from hsgate.queue import bodies, fates, lifecycle
 from hsgate.queue.lifecycle import Change, OperationState, WriteState
 from hsgate.queue.model import ANYONE, Caller, Fingerprint, Json, Kind, Mode, Scope, Write, patched
 from hsgate.queue.tenants import may_be_same_bank
@@ -130,11 +130,13 @@ def move(db: Connection, writes: Sequence[Row], change: Change, now: float) -> N
         )
         if lifecycle.is_final(state):
             bodies.hand_over(db, write["seq"])
+            fates.record(db, write, change, now)
             db.execute("DELETE FROM writes WHERE seq = ?", (write["seq"],))
         else:
+            changed_at = now if state in lifecycle.SET_ASIDE or state is WriteState.SUPERSEDED else None
             db.execute(
-                "UPDATE writes SET state = ?, operation = iif(?, operation, NULL) WHERE seq = ?",
-                (state, state in lifecycle.IN_OPERATION, write["seq"]),
+                "UPDATE writes SET state = ?, changed_at = ?, operation = iif(?, operation, NULL) WHERE seq = ?",
+                (state, changed_at, state in lifecycle.IN_OPERATION, write["seq"]),
             )
     for operation, document in {(write["operation"], write["document"]) for write in writes if write["operation"]}:
         db.execute(
@@ -277,7 +279,7 @@ def note_protections(db: Connection, bank: str, caller: str, protections: str) -
 
 def merge_callers(db: Connection) -> None:
     """Make all callers one, for a Hindsight that tells none apart. Each write keeps the headers that it came with."""
-    for table in ("writes", "receipts", "OR REPLACE pending_consolidations"):
+    for table in ("writes", "receipts", "fates", "OR REPLACE pending_consolidations"):
         db.execute(f"UPDATE {table} SET caller = ?1 WHERE caller != ?1", (ANYONE,))
 
 

@@ -207,12 +207,6 @@ def decide(work: Work, situation: Situation) -> Go | Wait:
     return Go(work, trigger)
 
 
-def is_off_peak(situation: Situation) -> bool:
-    """Whether it is a window or a lull. The busy signals are left out, since they are not read all the time."""
-    now, gpu = situation.now, replace(situation.gpu, busy=GpuState().busy)
-    return situation.schedule.current(now) is not None or now >= gpu.lull_at(now, situation.drain)
-
-
 def needs_signals(for_a_free_gpu: Go | Wait) -> bool:
     """Whether only the GPU's use stands between some work and its start. The busy signals are read only then."""
     return isinstance(for_a_free_gpu, Go) and for_a_free_gpu.trigger in OFF_PEAK

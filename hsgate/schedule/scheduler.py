@@ -10,7 +10,6 @@ from cachetools import LRUCache
 from hsgate.core import Component
 from hsgate.gpu.activity import BusySignals
 from hsgate.gpu.arbiter import Arbiter, Claimant, DrainWork
-from hsgate.gpu.people import Delay
 from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.waits import Wait, WaitReason
 from hsgate.gpu.watch import Watch
@@ -76,14 +75,13 @@ class Scheduler(Component):
 
     @contextmanager
     def demanding(self, demand: Demand) -> Iterator[None]:
-        began = self.demands[demand] = self.clock.seconds()
+        self.demands[demand] = self.clock.seconds()
         end_wait = self.arbiter.person_waits(ModelJob.RETAIN)
         try:
             yield
         finally:
             end_wait()
             del self.demands[demand]
-            self.usage.service.note_delay(Delay.FOR_QUEUED_WRITES, self.clock.seconds() - began)
 
     async def choose_for(self, demand: Demand, situation: Situation) -> Go | Wait:
         works = await self.database.read(backlog.demanded, demand, situation.now)
@@ -182,10 +180,6 @@ class Scheduler(Component):
             return False
         self._overtaken_until = self.clock.seconds() + _OVERTAKING_SECONDS
         return True
-
-    @property
-    def is_off_peak(self) -> bool:
-        return policy.is_off_peak(self.situation_in_memory())
 
     def seconds_not_at_work(self) -> float:
         """The total time for which the model proxy has held Hindsight's calls, or the machine has slept."""

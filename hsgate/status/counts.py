@@ -5,7 +5,7 @@ from enum import StrEnum, auto
 
 from hsgate.clock import Clock
 from hsgate.queue.model import Json
-from hsgate.status.verdict import RECENT_SECONDS
+from hsgate.status.checks import RECENT_SECONDS
 from hsgate.telemetry import logs
 
 

@@ -6,13 +6,13 @@ from hsgate.gpu.readings import Reading
 from hsgate.gpu.usage import PERSON, Measure, ModelUsage
 from hsgate.gpu.waits import OF_CALLS, WaitReason
 from hsgate.hindsight.jobs import ModelJob
-from hsgate.status.report import Snapshot, current_wait, problems
+from hsgate.status.checks import problems
+from hsgate.status.present import Snapshot
 from hsgate.telemetry.metrics import Gauge
 
 _MEASURES = {
     Measure.CALLS: "Model calls that were answered.",
     Measure.SECONDS: "Time at the model server.",
-    Measure.OFF_PEAK_SECONDS: "The part of that time which fell in windows or lulls.",
     Measure.EVALUATED_TOKENS: "Prompt tokens that the model evaluated.",
     Measure.CACHED_TOKENS: "Prompt tokens that the model server had cached.",
     Measure.EVALUATED_OR_CACHED_TOKENS: "Prompt tokens of which the server did not say whether it had them cached.",
@@ -25,11 +25,11 @@ _MEASURES = {
 
 
 def gauges(snapshot: Snapshot) -> list[Gauge]:
-    settings, counts, wait = snapshot.settings, snapshot.queue.counts, current_wait(snapshot)
+    settings, counts, wait = snapshot.settings, snapshot.queue.counts, snapshot.wait
     now, schedule = snapshot.situation.now, snapshot.situation.schedule
-    codes = dict.fromkeys((problem.code for problem in problems(snapshot, wait)), 1)
+    codes = dict.fromkeys((problem.code for problem in problems(snapshot)), 1)
     banks = snapshot.queue.banks if settings.monitoring.bank_labels else []
-    busy_signals, window_signals = _by_label(snapshot.busy_readings), _by_label(snapshot.window_readings)
+    busy_signals, window_signals = _by_label(snapshot.outlook.busy_readings), _by_label(snapshot.window_readings)
     plain = {
         "hindsight_gate_queue_depth": ("Documents waiting plus operations out.", counts.pending + counts.inflight),
         "hindsight_gate_queue_pending": ("Documents with a write waiting.", counts.pending),
@@ -56,10 +56,6 @@ def gauges(snapshot: Snapshot) -> list[Gauge]:
             snapshot.wall_time(snapshot.last_tick),
         ),
         "hindsight_gate_stuck": ("Operations and follow-on work that are stuck.", len(snapshot.stuck)),
-        "hindsight_gate_window_missed": (
-            "Whether writes are waiting because the gate was away for the last window.",
-            "missed_window" in codes,
-        ),
         "hindsight_gate_healthy": ("Whether status is healthy.", not codes),
         "hindsight_gate_paused": ("Whether the drain is paused.", snapshot.paused),
         "hindsight_gate_in_window": ("Whether a window is open.", schedule.current(now) is not None),
@@ -79,7 +75,7 @@ def gauges(snapshot: Snapshot) -> list[Gauge]:
         Gauge("hindsight_gate_bank_documents", "A bank's queued documents.", documents, "bank_id"),
         Gauge("hindsight_gate_bank_set_aside", "A bank's set-aside writes.", set_aside, "bank_id"),
         Gauge("hindsight_gate_bank_bytes", "A bank's queued bytes.", size, "bank_id"),
-        *(_of_model(snapshot.model) if snapshot.model else ()),
+        *(_of_model(snapshot.usage) if settings.model else ()),
     ]
 
 

@@ -1,18 +1,15 @@
 """What an operator is shown."""
 
-import json
 import re
-from sqlite3 import Connection, Row
+from sqlite3 import Connection
 
-from hsgate import prose
-from hsgate.drain.failures import KEY_REFUSED
-from hsgate.queue import lifecycle, rows
-from hsgate.queue.dead_letters import WEAKER_PROTECTIONS
+from hsgate.queue import rows
 from hsgate.queue.model import Json, Scope
 from hsgate.queue.rows import TOTALS, used_bytes
 from hsgate.recall.words import fold
 from hsgate.schedule import backlog
 from hsgate.status.estimate import Counts, Failing
+from hsgate.status.records import Sample
 
 _BYTES = f"coalesce(sum(size * ({rows.LIVE})), 0) AS bytes"
 
@@ -59,9 +56,9 @@ def banks(db: Connection, limit: int = -1, *, after: str | None = None, search: 
     """The banks with writes: the largest first or, with `after`, by name."""
     found = db.execute(
         f"""SELECT bank AS cursor, bank, coalesce(documents, 0) AS documents, {TOTALS}, {_BYTES}
-            FROM counters LEFT JOIN banks USING (bank) WHERE coalesce(bank > ?, 1) AND {_matches(db, search, "bank")}
+            FROM counters LEFT JOIN banks USING (bank) WHERE coalesce(bank > ?, 1) AND {matches(db, search, "bank")}
             GROUP BY bank ORDER BY {"bytes DESC" if after is None else "bank"} LIMIT ?""",
-        (after, _folded(search), limit),
+        (after, folded(search), limit),
     )
     return [dict(row) for row in found]
 
@@ -72,65 +69,27 @@ def documents(db: Connection, scope: Scope, after: int, limit: int, search: str 
     found = db.execute(
         f"""SELECT position AS cursor, d.bank, d.document, writes, d.size AS bytes, first_at,
                    attempts, error, operation
-            FROM (SELECT * FROM documents WHERE {condition} AND position > ? AND {_matches(db, search, *searched)}
+            FROM (SELECT * FROM documents WHERE {condition} AND position > ? AND {matches(db, search, *searched)}
                   ORDER BY position LIMIT ?) d
             CROSS JOIN writes ON seq = first_seq ORDER BY position""",
-        (*parameters, after, _folded(search), limit),
+        (*parameters, after, folded(search), limit),
     )
     return [dict(row) for row in found]
 
 
-def writes(
-    db: Connection, scope: Scope, after: int, limit: int, *, set_aside: bool, content: bool, search: str = ""
-) -> list[Json]:
-    condition, parameters = rows.within(scope)
-    found = db.execute(
-        f"""SELECT * FROM writes WHERE {rows.SET_ASIDE if set_aside else rows.SHOWN} AND {condition} AND seq > ?
-            AND {_matches(db, search, "bank", "document")} ORDER BY seq LIMIT ?""",
-        (*parameters, after, _folded(search), limit),
-    ).fetchall()
-    return [_describe(db, row) | (_content(db, row) if content else {}) for row in found]
-
-
-def _matches(db: Connection, search: str, *columns: str) -> str:
+def matches(db: Connection, search: str, *columns: str) -> str:
     """A condition with one parameter, which is the folded search."""
-    if not _folded(search):
+    if not folded(search):
         return "? = ''"
-    db.create_function("folded", 1, _folded, deterministic=True)
+    db.create_function("folded", 1, folded, deterministic=True)
     place = " || '/' || ".join(columns)
     return f"instr(folded({place}), ?)"
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     """A name as it is searched. The page prints a bank and a document with spaces around the slash."""
     return re.sub(" ?/ ?", "/", " ".join(fold(name).split()))
 
 
-def _content(db: Connection, row: Row) -> Json:
-    write = rows.load_write(db, row)
-    file = write.body.get("file")
-    return {
-        "content": write.body,
-        "content_text": f"An uploaded file of {prose.size(file['size'])}." if file else "\n".join(write.texts),
-    }
-
-
-def _describe(db: Connection, row: Row) -> Json:
-    earlier = f"SELECT count(*) FROM writes WHERE bank = ? AND document = ? AND seq < ? AND {rows.SET_ASIDE}"
-    set_aside = row["state"] in lifecycle.SET_ASIDE
-    return {
-        "cursor": row["seq"],
-        "write": row["seq"],
-        "state": lifecycle.NAMES[row["state"]].operator,
-        "bytes": row["size"],
-        "tags": json.loads(row["tags"]),
-        "key_refused": set_aside and (row["error"] or "").startswith(KEY_REFUSED),
-        "weaker_protections": set_aside and (row["error"] or "").startswith(WEAKER_PROTECTIONS),
-        "earlier_set_aside": db.execute(earlier, (row["bank"], row["document"], row["seq"])).fetchone()[0]
-        if set_aside
-        else 0,
-        **{
-            key: row[key]
-            for key in ("bank", "document", "caller", "mode", "accepted_at", "attempts", "error", "operation")
-        },
-    }
+def samples(db: Connection) -> list[Sample]:
+    return [Sample(*row) for row in db.execute("SELECT * FROM samples")]

@@ -10,6 +10,7 @@ from hsgate.recall.wiring import RecallPackage
 from hsgate.schedule.wiring import SchedulePackage
 from hsgate.status.counts import RecentErrors, Unpaced
 from hsgate.status.lists import Lists
+from hsgate.status.search import Search
 from hsgate.status.snapshot import Snapshots
 
 
@@ -17,6 +18,7 @@ from hsgate.status.snapshot import Snapshots
 class StatusPackage(Package):
     snapshots: Snapshots
     lists: Lists
+    search: Search
     unpaced: Unpaced
     recent_errors: RecentErrors
 
@@ -47,5 +49,6 @@ def build(
         unpaced=unpaced,
         recent_errors=recent_errors,
     )
-    lists = Lists(core, scheduler=schedule.scheduler, busy_signals=gpu.busy_signals, history=drain.history)
-    return StatusPackage(snapshots, lists, unpaced, recent_errors)
+    search = Search(core, hindsight=hindsight.client, banks=hindsight.banks)
+    lists = Lists(core, scheduler=schedule.scheduler, snapshots=snapshots, history=drain.history, search=search)
+    return StatusPackage(snapshots, lists, search, unpaced, recent_errors)

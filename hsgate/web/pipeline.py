@@ -74,6 +74,8 @@ class Pipeline(Component):
                 bank, caller = await self.aliases.id_of(call.caller, bank), call.caller.id
         moment, reply = await self.restores.moment(), await self._answer(call)
         await self.restores.note_delete(bank, call.name or None, caller, moment)
+        if caller and reply and reply.ok and not call.has_failed:
+            await self.deletes.note_in_fates(bank, call.name or None, caller, moment[1])
         return reply
 
     async def _answer(self, call: Call) -> Reply | None:

@@ -52,6 +52,7 @@ def build(
         keys=keys,
         snapshots=status.snapshots,
         lists=status.lists,
+        search=status.search,
         monitor=monitor,
         backoff=hindsight.backoff,
         usage=gpu.usage,

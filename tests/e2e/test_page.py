@@ -10,15 +10,12 @@ import time
 from contextlib import closing
 from datetime import datetime, timedelta
 from importlib.resources import files
-from itertools import pairwise
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from hsgate.drain import periods
-from hsgate.drain.timeline import NO_PERIOD, PeriodKey, Timeline
 from hsgate.queue import meta
 from testkit.bank import Bank
 from testkit.processes import QUICK, GateProcess, wait_for
@@ -28,7 +25,14 @@ from tests.e2e.test_clients import in_a_thread
 from tests.support.servers import serving
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script> & #%"
-BERLIN, HOUR = ZoneInfo("Europe/Berlin"), 3600
+HOUR = 3600
+TOLD = [
+    "The boiler is serviced on Friday.",
+    "I have moved the backups to the small disk.",
+    "The guest network is now called heron.",
+    "We chose oak for the desk.",
+    "My train leaves at 6:40 on Monday.",
+]
 PHONE = {"color_scheme": "dark", "viewport": {"width": 360, "height": 700}}
 
 
@@ -91,7 +95,7 @@ def test_an_operator_finds_a_document_and_acts_on_it(server, gate, bank, browse,
         expect(page.locator("#documents li")).to_have_count(25)
         page.locator("#documents").get_by_role("link", name="Next page").click()
         expect(page.locator("#documents li")).to_have_count(5)
-        expect(page.get_by_role("link", name="Next page")).to_be_focused()
+        expect(page.locator("#documents").get_by_role("link", name="Next page")).to_be_focused()
         expect(page.locator("#documents li").first).to_be_in_viewport()
         page.get_by_role("searchbox").fill("NOTE 17")
         page.keyboard.press("Enter")
@@ -104,7 +108,7 @@ def test_an_operator_finds_a_document_and_acts_on_it(server, gate, bank, browse,
         expect(page.locator("pre")).to_have_text("<b>text 17")
         page.keep(f"{name}-document")
         button(page, "Send this document now").click()
-        expect(page.locator("#writes")).to_contain_text("Nothing is queued", timeout=20_000)
+        expect(page.locator("#writes")).to_contain_text("That delivery gave 1 fact.", timeout=20_000)
         page.go_back()
         expect(page.get_by_role("searchbox")).to_have_value("NOTE 17")
 
@@ -187,7 +191,7 @@ def test_one_search_finds_an_upload_that_waits_for_a_price(server, gate, browse)
     Bank(gate.http).submit("other", "text")
 
     def use(page):
-        expect(page.locator("#summary")).to_contain_text("The signal price is 0.41, so its window is shut.")
+        expect(page.locator("#details")).to_contain_text("The signal price is 0.41, so its window is shut.")
         page.get_by_role("searchbox").fill(" émile ")
         page.keyboard.press("Enter")
         expect(page.locator("#banks li a")).to_have_text([bank.name, f"{bank.name} / Émile's Café.txt"])
@@ -309,32 +313,55 @@ def test_a_write_whose_key_was_refused_is_retried_with_a_new_one(locked_server, 
     assert Bank(locked_server.http, bank.name, "right-key").text("d") == "text"
 
 
-def make_up_a_week(db):
-    """The machine was off for one night."""
-    db.execute("DELETE FROM periods")
-    now, chance, timeline = time.time(), random.Random(1), Timeline()
-    today = datetime.now(BERLIN).replace(hour=0, minute=0, second=0, microsecond=0)
+def make_up_a_week(db, zone):
+    """The model failed for one night."""
+    db.executescript("DELETE FROM periods; DELETE FROM samples")
+    now, chance, backlog = time.time(), random.Random(1), 0
+    today = datetime.now(zone).replace(hour=0, minute=0, second=0, microsecond=0)
     for back in range(7, -1, -1):
-        midnight, is_lost, writes = (today - timedelta(back)).timestamp(), back == 3, chance.randrange(300, 500)
-        window = PeriodKey("window", midnight + HOUR)
-        night = (
-            [("off", 0, 8)] if is_lost else [("delivering", 1, 1.6), ("person", 1.6, 1.9), ("consolidating", 1.9, 2.6)]
-        )
-        chats = [("chat", at, at + chance.random() / 2) for at in (chance.uniform(9, 23) for _ in range(14))]
-        for activity, start, end in [*night, *chats, *[("chat", 1.6, 1.9)] * (not is_lost)]:
-            for a, b in pairwise(sorted({start, end, *(edge for edge in (1, 7) if start < edge < end)})):
-                period = window if 1 <= a < 7 and activity != "chat" else NO_PERIOD
-                timeline.add(activity, period, midnight + a * HOUR, min(midnight + b * HOUR, now))
-        if midnight + 7 * HOUR < now:
-            columns = 'kind, started_at, until, ended, delivered, "left", oldest_left'
-            row = (*window, midnight + 7 * HOUR, *((0, writes, 1) if is_lost else (writes, 0, None)))
-            db.execute(f"INSERT INTO periods ({columns}) VALUES (?, ?, ?, 1, ?, ?, ?)", row)
-    periods.save_stretches(db, timeline, 0)
-    delays = {"first_token": [840, 76], "first_token_after_abort": [31, 5]}
-    meta.put(db, "timeline", {"seen_at": now, "worked": timeline.worked, "service": {"delays": delays}})
+        midnight, has_failed, delivered = (today - timedelta(back)).timestamp(), back == 3, 0
+        for at in range(int(midnight), int(min(midnight + 24 * HOUR, now - 300)), 300):
+            hour = (at - midnight) / HOUR
+            people = chance.choice([0, 0, chance.uniform(20, 200)]) if 9 < hour < 23 else 0
+            sent = min(backlog, 20) if 1 <= hour < 7 and not has_failed else 0
+            backlog, delivered = backlog + int(people / 15) - sent, delivered + sent
+            db.execute("INSERT INTO samples VALUES (?, ?, ?, ?)", (at // 300, backlog, people, sent * 14))
+            if at + 300 == midnight + 7 * HOUR:
+                columns = 'kind, started_at, until, ended, delivered, "left", last_error'
+                row = (midnight + HOUR, at + 300, delivered, backlog, "Error code: 500" if has_failed else None)
+                db.execute(f"INSERT INTO periods ({columns}) VALUES ('window', ?, ?, 1, ?, ?, ?)", row)
     meta.put(db, "retain_forecast", {"weight": 19, "chunks": 6, "seconds": 48})
-    totals = {"writes": 2723, "merged": 2210, "operations": 364, "timed_writes": 2723, "waited_seconds": 9e7}
-    meta.put(db, "savings", totals)
+    meta.put(db, "savings", {"writes": 2723, "merged": 2210, "operations": 364})
+
+
+def test_a_note_is_found_by_its_words_before_and_after_its_delivery(server, gate, bank, browse):
+    bank.retain({"content": f"Zebulon{gate.port} keeps bees. {MARKUP}"})
+
+    def use(page):
+        for part in ("#verdict", "#reason", "[type=search]"):
+            expect(page.locator(part)).to_be_in_viewport(ratio=1)
+        expect(page.locator("#newest li").first).to_contain_text(f"keeps bees. {MARKUP}")
+        page.get_by_role("searchbox").fill(f"bees zebulon{gate.port}")
+        page.keyboard.press("Enter")
+        expect(page.locator("#hits li")).to_contain_text(["Queued."])
+        page.keep("hits")
+        gate.drain()
+        page.keyboard.press("Enter")
+        expect(page.locator("#hits li")).to_contain_text(["Hindsight has it as a fact."], timeout=10_000)
+        page.locator("#hits a").click()
+        expect(page.locator("#writes")).to_contain_text("That delivery gave 1 fact.")
+        assert page.locator("main img, main script").count() == 0
+
+        page.goto(f"{gate.url}/admin/#bank={bank.name}&document=unknown&after=abc&token=an-old-one")
+        expect(page.locator("#writes")).to_contain_text("The gate has seen no write to this document")
+        page.goto(f"{gate.url}/admin/#bank={bank.name}&after=999")
+        expect(page.locator("#documents")).to_contain_text("Nothing is left on this page.")
+        page.keep("narrow")
+
+    browse(gate, use, viewport={"width": 320, "height": 568})
+    found = gate.cli("find", f"ZEBULON{gate.port}", "--bank", bank.name)
+    assert (found.returncode, "Hindsight has it as a fact." in found.stdout) == (0, True)
+    assert gate.cli("find", "no-such-word", "--bank", bank.name).returncode == 1
 
 
 def test_a_new_tab_needs_no_token_and_a_hidden_one_comes_back_fresh(gate, bank, browse):
@@ -367,23 +394,30 @@ def test_a_new_tab_needs_no_token_and_a_hidden_one_comes_back_fresh(gate, bank, 
 @pytest.mark.parametrize(("name", "options"), [("desktop", {}), ("phone", PHONE)])
 def test_a_week_is_drawn_in_a_zone_that_has_no_name(server, tmp_path, browse, name, options):
     """With a made-up week. The README's picture is of this."""
-    shutil.copy(files("tzdata") / "zoneinfo/Europe/Berlin", zone := tmp_path / "my zone")
+    zones = map(ZoneInfo, ["Europe/Berlin", "America/Los_Angeles"])
+    daytime = next(each for each in zones if datetime.now(each).hour >= 8)  # So that the window is shut.
+    abbreviation = datetime.now(daytime).tzname()
+    shutil.copy(files("tzdata") / "zoneinfo" / daytime.key, zone := tmp_path / "my zone")
     gate = GateProcess(
         tmp_path, server.url, {"TZ": str(zone)}, timezone=None, windows=[{"start": "1:00", "end": "7:00"}]
     )
     gate.start().stop()
     with closing(sqlite3.connect(gate.data / "queue.db")) as db, db:
-        make_up_a_week(db)
+        make_up_a_week(db, daytime)
 
     def use(page):
-        days = page.locator(".day")
-        expect(days).to_have_count(7)
-        assert [days.nth(number).locator(".lost").count() for number in (2, 3, 4)] == [0, 1, 0]
-        expect(days.nth(3).get_by_role("img")).to_have_attribute("aria-label", re.compile("was off for 8 h.*was lost"))
-        expect(days.last).to_contain_text(f"{datetime.now(BERLIN):%a}")
-        expect(page.locator("#gains")).to_contain_text("2,210 writes were merged")
-        expect(page.locator("#summary")).to_contain_text(re.compile("CES?T"))
+        expect(page.locator("#details")).to_contain_text("2,210 writes were merged")
+        expect(page.locator("#chart figcaption")).to_contain_text(abbreviation)
+        expect(page.locator("#history")).to_contain_text("The last error was: Error code: 500")
         expect(page.locator("#banks li")).to_have_count(2)
+        page.keep(f"{name}-day")
+        page.locator("#chart figure").hover()
+        expect(page.locator("#values")).to_contain_text(re.compile("T, for 5 min: .* waiting at most"))
+        button(page, "Show a week").click()
+        expect(page.locator(".ticks span")).to_have_count(7)
+        page.locator("#chart figure").focus()
+        page.keyboard.press("Home")
+        expect(page.locator("#values")).to_contain_text(re.compile("for 1 h: .* s for people"))
         page.keep(f"{name}-week")
         page.get_by_text("earlier").click()
         expect(page.locator("#history li").nth(5)).to_be_visible()
@@ -391,7 +425,7 @@ def test_a_week_is_drawn_in_a_zone_that_has_no_name(server, tmp_path, browse, na
     with gate:
         for bank, count in (("assistant", 38), ("notes", 7)):
             for number in range(count):
-                Bank(gate.http, bank).append(f"chat {number % 4}", "A turn of the conversation. " * 20)
+                Bank(gate.http, bank).append(f"chat {number % 4}", TOLD[number % len(TOLD)])
         browse(gate, use, **options)
 
 

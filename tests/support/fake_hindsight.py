@@ -327,6 +327,11 @@ class FakeHindsight:
                 if "document_id" in query:
                     (name,) = query["document_id"]
                     return {"items": [fact for fact in self._recall(bank, set()) if fact["id"] == name]}
+                if "q" in query:
+                    found = [
+                        fact for fact in self._recall(bank, set()) if query["q"][0].lower() in fact["text"].lower()
+                    ]
+                    return {"items": found, "total": len(found)}
                 counts = {"pending": self.unconsolidated, "failed": self.failed_consolidation}
                 total = counts[query["consolidation_state"][0]][bank]
                 return {"items": [{"id": name} for name in self._without_observations[bank] if total], "total": total}

@@ -97,6 +97,7 @@ class FakeModel:
         self._base_url = h.settings.model[server].base_url if h.settings.model else MODEL["base_url"]
         self.requests = []
         """The chat requests that have come."""
+        self.refused = 0
         self.state = "up"
         """It may also be `off` or `loading`."""
         for path in ("/v1/chat/completions", "/api/chat", "/api/generate", "/v1/images/generations"):
@@ -108,6 +109,7 @@ class FakeModel:
     def _serve(self, path, answer):
         def page(headers):
             if self.state == "off":
+                self.refused += 1
                 return fail(ConnectionRefusedError())
             if self.state == "loading":
                 return succeed(Response(503, {"error": {"message": "Loading model"}}))

@@ -390,7 +390,7 @@ class Harness:
     def admin(self, verb, **body):
         method = (
             "POST"
-            if verb.partition("?")[0] in ("flush", "pause", "resume", "retry", "drop", "release", "mend")
+            if verb.partition("?")[0] in ("flush", "pause", "resume", "retry", "drop", "release", "mend", "find")
             else "GET"
         )
         return self.ask(method, f"/admin/{verb}", body, {"Authorization": f"Bearer {TOKEN}"}).json()

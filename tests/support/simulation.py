@@ -42,8 +42,9 @@ from tests.support.fake_llama_cpp import FakeLlamaCpp
 from tests.support.fake_model import MODEL, FakeModel
 from tests.support.harness import EMPTY_RETAIN, HOUR, TOKEN, Harness, Response
 from tests.support.model_calls import ModelCalls
-from tests.support.nights import Nights
+from tests.support.truthfulness import Truthfulness
 
+STOP_SECONDS = 32
 DOCUMENTS = [("b", "chat"), ("b", "Vault/My note.md"), ("b", "json"), ("c", "chat"), ("c", "notes")]
 WINDOWS = [{"start": f"{hour}:00", "end": f"{hour}:30"} for hour in range(24)]
 WORD = re.compile(r"turn-\d+")
@@ -118,7 +119,7 @@ class Simulation:
         self.numbers = itertools.count()
         self.faulty = True
         self.faults = self.late_until = 0
-        self.read_failed_at = -inf
+        self.read_failed_at = self.port_closed_at = -inf
         self.crash_in = None
         self.paused = self.may_be_paused = False
         self.flushed = False
@@ -257,6 +258,7 @@ class Simulation:
         self.faults += 1
         match self.random.choice([*UPSETS, "fix", "fix"]):
             case "down":
+                self.port_closed_at = self.port_closed_at if h.wire.down else h.now
                 h.wire.down = True
             case "model down":
                 hindsight.fail_on, hindsight.fail_status = " ", 503
@@ -545,7 +547,8 @@ class Simulation:
             self.people.append((h.life, "chat", h.now, h.now + seconds))
             met = [name for name in self.model.running() if name != "person"]
             excuses = [at for at in self.let_through_at if h.now <= at + 2 * self.calls.longest_call]
-            assert len(met) <= len(excuses), "a person met a background call"
+            hindsight_is_stopping = h.now <= self.port_closed_at + STOP_SECONDS  # Its calls then have priority.
+            assert hindsight_is_stopping or len(met) <= len(excuses), "a person met a background call"
             h.run(self.random.choice([0, 10, 150]), until=lambda: h.life.dead)
 
     def reflect(self):
@@ -737,7 +740,7 @@ def simulate(seed):
 def failure_of(seed):
     try:
         simulate(seed)
-        Nights(seed).run()
+        Truthfulness(seed).run()
     except Exception as error:
         return f"seed {seed}: {error!r}"[:700]
     return None

@@ -31,10 +31,13 @@ from hsgate.queue.dead_letters import Done, Selection
 from hsgate.queue.model import Caller, Flush, Json, Scope
 from hsgate.schedule import backlog
 from hsgate.schedule.controls import Controls
-from hsgate.status import report, sentences
+from hsgate.status import report
 from hsgate.status.lists import Lists
+from hsgate.status.records import ChartSpan
+from hsgate.status.search import Search
 from hsgate.status.snapshot import Snapshots
 from hsgate.telemetry import logs
+from hsgate.web.admin import sentences
 from hsgate.web.admin.access import Access, require
 from hsgate.web.admin.endpoints import endpoint, json_app
 from hsgate.web.exchange import json_reply, query_of
@@ -69,7 +72,11 @@ class PageQuery(Scoped):
     after: int = Field(default=0, ge=0, le=_LARGEST_ROW_ID)
     limit: int = Field(default=50, ge=1, le=1000)
     set_aside: bool = False
+    ended: bool = False
+    """Whether to list superseded writes too, and those that have left the queue."""
+    newest: bool = False
     content: bool = False
+    preview: bool = False
     q: str = ""
 
 
@@ -77,6 +84,10 @@ class BankPageQuery(Section):
     after: str = ""
     limit: int = Field(default=50, ge=1, le=1000)
     q: str = ""
+
+
+class HistoryQuery(Section):
+    span: ChartSpan = "day"
 
 
 class Tally(Scoped):
@@ -96,6 +107,18 @@ class WithKey(Section):
     def _has_a_plain_key(self) -> Self:
         if self.key is not None and not (self.key and self.key.isascii() and self.key.isprintable()):
             raise ValueError("a key has only plain ASCII characters, and at least one")
+        return self
+
+
+class Find(WithKey):
+    q: str = Field(max_length=500, repr=False)
+    bank: str | None = None
+    limit: int = Field(default=20, ge=1, le=1000)
+
+    @model_validator(mode="after")
+    def _has_a_word(self) -> Self:
+        if not self.q.split():
+            raise ValueError("give a word to look for")
         return self
 
 
@@ -144,6 +167,7 @@ class Admin(Component):
     drain: Drain
     snapshots: Snapshots
     lists: Lists
+    search: Search
     stuck: Stuck
     monitor: Monitor
     backoff: Backoff
@@ -231,18 +255,24 @@ class Admin(Component):
     @app.route("/admin/history", methods=["GET"])
     @endpoint
     async def _history(self, request: GateRequest) -> Reply:
-        self._require(request, Access.TRUSTED)
-        return json_reply(await self.lists.week())
+        has_token = self._require(request, Access.TRUSTED) is Access.TOKEN
+        return json_reply(await self.lists.record(_arguments(request, HistoryQuery).span, with_errors=has_token))
 
     @app.route("/admin/writes", methods=["GET"])
     @endpoint
     async def _writes(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
         page = _arguments(request, PageQuery)
-        found = await self.lists.writes(
-            page.scope, page.after, page.limit + 1, page.q, set_aside=page.set_aside, content=page.content
-        )
-        return _paged(found, page.limit)
+        options = page.model_dump(include={"set_aside", "ended", "newest", "content", "preview"})
+        return _paged(await self.lists.writes(page.scope, page.after, page.limit + 1, page.q, **options), page.limit)
+
+    @app.route("/admin/find", methods=["POST"])
+    @endpoint
+    async def _find(self, request: GateRequest) -> Reply:
+        """It is a POST so that neither the words nor the key is in an address, which a reverse proxy would log."""
+        self._require(request, Access.TOKEN)
+        asked = _arguments(request, Find)
+        return json_reply(await self.search.find(asked.q, asked.bank, self._caller_with(asked.key), asked.limit))
 
     @app.route("/admin/callers", methods=["GET"])
     @endpoint
@@ -261,7 +291,7 @@ class Admin(Component):
         if scope.bank is not None:
             self._require(request, Access.TOKEN)
         await self.monitor.observe_briefly()
-        obstacle = await self.lists.why_flush_cannot_send(scope, self.monitor.observation)
+        obstacle = await self.lists.why_flush_cannot_send(scope)
         flush = await self.controls.flush(scope)  # Even so, it frees Hindsight's own work in the model proxy.
         self.backoff.clear()
         self.drain.wake()
@@ -311,8 +341,7 @@ class Admin(Component):
     async def _mend(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
         mend = _arguments(request, Mend)
-        headers = Caller.of([]).with_key(mend.key).headers if mend.key else ()
-        caller = self.keys.caller_with(headers, has_identity_headers=bool(self.settings().identity_headers))
+        caller = self._caller_with(mend.key)
         try:
             finding = await self.gaps.examine(caller, mend.bank, mend.document, mend=not mend.dry_run)
         except UpstreamError as error:  # Its own status would pass for a verdict on the admin token.
@@ -367,6 +396,10 @@ class Admin(Component):
         self.drain.wake()
         left, text = sum(bool(work["left"]) for work in done), sentences.released(done, len(release.ids or found))
         return json_reply({"items": done, "changed": len(done) - left, "left": left, "text": text})
+
+    def _caller_with(self, key: str | None) -> Caller:
+        headers = Caller.of([]).with_key(key).headers if key else ()
+        return self.keys.caller_with(headers, has_identity_headers=bool(self.settings().identity_headers))
 
     async def _done(self, done: Done, verb: str, why_left: str) -> Reply:
         set_aside = (await self.database.read(rows.tally, Scope()))["set_aside"]

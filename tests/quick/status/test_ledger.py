@@ -23,7 +23,7 @@ def test_thirty_replaces_are_one_write_everywhere(h, log):
     assert line(h, "Queue").startswith("1 write to 1 document is waiting")
     h.skip_to(NIGHT)
     h.run(60)
-    assert "1 write was delivered in under 1 s, in place of 29 earlier ones." in line(h, "Last")
+    assert "1 write was delivered, in place of 29 earlier ones." in line(h, "Last")
     assert line(h, "So far").startswith("1 write has been delivered, in place of 29 earlier ones, in 1 operation.")
     assert "writes=1 superseded=29" in str(log)
 
@@ -49,7 +49,7 @@ def test_a_delivery_counts_in_its_window_though_the_gate_learns_of_it_later():
     h.skip_to(NIGHT + 7 * HOUR)
     h.restart()
     h.run(10)
-    assert (rows(h, "kind", "delivered", "left"), verdict(h)) == ([["window", 1, 2]], "missed_window")
+    assert (rows(h, "kind", "delivered", "left"), verdict(h)) == ([["window", 1, 2]], "healthy")
 
 
 @pytest.mark.parametrize(
@@ -69,32 +69,26 @@ def test_other_deliveries_have_a_row_for_each_day(kind, settings):
     assert rows(h, "kind", "delivered") == [[kind, 1], [kind, 2]]
 
 
-def test_windows_that_the_machine_sleeps_through_show_until_the_writes_have_gone(h):
+def test_windows_that_the_machine_sleeps_through_have_no_row_and_the_write_is_late_until_it_has_gone(h):
     h.replace("d", "text")
     for day in range(3):
         h.run(60)
         h.sleep_until(NIGHT + day * DAY + 7 * HOUR)
-    assert (verdict(h), h.metric("window_missed")) == ("missed_window", 1)
-    assert rows(h, "time", "left", "failed") == [[{"off": 6 * HOUR}, 1, True]] * 3
-    shown = h.admin("status")["verdict"]
-    assert shown["text"] == (
-        "Writes have waited since Mon 1 Jun 12:00 UTC, through 3 windows. For 18 h between Tue 2 Jun 01:00 UTC and "
-        "Thu 4 Jun 07:00 UTC, the gate was stopped or the machine was asleep."
-    )
-    assert ("`hsgate flush`" in shown["advice"], "press Flush now" in shown["page_advice"]) == (True, True)
+    assert (verdict(h), rows(h)) == ("overdue", [])
+    assert h.admin("status")["verdict"]["text"] == "Writes have waited since Mon 1 Jun 12:00 UTC. No window is open."
     h.flush()
     h.replace("newer", "text")
-    h.run(HOUR)
-    h.flush(bank="b")
-    h.replace("newest", "text")
-    assert (verdict(h), h.metric("window_missed")) == ("healthy", 0)
+    assert verdict(h) == "healthy"
 
 
 def test_a_backlog_that_needs_more_windows_says_how_many():
     h = taught(50, windows=[{"start": "01:00", "end": "01:01"}])
     for number in range(32):
         h.replace(f"d{number}", "x" * 2900)
-    assert h.admin("status")["verdict"]["text"] == "This will not finish tonight. It needs about 27 windows."
+    assert (
+        h.admin("status")["verdict"]["text"]
+        == "The backlog will not finish in the next window. It needs about 27 windows."
+    )
     h.admin("flush")
     assert verdict(h) == "healthy"
 
@@ -110,7 +104,7 @@ def test_a_queue_that_nothing_will_drain_says_so(cause):
     assert verdict(h) == "healthy"
     h.replace("d", "text")
     h.run(2.1 * DAY * (cause == "a price"))
-    assert verdict(h) == "never_drains"
+    assert verdict(h) == ("overdue" if cause == "a price" else "never_drains")
     h.flush()
     assert verdict(h) == "healthy"
 
@@ -121,7 +115,10 @@ def test_a_failed_flush_ends_when_its_stuck_write_lands():
     h.replace("d", "text")
     h.replace("other", "text", bank="c")
     h.flush(bank="b")
-    assert verdict(h) == "failed_flush"
+    assert (verdict(h), h.admin("status")["verdict"]["advice"]) == (
+        "failed_flush",
+        "To send the work now, run `hsgate flush`.",
+    )
     assert h.admin("flush", bank="b", document="d") == {
         "flushing": True,
         "sends": False,

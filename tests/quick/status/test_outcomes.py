@@ -1,12 +1,15 @@
-"""Status is healthy only when memories arrive and people are served, and otherwise names what took the time."""
+"""Each check is true while its condition holds, and status agrees with what the fakes have logged."""
 
 import pytest
 from twisted.internet.defer import succeed
 
+from hsgate.gpu.load import Load
+from hsgate.status import checks
+from hsgate.status.outlook import Outlook
 from tests.quick.model_proxy.steps import codes, proxied
 from tests.quick.status.test_report import DAY, line, taught, verdict
 from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness, Response, answer_with
-from tests.support.nights import CAUSES, Nights
+from tests.support.truthfulness import FAULTS, Truthfulness
 
 SHORT = [{"start": "01:00", "end": "01:03"}]
 
@@ -15,18 +18,25 @@ def said(h):
     return h.admin("status")["verdict"]["text"]
 
 
-@pytest.mark.parametrize("seed", range(2 * len(CAUSES)))
-def test_an_overdue_write_shows_with_the_cause_that_was_injected(seed):
-    Nights(seed).run()
+@pytest.mark.parametrize("seed", range(2 * len(FAULTS)))
+def test_status_agrees_with_what_the_fakes_have_logged(seed):
+    Truthfulness(seed).run()
 
 
-def test_a_window_that_is_too_short_is_not_blamed_on_the_one_write_that_failed():
-    h = Harness(windows=SHORT, drain={"batch_seconds": 0}, start=NIGHT - 60)
-    h.hindsight.fail_on, h.hindsight.delay = "POISON", 15
-    for number in range(40):
-        h.replace(f"d{number}", "text" if number else "POISON")
-    h.run(300)
-    assert "were left when it ended, because there was more work than time. The gate spent " in line(h, "Last")
+@pytest.mark.parametrize(
+    ("fault", "thing", "name", "bug"),
+    [
+        ("model off", checks, "_CHECKS", [each for each in checks._CHECKS if each is not checks.work_fails]),
+        ("chat", Outlook, "what_matters", lambda self, wait: wait),
+        ("chat", Outlook, "is_giving_way", lambda self, wait: True),
+        ("chat", Load, "take", lambda self, now: {}),
+    ],
+)
+def test_that_comparison_catches_a_planted_bug(monkeypatch, fault, thing, name, bug):
+    monkeypatch.setattr(thing, name, bug)
+    with pytest.raises(AssertionError):
+        for seed in range(FAULTS.index(fault), 60, len(FAULTS)):
+            Truthfulness(seed).run()
 
 
 @pytest.mark.parametrize("drain", [{}, {"max_age_seconds": 7 * DAY}])
@@ -40,56 +50,100 @@ def test_the_warning_of_a_backlog_lasts_through_a_pause_and_its_window(drain):
     h.run(20)
     assert (codes(h), line(h, "Window")) == (["backlog"], "It is open until Tue 2 Jun 01:02 UTC.")
     h.run(200)
-    assert codes(h)[0] == "overdue"
+    assert codes(h) == ["backlog"]
 
 
-def test_a_model_that_failed_in_the_night_is_told_in_the_past():
+def test_a_pause_that_covers_the_next_window_shows(h):
+    h.replace("d", "text")
+    h.admin("pause", seconds=20 * HOUR)
+    assert said(h) == "The pause lasts through the window that closes on Tue 2 Jun 07:00 UTC."
+    h.admin("pause", seconds=14 * HOUR)
+    assert verdict(h) == "healthy"
+
+
+def test_a_model_that_failed_in_the_night_shows_with_its_error_until_a_try_works():
     h = Harness(windows=SHORT, start=NIGHT - 60)
     h.hindsight.fail_on, h.hindsight.fail_status = " ", 503
     h.replace("d", "text")
-    h.run(120)
-    assert verdict(h) == "outage"
     h.run(HOUR)
-    problem = h.admin("status")["verdict"]
-    assert problem["text"].endswith("between Tue 2 Jun 01:00 UTC and Tue 2 Jun 01:03 UTC, the model was failing.")
-    assert "`hsgate flush`" in problem["advice"]
-
-
-def test_a_retry_after_that_outlasts_an_outage_is_still_hindsights_doing():
-    h = Harness(windows=SHORT, start=NIGHT - 10)
-    h.on_next("POST", "/memories", answer_with(503, {"detail": "busy"}, {"retry-after": ["100"]}))
-    h.replace("d", "text")
-    for h.wire.down in (False, True, False):
-        h.run(25)
-        h.admin("status")
+    assert said(h).startswith("Hindsight's model failed when it was last sent work.")
+    assert "1 write was left when it ended. The last error was: " in line(h, "Last") and "503" in line(h, "Last")
+    assert "503" not in h.ask("GET", "/admin/status").body.decode() + h.ask("GET", "/admin/history").body.decode()
+    h.hindsight.fail_on = None
+    h.skip_to(NIGHT + DAY)
     h.run(200)
-    assert "with Hindsight failing" in line(h, "Last")
+    assert (verdict(h), line(h, "Last")) == ("healthy", "Window of Wed 3 Jun 01:00 UTC: 1 write was delivered.")
 
 
-def test_writes_that_wait_hours_for_a_lull_are_late_but_not_for_a_night_asleep():
+def test_while_hindsight_is_down_that_is_the_reason_and_no_time_is_promised():
+    h = Harness(windows=[], drain={"idle_seconds": 60})
+    h.wire.down = True
+    h.replace("d", "text")
+    h.run(5)
+    status, (document,) = h.admin("status"), h.admin("documents")["items"]
+    assert [status[key] for key in ("explanation", "next_at", "done_at")] == ["Hindsight is down.", None, None]
+    assert document["why"] == "Hindsight is down. Nothing goes until it is back."
+
+
+@pytest.mark.parametrize(
+    ("settings", "hours"),
+    [
+        ({}, 25),
+        ({"windows": ALWAYS}, 3),
+        ({"drain": {"max_age_seconds": HOUR}}, 4),
+        ({"drain": {"idle_seconds": 1}}, 3),
+    ],
+)
+def test_a_write_is_late_by_its_age_alone_and_a_running_flush_is_not_advised(settings, hours):
+    h = Harness(**settings)
+    h.admin("pause", seconds=30 * DAY)
+    h.replace("d", "text")
+    h.skip_to(h.now + (hours - 0.1) * HOUR)
+    assert "overdue" not in codes(h)
+    h.skip_to(h.now + 0.2 * HOUR)
+    late = h.admin("status")["verdict"]
+    assert (
+        late["text"] == "Writes have waited since Mon 1 Jun 12:00 UTC. The drain is paused until Wed 1 Jul 12:00 UTC."
+    )
+    assert (late["advice"], late["page_advice"][-17:]) == (
+        "To send the work now, run `hsgate flush`.",
+        " press Flush now.",
+    )
+    h.hindsight.delay = 100
+    h.admin("flush")
+    assert [h.admin("status")["verdict"][key] for key in ("code", "advice")] == ["overdue", ""]
+
+
+def test_a_window_that_is_added_while_the_gate_is_stopped_was_not_lost():
+    h = Harness(windows=[{"start": "20:00", "end": "21:00"}])
+    h.replace("d", "text")
+    h.life.dead = True
+    h.skip_to(h.now + 3 * HOUR)
+    h.settings = Harness(windows=[{"start": "13:00", "end": "14:00"}]).settings
+    h.restart()
+    assert (verdict(h), h.admin("history")["periods"]) == ("healthy", [])
+
+
+def test_a_busy_signal_that_holds_the_lulls_is_named_with_its_value():
     busy = [{"url": "http://gpu", "metric": "busy"}]
     h, _, _ = proxied(windows=[], busy=busy, drain={"idle_seconds": 60, "poll_interval_seconds": 60})
-    h.wire.pages["http://gpu"] = lambda _: succeed(Response(200, b"busy 1\n"))
+    h.wire.pages["http://gpu"] = lambda _: succeed(Response(200, b"busy 3\n"))
     h.replace("d", "text")
-    h.sleep_until(h.now + 10 * HOUR)
-    assert verdict(h) == "healthy"
     h.run(4 * HOUR)
-    assert (verdict(h), said(h).endswith("no window was open, and no lull came.")) == ("never_drains", True)
+    assert said(h) == "Writes have waited since Mon 1 Jun 12:00 UTC. The signal busy is 3, so the GPU is busy."
 
 
-def test_facts_that_outlive_a_window_without_their_consolidation_show_until_they_have_it():
-    h, model, _ = proxied(windows=SHORT, start=NIGHT - 60)
+def test_facts_that_have_waited_too_long_for_their_consolidation_show_until_they_have_it():
+    h = Harness(windows=ALWAYS, drain={"consolidate": True})
+    h.hindsight.configs["b"] = {"enable_auto_consolidation": False}
+    h.hindsight.delay = 10
     h.replace("d", "text")
-    h.run(120, until=lambda: model.running() == ["consolidation"])
-    model.chat(900)
-    h.run(700)
-    assert (h.text("d"), verdict(h), said(h).endswith("people were using the model.")) == (
-        "text",
-        "unconsolidated",
-        True,
-    )
-    assert (h.metric("healthy"), h.metric('problem{code="unconsolidated"}')) == (0, 1)
-    h.run(400)
+    h.run(5)
+    h.admin("pause", seconds=4 * HOUR)
+    h.run(60)
+    h.skip_to(h.now + 3.5 * HOUR)
+    assert (verdict(h), h.metric("healthy"), h.metric('problem{code="unconsolidated"}')) == ("unconsolidated", 0, 1)
+    h.flush()
     assert (verdict(h), h.metric("healthy")) == ("healthy", 1)
 
 
@@ -106,14 +160,21 @@ def test_chats_that_fail_show_across_a_restart_until_the_model_is_back():
     assert verdict(h) == "healthy"
 
 
-def test_recalls_that_fail_show_until_one_works(h):
+@pytest.mark.parametrize("then", ["a recall", "a delivery", "a restart of Hindsight"])
+def test_recalls_that_fail_show_until_hindsight_is_seen_to_work(h, then):
     h.bank("PUT", body={})
     h.on_next("POST", "/recall", answer_with(500, {"detail": "no"}))
-    seen = []
-    for _ in range(2):
+    h.bank("POST", "/memories/recall", {"query": "q"})
+    assert verdict(h) == "people_failing"
+    if then == "a recall":
         h.bank("POST", "/memories/recall", {"query": "q"})
-        seen.append(verdict(h))
-    assert seen == ["people_failing", "healthy"]
+    elif then == "a delivery":
+        h.replace("d", "text")
+        h.flush()
+    else:
+        for h.wire.down in (True, False):
+            verdict(h)
+    assert verdict(h) == "healthy"
 
 
 def test_a_request_that_is_kept_waiting_shows():
@@ -123,7 +184,7 @@ def test_a_request_that_is_kept_waiting_shows():
     h.run(130)
     assert verdict(h) == "people_waiting"
     h.run(100)
-    assert (verdict(h), h.admin("status")["gains"][-1][:34]) == ("healthy", "1 request waited for queued writes")
+    assert verdict(h) == "healthy"
 
 
 @pytest.mark.parametrize(("mode", "expected"), [("concise", ["model_bypassed"]), ("chunks", [])])
@@ -138,22 +199,31 @@ def test_a_bypassed_proxy_shows_across_a_restart_unless_no_model_is_needed(mode,
     assert codes(h) == []
 
 
-def test_giving_way_is_a_state_and_its_time_is_told_afterwards():
+def test_the_gate_gives_way_only_while_the_chat_runs_and_the_chart_has_the_models_seconds():
     h, model, _ = proxied(windows=ALWAYS)
+    assert h.admin("history")["chart"] is None
     h.append("d", "one")
     h.append("d", "two")
     h.run(HOUR, until=lambda: model.running() == ["retain"])
     model.chat(60)
-    h.run(30)
-    assert [h.admin("status")[key] for key in ("state", "reason")] == ["giving_way", "person"]
+    seen = []
+    for _ in range(2):
+        h.run(35)
+        seen.append([h.admin("status")[key] for key in ("state", "reason", "next_at")])
+    assert seen == [["giving_way", "person", None], ["waiting", "person", None]]
     h.run(300)
-    status, (window,) = h.admin("status"), h.admin("history")["periods"]
-    assert "people used the model for 1 min" in status["last_day"] and "it gave way for 1.5 min" in status["last_day"]
-    assert status["gains"][0] == "1 write was merged into others, and so not extracted alone."
-    assert window["seconds"] == pytest.approx(status["savings"]["seconds"]) == pytest.approx(20, abs=3)
+    status, history = h.admin("status"), h.admin("history?span=week")
+    assert status["gains"] == [
+        "1 write was merged into others, and so not extracted alone.",
+        "An extraction call has taken 10.0 s on average. One for each is 10 s.",
+    ]
+    assert history["periods"][0]["seconds"] == pytest.approx(status["savings"]["seconds"]) == pytest.approx(20, abs=3)
+    assert [point["text"] for point in history["chart"]["points"]] == [
+        "Mon 1 Jun 12:00 UTC, for 1 h: 2 writes waiting at most. The model worked 60 s for people, and 20 s for memory."
+    ]
 
 
-def test_an_idle_gate_seldom_writes_and_its_timeline_is_bounded():
+def test_an_idle_gate_seldom_writes_and_its_samples_are_bounded():
     h = Harness(windows=[])
     h.run(HOUR)
     before = h.disk.db.total_changes
@@ -161,7 +231,7 @@ def test_an_idle_gate_seldom_writes_and_its_timeline_is_bounded():
     assert h.disk.db.total_changes - before <= 30
     h.skip_to(h.now + 30 * DAY)
     h.run(60)
-    assert h.disk.db.execute("SELECT count(*) FROM timeline").fetchone()[0] <= 8 * 288 + 5
+    assert h.disk.db.execute("SELECT count(*) FROM samples").fetchone()[0] == 1
 
 
 def test_a_send_that_is_refused_is_no_flush_and_one_during_a_pause_shows_the_pause(h):

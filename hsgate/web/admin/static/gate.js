@@ -28,7 +28,7 @@ export const token = {
 
 export const query = (values) => new URLSearchParams(Object.entries(values).filter(([, value]) => value));
 export const get = (path, values = {}) => call(`${path}?${query(values)}`, {}, 10);
-export const post = (path, values = {}) => call(path, { method: "POST", body: JSON.stringify(values) }, 8);
+export const post = (path, values = {}, seconds = 8) => call(path, { method: "POST", body: JSON.stringify(values) }, seconds);
 
 async function call(path, options, seconds) {
   const headers = token.get() ? { Authorization: `Bearer ${token.get()}` } : {};

@@ -1,70 +1,68 @@
-// The last 24 hours and seven days, drawn and then listed. Each mark has a lane and a pattern, so none needs its colour.
+// The record: one chart of the backlog and the model's time, and a row for each run of the drain.
 import { html } from "./html.js";
+import { Button } from "./parts.js";
+import { state, showSpan, update } from "./state.js";
 
-const DAY = 86_400, SHOWN = 5, THINNEST_PERCENT = 0.25;
-const LANES = ["People", "Memory", "Held up", "Windows"];
-const MARKS = {
-  off: { label: "Gate off" },
-  people: { label: "People used the model", lane: 0 },
-  work: { label: "Memory work", lane: 1 },
-  giving_way: { label: "Gave way", lane: 2 },
-  failing: { label: "Failing", lane: 2 },
-  window: { label: "Window", lane: 3 },
-  lost: { label: "Lost window", lane: 3 },
-};
+const SHOWN = 5, HEIGHT = 100;
+const KEYS = { ArrowLeft: -1, ArrowRight: 1, Home: -Infinity, End: Infinity };
 
-function spansOf({ marks, periods }) {
-  const windows = (failed) => periods.filter((each) => each.kind === "window" && each.failed === failed).map((each) => [each.started_at, each.until]);
-  return { ...marks, window: windows(false), lost: windows(true) };
+// One bar for each point. `top` and `bottom` give its ends, from 0 to 1.
+function bars({ points, start, step }, top, bottom = () => 0) {
+  const drawn = points.filter((point) => top(point) > bottom(point));
+  const y = (share) => HEIGHT * (1 - Math.min(share, 1));
+  return drawn.map((point) => `M${(point.at - start) / step} ${y(bottom(point))}V${y(Math.max(top(point), bottom(point) + 0.02))}h1V${y(bottom(point))}z`).join("");
 }
 
-function Strip({ spans, start, end, now, label }) {
-  const percent = (at) => Math.min(Math.max((at - start) / (end - start), 0), 1) * 100;
-  const mark = (name, { lane }) => spans[name].filter(([from, to]) => to >= start && from < end).map(([from, to]) => {
-    const across = { left: `${percent(from)}%`, width: `${Math.max(percent(to) - percent(from), THINNEST_PERCENT)}%` };
-    return html`<i class="mark ${name}" style=${lane === undefined ? across : { ...across, top: `${lane * 25 + 2}%`, height: "21%" }} />`;
-  });
-  return html`<div class="strip" role="img" aria-label=${label}>
-    ${Object.entries(MARKS).map(([name, how]) => mark(name, how))}
-    ${now < end && html`<i class="mark future" style=${{ left: `${percent(now)}%`, right: 0 }} />`}
-  </div>`;
+function Panel({ chart, title, children }) {
+  return html`<p class="muted">${title}</p>
+    <svg viewBox="0 0 ${(chart.end - chart.start) / chart.step} ${HEIGHT}" preserveAspectRatio="none" aria-hidden="true">
+      ${children}
+      ${state.pointAt && html`<rect class="cursor" x=${(state.pointAt - chart.start) / chart.step} width="1" height=${HEIGHT} />`}
+    </svg>`;
 }
 
-export function Timeline({ history, gains }) {
-  const { end, hours, days, text, periods } = history, spans = spansOf(history), start = end - DAY;
-  const lost = (from, to) => periods.some((each) => each.kind === "window" && each.failed && each.until > from && each.until <= to);
-  return html`<section id="timeline">
-    <div>
-      <h2>The last 24 hours</h2>
-      <div class="track today">
-        <div class="lanes" aria-hidden="true">${LANES.map((lane) => html`<span>${lane}</span>`)}</div>
-        <${Strip} spans=${spans} start=${start} end=${end} now=${end} label=${text} />
-        <div class="hours" aria-hidden="true">
-          ${hours.map(({ at, label }) => html`<span style=${{ left: `${((at - start) / DAY) * 100}%` }}>${label}</span>`)}
-        </div>
-      </div>
-      <p>${text}</p>
-      <h2>Seven days, from midnight to midnight</h2>
-      ${days.map(({ at, until, label, text }) => html`<div key=${at} class="track day">
-        <span>${label}${lost(at, until) && html` <b class="error" title="A window was lost">✕</b>`}</span>
-        <${Strip} spans=${spans} start=${at} end=${until} now=${end} label="On ${label}, ${text}${lost(at, until) ? " A window was lost." : ""}" />
-      </div>`)}
-      <p class="legend muted">${Object.entries(MARKS).map(([name, { label }]) => html`<span><i class="mark ${name}" />${label}</span>`)}</p>
+export function Chart({ chart }) {
+  const { points, start, end, step, ticks, zone } = chart;
+  const most = Math.max(1, ...points.map((point) => point.backlog));
+  const memory = (point) => point.memory_seconds / step, both = (point) => memory(point) + point.people_seconds / step;
+  const number = points.findIndex((point) => point.at === state.pointAt);
+  const hover = ({ clientX, currentTarget }) => {
+    const { left, width } = currentTarget.getBoundingClientRect();
+    update({ pointAt: start + Math.floor((((clientX - left) / width) * (end - start)) / step) * step });
+  };
+  const move = (event) => {
+    if (!(event.key in KEYS)) return;
+    event.preventDefault();
+    update({ pointAt: points[Math.min(Math.max(number + KEYS[event.key], 0), points.length - 1)]?.at });
+  };
+  const hint = state.pointAt ? "Nothing was recorded at that time." : "For the values, point at the chart, or focus it and use the arrow keys.";
+  return html`<section id="chart">
+    <div class="row">
+      <h2>The last ${state.span}</h2>
+      <${Button} onPress=${() => showSpan(state.span === "day" ? "week" : "day")}>Show ${state.span === "day" ? "a week" : "a day"}<//>
     </div>
-    <aside id="gains">
-      <h2>What the gate has done</h2>
-      ${gains.length ? html`<ul>${gains.map((gain) => html`<li>${gain}</li>`)}</ul>` : html`<p class="muted">Nothing has been measured yet.</p>`}
-    </aside>
+    <figure tabindex="0" aria-label="The chart" aria-describedby="values" onPointerMove=${hover} onKeyDown=${move}
+      onFocus=${() => number < 0 && update({ pointAt: points.at(-1)?.at })}>
+      <${Panel} chart=${chart} title="Writes waiting, up to ${most.toLocaleString("en")}">
+        <path class="backlog" d=${bars(chart, (point) => point.backlog / most)} />
+      <//>
+      ${chart.has_model && html`<${Panel} chart=${chart} title=${html`The model's time, for <b class="memory">memory</b> below and <b class="people">people</b> above`}>
+        <path class="memory" d=${bars(chart, memory)} /><path class="people" d=${bars(chart, both, memory)} />
+      <//>`}
+      <div class="ticks muted">${ticks.map(({ at, label }) => html`<span style=${{ left: `${((at - start) / (end - start)) * 100}%` }}>${label}</span>`)}</div>
+      <figcaption class="muted">Times are in ${zone}.</figcaption>
+    </figure>
+    <p id="values" role="status">${points[number]?.text ?? hint}</p>
   </section>`;
 }
 
-export function History({ history }) {
-  const rows = history.periods.map((period) => html`<li key=${period.id}>
+export function History({ periods }) {
+  const rows = periods.map((period) => html`<li key=${period.id}>
     <b>${period.failed && "✕ "}${period.title}</b> <span class=${period.failed && "error"}>${period.text}</span>
   </li>`);
-  return html`<section id="history">
-    <h2>Windows and flushes</h2>
-    ${rows.length ? html`<ul>${rows.slice(0, SHOWN)}</ul>` : html`<p class="muted">Nothing has been delivered yet.</p>`}
+  return rows.length > 0 && html`<section id="history">
+    <h2>Runs of the drain</h2>
+    <ul>${rows.slice(0, SHOWN)}</ul>
     ${rows.length > SHOWN && html`<details><summary>${rows.length - SHOWN} earlier</summary><ul>${rows.slice(SHOWN)}</ul></details>`}
   </section>`;
 }

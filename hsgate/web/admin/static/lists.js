@@ -1,25 +1,64 @@
 // Banks, documents and writes, with what can be done to each.
 import { html } from "./html.js";
 import { Actions, Button, Paged, Search, address } from "./parts.js";
-import { askToDrop, keyOf, send, state, toggleText, update } from "./state.js";
+import { askToDrop, find, keyOf, send, state, toggleText, update } from "./state.js";
 
 function Write({ row, named }) {
-  const { write, bank, document, gone, earlier_set_aside: earlier } = row;
+  const { write, bank, document, earlier_set_aside: earlier } = row, gone = row.gone || !row.is_queued;
   const key = keyOf(row), text = state.texts.get(write);
   const inOrder = earlier ? { bank, document, up_to: write } : { write };
-  return html`<li class=${gone && "gone"}>
+  return html`<li class=${row.gone && "gone"}>
     <b>Write ${write}</b>${named && html` to <a href=${address({ bank, document })}>${bank} / ${document}</a>`}
     <p class="muted">${row.text}</p>
+    ${row.preview && html`<p class="quote">${row.preview}</p>`}
+    ${!row.gone && html`<p>${row.fate}</p>`}
     ${row.error && html`<p class="error">${row.error}</p>`}
-    <${Actions} id=${key}>
+    ${(row.is_queued || state.outcomes.has(key)) && html`<${Actions} id=${key}>
       ${row.state === "set_aside" && html`<${Button} off=${gone} onPress=${() => send(key, "retry", inOrder)}>${earlier ? `Retry, after ${earlier} earlier` : "Retry"}<//>`}
       ${row.key_refused && html`<${Button} off=${gone} onPress=${() => update({ dialog: { kind: "key", key, row, inOrder } })}>Retry with a new key…<//>`}
       ${row.weaker_protections && html`<${Button} off=${gone} danger onPress=${() => update({ dialog: { kind: "unprotected", key, row } })}>Retry unprotected…<//>`}
       <${Button} off=${gone && text === undefined} onPress=${() => toggleText(row)}>${text === undefined ? "Show text" : "Hide text"}<//>
       <${Button} off=${gone} danger onPress=${() => askToDrop(key, { write, waiting: true })}>Drop…<//>
-    <//>
+    <//>`}
     ${text !== undefined && html`<pre tabindex="0">${text}</pre>`}
   </li>`;
+}
+
+const linkTo = ({ bank, document }) => html`<a href=${address({ bank, document })}>${document ? `${bank} / ${document}` : bank}</a>`;
+
+export function Hits() {
+  const { found } = state;
+  if (!state.route.q) return null;
+  const withKey = (event) => {
+    event.preventDefault();
+    find(event.target.elements.key.value.trim());
+  };
+  return html`<section id="hits">
+    <h2>Text with all of those words</h2>
+    ${!found ? html`<p class="muted">Searching…</p>` : html`
+      <ul>${found.items.map((hit) => html`<li><p class="quote">${hit.line}</p><p>${hit.fate}</p><p class="muted">${linkTo(hit)}, ${hit.when}</p></li>`)}</ul>
+      ${found.error ? html`<p class="error">${found.error}</p>` : !found.items.length && html`<p class="muted">Nothing was found.</p>`}
+      ${found.notes.map((note) => html`<p class="muted">${note}</p>`)}
+      ${found.needs_key && html`<form class="actions" onSubmit=${withKey}>
+        <input name="key" type="password" autocomplete="off" required aria-label="Hindsight's key" placeholder="Hindsight's key" />
+        <button>Search Hindsight</button>
+      </form>`}`}
+  </section>`;
+}
+
+export function Newest() {
+  const page = state.lists.newest;
+  if (!(page?.items.length || (page && state.route.newest_after))) return null;
+  return html`<section id="newest">
+    <h2>The newest writes</h2>
+    <${Paged} page=${page} cursor="newest_after">
+      ${page.items.map((row) => html`<li key=${row.write}>
+        ${row.preview && html`<p class="quote">${row.preview}</p>`}
+        <p>${row.fate}</p>
+        <p class="muted">${linkTo(row)}. ${row.text}</p>
+      </li>`)}
+    <//>
+  </section>`;
 }
 
 export function SetAside() {
@@ -60,7 +99,6 @@ export function Backlog() {
   const empty = (what) => (q ? `No ${what}'s name matches.` : "Nothing is waiting.");
   return html`<section id=${bank ? "documents" : "banks"}>
     <h2>Waiting, by ${bank ? "document" : "bank"}</h2>
-    <${Search} what=${bank ? "documents" : "banks and documents"} />
     ${!bank && html`<${Paged} page=${banks} cursor="after" empty=${empty("bank")}>${rows(banks)}<//>`}
     ${(bank || q) && html`<${Paged} page=${documents} cursor=${bank ? "after" : "documents_after"} empty=${empty("document")}>${rows(documents)}<//>`}
   </section>`;
@@ -79,6 +117,7 @@ export function Place() {
       ${document && html`<${Button} off=${!setAside} onPress=${() => send("place", "retry", scope)}>Retry what is set aside<//>`}
       <${Button} danger onPress=${() => askToDrop("place", { ...scope, waiting: true })}>Drop all its writes…<//>
     <//>
+    ${!document && html`<${Search} />`}
   </section>`;
 }
 
@@ -87,8 +126,8 @@ const takeFocus = (heading) => heading?.focus();
 export function Writes() {
   const page = state.lists.writes;
   return html`<section id="writes">
-    <h2>Its writes, oldest first</h2>
-    <${Paged} page=${page} cursor="after" empty="Nothing is queued for this document.">
+    <h2>Its writes, newest first</h2>
+    <${Paged} page=${page} cursor="after" empty="The gate has seen no write to this document in the last eight days.">
       ${page?.items.map((row) => html`<${Write} key=${row.write} row=${row} />`)}
     <//>
   </section>`;

@@ -1,11 +1,12 @@
 // The operator's page. The gate works out every sentence and verdict; this only shows them.
 import { Dialog } from "./dialog.js";
-import { History, Timeline } from "./history.js";
+import { Chart, History } from "./history.js";
 import { html, render, withCode } from "./html.js";
-import { Backlog, Place, SetAside, Writes } from "./lists.js";
-import { Actions, Button } from "./parts.js";
+import { Backlog, Hits, Newest, Place, SetAside, Writes } from "./lists.js";
+import { Actions, Button, Search } from "./parts.js";
 import { isSignedIn, isStale, send, signIn, start, state, update } from "./state.js";
 
+const FIRST_LINES = ["Queue", "Next"];
 const PAUSES = [["1800", "30 min"], ["3600", "1 h"], ["7200", "2 h"], ["28800", "8 h"], ["86400", "1 day"], ["", "until resumed"]];
 
 function Header({ status }) {
@@ -61,10 +62,18 @@ function Verdict({ status: { verdict, problems, stuck } }) {
   </section>`;
 }
 
-function Summary({ status: { explanation, lines, no_facts } }) {
+function Summary({ status: { explanation, lines } }) {
+  const texts = (label) => lines.filter((line) => line.label === label).map(({ text }) => html`<p>${text}</p>`);
   return html`<section id="summary">
-    <p id="reason" class="lead">${explanation}</p>
-    <dl>${lines.map(({ label, text }, n) => html`<div key=${label === lines[n - 1]?.label ? n : label}><dt>${label}</dt><dd>${withCode(text)}</dd></div>`)}</dl>
+    ${texts("Queue")}<p id="reason" class="lead">${explanation}</p>${texts("Next")}
+    ${isSignedIn() && html`<${Search} />`}
+  </section>`;
+}
+
+function Details({ status: { lines, gains, no_facts } }) {
+  const rest = [...lines.filter(({ label }) => !FIRST_LINES.includes(label)), ...gains.map((text) => ({ label: "Saved", text }))];
+  return html`<section id="details">
+    <dl>${rest.map(({ label, text }, n) => html`<div key=${label === rest[n - 1]?.label ? n : label}><dt>${label}</dt><dd>${withCode(text)}</dd></div>`)}</dl>
     ${no_facts?.latest.length > 3 && html`<details>
       <summary>The last ${no_facts.latest.length} that gave no facts; the log names all</summary>
       <ul>${no_facts.latest.map(({ bank, document }) => html`<li>${bank} / ${document}</li>`)}</ul>
@@ -73,14 +82,15 @@ function Summary({ status: { explanation, lines, no_facts } }) {
 }
 
 function View({ status }) {
-  const { bank, document } = isSignedIn() ? state.route : {};
+  const { bank, document } = isSignedIn() ? state.route : {}, { history } = state;
   if (bank && document) return html`<${Place} /><${Writes} />`;
-  if (bank) return html`<${Place} /><${SetAside} /><${Backlog} />`;
+  if (bank) return html`<${Place} /><${Hits} /><${SetAside} /><${Backlog} /><${Newest} />`;
   return html`
-    ${state.history && html`<${Timeline} history=${state.history} gains=${status.gains} />`}
     <${Summary} status=${status} />
-    ${isSignedIn() && html`<${SetAside} /><${Backlog} />`}
-    ${state.history && html`<${History} history=${state.history} />`}`;
+    ${isSignedIn() && html`<${Hits} /><${SetAside} /><${Newest} /><${Backlog} />`}
+    ${history?.chart && html`<${Chart} chart=${history.chart} />`}
+    <${Details} status=${status} />
+    ${history && html`<${History} periods=${history.periods} />`}`;
 }
 
 function Page() {

@@ -1,7 +1,7 @@
 // What several views share.
 import { query } from "./gate.js";
 import { html, withCode } from "./html.js";
-import { state } from "./state.js";
+import { find, state } from "./state.js";
 
 export const address = (route) => `#${query(route)}`;
 
@@ -19,13 +19,15 @@ export function Actions({ id, children }) {
   </div>`;
 }
 
-export function Search({ what }) {
+export function Search() {
   const search = (event) => {
     event.preventDefault();
+    const before = location.hash;
     location.hash = address({ bank: state.route.bank, q: state.typed.trim() });
+    if (location.hash === before) find();
   };
   return html`<form role="search" class="actions" onSubmit=${search}>
-    <input name="q" type="search" aria-label="Search ${what}" placeholder="Search ${what}" value=${state.typed} onInput=${(event) => (state.typed = event.target.value)} />
+    <input name="q" type="search" aria-label="Search by words or a name" placeholder="Words, or a name" value=${state.typed} onInput=${(event) => (state.typed = event.target.value)} />
     <button>Search</button>
   </form>`;
 }
@@ -38,7 +40,7 @@ export function Paged({ page, cursor, empty, children }) {
   const toTheTop = (event) => event.target.closest("section").scrollIntoView();
   const link = (text, after, isOn) => html`<a href=${from(isOn ? after : state.route[cursor])} aria-disabled=${!isOn} onClick=${isOn && toTheTop}>${text}</a>`;
   return html`
-    ${page.items.length ? html`<ul>${children}</ul>` : html`<p class="muted">${empty}</p>`}
+    ${page.items.length ? html`<ul>${children}</ul>` : html`<p class="muted">${state.route[cursor] ? "Nothing is left on this page." : empty}</p>`}
     ${(state.route[cursor] || page.next) && html`<nav class="pages" aria-label="Pages">
       ${link("First page", null, Boolean(state.route[cursor]))} ${link("Next page", page.next, Boolean(page.next))}
     </nav>`}`;

@@ -4,13 +4,16 @@ import { Silence, Unauthorized, get, post, token } from "./gate.js";
 const REFRESH_MS = 1500;
 const STALE_MS = 4000;
 const SHOWN_MS = { applied: 15_000, refused: 30_000, unanswered: 30_000 };
-const PAGE = 25;
+const PAGE = 25, NEWEST = 5;
 
 export const state = {
   route: {},
   typed: "", // In the search box.
   status: null,
   history: null,
+  span: "day", // Of the chart.
+  pointAt: null, // The time of the chart's point whose values are shown.
+  found: null, // The answer to the search.
   lists: {}, // By name: a page of the API, for this route.
   outcomes: new Map(), // By the thing acted on.
   texts: new Map(), // By write, where its text has been asked for.
@@ -24,7 +27,7 @@ export const state = {
 export const isStale = () => Boolean(state.problem) || (state.answeredAt > 0 && !document.hidden && Date.now() > state.answeredAt + STALE_MS);
 export const isSignedIn = () => Boolean(state.status?.banks);
 
-let draw, timer, latest = 0;
+let draw, timer, earlierToken, latest = 0, latestSearch = 0;
 
 export function update(changes = {}) {
   Object.assign(state, changes);
@@ -52,15 +55,39 @@ function navigate() {
     history.replaceState(null, "", address.size ? `#${address}` : location.pathname);
   }
   // Within one place the lists stay until the new ones come, and with them whatever has the focus.
-  const route = Object.fromEntries(address), isSamePlace = route.bank === state.route.bank && route.document === state.route.document;
+  const route = withoutBadCursors(Object.fromEntries(address)), isNewSearch = route.q !== state.route.q || route.bank !== state.route.bank;
+  const isSamePlace = route.bank === state.route.bank && route.document === state.route.document;
   update({ route, typed: route.q ?? "", lists: isSamePlace ? state.lists : {}, outcomes: new Map(), texts: new Map(), dialog: null });
+  if (isNewSearch && isSignedIn()) find();
+  refresh();
+}
+
+// Only the list of banks is paged by name.
+function withoutBadCursors(route) {
+  const isCursor = (name) => name.endsWith("_after") || (name === "after" && route.bank);
+  return Object.fromEntries(Object.entries(route).filter(([name, value]) => !isCursor(name) || /^\d{1,15}$/.test(value)));
+}
+
+// A search asks Hindsight, so it is not repeated with each refresh. The key is used once, and is not kept.
+export async function find(key) {
+  const { q, bank } = state.route, mine = ++latestSearch;
+  update({ found: null });
+  if (!q) return;
+  const found = await post("find", { q, bank, key }, 30).catch((error) => ({ items: [], notes: [], error: error.message }));
+  if (mine === latestSearch) update({ found });
+}
+
+export function showSpan(span) {
+  Object.assign(state, { span, pointAt: null });
   refresh();
 }
 
 function useToken(typed) {
   const valid = /^[\w-]+$/.test(typed.trim());
   state.tokenProblem = valid ? "" : "That is not a token: it holds quotes, spaces or other characters that no token has.";
-  if (valid) token.set(typed.trim());
+  if (!valid) return;
+  earlierToken = token.get();
+  token.set(typed.trim());
 }
 
 export function signIn(typed) {
@@ -68,25 +95,35 @@ export function signIn(typed) {
   refresh();
 }
 
+// A link with an old token must not sign out a tab that has the present one. Returns whether there is one to try.
+function goBackToEarlierToken() {
+  const earlier = earlierToken;
+  earlierToken = null;
+  if (earlier) token.set(earlier);
+  return Boolean(earlier);
+}
+
 function signOut() {
   if (token.get()) state.tokenProblem = "The gate does not accept that token. It may have been changed.";
   token.clear();
-  Object.assign(state, { lists: {}, texts: new Map(), dialog: null });
+  Object.assign(state, { lists: {}, found: null, texts: new Map(), dialog: null });
 }
 
-function requestsFor({ bank, document, q, after, aside_after, documents_after }) {
-  if (document) return { writes: ["writes", { bank, document, after }], documents: ["documents", { bank, document }] };
-  const aside = ["writes", { bank, set_aside: true, after: aside_after, q }];
-  if (bank) return { aside, documents: ["documents", { bank, q, after }] };
-  return { aside, banks: ["banks", { q, after }], ...(q && { documents: ["documents", { q, after: documents_after }] }) };
+function requestsFor({ bank, document, q, after, aside_after, documents_after, newest_after }) {
+  const withFates = { bank, document, ended: true, newest: true, preview: true };
+  if (document) return { writes: ["writes", { ...withFates, after }], documents: ["documents", { bank, document }] };
+  const aside = ["writes", { bank, set_aside: true, after: aside_after, q, preview: true }];
+  const newest = !q && { newest: ["writes", { ...withFates, after: newest_after, limit: newest_after ? PAGE : NEWEST }] };
+  if (bank) return { aside, ...newest, documents: ["documents", { bank, q, after }] };
+  return { aside, ...newest, banks: ["banks", { q, after }], ...(q && { documents: ["documents", { q, after: documents_after }] }) };
 }
 
 async function load() {
   const status = await get("status");
   const requests = Object.entries(status.banks ? requestsFor(state.route) : {});
   const [history, ...pages] = await Promise.all([
-    state.route.bank ? state.history : get("history"),
-    ...requests.map(([, [path, values]]) => get(path, { ...values, limit: PAGE })),
+    state.route.bank ? state.history : get("history", { span: state.span }),
+    ...requests.map(([, [path, values]]) => get(path, { limit: PAGE, ...values })),
   ]);
   return { status, history, lists: Object.fromEntries(requests.map(([name], n) => [name, pages[n]])) };
 }
@@ -97,12 +134,15 @@ async function refresh() {
   try {
     const loaded = await load();
     if (mine !== latest) return;
+    if (!loaded.status.banks && goBackToEarlierToken()) return refresh();
     if (!loaded.status.banks) signOut();
+    else if (!isSignedIn()) find();
     forgetOldOutcomes(loaded.status);
     update({ ...loaded, lists: withRowsActedOn(loaded.lists), problem: "", answeredAt: Date.now() });
   } catch (error) {
     if (mine !== latest) return;
     if (error instanceof Unauthorized) {
+      if (goBackToEarlierToken()) return refresh();
       signOut();
       update({ status: null, history: null, problem: "", answeredAt: 0, locked: true });
     } else update({ problem: error.message });
@@ -132,7 +172,7 @@ export const keyOf = (row) => JSON.stringify(row.write ?? [row.bank, row.documen
 
 // A row that an action has removed stays for a while, so that its outcome is beside it and no other row moves under the pointer.
 function withRowsActedOn(lists) {
-  for (const [name, page] of Object.entries(lists)) {
+  for (const [name, page] of Object.entries(lists).filter(([name]) => name !== "newest")) {
     const present = new Set(page.items.map(keyOf));
     (state.lists[name]?.items ?? []).forEach((row, place) => {
       if (!present.has(keyOf(row)) && state.outcomes.has(keyOf(row))) page.items.splice(place, 0, { ...row, gone: true });
@@ -166,7 +206,9 @@ export async function act(key, request, then, path) {
 export const send = (key, path, values) => act(key, () => post(path, values), null, path);
 
 export function askToDrop(key, chosen) {
+  const { route } = state;
   act(key, () => post("drop", { ...chosen, dry_run: true }), ({ writes, question, text }) => {
+    if (state.route !== route) return; // The operator has gone on to another view.
     if (!writes) state.outcomes.set(key, { kind: "refused", text, at: Date.now() });
     update({ dialog: writes ? { kind: "drop", key, text, chosen: { ...chosen, question } } : null });
   });
