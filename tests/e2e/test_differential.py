@@ -234,8 +234,10 @@ def assert_same_facts(ours, direct, may_be_doubled):
     for kind in ("world", "observation"):
         found = marks_in(ours, kind)
         assert told.keys() & marks_in(direct, kind).keys() <= found.keys(), kind
-        if may_be_doubled and kind == "observation":  # It also keeps observations of text that has been replaced.
-            assert told.keys() <= found.keys() <= told.keys() | marks_in(direct, kind).keys()
+        if may_be_doubled and kind == "observation":
+            # It also keeps the observations of each chunk that it overwrites. Which those are depends on where its
+            # chunks happen to end, so both banks may have some of replaced text, and not the same ones.
+            assert told.keys() <= found.keys()
         else:
             assert found.keys() == told.keys() if may_be_doubled else found == told, kind
 
