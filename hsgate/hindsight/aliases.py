@@ -4,6 +4,7 @@ A client may call a bank by an alias. The gate asks Hindsight for the id before 
 the write is queued under the name that the client used, and is moved once that name has been looked up.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from hsgate.core import Component
@@ -30,14 +31,21 @@ class Aliases(Component):
     async def id_of(self, caller: Caller, name: str) -> str:
         """The name under which the queue has the bank's writes."""
         if self._unchecked:
-            await self.banks.find(caller, name)  # A wrong key is refused here, and sets nothing off.
-            await self.resolve_all()
+            names = {
+                name,
+                (await self.banks.find(caller, name)).id,
+            }  # A wrong key is refused here, and sets nothing off.
+            aliases = await self.banks.aliases_of(caller, name) if self._unchecked - names else []
+            await self._resolve_each(self._unchecked if aliases is None else [*names, *aliases])
         queued = self.database.has_writes(caller.id, name)
         return name if queued else (await self.banks.find(caller, name)).id
 
     async def resolve_all(self) -> None:
         """Look up each unchecked name, and make its bank. One that Hindsight will not answer for holds up no other."""
-        for name in list(self._unchecked):
+        await self._resolve_each(self._unchecked)
+
+    async def _resolve_each(self, names: Iterable[str]) -> None:
+        for name in [each for each in names if each in self._unchecked]:
             async with self.banks.lock(name):
                 if name in self._unchecked:
                     await self._resolve_for_every_writer(name)

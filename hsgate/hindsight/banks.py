@@ -96,6 +96,13 @@ class Banks(Component):
             return self._remember(caller, name, aliases, UNREADABLE)
         return Bank(name, BankSettings())
 
+    async def aliases_of(self, caller: Caller, name: str) -> list[str] | None:
+        """The bank's other names, or None if the key may not read them."""
+        reply = await self._call(caller, "GET", path_of(name, "aliases"), None, optional=True)
+        if reply.kind is ReplyKind.FORBIDDEN:
+            return None
+        return [each["alias"] for each in reply.json().get("aliases", ())] if reply.ok else []
+
     async def refresh(self, caller: Caller, name: str) -> None:
         """Read the bank's settings again if they are old, and if Hindsight answers soon."""
         if not self._fresh(caller, name) and self._may_ask():

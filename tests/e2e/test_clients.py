@@ -94,6 +94,7 @@ def test_an_alias_and_its_bank_are_one_queue(gate, bank):
     bank.append("d", "one")
     bank.call("POST", "/aliases", json={"alias": f"{bank.name}-alias"}).raise_for_status()
     alias = Bank(gate.http, f"{bank.name}-alias")
+    assert [each["alias"] for each in bank.call("GET", "/aliases").json()["aliases"]] == [alias.name]
     assert alias.text("d") == "one"
     alias.append("d", "two")
     gate.flush()

@@ -305,7 +305,10 @@ class FakeHindsight:
             raise Refused(404, f"Bank '{bank}' not found")
         match method, rest:
             case "GET", "aliases":
-                return {"bank_id": bank, "aliases": []}
+                return {
+                    "bank_id": bank,
+                    "aliases": [{"alias": name} for name, its in self.aliases.items() if its == bank],
+                }
             case "GET", "documents":
                 return self._list(bank, query)
             case "GET", "stats":

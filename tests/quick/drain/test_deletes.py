@@ -102,7 +102,7 @@ def test_a_deletion_that_is_cut_short_is_finished_at_the_next_start(h):
 
 
 def test_a_delete_reaches_a_write_that_was_accepted_under_an_alias_in_an_outage(h):
-    h.hindsight.aliases["nick"] = "b"
+    h.hindsight.aliases["nick"], h.hindsight.banks["b"] = "b", {}
     h.wire.down = True
     h.replace("d", "text", bank="nick")
     h.wire.down = False
