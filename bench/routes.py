@@ -7,7 +7,7 @@ from statistics import median
 
 import httpx
 
-from bench.common import Stopwatch, hsgate, scratch, table
+from bench.common import Stopwatch, hsgate, scratch, table, wait_until_embedded
 from testkit.bank import Bank
 from testkit.mcp import Mcp
 from testkit.processes import BIN
@@ -71,7 +71,13 @@ class Client:
 
 def requests(fact, operations):
     """For each, how it is made over REST and over MCP, and how many times."""
-    question = {"query": "Who talked about pottery and item12?", "budget": "mid"}
+
+    def question():
+        return {
+            "query": f"Who talked about {TOPICS[(number := next(_numbers)) // 2 % 10]} and item{number % 4999}?",
+            "budget": "mid",
+        }
+
     listing = (lambda c: c.rest("GET", "/documents")), (lambda c: c.mcp("list_documents"))
 
     def reading(name):
@@ -80,7 +86,7 @@ def requests(fact, operations):
     often = {
         "List documents": listing,
         "List by tag": (lambda c: c.rest("GET", "/documents?tags=bees"), None),
-        "Recall": (lambda c: c.rest("POST", "/memories/recall", question), lambda c: c.mcp("recall", **question)),
+        "Recall": (lambda c: c.rest("POST", "/memories/recall", question()), lambda c: c.mcp("recall", **question())),
         "Get a document with a queued write": reading("stored-0"),
         "Get another": reading(f"stored-{STORED - 1}"),
         "Get a fact": (lambda c: c.rest("GET", f"/memories/{fact}"), lambda c: c.mcp("get_memory", memory_id=fact)),
@@ -95,6 +101,10 @@ def requests(fact, operations):
         "Search for a new word": (
             lambda c: c.rest("GET", f"/documents?q=item{next(_numbers) % 999}"),
             lambda c: c.mcp("list_documents", q=f"item{next(_numbers) % 999}"),
+        ),
+        "Search for a word that is nowhere": (
+            lambda c: c.rest("GET", f"/documents?q=absent{next(_numbers)}"),
+            lambda c: c.mcp("list_documents", q=f"absent{next(_numbers)}"),
         ),
         "Patch a document": (lambda c: c.rest("PATCH", "/documents/stored-1", {"tags": [str(next(_numbers))]}), None),
         "Retain": (
@@ -141,7 +151,15 @@ def operator(gate, bank):
         return time.perf_counter() - began
 
     watch, found = Stopwatch(gate, Authorization=f"Bearer {gate.token}"), {}
-    for arguments in (["status"], ["list"], ["show", bank.name, "stored-0"], ["resume"], ["check"], ["export"]):
+    for arguments in (
+        ["status"],
+        ["list"],
+        ["show", bank.name, "stored-0"],
+        ["resume"],
+        ["check"],
+        ["export"],
+        ["find", "item12"],
+    ):
         found[f"`hsgate {arguments[0]}`"] = median(command(*arguments) for _ in range(3))
     for path in ("status", "history", "banks", "banks?q=Queued-19", "documents", "documents?q=Queued-19", "writes"):
         found[f"`/admin/{path}`"] = median(watch(f"/admin/{path}") for _ in range(15))
@@ -163,6 +181,7 @@ def main(sizes=QUEUED, only=""):
                 operations = {rig: operation, gate: bank.on(gate).submit("queued-last", "It rained.")}
                 direct, through = Client(rig, bank, rig), Client(gate, bank, rig)
                 often, seldom = requests(bank.facts(f"stored-{STORED - 1}")[0]["id"], operations)
+                wait_until_embedded(gate)
                 for group, rounds in ((often, ROUNDS), (seldom, ROUNDS // 4)):
                     for name, ways in group.items():
                         if only in name:

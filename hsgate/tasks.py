@@ -41,6 +41,8 @@ class Task(Service):
             self._running.cancel()
 
     def wake(self) -> None:
+        if not self._woken and self._every and self._timer and self._timer.active():
+            self._timer.cancel()  # It was set for the next regular run.
         self._woken = True
         self._schedule()
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from sqlite3 import Connection, Row
 
 from hsgate.bank.overlay import Listed, applied, document_after, row_after, tags_depend_on_earlier_text
+from hsgate.bank.trigrams import Narrowed, Trigrams
 from hsgate.drain import operations
 from hsgate.hindsight.bank_settings import Protection, Protections
 from hsgate.hindsight.capabilities import Capabilities
@@ -70,17 +71,25 @@ def document(db: Connection, bank: str, name: str, caller: str) -> QueuedDocumen
     return _document(db, rows.select(db, Scope(bank, name), f"{rows.LIVE} AND caller = ?", caller))
 
 
-def may_match(db: Connection, bank: str, caller: str, search: str, most: int) -> list[str] | None:
+def may_match(
+    db: Connection, bank: str, caller: str, search: str, most: int, trigrams: Trigrams | None
+) -> list[str] | None:
     """The documents that a search may find, or cannot look into. None if there are more than `most`.
 
     SQLite looks for the longest word of the search, as JSON would spell it too, much faster than Python reads the text.
     """
     word = max(re.findall(r"[A-Za-z0-9]*", search), key=len)[:100]
-    query = f"""SELECT DISTINCT document FROM writes CROSS JOIN bodies USING (seq)
-                WHERE bank = ?1 AND caller = ?2 AND {rows.LIVE}
-                AND (CAST(body AS TEXT) LIKE ?3 OR document LIKE ?3 OR file IS NOT NULL OR protections != '')
-                LIMIT ?4"""
-    found = [name for (name,) in db.execute(query, (bank, caller, f"%{word}%", most + 1))]
+    narrowed = trigrams.narrow(word) if trigrams else Narrowed()
+    writes = "writes"
+    if narrowed.up_to:
+        numbers = "SELECT value FROM json_each(:numbers) UNION ALL SELECT seq FROM writes WHERE seq > :up_to"
+        writes = f"(SELECT * FROM writes NOT INDEXED WHERE seq IN ({numbers}))"
+    query = f"""SELECT DISTINCT document FROM {writes} CROSS JOIN bodies USING (seq)
+                WHERE bank = :bank AND caller = :caller AND {rows.LIVE}
+                AND (CAST(body AS TEXT) LIKE :word OR document LIKE :word OR file IS NOT NULL OR protections != '')
+                LIMIT {most + 1}"""
+    names = {"bank": bank, "caller": caller, "word": f"%{word}%"} | narrowed._asdict()
+    found = [name for (name,) in db.execute(query, names)]
     return found if len(found) <= most else None
 
 

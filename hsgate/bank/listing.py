@@ -10,6 +10,7 @@ documents compares only those, and is not remembered.
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from sqlite3 import Connection
 from typing import TypeVar
 
 from cachetools import TTLCache
@@ -19,6 +20,7 @@ from hsgate.bank import caller_view
 from hsgate.bank.comparison import Comparison, Head, Stored
 from hsgate.bank.documents import Documents
 from hsgate.bank.overlay import Filter, Listed
+from hsgate.bank.trigrams import MOST_BYTES, Trigrams
 from hsgate.core import Component
 from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import Protections
@@ -34,7 +36,7 @@ from hsgate.times import epoch
 _ROWS_PER_CALL = 10_000
 _MOST_READS = 8
 """The most documents that are read from Hindsight one by one, side by side."""
-_FEW_MATCHES = 500
+_FEW_MATCHES, _WRITES_WORTH_AN_INDEX = 500, 1000
 _DOCUMENTS_REMEMBERED, _LEAST_COST, _SECONDS_REMEMBERED = 100_000, 1000, 600
 
 Query = list[tuple[str, str]]
@@ -61,6 +63,17 @@ class _Remembered:
         return min(max(len(self.comparison.queued), 10 * len(self.rows), _LEAST_COST), _DOCUMENTS_REMEMBERED)
 
 
+@dataclass(frozen=True, slots=True)
+class _StoredIds:
+    """The ids of all of a bank's documents in Hindsight. They hold while its whole listing begins as it did."""
+
+    head: Head
+    ids: frozenset[str]
+
+    def cost(self) -> int:
+        return max(len(self.ids), _LEAST_COST)
+
+
 @dataclass(kw_only=True, eq=False)
 class Listing(Component):
     aliases: Aliases
@@ -68,14 +81,30 @@ class Listing(Component):
     hindsight: Hindsight
     monitor: Monitor
     documents: Documents
+    index_soon: Callable[[], None] = lambda: None
+    _trigrams: Trigrams | None = None
+    _searched_at: float = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._remembered: TTLCache[object, _Remembered] = TTLCache(
             _DOCUMENTS_REMEMBERED, _SECONDS_REMEMBERED, self.clock.seconds, _Remembered.cost
         )
+        self._stored_ids: TTLCache[object, _StoredIds] = TTLCache(
+            _DOCUMENTS_REMEMBERED, _SECONDS_REMEMBERED, self.clock.seconds, _StoredIds.cost
+        )
+
+    async def index(self) -> None:
+        """Bring the trigrams up to date for the next search, or drop them if there has been none for long."""
+        if self.clock.seconds() > self._searched_at + _SECONDS_REMEMBERED:
+            self._trigrams = None
+        while (
+            (trigrams := self._trigrams) and trigrams.size < MOST_BYTES and await self.database.scan(trigrams.add_next)
+        ):
+            pass
 
     def free_memory(self) -> None:
+        self._trigrams = self._trigrams if self.database.banks_with_writes else None
         for key, known in list(self._remembered.items()):
             if known.changes != self.database.changes:
                 self._remembered.pop(key, None)
@@ -114,10 +143,13 @@ class Listing(Component):
             conditions,
             _filter(query, release),
             answer,
+            self._stored_ids.get((caller.id, bank)),
         )
         written |= await merge.with_tags([entry for entry in written.values() if not entry.tags_are_known])
         comparison, rows = await merge.compare(known.comparison, written, known.rows)
         items, rows = await merge.items(comparison, rows)
+        if merge.stored_ids and merge.stored_ids.cost() <= _DOCUMENTS_REMEMBERED:
+            self._stored_ids[caller.id, bank] = merge.stored_ids
         if not few:
             self._remembered[key] = replace(known, newest_write=newest_write, comparison=comparison, rows=rows)
         has_unsearched_text = merge.filter.searches_text and bool(merge.filter.search) and comparison.has_unknown_text
@@ -127,15 +159,31 @@ class Listing(Component):
         self, caller: Caller, bank: str, search: str, search_in_text: str, forward: Forward
     ) -> tuple[Json, dict[str, Listed]] | None:
         """Hindsight's answer to a search, and the queued documents that bear on it, if both are few."""
-        changes = self.database.changes
-        queued = await self.database.scan(caller_view.may_match, bank, caller.id, search, _FEW_MATCHES)
-        answer = None if queued is None else await forward()
-        if queued is None or answer is None or answer["total"] > len(answer["items"]):
+        changes, trigrams = self.database.changes, self._trigrams
+
+        def listed(db: Connection, names: list[str]) -> dict[str, Listed]:
+            return (
+                caller_view.listing(db, bank, caller.id, search_in_text, Protections(), among=names)[0] if names else {}
+            )
+
+        def in_the_queue(db: Connection) -> tuple[list[str] | None, dict[str, Listed], int]:
+            names = caller_view.may_match(db, bank, caller.id, search, _FEW_MATCHES, trigrams)
+            return names, listed(db, names or []), caller_view.count(db, bank, caller.id)
+
+        searching = Deferred.fromCoroutine(self.database.scan(in_the_queue))
+        try:
+            answer = await forward()
+        except Exception:
+            searching.addErrback(lambda _: None).cancel()
+            raise
+        names, written, writes = await searching
+        if writes > _WRITES_WORTH_AN_INDEX:
+            self._trigrams, self._searched_at = self._trigrams or Trigrams(), self.clock.seconds()
+            self.index_soon()
+        if names is None or answer is None or answer["total"] > len(answer["items"]):
             return None
-        names = [*queued, *(row["id"] for row in answer["items"])]
-        written, _ = await self.database.scan(
-            caller_view.listing, bank, caller.id, search_in_text, Protections(), among=names
-        )
+        if not {row["id"] for row in answer["items"]}.issubset(names):
+            written = await self.database.scan(listed, [*names, *(row["id"] for row in answer["items"])])
         return (answer, written) if changes == self.database.changes else None  # Some may have been delivered.
 
     async def _ask_hindsight(self, caller: Caller, bank: str, forward: Forward) -> Json:
@@ -178,6 +226,7 @@ class _Merge(Component):
     filter: Filter
     answer: Json
     """Hindsight's answer to the client's own request."""
+    stored_ids: _StoredIds | None
     _first_others: list[Json] | None = None
 
     @property
@@ -210,6 +259,10 @@ class _Merge(Component):
 
     async def _read_few(self, names: list[str], head: Head) -> dict[str, Stored] | None:
         """What Hindsight has of those documents. None if it is better to read its whole listing."""
+        if names and self.stored_ids:
+            whole = Head.of(await self._list([], 1, 0)) if self.conditions else head
+            if whole.agrees_with(self.stored_ids.head):
+                names = [name for name in names if name in self.stored_ids.ids]
         if len(names) > _MOST_READS or (names and self._has_whole_listing and not self.conditions):
             return None
         found = {
@@ -280,6 +333,8 @@ class _Merge(Component):
                         scan.first.append(row)
             offset, scan.others = offset + len(page["items"]), len(seen)
             if not page["items"] or offset >= min(page["total"], most or page["total"]):
+                if not conditions and len(seen) + len(scan.queued) == scan.head.total == page["total"]:
+                    self.stored_ids = _StoredIds(scan.head, frozenset([*seen, *scan.queued]))
                 return scan
             page = await self._list(conditions, limit, offset)
 

@@ -13,6 +13,9 @@ from hsgate.core import Core, Package
 from hsgate.drain.wiring import DrainPackage
 from hsgate.hindsight.wiring import HindsightPackage
 from hsgate.schedule.wiring import SchedulePackage
+from hsgate.tasks import Task
+
+_LOOK_AT_THE_INDEX_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -52,5 +55,9 @@ def build(core: Core, hindsight: HindsightPackage, schedule: SchedulePackage, dr
 
     core.database.before_vacuum(listing.free_memory)
     core.database.before_vacuum(uploads.remove_unused)
+    indexing = Task(listing.index, core.clock, every=_LOOK_AT_THE_INDEX_SECONDS, gathering=0.1)
+    listing.index_soon = indexing.wake
     gaps = Gaps(core, hindsight=client, banks=banks, drain=loop)
-    return BankPackage(order, retains, uploads, documents, listing, facts, operations, failed_reads, gaps)
+    return BankPackage(
+        order, retains, uploads, documents, listing, facts, operations, failed_reads, gaps, services=[indexing]
+    )

@@ -113,7 +113,7 @@ def test_a_repeated_listing_asks_hindsight_only_about_what_is_newly_queued(h):
     h.replace("d0", "again")
     assert calls() == ((["d0", "d19"], 50), 1)
     h.replace("new", "text")
-    assert calls() == ((["new", "d0"], 51), 2)
+    assert calls() == ((["new", "d0"], 51), 1)
     h.run(1)
     h.hindsight.start("b", "batch_retain", 0, {"items": [{"content": "around the gate", "document_id": "other"}]})
     assert calls() == ((["new", "d0"], 52), 1)
@@ -183,3 +183,39 @@ def test_rows_have_the_tags_that_they_were_filtered_by_however_many_there_are(h)
         h.bank("POST", "/memories", {"items": [item | {"tags": [tag]} for tag in ("one", "two")]})
     rows = h.bank("GET", "/documents?tags=two").json()["items"]
     assert [row["tags"] for row in rows] == [["one", "two"]] * 12
+
+
+def test_a_search_of_a_large_queue_finds_the_same_once_it_is_indexed(h):
+    items = [{"content": f"note {number}.", "document_id": f"d{number}"} for number in range(1200)]
+    h.bank("POST", "/memories", {"items": items, "async": True})
+    h.replace("large", "word " * 300_000 + "Needle")
+    h.replace("named needle", "other")
+    h.replace("again", "needle " + "and more " * 500)
+    newer = h.replace("again", "needle " + "and more " * 600)
+    searches = ["q=needle", "q=EEDL", "q=note%201199", "q=1199.", "q=nowhere", "q=gE"]
+    before = [listed(h, each) for each in searches]
+    h.run(1)
+    assert h.gate._packages[-3].listing._trigrams.up_to > 1200
+    assert ([listed(h, each) for each in searches], before[0]) == (before, (["again", "named needle", "large"], 3))
+    h.replace("later", "a needle")
+    h.document("DELETE", "large")
+    h.bank("DELETE", f"/operations/{newer.json()['operation_id']}")
+    assert listed(h, "q=needle") == (["later", "again", "named needle"], 3)
+
+
+def test_a_listing_after_a_retain_asks_only_about_a_document_that_hindsight_has(h):
+    for number in range(20):
+        h.replace(f"stored {number}", "text")
+    h.flush()
+    for number in range(20):
+        h.replace(f"queued {number}", "text")
+    listed(h, "limit=1")
+    asked, handle = [], h.hindsight.handle
+    h.hindsight.handle = lambda method, path, *rest: asked.append(path) or handle(method, path, *rest)
+    h.replace("new", "text")
+    assert (listed(h, "limit=1"), [path for path in asked if "/documents/" in path]) == ((["new"], 41), [])
+    h.replace("stored 3", "edited")
+    assert listed(h, "limit=1") == (["stored 3"], 41)
+    h.hindsight.start("b", "batch_retain", 0, {"items": [{"content": "text", "document_id": "around"}]})
+    h.replace("around", "edited")
+    assert listed(h, "limit=1") == (["around"], 42)
