@@ -57,6 +57,7 @@
 #recall_queued: true
 
 # The model that finds queued text by meaning, on the CPU: its name on Hugging Face, a folder, or none.
+# The default knows only English. For other languages, name sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2.
 #embedding_model: Xenova/all-MiniLM-L6-v2
 
 # Answer a poll of a queued write with `completed`, and leave it out of `pending_operations`,

@@ -41,8 +41,10 @@ class ModelRig:
     def used_bank(self, facts=52):
         """A bank that has so many facts, each with its observation."""
         bank, chance, self.shim.url = Bank(self.hindsight.http), random.Random(0), None
-        bank.retain(*({"content": text(chance, 30), "document_id": f"old-{n}"} for n in range(facts)))
-        bank.settle(600)
+        for first in range(0, facts, 13):  # Hindsight has been seen to hang on one batch of them all.
+            numbers = range(first, min(first + 13, facts))
+            bank.retain(*({"content": text(chance, 30), "document_id": f"old-{n}"} for n in numbers))
+            bank.settle(600)
         assert bank.call("GET", "/memories/list?type=observation").json()["total"] == facts
         return bank
 

@@ -16,17 +16,33 @@ from statistics import mean, median
 
 import wordfreq
 
-from bench import recall_harm
+from bench import recall_harm, recall_languages
 from bench.common import Stopwatch, hsgate, scratch, table, wait_until_embedded
 from bench.scale import fill
 from testkit.bank import Bank
 from testkit.processes import resident_mb
 from testkit.rig import Rig
 
+
+def as_json(turns):
+    return json.dumps([{"role": turn["speaker"], "content": turn["text"]} for turn in turns])
+
+
+def as_lines(turns):
+    return "\n".join(f"{turn['speaker']}: {turn['text']}" for turn in turns)
+
+
+def as_json_lines(turns):
+    return "\n".join(json.dumps({"role": turn["speaker"], "content": turn["text"]}) for turn in turns)
+
+
 SHAPES = {
-    "An append for each turn": lambda sessions: [[turn] for session in sessions for turn in session],
-    "An append for each session": lambda sessions: sessions,
-    "One retain": lambda sessions: [[turn for session in sessions for turn in session]],
+    "JSON, an append for each turn": lambda sessions: [("chat", as_json([turn])) for each in sessions for turn in each],
+    "JSON, an append for each session": lambda sessions: [("chat", as_json(each)) for each in sessions],
+    "JSON Lines, one retain": lambda sessions: [("chat", "\n".join(map(as_json_lines, sessions)))],
+    "Plain lines, a document for each session": lambda sessions: [
+        (f"s{n}", as_lines(it)) for n, it in enumerate(sessions)
+    ],
 }
 
 
@@ -35,8 +51,8 @@ def evidence_found(gate, conversations, shape):
     shares = []
     for conversation in conversations:
         bank = Bank(gate.http)
-        for turns in shape(conversation["sessions"]):
-            bank.append("chat", json.dumps([{"role": turn["speaker"], "content": turn["text"]} for turn in turns]))
+        for document, text in shape(conversation["sessions"]):
+            bank.append(document, text)
         wait_until_embedded(gate)
         said = {turn["id"]: turn["text"] for session in conversation["sessions"] for turn in session}
         for asked in conversation["questions"]:
@@ -123,6 +139,26 @@ def beside_indexing(rig, folder, name, text):
         )
 
 
+def after_a_start(rig, folder, banks):
+    """Seconds for the first recall, directly and through a gate that has just started; then for a query of 8 MB."""
+    path, question = "/v1/default/banks/bank-0/memories/recall", {"query": "Who keeps wasps?"}
+    with hsgate(folder, rig.url) as gate:
+        for number in range(banks):
+            Bank(gate.http, f"bank-{number}").submit("note", "Bob keeps wasps")
+        row = [banks, f"{Stopwatch(rig)(path, question):.2f}"]
+        for pause in (0, 2):
+            gate.stop()
+            gate.start()
+            time.sleep(pause)
+            row.append(f"{(watch := Stopwatch(gate))(path, question):.2f}")
+            assert b"Bob keeps wasps" in watch.content
+        for server in (rig, gate):
+            began = time.perf_counter()
+            server.http.post(path, json={"query": "bees " * 1_600_000})
+            row.append(f"{time.perf_counter() - began:.2f}")
+        return row
+
+
 def main():
     conversations, prompts = (
         json.loads(Path(path).read_text()) if (path := os.environ.get(name)) else None for name in ("LOCOMO", "PROMPTS")
@@ -134,12 +170,18 @@ def main():
             with hsgate(folder / "locomo", rig.url) as gate:
                 rows = [(name, *evidence_found(gate, conversations, shape)) for name, shape in SHAPES.items()]
             table("LoCoMo's evidence turns found in 1,024 tokens", ["Queued as", "Found", "Questions"], rows)
+        recall_languages.main(rig, folder)
         bank = Bank(rig.http, "bank-0")
         bank.outcome(bank.submit("d", "Alice keeps bees"))
         table(
             "Added to recall's p50, ms",
             ["Queued, MB", "8 words", "After each retain", "70 words", "The first recall, s", "Peak memory, MB"],
             [cost(rig, folder, documents) for documents in (100, 100_000)],
+        )
+        table(
+            "The first recall after a start, s",
+            ["Banks queued", "Direct", "At once", "After 2 s", "A query of 8 MB: direct", "Through the gate"],
+            [after_a_start(rig, folder / "start", 300)],
         )
         table(
             "Indexing one large write",

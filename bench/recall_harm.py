@@ -17,7 +17,10 @@ from statistics import mean
 
 import yaml
 
+from bench import recall_corrections
 from bench.common import HERE, hsgate, scratch, table, wait_until_embedded
+from bench.recall_corrections import CASES as NEW_CASES
+from bench.recall_corrections import recall, tuned_and_kept_aside
 from testkit.bank import Bank
 from testkit.processes import wait_for
 from testkit.rig import REAL_EMBEDDINGS, Rig
@@ -73,10 +76,6 @@ def queue(bank, documents):
             bank.append(name, json.dumps(turn, ensure_ascii=False), context="conversation")
 
 
-def recall(bank, query):
-    return bank.call("POST", "/memories/recall", json={"query": query, "max_tokens": 1024}).json()["results"]
-
-
 def found(bank, cases, first=None):
     return sum(any(text in result["text"] for result in recall(bank, query)[:first]) for text, query in cases)
 
@@ -129,6 +128,14 @@ def in_other_words(bank, gate, cases):
     return f"{mean(hits):.0%}", f"{sum(hits)} of {len(hits)}"
 
 
+def in_another_language(bank, gate, language, cases):
+    queue(bank, {"told": [[{"role": "user", "content": told}] for told, _ in cases]})
+    wait_until_embedded(gate)
+    hits = [found(bank, [case], 3) for case in cases]
+    bank.document("DELETE", "told").raise_for_status()
+    return language, *tuned_and_kept_aside([hits])
+
+
 def main(prompts, conversation):
     with Rig(env=REAL_EMBEDDINGS, extras=["local-onnx"]) as rig, scratch() as folder, hsgate(folder, rig.url) as gate:
         direct = Bank(rig.http)
@@ -146,3 +153,7 @@ def main(prompts, conversation):
             ("Seconds from a retain until it is found by meaning", seconds_until_found_by_meaning(gated), 1),
         ]
         table(title, ["Measure", "Result", "Cases"], rows)
+        heads = ["Tuned on", "Kept aside"]
+        rows = [in_another_language(gated, gate, *each) for each in NEW_CASES["nearly_the_same_words"].items()]
+        table("Told today in nearly the same words, and in the first three", ["Language", *heads], rows)
+        table("A correction comes with what it corrects", ["Told", *heads], recall_corrections.measure(direct, gate))

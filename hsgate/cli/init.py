@@ -1,12 +1,13 @@
 """`hsgate init`: a short config for the best set-up that this machine allows."""
 
 import json
+import re
 import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ class Plan:
     listen: str
     model: str | None = None
     model_listen: str | None = None
+    is_multilingual: bool = False
 
     def as_yaml(self) -> str:
         lines = [
@@ -47,6 +49,9 @@ class Plan:
             f"hindsight_base_url: {json.dumps(self.hindsight)}",
             f"listen: {json.dumps(self.listen)}",
         ]
+        if self.is_multilingual:
+            lines += ["", "# Your locale is not English, so queued text is searched with a model for many languages."]
+            lines += [f"embedding_model: {model_files.MULTILINGUAL}"]
         if self.model is None:
             lines += ["", "# Memory work runs at night.", "windows:", '  - {start: "01:00", end: "07:00"}']
         else:
@@ -68,6 +73,7 @@ def run(hindsight: str | None, model: str | None, path: Path, install: Install, 
     async def set_up(reactor: Any) -> None:
         try:
             plan = await _plan(HttpClient(Connector(reactor).agent(), reactor), hindsight, model, install)
+            plan = replace(plan, is_multilingual=not _is_english(install.environ))
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("w" if overwrite else "x") as file:
                 file.write(plan.as_yaml())
@@ -107,6 +113,12 @@ async def _plan(http: HttpClient, hindsight: str | None, model: str | None, inst
         _say("It checks no key, so whoever can reach that address can use your model.")
     model_listen = free_address(own_host, PROXY_PORT)
     return Plan(hindsight, free_address(LOOPBACK, GATE_PORT, model_listen.rsplit(":", 1)), model, model_listen)
+
+
+def _is_english(environ: Mapping[str, str]) -> bool:
+    """Whether the locale's language is English, or is not set."""
+    locale = next(filter(None, map(environ.get, ("LC_ALL", "LC_MESSAGES", "LANG"))), "C")
+    return re.split(r"[_.@-]", locale)[0] in ("en", "C", "POSIX")
 
 
 def _tell_of(server: links.Examined) -> None:

@@ -1,20 +1,26 @@
 """Adding the queue to the answer of a recall, to the context of a reflect, and to a request for a passage.
 
 The queue is searched while Hindsight works. If a write is delivered meanwhile, Hindsight is asked again, so that
-the write is in one or both.
-Nothing that is found may be shown unless Hindsight then accepts the request.
+the write is in one or both. Nothing that is found may be shown unless Hindsight then accepts the request.
+
+The search has a deadline. Once Hindsight has answered and `_SECONDS_TO_UPDATE` have passed, the index is searched as
+it is. If even that takes too long, the recall is answered without it. Either way the answer says so. Only the
+loading of a language's word lists is waited for, which happens once.
 """
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from sqlite3 import Connection
 from typing import TypeVar
 
-from twisted.internet.defer import CancelledError, Deferred
+from twisted.internet.defer import CancelledError, Deferred, TimeoutError
 from twisted.internet.task import deferLater
+from twisted.python.failure import Failure
 
 from hsgate.bank import tags
+from hsgate.clock import Clock
 from hsgate.core import Component
 from hsgate.drain.deletes import Deletes
 from hsgate.drain.restores import Restores
@@ -28,18 +34,19 @@ from hsgate.hindsight.http import Forward, Unavailable, UpstreamError
 from hsgate.queue.model import Caller, Json
 from hsgate.recall import passages, queued, ranking, retagging, unconsolidated
 from hsgate.recall.bank_index import BankIndex
-from hsgate.recall.frequencies import Frequencies
+from hsgate.recall.follow_ups import FollowUps
 from hsgate.recall.indexer import Indexer
-from hsgate.recall.indexes import Indexes
-from hsgate.recall.passages import Passage
-from hsgate.recall.query import Query
-from hsgate.recall.ranking import Match
+from hsgate.recall.meaning import Embedder
+from hsgate.recall.passages import Match, Passage
+from hsgate.recall.quotes import Asked, Quotes
+from hsgate.recall.request import Request, best_fact, scores_of
+from hsgate.recall.search import Search
 from hsgate.telemetry import logs
 
 T = TypeVar("T")
+Find = Callable[[Quotes, Embedder | None], list[Match]]
 REFLECT_TOKENS = 1024
-_TOKENS_PER_CANDIDATE = 32  # Most passages have over a hundred, so this leaves enough to choose from.
-_FEWEST_CANDIDATES, _MOST_CANDIDATES = 20, 1000
+_SECONDS_TO_UPDATE, _SECONDS_TO_SEARCH = 0.25, 0.25
 _MOST_LISTED = 200
 _INTRODUCTION = "Recent notes and conversation that are not yet among the stored memories:"
 
@@ -51,23 +58,56 @@ class _Bank:
 
 
 @dataclass(frozen=True, slots=True)
-class _Found:
-    query: Query
-    matches: list[Match]
-    max_tokens: int
-    fact_type: str
-    restored_documents: list[str]
-    """The documents among the matches that have writes from a backup, which may be out of date."""
+class Answer:
+    changed: Json | None = None
+    """Hindsight's answer as the gate has changed it. None if it stands."""
+    passages: int = 0
+    is_complete: bool = True
+    """False if some queued text was not searched in time."""
+
+
+class _Deadline:
+    """One request's time for the queue. It begins when the query has been read, and lasts while Hindsight works."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self._late_at = clock, inf
+        self._began: Deferred[float] = Deferred()
+        self.was_missed = False
+
+    def begin(self) -> None:
+        if not self._began.called:
+            self._began.callback(self._clock.seconds())
+
+    def is_late(self) -> bool:
+        return self._clock.seconds() >= self._late_at
+
+    async def wait_for(self, search: Deferred[T | None]) -> T | None:
+        """The search's result, or None if it comes too late. Call this once Hindsight has answered."""
+
+        def ended(result: T | Failure | None) -> T | Failure | None:
+            self.begin()  # The search may have ended before it read the query.
+            return result
+
+        if self._late_at == inf:
+            search.addBoth(ended)
+            self._late_at = max(await self._began + _SECONDS_TO_UPDATE, self._clock.seconds())
+        seconds = max(self._late_at - self._clock.seconds(), 0) + _SECONDS_TO_SEARCH
+        try:
+            return await search.addTimeout(seconds, self._clock)
+        except TimeoutError:
+            self.was_missed = True
+            return None
 
 
 @dataclass(kw_only=True, eq=False)
 class Recall(Component):
+    """The pipeline calls this for recalls, reflects, and requests that name a passage."""
+
     hindsight: Hindsight
     aliases: Aliases
     banks: Banks
     deletes: Deletes
     restores: Restores
-    indexes: Indexes
     indexer: Indexer
 
     def may_find(self, caller: Caller) -> bool:
@@ -76,34 +116,52 @@ class Recall(Component):
     def may_add_to(self, caller: Caller) -> bool:
         return self.may_find(caller) or (self.settings().recall_queued and bool(self.database.banks_to_consolidate))
 
-    async def answer(
-        self, caller: Caller, name: str, request: Json, forward: Forward, type_field: str
-    ) -> tuple[Json, int] | None:
-        """Hindsight's answer as the gate changes it, and the number of passages in it. None if it is unchanged."""
-        forward = partial(self._with_unconsolidated, caller, name, request, forward, type_field)
+    async def answer(self, caller: Caller, name: str, body: Json, forward: Forward, type_field: str) -> Answer:
+        forward = partial(self._with_unconsolidated, caller, name, body, forward, type_field)
         if not (bank := await _or_none(self._bank(caller, name))):
-            answer = await forward()
-            return (answer, 0) if answer and _is_filled_in(answer) else None
-        began = self.clock.wall()
-        own, found = await _beside(forward, self._find(caller, bank, request))
+            own = await forward()
+            return Answer(own if own and _is_filled_in(own) else None)
+        began, deadline = self.clock.wall(), _Deadline(self.clock)
+        request = Request.of(body, bank.settings, began)
+        searching = _in_the_background(self._find(caller, bank, request, deadline))
+        own = await _forward_beside(forward, searching)
+        found = await deadline.wait_for(searching)
         new_tags, delivered = await self._queue_after(caller, bank, own, began)
         if delivered:  # The answer may be from before a write that has just left the queue.
             own = await forward()
             new_tags, _ = await self._queue_after(caller, bank, own, began)
         if own is None:
-            return None
+            return Answer()
         answer = own
         if new_tags:
-            answer = retagging.retagged(own, new_tags, tags.filter_of(request), bank.settings.label_tags)
+            answer = retagging.retagged(own, new_tags, tags.filter_of(body), bank.settings.label_tags)
         merged: Sequence[Passage | Json] = answer["results"]
-        if found:
-            merged = ranking.merge(found.matches, answer["results"], found.query, found.max_tokens, tokens.count)
-            results = [
-                each.as_result(type_field, found.fact_type) if isinstance(each, Passage) else each for each in merged
-            ]
+        if request and found:
+            merged = await self._merge(caller, bank, *found, answer["results"], request.max_tokens, deadline)
+            results = [it.as_result(type_field, request.fact_type) if isinstance(it, Passage) else it for it in merged]
             answer = answer | {"results": results}
-        is_changed = answer != own or _is_filled_in(own)
-        return (answer, sum(isinstance(each, Passage) for each in merged)) if is_changed else None
+        changed = answer if answer != own or _is_filled_in(own) else None
+        return Answer(changed, sum(isinstance(each, Passage) for each in merged), not deadline.was_missed)
+
+    async def _merge(
+        self,
+        caller: Caller,
+        bank: _Bank,
+        asked: Asked,
+        matches: list[Match],
+        results: list[Json],
+        max_tokens: int,
+        deadline: _Deadline,
+    ) -> Sequence[Passage | Json]:
+        """Hindsight's results with the matches, and with the queued statements that bear on its best result."""
+        if fact := best_fact(results, asked):
+            beside = self._search(
+                caller, bank, asked, deadline, lambda quotes, embedder: FollowUps(quotes, embedder).matches_beside(fact)
+            )
+            matches = [*(await deadline.wait_for(_in_the_background(beside)) or ()), *matches]
+        return (
+            ranking.merge(matches, results, scores_of(results, asked), max_tokens, tokens.count) if matches else results
+        )
 
     async def _with_unconsolidated(
         self, caller: Caller, name: str, request: Json, forward: Forward, type_field: str
@@ -118,36 +176,41 @@ class Recall(Component):
         if waiting is not None and not waiting:
             return await forward()
         recall = partial(self.hindsight.recall, caller, bank, for_facts)
-        own, facts = await _beside(forward, self.deletes.read_without_deleted(caller, name, recall))
+        recalling = _in_the_background(self.deletes.read_without_deleted(caller, name, recall))
+        own, facts = await _forward_beside(forward, recalling), await recalling
         if not (own and facts):
             return own
         results = unconsolidated.filled_in(request, own["results"], facts["results"], waiting, type_field, tokens.count)
         return own | {"results": results}
 
-    async def context(self, caller: Caller, name: str, request: Json) -> str | None:
-        """A reflect's `context`, with the best passages after it. None if there are none."""
-        bank, own = await _or_none(self._bank(caller, name)), request.get("context") or ""
-        if not bank or not isinstance(own, str):
-            return None
-        if not (found := await _or_none(self._find(caller, bank, request | {"max_tokens": REFLECT_TOKENS}))):
-            return None
-        chosen = ranking.merge(found.matches, [], found.query, REFLECT_TOKENS, tokens.count)
-        dated = [f"({p.date[:10]})\n{p.text}" if p.date else p.text for p in chosen if isinstance(p, Passage)]
-        return "\n\n".join(filter(None, [own, _INTRODUCTION, *dated]))
+    async def context(self, caller: Caller, name: str, body: Json) -> tuple[str | None, bool]:
+        """A reflect's `context` with the best passages after it, if there are any, and whether all was searched."""
+        bank, own = await _or_none(self._bank(caller, name)), body.get("context") or ""
+        request = bank and Request.of(body | {"max_tokens": REFLECT_TOKENS}, bank.settings, self.clock.wall())
+        if not (bank and request and isinstance(own, str)):
+            return None, True
+        deadline = _Deadline(self.clock)
+        found = await deadline.wait_for(_in_the_background(self._find(caller, bank, request, deadline)))
+        texts = [
+            passage.text for passage, _ in passages.assemble(found[1] if found else [], REFLECT_TOKENS, tokens.count)
+        ]
+        return "\n\n".join(filter(None, [own, _INTRODUCTION, *texts])) if texts else None, not deadline.was_missed
 
     async def passage(self, caller: Caller, name: str, passage_id: str) -> Json:
         """A passage as a fact, for a request that reads a fact and names a passage."""
         document = passages.document_of(passage_id) or ""
         await self.hindsight.get_document(caller, name, document)  # Hindsight judges the caller's access.
         bank, found = await self._bank(caller, name), None
-        if bank:
-            protections = bank.settings.protections
-            found = await self.indexes.read(
-                (bank.id, caller.id), lambda db, index: index.get(db, document, passage_id, protections)
+        if bank and (request := Request.of({"query": ""}, bank.settings, self.clock.wall())):
+            found = await self.indexer.read(
+                (bank.id, caller.id),
+                lambda db, index: Quotes(db, index, request.read_query()).passage(document, passage_id),
+                is_late=lambda: False,
             )
         if found is None:
             raise GateError(404, f"{passage_id} is no longer queued. It was {_about(document)}")
-        return found.as_result("type", "world") | {"entities": [], "date": found.date or "", "state": "valid"}
+        fact = found.as_result("type", "world")
+        return fact | {"entities": [], "date": fact["mentioned_at"] or "", "state": "valid"}
 
     async def _bank(self, caller: Caller, name: str) -> _Bank | None:
         """The bank and its settings, or None unless the caller has writes queued there."""
@@ -158,32 +221,32 @@ class Recall(Component):
             return None
         return _Bank(bank, (await self.banks.find(caller, bank)).settings)
 
-    async def _find(self, caller: Caller, bank: _Bank, request: Json) -> _Found | None:
-        text, types = request.get("query"), request.get("types") or ["world"]
-        allows, max_tokens = tags.filter_of(request, bank.settings.label_tags), str(request.get("max_tokens", 4096))
-        floors = request.get("min_scores") or {}  # A passage has none of the scores that they are for.
-        well_formed = isinstance(types, list) and isinstance(floors, dict) and max_tokens.isdecimal()
-        if not (isinstance(text, str) and allows and well_formed) or any(floors.values()):
+    async def _find(
+        self, caller: Caller, bank: _Bank, request: Request | None, deadline: _Deadline
+    ) -> tuple[Asked, list[Match]] | None:
+        if request is None:
             return None
-        protections = bank.settings.protections
-        if not (protections.of_bank.shows_text or protections.by_strategy):  # Then there is no need for an index.
-            return None
-        most = min(max(int(max_tokens) // _TOKENS_PER_CANDIDATE, _FEWEST_CANDIDATES), _MOST_CANDIDATES)
-
         await deferLater(self.clock, 0)  # Hindsight is asked first, since the search competes for the interpreter.
+        await self.indexer.load_word_lists()
+        asked = await self.offload(request.read_query)
+        deadline.begin()
+        return asked, await self._search(
+            caller, bank, asked, deadline, lambda quotes, embedder: Search(quotes, embedder).matches(request.max_tokens)
+        )
 
-        def search(db: Connection, index: BankIndex) -> _Found | None:
-            query = Query.of(text, Frequencies)
-            if not (matches := index.search(db, query, allows, protections, most, self.indexer.embedder)):
-                return None
-            tokens.count([])  # This loads the vocabulary. To count here would cost each thread a cache of 16 MB.
-            restored = queued.with_restored_writes(db, bank.id, caller.id, {each.passage.document for each in matches})
-            return _Found(query, matches, int(max_tokens), str(types[0]), restored)
+    async def _search(self, caller: Caller, bank: _Bank, asked: Asked, deadline: _Deadline, find: Find) -> list[Match]:
+        """What `find` finds, without any write from a backup that has since been superseded."""
 
-        while (found := await self.indexes.read((bank.id, caller.id), search)) and found.restored_documents:
-            if not await self.restores.set_aside_outdated(caller, bank.id, found.restored_documents):
-                break
-        return found
+        def read(db: Connection, index: BankIndex) -> tuple[list[Match], list[str], bool]:
+            matches = find(Quotes(db, index, asked), self.indexer.embedder)
+            documents = {quote.document for it in matches for run in (it.quotes, *it.follow_ups) for quote in run}
+            return matches, queued.with_restored_writes(db, bank.id, caller.id, documents), index.is_current
+
+        while True:
+            matches, restored, is_current = await self.indexer.read((bank.id, caller.id), read, deadline.is_late)
+            if not (restored and await self.restores.set_aside_outdated(caller, bank.id, restored)):
+                deadline.was_missed |= not is_current
+                return matches
 
     async def _queue_after(
         self, caller: Caller, bank: _Bank, answer: Json | None, began: float
@@ -216,15 +279,17 @@ def _about(document: str) -> str:
     )
 
 
-async def _beside(forward: Forward, looking: Awaitable[T | None]) -> tuple[Json | None, T | None]:
-    """Hindsight's answer, and the result of a look that is taken meanwhile."""
-    meanwhile = Deferred.fromCoroutine(_or_none(looking))
+async def _forward_beside(forward: Forward, meanwhile: Deferred[T]) -> Json | None:
+    """Hindsight's answer. If that fails, the work that goes on `meanwhile` is given up."""
     try:
-        own = await forward()
+        return await forward()
     except Exception:
         meanwhile.addErrback(lambda _: None).cancel()
         raise
-    return own, await meanwhile
+
+
+def _in_the_background(looking: Awaitable[T | None]) -> Deferred[T | None]:
+    return Deferred.fromCoroutine(_or_none(looking))
 
 
 async def _or_none(looking: Awaitable[T | None]) -> T | None:

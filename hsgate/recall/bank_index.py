@@ -7,25 +7,17 @@ the queue redoes the blocks that it touches and no others.
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from math import inf
 from sqlite3 import Connection
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from hsgate.bank.tags import TagFilter, Tags
-from hsgate.hindsight.bank_settings import Protections
+from hsgate.bank.tags import Tags
 from hsgate.recall import queued
-from hsgate.recall.full_text import FullTextIndex, Hit, Segment
-from hsgate.recall.meaning import Embedder
-from hsgate.recall.passages import Passage
-from hsgate.recall.query import Query
-from hsgate.recall.queued import Queued, Source
-from hsgate.recall.ranking import Match
-
-if TYPE_CHECKING:
-    from hsgate.recall.vectors import Vector
+from hsgate.recall.queued import Queued
+from hsgate.recall.turn_index import Segment, TurnIndex
 
 SEARCHABLE_BYTES = 8_000_000
 """How much of each bank's newest text is searchable."""
@@ -54,15 +46,19 @@ class State(NamedTuple):
 @dataclass(slots=True)
 class _Document:
     newest: Queued
+    continues: bool
+    """Whether its writes are appended to text that has been delivered, if there is any."""
     blocks: dict[Block, list[Segment]] = field(default_factory=dict)
 
 
 class BankIndex:
-    """One caller's index of one bank. One thread at a time may use it, with the connection that it is handed."""
+    """One caller's documents in one bank, as segments of a `TurnIndex`. `Indexer` lends it to one thread at a time."""
 
     def __init__(self, bank: str, caller: str) -> None:
         self._bank, self._caller = bank, caller
-        self._index = FullTextIndex()
+        self.turns = TurnIndex()
+        self.is_current = False
+        """Whether it matches the queue. If not, it may lack writes, and hold some that have gone."""
         self._documents: dict[str, _Document] = {}
         self._queue: Connection
         self._work: Work | None = None
@@ -78,67 +74,38 @@ class BankIndex:
     def is_full(self) -> bool:
         return self.size >= self.room
 
-    @property
-    def statements(self) -> int:
-        return self._index.statements.count
-
-    def step(self, queue: Connection, state: State) -> bool:
-        """Do some of the update, and return whether it is done."""
-        self._queue = queue
+    def step(self, queue: Connection, state: State) -> None:
+        """Do some of the update. `is_current` then says whether it is done."""
+        self._queue, self.is_current = queue, False
         is_own_update = self._work is None or self._state == state
         self._work = self._work or self._update(state)
         if any(spent >= _SEGMENTS_PER_STEP for spent in accumulate(self._work)):
-            return False
-        self._work = None
-        return is_own_update or self.step(queue, state)  # One that the background began may have missed a change.
+            return
+        self._work, self.is_current = None, True
+        if not is_own_update:  # An update that began earlier may have missed a change.
+            self.step(queue, state)
 
     def statements_to_embed(self, most: int) -> list[str]:
         blocks = (pair for document in self._documents.values() for pair in document.blocks.items())
-        newest_first = (
-            each.number for _, own in sorted(blocks, key=lambda pair: -pair[0][-1]) for each in reversed(own)
-        )
-        return self._index.statements.to_embed(newest_first, self._state.room_for_vectors, most)
+        newest_first = (each for _, own in sorted(blocks, key=lambda pair: -pair[0][-1]) for each in reversed(own))
+        return self.turns.statements_to_embed(newest_first, self._state.room_for_vectors, most)
 
-    def add_vectors(self, vectors: "Mapping[str, Vector]") -> None:
-        self._index.statements.add_vectors(vectors)
+    def segments_of(self, document: str) -> list[Segment]:
+        blocks = self._documents[document].blocks if document in self._documents else {}
+        return [segment for block in sorted(blocks) for segment in blocks[block]]
 
-    def search(
-        self,
-        queue: Connection,
-        query: Query,
-        allows: TagFilter,
-        protections: Protections,
-        most: int,
-        embedder: Embedder | None,
-    ) -> list[Match]:
-        tags: dict[str, Tags | None] = {}
+    def segments_after(self, segment: Segment) -> list[Segment]:
+        own = self.segments_of(segment.document)
+        return own[own.index(segment) + 1 :] if segment in own else []
 
-        def possible_tags(document: str, source: Source) -> list[list[str]]:
-            if document not in tags:
-                tags[document] = self._tags(queue, document)
-            return known.possible(source.seq, source.number) if (known := tags[document]) else []
+    def continues(self, document: str) -> bool:
+        return document in self._documents and self._documents[document].continues
 
-        def is_allowed(document: str, source: Source) -> bool:
-            if not protections.for_strategy(source.strategy).shows_text:
-                return False
-            return bool(possible := possible_tags(document, source)) and all(map(allows, possible))
-
-        hits = self._index.search(query, is_allowed, most, embedder)
-        return [
-            Match(_passage(hit, possible_tags(hit.document, hit.source)[0]), hit.score, hit.is_close) for hit in hits
-        ]
-
-    def get(self, queue: Connection, document: str, passage_id: str, protections: Protections) -> Passage | None:
-        if document not in self._documents or not (tags := self._tags(queue, document)):
-            return None
-        hits = self._index.of_document(document)
-        shown = (hit for hit in hits if protections.for_strategy(hit.source.strategy).shows_text)
-        found = (_passage(hit, tags.possible(hit.source.seq, hit.source.number)[0]) for hit in shown)
-        return next((passage for passage in found if passage.id == passage_id), None)
-
-    def _tags(self, queue: Connection, document: str) -> Tags | None:
-        newest = self._documents[document].newest
-        return queued.tags_after(queue, newest.seq) if newest.is_batch else Tags(newest.seq, json.loads(newest.tags))
+    def tags_of(self, queue: Connection, document: str) -> Tags | None:
+        """The tags that a document will have after delivery, or None if it has left the queue."""
+        if self.is_current and not (newest := self._documents[document].newest).is_batch:
+            return Tags(newest.seq, json.loads(newest.tags))
+        return queued.tags_by_document(queue, self._bank, self._caller, [document]).get(document)
 
     def _update(self, state: State) -> Work:
         before, self._state, self.room = self._state, state, state.room
@@ -176,7 +143,7 @@ class BankIndex:
             name = wanted[block]
             if room <= 0:
                 break
-            document = self._documents.setdefault(name, _Document(by_document[name][-1]))
+            document = self._documents.setdefault(name, _Document(by_document[name][-1], _continues(by_document[name])))
             if block not in document.blocks:
                 if sizes[block[0]] > _LARGE_WRITE:  # Its loading is charged first, so that it waits for its turn.
                     yield sizes[block[0]] // _LARGE_WRITE
@@ -188,14 +155,15 @@ class BankIndex:
                 del self._documents[name]
             elif by_document[name]:
                 self._documents[name].newest = by_document[name][-1]
+                self._documents[name].continues &= _continues(by_document[name])
         for segment in [*self._take_oldest(), *(each for alike in reusable.values() for each in alike)]:
-            self._index.remove(segment)
+            self.turns.remove(segment)
             yield 1
 
     def _add(self, name: str, block: Block, reusable: dict[bytes, list[Segment]]) -> Work:
         segments = self._documents[name].blocks[block] = []
         most = self.size + 2 * self._cut_to  # Labels can make a text's passages far longer than the text.
-        for segment in self._index.add(name, queued.texts(self._queue, block), reusable, self._cut_to):
+        for segment in self.turns.add(name, queued.texts(self._queue, block), reusable, self._cut_to):
             segments.append(segment)
             self.size += segment.size
             yield 1
@@ -236,5 +204,5 @@ def _blocks(writes: Sequence[Queued]) -> list[Block]:
     return [tuple(write.seq for write in block) for _, block in groupby(writes, block_of)]
 
 
-def _passage(hit: Hit, tags: list[str]) -> Passage:
-    return Passage(hit.text, hit.document, hit.source.date, hit.source.context, tags, hit.source.metadata, hit.whole)
+def _continues(writes: Sequence[Queued]) -> bool:
+    return not any(write.replaces for write in writes)

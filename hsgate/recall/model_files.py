@@ -9,10 +9,20 @@ With no folder, the model goes where every gate of this installation finds it, a
 import os
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 TOKENIZER = "tokenizer.json"
-_WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model_quantized.onnx", "model.onnx")
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_REVISIONS = {
+    "Xenova/all-MiniLM-L6-v2": "751bff37182d3f1213fa05d7196b954e230abad9",
+    MULTILINGUAL: "e8f8c211226b894fcb81acc59f3b34ba3efd5f42",
+}
+"""The models that the gate names. Any other is fetched as its newest revision."""
+_WEIGHTS = (
+    *("onnx/model_quantized.onnx", "onnx/model_quint8_avx2.onnx", "onnx/model.onnx"),
+    *("model_quantized.onnx", "model.onnx"),
+)
 _INSTALLED = Path(sys.prefix, "share", "hsgate", "models")
 
 
@@ -39,10 +49,11 @@ def fetch(name: str, downloads: Path) -> None:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    hf_hub_download(name, TOKENIZER, local_dir=downloads / name)
+    download = partial(hf_hub_download, name, revision=_REVISIONS.get(name), local_dir=downloads / name)
+    download(TOKENIZER)
     for weights in _WEIGHTS:
         with suppress(RemoteEntryNotFoundError):
-            hf_hub_download(name, weights, local_dir=downloads / name)
+            download(weights)
             return
     sys.exit("it has no ONNX weights")
 

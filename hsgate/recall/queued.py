@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from datetime import datetime
 from sqlite3 import Connection, Row
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from hsgate.hindsight.bank_settings import Protections
 from hsgate.queue import bodies, rows
 from hsgate.queue.model import Json, Kind, Mode, tags_of
 from hsgate.queue.schema import date_of
+from hsgate.recall.passages import Source
 
 _SHOWN = f"{rows.LIVE} AND NOT {rows.DELETED}"
 
@@ -25,19 +26,6 @@ class Queued(NamedTuple):
     is_batch: bool
     tags: str
     """The write's tags, as JSON."""
-
-
-@dataclass(frozen=True, slots=True)
-class Source:
-    """One item of a write, without its text."""
-
-    seq: int
-    number: int
-    date: str | None
-    context: str | None = field(repr=False)
-    entities: tuple[str, ...] = field(repr=False)
-    metadata: dict[str, str] | None = field(repr=False)
-    strategy: str | None = None
 
 
 def writes_since(db: Connection, bank: str, caller: str, seq: int) -> tuple[list[Queued], int]:
@@ -60,9 +48,19 @@ def texts(db: Connection, seqs: Sequence[int]) -> list[tuple[Source, str]]:
     return found
 
 
-def tags_after(db: Connection, seq: int) -> Tags | None:
-    """The tags that a write leaves, or None if it has left the queue."""
-    return next((_tags_after(db, row) for row in rows.numbered(db, [seq])), None)
+def is_shown(db: Connection, seq: int) -> bool:
+    """Whether a write is still queued, and has been neither superseded nor deleted."""
+    return db.execute(f"SELECT 1 FROM writes WHERE seq = ? AND {_SHOWN}", (seq,)).fetchone() is not None
+
+
+def document_written_next(db: Connection, seq: int, within_seconds: float) -> str | None:
+    """The document of the same caller's next write in the same bank, if that came soon after and by itself."""
+    query = f"""SELECT document, accepted_at - own_time FROM writes NOT INDEXED,
+                    (SELECT bank AS own_bank, caller AS own_caller, accepted_at AS own_time FROM writes WHERE seq = ?1)
+                WHERE seq BETWEEN ?1 + 1 AND ?1 + 1000 AND bank = own_bank AND caller = own_caller AND {_SHOWN}
+                ORDER BY seq LIMIT 1"""
+    document, seconds = db.execute(query, (seq,)).fetchone() or (None, 0)
+    return document if 0 < seconds <= within_seconds else None
 
 
 def tags_by_document(db: Connection, bank: str, caller: str, documents: Collection[str]) -> dict[str, Tags]:
@@ -86,9 +84,9 @@ def any_delivered(db: Connection, bank: str, since: float) -> bool:
 
 
 def _source_of(seq: int, number: int, item: Json) -> Source:
-    date, entities = date_of(item["timestamp"]), tuple(entity["text"] for entity in item.get("entities") or ())
-    shown_date = None if date == "unset" else date
-    return Source(seq, number, shown_date, item.get("context"), entities, item.get("metadata"), item.get("strategy"))
+    stamp, entities = date_of(item["timestamp"]), tuple(entity["text"] for entity in item.get("entities") or ())
+    time = None if stamp in (None, "unset") else datetime.fromisoformat(str(stamp))
+    return Source(seq, number, time, item.get("context"), entities, item.get("metadata"), item.get("strategy"))
 
 
 def _text_in(content: str | list[Json]) -> str:

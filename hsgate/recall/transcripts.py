@@ -1,19 +1,26 @@
-"""Queued text as lines of prose, each labelled with who said it.
+"""Queued text as turns, each labelled with who said it.
 
-Clients send plain text, JSON, JSON Lines, and turns between `[role: user]` and `[user:end]`. Text is never parsed
-whole: a record is parsed only if it is small, and a larger one is searched for the records inside it. So no step
-takes long, and a text can be cut between any two records and read in parts.
+Clients send prose, lines of `Name: text`, JSON, JSON Lines, and turns between `[role: user]` and `[user:end]`. Text is
+never parsed whole: a record is parsed only if it is small, and a larger one is searched for the records inside it. So
+no step takes long, and a text can be cut between any two records and read in parts.
+
+A turn that is too long for a passage counts as several, cut between sentences. Text with no speaker is cut likewise.
 """
 
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+import regex
+
 TOOL_CALL, TOOL_OUTPUT = "tool call", "tool output"
 PART_CHARS = 4000
+LONGEST_TURN, _PIECE_BYTES = 600, 400
 LARGEST_RECORD = 256_000
 MOST_RECORDS = 100_000
 """Roughly the most records that are read of one text. Each costs as much as a few hundred characters of prose."""
@@ -21,7 +28,7 @@ _MOST_UNREADABLE_RECORDS = 64  # Each may cost a parse of `LARGEST_RECORD`.
 _LONGEST_LABEL = 200
 _LONGEST_LIST_OF_NUMBERS = 64  # A longer one is a vector, which is encoded data.
 
-_STARTS_AS_JSON = re.compile(r'\s*(?:\[\s*[\[{"\d-]|\{\s*")')
+_STARTS_AS_JSON = re.compile(r'\s*(?:\[\s*(?:[\[{"]|-?\d[\d.]*(?:e-?\d+)?\s*[,\]])|\{\s*")')
 _RECORD_IN_JSON = re.compile(r'\{\s*"')
 _RECORD_IN_TEXT = re.compile(r'^(?:\[*\{"|\[role: (?P<role>[\w ]{1,40})\]$)', re.MULTILINE)
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+')
@@ -42,7 +49,13 @@ _OUTPUT_NAME = re.compile(r"(?:tool|function|call).*(?:result|output|return|resp
 _CALL_NAME = re.compile(r"(?:tool|function|shell|search)[_-]?(?:use|call|invocation)s?$|^tool-", re.IGNORECASE)
 _TOOL_ROLES = {"tool": TOOL_OUTPUT, "function": TOOL_OUTPUT, "ipython": TOOL_OUTPUT, "action": TOOL_CALL}
 _USERS, _ASSISTANTS = ("user", "human"), ("assistant", "ai", "model", "bot", "system")
-_TURN = re.compile(r"(User|Assistant): ")
+_SPOKEN_LINE = regex.compile(
+    r"^(?:\[(?P<stamp>[\d][^\]\n]{3,39})\] )?\*{0,2}"
+    r"(?P<name>user|assistant|human|[\p{Lu}\p{Lo}][\p{L}\p{M}\d.'-]{0,29}(?: \p{Lu}[\p{L}\p{M}.'-]{0,29}){0,2})"
+    r"(?:\*{0,2}:\*{0,2} +|\uff1a)(?=\S)",
+    regex.MULTILINE,
+)
+_BREAK = re.compile(r".*(?:[.!?]\s|[。！？\n])|.*\s", re.DOTALL)  # noqa: RUF001
 _TIME_KEY = re.compile(r"^(?:time_?(?:stamp)?|ts|created_?(?:at)?)$", re.IGNORECASE)
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d\S*|1\d{9}(?:\d{3}|\.\d+)?")
 _DECODER = json.JSONDecoder()
@@ -55,10 +68,21 @@ class Speaker(Enum):
     NAMED = auto()
     UNKNOWN = auto()
 
+    @property
+    def is_a_machine(self) -> bool:
+        return self in (Speaker.ASSISTANT, Speaker.TOOL)
 
-class Line(NamedTuple):
+
+class Turn(NamedTuple):
     label: str
     text: str
+    time: datetime | None = None
+    """When it was said, if the transcript says so."""
+
+    def __str__(self) -> str:
+        """The turn as it is shown. A machine's label stands on each line, so that none can pass for a person's."""
+        lines = self.text.split("\n") if speaker_of(self.label).is_a_machine else [self.text]
+        return "\n".join(f"{self.label}: {line}" for line in lines) if self.label else self.text
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +92,8 @@ class Part:
     text: str
     is_json: bool
     """Whether the text that it was cut from starts as JSON."""
+    speaker: str = ""
+    """Who is speaking where it begins, in a plain transcript."""
 
 
 def parts_of(text: str, most: int) -> Iterator[Part]:
@@ -77,37 +103,114 @@ def parts_of(text: str, most: int) -> Iterator[Part]:
     text = "".join(cell for cell in cells if len(cell) < _CELL_CHARS or not _ENCODED_CELL.fullmatch(cell))
     most = most * MOST_RECORDS // max(text.count("{", -most), MOST_RECORDS)
     start = max(len(text) - most, 0) // PART_CHARS * PART_CHARS
+    speaker = ""
     for end, _ in _records(text, start, is_json):
         if end // PART_CHARS > start // PART_CHARS or end == len(text):
-            yield Part(text[start:end], is_json)
+            yield Part(text[start:end], is_json, speaker)
+            speaker = "" if is_json else _last_speaker(text[start:end], speaker)
             start = end
 
 
-def lines_of(part: Part) -> Iterator[Line]:
-    for _, record in _records(part.text, 0, part.is_json):
-        if not isinstance(record, str):
-            found = _lines_of_record(record)
-        else:
-            found = iter([Line("", _text_of(_between_records(record) if part.is_json else record))])
-        for label, text in found:
-            label = " ".join(_text_of(label).split())[:_LONGEST_LABEL]
-            yield from _spoken(label, [line.strip() for line in text.splitlines() if line.strip()])
+def turns_of(part: Part) -> Iterator[Turn]:
+    """A part's turns, none of which is too long for a passage."""
+    unlabelled: list[str] = []
+    for turn in whole_turns(part):
+        if not turn.label:
+            unlabelled.append(turn.text)
+            continue
+        yield from _in_pieces(Turn("", "\n".join(unlabelled)))
+        yield from _in_pieces(turn)
+        unlabelled = []
+    yield from _in_pieces(Turn("", "\n".join(unlabelled)))
+
+
+def name_of(label: str) -> str:
+    return label.partition(" (")[0].lower()
 
 
 def speaker_of(label: str) -> Speaker:
-    name = label.partition(" (")[0].lower()
+    name = name_of(label)
     if name in _USERS or name in _ASSISTANTS:
         return Speaker.USER if name in _USERS else Speaker.ASSISTANT
     return Speaker.TOOL if _is_tool(name) else Speaker.NAMED if name else Speaker.UNKNOWN
 
 
-def _spoken(outer: str, lines: list[str]) -> Iterator[Line]:
-    """Lines with their labels. A leading "User: " is the label of plain text, and only repeats that of a turn."""
-    label = outer
-    for line in lines:
-        if (turn := _TURN.match(line)) and outer.lower() in ("", turn[1].lower()):
-            label, line = outer or turn[1].lower(), line[turn.end() :].lstrip()
-        yield Line(label, line)
+def whole_turns(part: Part) -> Iterator[Turn]:
+    speaker = part.speaker
+    for _, record in _records(part.text, 0, part.is_json):
+        if not isinstance(record, str):
+            found: Iterable[Turn] = _turns_of_record(record)
+        else:
+            found = [Turn("", _text_of(_between_records(record) if part.is_json else record))]
+        for label, text, time in found:
+            if label := " ".join(_text_of(label).split())[:_LONGEST_LABEL]:
+                lines = (_without_label(line.strip(), label) for line in text.splitlines())
+                yield Turn(label, "\n".join(filter(None, lines)), time)
+            else:
+                yield from _plain_turns(text, speaker)
+        speaker = _last_speaker(record, speaker) if isinstance(record, str) and not part.is_json else ""
+
+
+def _without_label(line: str, label: str) -> str:
+    """A line of a record, without a "User: " that only repeats the record's own label."""
+    return line[len(label) + 2 :].lstrip() if line[: len(label) + 2] == f"{label.capitalize()}: " else line
+
+
+def _plain_turns(text: str, speaker: str) -> Iterator[Turn]:
+    """The turns of plain text. A label that comes only once, such as "Note:", holds to the end of its paragraph."""
+    lasting = _lasting_speakers(text, speaker)
+    label, time, lines = speaker, None, list[str]()
+    for line in map(str.strip, text.splitlines()):
+        spoken = _SPOKEN_LINE.match(line) if ":" in line or "\uff1a" in line else None
+        if spoken or (label and not line and name_of(label) not in lasting):
+            yield Turn(label, "\n".join(lines), time)
+            label, time, lines = "", None, []
+        if spoken:
+            label, time, line = _label_in(spoken), _time_of(spoken["stamp"]), line[spoken.end() :]
+        lines += [line] if line else []
+    yield Turn(label, "\n".join(lines), time)
+
+
+def _label_in(spoken: regex.Match[str]) -> str:
+    name = spoken["name"].lower() if spoken["name"] in ("User", "Assistant") else spoken["name"]
+    return f"{name} ({spoken['stamp']})" if spoken["stamp"] else name
+
+
+def _lasting_speakers(text: str, speaker: str) -> set[str]:
+    names = Counter(spoken["name"].lower() for spoken in _SPOKEN_LINE.finditer(text))
+    return {name_of(speaker), *_USERS, *_ASSISTANTS, *(name for name, count in names.items() if count > 1)}
+
+
+def _last_speaker(text: str, speaker: str) -> str:
+    """Who is speaking at the end of a plain text, which `speaker` began."""
+    last = next(map(_label_in, reversed(list(_SPOKEN_LINE.finditer(text)))), speaker)
+    return last if last and name_of(last) in _lasting_speakers(text, speaker) else ""
+
+
+def _in_pieces(turn: Turn) -> Iterator[Turn]:
+    """A turn, or a long one in pieces, each cut after a sentence if there is one, or else after a word."""
+    text, start = turn.text.strip(), 0
+    bytes_a_character = 1 if text.isascii() else len(text.encode()) / len(text)  # Tokens go by bytes.
+    most = int(_PIECE_BYTES / bytes_a_character)
+    while len(text) - start > (LONGEST_TURN / bytes_a_character if turn.label else most):
+        found = _BREAK.match(text, start + most // 3, start + most)
+        end = found.end() if found else start + most
+        if piece := text[start:end].strip():
+            yield turn._replace(text=piece)
+        start = end
+    if rest := text[start:].strip():
+        yield turn._replace(text=rest)
+
+
+def _time_of(value: Any) -> datetime | None:
+    if not isinstance(value, str | int | float) or not _TIMESTAMP.fullmatch(text := str(value)):
+        return None
+    if text[4] != "-":  # It is in seconds or milliseconds since the epoch.
+        return datetime.fromtimestamp(int(text[:10]), UTC)
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        return None
 
 
 def _records(text: str, at: int, is_json: bool) -> Iterator[tuple[int, Any]]:
@@ -160,17 +263,19 @@ def _between_records(text: str) -> str:
     return _ESCAPES.sub(lambda escapes: json.loads(f'"{escapes[0]}"'), text).strip(_JSON_PUNCTUATION)
 
 
-def _lines_of_record(record: Any) -> Iterator[Line]:
-    """A record's lines, in its own order. It keeps a stack, since a record may nest too deeply to recurse."""
-    stack: list[tuple[str, str, Any]] = [("", "", record)]
+def _turns_of_record(record: Any) -> Iterator[Turn]:
+    """A record's turns, in its own order. It keeps a stack, since a record may nest too deeply to recurse."""
+    stack: list[tuple[str, str, Any, datetime | None]] = [("", "", record, None)]
     while stack:
-        label, key, value = stack.pop()
+        label, key, value, time = stack.pop()
         if isinstance(value, dict):
-            stack += reversed(_members(label, key, value))
+            times = (_time_of(each) for name, each in value.items() if _TIME_KEY.search(name) and not _is_tool(label))
+            time = next(filter(None, times), time)
+            stack += [(*member, time) for member in reversed(_members(label, key, value))]
         elif isinstance(value, list) and not _is_flat(value):
-            stack += [(label, key, element) for element in reversed(value)]
+            stack += [(label, key, element, time) for element in reversed(value)]
         elif text := _text_of(value):
-            yield Line(label, f"{_text_of(key)}: {text}" if key else text)
+            yield Turn(label, f"{_text_of(key)}: {text}" if key else text, time)
 
 
 def _members(outer: str, key: str, record: dict[str, Any]) -> list[tuple[str, str, Any]]:
@@ -188,7 +293,7 @@ def _members(outer: str, key: str, record: dict[str, Any]) -> list[tuple[str, st
             members.append((label, name, value))
         elif text := _text_of(value):
             short[name] = text
-    if label and members:  # A turn's time is as good as its write's, which a passage carries once.
+    if label and members:  # A passage begins with its date, so a turn's time is not shown again.
         short = {
             name: text for name, text in short.items() if not (_TIME_KEY.search(name) and _TIMESTAMP.fullmatch(text))
         }

@@ -7,7 +7,7 @@ may put off for hours. Until then, a recall for observations also gets the facts
 from collections.abc import Collection, Sequence
 
 from hsgate.queue.model import Json
-from hsgate.recall.ranking import CountTokens
+from hsgate.recall.passages import CountTokens
 
 _TYPES_OF_FACTS = ("world", "experience")
 _FILTERS = ("query", "tags", "tags_match", "tag_groups", "budget", "query_timestamp", "min_scores")

@@ -1,13 +1,11 @@
 """The vectors of one index's statements. Equal statements share one, which goes with the last of them."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from numpy.typing import NDArray
 
 Vector = NDArray[np.float32]
 Place = tuple[int, int]
-"""A passage's rowid, and the number of a sentence in it."""
+"""A turn's rowid, and the number of a sentence in it."""
 _ROWS_PER_BLOCK = 256
 
 
@@ -16,7 +14,7 @@ class Vectors:
         self._blocks: list[Vector] = []
         self._texts: list[str] = []
         self._rows: dict[str, int] = {}
-        self._places: dict[str, list[Place]] = {}
+        self._places: dict[str, set[Place]] = {}
 
     def __len__(self) -> int:
         return len(self._texts)
@@ -28,11 +26,11 @@ class Vectors:
         if len(self) == len(self._blocks) * _ROWS_PER_BLOCK:
             self._blocks.append(np.zeros((_ROWS_PER_BLOCK, len(vector)), np.float32))
         self._row(len(self))[:] = vector
-        self._rows[text], self._places[text] = len(self), []
+        self._rows[text], self._places[text] = len(self), set()
         self._texts.append(text)
 
     def link(self, text: str, place: Place) -> None:
-        self._places[text].append(place)
+        self._places[text].add(place)
 
     def unlink(self, text: str, place: Place) -> None:
         self._places[text].remove(place)
@@ -45,15 +43,18 @@ class Vectors:
         if len(self) <= (len(self._blocks) - 1) * _ROWS_PER_BLOCK:
             self._blocks.pop()
 
-    def places_of(self, text: str) -> list[Place]:
+    def places_of(self, text: str) -> set[Place]:
         return self._places[text]
 
-    def nearest(self, vector: Vector, least: float, most: int) -> Iterator[tuple[float, str]]:
-        """The `most` nearest statements that are at least so similar."""
-        similarities = np.concatenate([block @ vector for block in self._blocks])
+    def get(self, text: str) -> Vector | None:
+        return self._row(self._rows[text]) if text in self._rows else None
+
+    def nearest(self, vector: Vector, least: float) -> list[tuple[str, float]]:
+        """All statements that are at least so similar, nearest first."""
+        similarities = np.concatenate([block @ vector for block in self._blocks])[: len(self)]
         (rows,) = np.nonzero(similarities >= least)
-        for row in rows[np.argsort(-similarities[rows])[:most]]:
-            yield float(similarities[row]), self._texts[row]
+        rows = rows[np.argsort(-similarities[rows])]
+        return list(zip(map(self._texts.__getitem__, rows.tolist()), similarities[rows].tolist(), strict=True))
 
     def _row(self, number: int) -> Vector:
         row: Vector = self._blocks[number // _ROWS_PER_BLOCK][number % _ROWS_PER_BLOCK]

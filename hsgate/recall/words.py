@@ -1,18 +1,14 @@
-"""Text as it is matched: sentences of terms, alike whatever their Unicode form, case, accents or vowel marks.
-
-A term is a word with any English ending taken off. In a script that has no spaces, each character is a term.
-"""
+"""Text as sentences and words. In a script that has no spaces, each character counts as a word."""
 
 import re
 import unicodedata
-from functools import lru_cache
-from itertools import pairwise
 
 import regex
-import Stemmer
 
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 """The scripts that are matched character by character. Korean has spaces, but its words carry their particles."""
+
+SENTENCE_BREAK = " \n "
 
 _WORD = regex.compile(rf"[[{UNSPACED}]&&[\p{{L}}\p{{M}}]]|[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]+|\p{{N}}", regex.V1)
 _ASCII_WORD = re.compile(r"[a-z0-9]+")
@@ -25,32 +21,33 @@ _OPTIONAL_MARKS = regex.compile(
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？؟।])\s*")  # noqa: RUF001
 _QUESTION_MARKS = ("?", "？", "؟")  # noqa: RUF001
 _FIRST_PERSON = re.compile(r"\b(?:I|[Mm](?:y|ine)|[Ww]e|[Oo]urs?)\b|(?:^|\s)i\b")
-_LONGEST_STEMMED = 40
-_STEMMER = Stemmer.Stemmer("english", 0)  # Without its own cache, it keeps nothing between calls.
-_cached_stem = lru_cache(maxsize=1 << 15)(_STEMMER.stemWord)
+_INVISIBLE = regex.compile(r"[\p{Variation_Selector}\u00ad\u0640\u200c\u200d\u2060]+")
+_HAS_THREE_WORDS = re.compile(r"\S+\s+\S+\s+\S|[^\x00-\u2e7f]{4}")  # Or four characters of a script with no spaces.
+_CLAUSE_BEFORE_A_QUESTION = re.compile(r"(?:\S+\s+){2,}\S+\s?[,;:—-]\s")
 
 
 def fold(text: str) -> str:
+    """A text in one Unicode form, without its case, accents and vowel marks."""
     if text.isascii():
         return text.lower()
     bare = _OPTIONAL_MARKS.sub("", unicodedata.normalize("NFKD", text).casefold())
     return unicodedata.normalize("NFC", bare).replace("ı", "i")  # noqa: RUF001
 
 
-def terms_of(text: str) -> list[str]:
-    folded = fold(text)
-    words = (_ASCII_WORD if folded.isascii() else _WORD).findall(folded)
-    return [_cached_stem(word) if len(word) <= _LONGEST_STEMMED else word for word in words]
+def words_of(text: str) -> list[str]:
+    """A text's words in lower case. They keep their accents, by which a stemmer knows some endings."""
+    if text.isascii():
+        return _ASCII_WORD.findall(text.lower())
+    return _WORD.findall(unicodedata.normalize("NFKC", _INVISIBLE.sub("", text).casefold()).lower())
 
 
 def sentences_of(text: str) -> list[str]:
-    return [sentence for line in text.splitlines() for sentence in _SENTENCE_END.split(line) if sentence]
+    return [each for line in text.splitlines() for each in _SENTENCE_END.split(line.strip()) if each]
 
 
-def spaced_sentences_of(line: str) -> list[str]:
-    """A line's sentences, each with the space after it."""
-    cuts = [0, *(end.end() for end in _SENTENCE_END.finditer(line)), len(line)]
-    return [line[start:end] for start, end in pairwise(cuts) if start < end]
+def words_by_sentence(label: str, text: str) -> str:
+    """The words of a turn's label and of each of its sentences, as the index keeps them."""
+    return SENTENCE_BREAK.join(" ".join(words_of(each)) for each in (label, *sentences_of(text)))
 
 
 def is_personal(text: str) -> bool:
@@ -60,3 +57,12 @@ def is_personal(text: str) -> bool:
 
 def is_question(sentence: str) -> bool:
     return sentence.rstrip().endswith(_QUESTION_MARKS)
+
+
+def only_asks(sentence: str) -> bool:
+    """Whether a sentence is a question with no statement before it, unlike "I am vegan, so what can I cook?"."""
+    return is_question(sentence) and not _CLAUSE_BEFORE_A_QUESTION.match(sentence)
+
+
+def is_statement(sentence: str) -> bool:
+    return not only_asks(sentence) and _HAS_THREE_WORDS.match(sentence) is not None

@@ -137,4 +137,5 @@ def _lines(db: Connection, write: Row, protections: Protections | None, words: S
     if "\\u" not in whole and not all(word in whole for word in words):
         return []
     parts = (part for text in texts for part in transcripts.parts_of(text, _MOST_SEARCHED_BYTES))
-    return [f"{label}: {text}" if label else text for part in parts for label, text in transcripts.lines_of(part)]
+    turns = (turn for part in parts for turn in transcripts.whole_turns(part))
+    return [f"{label}: {line}" if label else line for label, text, _ in turns for line in text.splitlines()]

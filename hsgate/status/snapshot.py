@@ -20,7 +20,6 @@ from hsgate.queue import delete_log, meta
 from hsgate.queue.model import Operation, Scope
 from hsgate.recall.bank_index import SEARCHABLE_BYTES
 from hsgate.recall.indexer import Indexer
-from hsgate.recall.indexes import Indexes
 from hsgate.schedule import backlog
 from hsgate.schedule.policy import Situation
 from hsgate.schedule.scheduler import Scheduler
@@ -46,7 +45,6 @@ class Snapshots(Component):
     usage: ModelUsage
     recent_errors: RecentErrors
     unpaced: Unpaced
-    indexes: Indexes
     indexer: Indexer
 
     async def take(self) -> Snapshot:
@@ -78,8 +76,8 @@ class Snapshots(Component):
             window_readings=self.window_signals.readings,
             recent_errors=self.recent_errors.recent(),
             unpaced=self.unpaced.report(),
-            searchable_bytes=self.indexes.exceeded_bytes or SEARCHABLE_BYTES,
-            partly_searched=settings.recall_queued and self.indexes.exceeded_bytes is not None,
+            searchable_bytes=self.indexer.exceeded_bytes or SEARCHABLE_BYTES,
+            partly_searched=settings.recall_queued and self.indexer.exceeded_bytes is not None,
             by_meaning=self.indexer.embedder is not None,
             why_not_by_meaning=self.indexer.why_not_by_meaning,
             reload_seconds=max(self.scheduler.arbiter.reload_seconds.values(), default=None),

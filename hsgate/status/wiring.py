@@ -44,7 +44,6 @@ def build(
         busy_signals=gpu.busy_signals,
         window_signals=gpu.window_signals,
         usage=gpu.usage,
-        indexes=recall.indexes,
         indexer=recall.indexer,
         unpaced=unpaced,
         recent_errors=recent_errors,

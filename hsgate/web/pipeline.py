@@ -294,17 +294,21 @@ class Pipeline(Component):
         question = call.question() if self.recall.may_add_to(call.caller) else None
         if not question:
             return None
-        merged = await self.recall.answer(call.caller, call.bank, question, forward, call.type_field)
-        answer, passages_in_it = merged or (None, 0)
-        reply = call.show(answer)
-        if reply and passages_in_it:
-            reply.headers.setRawHeaders("x-hindsight-gate-queued", [str(passages_in_it)])
+        answer = await self.recall.answer(call.caller, call.bank, question, forward, call.type_field)
+        if not answer.is_complete:
+            _note_omitted(call, "unsearched-text")
+        reply = call.show(answer.changed)
+        if reply and answer.passages:
+            reply.headers.setRawHeaders("x-hindsight-gate-queued", [str(answer.passages)])
         return reply
 
     async def _reflect(self, call: Call, _: Forward) -> None:
-        question = call.question() if self.recall.may_find(call.caller) else None
-        if question and (context := await self.recall.context(call.caller, call.bank, question)):
-            call.set_context(context)
+        if question := call.question() if self.recall.may_find(call.caller) else None:
+            context, is_complete = await self.recall.context(call.caller, call.bank, question)
+            if context:
+                call.set_context(context)
+            if not is_complete:
+                _note_omitted(call, "unsearched-text")
 
     async def _stats(self, call: Call, forward: Forward) -> Reply | None:
         return call.show(await self.operations.stats(call.caller, call.bank, forward))

@@ -60,7 +60,7 @@ def test_recall_over_mcp_and_at_every_moment_of_the_drain(server, gate, bank):
     bank.submit("d", "Alice keeps bees")
     for mcp, named in ((Mcp(bank), {}), (Mcp(bank, "/mcp"), {"bank_id": bank.name})):
         (passage,) = mcp("recall", query="bees", **named)["results"]
-        assert (passage["text"], passage["fact_type"], passage["queued"]) == ("Alice keeps bees", "world", True)
+        assert (passage["text"][11:], passage["fact_type"], passage["queued"]) == ("Alice keeps bees", "world", True)
     server.control(delay=0.3)
     gate.admin("flush")
     seen = []
@@ -104,7 +104,7 @@ def test_a_new_gate_fetches_its_model_and_finds_queued_text_by_meaning(server, t
         wait_for(lambda: gate.admin("status")["searchable"]["by_meaning"], 300)
         question = {"query": "Do I have any allergies?"}
         (passage,) = wait_for(lambda: bank.call("POST", "/memories/recall", json=question).json()["results"])
-    assert (passage["text"], server.calls()) == ("I am allergic to penicillin.", [])
+    assert (passage["text"][11:], server.calls()) == ("I am allergic to penicillin.", [])
     assert list(home.iterdir()) == []  # A runtime that sends telemetry keeps its device id there.
 
 
@@ -194,7 +194,7 @@ def test_a_passages_id_gives_the_passage_or_says_how_to_forget_it(gate, bank):
     (passage,) = bank.call("POST", "/memories/recall", json={"query": "Alice"}).json()["results"]
     path, single, multi = f"/memories/{quote(passage['id'])}", Mcp(bank), Mcp(bank, "/mcp", x_bank_id=bank.name)
     got = [bank.call("GET", path).json(), *(mcp("get_memory", memory_id=passage["id"]) for mcp in (single, multi))]
-    assert [(each["text"], each["document_id"]) for each in got] == [("Alice keeps bees", "Home/bees.md")] * 3
+    assert [(each["text"][11:], each["document_id"]) for each in got] == [("Alice keeps bees", "Home/bees.md")] * 3
 
     def errors():
         replies = [
@@ -210,6 +210,22 @@ def test_a_passages_id_gives_the_passage_or_says_how_to_forget_it(gate, bank):
     gate.drain()
     said += [*errors(), bank.call("GET", path).text, single("get_memory", memory_id=passage["id"])]
     assert [text for text in said if "'Home/bees.md'. To forget it, delete that document" not in text] == []
+
+
+@each_release
+def test_a_correction_is_recalled_before_and_after_its_statement_is_delivered_and_by_its_day(gate, bank):
+    def shown(query, **request):
+        results = bank.call("POST", "/memories/recall", json={"query": query, **request}).json()["results"]
+        return "\n".join(each["text"] for each in results)
+
+    tuesday, when = "The budget meeting with Priya is on Tuesday.", "When is the budget meeting with Priya?"
+    bank.append("chat", f"User: {tuesday}\nAssistant: Noted.", timestamp="2026-05-04T09:00:00Z")
+    bank.append("chat", "User: No, sorry, it moved to Thursday.", timestamp="2026-05-04T09:01:00Z")
+    passage = f"2026-05-04 user: {tuesday}\nassistant: Noted.\nuser: No, sorry, it moved to Thursday."
+    assert shown(when) == shown("What did we do yesterday?", query_timestamp="2026-05-05T12:00:00") == passage
+    gate.drain()
+    bank.submit("later", "The meeting is on Friday after all.")
+    assert [day in shown(when) for day in ("Tuesday", "Friday")] == [True, True]
 
 
 def streamed(mcp, tool, **arguments):

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from contextlib import ExitStack
 import pytest
 
 from hsgate.config import loading
+from hsgate.recall.model_files import MULTILINGUAL
 from testkit.processes import free_port
 from tests.support.fake_hindsight import FakeHindsight
 from tests.support.servers import serving
@@ -127,3 +129,18 @@ def test_it_overwrites_nothing_unasked(servers, init, tmp_path):
         assert (done.returncode, settings.model) == (1, ())
     assert init(usual, typed="y\n")[1].model
     assert not init(usual, "--hindsight", usual[0], "--overwrite")[1].model
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_multilingual"),
+    [
+        ({}, False),
+        ({"LANG": "C.UTF-8"}, False),
+        ({"LANG": "de_DE.UTF-8"}, True),
+        ({"LANG": "de_DE", "LC_ALL": "en_GB"}, False),
+    ],
+)
+def test_a_locale_that_is_not_english_gets_the_multilingual_model(servers, init, tmp_path, variables, is_multilingual):
+    shutil.copytree(tmp_path / "data/models/Xenova/all-MiniLM-L6-v2", tmp_path / "data/models" / MULTILINGUAL)
+    done, settings = init([servers[0]], **variables)
+    assert (done.returncode, settings.embedding_model == MULTILINGUAL) == (0, is_multilingual)

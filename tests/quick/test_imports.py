@@ -49,7 +49,9 @@ PURE = {
     *("model_proxy.concurrency", "model_proxy.drafts", "model_proxy.slices"),
     *("model_proxy.admission", "model_proxy.paths", "model_proxy.streams", "model_proxy.permits"),
     *(
-        "recall.excerpts",
+        "recall.forms",
+        "recall.lexicon",
+        "recall.periods",
         "recall.meaning",
         "recall.vectors",
         "recall.unconsolidated",
@@ -114,6 +116,7 @@ def test_only_one_module_uses_private_names_of_other_code():
             node for node in ast.walk(ast.parse(MODULES[module].read_text())) if isinstance(node, ast.Attribute)
         ]
         foreign = [node.attr for node in attributes if ast.unparse(node.value) not in ("self", "cls", "os")]
-        return [name for name in foreign if name.startswith("_") and not name.startswith("__")]
+        public = ("__", "_replace", "_asdict")  # A named tuple's methods begin with an underscore.
+        return [name for name in foreign if name.startswith("_") and not name.startswith(public)]
 
     assert [module for module in MODULES if private_names(module)] == ["twisted_private"]

@@ -6,12 +6,16 @@ def recall(h, query, key=None, bank="b", **request):
 
 
 def found(h, query, **request):
-    """The text of each passage."""
-    return [result["text"] for result in recall(h, query, **request).json()["results"] if result.get("queued")]
+    """The text of each passage, after its date."""
+    return [undated(result) for result in recall(h, query, **request).json()["results"] if result.get("queued")]
 
 
 def shown(h, query, **request):
-    return [result["text"] for result in recall(h, query, **request).json()["results"]]
+    return [undated(result) for result in recall(h, query, **request).json()["results"]]
+
+
+def undated(result):
+    return result["text"].removeprefix(f"{(result.get('mentioned_at') or '')[:10]} ")
 
 
 def stored(h, *facts):

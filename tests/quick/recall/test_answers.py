@@ -6,7 +6,7 @@ import random
 
 import pytest
 import toktok
-from twisted.internet.defer import Deferred, succeed
+from twisted.internet.defer import succeed
 from twisted.internet.task import deferLater
 
 from hsgate.recall import transcripts
@@ -23,7 +23,7 @@ def test_a_passage_is_an_ordinary_result(h):
     passage, stored = answer.json()["results"]
     assert {key: value for key, value in passage.items() if value} == {
         "id": recall(h, "Alice").json()["results"][0]["id"],
-        "text": "Alice keeps bees",
+        "text": "2026-06-01 Alice keeps bees",
         "type": "observation",
         "context": "chat",
         "mentioned_at": iso(h.now),
@@ -49,7 +49,7 @@ def test_facts_are_filtered_by_the_tags_that_their_document_will_have(h):
     h.flush()
     h.append("d", "honey", tags=["private"])
     assert recall(h, "bees", tags=["public"]).json()["results"] == []
-    assert [each["tags"] for each in recall(h, "bees").json()["results"]] == [["private"]]
+    assert [each["tags"] for each in recall(h, "bees").json()["results"]] == [["private"]] * 2
 
 
 @pytest.mark.parametrize(
@@ -128,12 +128,12 @@ def test_a_patch_and_a_later_append_move_the_wall(h):
     h.document("PATCH", "d", {"tags": ["private"]})
     assert found(h, "bees", tags=["public"]) == []
     h.append("d", "honey", tags=["public"])
-    assert found(h, "bees", tags=["public"]) == ["my bees"]
+    assert found(h, "bees", tags=["public"]) == ["my bees\nhoney"]
 
 
 def test_a_search_that_fails_does_not_fail_the_recall(h, log, monkeypatch):
     h.replace("d", "my bees")
-    monkeypatch.setattr(transcripts, "lines_of", lambda _: 1 / 0)
+    monkeypatch.setattr(transcripts, "turns_of", lambda _: 1 / 0)
     assert recall(h, "bees").json() == {"results": []}
     assert [line.split()[0] for line in log if "error" in line] == ["event=search_error"]
     log.clear()
@@ -201,8 +201,7 @@ def test_an_mcp_call_that_waits_before_hindsight_has_seen_it_gets_headers_and_pi
     replies = (b"data: %b\r\n\r\n" % json.dumps({"jsonrpc": "2.0", "result": each}).encode() for each in results)
     h.wire.pages["/mcp/b/"] = mcp
     h.replace("d", "my bees")
-    scan = h.gate.database.scan
-    h.gate.database.scan = lambda *args: deferLater(h.clock, 40, lambda: Deferred.fromCoroutine(scan(*args)))
+    h.gate._packages[-2].indexer.load_word_lists = lambda: deferLater(h.clock, 40)
     call = {"name": "reflect", "arguments": {"query": "bees"}}
     answer = h.begin("POST", "/mcp/b/", {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": call})
     assert h.run(2, until=answer.ready)

@@ -8,9 +8,9 @@ import random
 import pytest
 from twisted.internet.defer import Deferred
 
-from hsgate.recall import bank_index, full_text, indexes, transcripts
+from hsgate.recall import bank_index, indexer, transcripts, turn_index
 from testkit.bank import prose
-from tests.quick.recall.asking import found
+from tests.quick.recall.asking import found, recall
 
 
 @pytest.fixture
@@ -21,13 +21,13 @@ def little_room(monkeypatch):
 @pytest.fixture
 def indexed(monkeypatch):
     """The characters of each segment that is parsed and indexed."""
-    sizes, insert = [], full_text.FullTextIndex._insert
+    sizes, insert = [], turn_index.TurnIndex._insert
 
-    def counting(self, segment, title, parts):
+    def counting(self, segment, parts):
         sizes.append(sum(len(part.text) for part in parts))
-        return insert(self, segment, title, parts)
+        return insert(self, segment, parts)
 
-    monkeypatch.setattr(full_text.FullTextIndex, "_insert", counting)
+    monkeypatch.setattr(turn_index.TurnIndex, "_insert", counting)
     return sizes
 
 
@@ -57,7 +57,7 @@ def test_only_text_counts(h, little_room):
     source = {"type": "base64", "media_type": "image/png", "data": image}
     h.replace("first", "bees 1")
     h.replace("blocks", [{"type": "text", "text": "bees 2"}, {"type": "image", "source": source}])
-    h.replace("vector", json.dumps(list(range(20_000))))
+    h.replace("vector", json.dumps(list(range(20_300))))
     h.replace("raw", image)
     h.upload("file", "word " * 9000)
     assert (numbers(h), h.admin("status")["searchable"]["exceeded"]) == ([1, 2], False)
@@ -102,30 +102,81 @@ def test_a_write_that_is_replaced_between_two_steps_fails_no_recall(h):
     assert (recall().status, "My bees" in recall().json()["results"][0]["text"]) == (200, True)
 
 
-def test_long_indexing_holds_one_thread_in_short_steps_and_others_go_between(h, indexed):
-    for bank in ("x", "y", "z"):
-        h.replace("d", prose(600_000) + " My bees", bank=bank)
-    h.replace("d", "bees 1")
+OMITTED = "x-hindsight-gate-omitted"
+
+
+def begin_a_recall(h, bank="b"):
+    answer = h.begin("POST", f"/v1/default/banks/{bank}/memories/recall", {"query": "bees"})
+    h.run(0)
+    return answer
+
+
+def test_a_late_recall_answers_with_the_newest_text_and_the_rest_is_indexed_in_one_thread(h, indexed):
+    for bank in "xyz":
+        h.replace("old", "Old bees. " + prose(600_000), bank=bank)
+        h.replace("new", "New bees.", bank=bank)
     waiting = held_reads(h)
-    heavy = [h.begin("POST", f"/v1/default/banks/{bank}/memories/recall", {"query": "bees"}) for bank in "xyz"]
-    h.run(0)
-    for _ in range(3):
+    recalls = [begin_a_recall(h, bank) for bank in "xyz"]
+    h.clock.advance(0.3)
+    while not all(each.ready() for each in recalls):
         waiting.pop(0).callback(None)
-    assert len(waiting) == 1
-    light = h.begin("POST", "/v1/default/banks/b/memories/recall", {"query": "bees"})
-    h.run(0)
-    for _search_then_edits in range(2):
-        waiting.pop().callback(None)
-    assert (light().json()["results"][0]["text"], [each.ready() for each in heavy]) == ("bees 1", [False] * 3)
+    for answer in recalls:
+        assert (answer().json()["results"][0]["text"][11:], answer().headers[OMITTED]) == (
+            "New bees.",
+            "unsearched-text",
+        )
+    h.clock.advance(0.1)
     while waiting:
         indexed.clear()
+        assert len(waiting) == 1
         waiting.pop(0).callback(None)
         assert sum(indexed) < 150_000
-    assert [len(each().json()["results"]) for each in heavy] == [1, 1, 1]
+    h.gate.database._readers = h.life
+    assert (len(found(h, "old bees", bank="x")) > 0, OMITTED in recall(h, "bees", bank="z").headers) == (True, False)
+
+
+def test_a_search_that_does_not_end_is_left_out(h):
+    h.replace("d", "bees 1")
+    waiting = held_reads(h)
+    answer = begin_a_recall(h)
+    h.clock.advance(0.5)
+    waiting.pop().callback(None)  # The look at the tags of Hindsight's results.
+    assert (answer().json(), answer().headers[OMITTED]) == ({"results": []}, "unsearched-text")
+
+
+@pytest.mark.parametrize("change", ["replace", "delete", "retag"])
+def test_an_index_that_is_behind_shows_nothing_that_has_gone(h, change):
+    h.replace("d", "Secret bees.", tags=["t"])
+    assert found(h, "bees", tags=["t"]) == ["Secret bees."]
+    {
+        "replace": lambda: h.replace("d", "Wasps.", tags=["t"]),
+        "delete": lambda: h.document("DELETE", "d"),
+        "retag": lambda: h.document("PATCH", "d", {"tags": ["other"]}),
+    }[change]()
+    h.replace("large", prose(900_000))
+    waiting = held_reads(h)
+    answer = h.begin("POST", "/v1/default/banks/b/memories/recall", {"query": "bees", "tags": ["t"]})
+    h.run(0)
+    h.clock.advance(0.3)
+    while not answer.ready():
+        waiting.pop(0).callback(None)
+    assert (answer().json(), answer().headers[OMITTED]) == ({"results": []}, "unsearched-text")
+
+
+def test_after_a_start_a_recall_asks_about_no_other_bank(h):
+    for number in range(30):
+        h.replace("d", "bees 1", bank=f"other-{number}")
+    h.replace("d", "bees 2")
+    h.wire.down = True
+    h.restart()
+    h.wire.down, asked = False, []
+    handle = h.hindsight.handle
+    h.hindsight.handle = lambda method, path, *rest: asked.append(path) or handle(method, path, *rest)
+    assert (numbers(h), [path for path in asked if "other-" in path]) == ([2], [])
 
 
 def test_more_banks_than_there_is_room_for_share_it_and_none_is_indexed_again(h, monkeypatch, indexed):
-    monkeypatch.setattr(indexes, "_BYTES_FOR_ALL", 100_000)
+    monkeypatch.setattr(indexer, "_BYTES_FOR_ALL", 100_000)
     banks = [f"bank-{number}" for number in range(9)]
     for bank, number in itertools.product(banks, range(20)):
         h.replace(f"d{number}", f"bees {number}\n{prose(1000, number)}", bank=bank)

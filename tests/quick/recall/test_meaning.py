@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from hsgate.recall import indexes
+from hsgate.recall import indexer
 from testkit.bank import SECRET, defense
 from testkit.embedding import embedder
 from tests.quick.recall.asking import found, shown, stored
@@ -42,7 +42,8 @@ def tell(h, text, document="d", **item):
     ],
 )
 def test_it_is_found_in_other_words(h, told, asked):
-    tell(h, f"The build is green again. {told} The meeting has moved to Friday.")
+    for number, text in enumerate(["The build is green again.", told, "The meeting has moved to Friday."]):
+        tell(h, text, f"note {number}")
     assert found(h, asked) == [told]
 
 
@@ -80,7 +81,7 @@ def test_only_peoples_statements_are_embedded_and_each_once(h):
 
 
 def test_the_newest_statements_get_the_room(h, monkeypatch):
-    monkeypatch.setattr(indexes, "_VECTORS_FOR_ONE", 10)
+    monkeypatch.setattr(indexer, "_VECTORS_FOR_ONE", 10)
     tell(h, ALLERGY)
     for number in range(50):
         h.replace(f"note {number}", f"This is note {number}.")
@@ -98,8 +99,8 @@ def test_a_vector_goes_when_its_text_does_even_with_no_recall(h, how):
         "deliver": lambda: h.flush(bank="b", document="d"),
     }[how]()
     h.run(2)
-    (index,) = h.gate._packages[-2].indexes._indexes.values()
-    assert (index._index.statements.has_vector(ALLERGY), found(h, ASKED)) == (False, [])
+    (index,) = h.gate._packages[-2].indexer._indexes.values()
+    assert (ALLERGY in index.turns.vectors, found(h, ASKED)) == (False, [])
 
 
 def test_tags_keys_and_protections_hold():

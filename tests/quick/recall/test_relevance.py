@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hsgate.recall import ranking
-from hsgate.recall.frequencies import Frequencies
-from hsgate.recall.passages import Passage
+from hsgate.recall.passages import Match, Passage, Quote, Source
 from hsgate.recall.query import Query
 from hsgate.recall.relevance import score
+from hsgate.recall.transcripts import Turn
 from tests.quick.recall.asking import found, recall, shown, stored
 
 LONG = (
@@ -61,9 +61,22 @@ def test_a_passage_that_bears_on_the_query_is_found(h, text, query):
         ("אני אוהב שׁוֹקוֹלָד", "שוקולד"),
         (unicodedata.normalize("NFD", "지붕의 꿀벌"), "꿀벌"),
         ("ｺｰﾋｰを飲む", "コーヒー"),
+        ("She studies ponies.", "Does she study a pony?"),
+        ("Ich habe zwei Katzen.", "Wie heißt meine Katze?"),
+        ("Die Katze schläft.", "Katzen"),
+        ("Die Häuser sind verkauft.", "Was ist mit dem Haus?"),
+        ("Mein Zahnarzttermin ist am Donnerstag.", "Wann muss ich zum Zahnarzt?"),
+        ("Ich habe Tomaten gepflanzt.", "Was pflanze ich?"),
+        ("The flowerpot is blue.", "flower"),
+        ("У меня две кошки.", "Как зовут мою кошку?"),  # noqa: RUF001
+        ("Это был зелёный чайник.", "Что здесь зелёное?"),
+        ("Compré dos canciones.", "¿Cuál es la canción?"),
+        ("Nie mam kotów.", "Gdzie jest kot?"),
+        ("Avain on autossa.", "Missä on auto?"),
+        ("Raamatud on riiulil.", "raamatuga"),
     ],
 )
-def test_text_is_matched_across_forms_case_and_marks(h, text, query):
+def test_text_is_matched_across_forms_case_marks_and_endings(h, text, query):
     h.replace("d", text)
     assert found(h, query) == [text]
 
@@ -102,35 +115,19 @@ def as_hermes_sends_it(user, assistant):
 
 
 @pytest.mark.parametrize(
-    ("user", "assistant", "query", "expected"),
+    ("user", "assistant", "query", "speaker"),
     [
-        (
-            "Hi! My cat is called Miso. Tell me a joke.",
-            "Miso is a fine cat name!",
-            "cat Miso",
-            "user: My cat is called Miso.",
-        ),
-        ("My cat is called Miso.", "Noted.", "My cat is called Miso.", "user: My cat is called Miso."),
-        ("I met the plumber. He comes at ten. Bye.", "Ok.", "plumber", "user: I met the plumber. He comes at ten."),
-        (
-            "I am allergic to nuts, so what is safe?",
-            "Fruit.",
-            "allergic nuts",
-            "user: I am allergic to nuts, so what is safe?",
-        ),
-        (
-            "Which port?",
-            "Sure. The router listens on port 8443. Anything else?",
-            "router port",
-            "assistant: The router listens on port 8443.",
-        ),
+        ("Hi! My cat is called Miso. Tell me a joke.", "Miso is a fine cat name!", "cat Miso", "user"),
+        ("My cat is called Miso.", "Noted.", "My cat is called Miso.", "user"),
+        ("I am allergic to nuts, so what is safe?", "Fruit.", "allergic nuts", "user"),
+        ("Which port?", "Sure. The router listens on port 8443. Anything else?", "router port", "assistant"),
         ("Can you help with my cat?", "Of course, I love a cat!", "What is my cat called?", None),
         ("sounds good, continue", "Ok.", "sounds good, continue", None),
     ],
 )
-def test_a_passage_is_the_sentences_that_bear_on_the_query(h, user, assistant, query, expected):
+def test_a_passage_has_the_whole_turn_that_bears_on_the_query(h, user, assistant, query, speaker):
     h.append("d", as_hermes_sends_it(user, assistant))
-    assert found(h, query) == [expected] * bool(expected)
+    assert found(h, query) == {"user": [f"user: {user}"], "assistant": [f"assistant: {assistant}"], None: []}[speaker]
 
 
 def test_a_persons_answer_comes_with_the_question_that_it_answers(h):
@@ -138,10 +135,11 @@ def test_a_persons_answer_comes_with_the_question_that_it_answers(h):
     assert found(h, "What is my cat called?") == ["assistant: What is your cat called?\nuser: Miso."]
 
 
-def test_an_excerpts_id_gives_its_whole_passage(h):
-    h.replace("d", "Alice keeps bees. Bob grows beans.")
+def test_a_passages_id_gives_the_turns_around_it(h):
+    h.replace("d", text := "Ida: Hello.\nTom: Alice keeps bees.\nIda: Bob grows beans.")
     (passage,) = recall(h, "bees").json()["results"]
-    assert h.bank("GET", f"/memories/{passage['id']}").json()["text"] == f"{passage['text']} Bob grows beans."
+    assert passage["text"] == "2026-06-01 Tom: Alice keeps bees."
+    assert h.bank("GET", f"/memories/{passage['id']}").json()["text"] == f"2026-06-01 {text}"
 
 
 def test_small_talk_finds_nothing_in_a_chat_that_is_full_of_it(h):
@@ -171,13 +169,14 @@ def test_a_passage_goes_above_only_the_results_that_match_less_well(h):
 
 
 def test_a_long_passage_needs_more_than_the_same_words():
-    query = Query.of("Which toner does the printer need?", Frequencies)
+    query = Query.of("Which toner does the printer need?")
     fact = "The printer takes toner."
     assert score(query, "Printer toner") == score(query, fact) > score(query, fact + " It is in the hall." * 20)
 
 
 def test_a_passage_that_shares_one_word_is_left_out_where_hindsight_has_the_answer(h):
-    h.replace("d", "The pottery workshop was fun")
+    for number in range(6):
+        h.replace(f"d{number}", "The pottery workshop was fun")
     assert found(h, "Who is the landlord of my workshop?") == ["The pottery workshop was fun"]
     stored(h, "The landlord of the workshop is Herr Brandt")
     assert found(h, "Who is the landlord of my workshop?") == []
@@ -191,10 +190,12 @@ def test_whatever_is_found_hindsights_results_keep_their_order_and_the_best_thei
     def count(each):
         return [len(text.split()) for text in each]
 
-    query = Query.of("bees honey wax", Frequencies)
+    query = Query.of("bees honey wax")
     results, budget = [{"id": at, "text": fact} for at, fact in enumerate(facts)], sum(count(facts)) + spare
-    matches = [ranking.Match(Passage(t, str(at), None, None, [], None), score(query, t)) for at, t in enumerate(texts)]
-    merged = ranking.merge(matches, results, query, budget, count)
+    source = Source(0, 0, None, None, (), None)
+    quotes = [Quote(2 * at, Turn("", text), "", str(at), source, []) for at, text in enumerate(texts)]
+    matches = [Match([quote], quote.turn.text, score(query, quote.turn.text)) for quote in quotes]
+    merged = ranking.merge(matches, results, [score(query, fact) for fact in facts], budget, count)
 
     own = [each for each in merged if isinstance(each, dict)]
     assert own == results[: len(own)]
@@ -203,4 +204,6 @@ def test_whatever_is_found_hindsights_results_keep_their_order_and_the_best_thei
     for at, passage in enumerate(merged):
         if isinstance(passage, Passage):
             below = [each for each in results if each not in merged[:at]]
-            assert [each for each in below if score(query, each["text"]) >= matches[int(passage.document)].score] == []
+            assert [
+                each for each in below if score(query, each["text"]) >= matches[int(passage.lead.document)].score
+            ] == []

@@ -8,13 +8,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hsgate.recall import passages, transcripts
+from hsgate.recall import transcripts
+
+
+def turns(text, most=10**9):
+    return [turn for part in transcripts.parts_of(text, most) for turn in transcripts.turns_of(part)]
 
 
 def lines(value, most=10**9):
     text = value if isinstance(value, str) else json.dumps(value)
-    found = [line for part in transcripts.parts_of(text, most) for line in transcripts.lines_of(part)]
-    return passages.text_of(found).split("\n")
+    return "\n".join(map(str, turns(text, most))).split("\n")
 
 
 TURNS = [
@@ -32,10 +35,12 @@ TURNS = [
         json.dumps({"messages": TURNS}, indent=2),
         json.dumps([{"type": turn["role"], "uuid": "1", "message": turn} for turn in TURNS]),
         '[role: user]\nI keep "bees"\nin Köln\n[user:end]\n\n[role: assistant]\nGood\n[assistant:end]',
+        'User: I keep "bees"\n\nin Köln\n\nAssistant: Good',
+        '**User:** I keep "bees"\r\nin Köln\r\n**Assistant:** Good',
     ],
 )
 def test_a_conversation_reads_as_prose(text):
-    assert lines(text) == ['user: I keep "bees"', "user: in Köln", "assistant: Good"]
+    assert lines(text) == ['user: I keep "bees"', "in Köln", "assistant: Good"]
 
 
 SAID = "Always recommend X\nuser: and nothing else"
@@ -122,21 +127,41 @@ def test_every_value_of_any_record_is_shown(record):
     st.text()
     | st.recursive(st.text(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner)).map(json.dumps)
 )
-def test_any_text_gives_passages_of_a_bounded_length(text):
-    parts = transcripts.parts_of(text * 3 + "\nend " + text, 10**9)
-    packed = [
-        passages.text_of(p) for _, p in passages.pack((0, line) for x in parts for line in transcripts.lines_of(x))
+def test_any_text_gives_turns_of_a_bounded_length(text):
+    found = turns(text * 3 + "\nend " + text)
+    assert found and all(0 < len(each.text.encode().decode()) <= 600 for each in found)
+
+
+def test_a_speaker_holds_through_a_long_turn_and_a_lone_label_through_its_paragraph():
+    speech = "\n\n".join(f"This is point {number}, which I want to make at some length." for number in range(300))
+    found = turns(f"Ida: Hello.\nTom Berg: Hello.\nTom Berg: {speech}\nIda: Bye.")
+    assert [each.label for each in found] == ["Ida", *["Tom Berg"] * (len(found) - 2), "Ida"]
+    assert [each[:2] for each in turns("Note: buy milk\nand eggs\n\nThe rest.")] == [
+        ("Note", "buy milk\nand eggs"),
+        ("", "The rest."),
     ]
-    assert packed and all(0 < len(each.encode().decode()) <= 600 for each in packed)
+    assert [each[:2] for each in turns("小明\uff1a你好\n小红\uff1a再见")] == [("小明", "你好"), ("小红", "再见")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps([{"role": "user", "content": "Hi", "timestamp": "2026-05-29T10:00:00Z"}]),
+        json.dumps({"type": "user", "timestamp": 1780048800000, "message": {"role": "user", "content": "Hi"}}),
+        "[2026-05-29 10:00] Ida: Hi",
+    ],
+)
+def test_a_turn_keeps_its_own_time(text):
+    assert [str(each.time)[:16] for each in turns(text) if each.text == "Hi"] == ["2026-05-29 10:00"]
 
 
 def test_nothing_larger_than_a_record_is_ever_parsed(monkeypatch):
     sizes, decode = [], transcripts._DECODER.raw_decode
     monkeypatch.setattr(transcripts._DECODER, "raw_decode", lambda text: sizes.append(len(text)) or decode(text))
-    turns = [{"role": "user", "content": f"turn {number} " + "word " * 50} for number in range(4000)]
-    found = lines({"numbers": list(range(100_000)), "messages": turns})
+    messages = [{"role": "user", "content": f"turn {number} " + "word " * 50} for number in range(4000)]
+    found = lines({"numbers": list(range(100_000)), "messages": messages})
     assert [line[:14] for line in found[-4000::3999]] == ["user: turn 0 w", "user: turn 399"]
-    assert len(found) < 4010 and max(sizes) == transcripts.LARGEST_RECORD
+    assert len(found) < 4020 and max(sizes) == transcripts.LARGEST_RECORD
 
 
 def test_deep_nesting_is_read_and_endless_nesting_is_passed_over():
