@@ -9,6 +9,7 @@ from hsgate.recall.lexicon import Lexicon
 from hsgate.recall.words import words_of
 
 _LOCK = threading.Lock()  # dateparser's caches are not safe for threads.
+_LONGEST_TEXT = 200  # dateparser takes seconds for a few thousand characters of numbers.
 _DATE_IN_NUMBERS = re.compile(r"\d{4}-\d\d-\d\d|\d+([./])\d+\1\d+")
 _ABBREVIATION = re.compile(r"[a-z]{1,3}|[а-я]{1,3}|\d+")  # noqa: RUF001
 """Words that make no date by themselves, although dateparser reads "we" and "sat" as days, and 8080 as a year."""
@@ -59,7 +60,7 @@ def period_in(text: str, now: datetime, lexicon: Lexicon) -> Period | None:
     for pattern, (first, last) in phrases.items():
         if found := re.search(rf"\b(?:{pattern})\b", text, re.IGNORECASE):
             return days_ago(first, last, found[0])
-    for phrase, moment, unit in _dates_in(text, now.replace(tzinfo=None), lexicon):
+    for phrase, moment, unit in _dates_in(text[:_LONGEST_TEXT], now.replace(tzinfo=None), lexicon):
         if (period := _whole(unit, moment.replace(tzinfo=now.tzinfo), phrase)).start <= now:
             return period
     return None
@@ -71,7 +72,7 @@ def _dates_in(text: str, now: datetime, lexicon: Lexicon) -> list[tuple[str, dat
     from dateparser.search import search_dates
 
     languages = ["en" if lexicon.may_be_english else {"sh": "sr"}.get(lexicon.language, lexicon.language)]
-    # dateparser keeps a copy of its dictionaries for each distinct setting, so the time of day is left out.
+    # dateparser prepares its dictionaries for each distinct setting, so the minutes are left out.
     settings = {"RELATIVE_BASE": now.replace(minute=0, second=0, microsecond=0), "PREFER_DATES_FROM": "past"}
     with _LOCK:
         try:

@@ -1,5 +1,6 @@
 """What a recall's request asks of the queue, and how Hindsight's results measure up to its query."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
@@ -34,7 +35,7 @@ class Request:
         text, types, zone = body.get("query"), body.get("types") or ["world"], ZoneInfo(settings.zone)
         allows, max_tokens = tags.filter_of(body, settings.label_tags), str(body.get("max_tokens", 4096))
         floors = body.get("min_scores") or {}  # A passage has none of the scores that they are for.
-        well_formed = isinstance(types, list) and isinstance(floors, dict) and max_tokens.isdecimal()
+        well_formed = isinstance(types, list) and isinstance(floors, dict) and re.fullmatch(r"[0-9]{1,18}", max_tokens)
         if not (isinstance(text, str) and allows and well_formed) or any(floors.values()):
             return None
         if not (settings.protections.of_bank.shows_text or settings.protections.by_strategy):
@@ -43,6 +44,8 @@ class Request:
         start, end = (_time(window.get(each), zone) if isinstance(window, dict) else None for each in ("start", "end"))
         period = Period(start, end + timedelta(microseconds=end.year < 9999)) if start and end else None
         asked_at = _time(body.get("query_timestamp"), zone) or datetime.fromtimestamp(now, zone)
+        if not 1000 < asked_at.year < 9000:  # Then no period can run off the calendar.
+            asked_at = datetime.fromtimestamp(now, zone)
         return Request(text, allows, settings, int(max_tokens), str(types[0]), asked_at, period)
 
     def read_query(self) -> Asked:

@@ -13,6 +13,7 @@ from hsgate.recall.query import Query
 from hsgate.recall.relevance import score
 from hsgate.recall.transcripts import Turn
 from tests.quick.recall.asking import found, recall, shown, stored
+from tests.support.harness import Harness
 
 LONG = (
     "I have guests on Sunday and only a small oven, so please plan three courses. {} Then write a shopping list, "
@@ -207,3 +208,21 @@ def test_whatever_is_found_hindsights_results_keep_their_order_and_the_best_thei
             assert [
                 each for each in below if score(query, each["text"]) >= matches[int(passage.lead.document)].score
             ] == []
+
+
+PIECES = st.sampled_from(
+    ["bees", "Ida: ", "User: ", "\n", " ", ". ", "?", "yesterday", "2 May", "猫", "\u0301", "ﷺ", '"']
+)
+ANY_TEXT = st.lists(PIECES | st.text(max_size=3), min_size=1, max_size=12).map("".join).filter(str.strip)
+
+
+@given(st.lists(ANY_TEXT, min_size=1, max_size=3), ANY_TEXT, ANY_TEXT, st.datetimes())
+def test_no_text_and_no_query_makes_a_search_fail(texts, fact, query, now):
+    h = Harness()
+    stored(h, fact)
+    for text in ["Alice keeps bees.", *texts]:
+        h.append("d", text)
+    indexer = h.gate._packages[-2].indexer
+    for asked in (query, *texts, fact):
+        assert recall(h, asked, query_timestamp=now.isoformat()).status == 200
+        assert len(indexer._indexes) == 1  # A search that fails drops its index.
