@@ -96,9 +96,10 @@ class FollowUps:
         not known, the word must also be in the query, and in few turns.
         """
         subject = Query.of(told)
-        terms = sorted(subject.weights, key=subject.weights.__getitem__, reverse=True)[:_MOST_SUBJECT_TERMS]
-        candidates, found = Candidates(self._index, subject, terms, self._quotes.asked.zone), []
         asked = {subject.forms[word] for word in words_of(told) if self._query.forms[word] in self._query.weights}
+        by_weight = sorted(subject.weights, key=subject.weights.__getitem__, reverse=True)
+        terms = list(dict.fromkeys([*by_weight[:_MOST_SUBJECT_TERMS], *filter(asked.__contains__, by_weight)]))
+        candidates, found = Candidates(self._index, subject, terms, self._quotes.asked.zone), []
         few = {
             term for term, count in candidates.counts.items() if count <= _FEW_TURNS and asked.issuperset(term.split())
         }

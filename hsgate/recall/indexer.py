@@ -78,7 +78,7 @@ class Indexer(Component):
     # For a recall.
 
     async def load_word_lists(self) -> None:
-        """Load what every search needs. It takes a second, once, and begins as soon as anything is queued."""
+        """Load what every search needs. It takes a second and 60 MB, once."""
 
         def load() -> None:
             Query.of("What happened yesterday?").asked_at(datetime.now(UTC))
@@ -105,6 +105,11 @@ class Indexer(Component):
 
     # In the background.
 
+    async def prepare_for_recalls(self) -> None:
+        """At a start with writes queued, spare the first recall its wait."""
+        if self.settings().recall_queued and self.database.banks_with_writes:
+            await self.load_word_lists()
+
     async def load_model(self) -> None:
         if (name := self.settings().embedding_model) and self.settings().recall_queued and not self.embedder:
             try:
@@ -120,13 +125,11 @@ class Indexer(Component):
     def note_change(self, bank: str, caller: str) -> None:
         """Have a bank's new statements embedded, and the vectors of those that have left the queue dropped."""
         self._changed_at = self.clock.seconds()
-        if self.embedder or not self._has_word_lists:
-            self._note_stale([(bank, caller)] if self.embedder else [])
+        if self.embedder:
+            self._note_stale([(bank, caller)])
 
     async def run(self) -> None:
         """Give each stale bank one step in turn, until none is stale."""
-        if self.settings().recall_queued and self.database.banks_with_writes:
-            await self.load_word_lists()
         while self._stale:
             del self._stale[key := next(iter(self._stale))]
             began = self.clock.seconds()

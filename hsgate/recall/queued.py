@@ -55,12 +55,13 @@ def is_shown(db: Connection, seq: int) -> bool:
 
 def document_written_next(db: Connection, seq: int, within_seconds: float) -> str | None:
     """The document of the same caller's next write in the same bank, if that came soon after and by itself."""
-    query = f"""SELECT document, accepted_at - own_time FROM writes NOT INDEXED,
+    query = f"""SELECT document, accepted_at - own_time, kind FROM writes NOT INDEXED,
                     (SELECT bank AS own_bank, caller AS own_caller, accepted_at AS own_time FROM writes WHERE seq = ?1)
                 WHERE seq BETWEEN ?1 + 1 AND ?1 + 1000 AND bank = own_bank AND caller = own_caller AND {_SHOWN}
-                ORDER BY seq LIMIT 1"""
-    document, seconds = db.execute(query, (seq,)).fetchone() or (None, 0)
-    return document if 0 < seconds <= within_seconds else None
+                ORDER BY seq LIMIT 2"""
+    following = db.execute(query, (seq,)).fetchall()
+    together = [document for document, seconds, _ in following if 0 < seconds == following[0][1] <= within_seconds]
+    return together[0] if len(together) == 1 and following[0][2] == Kind.RETAIN else None
 
 
 def tags_by_document(db: Connection, bank: str, caller: str, documents: Collection[str]) -> dict[str, Tags]:

@@ -81,7 +81,8 @@ def test_a_bank_that_blocks_secrets_answers_as_it_would_directly(server, gate, b
 
 
 def recalled(bank, query):
-    return [each["text"] for each in bank.call("POST", "/memories/recall", json={"query": query}).json()["results"]]
+    results = bank.call("POST", "/memories/recall", json={"query": query}).json()["results"]
+    return [each["text"][len("YYYY-MM-DD ") * ("queued" in each) :] for each in results]
 
 
 @each_release

@@ -219,13 +219,14 @@ def test_a_correction_is_recalled_before_and_after_its_statement_is_delivered_an
         return "\n".join(each["text"] for each in results)
 
     tuesday, when = "The budget meeting with Priya is on Tuesday.", "When is the budget meeting with Priya?"
+    bank.configure(retain_extraction_mode="chunks")  # So that the stored fact has the text's own words.
     bank.append("chat", f"User: {tuesday}\nAssistant: Noted.", timestamp="2026-05-04T09:00:00Z")
     bank.append("chat", "User: No, sorry, it moved to Thursday.", timestamp="2026-05-04T09:01:00Z")
     passage = f"2026-05-04 user: {tuesday}\nassistant: Noted.\nuser: No, sorry, it moved to Thursday."
     assert shown(when) == shown("What did we do yesterday?", query_timestamp="2026-05-05T12:00:00") == passage
     gate.drain()
     bank.submit("later", "The meeting is on Friday after all.")
-    assert [day in shown(when) for day in ("Tuesday", "Friday")] == [True, True]
+    assert [day in shown(when) for day in ("Tuesday", "Friday")] == [True, True], shown(when)
 
 
 def streamed(mcp, tool, **arguments):

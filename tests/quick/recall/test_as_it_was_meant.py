@@ -57,6 +57,13 @@ def test_notes_with_no_id_follow_each_other_if_they_come_soon_and_pass_the_filte
     assert found(h, WHEN, tags=["a"]) == [TUESDAY, THURSDAY][: 1 + follows]
 
 
+def test_a_batch_of_notes_follows_nothing(h):
+    note(h, TUESDAY)
+    h.run(20)
+    note(h, "Bob rows.", "Carol sings.")
+    assert found(h, WHEN) == [TUESDAY]
+
+
 def test_a_later_statement_on_the_subject_comes_from_another_conversation(either):
     either.replace("first", TUESDAY)
     either.replace("second", moved := "The meeting moved to Thursday.")
