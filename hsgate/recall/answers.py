@@ -158,7 +158,7 @@ class Recall(Component):
             beside = self._search(
                 caller, bank, asked, deadline, lambda quotes, embedder: FollowUps(quotes, embedder).matches_beside(fact)
             )
-            matches = [*(await deadline.wait_for(_in_the_background(beside)) or ()), *matches]
+            matches = ranking.with_those_beside(matches, await deadline.wait_for(_in_the_background(beside)) or [])
         return (
             ranking.merge(matches, results, scores_of(results, asked), max_tokens, tokens.count) if matches else results
         )

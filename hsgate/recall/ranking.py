@@ -12,6 +12,13 @@ _SHARE_OF_THE_BEST = 0.65
 """The share of Hindsight's best score that a match needs. Below it, it shares only a word or two with the query."""
 
 
+def with_those_beside(matches: Sequence[Match], beside: Sequence[Match]) -> list[Match]:
+    """The matches for the query, with those that bear on a result of Hindsight's just after the best of them."""
+    also_beside = {match.lead.rowid: match for match in beside}
+    best = [also_beside.pop(match.lead.rowid, match) for match in matches[:_PASSAGES_AMONG_THE_BEST]]
+    return [*best, *also_beside.values(), *matches[_PASSAGES_AMONG_THE_BEST:]]
+
+
 def merge(
     matches: Sequence[Match], results: Sequence[Json], scores: Sequence[float], max_tokens: int, count: CountTokens
 ) -> list[Passage | Json]:
