@@ -105,12 +105,9 @@ class Indexer(Component):
 
     # In the background.
 
-    async def prepare_for_recalls(self) -> None:
-        """At a start with writes queued, spare the first recall its wait."""
-        if self.settings().recall_queued and self.database.banks_with_writes:
-            await self.load_word_lists()
-
     async def load_model(self) -> None:
+        if self.settings().recall_queued and self.database.banks_with_writes:
+            await self.load_word_lists()  # A recall waits for these, and not for the model, so they come first.
         if (name := self.settings().embedding_model) and self.settings().recall_queued and not self.embedder:
             try:
                 self.embedder, self.problem = await self.load_embedder(name), None

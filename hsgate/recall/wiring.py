@@ -33,6 +33,5 @@ def build(core: Core, hindsight: HindsightPackage, drain: DrainPackage, load_emb
         restores=drain.restores,
         indexer=indexer,
     )
-    loading = Task(indexer.load_model, core.clock, every=_FETCH_AGAIN_SECONDS)
-    services = [indexing, loading, Task(indexer.prepare_for_recalls, core.clock)]
+    services = [indexing, Task(indexer.load_model, core.clock, every=_FETCH_AGAIN_SECONDS)]
     return RecallPackage(answers, indexer, services=services)
