@@ -12,7 +12,8 @@ from testkit import model_servers
 def chat_on_each(rig):
     for name, make in model_servers.available().items():
         for turns, proxy in ((8, True), (2, False)) if name != "llama.cpp-plain" else ():
-            with make(context=16384) as server:
+            # vLLM refuses a longer context than the small model has.
+            with make(context=8192 if name == "vllm" else 16384) as server:
                 row = measure(rig, server.url, turns, proxy=proxy, drain={"quiet_seconds": 2})
             yield name, "The proxy" if proxy else "The queue alone", *row
 
