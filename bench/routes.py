@@ -158,7 +158,7 @@ def operator(gate, bank):
         ["resume"],
         ["check"],
         ["export"],
-        ["find", "item12"],
+        ["find", "rained"],
     ):
         found[f"`hsgate {arguments[0]}`"] = median(command(*arguments) for _ in range(3))
     for path in ("status", "history", "banks", "banks?q=Queued-19", "documents", "documents?q=Queued-19", "writes"):
