@@ -27,7 +27,7 @@ from hsgate.hindsight.bank_settings import Protections
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.capabilities import Capabilities
 from hsgate.hindsight.client import Hindsight
-from hsgate.hindsight.http import Forward
+from hsgate.hindsight.http import Forward, forward_beside
 from hsgate.hindsight.monitor import Monitor
 from hsgate.queue import rows
 from hsgate.queue.model import Caller, Json
@@ -171,11 +171,7 @@ class Listing(Component):
             return names, listed(db, names or []), caller_view.count(db, bank, caller.id)
 
         searching = Deferred.fromCoroutine(self.database.scan(in_the_queue))
-        try:
-            answer = await forward()
-        except Exception:
-            searching.addErrback(lambda _: None).cancel()
-            raise
+        answer = await forward_beside(forward, searching)
         names, written, writes = await searching
         if writes > _WRITES_WORTH_AN_INDEX:
             self._trigrams, self._searched_at = self._trigrams or Trigrams(), self.clock.seconds()

@@ -31,10 +31,8 @@ class Aliases(Component):
     async def id_of(self, caller: Caller, name: str) -> str:
         """The name under which the queue has the bank's writes."""
         if self._unchecked:
-            names = {
-                name,
-                (await self.banks.find(caller, name)).id,
-            }  # A wrong key is refused here, and sets nothing off.
+            bank = await self.banks.find(caller, name)  # A wrong key is refused here, and sets nothing off.
+            names = {name, bank.id}
             aliases = await self.banks.aliases_of(caller, name) if self._unchecked - names else []
             await self._resolve_each(self._unchecked if aliases is None else [*names, *aliases])
         queued = self.database.has_writes(caller.id, name)

@@ -271,3 +271,12 @@ class _AtOrigin:
         self, method: bytes, uri: bytes, headers: Headers | None = None, bodyProducer: IBodyProducer | None = None
     ) -> Deferred[IResponse]:
         return self.agent.request(method, self.origin.encode() + uri[len(_ANY_ORIGIN) :], headers, bodyProducer)
+
+
+async def forward_beside(forward: Forward, meanwhile: Deferred[Any]) -> Json | None:
+    """Hindsight's answer. If that fails, the work that goes on `meanwhile` is given up."""
+    try:
+        return await forward()
+    except Exception:
+        meanwhile.addErrback(lambda _: None).cancel()
+        raise

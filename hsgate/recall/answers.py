@@ -30,7 +30,7 @@ from hsgate.hindsight.aliases import Aliases
 from hsgate.hindsight.bank_settings import BankSettings
 from hsgate.hindsight.banks import Banks
 from hsgate.hindsight.client import Hindsight, KeyRefused
-from hsgate.hindsight.http import Forward, Unavailable, UpstreamError
+from hsgate.hindsight.http import Forward, Unavailable, UpstreamError, forward_beside
 from hsgate.queue.model import Caller, Json
 from hsgate.recall import passages, queued, ranking, retagging, unconsolidated
 from hsgate.recall.bank_index import BankIndex
@@ -124,7 +124,7 @@ class Recall(Component):
         began, deadline = self.clock.wall(), _Deadline(self.clock)
         request = Request.of(body, bank.settings, began)
         searching = _in_the_background(self._find(caller, bank, request, deadline))
-        own = await _forward_beside(forward, searching)
+        own = await forward_beside(forward, searching)
         found = await deadline.wait_for(searching)
         new_tags, delivered = await self._queue_after(caller, bank, own, began)
         if delivered:  # The answer may be from before a write that has just left the queue.
@@ -177,7 +177,7 @@ class Recall(Component):
             return await forward()
         recall = partial(self.hindsight.recall, caller, bank, for_facts)
         recalling = _in_the_background(self.deletes.read_without_deleted(caller, name, recall))
-        own, facts = await _forward_beside(forward, recalling), await recalling
+        own, facts = await forward_beside(forward, recalling), await recalling
         if not (own and facts):
             return own
         results = unconsolidated.filled_in(request, own["results"], facts["results"], waiting, type_field, tokens.count)
@@ -277,15 +277,6 @@ def _about(document: str) -> str:
         f"a passage of the document {document!r}. To forget it, delete that document, or retain it again without that "
         "text. Once the document has been delivered, its facts have ids of their own."
     )
-
-
-async def _forward_beside(forward: Forward, meanwhile: Deferred[T]) -> Json | None:
-    """Hindsight's answer. If that fails, the work that goes on `meanwhile` is given up."""
-    try:
-        return await forward()
-    except Exception:
-        meanwhile.addErrback(lambda _: None).cancel()
-        raise
 
 
 def _in_the_background(looking: Awaitable[T | None]) -> Deferred[T | None]:
