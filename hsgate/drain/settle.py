@@ -142,7 +142,7 @@ class Settlement(Component):
 
     async def _find_fault(self, operation: Operation, report: Report, allowed: Allowed) -> Fault:
         """Whose fault it is, if the operation has failed in a way that costs a write an attempt."""
-        if report.status is Status.FAILED and self.usage.calls.model_is_down:
+        if report.status is Status.FAILED and self.usage.calls.last_try_failed:
             return Fault.MODELS
         if failures.is_permanent(report.error):
             return Fault.TEXT

@@ -37,11 +37,15 @@ class OpenCalls:
     most_at_once: int = 1
     is_holding: bool = False
     """Whether Hindsight has calls that wait, and none that runs."""
-    model_is_down: bool = False
+    model_is_down_until: float = -inf
+    """Until when the last failure to reach Hindsight's model server shows that it is down."""
 
     @property
-    def wait_for_the_model(self) -> bool:
-        return self.model_is_down and bool(self.running or self.waiting)
+    def last_try_failed(self) -> bool:
+        return self.model_is_down_until > -inf
+
+    def wait_for_the_model(self, now: float) -> bool:
+        return now < self.model_is_down_until and bool(self.running or self.waiting)
 
 
 @dataclass

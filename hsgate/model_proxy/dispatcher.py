@@ -185,7 +185,7 @@ class Dispatcher(Component):
         held = {call.job for call, it in pairs if isinstance(it, Hold) and it.reason is not WaitReason.MORE_WRITES}
         is_holding = not held.isdisjoint(HINDSIGHTS_JOBS) and running.keys().isdisjoint(HINDSIGHTS_JOBS)
         server = self._hindsights_server
-        summary = OpenCalls(running, waiting, server.most_at_once, is_holding, server.down_since < inf)
+        summary = OpenCalls(running, waiting, server.most_at_once, is_holding, server.seen_down_until)
         self.usage.note_calls(summary, self.clock.seconds_awake())
 
     def _carry_out(self, call: OpenCall, decision: Decision) -> None:

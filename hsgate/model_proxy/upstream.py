@@ -26,6 +26,7 @@ from hsgate.telemetry import logs
 
 _LOOK_SECONDS = 10
 _RETRY_WHILE_DOWN_SECONDS = 2
+_LONGEST_FAILING_TRY = 25  # Seconds. A try makes two connections, each of which may take 10 s to fail.
 _MOST_MODELS = 8
 _NAMES_THE_STREAM = re.compile(rb"\bstream")
 _NOTICE_AN_ABORT = (ServerKind.OLLAMA, ServerKind.VLLM, ServerKind.SGLANG)
@@ -95,6 +96,11 @@ class ModelServer(Component):
             if self._was_away:
                 self._was_away = False
                 service.note_mended(Harm.CHAT_FAILED)
+
+    @property
+    def seen_down_until(self) -> float:
+        """When the next try will have failed if the server is still down. A try that lasts longer is being answered."""
+        return self.down_until + _LONGEST_FAILING_TRY
 
     @property
     def most_at_once(self) -> int:

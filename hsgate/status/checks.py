@@ -113,7 +113,7 @@ def flush_has_left_writes(now: Snapshot) -> Iterator[Problem]:
 
 @_check
 def work_fails(now: Snapshot) -> Iterator[Problem]:
-    if now.usage.calls.wait_for_the_model:
+    if now.usage.calls.wait_for_the_model(now.situation.now):
         text = "The model server is down, and Hindsight's calls are waiting for it."
         yield Problem("outage", text, "Start the model server. The gate looks for it at `model.base_url`.")
     elif now.backoff.failures and _has_work(now) and not now.outlook.what_is_down:

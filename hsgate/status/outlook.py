@@ -57,12 +57,11 @@ class Outlook:
         gpu, reason = self.situation.gpu, wait.reason if wait else None
         if self.what_is_down and reason not in _UNHINDERED:
             return Wait(WaitReason.OUTAGE)
-        if reason is WaitReason.OUTSIDE_WINDOW and self.situation.drain.idle_seconds:
-            if gpu.people.running and not gpu.extracts_elsewhere:
-                return Wait(WaitReason.PERSON)
-            if self._busy_signals:
-                return Wait(WaitReason.BUSY)
-        return wait
+        needs_a_lull = reason is WaitReason.OUTSIDE_WINDOW and self.situation.drain.idle_seconds
+        needs_quiet_signals = reason is WaitReason.BUSY and not self._busy_signals
+        if (needs_a_lull or needs_quiet_signals) and gpu.people.running and not gpu.extracts_elsewhere:
+            return Wait(WaitReason.PERSON)
+        return Wait(WaitReason.BUSY) if needs_a_lull and self._busy_signals else wait
 
     def is_giving_way(self, wait: Wait | None) -> bool:
         """Whether the work waits for somebody who is using the GPU at this moment."""

@@ -85,7 +85,7 @@ class Snapshots(Component):
 
     def outlook(self, situation: Situation) -> Outlook:
         seen = self.monitor.observation
-        what_is_down = "The model server" if self.usage.calls.wait_for_the_model else None
+        what_is_down = "The model server" if self.usage.calls.wait_for_the_model(situation.now) else None
         what_is_down = "Hindsight" if seen and seen.condition is not Condition.UP else what_is_down
         return Outlook(situation, self.settings(), self.busy_signals.readings, what_is_down)
 

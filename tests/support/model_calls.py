@@ -39,6 +39,8 @@ class ModelCalls:
         self.held_past_their_timeout = []
         """The calls that stated their timeout, and were not running at the model server when it came."""
         self.exported_at = None
+        self.ahead_of_reflects = 0
+        """How many calls were already waiting for one of Hindsight's permits, when a reflect asked for one."""
         self._h.hindsight.before_work, self._h.hindsight.open_requests = self._begin, Counter()
         for bank in "bc":
             pages, path = self._h.wire.pages, f"/v1/default/banks/{bank}"
@@ -102,6 +104,7 @@ class ModelCalls:
         """The status of a call's last try, or None if that had no answer."""
         h = self._h
         for backoff in (1, 2, 4, 0)[-self._tries :]:
+            self.ahead_of_reflects += len(self._permits.waiting) * (name == "reflect")
             async with self._permits:
                 reply = None if h.life.dead or not h.gate.running else await self._try(texts, name, fields)
             if (status := reply and reply.status) == 200:

@@ -13,7 +13,7 @@ The faults then end, and the promise is checked: every document holds the text a
 acknowledged writes add up to, less those that the operator can see set aside. Last, the operator retries those and
 restores a backup, which must bring back nothing that was deleted, and store no secret.
 
-Each seed also runs `nights.py`, which checks what status says.
+Each seed also runs `truthfulness.py`, which checks what status says.
 """
 
 import gc
@@ -558,9 +558,10 @@ class Simulation:
             assert answer.status == 200, f"with no fault, a reflect got {answer}"
             return self.h.now - began
 
-        # Its two calls take a second each, and may find a permit in use by a call that is not held.
-        seconds = self.calmly(timed)
-        assert seconds <= 2 * (1 + 6 + self.calls.longest_call), f"a reflect took {seconds:.0f} s"
+        # Its two calls take a second each. As with no gate, each waits for the calls that asked for a permit before it.
+        before, seconds = self.calls.ahead_of_reflects, self.calmly(timed)
+        calls_before_it = 2 + self.calls.ahead_of_reflects - before
+        assert seconds <= 2 * (1 + 6) + calls_before_it * self.calls.longest_call, f"a reflect took {seconds:.0f} s"
 
     def operate(self):
         verb = self.random.choice(["flush", "flush", "release", "pause", "resume", "resume"])

@@ -19,6 +19,8 @@ BUSY = {"url": "http://gpu/metrics", "metric": "load"}
 FAULTS = ["nothing", "busy", "chat", "down", "hung", "model fails", "model off", "off", "asleep", "paused"]
 NOTICED_WITHIN = 100
 """The gate looks at Hindsight every 30 s, and waits for its answer for a while."""
+BACK_WITHIN = 11
+"""The gate tries the model server every 2 s, and the answer to a call takes 8 s."""
 
 
 class Truthfulness:
@@ -53,6 +55,7 @@ class Truthfulness:
         end_fault()
         self.ended = h.now
         self.pass_time(200)
+        h.run(NOON + HOUR + 590 - h.now, until=lambda: not (self.calls and self.calls.unfinished))
         h.skip_to(NOON + HOUR + 590)
         self.pass_time(900, writes=False)
         assert not self.queued(), "the queue never emptied"
@@ -133,7 +136,7 @@ class Truthfulness:
             r"Hindsight (does not answer|is down)": hindsight_fails,
             "Hindsight failed": self.in_force("down", "hung", grace=2 * HOUR),
             "Hindsight's model failed": self.in_force("model fails", "model off", grace=2 * HOUR),
-            "model server(, which)? is down": self.in_force("model off", grace=5),
+            "model server(, which)? is down": self.in_force("model off", grace=BACK_WITHIN),
             "Someone is using the model": is_chatting,
             "load is 7, so the GPU is busy": self.in_force("busy", grace=2 * HOUR),
             "is paused": self.in_force("paused"),

@@ -9,6 +9,7 @@ from hsgate.status.outlook import Outlook
 from tests.quick.model_proxy.steps import codes, proxied
 from tests.quick.status.test_report import DAY, line, taught, verdict
 from tests.support.harness import ALWAYS, HOUR, NIGHT, Harness, Response, answer_with
+from tests.support.model_calls import extraction
 from tests.support.truthfulness import FAULTS, Truthfulness
 
 SHORT = [{"start": "01:00", "end": "01:03"}]
@@ -18,7 +19,7 @@ def said(h):
     return h.admin("status")["verdict"]["text"]
 
 
-@pytest.mark.parametrize("seed", range(2 * len(FAULTS)))
+@pytest.mark.parametrize("seed", [*range(2 * len(FAULTS)), 102])
 def test_status_agrees_with_what_the_fakes_have_logged(seed):
     Truthfulness(seed).run()
 
@@ -158,6 +159,17 @@ def test_chats_that_fail_show_across_a_restart_until_the_model_is_back():
     model.state = "up"
     h.run(40)
     assert verdict(h) == "healthy"
+
+
+def test_a_model_server_that_is_back_is_not_down_while_it_works_on_a_long_call():
+    h, model, calls = proxied()
+    model.state = "off"
+    calls.send(extraction("text"), seconds=600)
+    h.run(60)
+    assert verdict(h) == "outage"
+    model.state = "up"
+    h.run(30)
+    assert (model.running(), verdict(h)) == (["call"], "healthy")
 
 
 @pytest.mark.parametrize("then", ["a recall", "a delivery", "a restart of Hindsight"])
