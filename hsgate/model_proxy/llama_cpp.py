@@ -19,7 +19,7 @@ from hsgate.hindsight.http import Reply
 from hsgate.model_proxy import drafts
 from hsgate.model_proxy.client import ModelClient, ModelRequest, OnEvent
 from hsgate.model_proxy.drafts import Draft
-from hsgate.model_proxy.slices import Assumption, CachedPrompt, CachedPrompts, SliceSizer
+from hsgate.model_proxy.slices import Assumption, CachedPrompt, CachedPrompts, SliceSizer, tokens_to_evaluate_again
 from hsgate.model_proxy.streams import Assembly, tokens_of
 from hsgate.queue.model import Json
 
@@ -60,6 +60,11 @@ Generate = Callable[[Json, int, OnEvent], Awaitable[Reply]]
 
 @dataclass(kw_only=True, eq=False)
 class LlamaCpp(Component):
+    """Runs background calls for one model on llama.cpp, and remembers what the server's cache holds of them.
+
+    `ModelServer` hands it each call.
+    """
+
     client: ModelClient
     context_tokens: float
     sizer: SliceSizer = field(default_factory=SliceSizer)
@@ -158,7 +163,8 @@ class LlamaCpp(Component):
             slot.is_finished, slot.generated = True, tokens_of(reply.body).generated
             return reply
         except CancelledError:
-            slot.generated = stream.events if stream else slot.generated
+            if stream:
+                slot.generated, slot.draft_texts = stream.events, stream.texts
             if stream and keeps_drafts:
                 progress = attempt.progress
                 progress.draft = progress.draft.followed_by(stream.message, self.clock.seconds() - began)
@@ -178,8 +184,13 @@ class LlamaCpp(Component):
         progress, is_own = attempt.progress, bool(shared) and shared == len(slot.tokens) and not slot.is_finished
         if self._goes_back_freely is None:
             await self._try_going_back(attempt, fields, tokens)
-        if not self._goes_back_freely or (is_own and is_resumed):  # In the second case, the slot has the draft too.
+        if not self._goes_back_freely:
             return 0
+        if is_own and is_resumed and slot.draft_texts:  # The slot has the draft too.
+            if not (lost := await self._lost_tokens_of_draft(attempt, fields, slot.draft_texts)):
+                return 0
+            shared = max(shared, len(tokens) - lost)
+        slot.draft_texts = []
         for other in self._cached.finished():
             await self._step_back(attempt, fields, other, other.instructions)
         if shared and not is_own:
@@ -203,6 +214,11 @@ class LlamaCpp(Component):
             if self._keeps_prompts:
                 attempt.on_progress()
         return 0 if is_first else fed
+
+    async def _lost_tokens_of_draft(self, attempt: Attempt, fields: Json, texts: list[str]) -> int:
+        asked = {"model": fields.get("model"), "content": "".join(texts), "with_pieces": True}
+        pieces = [token["piece"] for token in (await self._post(attempt, b"/tokenize", asked)).get("tokens") or ()]
+        return tokens_to_evaluate_again(list(map(_size_of, texts)), list(map(_size_of, pieces))) if pieces else 0
 
     async def _try_going_back(self, attempt: Attempt, fields: Json, tokens: list[int]) -> None:
         """Send a few tokens, and then half of them. A model with checkpoints has none there, and starts again."""
@@ -235,6 +251,11 @@ class LlamaCpp(Component):
         if reply.status == 404:  # A gateway in front of the server may not pass this path on.
             self._takes_slices.note(held=False)
         return reply.json() if reply.ok else {}
+
+
+def _size_of(piece: str | list[int]) -> int:
+    """The bytes of a text, or of a token. The server gives a token that is only a part of a character as its bytes."""
+    return len(piece.encode(errors="replace") if isinstance(piece, str) else piece)
 
 
 def can_be_sliced(uri: bytes, fields: Json) -> bool:

@@ -5,8 +5,9 @@ is sent as growing prefixes, each of which adds one short slice to what the serv
 """
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import accumulate, count
 from statistics import median
 
 _SLICE_SECONDS = 0.05
@@ -50,6 +51,8 @@ class CachedPrompt:
 
     tokens: list[int] = field(default_factory=list, repr=False)
     generated: int = 0
+    draft_texts: list[str] = field(default_factory=list, repr=False)
+    """The text of each event of an answer that was aborted. The slot holds those tokens after `tokens`."""
     instructions: int = 0
     """How many tokens it has shared with an earlier prompt."""
     is_finished: bool = False
@@ -111,6 +114,18 @@ class Assumption:
 
     def __bool__(self) -> bool:
         return self.failures < 2
+
+
+def tokens_to_evaluate_again(event_sizes: Sequence[int], token_sizes: Sequence[int]) -> int:
+    """How many of a draft's last tokens the server will not find in its cache when the draft is sent back.
+
+    A model may generate a text as other tokens than the tokenizer makes of it. The cache is of use only up to the first
+    event that does not end where a token does. Sizes are in bytes, and are counted from the end of the text.
+    """
+    event_starts, token_starts = (set(accumulate(reversed(sizes))) for sizes in (event_sizes[1:], token_sizes))
+    if not (inside_a_token := event_starts - token_starts):
+        return 0
+    return 1 + sum(start < max(inside_a_token) for start in token_starts)
 
 
 def _common_length(one: list[int], other: list[int]) -> int:

@@ -46,6 +46,8 @@ def as_stream(uri: bytes, request: Json, *, with_progress: bool) -> tuple[Form, 
 
 @dataclass
 class Assembly:
+    """Builds a whole answer from the events of a stream. `ModelClient` feeds it the bytes as they come."""
+
     form: Form
     most_events: int | None = None
     """The limit on events, each of which carries a token or more."""
@@ -55,6 +57,8 @@ class Assembly:
     """Whether the last event told of progress in the prompt, which the server keeps if the call is aborted."""
     cached_tokens: int | None = None
     """How much of the prompt the server had cached, if it has said."""
+    texts: list[str] = field(default_factory=list, repr=False)
+    """The text that each event has added to the answer, or to the thinking before it."""
     _whole: Json = field(default_factory=dict, repr=False)
     _parts: dict[int, Json] = field(default_factory=dict, repr=False)
     """OpenAI's choices, or Anthropic's blocks of content."""
@@ -124,6 +128,9 @@ class Assembly:
             self._add_anthropic(event)
             return
         for piece in event.pop("choices", None) or ():
+            delta = piece.get("delta") or {}
+            if isinstance(text := delta.get("content") or delta.get("reasoning_content"), str):
+                self.texts.append(text)
             _add_to_choice(self._parts.setdefault(piece.get("index", 0), {}), piece)
         _merge(self._whole, event)
 

@@ -56,10 +56,14 @@ class FakeLlamaCpp(FakeModel):
                 "model_path": "hybrid" if self.is_hybrid else "plain",
             },
             "/apply-template": lambda request: {"prompt": self._rendered(request)},
-            "/tokenize": lambda request: {"tokens": list(map(ord, request["content"]))},
+            "/tokenize": self._tokenize,
         }.items():
             self._serve(path, lambda request, answer=answer: succeed(Response(200, answer(request), _SERVER)))
         self._serve("/completion", lambda request: Deferred.fromCoroutine(self._complete(request)))
+
+    def _tokenize(self, request):
+        tokens = [{"id": ord(each), "piece": each} for each in request["content"]]
+        return {"tokens": tokens if request.get("with_pieces") else [each["id"] for each in tokens]}
 
     def running(self):
         return [*super().running(), *("background" for slot in self.slots if self._is_busy(slot))]

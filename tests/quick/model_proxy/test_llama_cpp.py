@@ -5,8 +5,9 @@ from functools import partial
 
 import pytest
 
-from hsgate.model_proxy import drafts
+from hsgate.model_proxy import drafts, llama_cpp
 from hsgate.model_proxy.concurrency import Concurrency, Finished
+from hsgate.model_proxy.slices import tokens_to_evaluate_again
 from tests.quick.model_proxy.steps import is_all_done, proxied, totals
 from tests.support.fake_llama_cpp import CPU, GPU, FakeLlamaCpp
 from tests.support.fake_model import MODEL
@@ -54,6 +55,32 @@ def test_a_call_that_is_longer_than_any_gap_finishes_with_true_counts_and_little
     total = totals(h, "background")
     assert (total["evaluated_tokens"], total["aborts"] > 5) == (prompt, True)
     assert 0 < total["wasted_seconds"] < 0.15 * total["seconds"]
+
+
+@pytest.mark.parametrize(
+    ("events", "tokens", "lost"),
+    [
+        ("a|bc|d", "a|bc|d", 0),
+        ("abc|d", "a|bc|d", 0),
+        ("a|b|c|d", "a|bc|d", 2),
+        ("a|b|c|d|e|f", "ab|c|d|ef", 4),
+        ("a|bc", " a|bc", 0),
+    ],
+)
+def test_a_draft_is_cached_only_until_the_tokenizer_splits_it_otherwise(events, tokens, lost):
+    assert tokens_to_evaluate_again(*([len(each) for each in text.split("|")] for text in (events, tokens))) == lost
+
+
+def test_what_the_cache_lacks_of_a_draft_goes_in_slices(monkeypatch):
+    h, model = on_llama_cpp(seconds_a_token=0.01)
+    answer = ask(model)
+    h.run(60, until=lambda: model.generated >= 200)
+    model.chat(1)
+    (slot,) = (each for each in model.slots if each.held.startswith(INSTRUCTIONS))
+    slot.held, model.batches = slot.held[:-100], []
+    monkeypatch.setattr(llama_cpp, "tokens_to_evaluate_again", lambda *_: 100)
+    h.run(200, until=answer.ready)
+    assert (content_of(answer()), max(model.batches) < 0.2) == (ANSWER, True)
 
 
 def test_a_limit_on_tokens_holds_for_the_whole_answer():
