@@ -90,7 +90,7 @@ class Gate(MultiService):
             )
 
         self.drain, self.scheduler, self.database = drain.loop, schedule.scheduler, core.database
-        self._history = drain.history
+        self.listing, self.indexer, self._history = bank.listing, recall.indexer, drain.history
         self._packages: list[Package] = [upkeep, *packages, *filter(None, [self.model_proxy])]
         for package in self._packages:
             for service in package.services:
@@ -106,21 +106,12 @@ class Gate(MultiService):
         self.settings = settings
         self.drain.wake()
 
-    async def finish_requests(self) -> None:
-        await self.site.finish_requests()
-
     async def close(self) -> None:
         """Save what is only in memory, and erase what has been deleted."""
         if self.model_proxy:
-            await self.model_proxy.save()
+            await self.model_proxy.saved_usage.save()
         await self._history.save()
         await self.database.vacuum()
-
-    def next_window(self) -> str:
-        return self.scheduler.next_window_text()
-
-    def seconds_since_last_tick(self) -> float:
-        return self.drain.seconds_since_last_tick()
 
 
 def _core(world: World, settings: Callable[[], Settings]) -> Core:

@@ -47,6 +47,8 @@ class Notifier:
 
 @dataclass(kw_only=True, eq=False)
 class GateService(Service):
+    """The service that twistd starts and stops. It opens the gate's ports, and reloads the config on SIGHUP."""
+
     gate: Gate
     folder: Folder
     config: Path | None
@@ -119,7 +121,8 @@ class GateService(Service):
         address = _url_of(self._port.getHost(), secure=settings.listen.startswith(("ssl:", "tls:")))
         with suppress(OSError):  # A full disk must not stop the drain that would empty it.
             self.folder.note_start(address, self.config)
-        logs.info("started", listen=address, queue=self.folder.queue, next_window=self.gate.next_window())
+        next_window = self.gate.scheduler.next_window_text()
+        logs.info("started", listen=address, queue=self.folder.queue, next_window=next_window)
 
     async def _stop(self) -> None:
         """Stop in order. The pool closes after this, and finishes any commit that it has begun."""
@@ -138,17 +141,17 @@ class GateService(Service):
         if port:
             await maybeDeferred(port.stopListening)
             await self.gate.stopService()
-            await self.gate.finish_requests()
+            await self.gate.site.finish_requests()
 
     async def _finish_requests(self) -> None:
         """The model proxy closes last, since a reflect that is under way still calls the model."""
         if proxy := self.gate.model_proxy:
-            proxy.stop_background_calls()
+            proxy.dispatcher.stop()
         await self._stop_queue()
         for port in self._model_ports:
             await maybeDeferred(port.stopListening)
-        if proxy:
-            await proxy.finish_requests()
+        for site in proxy.sites.values() if proxy else ():
+            await site.finish_requests()
 
     def _reload(self) -> None:
         old = self.gate.settings
@@ -162,7 +165,7 @@ class GateService(Service):
         logs.info("reloaded", needs_restart=",".join(fixed) or None)
 
     def _feed_watchdog(self) -> None:
-        if self.queue_problem or self.gate.seconds_since_last_tick() < _STALE_TICK_SECONDS:
+        if self.queue_problem or self.gate.drain.seconds_since_last_tick() < _STALE_TICK_SECONDS:
             self.notifier.send("WATCHDOG=1")
 
 

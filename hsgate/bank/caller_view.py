@@ -41,7 +41,10 @@ class QueuedDocument:
         return applied(None, self._kept, Capabilities())
 
     def protection(self, protections: Protections) -> Protection:
-        """The strictest protection of any of the writes, now or when accepted. A write's items have one strategy."""
+        """The strictest of the writes' protections, which applies to their whole document.
+
+        Both the bank's present protections count, and those under which each write was accepted.
+        """
         return Protection.strictest(
             each.for_strategy(write.items[0].get("strategy"))
             for write in self._kept
@@ -74,7 +77,7 @@ def document(db: Connection, bank: str, name: str, caller: str) -> QueuedDocumen
 def may_match(
     db: Connection, bank: str, caller: str, search: str, most: int, trigrams: Trigrams | None
 ) -> list[str] | None:
-    """The documents that a search may find, or cannot look into. None if there are more than `most`.
+    """The queued documents that may match a search, with those whose text cannot be searched. None if over `most`.
 
     SQLite looks for the longest word of the search, as JSON would spell it too, much faster than Python reads the text.
     """
@@ -103,7 +106,10 @@ def listing(
     after: int = 0,
     among: Sequence[str] | None = None,
 ) -> tuple[dict[str, Listed], int]:
-    """The documents with a write above `after`, in order of their last write, and the newest write's number."""
+    """The caller's queued documents in the order of their last write, and the number of the queue's newest write.
+
+    With `after`, only documents that have a write with a higher number are given.
+    """
     own = f"bank = :bank AND caller = :caller AND {rows.LIVE}"
     if after:
         own += " AND document IN (SELECT document FROM writes NOT INDEXED WHERE seq > :after AND bank = :bank)"
@@ -146,7 +152,7 @@ def listing(
 def listed_rows(
     db: Connection, bank: str, caller: str, entries: Sequence[Listed], stored: dict[str, Json], release: Capabilities
 ) -> dict[str, Json]:
-    """The listing's rows for those documents, without any that the drain has moved on since they were listed."""
+    """A listing's row for each entry. An entry whose first write has left the queue meanwhile gets no row."""
     found = {}
     for entry in entries:
         queued = document(db, bank, entry.document, caller)

@@ -46,6 +46,8 @@ class _Shown(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
+    """What Hindsight holds of each queued document. `Listing` keeps one for each bank, to place and count its rows."""
+
     head: Head = field(default_factory=Head)
     others: int = 0
     """How many documents of Hindsight's listing are not queued."""
@@ -88,7 +90,10 @@ class Comparison:
         )
 
     def with_new_rows(self, page: Json) -> "Comparison | None":
-        """The comparison after others have stored documents, if the first page of the whole listing shows them all."""
+        """The comparison, updated for documents that have been stored around the queue since it was made.
+
+        None unless `page`, the first page of the unfiltered listing, shows all of those documents.
+        """
         newest = max((epoch(updated_at) for _, updated_at in self.head.first), default=inf)
         changed = {row["id"]: row for row in page["items"] if epoch(row["updated_at"]) > newest}
         added = sum(epoch(row["created_at"]) > newest for row in changed.values())
@@ -99,7 +104,7 @@ class Comparison:
         return replace(self, head=Head.of(page), others=self.others + added)
 
     def others_needed(self, end: int, filter: Filter) -> int:
-        """How many documents that are not queued may be among the first `end`."""
+        """How many of the listing's first `end` rows can be documents that have no queued write."""
         return min(end if filter.time_field == "created_at" else end - len(self.shown), self.others)
 
     def page(self, others: Sequence[Json], start: int, end: int, filter: Filter) -> list[str | Json]:

@@ -24,6 +24,8 @@ class Read:
 
 @dataclass(kw_only=True, eq=False)
 class Documents(Component):
+    """Reads and patches a document that has queued writes. `Pipeline` calls it for a client's GET or PATCH."""
+
     banks: Banks
     monitor: Monitor
     order: Order

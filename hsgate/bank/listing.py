@@ -76,6 +76,8 @@ class _StoredIds:
 
 @dataclass(kw_only=True, eq=False)
 class Listing(Component):
+    """Merges queued documents into Hindsight's list of documents. `Pipeline` calls it for a listing or a search."""
+
     aliases: Aliases
     banks: Banks
     hindsight: Hindsight
@@ -240,7 +242,10 @@ class _Merge(Component):
     async def compare(
         self, known: Comparison, written: dict[str, Listed], rows: dict[str, Json]
     ) -> tuple[Comparison, dict[str, Json]]:
-        """`known` brought up to date, and those of `rows` that still hold."""
+        """Update an earlier comparison for the newly `written` documents.
+
+        It also returns those of the cached `rows` that are still valid.
+        """
         is_first_page = self.answer["limit"] and not self.answer["offset"]
         head = Head.of(self.answer) if is_first_page else await self._head()
         if is_first_page and not (self.conditions or head.agrees_with(known.head)):
@@ -254,7 +259,7 @@ class _Merge(Component):
         return known.updated(written, stored, self.filter), {name: rows[name] for name in rows.keys() - written.keys()}
 
     async def _read_few(self, names: list[str], head: Head) -> dict[str, Stored] | None:
-        """What Hindsight has of those documents. None if it is better to read its whole listing."""
+        """Read the named documents from Hindsight one by one. None if reading its whole listing is the better way."""
         if names and self.stored_ids:
             whole = Head.of(await self._list([], 1, 0)) if self.conditions else head
             if whole.agrees_with(self.stored_ids.head):
@@ -292,7 +297,10 @@ class _Merge(Component):
         return bool(self.answer["total"] <= len(self.answer["items"]))
 
     async def items(self, comparison: Comparison, rows: dict[str, Json]) -> tuple[list[Json], dict[str, Json]]:
-        """The page's rows, and by name those of its queued documents. `rows` has any that are known already."""
+        """The rows of the requested page, and those of its rows that are queued documents, by name.
+
+        `rows` are rows of queued documents that an earlier request has built.
+        """
         others = await self._others(comparison, comparison.others_needed(self._wanted, self.filter))
         chosen = comparison.page(others, self.answer["offset"], self._wanted, self.filter)
         names = [entry for entry in chosen if isinstance(entry, str)]
@@ -302,7 +310,7 @@ class _Merge(Component):
         return [item for item in items if item], {name: rows[name] for name in names if name in rows}
 
     async def _others(self, comparison: Comparison, count: int) -> list[Json]:
-        """At least that many of Hindsight's first rows for documents that are not queued."""
+        """Hindsight's first rows for documents that have no queued write: `count` of them or more."""
         if self._first_others is not None:
             return self._first_others
         first = [] if self.answer["offset"] else self.answer["items"]
@@ -335,7 +343,10 @@ class _Merge(Component):
             page = await self._list(conditions, limit, offset)
 
     async def _rows(self, names: list[str], comparison: Comparison) -> dict[str, Json]:
-        """The rows of queued documents. An append's needs the stored text, so past a few they are estimated."""
+        """Build the rows of queued documents.
+
+        The exact row of an appended document needs its stored text, so only the first few are exact.
+        """
         queued = comparison.queued
         stored = {name: comparison.stored[name].row for name in names if name in comparison.stored}
         exact = [name for name in stored if queued[name].appends][:_MOST_READS]

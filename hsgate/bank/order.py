@@ -38,6 +38,8 @@ _TOO_LONG = "they take longer than hsgate may hold a request. Run `hsgate flush 
 
 @dataclass(kw_only=True, eq=False)
 class DeliverFirst(Component):
+    """Makes queued writes urgent, and waits until the drain has delivered them. `Order` tells it which writes."""
+
     drain: Drain
     scheduler: Scheduler
     backoff: Backoff
@@ -92,6 +94,8 @@ def _is_brief(wait: Wait, now: float) -> bool:
 
 @dataclass(kw_only=True, eq=False)
 class Order(Component):
+    """Finds the queued writes that a request must not overtake. `Pipeline` asks it before it forwards the request."""
+
     aliases: Aliases
     banks: Banks
     deliver_first: DeliverFirst

@@ -30,7 +30,7 @@ _LISTED = (
 
 
 def document_after(stored: Json | None, writes: Sequence[Write], run: Run | None, release: Capabilities) -> Json | None:
-    """`stored` with a caller's queued writes applied. Those of `run` may be in it already."""
+    """The stored document as it will be after `writes`. The writes of `run`, which has been sent, may have landed."""
     if run and run.revoked:
         stored, writes = None, [write for write in writes if write.operation != run.operation]
     if stored:  # The drain will set these aside, since the document may hold them already.

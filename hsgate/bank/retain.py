@@ -32,6 +32,11 @@ _NO_TEXT = (
 
 
 class FailedReads:
+    """The documents that a client has just failed to read. `Recorder` notes them, and `Retains` refuses a replace.
+
+    A client that reads a document, adds to it and replaces it may take a failed read for an empty document.
+    """
+
     def __init__(self, clock: IReactorTime) -> None:
         self._clock = clock
         self._failed_at: dict[tuple[str, str, str], float] = {}  # Oldest first.
@@ -82,6 +87,8 @@ class Acknowledgement:
 
 @dataclass(kw_only=True, eq=False)
 class Retains(Component):
+    """Checks a retain and commits it to the queue. `Pipeline` calls it for REST and MCP alike."""
+
     aliases: Aliases
     banks: Banks
     monitor: Monitor
@@ -211,6 +218,8 @@ def _must_be_judged(retain: Retain, bank: BankSettings) -> bool:
 
 @dataclass(kw_only=True, eq=False)
 class Uploads(Component):
+    """Stores an upload's files in the queue, chunk by chunk, and then commits its writes. `Pipeline` calls it."""
+
     banks: Banks
     monitor: Monitor
     retains: Retains

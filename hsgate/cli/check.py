@@ -17,12 +17,12 @@ from hsgate.cli import addresses, advice, findings, model_check
 from hsgate.cli.admin_client import Api
 from hsgate.cli.advice import Findings
 from hsgate.cli.install import Install
-from hsgate.cli.links import CHAT, Examined, Link, Observed, Proxy, State, links
+from hsgate.cli.links import CHAT, Examined, Link, LinkState, Observed, Proxy, links
 from hsgate.config import loading
 from hsgate.config.settings import GATE_PORT, PROXY_PORT, ModelSettings, Settings
 from hsgate.gpu import signals
+from hsgate.gpu.clients import ClientKind
 from hsgate.gpu.context import MemoryModel, ServerKind
-from hsgate.gpu.people import Door
 from hsgate.hindsight.capabilities import Condition
 from hsgate.hindsight.connections import Connector
 from hsgate.hindsight.http import HttpClient
@@ -34,7 +34,7 @@ from hsgate.schedule.windows import Schedule
 from hsgate.times import iso
 
 _WINDOWS_SHOWN = 5
-_LABELS = {State.WORKS: "Works", State.BROKEN: "Broken", State.NOT_SEEN: "Not seen"}
+_LABELS = {LinkState.WORKS: "Works", LinkState.BROKEN: "Broken", LinkState.NOT_SEEN: "Not seen"}
 
 
 def run(settings: Settings, install: Install, show: Callable[[Json], None], *, prove: bool) -> None:
@@ -50,6 +50,8 @@ def run(settings: Settings, install: Install, show: Callable[[Json], None], *, p
 
 @dataclass
 class _Check:
+    """One run of `hsgate check`. It asks the gate and the servers, and `links.py` judges the answers."""
+
     settings: Settings
     install: Install
     is_running: bool
@@ -90,8 +92,8 @@ class _Check:
             advice.ways_to_save(status.get("model"), servers[own].model.kind) if own else [advice.WITHOUT_THE_PROXY]
         )
         problems = status.get("problems", [])
-        passed = not (faults or problems or any(link.state is State.BROKEN for link in each_link))
-        passed &= not prove or (test_call is not None and test_call.state is State.WORKS)
+        passed = not (faults or problems or any(link.state is LinkState.BROKEN for link in each_link))
+        passed &= not prove or (test_call is not None and test_call.state is LinkState.WORKS)
         return {
             "passed": passed,
             "done": passed and not changes,
@@ -127,9 +129,9 @@ class _Check:
         link = model_check.link_of_test_call(
             await findings.have_it_extract(self._probe, self._key, next(iter(found.banks), "hsgate"))
         )
-        if self._ask_the_gate("setup").get("seen", {}).get(Door.HINDSIGHT, 0) >= began:
+        if self._ask_the_gate("setup").get("seen", {}).get(ClientKind.HINDSIGHT, 0) >= began:
             return link, True
-        return link, False if was_running and link.state is not State.NOT_SEEN else None
+        return link, False if was_running and link.state is not LinkState.NOT_SEEN else None
 
     async def _examine(self, server: ModelSettings, known: Json) -> Examined:
         kind = ServerKind(known.get("kind", ServerKind.OTHER))
@@ -220,5 +222,5 @@ def _lines(report: Json) -> Iterator[tuple[str, str]]:
     yield from (("Note", text) for text in report["not_seen"])
     yield from (("Change", text) for text in report["changes"])
     if report["done"]:
-        has_no_chat = any(link["name"] == CHAT and link["state"] != State.WORKS for link in report["links"])
+        has_no_chat = any(link["name"] == CHAT and link["state"] != LinkState.WORKS for link in report["links"])
         yield "Done", f"No changes are needed{', unless your chat uses this GPU' if has_no_chat else ''}."

@@ -124,7 +124,7 @@ def _is_english(environ: Mapping[str, str]) -> bool:
 def _tell_of(server: links.Examined) -> None:
     if server.error:
         _say(f"The model server at {server.model.server} fails for now: {server.error}.")
-    elif (room := links.room_for_prompts(server.model)).state is not links.State.WORKS:
+    elif (room := links.room_for_prompts(server.model)).state is not links.LinkState.WORKS:
         _say(f"{room.text} {room.cure}".strip())
     elif (server.model.context or 0) < ADVISED_CONTEXT:
         _say(room.text)

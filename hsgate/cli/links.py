@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from datetime import tzinfo
 from enum import StrEnum, auto
 
+from hsgate.gpu.clients import ClientKind
 from hsgate.gpu.context import ADVISED_CONTEXT, SMALLEST_CONTEXT, MemoryModel, ServerKind
-from hsgate.gpu.people import Door
 from hsgate.hindsight.jobs import ADVISED_TIMEOUT
 from hsgate.prose import duration, moment
 
@@ -14,7 +14,7 @@ CHAT = "Chat to the proxy"
 IGNORE_THE_BASE_URL = ("llamacpp", "litellmrouter")
 
 
-class State(StrEnum):
+class LinkState(StrEnum):
     WORKS = auto()
     BROKEN = auto()
     NOT_SEEN = auto()
@@ -23,7 +23,7 @@ class State(StrEnum):
 @dataclass(frozen=True, slots=True)
 class Link:
     name: str
-    state: State
+    state: LinkState
     text: str
     cure: str = ""
 
@@ -59,7 +59,7 @@ class Observed:
     is_running: bool
     has_run: bool
     seen: Mapping[str, float] = field(default_factory=dict)
-    """When a request last came through each `Door`."""
+    """When a request last came from each `ClientKind`."""
     timeout: float | None = None
     """The timeout of Hindsight's calls, as far as the model proxy knows."""
     problems: Mapping[str, str] = field(default_factory=dict)
@@ -72,7 +72,9 @@ class Observed:
 
 
 def links(seen: Observed) -> Iterator[Link]:
-    yield _to_the_gate(seen, "Clients to the gate", Door.MEMORY, f"Point your agents' Hindsight address at {seen.url}.")
+    yield _to_the_gate(
+        seen, "Clients to the gate", ClientKind.MEMORY, f"Point your agents' Hindsight address at {seen.url}."
+    )
     yield _to_hindsight(seen)
     if proxy := seen.proxy:
         yield _from_hindsight(seen, proxy)
@@ -82,55 +84,62 @@ def links(seen: Observed) -> Iterator[Link]:
     yield from [seen.test_call] if seen.test_call else ()
 
 
-def _to_the_gate(seen: Observed, name: str, door: Door, cure: str) -> Link:
+def _to_the_gate(seen: Observed, name: str, client: ClientKind, cure: str) -> Link:
     if not seen.is_running:
-        state = State.BROKEN if seen.has_run else State.NOT_SEEN
+        state = LinkState.BROKEN if seen.has_run else LinkState.NOT_SEEN
         return Link(name, state, "The gate does not answer.", "Start the gate.")
-    if door not in seen.seen:
-        return Link(name, State.NOT_SEEN, "No request has come yet.", cure)
-    return Link(name, State.WORKS, f"The last request came on {moment(seen.seen[door], seen.zone)}.")
+    if client not in seen.seen:
+        return Link(name, LinkState.NOT_SEEN, "No request has come yet.", cure)
+    return Link(name, LinkState.WORKS, f"The last request came on {moment(seen.seen[client], seen.zone)}.")
 
 
 def _to_hindsight(seen: Observed) -> Link:
-    """`advice.py` has the cures."""
+    """The link from the gate to Hindsight. It gives no cure, since `advice.py` has those."""
     name = "The gate to Hindsight"
     if seen.hindsight_error:
-        return Link(name, State.BROKEN, f"{seen.hindsight_url} {seen.hindsight_error}.")
+        return Link(name, LinkState.BROKEN, f"{seen.hindsight_url} {seen.hindsight_error}.")
     if problem := _first_of(seen.problems, "not_hindsight", "unreachable", "unhealthy"):
-        return Link(name, State.BROKEN, problem)
+        return Link(name, LinkState.BROKEN, problem)
     version = f", and is version {seen.hindsight_version}" if seen.hindsight_version else ""
-    return Link(name, State.WORKS, f"{seen.hindsight_url} answers{version}.")
+    return Link(name, LinkState.WORKS, f"{seen.hindsight_url} answers{version}.")
 
 
 def _from_hindsight(seen: Observed, proxy: Proxy) -> Link:
     name, cure = "Hindsight to the proxy", f"Give Hindsight these two lines, and restart it: {' '.join(proxy.lines)}"
     if ignoring := next((each for each in IGNORE_THE_BASE_URL if each in proxy.providers), None):
         text = f"Hindsight's provider `{ignoring}` ignores the base URL."
-        return Link(name, State.BROKEN, text, f"Set HINDSIGHT_API_LLM_PROVIDER=openai. {cure}")
+        return Link(name, LinkState.BROKEN, text, f"Set HINDSIGHT_API_LLM_PROVIDER=openai. {cure}")
     others = " If it has that, see that no job has a base URL of its own, and that its provider is not {} or {}."
     if problem := _first_of(seen.problems, "model_bypassed", "model_as_person"):
-        return Link(name, State.BROKEN, problem, cure + others.format(*IGNORE_THE_BASE_URL))
+        return Link(name, LinkState.BROKEN, problem, cure + others.format(*IGNORE_THE_BASE_URL))
     if proxy.proof is False:
-        return Link(name, State.BROKEN, "Its call did not come through.", cure + others.format(*IGNORE_THE_BASE_URL))
-    if Door.HINDSIGHT in seen.seen:
-        text, cure = f"Its last call came on {moment(seen.seen[Door.HINDSIGHT], seen.zone)}.", ""
+        return Link(
+            name, LinkState.BROKEN, "Its call did not come through.", cure + others.format(*IGNORE_THE_BASE_URL)
+        )
+    if ClientKind.HINDSIGHT in seen.seen:
+        text, cure = f"Its last call came on {moment(seen.seen[ClientKind.HINDSIGHT], seen.zone)}.", ""
         if seen.timeout and seen.timeout < ADVISED_TIMEOUT:
             text += f" Its calls can wait for a chat for less than {duration(seen.timeout)}."
             cure = (
                 f"Give Hindsight this line too, and restart it: {proxy.lines[1]}. With the provider `ollama`, also "
                 f"set model.timeout_seconds to {ADVISED_TIMEOUT} in the gate's config."
             )
-        return Link(name, State.WORKS, text, cure)
+        return Link(name, LinkState.WORKS, text, cure)
     if proxy.should_listen_on:
         text = "The proxy listens on loopback, and Hindsight is in a container or on another machine."
-        return Link(name, State.BROKEN, text, f"Set model.listen to {proxy.should_listen_on}, and restart the gate.")
-    return Link(name, State.NOT_SEEN, "No call has come yet. `hsgate check --prove` has it make one.", cure)
+        return Link(
+            name, LinkState.BROKEN, text, f"Set model.listen to {proxy.should_listen_on}, and restart the gate."
+        )
+    return Link(name, LinkState.NOT_SEEN, "No call has come yet. `hsgate check --prove` has it make one.", cure)
 
 
 def _from_chat(seen: Observed, proxy: Proxy) -> Link:
-    """The gate cannot tell a chat that goes around it from one that uses another GPU, so none is no fault."""
-    link = _to_the_gate(seen, CHAT, Door.CHAT, "")
-    if not seen.is_running or link.state is State.WORKS:
+    """The link from chat clients to the model proxy.
+
+    It is no fault if no chat has come, since chat may use another GPU.
+    """
+    link = _to_the_gate(seen, CHAT, ClientKind.CHAT, "")
+    if not seen.is_running or link.state is LinkState.WORKS:
         return link
     urls = " or ".join(f"{url}/v1" for url in proxy.urls)
     return Link(CHAT, link.state, f"{link.text} If your chat uses this GPU, point your chat clients at {urls}.")
@@ -140,27 +149,27 @@ def _to_the_model(server: Examined) -> Link:
     name, url = "The proxy to the model", server.model.server
     if server.error:
         cure = "Start the model server, or set model.base_url to where it runs."
-        return Link(name, State.BROKEN, f"{url} fails: {server.error}.", cure)
-    return Link(name, State.WORKS, f"{url} answers.")
+        return Link(name, LinkState.BROKEN, f"{url} fails: {server.error}.", cure)
+    return Link(name, LinkState.WORKS, f"{url} answers.")
 
 
 def room_for_prompts(model: MemoryModel) -> Link:
     name, needs = "The model's context", f"Hindsight's prompts need about {ADVISED_CONTEXT:,} tokens."
     if model.context is None and model.kind is ServerKind.OLLAMA:
         text = f"Ollama shows the context only of a loaded model. Its default may be 4,096 tokens, and {needs}"
-        return Link(name, State.NOT_SEEN, text, f"{model.how_to_grow()} `hsgate check --prove` then reads it.")
+        return Link(name, LinkState.NOT_SEEN, text, f"{model.how_to_grow()} `hsgate check --prove` then reads it.")
     if model.context is None:
-        return Link(name, State.NOT_SEEN, f"The model server does not say how large its context is. {needs}")
+        return Link(name, LinkState.NOT_SEEN, f"The model server does not say how large its context is. {needs}")
     text = f"The model was last seen with a context of {model.context:,} tokens."
     if model.context < SMALLEST_CONTEXT:
-        return Link(name, State.BROKEN, f"{text} {needs}", model.how_to_grow())
+        return Link(name, LinkState.BROKEN, f"{text} {needs}", model.how_to_grow())
     if cure := model.how_to_fit_max_tokens():
         return Link(
-            name, State.BROKEN, f"{text} {model.kind} refuses a call whose max_tokens does not fit in that.", cure
+            name, LinkState.BROKEN, f"{text} {model.kind} refuses a call whose max_tokens does not fit in that.", cure
         )
     if model.context < ADVISED_CONTEXT:
         text += f" A large bank's consolidations may outgrow that. To be safe: {model.how_to_grow()}"
-    return Link(name, State.WORKS, text)
+    return Link(name, LinkState.WORKS, text)
 
 
 def _first_of(problems: Mapping[str, str], *codes: str) -> str | None:

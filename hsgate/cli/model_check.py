@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from hsgate.cli.links import Examined, Link, State
+from hsgate.cli.links import Examined, Link, LinkState
 from hsgate.gpu import servers
 from hsgate.gpu.context import MemoryModel, ServerKind
 from hsgate.hindsight.http import VIA, HttpClient, Reply, ReplyKind, Unavailable
@@ -37,12 +37,12 @@ def link_of_test_call(outcome: Reply | Unavailable) -> Link:
     name = "The test call"
     if isinstance(outcome, Unavailable):
         return Link(
-            name, State.NOT_SEEN, f"Its outcome is unknown: {outcome.cause}.", "Try again while the model is idle."
+            name, LinkState.NOT_SEEN, f"Its outcome is unknown: {outcome.cause}.", "Try again while the model is idle."
         )
     if outcome.ok:
-        return Link(name, State.WORKS, "The model gave Hindsight a valid answer.")
+        return Link(name, LinkState.WORKS, "The model gave Hindsight a valid answer.")
     if outcome.status < 500:
         cure = "Set HINDSIGHT_API_KEY." if outcome.refuses_key else "See that Hindsight allows a dry-run extraction."
-        return Link(name, State.NOT_SEEN, f"Hindsight refused it with HTTP {outcome.status}.", cure)
+        return Link(name, LinkState.NOT_SEEN, f"Hindsight refused it with HTTP {outcome.status}.", cure)
     text = f"Hindsight got no valid answer from its model, and said HTTP {outcome.status}."
-    return Link(name, State.BROKEN, text, "Read the error in Hindsight's log, or in the model server's.")
+    return Link(name, LinkState.BROKEN, text, "Read the error in Hindsight's log, or in the model server's.")

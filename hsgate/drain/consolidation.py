@@ -45,7 +45,7 @@ class _Pending:
 
 @dataclass(kw_only=True, eq=False)
 class Consolidations(Component):
-    """The drain's worker for consolidations."""
+    """Records which banks need a consolidation, and has Hindsight run one when `Drain` starts that job."""
 
     hindsight: Hindsight
     aliases: Aliases
@@ -70,7 +70,7 @@ class Consolidations(Component):
             await self._is_owed(replace(pending, caller=caller))
 
     async def clear_those_that_hindsight_has_done(self) -> None:
-        """Clear the consolidations that only a change has called for. Hindsight runs those itself, at any hour."""
+        """Clear pending consolidations that no delivery has called for, once Hindsight has run them by itself."""
         if not self.settings().drain.consolidate:
             for pending in await self.database.read(_all_in, Scope()):
                 if not (pending.size or pending.operation or pending.failures) and (own := self._with_key(pending)):

@@ -41,6 +41,11 @@ class Deletion:
 
 @dataclass(kw_only=True, eq=False)
 class Deletes(Component):
+    """Carries out a client's delete so that no queued or running write brings the document back.
+
+    `Pipeline` calls it for the delete itself, and `Settlement` when a deleted document's operation ends.
+    """
+
     hindsight: Hindsight
     aliases: Aliases
     banks: Banks

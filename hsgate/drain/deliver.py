@@ -12,7 +12,7 @@ from hsgate.core import Component
 from hsgate.drain import failures, ledger, operations
 from hsgate.drain.judge import shows_lost_acceptance
 from hsgate.drain.machine import Allowed, Event, Idle
-from hsgate.drain.prepare import Preparation, Request
+from hsgate.drain.prepare import Preparation, PreparedRequest
 from hsgate.drain.settle import NeverArrived, Settlement
 from hsgate.drain.transports import Transports
 from hsgate.hindsight.aliases import Aliases
@@ -27,7 +27,7 @@ from hsgate.schedule.policy import Work
 
 @dataclass(kw_only=True, eq=False)
 class Delivery(Component):
-    """The drain's worker for documents."""
+    """Sends a document's writes to Hindsight, and polls their operation. `Drain` calls it for each step of a job."""
 
     preparation: Preparation
     settlement: Settlement
@@ -89,12 +89,12 @@ class Delivery(Component):
             )
             return Idle()
 
-    async def _commit(self, request: Request) -> bool:
+    async def _commit(self, request: PreparedRequest) -> bool:
         writes = [write for run in request.runs for write in run.writes]
         unchanged = [run.writes[0] for run in request.runs if run.found_unchanged]
         return await self.database.write(operations.begin, request.operation, writes, unchanged)
 
-    async def _submit(self, request: Request) -> Report:
+    async def _submit(self, request: PreparedRequest) -> Report:
         operation = request.operation
         try:
             report = await self.transports.submit(operation, request.body)
@@ -116,7 +116,7 @@ class Delivery(Component):
             await self.database.write(operations.mark_failed, operation, report, self.clock.seconds())
         return report
 
-    async def _note_not_sent(self, request: Request) -> None:
+    async def _note_not_sent(self, request: PreparedRequest) -> None:
         runs = request.operation.runs
         if request.is_resend:  # The earlier try may still arrive, so the operation stays.
             await self.database.write(operations.postpone, runs[0].bank, runs[0].document, self.clock.seconds())

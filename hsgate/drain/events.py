@@ -20,6 +20,8 @@ _GOOD = {Outcome.DELIVERED, Outcome.DELETED, Outcome.PADDED, Outcome.PUT_OFF}
 
 @dataclass(kw_only=True, eq=False)
 class DrainTelemetry(Component):
+    """Writes the drain's log lines, metrics and traces. `Drain` and `Settlement` tell it what has happened."""
+
     _logged_wait: WaitReason | None = None
 
     def stepped(self, event: Event, job: Job | None) -> None:

@@ -23,6 +23,8 @@ class StuckTask:
 
 @dataclass(frozen=True, kw_only=True)
 class FollowOn:
+    """Watches the work that Hindsight starts by itself after a retain. `Drain` waits for that work to end."""
+
     hindsight: Hindsight
     monitor: Monitor
     stuck: dict[str, StuckTask] = field(default_factory=dict)

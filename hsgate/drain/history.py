@@ -15,10 +15,10 @@ from twisted.internet.defer import DeferredLock
 
 from hsgate.core import Component
 from hsgate.drain import ledger
-from hsgate.drain.periods import KEPT_SECONDS, Change, PeriodKey, PeriodKind
+from hsgate.drain.periods import KEPT_SECONDS, PeriodChange, PeriodKey, PeriodKind
 from hsgate.errors import StoreUnavailable
+from hsgate.gpu.clients import ClientRecord
 from hsgate.gpu.load import LONGEST_SILENCE, SLOT_SECONDS
-from hsgate.gpu.people import Service
 from hsgate.gpu.usage import ModelUsage
 from hsgate.queue import meta, rows
 from hsgate.queue.model import Scope
@@ -34,7 +34,10 @@ _KINDS = {Trigger.IDLE: PeriodKind.IDLE, Trigger.MAX_AGE: PeriodKind.MAX_AGE, Tr
 
 @dataclass(kw_only=True, eq=False)
 class History(Component):
-    """The drain tells it of each step. A heartbeat of its own takes the samples, and goes on while the drain hangs."""
+    """Saves the record that status shows. `Drain` tells it of each step, and a heartbeat of its own takes the samples.
+
+    The heartbeat goes on while the drain hangs.
+    """
 
     scheduler: Scheduler
     controls: Controls
@@ -44,7 +47,7 @@ class History(Component):
     _window_ends_at: float = inf
     _flushed: Sequence[Scope] = (Scope(),)
     _seen_at: float = inf
-    _unsaved: list[Change] = field(default_factory=list)
+    _unsaved: list[PeriodChange] = field(default_factory=list)
     _unsaved_work: ledger.Entry | None = None
     _last_saved: object = None
     _saving: DeferredLock = field(default_factory=DeferredLock)
@@ -53,7 +56,7 @@ class History(Component):
         saved, last = await self.database.read(lambda db: (meta.get(db, "history", {}), ledger.latest_periods(db, 1)))
         self._period = PeriodKey(last[0].kind, last[0].started_at) if last and not last[0].ended else None
         self._seen_at = saved.get("seen_at") or (last[0].until if last else self.clock.seconds())
-        self.usage.service, self.usage.missing = Service(**saved.get("service", {})), saved.get("missing", {})
+        self.usage.clients, self.usage.missing = ClientRecord(**saved.get("clients", {})), saved.get("missing", {})
 
     def note_trigger(self, trigger: Trigger | None) -> None:
         """Note what set off the drain's job, or that it has none."""
@@ -92,7 +95,7 @@ class History(Component):
                 backlog = (await self.database.read(rows.tally, Scope()))["writes"]
                 self._move_on()
                 slot, load = int(self.clock.wall() // SLOT_SECONDS), self.usage.load.take(self.clock.wall())
-                state = {"service": asdict(self.usage.service), "missing": dict(self.usage.missing)}
+                state = {"clients": asdict(self.usage.clients), "missing": dict(self.usage.missing)}
                 changes, work, self._unsaved_work = list(self._unsaved), self._unsaved_work, None
                 if changes or work or load or (slot, backlog, state) != self._last_saved:
                     await self.database.write(write)
@@ -110,7 +113,7 @@ class History(Component):
             scopes = self._flushed if was_a_flush else [Scope()] if was_a_window else []
             ended_at = min(watched_until, self._window_ends_at if was_a_window else inf)
             has_run_its_course = was_a_flush and not (self.controls.paused or self.controls.flushes)
-            self._unsaved.append(Change(ended_at, period, scopes, has_run_its_course))
+            self._unsaved.append(PeriodChange(ended_at, period, scopes, has_run_its_course))
             self._period = period
         window = self.scheduler.schedule.current(now)
         self._window_ends_at, self._seen_at = window.end if window else inf, now

@@ -112,12 +112,8 @@ def judge(
     `in_turn` says that Hindsight stops at a batch's first failure. `has_gap` is for a sliced run, which is in no batch.
     `covered` are the documents of a batch whose chunks have been seen to hold all their text.
     """
-    status, changed = report.status, has_run_since_it_stopped(operation, report)
-    ran_again = report.ran_again or changed or operation.state is OperationState.RERUN
-    may_land_until = operation.may_land_until
-    if may_land_until is None or changed or not operation.has_stopped:
-        may_land_until = now + _longest_wait(operation, status, now, drain)
-
+    status, ran_again = report.status, _has_run_again(operation, report)
+    may_land_until = latest_landing(operation, report, now, drain)
     pairs = list(zip(operation.runs, documents, strict=True))
     absent = [run for run, document in pairs if not _has_landed(run, document)]
     in_time = now < may_land_until
@@ -146,14 +142,35 @@ def judge(
 
     # Keep Hindsight's record while any run may still land: deleting it would lose the sign of a cancel or a retry.
     keeps_record = Outcome.MAY_STILL_LAND in outcomes and (status is Status.STOPPING or ran_again)
-    already_deleted = operation.is_noted_as_failed and report.remote_id is None
-    deletes_record = status in (Status.FAILED, Status.STOPPING) and not keeps_record and not already_deleted
+    deletes_record = _has_record_of_a_stop(operation, report) and not keeps_record
     replaced = [
         run.document
         for run, document in pairs
         if not (run in absent or run.fingerprint.appends) and is_stored_by(document, run.fingerprint)
     ]
     return Verdict(outcomes, may_land_until, ran_again, deletes_record, replaced)
+
+
+def latest_landing(operation: Operation, report: Report, now: float, drain: DrainSettings) -> float:
+    """Until when Hindsight may still store something for an operation that it does not show as running."""
+    if operation.may_land_until is None or not operation.has_stopped or has_run_since_it_stopped(operation, report):
+        return now + _longest_wait(operation, report.status, now, drain)
+    return operation.may_land_until
+
+
+def is_plain_failure(operation: Operation, report: Report) -> bool:
+    """Whether an operation has failed in its only run. Its record is then deleted, whatever its documents show."""
+    has_failed = report.status is Status.FAILED and _has_record_of_a_stop(operation, report)
+    return has_failed and not _has_run_again(operation, report)
+
+
+def _has_record_of_a_stop(operation: Operation, report: Report) -> bool:
+    is_deleted = operation.is_noted_as_failed and report.remote_id is None
+    return report.status in (Status.FAILED, Status.STOPPING) and not is_deleted
+
+
+def _has_run_again(operation: Operation, report: Report) -> bool:
+    return report.ran_again or has_run_since_it_stopped(operation, report) or operation.state is OperationState.RERUN
 
 
 def _outcome_of(run: Run, document: RemoteDocument | None, case: _Case) -> Outcome:

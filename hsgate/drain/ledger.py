@@ -6,11 +6,11 @@ none. A crash may have one written twice, under the same `entry` number.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from sqlite3 import Connection
 
-from hsgate.drain.periods import KEPT_SECONDS, Change, Period, PeriodKind
+from hsgate.drain.periods import KEPT_SECONDS, Period, PeriodChange, PeriodKind
 from hsgate.queue import meta, rows
 from hsgate.queue.database import Database
 from hsgate.queue.model import Flush, Json, Scope
@@ -21,6 +21,7 @@ _TOTALS = (
     *("writes", "superseded", "merged", "operations", "untimed_operations"),
     *("bytes_accepted", "bytes_submitted", "timed_writes", "waited_seconds", "seconds"),
 )
+_NAMED_WITHOUT_FACTS = 20
 _LONGEST_ERROR, _MOST_PERIODS = 300, 500
 PRESENT_PERIOD = "(SELECT id FROM periods ORDER BY ended, until DESC, id DESC LIMIT 1)"
 
@@ -50,7 +51,7 @@ class LogLine:
 
 
 def record(db: Connection, period: int | None, entry: Entry, line: LogLine | None = None) -> None:
-    """Add an entry to the totals and to its period, or to the present period if that one is not kept."""
+    """Add an entry to the totals, and to `period`. If that period's row is gone, the present period gets the entry."""
     db.execute(
         f"""UPDATE periods SET delivered = delivered + ?1, superseded = superseded + ?2, set_aside = set_aside + ?3,
                 failures = failures + ?4, "left" = max("left" - ?1 - ?3, 0), seconds = seconds + ?6,
@@ -81,7 +82,7 @@ def is_still_queued(db: Connection, write: int | None) -> bool:
     return db.execute(f"SELECT 1 FROM writes WHERE seq = ? AND NOT {rows.SET_ASIDE}", (write,)).fetchone() is not None
 
 
-def change_period(db: Connection, change: Change) -> None:
+def change_period(db: Connection, change: PeriodChange) -> None:
     left, oldest = 0, []
     for scope in change.scopes:
         inside, names = rows.within(scope)
@@ -138,3 +139,15 @@ async def write_log(database: Database) -> None:
 
 def _forget_lines(db: Connection, up_to: int) -> None:
     db.execute("DELETE FROM unlogged_entries WHERE id <= ?", (up_to,))
+
+
+def without_facts(db: Connection) -> Json:
+    """The documents from which Hindsight extracted no facts: how many in all, and the last few by name."""
+    found: Json = meta.get(db, "no_facts", {"count": 0, "latest": []})
+    return found
+
+
+def add_without_facts(db: Connection, bank: str, documents: Sequence[str], now: float) -> None:
+    before, new = without_facts(db), [{"bank": bank, "document": document, "at": now} for document in documents]
+    latest = [*new, *before["latest"]][:_NAMED_WITHOUT_FACTS]
+    meta.put(db, "no_facts", {"count": before["count"] + len(new), "latest": latest})

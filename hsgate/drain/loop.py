@@ -177,7 +177,7 @@ class Drain(Component, Service):
             self._advance(m.Crashed())
 
     async def _tell_arbiter(self, event: m.Event) -> None:
-        """The last operation's claim lasts through the short rest before the next."""
+        """Tell the arbiter what the drain is doing. An operation's claim lasts through the short rest after it."""
         if (job := self.job) and not job.work.postponed and self.settings().model:
             await self.scheduler.tell_arbiter_of(job, is_following_on=self.awaits_follow_on)
         elif isinstance(event, m.Failed) or (isinstance(event, Wait) and event.reason is not WaitReason.SPACING):

@@ -20,7 +20,7 @@ _IN_DOUBT = f"{rows.STOPPED} AND state != '{OperationState.RELEASED}'"
 
 
 def find(db: Connection, bank: str, document: str) -> Operation | None:
-    """The operation that holds live writes of the document. If a retry has brought back an older one, the newer."""
+    """The open operation that carries writes of the document. If a retry has made that two, the newer operation."""
     row = db.execute(
         f"""SELECT id FROM runs r CROSS JOIN operations o ON id = r.operation WHERE r.bank = ? AND r.document = ?
             AND EXISTS (SELECT 1 FROM writes w WHERE operation = id AND document = r.document AND w.{rows.LIVE})
@@ -124,7 +124,7 @@ def writes_of(db: Connection, run: Run) -> list[Write]:
 
 
 def version_on_trial(db: Connection, run: Run) -> Write | None:
-    """The run's write, if it is an earlier version of a text that has been set aside."""
+    """The run's only write, if that is an earlier version of a set-aside text, sent to find how much can be stored."""
     own = _rows_of(db, run)
     is_on_trial = len(own) == 1 and versions.up_to_a_failed_one(db, own[0]["seq"]) is not None
     return rows.load_write(db, own[0]) if is_on_trial else None
@@ -269,7 +269,10 @@ def deliver(db: Connection, run: Run, now: float, extraction_errors: int, remote
 
 
 def note_own_change(db: Connection, bank: str, document: str, now: float) -> None:
-    """Keep a patch or a run of the gate's own from passing for newer content, which blocks a retried write."""
+    """Record that the gate itself has changed a document.
+
+    A retried write would otherwise take the change for newer content, and would not be sent.
+    """
     retried = f"absent_since AND NOT restored AND NOT {rows.SET_ASIDE}"
     db.execute(f"UPDATE writes SET absent_since = ? WHERE {_DOCUMENT} AND {retried}", (now, bank, document))
 
@@ -281,7 +284,7 @@ def require_repair(db: Connection, run: Run, landed: Fingerprint, now: float) ->
 
 
 def withdraw(db: Connection, seq: int, tried: Sequence[Run], now: float) -> None:
-    """Remove a repair that has nothing left to repair, with any try at it that Hindsight has not seen."""
+    """Remove a repair that is no longer needed, with the runs in `tried`, which never reached Hindsight."""
     requeue(db, tried, now)
     versions.move(db, rows.numbered(db, [seq], rows.allowing(Change.DROP)), Change.DELETE, now)
 

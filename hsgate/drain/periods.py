@@ -48,7 +48,7 @@ class Period:
 
 
 @dataclass(frozen=True, slots=True)
-class Change:
+class PeriodChange:
     """The open period ends, and another may begin."""
 
     at: float

@@ -46,7 +46,7 @@ class _PreparedRun:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class PreparedRequest:
     operation: Operation
     runs: list[_PreparedRun] = field(repr=False)
     is_resend: bool
@@ -59,13 +59,15 @@ class Request:
 
 @dataclass(kw_only=True, eq=False)
 class Preparation(Component):
+    """Reads a document's queued writes, and merges them into the request that `Delivery` then sends."""
+
     hindsight: Hindsight
     aliases: Aliases
     banks: Banks
     monitor: Monitor
     count_within_limit: tokens.CountWithinLimit
 
-    async def prepare(self, work: Work) -> Request | None:
+    async def prepare(self, work: Work) -> PreparedRequest | None:
         """The work's next request, or None if the queue has changed. An unsent operation keeps its id and writes."""
         bank, unsent = work.bank, await self.database.read(operations.find, work.bank, work.document)
         if unsent and unsent.state is not OperationState.PREPARED:
@@ -99,7 +101,7 @@ class Preparation(Component):
         may_be_synchronous = work.overtakes and is_plain and operation.kind is Kind.RETAIN
         if may_be_synchronous and await self.monitor.uses_batch_api(head.caller, bank) is False:
             operation = replace(operation, kind=Kind.MULTI_ITEM)
-        return Request(operation, prepared, is_resend=unsent is not None)
+        return PreparedRequest(operation, prepared, is_resend=unsent is not None)
 
     async def _bank_of(self, write: Write) -> Bank:
         """The write's bank. Protections are read afresh, since they may just have been changed around the gate."""
@@ -112,7 +114,7 @@ class Preparation(Component):
         return bank
 
     async def _must_be_split(self, write: Write) -> bool:
-        """Whether its items got one id from the gate, before that knew that Hindsight would not take them so."""
+        """Whether the gate gave a write's items one shared id, which this Hindsight has turned out not to accept."""
         if not write.body.get(CHOSE_THE_ID):
             return False
         if self.monitor.last_version is None:
@@ -168,7 +170,7 @@ class Preparation(Component):
         return _PreparedRun(run, submission, unchanged, can_batch, stored)
 
     async def _for_slicing(self, run: _PreparedRun, bank: Bank, unsent: Operation | None) -> _PreparedRun:
-        """The run as `long_texts.py` has it, if Hindsight will slice it."""
+        """The run, prepared by `long_texts.for_slicing` if its text is so long that Hindsight will slice it."""
         head, earlier = run.writes[0], unsent.runs[0].fingerprint if unsent and not unsent.is_batch else None
         is_mend = head.landed is not None and head.landed.mends_gaps
         if not (is_mend or (earlier.is_sliced if earlier else await self._is_long_replace(run))):

@@ -27,6 +27,8 @@ _PERHAPS_DELETED = (
 
 @dataclass(kw_only=True, eq=False)
 class Restores(Component):
+    """Keeps the log of deletes. `Pipeline` adds each delete, and a start applies the log to a restored backup."""
+
     log: DeleteLog
     controls: Controls
     hindsight: Hindsight
@@ -44,7 +46,10 @@ class Restores(Component):
             await self._begin_log()
 
     async def moment(self) -> tuple[float, int]:
-        """The present, as an entry of the log gives it. A delete takes it before it is forwarded."""
+        """The time and the newest write's number, which date an entry in the log.
+
+        A delete takes its moment before it is forwarded.
+        """
         return self.clock.seconds(), await self.database.read(rows.newest_seq)
 
     async def note_delete(self, bank: str, document: str | None, caller: str | None, moment: tuple[float, int]) -> None:
@@ -55,7 +60,10 @@ class Restores(Component):
         await self._add([Deleted(subject, None, 0, 0) for subject in subjects])
 
     async def retry(self, group: Sequence[int], key: str | None, *, unprotected: bool) -> Done:
-        """Retry writes. A restored one stays deleted if its new key shows that a logged delete was of its document."""
+        """Retry set-aside writes.
+
+        A restored write is deleted instead, if its new key shows that a logged delete was of its document.
+        """
         retried = await self.database.read(dead_letters.retried_with, group) if key else {}
         restored = [seq for seq, row in retried.items() if row["restored"]]
         entries = await self.offload(lambda: self.log.entries() if self.log.id() else []) if restored else []

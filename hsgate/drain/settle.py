@@ -4,14 +4,14 @@ from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from sqlite3 import Connection
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from hsgate.core import Component
-from hsgate.drain import consolidation, failures, ledger, no_facts, operations
+from hsgate.drain import consolidation, failures, ledger, operations
 from hsgate.drain.deletes import Deletes
 from hsgate.drain.events import DrainTelemetry
 from hsgate.drain.failures import Fault
-from hsgate.drain.judge import Outcome, Verdict, judge, needs_document
+from hsgate.drain.judge import Outcome, Verdict, is_plain_failure, judge, latest_landing, needs_document
 from hsgate.drain.ledger import Entry
 from hsgate.drain.machine import Allowed, Ended, Event, Idle, InDoubt, Running
 from hsgate.drain.transports import Transports
@@ -40,8 +40,23 @@ class NeverArrived:
     """Hindsight has not seen the operation, so it is to be sent again under the same id."""
 
 
+class _Judged(NamedTuple):
+    """An operation and Hindsight's report, as they were when the verdict was given."""
+
+    operation: Operation
+    report: Report
+    verdict: Verdict
+    is_first_stop: bool
+    """Whether the gate had not seen the operation stopped before."""
+
+
 @dataclass(kw_only=True, eq=False)
 class Settlement(Component):
+    """Finds what became of an operation, and records that in the queue. `Delivery` calls it with each report.
+
+    It reads the operation's documents from Hindsight, and `judge` decides from them.
+    """
+
     hindsight: Hindsight
     transports: Transports
     banks: Banks
@@ -66,29 +81,44 @@ class Settlement(Component):
         return await self._settle(operation, report, allowed)
 
     async def _settle(self, polled: Operation, report: Report, allowed: Allowed) -> Event | NeverArrived:
-        # Finding whose fault a failure is may call the model, which takes too long to do with the bank locked.
-        fault = await self._find_fault(polled, report, allowed)
         async with self.banks.lock(polled.bank):
-            operation = await self.database.read(operations.load, polled.id)  # Its caller may have deleted or patched.
-            if operation is None:
+            found = await self.database.read(operations.load, polled.id)  # Its caller may have deleted or patched.
+            if found is None:
                 return Idle()
-            was_stopped, verdict = operation.has_stopped, await self._judge(operation, report)
-            if Outcome.RESEND in verdict.outcomes:
+            if (judged := await self._close_and_judge(found, report)) is None:
+                return Running()
+            if Outcome.RESEND in judged.verdict.outcomes:
                 return NeverArrived()
-            if verdict.deletes_record:
-                operation = await self.database.write(operations.mark_failed, operation, report, verdict.may_land_until)
-                if not await self.transports.delete_remote(operation, report):
-                    return Running()
-                # Until this moment, somebody could have run it again.
-                report = replace(report, status=Status.FAILED, remote_id=None, children=())
-                verdict = await self._judge(operation, report)
-            is_news = not was_stopped or Outcome.RETRY_WITHOUT_ATTEMPT in verdict.outcomes
-            if is_news and not (self._was_cut_off(operation) and report.status is Status.FAILED):
-                self._adjust_batch_limit(verdict.outcomes, report)
-            await self._record(operation, verdict, report, fault)
-        if not was_stopped:
-            self.telemetry.runs_in_doubt(operation, verdict.outcomes)
-        return await self._conclude(operation, verdict.outcomes, report, outage=fault is Fault.MODELS)
+            if fault := self._evident_fault(report, judged.verdict):
+                await self._record(judged, fault)
+        operation, outcomes = judged.operation, judged.verdict.outcomes
+        if fault is None:  # A trial calls the model, which takes too long to do with the bank locked.
+            fault = await self._fault_by_trial(operation, report, allowed)
+            async with self.banks.lock(operation.bank):
+                if await self.database.read(operations.load, operation.id) != operation:
+                    return Running()  # Its caller has deleted or patched meanwhile, so the next poll judges afresh.
+                await self._record(judged, fault)
+        if judged.is_first_stop:
+            self.telemetry.runs_in_doubt(operation, outcomes)
+        return await self._conclude(operation, outcomes, judged.report, outage=fault is Fault.MODELS)
+
+    async def _close_and_judge(self, operation: Operation, report: Report) -> _Judged | None:
+        """Judge an operation. None if somebody has just started it again.
+
+        Anybody can run a failed operation again for as long as Hindsight has its record, so the record is deleted
+        first. But the documents of a cancelled or repeated operation must show whether its record is still needed.
+        """
+        is_first_stop = not operation.has_stopped
+        if not is_plain_failure(operation, report):
+            verdict = await self._judge(operation, report)
+            if not verdict.deletes_record:
+                return _Judged(operation, report, verdict, is_first_stop)
+        until = latest_landing(operation, report, self.clock.seconds(), self.settings().drain)
+        operation = await self.database.write(operations.mark_failed, operation, report, until)
+        if not await self.transports.delete_remote(operation, report):
+            return None
+        report = replace(report, status=Status.FAILED, remote_id=None, children=())
+        return _Judged(operation, report, await self._judge(operation, report), is_first_stop)
 
     async def _judge(self, operation: Operation, report: Report) -> Verdict:
         documents = [
@@ -140,14 +170,16 @@ class Settlement(Component):
         """Whether a restart of the gate, and so of the model proxy, may have cut off one of its calls."""
         return bool(self.settings().model) and operation.opened_at < self._started
 
-    async def _find_fault(self, operation: Operation, report: Report, allowed: Allowed) -> Fault:
-        """Whose fault it is, if the operation has failed in a way that costs a write an attempt."""
+    def _evident_fault(self, report: Report, verdict: Verdict) -> Fault | None:
+        """Whose fault an operation's end is. None if a write would spend an attempt, and only a trial can tell."""
         if report.status is Status.FAILED and self.usage.calls.last_try_failed:
             return Fault.MODELS
         if failures.is_permanent(report.error):
             return Fault.TEXT
-        if report.status is not Status.FAILED or Outcome.FAILED not in (await self._judge(operation, report)).outcomes:
-            return Fault.WRITE
+        return None if report.status is Status.FAILED and Outcome.FAILED in verdict.outcomes else Fault.WRITE
+
+    async def _fault_by_trial(self, operation: Operation, report: Report, allowed: Allowed) -> Fault:
+        """Find whose fault a failure is, by having Hindsight extract a harmless text, and then the write's text."""
         if await self._is_outage(operation, report, allowed):
             return Fault.MODELS
         return Fault.TEXT if allowed() and await self._text_fails_alone(operation) else Fault.WRITE
@@ -183,8 +215,12 @@ class Settlement(Component):
             unexplained=outcomes.count(Outcome.RETRY_WITHOUT_ATTEMPT),
         )
 
-    async def _record(self, operation: Operation, verdict: Verdict, report: Report, fault: Fault) -> None:
+    async def _record(self, judged: _Judged, fault: Fault) -> None:
         """Record the outcomes in one transaction, since a batch's outcomes depend on which of its runs are left."""
+        operation, report, verdict, is_first_stop = judged
+        is_news = is_first_stop or Outcome.RETRY_WITHOUT_ATTEMPT in verdict.outcomes
+        if is_news and not (self._was_cut_off(operation) and report.status is Status.FAILED):
+            self._adjust_batch_limit(verdict.outcomes, report)
         pairs = zip(operation.runs, verdict.outcomes, strict=True)
         ended = [(run, outcome) for run, outcome in pairs if outcome is not Outcome.MAY_STILL_LAND]
         if not ended and operation.has_stopped and operation.may_land_until == verdict.may_land_until:
@@ -272,7 +308,7 @@ class Settlement(Component):
     async def _count_facts(self, operation: Operation, documents: list[str]) -> None:
         def record(db: Connection) -> None:
             fates.note_document_facts(db, operation.bank, operation.id, counts)
-            no_facts.add(db, operation.bank, empty, self.clock.wall())
+            ledger.add_without_facts(db, operation.bank, empty, self.clock.wall())
 
         with suppress(Unavailable, KeyRefused):  # They have been delivered all the same.
             counts = await self.hindsight.fact_counts(operation.caller, operation.bank, documents)

@@ -21,7 +21,7 @@ from hsgate.telemetry import logs
 from hsgate.times import epoch
 
 
-class Release(StrEnum):
+class ReleaseResult(StrEnum):
     """What became of a piece of work that the operator asked to release."""
 
     RELEASED = auto()
@@ -33,17 +33,23 @@ class Release(StrEnum):
 
 
 _WHY_LEFT = {
-    Release.MAY_BE_RUNNING: "A worker of Hindsight's may still be storing it, and would then double it or overwrite a "
-    "newer write. Restart all of Hindsight's workers, and then release it again, saying that you have.",
-    Release.NOT_RESTARTED: "Hindsight has worked on it since its last restart, and may still be storing it.",
-    Release.CANNOT_CANCEL: "This Hindsight cannot cancel running work. Start it under its old HINDSIGHT_API_WORKER_ID, "
-    "or run `hindsight-admin decommission-worker` with that id, and it will finish the work.",
-    Release.UNKNOWN: "Hindsight did not answer, or refused the key, so whether it has been cancelled is unknown.",
+    ReleaseResult.MAY_BE_RUNNING: (
+        "A worker of Hindsight's may still be storing it, and would then double it or overwrite a newer write. "
+        "Restart all of Hindsight's workers, and then release it again, saying that you have."
+    ),
+    ReleaseResult.NOT_RESTARTED: "Hindsight has worked on it since its last restart, and may still be storing it.",
+    ReleaseResult.CANNOT_CANCEL: (
+        "This Hindsight cannot cancel running work. Start it under its old HINDSIGHT_API_WORKER_ID, "
+        "or run `hindsight-admin decommission-worker` with that id, and it will finish the work."
+    ),
+    ReleaseResult.UNKNOWN: "Hindsight did not answer, or refused the key, so whether it has been cancelled is unknown.",
 }
 
 
 @dataclass(kw_only=True, eq=False)
 class Stuck(Component):
+    """Lists the operations that Hindsight does not finish, for status. The admin API has it release them."""
+
     hindsight: Hindsight
     monitor: Monitor
     banks: Banks
@@ -66,7 +72,7 @@ class Stuck(Component):
         ]
 
     async def release(self, found: Sequence[Json], *, workers_restarted: bool) -> list[Json]:
-        """Release that work. Returns each piece with its `outcome`, and why it was `left` if it was."""
+        """Release the stuck work in `found`. Returns each piece with its `outcome`, and why it is `left`, if so."""
         done = []
         for work in found:
             try:
@@ -76,7 +82,7 @@ class Stuck(Component):
                     async with self.banks.lock(work["bank"]):
                         outcome = await self._release(work["id"], workers_restarted=workers_restarted)
             except (Unavailable, KeyRefused):
-                outcome = Release.UNKNOWN
+                outcome = ReleaseResult.UNKNOWN
             for document in work["documents"] or [""]:  # No document has the empty name, so that is its consolidation.
                 await self.database.write(backlog.clear_backoff, Scope(work["bank"], document))
             done.append(work | {"outcome": outcome, "left": _WHY_LEFT.get(outcome)})
@@ -84,34 +90,34 @@ class Stuck(Component):
         logs.info("released", released=len(done) - left, left=left)
         return done
 
-    async def _release_task(self, task: StuckTask) -> Release:
+    async def _release_task(self, task: StuckTask) -> ReleaseResult:
         await self.hindsight.cancel_operation(task.caller, task.bank, task.id)
         await self.follow_on.forget_ended(task.bank)
-        return Release.CANNOT_CANCEL if task.id in self.follow_on.stuck else Release.RELEASED
+        return ReleaseResult.CANNOT_CANCEL if task.id in self.follow_on.stuck else ReleaseResult.RELEASED
 
-    async def _release(self, name: str, *, workers_restarted: bool) -> Release:
+    async def _release(self, name: str, *, workers_restarted: bool) -> ReleaseResult:
         """Release one operation. Its writes go again only once it is cancelled, and its worker is known to be gone."""
         if (operation := await self.database.read(operations.load, name)) is None:
-            return Release.FINISHED
+            return ReleaseResult.FINISHED
         report = await self.transports.poll_and_cancel_retries(operation)
         if can_store_nothing_more(operation, report):  # The drain's next poll delivers it, or counts its failure.
-            return Release.FINISHED
+            return ReleaseResult.FINISHED
         if not workers_restarted:
-            return Release.MAY_BE_RUNNING
+            return ReleaseResult.MAY_BE_RUNNING
         started_at = await self.monitor.worker_started_at()
         if started_at is not None and started_at <= self._last_sign_of(operation, report):
-            return Release.NOT_RESTARTED
+            return ReleaseResult.NOT_RESTARTED
         if report.status is Status.RUNNING:
             for each in report.children or (operation.id,):
                 await self.hindsight.cancel_operation(operation.caller, operation.bank, each)
             report = await self.transports.poll(operation)
         if report.status is Status.RUNNING:
-            return Release.CANNOT_CANCEL
+            return ReleaseResult.CANNOT_CANCEL
         await self.database.write(operations.mark_cannot_land, operation, report, self.clock.seconds())
-        return Release.RELEASED
+        return ReleaseResult.RELEASED
 
     def _last_sign_of(self, operation: Operation, report: Report) -> float:
-        """When a worker last had the operation, by Hindsight's clock if it has a record. One may resume its work."""
+        """The latest time at which a worker is known to have had the operation, by Hindsight's clock if possible."""
         began = epoch(report.created_at) if report.created_at else self.clock.to_wall(operation.opened_at)
         return max(began, report.running_since or report.changed_at or operation.record_changed_at or 0)
 

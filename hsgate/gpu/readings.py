@@ -1,4 +1,4 @@
-"""What a signal's page says. No fault quotes the page."""
+"""What a signal's page says, and when to read it again. No error quotes the page."""
 
 import json
 import re
@@ -15,10 +15,17 @@ from hsgate.config.settings import Signal
 from hsgate.gpu.slots import SlotFunctions
 from hsgate.prose import duration
 from hsgate.queue.model import Json
+from hsgate.times import DAY
 
 _NO_VALUE = ("unavailable", "unknown", "")  # The first two are Home Assistant's.
 _LONGEST_SHOWN = 40
 _STILL_FRESH_SECONDS = 90
+
+# The seconds between two readings of a page.
+_LIST_OF_SLOTS = 1800  # It holds the hours to come, and some public feeds allow only a hundred requests a day.
+_WHILE_OPEN, _WHILE_SHUT = 60, 300
+_FAILING_WINDOW, _FAILING_BUSY = 900, 60  # People are not noticed while a busy signal goes unread.
+_SHARE_OF_ITS_AGE = 0.1
 
 
 def series_on(page: bytes, selector: Selector) -> list[Value]:
@@ -57,6 +64,8 @@ def found_in(page: bytes, expression: str, functions: SlotFunctions, *, only_one
 
 @dataclass(frozen=True, slots=True)
 class Reading:
+    """The value that a signal's page gave at one moment, or the error of that try. `SignalWatch` keeps the last one."""
+
     signal: Signal
     value: Value | None = None
     passes: bool = False
@@ -112,3 +121,17 @@ def reading_from(page: bytes, signal: Signal, now: float, zone: tzinfo, for_wind
     except ValueError as problem:
         return Reading(signal, error=str(problem))
     return Reading(signal, (passing or values)[0], passes=bool(passing), page=page if functions.were_used else b"")
+
+
+def rest_after(reading: Reading, *, for_window: bool, failures: int, unchanged_for: float, shortest: float) -> float:
+    """For how many seconds a signal's page is left alone after this reading."""
+    if reading.error and not (reading.too_slow and not for_window):
+        backoff = min(shortest * 2.0 ** min(failures - 1, 40), _FAILING_WINDOW if for_window else _FAILING_BUSY)
+        return max(backoff, min(reading.retry_after or 0, DAY), reading.signal.interval_seconds or 0)
+    if reading.signal.interval_seconds:
+        return reading.signal.interval_seconds
+    if not for_window:
+        return 0  # The scheduler reads it only when work could start.
+    if reading.is_of_a_slot:
+        return _LIST_OF_SLOTS
+    return max(min(unchanged_for * _SHARE_OF_ITS_AGE, _WHILE_OPEN if reading.passes else _WHILE_SHUT), shortest)

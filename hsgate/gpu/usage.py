@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from math import inf
 
+from hsgate.gpu.clients import ClientRecord
 from hsgate.gpu.context import MemoryModel
 from hsgate.gpu.load import Load
-from hsgate.gpu.people import Service
 from hsgate.gpu.waits import WaitReason
 from hsgate.hindsight.jobs import HINDSIGHTS_JOBS, ModelJob
 
@@ -29,7 +29,7 @@ class Measure(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class OpenCalls:
+class CallCounts:
     """The background calls that are open now."""
 
     running: Counter[ModelJob] = field(default_factory=Counter)
@@ -50,13 +50,15 @@ class OpenCalls:
 
 @dataclass
 class ModelUsage:
+    """What has passed through the model proxy. The proxy adds to it, and status, the metrics and the drain read it."""
+
     totals: defaultdict[str, defaultdict[str, float]] = field(
         default_factory=lambda: defaultdict(lambda: defaultdict(float))
     )
     """The totals by job, and then by measure."""
-    service: Service = field(default_factory=Service)
+    clients: ClientRecord = field(default_factory=ClientRecord)
     load: Load = field(default_factory=Load)
-    calls: OpenCalls = field(default_factory=OpenCalls)
+    calls: CallCounts = field(default_factory=CallCounts)
     extraction: MemoryModel | None = None
     """The model of the last extraction call."""
     missing: dict[ModelJob, bool] = field(default_factory=dict)
@@ -68,7 +70,7 @@ class ModelUsage:
     def add(self, job: str, measure: Measure, amount: float = 1) -> None:
         self.totals[job][measure] += amount
 
-    def note_calls(self, calls: OpenCalls, now: float) -> None:
+    def note_calls(self, calls: CallCounts, now: float) -> None:
         self._held_seconds, self._counted_until, self.calls = self.held_seconds(now), now, calls
 
     def note_waste(self, job: ModelJob, wasted: float) -> None:

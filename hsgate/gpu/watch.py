@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from hsgate.config.settings import Signal
 from hsgate.core import Component
-from hsgate.gpu import intervals, signals
-from hsgate.gpu.readings import Reading, reading_from
+from hsgate.gpu import signals
+from hsgate.gpu.readings import Reading, reading_from, rest_after
 from hsgate.hindsight.http import HttpClient
 from hsgate.telemetry import logs
 
@@ -20,8 +20,8 @@ class _Known:
 
 
 @dataclass(kw_only=True, eq=False)
-class Watch(Component):
-    """The busy signals, or those of the windows, with the last reading of each."""
+class SignalWatch(Component):
+    """Reads the busy signals, or the windows' signals, for `Scheduler` and `Dispatcher`. It keeps each last reading."""
 
     for_window: bool
     http: HttpClient
@@ -33,7 +33,7 @@ class Watch(Component):
         return [known.reading for signal in self._signals if (known := self._find(signal))]
 
     async def read(self, *, unless_within: float = 0) -> list[Reading]:
-        """Ask for every page that has rested, and that was not read in the last so many seconds."""
+        """Read each signal that is due, unless it was read in the last `unless_within` seconds."""
         await self._read(lambda known: self.clock.seconds() >= known.reading.at + unless_within)
         return self.readings
 
@@ -74,7 +74,7 @@ class Watch(Component):
             )
         failures = (before.failures if before else 0) + 1 if reading.error else 0
         changed_at = before.changed_at if before and before.reading.value == reading.value else now
-        rest = intervals.rest_after(
+        rest = rest_after(
             reading,
             for_window=self.for_window,
             failures=failures,

@@ -7,7 +7,7 @@ from twisted.web.iweb import IAgent
 from hsgate.core import Core, Package
 from hsgate.gpu.arbiter import Arbiter
 from hsgate.gpu.usage import ModelUsage
-from hsgate.gpu.watch import Watch
+from hsgate.gpu.watch import SignalWatch
 from hsgate.hindsight.http import HttpClient
 
 
@@ -15,11 +15,11 @@ from hsgate.hindsight.http import HttpClient
 class GpuPackage(Package):
     arbiter: Arbiter
     usage: ModelUsage
-    busy_signals: Watch
-    window_signals: Watch
+    busy_signals: SignalWatch
+    window_signals: SignalWatch
 
 
 def build(core: Core, agent: IAgent) -> GpuPackage:
     http = HttpClient(agent, core.clock)
-    busy, windows = Watch(core, for_window=False, http=http), Watch(core, for_window=True, http=http)
+    busy, windows = SignalWatch(core, for_window=False, http=http), SignalWatch(core, for_window=True, http=http)
     return GpuPackage(Arbiter(now=core.clock.seconds, settings=core.settings), ModelUsage(), busy, windows)

@@ -18,6 +18,11 @@ _NEVER_A_BANK = (ReplyKind.FAILED, ReplyKind.FOREIGN)
 
 @dataclass(kw_only=True, eq=False)
 class Aliases(Component):
+    """Turns a bank's name, which may be an alias, into the id under which the queue files the bank's writes.
+
+    Requests ask it before they read the queue, and `Delivery` has it move writes that were filed under an alias.
+    """
+
     banks: Banks
     _unchecked: set[str] = field(default_factory=set)
     """Names under which writes were queued without Hindsight being asked. Any may be an alias."""

@@ -37,6 +37,11 @@ class Bank:
 
 @dataclass(kw_only=True, eq=False)
 class Banks(Component):
+    """A short-lived cache of each caller's banks, with their ids and settings. Retains, overlays and the drain ask it.
+
+    It also has the lock that keeps the drain and a client from changing one bank at the same time.
+    """
+
     hindsight: Hindsight
     keys: Keys
     backoff: Backoff
@@ -50,7 +55,10 @@ class Banks(Component):
         """A lock for each bank's id. It keeps the drain and a client from changing that bank at the same time."""
 
     def forget(self, name: str | None, accepted_updates: Json | None = None) -> None:
-        """Ask again about that bank, or about all, at its next use, since it may have changed or gone.
+        """Mark what is cached of the named bank as old, or of every bank if `name` is None.
+
+        `accepted_updates` are changes to the bank's settings that Hindsight has just accepted. They are applied to the
+        cached settings, which a retain uses if Hindsight cannot be asked.
 
         If Hindsight does not answer then, a write gets the protections that the `accepted_updates` have made.
         """
@@ -145,13 +153,16 @@ class Banks(Component):
     async def note_identity(
         self, caller: Caller, bank: str, timeout: float | None = None, *, is_new: bool = False
     ) -> None:
-        """See that `queue/tenants.py` can tell the caller's bank from another of that name."""
+        """Record when the caller's bank was made, by which `queue/tenants.py` tells two banks of one name apart."""
         if caller.id != ANYONE and (is_new or not await self.database.read(tenants.created_at, bank, caller.id)):
             self._created.pop((caller.id, bank), None)
             await self.created_at(caller, bank, timeout)
 
     async def is_shared(self, caller: Caller, other: str, writer: Caller | None, bank: str) -> bool | None:
-        """Whether that other caller's bank is this one's, or None if that is not known. `writer` has its key."""
+        """Whether `caller` and the caller with the id `other` mean the same bank. None if that is not known.
+
+        `writer` has the other caller's credentials, if the queue still holds them.
+        """
         theirs = await self.created_at(writer, bank) if writer else None
         if theirs is None:
             theirs = await self.database.read(tenants.created_at, bank, other)

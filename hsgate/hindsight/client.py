@@ -57,6 +57,8 @@ async def despite_deadlock(change: Callable[[], Awaitable[T]]) -> T:
 
 @dataclass(kw_only=True, eq=False)
 class Hindsight(Component):
+    """The client for Hindsight's REST API. The drain and the overlays make their own requests through it."""
+
     http: HttpClient
     keys: Keys
 

@@ -73,6 +73,8 @@ def classify(status: int, body: bytes = b"") -> ReplyKind:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """An HTTP response whose whole body is in memory."""
+
     status: int
     body: bytes = field(repr=False)
     headers: Headers = field(default_factory=Headers, repr=False)

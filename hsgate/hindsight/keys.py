@@ -16,6 +16,11 @@ _MOST_IN_MEMORY = 10_000
 
 
 class Keys:
+    """Knows which keys Hindsight has accepted.
+
+    `Banks` asks it whether a retain may be acknowledged while Hindsight is down.
+    """
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._accepted: set[str] = set()

@@ -18,6 +18,8 @@ _INTERNAL_ERROR = -32603
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """A parsed `tools/call` message of MCP. `McpCall` reads its arguments."""
+
     id: str | int
     name: str
     params: Json = field(repr=False)

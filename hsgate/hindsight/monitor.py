@@ -34,6 +34,8 @@ _BANKS_WATCHED = 4
 
 @dataclass(kw_only=True, eq=False)
 class Monitor(Component):
+    """Probes Hindsight at intervals. The other packages ask it whether Hindsight is up, and what its release can do."""
+
     probe: Probe
     keys: Keys
     backoff: Backoff
@@ -122,7 +124,7 @@ class Monitor(Component):
         return None if reply.unavailable and self.last_version else reply
 
     async def has_restarted_since(self, moment: float | None) -> bool:
-        """Whether the API and its worker have restarted since then, by its clock. False if its metrics do not say.
+        """Whether Hindsight's API process started after `moment`, by its own clock. False if that is not known.
 
         Other workers may run beside it, so this is a reason to stop waiting for work, but none to send it again.
         """
@@ -142,7 +144,7 @@ class Monitor(Component):
         return started_at
 
     async def uses_batch_api(self, caller: Caller, bank: str, *, within: float = 0) -> bool | None:
-        """Whether Hindsight extracts through its provider's batch API, as it said `within` so many seconds.
+        """Whether Hindsight extracts through its provider's batch API. An answer is reused for `within` seconds.
 
         It then refuses every synchronous retain, which an empty one shows. None if it has not said.
         """

@@ -80,6 +80,8 @@ def _head(method: bytes, target: bytes, headers: Headers, body: IBodyProducer | 
 
 
 class _Connection(Protocol):
+    """One connection of a `VerbatimAgent`. It carries one request at a time."""
+
     transport: Any
 
     def __init__(self, agent: VerbatimAgent) -> None:

@@ -44,7 +44,7 @@ class Candidate:
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class RunNow:
     pass
 
 
@@ -68,7 +68,7 @@ class Abort:
     hold: Hold
 
 
-Decision = Run | LetThrough | Hold | Abort
+Decision = RunNow | LetThrough | Hold | Abort
 
 
 def admit(calls: Sequence[Candidate], now: float, *, person_is_running: bool) -> list[Decision]:
@@ -78,13 +78,13 @@ def admit(calls: Sequence[Candidate], now: float, *, person_is_running: bool) ->
     decisions: dict[int, Decision] = {}
     running = waiting = waiting_bytes = 0
     for index, call in sorted(enumerate(calls), key=lambda pair: _place_in_line(pair[1])):
-        decision: Decision = Run()
+        decision: Decision = RunNow()
         if not (call.is_awaited or call.was_let_through or (call.is_running and not person_is_running)):
             waiting, waiting_bytes = waiting + 1, waiting_bytes + call.size
             is_due = now >= call.due or waiting > MOST_WAITING or waiting_bytes > MOST_WAITING_BYTES
             decision = _decide(call, person_is_running, is_due, running < call.turns, any_is_let_through)
         any_is_let_through |= isinstance(decision, LetThrough)
-        running += isinstance(decision, Run | LetThrough)
+        running += isinstance(decision, RunNow | LetThrough)
         decisions[index] = Abort(decision) if isinstance(decision, Hold) and call.is_running else decision
     return [decisions[index] for index in range(len(calls))]
 
@@ -96,13 +96,13 @@ def _place_in_line(call: Candidate) -> tuple[bool, bool]:
 
 def _decide(
     call: Candidate, person_is_running: bool, is_due: bool, has_turn: bool, any_is_let_through: bool
-) -> Run | LetThrough | Hold:
+) -> RunNow | LetThrough | Hold:
     wait = call.wait
     if call.is_in_the_way and wait and wait.reason is WaitReason.MODEL_DOWN:
         is_due = True
     elif call.is_in_the_way or not (wait or person_is_running):
         if has_turn:
-            return Run()
+            return RunNow()
         wait = Wait(WaitReason.TURN)
     if wait is None and not any_is_let_through:  # The arbiter has granted the claim although people are there.
         return LetThrough(WaitReason.PERSON, is_due=False)

@@ -28,7 +28,7 @@ _MOST_HANG_UPS, _HANG_UP_KEPT_SECONDS = 4096, 3600  # A retry may wait long for 
 
 
 @dataclass(kw_only=True, eq=False)
-class OpenCall:
+class BackgroundCall:
     """A call that is waiting or running."""
 
     key: bytes
@@ -54,7 +54,7 @@ class OpenCall:
     limit_when_it_failed: int = 0
     """How many calls could run at once when it first failed beside others."""
     reply: Reply | None = None
-    closed: "Deferred[OpenCall] | None" = None
+    closed: "Deferred[BackgroundCall] | None" = None
     """For a call of the gate's own, it fires when the call has been answered or aborted."""
 
     @property
@@ -73,27 +73,29 @@ def key_of(server: ModelServer, request: ModelRequest) -> bytes:
     return hashlib.sha256(repr((server.config.base_url, request.uri, credentials)).encode() + request.body).digest()
 
 
-class Calls:
+class CallTable:
+    """The background calls that are open, and answers that nobody has collected. `Dispatcher` decides about them."""
+
     def __init__(self, now: Callable[[], float]) -> None:
         self.on_own_call: Callable[[], None] = lambda: None
         self._now, self._numbers = now, count()
-        self._open: dict[bytes, OpenCall] = {}
+        self._open: dict[bytes, BackgroundCall] = {}
         self.hang_ups: TTLCache[bytes, HangUp] = TTLCache(_MOST_HANG_UPS, _HANG_UP_KEPT_SECONDS, now)
         self._answers: TTLCache[bytes, Reply] = TTLCache(_MOST_KEPT_BYTES, DAY, now, _size_of_answer)
         self._unfinished: TTLCache[bytes, Progress] = TTLCache(_MOST_KEPT_BYTES, DAY, now, _size_of_progress)
 
-    def __iter__(self) -> Iterator[OpenCall]:
+    def __iter__(self) -> Iterator[BackgroundCall]:
         return iter(sorted(self._open.values(), key=lambda call: call.arrived))
 
-    def __contains__(self, call: OpenCall) -> bool:
+    def __contains__(self, call: BackgroundCall) -> bool:
         return self._open.get(call.key) is call
 
-    def join(self, call: OpenCall) -> OpenCall:
+    def join(self, call: BackgroundCall) -> BackgroundCall:
         """The open call with the same key, or else this one, with the draft that an earlier try has left."""
         call.progress = self._unfinished.pop(call.key, call.progress)
         return self._open.setdefault(call.key, call)
 
-    def make_own_call(self, server: ModelServer, request: ModelRequest) -> Deferred[OpenCall]:
+    def make_own_call(self, server: ModelServer, request: ModelRequest) -> Deferred[BackgroundCall]:
         """Add a call of the gate's own, which waits as any other does. It is not started again after an abort."""
 
         def withdraw(_: object) -> None:
@@ -102,13 +104,13 @@ class Calls:
                 self.close(call)
             self.on_own_call()
 
-        key, closed = b"%d" % next(self._numbers), Deferred[OpenCall](withdraw)
-        call = OpenCall(key=key, job=ModelJob.WARM_UP, server=server, request=request, arrived=self._now())
+        key, closed = b"%d" % next(self._numbers), Deferred[BackgroundCall](withdraw)
+        call = BackgroundCall(key=key, job=ModelJob.WARM_UP, server=server, request=request, arrived=self._now())
         call.closed, self._open[key] = closed, call
         self.on_own_call()
         return closed
 
-    def close(self, call: OpenCall) -> None:
+    def close(self, call: BackgroundCall) -> None:
         """Take a call out of the table. Its draft stays, if Hindsight may come back for the rest."""
         self._open.pop(call.key, None)
         fits = _size_of_progress(call.progress) <= _MOST_KEPT_BYTES
@@ -117,7 +119,7 @@ class Calls:
         if call.closed and not call.closed.called:
             call.closed.callback(call)
 
-    def keep(self, call: OpenCall, reply: Reply) -> None:
+    def keep(self, call: BackgroundCall, reply: Reply) -> None:
         """Keep a call's answer for its retry, if nobody is there to take it."""
         call.progress, call.reply = Progress(), reply
         if (

@@ -45,6 +45,8 @@ def reply_to_failure(failure: Unavailable) -> Reply:
 
 @dataclass(kw_only=True, eq=False)
 class ModelClient(Component):
+    """Sends the gate's own requests to one model server. `ModelServer` and `LlamaCpp` call it."""
+
     relay: Relay
 
     async def fields_of(self, body: bytes) -> Json:

@@ -40,6 +40,8 @@ class Finished:
 
 
 class Concurrency:
+    """Finds how many calls at once one server finishes most work with. `Runner` tells it of each finished call."""
+
     def __init__(self, most: int = MOST_CALLS) -> None:
         self._most = max(min(most, MOST_CALLS), 1)
         self._kept = self.limit = 1

@@ -13,7 +13,7 @@ from hsgate.gpu.context import Cut, MemoryModel, ServerKind
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.http import Reply
 from hsgate.hindsight.jobs import ModelJob, texts_of
-from hsgate.model_proxy.calls import Calls, OpenCall
+from hsgate.model_proxy.calls import BackgroundCall, CallTable
 from hsgate.model_proxy.client import ModelRequest
 from hsgate.model_proxy.streams import Tokens, tokens_of
 from hsgate.model_proxy.upstream import ModelServer, model_named_in
@@ -55,7 +55,7 @@ class CutWatch(Component):
 
     servers: dict[str, ModelServer]
     """By their base URLs."""
-    calls: Calls
+    calls: CallTable
     arbiter: Arbiter
     usage: ModelUsage
     _loaded_at: float = -inf
@@ -69,13 +69,13 @@ class CutWatch(Component):
         if cut and (cut.name, cut.num_ctx) != (model.name, model.num_ctx):
             self.arbiter.note_cut(None)
 
-    async def examine(self, call: OpenCall, reply: Reply) -> None:
+    async def examine(self, call: BackgroundCall, reply: Reply) -> None:
         try:
             await self._examine(call, reply)
         except Exception as error:
             logs.crash("request_error", error)
 
-    async def _examine(self, call: OpenCall, reply: Reply) -> None:
+    async def _examine(self, call: BackgroundCall, reply: Reply) -> None:
         fields, server = await call.server.client.fields_of(call.request.body), call.server
         model = await self._with_its_context(memory_model_of(server, fields))
         if call.job is ModelJob.RETAIN:

@@ -24,6 +24,8 @@ _SLOWDOWN_BESIDE_PEOPLE = 2
 
 @dataclass
 class Deadlines:
+    """Works out until when each call can be held. `Dispatcher` tells it of calls and timeouts, and asks it."""
+
     configured_timeout: float | None
     _seen_timeouts: dict[ModelJob, float] = field(default_factory=dict)
     _began: dict[ModelJob, float] = field(default_factory=dict)

@@ -11,15 +11,15 @@ from twisted.internet.interfaces import IDelayedCall
 from hsgate.core import Component
 from hsgate.gpu.activity import BusySignals
 from hsgate.gpu.arbiter import Arbiter, Claim, Claimant
-from hsgate.gpu.people import Harm
-from hsgate.gpu.usage import Measure, ModelUsage, OpenCalls
+from hsgate.gpu.clients import Incident
+from hsgate.gpu.usage import CallCounts, Measure, ModelUsage
 from hsgate.gpu.waits import Wait, WaitReason
-from hsgate.gpu.watch import Watch
+from hsgate.gpu.watch import SignalWatch
 from hsgate.hindsight.http import Reply
 from hsgate.hindsight.jobs import ADVISED_TIMEOUT, DEFAULT_TIMEOUT, HINDSIGHTS_JOBS, ModelJob
 from hsgate.model_proxy import admission, permits
 from hsgate.model_proxy.admission import Abort, Candidate, Decision, Hold, LetThrough
-from hsgate.model_proxy.calls import Calls, HangUp, OpenCall
+from hsgate.model_proxy.calls import BackgroundCall, CallTable, HangUp
 from hsgate.model_proxy.client import error_reply
 from hsgate.model_proxy.deadlines import HELD_SHARE, Deadlines
 from hsgate.model_proxy.lookout import Lookout
@@ -38,13 +38,13 @@ _WAIT_WHILE_SOMEBODY_MAY_BE_STUCK = 0.25
 class Dispatcher(Component):
     """Keeps the open background calls. The listener adds them, and any event has it decide about all of them again."""
 
-    calls: Calls
+    calls: CallTable
     arbiter: Arbiter
     runner: Runner
     deadlines: Deadlines
     permits: Permits
     lookout: Lookout
-    busy_signals: Watch
+    busy_signals: SignalWatch
     usage: ModelUsage
     first_server: ModelServer
     _timer: IDelayedCall | None = None
@@ -60,7 +60,7 @@ class Dispatcher(Component):
         super().__post_init__()
         self._hindsights_server = self.first_server
 
-    def add(self, new: OpenCall, request: GateRequest) -> None:
+    def add(self, new: BackgroundCall, request: GateRequest) -> None:
         self.usage.note_arrival(new.job, new.arrived)
         now = new.arrived
         if new.job in HINDSIGHTS_JOBS:
@@ -69,7 +69,7 @@ class Dispatcher(Component):
             self.deadlines.note_timed_out(new.job, hang_up.after_seconds)
             new.arrived = hang_up.arrived
         if new.job in (ModelJob.RETAIN, ModelJob.CONSOLIDATION):
-            self.usage.service.timeout = self.deadlines.timeout_of(new.job, new.stated_timeout)
+            self.usage.clients.timeout = self.deadlines.timeout_of(new.job, new.stated_timeout)
         if reply := self.calls.collect(new.key):
             send(request, reply)
             return
@@ -83,7 +83,7 @@ class Dispatcher(Component):
         self.deadlines.note_restart()
         self.calls.hang_ups.clear()
         self.usage.missing.clear()
-        self.usage.service.timeout = self.deadlines.timeout_of(ModelJob.RETAIN, stated_timeout)
+        self.usage.clients.timeout = self.deadlines.timeout_of(ModelJob.RETAIN, stated_timeout)
 
     def stop(self) -> None:
         """From now on, turn away every call that no person waits for."""
@@ -117,7 +117,7 @@ class Dispatcher(Component):
         if untils and self._must_read_signals(calls) and not self._is_reading_signals:
             Deferred.fromCoroutine(self._read_signals())
 
-    def _decisions_for(self, calls: list[OpenCall]) -> list[Decision]:
+    def _decisions_for(self, calls: list[BackgroundCall]) -> list[Decision]:
         now, arbiter = self.clock.seconds(), self.arbiter
         self.permits.count(sum(len(call.connections) for call in calls if call.job in HINDSIGHTS_JOBS))
         self.deadlines.note_open({call.job for call in calls}, now, has_unmarked_calls=bool(self.permits.unmarked))
@@ -132,7 +132,7 @@ class Dispatcher(Component):
             return []
         state, drain, must_read_signals = arbiter.state, self.settings().drain, self._must_read_signals(calls)
 
-        def candidate(call: OpenCall, claim: Claim) -> Candidate:
+        def candidate(call: BackgroundCall, claim: Claim) -> Candidate:
             wait = self._wait_of_its_own(call) or state.wait_for(claim, now, drain)
             due = self.deadlines.due(call.job, call.arrived, call.stated_timeout, arbiter.drain_work)
             if due == inf and wait and wait.reason is WaitReason.MODEL_DOWN:
@@ -154,7 +154,7 @@ class Dispatcher(Component):
         candidates = list(map(candidate, calls, claims))
         return admission.admit(candidates, now, person_is_running=bool(state.people.running))
 
-    def _wait_of_its_own(self, call: OpenCall) -> Wait | None:
+    def _wait_of_its_own(self, call: BackgroundCall) -> Wait | None:
         """Why a call must wait even for a free GPU."""
         now, work = self.clock.seconds(), self.arbiter.drain_work
         if now < call.server.down_until:
@@ -167,7 +167,7 @@ class Dispatcher(Component):
             return None
         return Wait(WaitReason.MORE_WRITES)
 
-    def _is_somebody_stuck(self, calls: list[OpenCall]) -> bool:
+    def _is_somebody_stuck(self, calls: list[BackgroundCall]) -> bool:
         """Whether a person, or a refresh with its few minutes, needs a permit that other calls keep."""
         now, awaited = self.clock.seconds(), self.arbiter.awaited
         is_serving = bool(self.permits.unmarked) or any(
@@ -178,17 +178,17 @@ class Dispatcher(Component):
         since = min(self.arbiter.awaited_since, inf if is_serving else self.lookout.refresh_seen_at)
         return since < inf and self.permits.is_stuck(now - max(since, self._served_at), permits.FOR_A_PERSON)
 
-    def _report(self, calls: list[OpenCall], decisions: Sequence[Decision]) -> None:
+    def _report(self, calls: list[BackgroundCall], decisions: Sequence[Decision]) -> None:
         pairs = list(zip(calls, decisions, strict=True))
         running = Counter(call.job for call, decision in pairs if not isinstance(decision, Hold))
         waiting = Counter(decision.reason for decision in decisions if isinstance(decision, Hold))
         held = {call.job for call, it in pairs if isinstance(it, Hold) and it.reason is not WaitReason.MORE_WRITES}
         is_holding = not held.isdisjoint(HINDSIGHTS_JOBS) and running.keys().isdisjoint(HINDSIGHTS_JOBS)
         server = self._hindsights_server
-        summary = OpenCalls(running, waiting, server.most_at_once, is_holding, server.seen_down_until)
+        summary = CallCounts(running, waiting, server.most_at_once, is_holding, server.seen_down_until)
         self.usage.note_calls(summary, self.clock.seconds_awake())
 
-    def _carry_out(self, call: OpenCall, decision: Decision) -> None:
+    def _carry_out(self, call: BackgroundCall, decision: Decision) -> None:
         match decision:
             case Abort():
                 self.runner.abort(call)
@@ -202,13 +202,13 @@ class Dispatcher(Component):
                 has_short_timeout = self.deadlines.timeout_of(call.job, call.stated_timeout) < ADVISED_TIMEOUT
                 is_memory_work = call.job in (ModelJob.RETAIN, ModelJob.CONSOLIDATION)
                 if is_due and is_memory_work and has_short_timeout and self.arbiter.state.people.running:
-                    self.usage.service.note_harm(Harm.CHAT_SLOWED, self.clock.seconds())
+                    self.usage.clients.note_incident(Incident.CHAT_SLOWED, self.clock.seconds())
                 logs.info("model_call_let_through", job=call.job, despite=despite, why="due" if is_due else "overdue")
                 self._start(call)
             case _:
                 self._start(call)
 
-    def _start(self, call: OpenCall) -> None:
+    def _start(self, call: BackgroundCall) -> None:
         def ended(reply: Reply | None) -> None:
             if reply is not None:
                 self._permits_freed += 1
@@ -223,7 +223,7 @@ class Dispatcher(Component):
         if not call.running:
             self.runner.start(call, ended)
 
-    def _hung_up(self, call: OpenCall, request: GateRequest) -> None:
+    def _hung_up(self, call: BackgroundCall, request: GateRequest) -> None:
         if call in self.calls:
             since = call.connections.pop(request)
             if call.job is ModelJob.BACKGROUND:  # Only Hindsight is known to come back for an answer.
@@ -234,16 +234,16 @@ class Dispatcher(Component):
                 self._close(call)
             self.decide_soon()
 
-    def _answer(self, call: OpenCall, reply: Reply) -> None:
+    def _answer(self, call: BackgroundCall, reply: Reply) -> None:
         self._close(call)
         for request in call.connections:
             send(request, reply)
 
-    def _close(self, call: OpenCall) -> None:
+    def _close(self, call: BackgroundCall) -> None:
         self.calls.close(call)
         self.decide_soon()
 
-    def _must_read_signals(self, calls: list[OpenCall]) -> bool:
+    def _must_read_signals(self, calls: list[BackgroundCall]) -> bool:
         """The busy signals count background calls too, so they are read between those."""
         return self.arbiter.needs_a_reading and not any(call.running for call in calls)
 

@@ -13,12 +13,12 @@ from twisted.web.http_headers import Headers
 from hsgate.config.settings import ModelSettings
 from hsgate.core import Component
 from hsgate.gpu.arbiter import Arbiter
-from hsgate.gpu.people import Door, Harm
+from hsgate.gpu.clients import ClientKind, Incident
 from hsgate.gpu.usage import PERSON, Measure, ModelUsage
 from hsgate.hindsight.http import LOOP_DETECTED, VIA, Reply
 from hsgate.hindsight.jobs import ModelJob, is_probe, job_of
 from hsgate.model_proxy import drafts
-from hsgate.model_proxy.calls import OpenCall, key_of
+from hsgate.model_proxy.calls import BackgroundCall, key_of
 from hsgate.model_proxy.client import ModelRequest, error_reply
 from hsgate.model_proxy.conversations import LARGEST_CONVERSATION, Conversation, is_a_conversation
 from hsgate.model_proxy.cuts import CutWatch, memory_model_of
@@ -108,7 +108,9 @@ class Listener(Component):
 
     def _route(self, request: GateRequest, path: ModelPath, fields: Json) -> None:
         if path.is_hindsights or not path.job:
-            self.usage.service.seen[Door.HINDSIGHT if path.is_hindsights else Door.CHAT] = self.clock.seconds()
+            self.usage.clients.seen[ClientKind.HINDSIGHT if path.is_hindsights else ClientKind.CHAT] = (
+                self.clock.seconds()
+            )
         marked = job_of(fields) if path.is_hindsights else None
         somebody_reflects = bool(self.arbiter.awaited[None])
         if marked is ModelJob.REFRESH and somebody_reflects:  # A reflect's own context stands where that mark does.
@@ -192,7 +194,7 @@ class Listener(Component):
     def _count_as_a_person(self, request: GateRequest) -> None:
         def ended(lost: object) -> None:
             if not lost:
-                self.usage.service.note_answer(Harm.CHAT_FAILED, request.code, self.clock.seconds())
+                self.usage.clients.note_answer(Incident.CHAT_FAILED, request.code, self.clock.seconds())
             self.usage.add(PERSON, Measure.CALLS)
             self.usage.add(PERSON, Measure.SECONDS, self.clock.seconds() - began)
             self.usage.load.note(self.clock.wall(), people=-1)
@@ -214,7 +216,7 @@ class Listener(Component):
     def _dispatch(self, request: GateRequest, job: ModelJob, fields: Json) -> None:
         asked = _as_model_request(request)
         key = self.new_id().encode() if job is ModelJob.BACKGROUND else key_of(self.server, asked)
-        call = OpenCall(
+        call = BackgroundCall(
             key=key,
             job=job,
             server=self.server,

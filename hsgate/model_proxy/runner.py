@@ -11,7 +11,7 @@ from hsgate.gpu.arbiter import Arbiter
 from hsgate.gpu.usage import Measure, ModelUsage
 from hsgate.hindsight.http import Reply, Unavailable
 from hsgate.hindsight.jobs import HINDSIGHTS_JOBS, ModelJob
-from hsgate.model_proxy.calls import OpenCall
+from hsgate.model_proxy.calls import BackgroundCall
 from hsgate.model_proxy.client import error_reply, reply_to_failure
 from hsgate.model_proxy.concurrency import Finished
 from hsgate.model_proxy.cuts import CutWatch
@@ -34,10 +34,10 @@ class Runner(Component):
     usage: ModelUsage
     warmers: dict[ModelServer, Warmer]
     cuts: CutWatch
-    _running: set[OpenCall] = field(default_factory=set)
+    _running: set[BackgroundCall] = field(default_factory=set)
     _shared_until: float = 0
 
-    def start(self, call: OpenCall, on_end: Callable[[Reply | None], None]) -> None:
+    def start(self, call: BackgroundCall, on_end: Callable[[Reply | None], None]) -> None:
         """Start a call. Unless it is cancelled, `on_end` gets its answer, or None if it is to wait again."""
 
         async def run() -> None:
@@ -54,18 +54,18 @@ class Runner(Component):
         call.running = running = Deferred[None]()
         running.addCallback(lambda _: Deferred.fromCoroutine(run())).callback(None)
 
-    def cancel(self, call: OpenCall) -> None:
+    def cancel(self, call: BackgroundCall) -> None:
         if call.running:
             call.running.cancel()
 
-    def abort(self, call: OpenCall) -> None:
+    def abort(self, call: BackgroundCall) -> None:
         if call.running:
             self.cancel(call)
             call.was_aborted = True
             self.usage.add(call.job, Measure.ABORTS)
             self.usage.note_waste(call.job, call.seconds - call.seconds_kept)
 
-    async def _run(self, call: OpenCall) -> Reply | None:
+    async def _run(self, call: BackgroundCall) -> Reply | None:
         began, concurrency = self.clock.seconds_awake(), call.server.concurrency
         limit = concurrency.limit
         try:
@@ -99,7 +99,7 @@ class Runner(Component):
             Deferred.fromCoroutine(self.cuts.examine(call, reply))
         return reply
 
-    async def _ask_the_model(self, call: OpenCall) -> Reply | None:
+    async def _ask_the_model(self, call: BackgroundCall) -> Reply | None:
         def note_progress() -> None:
             self._share_out_time()
             if call.was_aborted and not call.seconds_kept:  # The time that it took to get back to where it was.
@@ -130,11 +130,11 @@ class Runner(Component):
             call.was_let_through = False
         return None if is_down and can_wait() else reply
 
-    def _keep_seconds(self, call: OpenCall) -> None:
+    def _keep_seconds(self, call: BackgroundCall) -> None:
         self.arbiter.work_was_kept(call.seconds - call.seconds_kept)
         call.seconds_kept = call.seconds
 
-    def _count(self, call: OpenCall, reply: Reply, at_once: float) -> None:
+    def _count(self, call: BackgroundCall, reply: Reply, at_once: float) -> None:
         job, tokens = call.job, tokens_of(reply.body)
         self._keep_seconds(call)
         self.usage.add(job, Measure.CALLS)

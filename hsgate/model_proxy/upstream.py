@@ -11,8 +11,8 @@ from twisted.web.http_headers import Headers
 from hsgate.config.settings import ModelSettings
 from hsgate.core import Component
 from hsgate.gpu import servers
+from hsgate.gpu.clients import Incident
 from hsgate.gpu.context import MOST_ANSWER_TOKENS, ServerKind
-from hsgate.gpu.people import Harm
 from hsgate.gpu.servers import LoadedModel
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.http import Reply, Unavailable
@@ -84,18 +84,18 @@ class ModelServer(Component):
 
     async def see_if_it_is_back(self) -> None:
         """After people have found nothing listening, keep status true even while nobody tries again."""
-        service = self.usage.service
-        if Harm.CHAT_FAILED not in service.harms:
+        clients = self.usage.clients
+        if Incident.CHAT_FAILED not in clients.incidents:
             return
         try:
             await self._get(self.headers, "/v1/models")
         except Unavailable:
             self._was_away = True
-            service.note_harm(Harm.CHAT_FAILED, self.clock.seconds(), times=0)
+            clients.note_incident(Incident.CHAT_FAILED, self.clock.seconds(), times=0)
         else:
             if self._was_away:
                 self._was_away = False
-                service.note_mended(Harm.CHAT_FAILED)
+                clients.note_resolved(Incident.CHAT_FAILED)
 
     @property
     def seen_down_until(self) -> float:

@@ -19,7 +19,7 @@ from twisted.internet.task import deferLater
 
 from hsgate.core import Component
 from hsgate.gpu.arbiter import Arbiter
-from hsgate.model_proxy.calls import Calls
+from hsgate.model_proxy.calls import CallTable
 from hsgate.model_proxy.conversations import Conversation
 from hsgate.model_proxy.permits import Permits
 from hsgate.model_proxy.upstream import ModelServer, model_named_in
@@ -42,7 +42,7 @@ class Warmer(Component):
     """Keeps the last conversation on one server. The listener gives it that, and the runner tells it of each call."""
 
     server: ModelServer
-    calls: Calls
+    calls: CallTable
     permits: Permits
     arbiter: Arbiter
     _conversation: Conversation | None = None

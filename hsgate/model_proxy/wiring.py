@@ -15,7 +15,7 @@ from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.wiring import GpuPackage
 from hsgate.hindsight.monitor import OBSERVE_EVERY_SECONDS
 from hsgate.hindsight.wiring import HindsightPackage
-from hsgate.model_proxy.calls import Calls
+from hsgate.model_proxy.calls import CallTable
 from hsgate.model_proxy.client import ModelClient, reply_to_failure
 from hsgate.model_proxy.cuts import CutWatch
 from hsgate.model_proxy.deadlines import Deadlines
@@ -77,16 +77,6 @@ class ModelProxy(Package):
     dispatcher: Dispatcher
     saved_usage: SavedUsage
 
-    def stop_background_calls(self) -> None:
-        self.dispatcher.stop()
-
-    async def finish_requests(self) -> None:
-        for site in self.sites.values():
-            await site.finish_requests()
-
-    async def save(self) -> None:
-        await self.saved_usage.save()
-
 
 def build(
     core: Core,
@@ -97,7 +87,7 @@ def build(
     endpoint_for: Callable[[str], IStreamClientEndpoint],
     most_connections: int,
 ) -> ModelProxy:
-    usage, arbiter, permits, calls = gpu.usage, gpu.arbiter, Permits(), Calls(core.clock.seconds)
+    usage, arbiter, permits, calls = gpu.usage, gpu.arbiter, Permits(), CallTable(core.clock.seconds)
 
     def server_for(config: ModelSettings) -> ModelServer:
         relay = Relay(core, agent=agent_for(config.base_url), base_url=config.base_url, on_failure=reply_to_failure)

@@ -29,7 +29,10 @@ def backup(queue: Path, target: Path, now: float) -> int:
 
 
 def mark_as_backup(copy: sqlite3.Connection, now: float) -> None:
-    """The live gate goes on delivering the writes, so after a restore each must be checked against its document."""
+    """Mark every write in a copy as restored, so that the drain checks it against its document before sending it.
+
+    The live gate goes on delivering those writes after the backup has been made.
+    """
     with copy:
         copy.execute("UPDATE writes SET restored = 1, absent_since = coalesce(absent_since, ?)", (now,))
         meta = "facts" if file.format_of(copy) == 1 else "meta"

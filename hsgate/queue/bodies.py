@@ -24,7 +24,10 @@ def read(db: Connection, write: Row) -> bytes:
 
 
 def shorten(db: Connection, write: Row, next_version: Row) -> None:
-    """Cut a body down to what the next version lacks, and note in `is_prefix` whether that only goes on from it."""
+    """Keep only the part of a superseded body that differs from the next version's body.
+
+    `is_prefix` records whether the next version's text is this version's text with more at its end.
+    """
     body = read(db, write)
     shared, end_of_content = common_prefix(body, read(db, next_version)), body.find(_END_OF_CONTENT)
     db.execute(
@@ -39,7 +42,7 @@ def make_whole(db: Connection, write: Row) -> None:
 
 
 def hand_over(db: Connection, seq: int) -> None:
-    """Before a write is deleted, give the versions that rest on it the bytes that they need."""
+    """Before a write is deleted, copy the bytes that shortened versions share with it into those versions."""
     for earlier in db.execute("SELECT * FROM writes WHERE next_version = ?", (seq,)).fetchall():
         leaving = db.execute("SELECT * FROM writes WHERE seq = ?", (seq,)).fetchone()
         if (needed := earlier["shared"] - leaving["shared"]) > 0:

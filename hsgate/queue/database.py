@@ -68,6 +68,12 @@ class _Group:
 
 
 class Database:
+    """The queue's SQLite file. Every package reads and changes the queue through it, by passing it a function.
+
+    It runs those functions in threads, so that the reactor never waits for the disk. It also keeps a few facts in
+    memory, such as which banks have writes, so that most requests need no look at the file.
+    """
+
     def __init__(
         self,
         pool: Pool,
@@ -329,7 +335,7 @@ def _try_a_write(db: sqlite3.Connection) -> None:
 
 
 def _counters(db: sqlite3.Connection) -> list[sqlite3.Row]:
-    """Who has writes in which state, and with no state, whose consolidation is pending."""
+    """The number of writes for each caller, bank and state. A row with no state stands for a pending consolidation."""
     query = """SELECT caller, bank, state, writes FROM counters
                UNION ALL SELECT caller, bank, NULL, 0 FROM pending_consolidations"""
     return db.execute(query).fetchall()

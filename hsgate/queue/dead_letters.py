@@ -44,7 +44,7 @@ def select(db: Connection, chosen: Selection) -> list[list[int]]:
 
 
 def in_groups(db: Connection, seqs: Sequence[int]) -> list[list[int]]:
-    """Those writes in groups, with any that have left the queue as the last group."""
+    """Split write numbers into groups for one transaction each. The last group has those that have left the queue."""
     groups = rows.in_groups(db, "seq IN (SELECT value FROM json_each(?))", [json.dumps(seqs)])
     return [*groups, sorted(set(seqs).difference(*groups))]
 
@@ -77,7 +77,10 @@ def totals(db: Connection, chosen: Selection) -> Json:
 
 
 def callers(db: Connection, chosen: Selection) -> list[Json]:
-    """The callers of the selected writes, with enough to tell them apart. An id shows nothing of the key."""
+    """Each caller of the selected writes, with its banks and its number of writes.
+
+    A caller's id shows nothing of its key.
+    """
     condition, parameters = _condition(chosen)
     found = db.execute(
         f"""SELECT caller, count(*) AS writes, min(accepted_at) AS first_at, json_group_array(DISTINCT bank) AS banks
@@ -88,7 +91,7 @@ def callers(db: Connection, chosen: Selection) -> list[Json]:
 
 
 def retried_with(db: Connection, group: Sequence[int]) -> dict[int, Row]:
-    """The set-aside writes that a retry of these puts back, by number. Some can only go back together."""
+    """The set-aside writes in `group`, and any others that must be retried together with them, by their numbers."""
     chosen = {row["seq"]: row for row in rows.numbered(db, group, rows.SET_ASIDE)}
     for operation in {row["operation"] for row in chosen.values()} - {None}:  # It is polled as a whole.
         chosen |= {
@@ -130,7 +133,9 @@ def retry(db: Connection, group: Sequence[int], key: str | None, now: float, *, 
 def drop(
     db: Connection, group: Sequence[int], now: float, seen: Mapping[int, str] | None = None
 ) -> tuple[Done, list[str]]:
-    """Delete writes, and return them as the log of deletes names them. `seen` has the states that the operator saw.
+    """Delete the writes in `group`. Returns the counts, and an entry for the log of deletes for each write.
+
+    With `seen`, a write is left if its state is no longer the one that the operator saw.
 
     One that Hindsight may be working on is left, since dropping it would not stop it.
     """

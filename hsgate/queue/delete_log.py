@@ -56,7 +56,7 @@ class DeleteLog:
         self._write([name], os.O_CREAT | os.O_TRUNC)
 
     def add(self, entries: Sequence[Deleted]) -> bool:
-        """Append durably. False if the log is gone, and a new one must begin."""
+        """Append entries and sync them. Returns False if the file is gone, and the caller must start a new log."""
         return self._write([json.dumps(entry) for entry in entries], os.O_APPEND)
 
     def entries(self) -> list[Deleted]:
@@ -87,7 +87,10 @@ def count_restored(db: Connection) -> int:
 def covered_by(
     db: Connection, entries: Sequence[Deleted], among: Sequence[int] | None = None
 ) -> tuple[list[int], list[int]]:
-    """The restored writes, or those `among` these, that were deleted since the backup, and those that may have been."""
+    """Two lists of restored writes: those that `entries` show to be deleted, and those that may be deleted.
+
+    With `among`, only the writes with those numbers are examined.
+    """
     by_subject: dict[str, list[Deleted]] = {}
     for entry in entries:
         by_subject.setdefault(entry.subject, []).append(entry)

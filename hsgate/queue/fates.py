@@ -49,7 +49,7 @@ def note_document_facts(db: Connection, bank: str, operation: str, counts: Mappi
 
 
 def note_deleted(db: Connection, bank: str, document: str | None, caller: str, up_to: int, now: float) -> int:
-    """Mark some of the writes that a caller had delivered to a document or a bank. Returns how many."""
+    """Change the fate of a caller's delivered writes to "deleted". Returns how many; call it until that is 0."""
     inside, names = ("bank = ?", [bank]) if document is None else ("bank = ? AND document = ?", [bank, document])
     return db.execute(
         f"""UPDATE fates SET fate = ?, changed_at = ? WHERE seq IN (

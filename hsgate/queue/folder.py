@@ -14,6 +14,11 @@ _RESERVE_BYTES = 8 << 20
 
 
 class Folder:
+    """The data folder. The gate locks it at its start.
+
+    The command line finds the running gate's address and token there.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.queue = path / "queue.db"
@@ -63,7 +68,7 @@ class Folder:
         return self.token.read_text().strip()
 
     def hold_reserve(self) -> bool:
-        """Keep some disk back, or as much of that as there is. Returns whether it has all of it.
+        """Fill the reserve file, as far as the disk allows. Returns whether the file has its full size.
 
         The drain has to write before it can delete, and borrows this when the disk is full.
         """
@@ -77,7 +82,7 @@ class Folder:
         return True
 
     def spend_reserve(self, share: float) -> None:
-        """Give that share of what is left of it back to the disk."""
+        """Shrink the reserve file by `share`, so that the drain has room on a full disk."""
         with suppress(FileNotFoundError):
             os.truncate(self._reserve, int(self._reserve.stat().st_size * (1 - share)))
 

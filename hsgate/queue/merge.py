@@ -30,7 +30,7 @@ class Submission:
 
 
 def first_run(writes: Sequence[Write], stored: RemoteDocument | None) -> list[Write]:
-    """The longest run of first writes that one request can reproduce, before any limit on tokens."""
+    """The most writes, from the oldest on, that one request can stand for. The limit on tokens is applied later."""
     head = writes[0]
     if head.landed:
         return list(takewhile(lambda write: write.landed == head.landed, writes))
@@ -99,7 +99,9 @@ def compose(
 
 
 def sent_again(submission: Submission, earlier: Fingerprint) -> Submission:
-    """A submission with the earlier try's revision. That try may have just landed, so only that shows a skip.
+    """A submission for a second try, which keeps the document's revision as the first try saw it.
+
+    The first try may have just landed, so only the revision from before it can show that Hindsight skipped the write.
 
     If that try saw no document, as when its key could not read it, a replace goes by the present revision.
     """
@@ -234,13 +236,13 @@ def repaired(text: str, run: Sequence[Write], landed: Fingerprint) -> str:
 
 
 def can_batch(first: Write, submission: Submission, stored: RemoteDocument | None, *, screened: bool) -> bool:
-    """Whether a run can be settled by itself after a batch has failed. An append must be found in the text."""
+    """Whether a run may go in a batch. After a failed batch, its document's text must show whether the run landed."""
     plain = first.kind is Kind.RETAIN and not first.landed and isinstance(first.items[0]["content"], str)
     unreadable = screened or (stored is not None and stored.text is None)
     return plain and not (submission.fingerprint.digest_before and unreadable)
 
 
 def common_part(submission: Submission) -> object:
-    """What Hindsight takes only once for a request, and so must be equal for all of a batch."""
+    """The fields that Hindsight takes once for a whole request. Runs can share a batch only if these are equal."""
     envelope = {key: value for key, value in submission.body.items() if key != "items" and value}
     return envelope, submission.body["items"][0].get("strategy")

@@ -157,6 +157,8 @@ class Fingerprint:
 
 @dataclass(frozen=True, slots=True)
 class Write:
+    """One document's share of a retain, as the queue holds it. The drain and the overlays read it."""
+
     seq: int
     bank: str
     document: str

@@ -72,7 +72,7 @@ def cancel(db: Connection, receipt: Receipt, now: float) -> list[Row]:
 
 
 def set_aside_writes(db: Connection, receipt: Receipt, *, own_only: bool) -> list[int]:
-    """The writes that make a receipt `failed`. They include a replace that has taken the place of its own write."""
+    """The set-aside writes for which a receipt shows `failed`: its own, and any replace that has superseded them."""
     found = db.execute(
         f"""SELECT DISTINCT w.seq FROM receipts r JOIN writes w
             ON (w.seq = r.seq OR (NOT :own_only AND w.supersede_group = r.supersede_group)) AND {rows.SET_ASIDE}
@@ -87,7 +87,10 @@ def delete(db: Connection, receipt: Receipt) -> None:
 
 
 def delete_of_bank(db: Connection, bank: str, caller: str, up_to: int) -> int | None:
-    """Delete some of a bank's receipts, down from `up_to`. Returns where the next step begins, if there is one."""
+    """Delete one group of a caller's receipts for a bank, from number `up_to` downwards.
+
+    Returns the `up_to` for the next call, or None if no receipts are left to examine.
+    """
     below = db.execute(
         "SELECT seq FROM receipts WHERE seq <= ? ORDER BY seq DESC LIMIT 1 OFFSET ?", (up_to, _ROWS_AT_ONCE)
     ).fetchone()
@@ -99,7 +102,7 @@ def delete_of_bank(db: Connection, bank: str, caller: str, up_to: int) -> int | 
 
 
 def expire(db: Connection, now: float, kept: int) -> int:
-    """Delete some old receipts, and return how many. The last `kept` stay, and all of the last week."""
+    """Delete one group of old receipts, and return how many. The newest `kept` receipts stay, as do the last week's."""
     return db.execute(
         f"""DELETE FROM receipts WHERE seq IN (
                 SELECT seq FROM receipts WHERE seq <= (SELECT max(seq) FROM receipts) - ? AND +ended_at < ?

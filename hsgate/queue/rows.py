@@ -39,7 +39,10 @@ TOTALS = f"""coalesce(sum(writes * ({LIVE})), 0) AS writes,
 
 
 def is_behind_a_refused_key(bank: str, document: str, seq: str, caller: str) -> str:
-    """A condition on a write, given as four SQL expressions: an earlier one to its document awaits a new key."""
+    """An SQL condition that holds if an earlier write to the same document waits for a new key.
+
+    The four arguments are SQL expressions for the columns of the write in question.
+    """
     return f"""EXISTS (SELECT 1 FROM writes k INDEXED BY writes_awaiting_key
                        WHERE k.bank = {bank} AND k.document = {document} AND k.{AWAITING_KEY} AND k.seq < {seq}
                        AND {may_be_same_bank(bank, "k.caller", caller)})"""
@@ -152,7 +155,7 @@ def move(db: Connection, writes: Sequence[Row], change: Change, now: float) -> N
 
 
 def _forget_landing(db: Connection, replace: Row) -> None:
-    """Have a replace, and the appends that went with it, send their own text again if they come back.
+    """Forget that a replace and its appends have landed, so that a later retry sends their text and not a repair.
 
     A repair sends the stored text, which by then may be that of another version.
     """
@@ -178,7 +181,7 @@ def _end_operation(db: Connection, operation: str) -> None:
 
 
 def recount(db: Connection, writes: Iterable[Row | dict[str, str]], *, keep_position: bool = False) -> None:
-    """Bring `documents` in step with these writes. A document's backoff lasts as long as its first write does."""
+    """Rebuild the `documents` rows for these writes' documents. A row keeps its backoff while its first write stays."""
     for key in {(write["bank"], write["document"]) for write in writes}:
         old = db.execute("SELECT * FROM documents WHERE bank = ? AND document = ?", key).fetchone()
         new = db.execute(
@@ -214,7 +217,10 @@ def has_set_aside(db: Connection, scope: Scope, caller: str) -> bool:
 
 
 def makes_document_exist(db: Connection, bank: str, name: str, callers: Sequence[str], up_to: int) -> bool | None:
-    """Whether those callers' writes up to that number make the document exist, or None if Hindsight must say."""
+    """Whether the document exists once the callers' queued writes up to number `up_to` are applied.
+
+    None if the queue does not decide that.
+    """
     found = db.execute(
         f"""SELECT max(NOT {DELETED}) FROM writes WHERE bank = ? AND document = ? AND ({LIVE} OR {AWAITING_KEY})
             AND caller IN (SELECT value FROM json_each(?)) AND seq <= ?""",

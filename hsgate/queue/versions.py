@@ -52,7 +52,10 @@ def update(db: Connection, scope: Scope, now: float) -> int:
 
 
 def up_to_a_failed_one(db: Connection, seq: int) -> list[Row] | None:
-    """The unsent versions that go on from this one's text, up to one that has failed. None if they lead to none."""
+    """The unsent versions between write `seq` and a later, set-aside version whose text extends them.
+
+    None if no set-aside version extends the text of write `seq`.
+    """
     between: list[Row] = []
     (write,) = rows.numbered(db, [seq])
     while write["is_prefix"]:
@@ -72,7 +75,10 @@ def _load(db: Connection, condition: str, *parameters: object) -> list[_Undelive
 
 
 def _series(writes: Sequence[_Undelivered]) -> list[list[_Undelivered]]:
-    """Writes split into series. A series ends at another caller's write, which may add to it and must find it there."""
+    """Split a document's writes into series, within which a replace may supersede the writes before it.
+
+    Another caller's write ends a series, since it may append to the earlier text and must find that text stored.
+    """
     found: list[list[_Undelivered]] = [[]]
     for write in writes:
         if write.state not in _PENDING:
@@ -124,7 +130,7 @@ def _shorten(db: Connection, superseded: Sequence[Row], series: Sequence[_Undeli
 
 
 def _middle_version(earlier: Sequence[_Undelivered], newest: _Undelivered) -> list[_Undelivered]:
-    """The middle one of the replaces that lead up to `newest`, each going on from the one before. Empty if none do."""
+    """The middle version in the chain of growing replaces that ends at `newest`, or nothing if there is no chain."""
     chain = [newest]
     for write in reversed(earlier):
         if write.prefix_of != chain[-1].seq:
@@ -134,7 +140,7 @@ def _middle_version(earlier: Sequence[_Undelivered], newest: _Undelivered) -> li
 
 
 def _too_old_to_keep(superseded: Sequence[_Undelivered]) -> int:
-    """How many of the first writes must go, as whole versions, for the others to stay within the bound."""
+    """How many of the oldest superseded writes must go, for the rest to fit in about twice the largest version."""
     starts = [index for index, write in enumerate(superseded) if index == 0 or write.is_replace]
     versions = [superseded[start:end] for start, end in pairwise([*starts, len(superseded)])]
     largest = max((sum(write.size + _BYTES_PER_ROW for write in version) for version in versions), default=0)
@@ -147,7 +153,7 @@ def _too_old_to_keep(superseded: Sequence[_Undelivered]) -> int:
 
 
 def _absorb(db: Connection, heir: Row, writes: list[Row], now: float) -> None:
-    """Delete writes, and let their receipts end as the replace after them does."""
+    """Delete superseded writes. Their receipts will end as the receipt of `heir`, the replace that supersedes them."""
     # The group's number is handed down, so that the thousandth replace does not touch a thousand receipts.
     group = writes[0]["supersede_group"] or writes[0]["seq"]
     db.executemany(

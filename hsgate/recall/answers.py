@@ -39,7 +39,7 @@ from hsgate.recall.indexer import Indexer
 from hsgate.recall.meaning import Embedder
 from hsgate.recall.passages import Match, Passage
 from hsgate.recall.quotes import Asked, Quotes
-from hsgate.recall.request import Request, best_fact, scores_of
+from hsgate.recall.request import RecallRequest, best_fact, scores_of
 from hsgate.recall.search import Search
 from hsgate.telemetry import logs
 
@@ -122,7 +122,7 @@ class Recall(Component):
             own = await forward()
             return Answer(own if own and _is_filled_in(own) else None)
         began, deadline = self.clock.wall(), _Deadline(self.clock)
-        request = Request.of(body, bank.settings, began)
+        request = RecallRequest.of(body, bank.settings, began)
         searching = _in_the_background(self._find(caller, bank, request, deadline))
         own = await forward_beside(forward, searching)
         found = await deadline.wait_for(searching)
@@ -186,7 +186,7 @@ class Recall(Component):
     async def context(self, caller: Caller, name: str, body: Json) -> tuple[str | None, bool]:
         """A reflect's `context` with the best passages after it, if there are any, and whether all was searched."""
         bank, own = await _or_none(self._bank(caller, name)), body.get("context") or ""
-        request = bank and Request.of(body | {"max_tokens": REFLECT_TOKENS}, bank.settings, self.clock.wall())
+        request = bank and RecallRequest.of(body | {"max_tokens": REFLECT_TOKENS}, bank.settings, self.clock.wall())
         if not (bank and request and isinstance(own, str)):
             return None, True
         deadline = _Deadline(self.clock)
@@ -201,7 +201,7 @@ class Recall(Component):
         document = passages.document_of(passage_id) or ""
         await self.hindsight.get_document(caller, name, document)  # Hindsight judges the caller's access.
         bank, found = await self._bank(caller, name), None
-        if bank and (request := Request.of({"query": ""}, bank.settings, self.clock.wall())):
+        if bank and (request := RecallRequest.of({"query": ""}, bank.settings, self.clock.wall())):
             found = await self.indexer.read(
                 (bank.id, caller.id),
                 lambda db, index: Quotes(db, index, request.read_query()).passage(document, passage_id),
@@ -222,7 +222,7 @@ class Recall(Component):
         return _Bank(bank, (await self.banks.find(caller, bank)).settings)
 
     async def _find(
-        self, caller: Caller, bank: _Bank, request: Request | None, deadline: _Deadline
+        self, caller: Caller, bank: _Bank, request: RecallRequest | None, deadline: _Deadline
     ) -> tuple[Asked, list[Match]] | None:
         if request is None:
             return None

@@ -33,7 +33,7 @@ Work = Iterator[int]
 """An update in pieces. Each piece yields its cost, in segments, so that a step can stop when it has spent enough."""
 
 
-class State(NamedTuple):
+class IndexGoal(NamedTuple):
     """What an index is brought up to date with."""
 
     changes: int = -1
@@ -62,7 +62,7 @@ class BankIndex:
         self._documents: dict[str, _Document] = {}
         self._queue: Connection
         self._work: Work | None = None
-        self._state = State()
+        self._state = IndexGoal()
         self._oldest = 0
         """The oldest write that is indexed, if earlier ones were left out for lack of room."""
         self._newest = 0
@@ -74,7 +74,7 @@ class BankIndex:
     def is_full(self) -> bool:
         return self.size >= self.room
 
-    def step(self, queue: Connection, state: State) -> None:
+    def step(self, queue: Connection, state: IndexGoal) -> None:
         """Do some of the update. `is_current` then says whether it is done."""
         self._queue, self.is_current = queue, False
         is_own_update = self._work is None or self._state == state
@@ -107,7 +107,7 @@ class BankIndex:
             return Tags(newest.seq, json.loads(newest.tags))
         return queued.tags_by_document(queue, self._bank, self._caller, [document]).get(document)
 
-    def _update(self, state: State) -> Work:
+    def _update(self, state: IndexGoal) -> Work:
         before, self._state, self.room = self._state, state, state.room
         if not 1 / _SLACK < self.room / self._cut_to < _SLACK:
             recut_above, self._cut_to, self._oldest = min(self.room, self._cut_to), self.room, 0

@@ -17,7 +17,7 @@ _NEIGHBOURS = {-2: 0.3, -1: 0.5, 1: 0.2, 2: 0.3}
 """What a term counts for if a turn lacks it, and the turn at that distance holds it."""
 
 
-class Candidates:
+class CandidateTurns:
     """The turns that hold some of a query's terms."""
 
     def __init__(self, index: TurnIndex, query: Query, terms: Sequence[str], zone: tzinfo) -> None:

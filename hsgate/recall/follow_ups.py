@@ -6,7 +6,7 @@ from datetime import datetime
 from itertools import islice
 
 from hsgate.recall import meaning, queued, relevance
-from hsgate.recall.candidates import Candidates
+from hsgate.recall.candidates import CandidateTurns
 from hsgate.recall.meaning import Embedder
 from hsgate.recall.passages import Match, Order, Quote, order_of
 from hsgate.recall.query import Query
@@ -99,7 +99,7 @@ class FollowUps:
         asked = {subject.forms[word] for word in words_of(told) if self._query.forms[word] in self._query.weights}
         by_weight = sorted(subject.weights, key=subject.weights.__getitem__, reverse=True)
         terms = list(dict.fromkeys([*by_weight[:_MOST_SUBJECT_TERMS], *filter(asked.__contains__, by_weight)]))
-        candidates, found = Candidates(self._index, subject, terms, self._quotes.asked.zone), []
+        candidates, found = CandidateTurns(self._index, subject, terms, self._quotes.asked.zone), []
         few = {
             term for term, count in candidates.counts.items() if count <= _FEW_TURNS and asked.issuperset(term.split())
         }

@@ -157,7 +157,7 @@ class Indexer(Component):
     ) -> list[T]:
         """Take one step of an update. The list has what `read` returns, or is empty if the index is still behind."""
         index = self._indexes[key] = self._indexes.get(key) or BankIndex(*key)
-        state = bank_index.State(self.database.changes, self.database.newest_write, *self._room_for(key))
+        state = bank_index.IndexGoal(self.database.changes, self.database.newest_write, *self._room_for(key))
 
         def step(db: Connection) -> list[T]:
             index.step(db, state)

@@ -28,7 +28,7 @@ _LAST_WEEKEND = r"last weekend|letztes wochenende|fin de semana pasado|week-?end
 """With `_DAYS_AGO` and `_LAST_WEEK`, the phrases that dateparser misses or misreads."""
 
 
-class Period(NamedTuple):
+class DateRange(NamedTuple):
     start: datetime
     end: datetime
     phrase: str = ""
@@ -48,12 +48,12 @@ def local(moment: datetime, zone: tzinfo) -> datetime:
         return moment
 
 
-def period_in(text: str, now: datetime, lexicon: Lexicon) -> Period | None:
+def period_in(text: str, now: datetime, lexicon: Lexicon) -> DateRange | None:
     """The first period that a text names, of those that have begun."""
     today = now.replace(hour=0, minute=0, second=0, microsecond=0)
 
-    def days_ago(first: int, last: int, phrase: str) -> Period:
-        return Period(today - timedelta(first), today - timedelta(last - 1), phrase)
+    def days_ago(first: int, last: int, phrase: str) -> DateRange:
+        return DateRange(today - timedelta(first), today - timedelta(last - 1), phrase)
 
     weekday = now.weekday()
     phrases = {_LAST_WEEKEND: (weekday + 2, weekday + 1), _LAST_WEEK: (weekday + 7, weekday + 1)} | _DAYS_AGO
@@ -91,17 +91,17 @@ def _is_a_date(phrase: str) -> bool:
     return is_day_and_month or bool(_DATE_IN_NUMBERS.search(phrase)) or not all(map(_ABBREVIATION.fullmatch, words))
 
 
-def _whole(unit: str | None, moment: datetime, phrase: str) -> Period:
+def _whole(unit: str | None, moment: datetime, phrase: str) -> DateRange:
     """The day, week, month or year that holds a moment."""
     day = moment.replace(hour=0, minute=0, second=0, microsecond=0)
     try:
         match unit:
             case "week":
-                return Period(start := day - timedelta(day.weekday()), start + timedelta(7), phrase)
+                return DateRange(start := day - timedelta(day.weekday()), start + timedelta(7), phrase)
             case "month":
-                return Period(start := day.replace(day=1), (start + timedelta(31)).replace(day=1), phrase)
+                return DateRange(start := day.replace(day=1), (start + timedelta(31)).replace(day=1), phrase)
             case "year":
-                return Period(start := day.replace(month=1, day=1), (start + timedelta(366)).replace(day=1), phrase)
-        return Period(day, day + timedelta(1), phrase)
+                return DateRange(start := day.replace(month=1, day=1), (start + timedelta(366)).replace(day=1), phrase)
+        return DateRange(day, day + timedelta(1), phrase)
     except OverflowError:
-        return Period(day, day, phrase)
+        return DateRange(day, day, phrase)

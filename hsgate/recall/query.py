@@ -15,7 +15,7 @@ import regex
 
 from hsgate.recall.forms import Forms
 from hsgate.recall.lexicon import Lexicon
-from hsgate.recall.periods import Period, period_in
+from hsgate.recall.periods import DateRange, period_in
 from hsgate.recall.words import UNSPACED, fold, is_personal, is_question, sentences_of, words_of
 
 THEN = "<then>"
@@ -42,6 +42,8 @@ _QUOTED_TURN = re.compile(r"^(?:(?:user|assistant): .*|Prior context:)$", re.MUL
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Query:
+    """The words of a recall's query, with their weights. `Search` scores queued turns against them."""
+
     weights: Mapping[str, float]
     """The weight of each term."""
     total: float
@@ -60,7 +62,7 @@ class Query:
     """Whether it is neither a question nor a bare keyword. Many remarks are small talk, as "ok thanks" is."""
     is_all_common: bool
     """Whether it has only the commonest words, as "Where do I work?" has. Its terms are then their pairs."""
-    period: Period | None = None
+    period: DateRange | None = None
 
     @property
     def has_substance(self) -> bool:
@@ -110,7 +112,7 @@ class Query:
             is_all_common=is_all_common,
         )
 
-    def asked_at(self, now: datetime, given: Period | None = None) -> "Query":
+    def asked_at(self, now: datetime, given: DateRange | None = None) -> "Query":
         """The query with the period that it names, or with the one that its request has `given`."""
         period = given or (period_in(self.gist, now, self.lexicon) if self.gist else None)
         if period is None or (self.is_remark and period.holds(now) and not given):  # As in "That is all for today."

@@ -11,14 +11,14 @@ from hsgate.hindsight.bank_settings import BankSettings
 from hsgate.queue.model import Json
 from hsgate.recall import relevance
 from hsgate.recall.follow_ups import Fact
-from hsgate.recall.periods import Period, local
+from hsgate.recall.periods import DateRange, local
 from hsgate.recall.query import Query
 from hsgate.recall.quotes import Asked
 from hsgate.recall.ranking import BEST_RESULTS
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Request:
+class RecallRequest:
     """A request that passages can answer."""
 
     text: str
@@ -27,10 +27,10 @@ class Request:
     max_tokens: int
     fact_type: str
     now: datetime
-    window: Period | None
+    window: DateRange | None
 
     @staticmethod
-    def of(body: Json, settings: BankSettings, now: float) -> "Request | None":
+    def of(body: Json, settings: BankSettings, now: float) -> "RecallRequest | None":
         """None if Hindsight will refuse the request, or if no passage could be shown for it."""
         text, types, zone = body.get("query"), body.get("types") or ["world"], ZoneInfo(settings.zone)
         allows, max_tokens = tags.filter_of(body, settings.label_tags), str(body.get("max_tokens", 4096))
@@ -42,11 +42,11 @@ class Request:
             return None
         window = body.get("temporal_window")
         start, end = (_time(window.get(each), zone) if isinstance(window, dict) else None for each in ("start", "end"))
-        period = Period(start, end + timedelta(microseconds=end.year < 9999)) if start and end else None
+        period = DateRange(start, end + timedelta(microseconds=end.year < 9999)) if start and end else None
         asked_at = _time(body.get("query_timestamp"), zone) or datetime.fromtimestamp(now, zone)
         if not 1000 < asked_at.year < 9000:  # Then no period can run off the calendar.
             asked_at = datetime.fromtimestamp(now, zone)
-        return Request(text, allows, settings, int(max_tokens), str(types[0]), asked_at, period)
+        return RecallRequest(text, allows, settings, int(max_tokens), str(types[0]), asked_at, period)
 
     def read_query(self) -> Asked:
         """Read the query's words and its period. That may load a language's lists, so it belongs in a thread."""

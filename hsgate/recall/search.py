@@ -6,7 +6,7 @@ from itertools import chain, islice, zip_longest
 from statistics import fmean
 
 from hsgate.recall import meaning, relevance
-from hsgate.recall.candidates import Candidates
+from hsgate.recall.candidates import CandidateTurns
 from hsgate.recall.follow_ups import FollowUps
 from hsgate.recall.meaning import Embedder
 from hsgate.recall.passages import BEST_MATCHES, Match, Quote
@@ -24,7 +24,7 @@ _FEWEST_ASSESSED, _MOST_ASSESSED, _CHARS_TO_CHOOSE_FROM = 20, 1000, 6000
 
 
 class Search:
-    """`Recall` makes one for each read of the queue, in a thread."""
+    """Finds the queued turns that answer one query. `Recall` makes one for each read of the queue, in a thread."""
 
     def __init__(self, quotes: Quotes, embedder: Embedder | None) -> None:
         self._quotes, self._index, self._query, self._embedder = quotes, quotes.index, quotes.asked.query, embedder
@@ -51,7 +51,7 @@ class Search:
         if not (query := self._query).weights:
             return {}
         terms, least = relevance.terms_to_look_up(query)
-        candidates, bonus = Candidates(self._index, query, terms, self._quotes.asked.zone), self._bonus_for(near)
+        candidates, bonus = CandidateTurns(self._index, query, terms, self._quotes.asked.zone), self._bonus_for(near)
         small_talk = relevance.small_talk(query, candidates.counts, self._index.turns)
         ranked: list[tuple[float, Match]] = []
         for quote in _enough_for(max_tokens, self._quotes.of_rows(candidates.likeliest(least, bonus), None)):

@@ -10,6 +10,8 @@ _ROWS_PER_BLOCK = 256
 
 
 class Vectors:
+    """The embeddings of a `TurnIndex`'s statements, in which `Search` finds those nearest to a query."""
+
     def __init__(self) -> None:
         self._blocks: list[Vector] = []
         self._texts: list[str] = []

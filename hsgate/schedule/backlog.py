@@ -99,7 +99,7 @@ def batchable(db: Connection, first: Work, demands: Sequence[Demand], now: float
 
 
 def demanded(db: Connection, demand: Demand, now: float) -> list[Work]:
-    """The first document that holds the demand up and is ready, or else the one that will be ready first."""
+    """The first ready document that a waiting request needs, or else the document that will be ready first."""
     inside, names = rows.within(demand.scope)
     condition = f"""{inside} AND EXISTS (
         SELECT 1 FROM writes WHERE bank = documents.bank AND document = documents.document AND {_DEMANDED})"""
@@ -149,7 +149,7 @@ def clear_backoff(db: Connection, scope: Scope) -> None:
 
 
 def works_in(db: Connection, scope: Scope) -> list[Work]:
-    """The first few documents in a scope, with any that nothing holds before those that an operation does."""
+    """One document in the scope that could be sent. If there is none, the first few documents that are held."""
     inside, names = rows.within(scope)
     free = f"{inside} AND (bank, document) NOT IN (SELECT bank, document FROM runs) AND NOT {_NEEDS_KEY} LIMIT 1"
     return _documents(db, free, *names) or _documents(db, f"{inside} LIMIT {_LOOKAHEAD}", *names)

@@ -39,7 +39,7 @@ def is_short_enough(size: int, situation: Situation) -> bool:
 
 
 def next_limit(limit: int, documents: int, *, completed: bool, overloaded: bool, unexplained: int) -> int:
-    """How many documents the next operations may hold, after one with that many. It grows by half with each success."""
+    """The most documents for the next batches, after a batch of `documents`. A success raises the limit by half."""
     if completed:
         return max(limit, min(documents + documents // 2 + 1, MOST_DOCUMENTS))
     if overloaded:

@@ -18,6 +18,8 @@ from hsgate.telemetry import logs
 
 @dataclass(kw_only=True, eq=False)
 class Controls(Component):
+    """The present pause and flushes. The admin API sets them, and `Scheduler` reads them."""
+
     arbiter: Arbiter
     paused_until: float = -inf
     paused_after_restore: bool = False

@@ -46,7 +46,7 @@ class DurationModel:
         return self.expected(size) * (1.1 + self.shortfall)
 
     def at_the_usual_rate(self, size: int) -> float:
-        """Seconds if all of an operation's time grew with its size, as it may for more than has been tried."""
+        """The seconds for `size` bytes at the average rate so far, as a forecast for sizes that have not been tried."""
         return _chunks(size) * self.seconds / self.chunks
 
 

@@ -130,7 +130,10 @@ class Situation:
 
 
 def is_flushing(work: Work, flushes: Sequence[Flush]) -> bool:
-    """Whether a flush takes the work. A replace keeps the age of the write that it supersedes, so it goes instead."""
+    """Whether a flush covers the work. A flush covers the writes that were queued when it was asked for.
+
+    A later replace keeps the age of the write that it supersedes, so the flush covers that replace too.
+    """
     if work.kind is Kind.CONSOLIDATION:
         return any(flush.covers(work.bank, None) for flush in flushes)
     return any(flush.covers(work.bank, work.document) and work.first_at <= flush.queued_by for flush in flushes)
@@ -218,7 +221,10 @@ def choose_for_a_free_gpu(documents: Sequence[Work], situation: Situation) -> Go
 
 
 def next_step(answer: Go | Wait, documents: Sequence[Work], situation: Situation, signals: BusySignals | None) -> Step:
-    """One decision of the scheduler's, from its `answer` for a free GPU. `signals` are None if none were read."""
+    """Correct `answer`, which is what the scheduler would do with a free GPU, for the GPU's real use.
+
+    `signals` is a new reading of the busy signals, or None if none was taken.
+    """
     if needs_signals(answer):
         busy = situation.gpu.busy.sampled(situation.now, signals) if signals else situation.gpu.busy
         return Step(choose(documents, replace(situation, gpu=replace(situation.gpu, busy=busy))), busy)
@@ -229,14 +235,17 @@ def next_step(answer: Go | Wait, documents: Sequence[Work], situation: Situation
 
 
 def consolidates_later(work: Work, documents: Sequence[Work], situation: Situation) -> bool:
-    """Whether another of the bank's `documents` may go next, or its consolidation has been put off already."""
+    """Whether a bank's consolidation can wait, since more of its `documents` or a pending consolidation may go next."""
     left = (each for each in documents if each.document not in (work.document, *work.others))
     following = (each for each in (*left, *situation.pending_consolidations) if each.bank == work.bank)
     return any(isinstance(decide(each, situation), Go) for each in following)
 
 
 def after_turn(turns: Mapping[str, int], bank: str) -> dict[str, int]:
-    """The turns after a bank has had one. It goes beyond its share only when no other can, which starts a new round."""
+    """Count one more turn for a bank.
+
+    A bank gets a turn beyond its share only when no other bank has work, so that turn starts a new round.
+    """
     taken = turns.get(bank, 0)
     return {bank: 1} if taken >= TURNS_PER_ROUND else {**turns, bank: taken + 1}
 

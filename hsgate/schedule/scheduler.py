@@ -12,7 +12,7 @@ from hsgate.gpu.activity import BusySignals
 from hsgate.gpu.arbiter import Arbiter, Claimant, DrainWork
 from hsgate.gpu.usage import ModelUsage
 from hsgate.gpu.waits import Wait, WaitReason
-from hsgate.gpu.watch import Watch
+from hsgate.gpu.watch import SignalWatch
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.jobs import ModelJob
 from hsgate.queue import meta
@@ -37,8 +37,8 @@ class Scheduler(Component):
 
     controls: Controls
     backoff: Backoff
-    busy: Watch
-    windows: Watch
+    busy: SignalWatch
+    windows: SignalWatch
     arbiter: Arbiter
     usage: ModelUsage
     duration_models: dict[str, DurationModel] = field(default_factory=dict)
@@ -157,7 +157,10 @@ class Scheduler(Component):
         return Go(replace(answer.work, consolidates_later=later, overtakes=overtakes), answer.trigger)
 
     async def tell_arbiter_of(self, job: Job, *, is_following_on: bool) -> None:
-        """Tell the arbiter of the drain's operation. While its calls are held, so is all the work behind it."""
+        """Tell the arbiter of the drain's operation.
+
+        While the operation's calls are held, it has the priority of any work that waits behind it.
+        """
         situation, works = self.situation_in_memory(), [job.work]
         if self.usage.calls.is_holding:
             found = await self.database.read(backlog.candidates, situation.now, situation.flushes, [], self._turns)
@@ -175,7 +178,10 @@ class Scheduler(Component):
         self.arbiter.drain_does(work)
 
     def is_in_a_persons_way(self, job: Job) -> bool:
-        """Whether a request waits for other writes than the job's. With the model proxy, those then overtake it."""
+        """Whether a request waits for other writes than the job's, which may then overtake the job for a while.
+
+        That applies only with the model proxy, which may be holding the job's calls.
+        """
         if not (self.settings().model and self.demands) or policy.is_demanded(job.work, self.demands):
             return False
         self._overtaken_until = self.clock.seconds() + _OVERTAKING_SECONDS

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from math import inf, isfinite
 
-from hsgate.gpu.people import Harm
+from hsgate.gpu.clients import Incident
 from hsgate.gpu.waits import WaitReason
 from hsgate.hindsight.capabilities import SAYS_UNHEALTHY, Condition
 from hsgate.hindsight.jobs import ADVISED_TIMEOUT, ModelJob
@@ -140,25 +140,25 @@ def work_is_stuck(now: Snapshot) -> Iterator[Problem]:
 
 @_check
 def chats_fail(now: Snapshot) -> Iterator[Problem]:
-    if harm := _recent(now, Harm.CHAT_FAILED):
-        text = f"{harm[0]} to the model failed {harm[1]}, and none has worked since."
+    if incident := _recent(now, Incident.CHAT_FAILED):
+        text = f"{incident[0]} to the model failed {incident[1]}, and none has worked since."
         yield Problem("people_failing", text, "Check the model server and its log.")
 
 
 @_check
 def recalls_fail(now: Snapshot) -> Iterator[Problem]:
-    """It ends when a recall works, when Hindsight has come back, or when Hindsight has taken a write."""
+    """The problem ends when a recall works, when Hindsight has come back, or when Hindsight has taken a write."""
     worked_at = max(now.hindsight_back_at, now.queue.last_drain - now.situation.schedule.skew)
-    if harm := _recent(now, Harm.MEMORY_FAILED, after=worked_at):
-        text = f"{harm[0]} for memories failed {harm[1]}, and none has worked since."
+    if incident := _recent(now, Incident.MEMORY_FAILED, after=worked_at):
+        text = f"{incident[0]} for memories failed {incident[1]}, and none has worked since."
         yield Problem("people_failing", text, "Check Hindsight and its log.")
 
 
 @_check
 def people_wait(now: Snapshot) -> Iterator[Problem]:
-    if (harm := _recent(now, Harm.CHAT_SLOWED)) and (now.usage.service.timeout or 0) < ADVISED_TIMEOUT:
+    if (incident := _recent(now, Incident.CHAT_SLOWED)) and (now.usage.clients.timeout or 0) < ADVISED_TIMEOUT:
         cure = f"Give Hindsight HINDSIGHT_API_LLM_TIMEOUT={ADVISED_TIMEOUT}, so that its calls can wait longer."
-        yield Problem("people_waiting", f"{harm[0]} of Hindsight's ran beside a person's {harm[1]}.", cure)
+        yield Problem("people_waiting", f"{incident[0]} of Hindsight's ran beside a person's {incident[1]}.", cure)
     if (waited := now.situation.now - now.longest_demand_since) > _LONGEST_WAIT_OF_A_PERSON:
         text = f"A request has waited {duration(waited)} for the queued writes that it needs first."
         yield Problem("people_waiting", text, "It goes on when they have been delivered.")
@@ -226,7 +226,7 @@ def signals_fail(now: Snapshot) -> Iterator[Problem]:
 
 @_check
 def next_window_will_not_do(now: Snapshot) -> Iterator[Problem]:
-    """It applies only where windows with set times are the one way for work to go."""
+    """This check applies only where windows with set times are the one way for work to go."""
     situation, oldest_at = now.situation, now.queue.counts.oldest_at
     window, has_other_ways = next(situation.schedule.spans_from(situation.now), None), situation.drain.idle_seconds
     is_flushing = any(scope.bank is None for scope in situation.flushes)
@@ -264,9 +264,9 @@ def _or_flush(now: Snapshot) -> str:
     return "" if now.situation.flushes or now.outlook.what_is_down or is_blocked else " To send the work now, {flush}."
 
 
-def _recent(now: Snapshot, harm: Harm, after: float = -inf) -> tuple[str, str] | None:
-    """How many requests have come to a harm, and when, if the last one did so lately."""
-    times, first, last = now.usage.service.harms.get(harm, (0, 0, 0))
+def _recent(now: Snapshot, incident: Incident, after: float = -inf) -> tuple[str, str] | None:
+    """How many requests have met an incident, and when, in words. None unless the last time was recent."""
+    times, first, last = now.usage.clients.incidents.get(incident, (0, 0, 0))
     if not times or last <= max(after, now.situation.now - RECENT_SECONDS):
         return None
     when = f"from {now.outlook.moment(first)} on" if times > 1 else f"on {now.outlook.moment(first)}"

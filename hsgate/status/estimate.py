@@ -51,7 +51,7 @@ class SampledDocument:
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class BacklogSample:
     """The oldest documents, which stand for the whole backlog."""
 
     documents: list[SampledDocument]
@@ -108,7 +108,7 @@ def _able_to_join(first: Work, others: Sequence[Work], most_bytes: float) -> Ite
 
 
 def operations_and_seconds(
-    sample: Sample, whole: Counts, bytes_by_bank: Mapping[str, int], situation: Situation, batch_limit: int
+    sample: BacklogSample, whole: Counts, bytes_by_bank: Mapping[str, int], situation: Situation, batch_limit: int
 ) -> tuple[int, float | None]:
     retains = operations_for(sample.documents, situation, batch_limit)
     consolidations = policy.consolidations_after(bytes_by_bank, situation)

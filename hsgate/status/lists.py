@@ -12,16 +12,18 @@ from hsgate.queue.model import Json, Scope
 from hsgate.schedule import backlog, policy
 from hsgate.schedule.scheduler import Scheduler
 from hsgate.status import queries, records, writes
-from hsgate.status.search import Search
+from hsgate.status.search import WriteFinder
 from hsgate.status.snapshot import Snapshots
 
 
 @dataclass(kw_only=True, eq=False)
 class Lists(Component):
+    """Reads pages of queued banks, documents and writes for the admin API."""
+
     scheduler: Scheduler
     snapshots: Snapshots
     history: History
-    search: Search
+    search: WriteFinder
 
     async def banks(self, after: str, limit: int, search: str) -> list[Json]:
         def text(row: Json) -> str:

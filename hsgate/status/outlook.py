@@ -43,6 +43,8 @@ _BECAUSE = {Trigger.MAX_AGE: ", when a document reaches its maximum age", Trigge
 
 @dataclass(frozen=True, slots=True)
 class Outlook:
+    """Puts a wait into sentences: why the work waits, and when it will go. The report and the lists use it."""
+
     situation: Situation
     settings: Settings
     busy_readings: Sequence[Reading]

@@ -16,7 +16,7 @@ from hsgate.queue.model import Json
 from hsgate.schedule import policy
 from hsgate.schedule.policy import Job, Situation, Work
 from hsgate.status import estimate
-from hsgate.status.estimate import Counts, Failing, Sample, Start
+from hsgate.status.estimate import BacklogSample, Counts, Failing, Start
 from hsgate.status.outlook import Outlook
 
 BANKS_SHOWN = 50
@@ -46,7 +46,7 @@ class Snapshot:
 
     outlook: Outlook
     queue: QueueState
-    sample: Sample
+    sample: BacklogSample
     has_room: bool
     job: Job | None
     """The running job. A brief poll of a postponed operation does not count as one."""

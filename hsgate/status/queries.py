@@ -1,16 +1,20 @@
-"""What an operator is shown."""
+"""The queries by which status reads the queue."""
 
 import re
-from sqlite3 import Connection
+from dataclasses import replace
+from sqlite3 import Connection, Row
 
-from hsgate.queue import rows
-from hsgate.queue.model import Json, Scope
+from hsgate.queue import merge, rows
+from hsgate.queue.model import Json, Kind, Mode, Scope, Write
 from hsgate.queue.rows import TOTALS, used_bytes
 from hsgate.recall.words import fold
 from hsgate.schedule import backlog
-from hsgate.status.estimate import Counts, Failing
+from hsgate.schedule.policy import Work
+from hsgate.status.estimate import BYTES_PER_TOKEN, BacklogSample, Counts, Failing, SampledDocument
 from hsgate.status.records import Sample
 
+_MOST_DOCUMENTS, _MOST_WRITES = 256, 512  # In a sample of the backlog.
+_LARGEST_READ = 20_000
 _BYTES = f"coalesce(sum(size * ({rows.LIVE})), 0) AS bytes"
 
 
@@ -93,3 +97,37 @@ def folded(name: str) -> str:
 
 def samples(db: Connection) -> list[Sample]:
     return [Sample(*row) for row in db.execute("SELECT * FROM samples")]
+
+
+def oldest_documents(db: Connection, max_append_tokens: int) -> BacklogSample:
+    """The runs that the oldest documents would be sent as. It reads a bounded part of the queue."""
+    documents, writes, size = [], 0, 0
+    for bank, name in db.execute("SELECT bank, document FROM documents ORDER BY position LIMIT ?", (_MOST_DOCUMENTS,)):
+        found = db.execute(
+            f"SELECT * FROM writes WHERE bank = ? AND document = ? AND {rows.LIVE} ORDER BY seq LIMIT ?",
+            (bank, name, _MOST_WRITES - writes),
+        ).fetchall()
+        if not found:
+            break
+        documents.append(SampledDocument((bank, found[0]["caller"]), _runs(db, found, max_append_tokens)))
+        writes, size = writes + len(found), size + sum(row["size"] for row in found)
+    return BacklogSample(documents, writes, size)
+
+
+def _runs(db: Connection, found: list[Row], max_append_tokens: int) -> list[Work]:
+    """The runs that a document's writes would form. A large write is not read, and is taken to go by itself."""
+    runs: list[Work] = []
+    head: Write | None = None
+    for row in found:
+        write = rows.load_write(db, row) if len(found) > 1 and row["size"] <= _LARGEST_READ else None
+        if head and write and _joins(head, write, runs[-1], max_append_tokens):
+            runs[-1] = replace(runs[-1], size=runs[-1].size + len(write.texts[0]))
+        else:
+            runs.append(Work(Kind(row["kind"]), row["bank"], row["document"], size=row["size"]))
+            head = write
+    return runs
+
+
+def _joins(head: Write, write: Write, run: Work, max_append_tokens: int) -> bool:
+    has_room = head.mode is Mode.REPLACE or run.size < max_append_tokens * BYTES_PER_TOKEN
+    return has_room and len(merge.first_run([head, write], None)) == 2

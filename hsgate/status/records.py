@@ -32,7 +32,7 @@ def title(period: Period, zone: tzinfo, skew: float) -> str:
 
 
 def outcome(period: Period, with_error: bool) -> str:
-    """An error may quote a write, so it is given only with the token."""
+    """What a period has delivered and left, in sentences. Its last error may quote a write, so that needs the token."""
 
     def writes_were(number: int) -> str:
         return f"{count(number, 'write')} {verb(number, 'was', 'were')}"

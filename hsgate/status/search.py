@@ -37,7 +37,7 @@ def line_with(lines: Sequence[str], words: Sequence[str]) -> str | None:
 
 
 @dataclass(kw_only=True, eq=False)
-class Search(Component):
+class WriteFinder(Component):
     """Serves `hsgate find`, the page's search, and its previews."""
 
     hindsight: Hindsight

@@ -5,14 +5,14 @@ from math import inf
 from sqlite3 import Connection
 
 from hsgate.core import Component
-from hsgate.drain import ledger, no_facts, operations
+from hsgate.drain import ledger, operations
 from hsgate.drain.consolidation import Consolidations
 from hsgate.drain.history import History
 from hsgate.drain.loop import Drain
 from hsgate.drain.periods import PeriodKind
 from hsgate.drain.stuck import Stuck
 from hsgate.gpu.usage import ModelUsage
-from hsgate.gpu.watch import Watch
+from hsgate.gpu.watch import SignalWatch
 from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.capabilities import Condition
 from hsgate.hindsight.monitor import Monitor
@@ -23,7 +23,7 @@ from hsgate.recall.indexer import Indexer
 from hsgate.schedule import backlog
 from hsgate.schedule.policy import Situation
 from hsgate.schedule.scheduler import Scheduler
-from hsgate.status import queries, sample
+from hsgate.status import queries
 from hsgate.status.counts import RecentErrors, Unpaced
 from hsgate.status.outlook import Outlook
 from hsgate.status.present import BANKS_SHOWN, QueueState, Snapshot
@@ -40,8 +40,8 @@ class Snapshots(Component):
     stuck: Stuck
     monitor: Monitor
     backoff: Backoff
-    busy_signals: Watch
-    window_signals: Watch
+    busy_signals: SignalWatch
+    window_signals: SignalWatch
     usage: ModelUsage
     recent_errors: RecentErrors
     unpaced: Unpaced
@@ -50,7 +50,7 @@ class Snapshots(Component):
     async def take(self) -> Snapshot:
         settings = self.settings()
         await self.history.save_periods()
-        oldest = await self.database.scan(sample.sample, settings.drain.max_append_tokens)
+        oldest = await self.database.scan(queries.oldest_documents, settings.drain.max_append_tokens)
         owed = await self.consolidations.owed_in(Scope())
         has_room, situation = await self.database.can_accept(), await self.scheduler.situation()
         queue, stuck = await self.database.read(self._read_queue, situation)
@@ -99,7 +99,7 @@ class Snapshots(Component):
             banks=queries.banks(db, -1 if needs_every_bank else BANKS_SHOWN),
             failing=queries.failing(db),
             savings=ledger.totals(db),
-            no_facts=no_facts.get(db),
+            no_facts=ledger.without_facts(db),
             last_period=next(iter(ledger.latest_periods(db, 1)), None),
             failed_flush=flush if flush and flush.ended and ledger.is_still_queued(db, flush.oldest_left) else None,
             last_drain=meta.get(db, "last_drain", 0),

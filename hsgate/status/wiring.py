@@ -10,7 +10,7 @@ from hsgate.recall.wiring import RecallPackage
 from hsgate.schedule.wiring import SchedulePackage
 from hsgate.status.counts import RecentErrors, Unpaced
 from hsgate.status.lists import Lists
-from hsgate.status.search import Search
+from hsgate.status.search import WriteFinder
 from hsgate.status.snapshot import Snapshots
 
 
@@ -18,7 +18,7 @@ from hsgate.status.snapshot import Snapshots
 class StatusPackage(Package):
     snapshots: Snapshots
     lists: Lists
-    search: Search
+    search: WriteFinder
     unpaced: Unpaced
     recent_errors: RecentErrors
 
@@ -48,6 +48,6 @@ def build(
         unpaced=unpaced,
         recent_errors=recent_errors,
     )
-    search = Search(core, hindsight=hindsight.client, banks=hindsight.banks)
+    search = WriteFinder(core, hindsight=hindsight.client, banks=hindsight.banks)
     lists = Lists(core, scheduler=schedule.scheduler, snapshots=snapshots, history=drain.history, search=search)
     return StatusPackage(snapshots, lists, search, unpaced, recent_errors)

@@ -29,7 +29,7 @@ _FATES = {
 def page(
     db: Connection, scope: Scope, after: int, limit: int, search: str, *, set_aside: bool, ended: bool, newest: bool
 ) -> list[Json]:
-    """With `ended`, it has superseded writes too, and those that have left the queue."""
+    """One page of writes. With `ended`, it includes superseded writes, and writes that have left the queue."""
     inside, names = rows.within(scope)
     beyond = "seq < ?" if newest and after else "seq > ?"
     rest = f"{inside} AND {beyond} AND {matches(db, search, 'bank', 'document')} ORDER BY seq {'DESC' * newest} LIMIT ?"

@@ -19,6 +19,8 @@ _OPERATION_BUCKETS = (0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
 
 
 class Metrics:
+    """The counters that any package adds to. `Monitoring` serves them at `/metrics`."""
+
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         disable_created_metrics()

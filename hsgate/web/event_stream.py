@@ -15,6 +15,8 @@ _ASK_AFTER_SECONDS = 1
 
 
 class EventStream:
+    """The stream of an MCP call that takes long. `McpCall` has it send pings, so that the client keeps waiting."""
+
     def __init__(self, request: GateRequest, clock: IReactorTime) -> None:
         self._request = request
         self._clock = clock
@@ -24,7 +26,7 @@ class EventStream:
         self.is_open = False
 
     def begin(self, ask_for_a_head: Callable[[], object]) -> None:
-        """Start timing a call. If it waits unseen by Hindsight, that is asked whether its stream may begin."""
+        """Start timing a call. If it waits long in the gate, `ask_for_a_head` finds whether Hindsight accepts it."""
         self._timer = self._clock.callLater(_ASK_AFTER_SECONDS, ask_for_a_head)
 
     def follow(self, head: Reply) -> None:

@@ -16,7 +16,7 @@ from hsgate.hindsight.http import Reply, Unavailable, UpstreamError
 from hsgate.hindsight.mcp import Framing, ToolCall
 from hsgate.hindsight.routes import TOOLS, Target
 from hsgate.queue.model import Json
-from hsgate.web.call import Answer, Call
+from hsgate.web.api_call import Answer, ApiCall
 from hsgate.web.event_stream import EventStream
 from hsgate.web.exchange import header, headers_to_ask_with, reply_to_error
 from hsgate.web.mcp_tools import Offer, OfferedTools, session_key
@@ -40,7 +40,9 @@ def target_of(tool: ToolCall, request: GateRequest, by_path: Target) -> Target:
 
 
 @dataclass(kw_only=True)
-class McpCall(Call):
+class McpCall(ApiCall):
+    """An `ApiCall` that came as an MCP tool call."""
+
     tool: ToolCall
     stream: EventStream
     offered_tools: OfferedTools

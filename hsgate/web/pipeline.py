@@ -4,10 +4,10 @@ The route table says which steps apply: ask whether it is allowed, deliver what 
 landed in deleted documents, and then queue it, overlay it or forward it.
 """
 
-from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
+from typing import NamedTuple
 
 from twisted.web.http_headers import Headers
 
@@ -31,7 +31,7 @@ from hsgate.hindsight.routes import Action, Handling, Route, Touches
 from hsgate.recall import passages
 from hsgate.recall.answers import Recall, cannot_change_passage
 from hsgate.status.counts import Cause
-from hsgate.web.call import Call
+from hsgate.web.api_call import ApiCall
 from hsgate.web.exchange import headers_to_ask_with, json_reply, traceparent_of
 from hsgate.web.rest_call import read_form
 
@@ -40,12 +40,18 @@ _FACT_REPLACED = (
     "the same text. Recall again, and use the id that you then get."
 )
 
-_Handler = Callable[[Call, Forward], Awaitable[Reply | None]]
+
+class _Delete(NamedTuple):
+    bank: str
+    caller: str | None
+    """None if Hindsight has not shown which bank the caller means."""
+    moment: tuple[float, int]
+    """The time, and the number of the newest write."""
 
 
 @dataclass(kw_only=True, eq=False)
 class Pipeline(Component):
-    """The steps for a call that the queue has a part in. A reply of None leaves the request to the relay."""
+    """Answers the calls that the queue has a part in. `Router` calls it, and relays any call that gets no reply."""
 
     banks: Banks
     order: Order
@@ -62,32 +68,35 @@ class Pipeline(Component):
     facts: Facts
     monitor: Monitor
 
-    def has_a_part_in(self, call: Call) -> bool:
+    def has_a_part_in(self, call: ApiCall) -> bool:
         return call.target.reply_is_read or self._queue_has_a_part_in(call)
 
-    async def answer(self, call: Call) -> Reply | None:
-        if not call.target.rules.deletes or (call.target.action is Action.CLEAR_BANK and dict(call.query).get("type")):
-            return await self._answer(call)
-        bank, caller = call.bank, None
-        with suppress(UpstreamError, Unavailable):  # Hindsight may take over MCP what it refuses over REST.
-            if bank:
-                bank, caller = await self.aliases.id_of(call.caller, bank), call.caller.id
-        moment, reply = await self.restores.moment(), await self._answer(call)
-        await self.restores.note_delete(bank, call.name or None, caller, moment)
-        if caller and reply and reply.ok and not call.has_failed:
-            await self.deletes.note_in_fates(bank, call.name or None, caller, moment[1])
-        return reply
-
-    async def _answer(self, call: Call) -> Reply | None:
+    async def answer(self, call: ApiCall) -> Reply | None:
+        """The reply to a call, or None if the relay is to forward it."""
+        delete = await self._delete_asked_for(call)
         reply = await self._answer_with_queue(call) if self._queue_has_a_part_in(call) else None
         if reply is None and call.target.reply_is_read:
             await call.forward()
             reply = call.reply
         if call.target.route.changes_facts and call.target.reply_is_read and call.bank and reply and reply.ok:
             await self.consolidations.note_change(call.caller, call.bank)  # The client may recall as soon as it hears.
+        if delete:
+            await self.restores.note_delete(delete.bank, call.name or None, delete.caller, delete.moment)
+            if delete.caller and reply and reply.ok and not call.has_failed:
+                await self.deletes.note_in_fates(delete.bank, call.name or None, delete.caller, delete.moment[1])
         return reply
 
-    def _queue_has_a_part_in(self, call: Call) -> bool:
+    async def _delete_asked_for(self, call: ApiCall) -> _Delete | None:
+        """What to record of a call that deletes a document or all of a bank. It is found before the call is made."""
+        if not call.target.rules.deletes or (call.target.action is Action.CLEAR_BANK and dict(call.query).get("type")):
+            return None
+        bank, caller = call.bank, None
+        with suppress(UpstreamError, Unavailable):  # Hindsight may take over MCP what it refuses over REST.
+            if bank:
+                bank, caller = await self.aliases.id_of(call.caller, bank), call.caller.id
+        return _Delete(bank, caller, await self.restores.moment())
+
+    def _queue_has_a_part_in(self, call: ApiCall) -> bool:
         rules = call.target.rules
         if rules.with_empty_queue or _names_a_passage(call):
             return True
@@ -97,7 +106,7 @@ class Pipeline(Component):
             return True
         return self.order.anything_queued or (rules.touches is Touches.FACT and self.facts.any_replaced)
 
-    async def _answer_with_queue(self, call: Call) -> Reply | None:
+    async def _answer_with_queue(self, call: ApiCall) -> Reply | None:
         action, rules, names_a_passage = call.target.action, call.target.rules, _names_a_passage(call)
 
         # Before anything is queued, made due or shown, Hindsight must have shown that it would allow the call.
@@ -126,7 +135,7 @@ class Pipeline(Component):
         else:
             await self.deletes.delete_what_has_landed(call.caller, call.bank)
 
-        if rules.handling is Handling.OVERLAID and (reply := await self._overlays[action](call, forward)):
+        if rules.handling is Handling.OVERLAID and (reply := await self._overlay(call, forward)):
             return reply
         if is_repeatable and await self.deletes.may_land_in(call.caller, call.bank):
             await forward()
@@ -134,7 +143,7 @@ class Pipeline(Component):
 
     # Delivering first.
 
-    async def _why_rest_cannot_be_used(self, call: Call) -> Cause | None:
+    async def _why_rest_cannot_be_used(self, call: ApiCall) -> Cause | None:
         """Why an MCP call cannot be queued or overlaid, if so. Both need REST, with the caller's own key."""
         if not call.target.over_mcp:
             return None
@@ -148,7 +157,7 @@ class Pipeline(Component):
             return Cause.MCP_KEY
         return None
 
-    async def _deliver_all_that_it_may_touch(self, call: Call, cause: Cause) -> None:
+    async def _deliver_all_that_it_may_touch(self, call: ApiCall, cause: Cause) -> None:
         rules = call.target.rules
         if rules.handling is Handling.QUEUED:
             call.unpaced = cause
@@ -161,7 +170,7 @@ class Pipeline(Component):
         ):
             await self.order.deliver_all(call.bank or None, None)
 
-    async def _deliver_what_it_touches(self, call: Call) -> None:
+    async def _deliver_what_it_touches(self, call: ApiCall) -> None:
         match call.target.rules.touches:
             case Touches.DOCUMENT:
                 await self.order.deliver(call.caller, call.bank, [call.name])
@@ -177,7 +186,7 @@ class Pipeline(Component):
                 if other_bank := dict(call.query).get("target_bank_id"):
                     await self.order.deliver(call.caller, other_bank)
 
-    async def _follow_fact(self, call: Call) -> None:
+    async def _follow_fact(self, call: ApiCall) -> None:
         fact = await self.facts.id_after_delivery(call.caller, call.bank, call.name)
         if fact is None:
             raise GateError(409, _FACT_REPLACED)
@@ -186,7 +195,7 @@ class Pipeline(Component):
 
     # Queueing.
 
-    async def _retain(self, call: Call) -> Reply | None:
+    async def _retain(self, call: ApiCall) -> Reply | None:
         try:
             done = await self.retains.accept(call.caller, call.bank, call.retain_body(), traceparent_of(call.request))
         except GateError as error:
@@ -200,7 +209,7 @@ class Pipeline(Component):
             return None
         return call.show_acknowledgement(done)
 
-    async def _upload(self, call: Call) -> Reply | None:
+    async def _upload(self, call: ApiCall) -> Reply | None:
         with ExitStack() as temporary:
             options, files = await self.offload(lambda: read_form(call.request, temporary))
             ids = await self.uploads.accept(call.caller, call.bank, options, files, traceparent_of(call.request))
@@ -209,35 +218,55 @@ class Pipeline(Component):
             return None
         return json_reply({"operation_ids": ids}, x_hindsight_gate="queued")
 
-    # Overlays. One that has nothing to add returns None, and the call is forwarded.
+    # Overlaying.
 
-    @cached_property
-    def _overlays(self) -> dict[Action, _Handler]:
-        return {
-            Action.GET_DOCUMENT: self._get_document,
-            Action.LIST_DOCUMENTS: self._list_documents,
-            Action.PATCH_DOCUMENT: self._patch_document,
-            Action.DELETE_DOCUMENT: self._delete_document,
-            Action.CLEAR_BANK: self._clear_bank,
-            Action.DELETE_BANK: self._delete_bank,
-            Action.GET_OPERATION: self._get_operation,
-            Action.CANCEL_OPERATION: self._cancel_operation,
-            Action.RETRY_OPERATION: self._retry_operation,
-            Action.DELETE_OPERATION: self._delete_operation,
-            Action.GET_FACT: self._get_fact,
-            Action.RECALL: self._recall,
-            Action.REFLECT: self._reflect,
-            Action.STATS: self._stats,
-            Action.VERSION: self._version,
-        }
+    async def _overlay(self, call: ApiCall, forward: Forward) -> Reply | None:
+        """Answer a call from Hindsight's reply and the queue together. None if the queue has nothing to add."""
+        caller, bank, name = call.caller, call.bank, call.name
+        match call.target.action:
+            case Action.RECALL:
+                return await self._recall(call, forward)
+            case Action.REFLECT:
+                await self._add_context_to_reflect(call)
+            case Action.GET_FACT if _names_a_passage(call):
+                return await call.show_passage(await self.recall.passage(caller, bank, name))
+            case Action.GET_DOCUMENT:
+                return await self._get_document(call, forward)
+            case Action.LIST_DOCUMENTS:
+                return await self._list_documents(call, forward)
+            case Action.PATCH_DOCUMENT:
+                return await self._patch_document(call, forward)
+            case Action.DELETE_DOCUMENT:
+                if owners := await self.order.prepare_delete(caller, bank, name):
+                    existed = await self.deletes.delete_document(caller, bank, name, owners, forward)
+                    return call.show_deleted(existed=existed)
+            case Action.CLEAR_BANK:
+                return await self._clear_bank(call, forward)
+            case Action.DELETE_BANK:
+                owners = await self.order.prepare_delete(caller, bank, None)
+                await self.deletes.delete_bank(caller, bank, owners or [caller.id], forward)
+                return call.reply
+            case Action.GET_OPERATION:
+                return call.show_operation(await self.operations.poll(caller, bank, name, forward))
+            case Action.CANCEL_OPERATION:
+                return await call.show_cancelled(self.operations.cancel(caller, bank, name, forward))
+            case Action.RETRY_OPERATION:
+                return call.show(await self.operations.retry(caller, bank, name, forward))
+            case Action.DELETE_OPERATION:
+                return call.show(await self.operations.delete(caller, bank, name, forward))
+            case Action.STATS:
+                return call.show(await self.operations.stats(caller, bank, forward))
+            case Action.VERSION:
+                return await self._version(call)
+        return None
 
-    async def _get_document(self, call: Call, forward: Forward) -> Reply | None:
+    async def _get_document(self, call: ApiCall, forward: Forward) -> Reply | None:
         await self.order.deliver_others_writes(call.caller, call.bank, call.name)
         bank = await self.order.bank_with_own_writes(call.caller, call.bank, None)
         read = await self.documents.get(call.caller, bank, call.name, forward) if bank else None
         return call.show_document(read.document) if read else None
 
-    async def _list_documents(self, call: Call, forward: Forward) -> Reply | None:
+    async def _list_documents(self, call: ApiCall, forward: Forward) -> Reply | None:
         if await self.order.has_others_writes(call.caller, call.bank):
             _note_omitted(call, "other-key")
         bank = await self.order.bank_with_own_writes(call.caller, call.bank, None)
@@ -246,20 +275,14 @@ class Pipeline(Component):
             _note_omitted(call, "unsearched-text")
         return call.show(page.answer if page else None)
 
-    async def _patch_document(self, call: Call, forward: Forward) -> Reply | None:
+    async def _patch_document(self, call: ApiCall, forward: Forward) -> Reply | None:
         await self.order.deliver_others_writes(call.caller, call.bank, call.name)
         if bank := await self.order.bank_with_own_writes(call.caller, call.bank, call.name):
             exists = await self.documents.patch(call.caller, bank, call.name, call.body or b"", forward)
             return call.show({"success": True}) if exists else call.show_document(None)
         return None
 
-    async def _delete_document(self, call: Call, forward: Forward) -> Reply | None:
-        if owners := await self.order.prepare_delete(call.caller, call.bank, call.name):
-            existed = await self.deletes.delete_document(call.caller, call.bank, call.name, owners, forward)
-            return call.show_deleted(existed=existed)
-        return None
-
-    async def _clear_bank(self, call: Call, forward: Forward) -> Reply | None:
+    async def _clear_bank(self, call: ApiCall, forward: Forward) -> Reply | None:
         """Clear a bank. Clearing one type of fact leaves the documents, and no queued write holds an observation."""
         fact_type = dict(call.query).get("type")
         if not fact_type and (owners := await self.order.prepare_delete(call.caller, call.bank, None)):
@@ -268,29 +291,7 @@ class Pipeline(Component):
             await self.order.deliver(call.caller, call.bank)
         return call.reply
 
-    async def _delete_bank(self, call: Call, forward: Forward) -> Reply | None:
-        owners = await self.order.prepare_delete(call.caller, call.bank, None)
-        await self.deletes.delete_bank(call.caller, call.bank, owners or [call.caller.id], forward)
-        return call.reply
-
-    async def _get_operation(self, call: Call, forward: Forward) -> Reply | None:
-        return call.show_operation(await self.operations.poll(call.caller, call.bank, call.name, forward))
-
-    async def _cancel_operation(self, call: Call, forward: Forward) -> Reply | None:
-        return await call.show_cancelled(self.operations.cancel(call.caller, call.bank, call.name, forward))
-
-    async def _retry_operation(self, call: Call, forward: Forward) -> Reply | None:
-        return call.show(await self.operations.retry(call.caller, call.bank, call.name, forward))
-
-    async def _delete_operation(self, call: Call, forward: Forward) -> Reply | None:
-        return call.show(await self.operations.delete(call.caller, call.bank, call.name, forward))
-
-    async def _get_fact(self, call: Call, _: Forward) -> Reply | None:
-        if _names_a_passage(call):
-            return await call.show_passage(await self.recall.passage(call.caller, call.bank, call.name))
-        return None
-
-    async def _recall(self, call: Call, forward: Forward) -> Reply | None:
+    async def _recall(self, call: ApiCall, forward: Forward) -> Reply | None:
         question = call.question() if self.recall.may_add_to(call.caller) else None
         if not question:
             return None
@@ -302,7 +303,7 @@ class Pipeline(Component):
             reply.headers.setRawHeaders("x-hindsight-gate-queued", [str(answer.passages)])
         return reply
 
-    async def _reflect(self, call: Call, _: Forward) -> None:
+    async def _add_context_to_reflect(self, call: ApiCall) -> None:
         if question := call.question() if self.recall.may_find(call.caller) else None:
             context, is_complete = await self.recall.context(call.caller, call.bank, question)
             if context:
@@ -310,19 +311,16 @@ class Pipeline(Component):
             if not is_complete:
                 _note_omitted(call, "unsearched-text")
 
-    async def _stats(self, call: Call, forward: Forward) -> Reply | None:
-        return call.show(await self.operations.stats(call.caller, call.bank, forward))
-
-    async def _version(self, call: Call, _: Forward) -> Reply:
+    async def _version(self, call: ApiCall) -> Reply:
         if reply := await self.monitor.ask_version(call.target.template, headers_to_ask_with(call.request)):
             return reply
         headers = Headers({"content-type": ["application/json"], "x-hindsight-gate": ["remembered"]})
         return Reply(200, self.monitor.last_version or b"", headers)
 
 
-def _note_omitted(call: Call, what: str) -> None:
+def _note_omitted(call: ApiCall, what: str) -> None:
     call.request.responseHeaders.addRawHeader("x-hindsight-gate-omitted", what)
 
 
-def _names_a_passage(call: Call) -> bool:
+def _names_a_passage(call: ApiCall) -> bool:
     return call.target.rules.names_a_fact and bool(passages.document_of(call.name))

@@ -10,7 +10,7 @@ from hsgate.core import Component
 from hsgate.drain.consolidation import Consolidations
 from hsgate.errors import GateError
 from hsgate.gpu.arbiter import Arbiter
-from hsgate.gpu.people import Door, Harm
+from hsgate.gpu.clients import ClientKind, Incident
 from hsgate.gpu.usage import ModelUsage
 from hsgate.hindsight.bank_settings import protective
 from hsgate.hindsight.banks import Banks
@@ -21,7 +21,7 @@ from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.routes import Action, Handling
 from hsgate.status.counts import RecentErrors, Unpaced
 from hsgate.telemetry import logs
-from hsgate.web.call import Call
+from hsgate.web.api_call import ApiCall
 from hsgate.web.mcp_tools import OfferedTools
 
 _METHODS = {method.encode(): method for method in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")}
@@ -29,6 +29,8 @@ _METHODS = {method.encode(): method for method in ("GET", "HEAD", "POST", "PUT",
 
 @dataclass(kw_only=True, eq=False)
 class Recorder(Component):
+    """Updates the metrics and the gate's caches when a request ends. `Router` has it watch each request."""
+
     banks: Banks
     keys: Keys
     offered_tools: OfferedTools
@@ -40,7 +42,7 @@ class Recorder(Component):
     unpaced: Unpaced
     usage: ModelUsage
 
-    def watch(self, call: Call) -> None:
+    def watch(self, call: ApiCall) -> None:
         finished = call.request.notifyFinish()
         finished.addBoth(self._ended, call, self.clock.seconds())
         if call.target.rules.for_a_person:
@@ -49,16 +51,16 @@ class Recorder(Component):
         if call.target.route.waits_for_the_model:
             self._note_wait(call, call.target.route.job)
 
-    def note_forwarded(self, call: Call) -> None:
-        """A retain that is forwarded, and not queued, may be synchronous."""
+    def note_forwarded(self, call: ApiCall) -> None:
+        """Note that a person may be waiting for the model, if the forwarded call is a retain."""
         if call.target.action is Action.RETAIN:
             self._note_wait(call, ModelJob.RETAIN)
 
-    def _note_wait(self, call: Call, job: ModelJob | None) -> None:
+    def _note_wait(self, call: ApiCall, job: ModelJob | None) -> None:
         end = self.arbiter.person_waits(job)
         call.request.notifyFinish().addBoth(lambda _: end())
 
-    def _ended(self, lost: object, call: Call, began: float) -> None:
+    def _ended(self, lost: object, call: ApiCall, began: float) -> None:
         method, seconds = _METHODS.get(call.request.method, "other"), self.clock.seconds() - began
         self._count(call, method, seconds)
         self._learn(call, client_left=lost is not None)
@@ -66,7 +68,7 @@ class Recorder(Component):
             route, status = call.target.template, call.request.code
             logs.info("request", method=method, route=route, status=status, seconds=round(seconds, 4))
 
-    def _count(self, call: Call, method: str, seconds: float) -> None:
+    def _count(self, call: ApiCall, method: str, seconds: float) -> None:
         target, status, upstream_status = call.target, call.request.code, call.request.upstream_status
         if target.rules.handling is Handling.QUEUED:
             self.metrics.retain_seconds.observe(seconds)
@@ -80,11 +82,11 @@ class Recorder(Component):
             if call.unpaced:
                 self.unpaced.note(call.unpaced)
 
-    def _learn(self, call: Call, *, client_left: bool) -> None:
+    def _learn(self, call: ApiCall, *, client_left: bool) -> None:
         target, upstream_status = call.target, call.request.upstream_status
         needs_an_answer = target.rules.for_a_person or target.rules.handling is Handling.DELIVERED_FIRST
         if needs_an_answer and not client_left:
-            self.usage.service.note_answer(Harm.MEMORY_FAILED, call.request.code, self.clock.seconds())
+            self.usage.clients.note_answer(Incident.MEMORY_FAILED, call.request.code, self.clock.seconds())
         if target.rules.failure_is_noted:
             self.failed_reads.note(call.caller, call.bank, call.name, failed=client_left or call.has_failed)
         if target.rules.changes_bank:
@@ -93,7 +95,7 @@ class Recorder(Component):
         if target.rules.changes_bank or (target.over_mcp and _ends_a_session(call)):
             self.offered_tools.forget()
         if call.bank:
-            self.usage.service.seen[Door.MEMORY] = self.clock.seconds()
+            self.usage.clients.seen[ClientKind.MEMORY] = self.clock.seconds()
         if not (upstream_status and call.bank):
             return
         if not target.over_mcp and call.request.method != b"OPTIONS":  # A preflight needs no key.
@@ -107,11 +109,11 @@ class Recorder(Component):
         if target.route.changes_facts and upstream_status < 300 and not target.reply_is_read:  # Else the pipeline has.
             Deferred.fromCoroutine(self.consolidations.note_change(call.caller, call.bank))
 
-    async def _read_settings(self, call: Call) -> None:
+    async def _read_settings(self, call: ApiCall) -> None:
         """Read new settings at once, in case of an outage. Only Hindsight knows what a reset has made of them."""
         with suppress(UpstreamError, Unavailable, GateError):
             await self.banks.find(call.caller, call.bank)
 
 
-def _ends_a_session(call: Call) -> bool:
+def _ends_a_session(call: ApiCall) -> bool:
     return call.request.method == b"DELETE" or call.request.upstream_status in (401, 404)

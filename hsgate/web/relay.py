@@ -36,6 +36,11 @@ class Silence(Enum):
 
 @dataclass(kw_only=True, eq=False)
 class Relay(Component):
+    """Streams a request to one server, and streams the response back.
+
+    `Router` has a relay for Hindsight, and each `Listener` has one for its model server.
+    """
+
     agent: IAgent
     """An agent that sends the target as given. treq would inflate bodies, follow redirects and re-encode queries."""
     base_url: str

@@ -21,7 +21,7 @@ from hsgate.hindsight.http import Reply, UpstreamError
 from hsgate.hindsight.routes import Action
 from hsgate.queue.model import Json
 from hsgate.queue.parse import File
-from hsgate.web.call import Answer, Call
+from hsgate.web.api_call import Answer, ApiCall
 from hsgate.web.exchange import header, json_reply, query_of, reply_to_error
 from hsgate.web.server import GateRequest
 
@@ -29,7 +29,9 @@ _LARGEST_QUESTION = 256 << 10
 _NO_USAGE = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
 
 
-class RestCall(Call):
+class RestCall(ApiCall):
+    """An `ApiCall` that came over REST."""
+
     type_field = "type"
 
     async def forward_once(self) -> Json | None:

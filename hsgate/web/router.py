@@ -12,7 +12,7 @@ from hsgate.hindsight.http import LOOP_DETECTED, VIA
 from hsgate.hindsight.keys import Keys
 from hsgate.hindsight.monitor import Monitor
 from hsgate.hindsight.routes import UNKNOWN, Action, Target, find_target
-from hsgate.web.call import Call
+from hsgate.web.api_call import ApiCall
 from hsgate.web.event_stream import EventStream
 from hsgate.web.exchange import json_reply, reply_to_error, send
 from hsgate.web.mcp_call import McpCall, read_tool_call, target_of
@@ -29,6 +29,8 @@ _LARGEST_OWN_BODY = 64 << 10
 
 @dataclass(kw_only=True, eq=False)
 class Router(Component):
+    """The entry point for every request. `GateSite` calls `handle` once the request's body has arrived."""
+
     own: Mapping[Action, IResource]
     pipeline: Pipeline
     relay: Relay
@@ -78,7 +80,7 @@ class Router(Component):
         answering = Deferred.fromCoroutine(self._answer(call))
         finished.addErrback(lambda _: answering.cancel() if ends_with_client else None)
 
-    def _parse(self, request: GateRequest, target: Target) -> Call:
+    def _parse(self, request: GateRequest, target: Target) -> ApiCall:
         tool = read_tool_call(request) if target.action is Action.MCP and request.method == b"POST" else None
         if tool is None:
             return RestCall(request, target, self.relay, self.keys, self.settings())
@@ -95,7 +97,7 @@ class Router(Component):
             new_id=self.new_id,
         )
 
-    async def _answer(self, call: Call) -> None:
+    async def _answer(self, call: ApiCall) -> None:
         try:
             reply = await call.respond(self.pipeline.answer)
         except CancelledError:

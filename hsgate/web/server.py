@@ -75,6 +75,8 @@ class OpenConnections:
 
 
 class Channel(http.HTTPChannel):
+    """One client's connection. It enforces the limits on connections and on the size of a request's head."""
+
     MAX_LENGTH = totalHeadersSize = _LARGEST_HEAD
     site: Any
     transport: Any
@@ -122,6 +124,8 @@ class Channel(http.HTTPChannel):
 
 
 class GateRequest(server.Request):
+    """One request. It refuses a body that is too large while the body is still arriving."""
+
     defaultContentType = None
     site: "GateSite"
     channel: Any
@@ -213,6 +217,8 @@ class GateRequest(server.Request):
 
 
 class GateSite(server.Site):
+    """A listener that passes each request to one function: the `Router`'s, or a `Listener`'s in the model proxy."""
+
     noisy = False
     protocol: Any = Channel
 

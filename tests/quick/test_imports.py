@@ -37,7 +37,7 @@ PURE = {
         "gpu.readings",
         "gpu.load",
         "drain.periods",
-        "gpu.people",
+        "gpu.clients",
         "cli.advice",
         "cli.links",
         "status.checks",
@@ -45,7 +45,7 @@ PURE = {
         "status.present",
         "status.records",
     ),
-    *("hindsight.jobs", "gpu.usage", "gpu.slots", "gpu.intervals"),
+    *("hindsight.jobs", "gpu.usage", "gpu.slots"),
     *("model_proxy.concurrency", "model_proxy.drafts", "model_proxy.slices"),
     *("model_proxy.admission", "model_proxy.paths", "model_proxy.streams", "model_proxy.permits"),
     *(

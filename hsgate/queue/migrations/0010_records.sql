@@ -21,7 +21,11 @@ DROP TABLE timeline;
 UPDATE meta SET value = json_set(
     value, '$.seconds', coalesce((SELECT json_extract(value, '$.worked') FROM meta WHERE name = 'timeline'), 0))
 WHERE name = 'savings';
-UPDATE meta SET name = 'history', value = json_remove(value, '$.worked', '$.service.delays') WHERE name = 'timeline';
+UPDATE meta SET value = json_set(value, '$.clients', json_object(
+    'seen', json(coalesce(json_extract(value, '$.service.seen'), '{}')),
+    'incidents', json(coalesce(json_extract(value, '$.service.harms'), '{}'))))
+WHERE name = 'timeline';
+UPDATE meta SET name = 'history', value = json_remove(value, '$.worked', '$.service') WHERE name = 'timeline';
 
 ALTER TABLE writes ADD COLUMN changed_at REAL;  -- When it was set aside or superseded, by the wall clock.
 CREATE TABLE fates (

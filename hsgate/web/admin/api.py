@@ -34,7 +34,7 @@ from hsgate.schedule.controls import Controls
 from hsgate.status import report
 from hsgate.status.lists import Lists
 from hsgate.status.records import ChartSpan
-from hsgate.status.search import Search
+from hsgate.status.search import WriteFinder
 from hsgate.status.snapshot import Snapshots
 from hsgate.telemetry import logs
 from hsgate.web.admin import sentences
@@ -149,7 +149,7 @@ class Drop(Chosen):
         return self
 
 
-class Release(Scoped):
+class ReleaseArguments(Scoped):
     ids: list[str] | None = None
     """The work that the operator has seen, as status names it."""
     dry_run: bool = False
@@ -163,11 +163,13 @@ class Pause(Section):
 
 @dataclass(kw_only=True, eq=False)
 class Admin(Component):
+    """The Klein routes under `/admin`. `Router` hands it those requests."""
+
     controls: Controls
     drain: Drain
     snapshots: Snapshots
     lists: Lists
-    search: Search
+    search: WriteFinder
     stuck: Stuck
     monitor: Monitor
     backoff: Backoff
@@ -217,8 +219,8 @@ class Admin(Component):
             changed = self.settings().differences(self.read_settings())
         return json_reply(
             {
-                "seen": {door: self.clock.to_wall(at) for door, at in self.usage.service.seen.items()},
-                "timeout": self.usage.service.timeout,
+                "seen": {kind: self.clock.to_wall(at) for kind, at in self.usage.clients.seen.items()},
+                "timeout": self.usage.clients.timeout,
                 "extraction": asdict(self.usage.extraction) if self.usage.extraction else None,
                 "needs_restart": [key for key in changed if key in NEEDS_RESTART],
                 "needs_reload": [key for key in changed if key not in NEEDS_RESTART],
@@ -387,7 +389,7 @@ class Admin(Component):
     @endpoint
     async def _release(self, request: GateRequest) -> Reply:
         self._require(request, Access.TOKEN)
-        release = _arguments(request, Release)
+        release = _arguments(request, ReleaseArguments)
         found = await self.stuck.find(release.scope, release.ids)
         if release.dry_run:
             return json_reply({"items": found})

@@ -195,7 +195,7 @@ def test_a_search_of_a_large_queue_finds_the_same_once_it_is_indexed(h):
     searches = ["q=needle", "q=EEDL", "q=note%201199", "q=1199.", "q=nowhere", "q=gE"]
     before = [listed(h, each) for each in searches]
     h.run(1)
-    assert h.gate._packages[-3].listing._trigrams.up_to > 1200
+    assert h.gate.listing._trigrams.up_to > 1200
     assert ([listed(h, each) for each in searches], before[0]) == (before, (["again", "named needle", "large"], 3))
     h.replace("later", "a needle")
     h.document("DELETE", "large")

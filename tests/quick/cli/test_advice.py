@@ -8,7 +8,7 @@ import yaml
 from hsgate.cli import advice
 from hsgate.cli.addresses import lines_for_hindsight
 from hsgate.cli.advice import Findings
-from hsgate.cli.links import Observed, Proxy, State, links
+from hsgate.cli.links import LinkState, Observed, Proxy, links
 from hsgate.config.loading import parse
 from hsgate.gpu.context import ServerKind
 from hsgate.hindsight.capabilities import Condition
@@ -83,4 +83,4 @@ def test_a_hindsight_that_cannot_use_the_proxy_is_a_broken_link(proxy, said):
     proxy = Proxy(urls=[], servers=[], model=None, lines=[], **proxy)
     hindsight = {"hindsight_url": "", "hindsight_version": None, "hindsight_error": None}
     link = list(links(Observed(zone=UTC, url="", is_running=True, has_run=True, proxy=proxy, **hindsight)))[2]
-    assert (link.state, said in link.text) == (State.BROKEN, True)
+    assert (link.state, said in link.text) == (LinkState.BROKEN, True)

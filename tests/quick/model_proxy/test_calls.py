@@ -293,7 +293,7 @@ def test_a_stop_starts_no_work_and_lets_people_finish():
     person = model.chat(20)
     held = [calls.send(CONSOLIDATION), calls.send(extraction("text")), model.chat(5, **PROGRAM)]
     h.run(1)
-    h.gate.model_proxy.stop_background_calls()
+    h.gate.model_proxy.dispatcher.stop()
     assert [answer().status for answer in held] == [503, 503, 503]
     h.run(100)
     assert (person().status, len(model.streams)) == (200, 1)

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from hsgate.cli.links import State, room_for_prompts
+from hsgate.cli.links import LinkState, room_for_prompts
 from hsgate.gpu.context import MemoryModel, ServerKind
 from tests.quick.model_proxy.steps import codes, is_all_done, proxied
 from tests.support.fake_ollama import FakeOllama
@@ -62,16 +62,16 @@ def test_a_prompt_of_half_the_context_or_a_loop_is_no_cut_but_an_answer_that_ove
 @pytest.mark.parametrize(
     ("kind", "seen", "state", "cure"),
     [
-        (ServerKind.OLLAMA, {"context": 4096}, State.BROKEN, "OLLAMA_CONTEXT_LENGTH=16384"),
-        (ServerKind.OLLAMA, {"context": 4096, "num_ctx": 4096}, State.BROKEN, "LLM_OLLAMA_NUM_CTX=16384"),
-        (ServerKind.OLLAMA, {}, State.NOT_SEEN, "OLLAMA_CONTEXT_LENGTH=16384"),
-        (ServerKind.LLAMA_CPP, {"context": 4096}, State.BROKEN, "-c 16384"),
-        (ServerKind.LLAMA_CPP, {"context": 8192}, State.WORKS, ""),
-        (ServerKind.VLLM, {"context": 4096}, State.BROKEN, "--max-model-len 16384"),
-        (ServerKind.VLLM, {"context": 16384}, State.BROKEN, "RETAIN_MAX_COMPLETION_TOKENS=12288"),
-        (ServerKind.VLLM, {"context": 16384, "max_tokens": 12288}, State.WORKS, ""),
-        (ServerKind.VLLM, {"context": 32768, "max_tokens": 64000}, State.WORKS, ""),
-        (ServerKind.OTHER, {}, State.NOT_SEEN, ""),
+        (ServerKind.OLLAMA, {"context": 4096}, LinkState.BROKEN, "OLLAMA_CONTEXT_LENGTH=16384"),
+        (ServerKind.OLLAMA, {"context": 4096, "num_ctx": 4096}, LinkState.BROKEN, "LLM_OLLAMA_NUM_CTX=16384"),
+        (ServerKind.OLLAMA, {}, LinkState.NOT_SEEN, "OLLAMA_CONTEXT_LENGTH=16384"),
+        (ServerKind.LLAMA_CPP, {"context": 4096}, LinkState.BROKEN, "-c 16384"),
+        (ServerKind.LLAMA_CPP, {"context": 8192}, LinkState.WORKS, ""),
+        (ServerKind.VLLM, {"context": 4096}, LinkState.BROKEN, "--max-model-len 16384"),
+        (ServerKind.VLLM, {"context": 16384}, LinkState.BROKEN, "RETAIN_MAX_COMPLETION_TOKENS=12288"),
+        (ServerKind.VLLM, {"context": 16384, "max_tokens": 12288}, LinkState.WORKS, ""),
+        (ServerKind.VLLM, {"context": 32768, "max_tokens": 64000}, LinkState.WORKS, ""),
+        (ServerKind.OTHER, {}, LinkState.NOT_SEEN, ""),
     ],
 )
 def test_check_gives_the_exact_setting(kind, seen, state, cure):

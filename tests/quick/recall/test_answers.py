@@ -201,7 +201,7 @@ def test_an_mcp_call_that_waits_before_hindsight_has_seen_it_gets_headers_and_pi
     replies = (b"data: %b\r\n\r\n" % json.dumps({"jsonrpc": "2.0", "result": each}).encode() for each in results)
     h.wire.pages["/mcp/b/"] = mcp
     h.replace("d", "my bees")
-    h.gate._packages[-2].indexer.load_word_lists = lambda: deferLater(h.clock, 40)
+    h.gate.indexer.load_word_lists = lambda: deferLater(h.clock, 40)
     call = {"name": "reflect", "arguments": {"query": "bees"}}
     answer = h.begin("POST", "/mcp/b/", {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": call})
     assert h.run(2, until=answer.ready)

@@ -99,7 +99,7 @@ def test_a_vector_goes_when_its_text_does_even_with_no_recall(h, how):
         "deliver": lambda: h.flush(bank="b", document="d"),
     }[how]()
     h.run(2)
-    (index,) = h.gate._packages[-2].indexer._indexes.values()
+    (index,) = h.gate.indexer._indexes.values()
     assert (ALLERGY in index.turns.vectors, found(h, ASKED)) == (False, [])
 
 

@@ -222,7 +222,7 @@ def test_no_text_and_no_query_makes_a_search_fail(texts, fact, query, now):
     stored(h, fact)
     for text in ["Alice keeps bees.", *texts]:
         h.append("d", text)
-    indexer = h.gate._packages[-2].indexer
+    indexer = h.gate.indexer
     for asked in (query, *texts, fact):
         assert recall(h, asked, query_timestamp=now.isoformat()).status == 200
         assert len(indexer._indexes) == 1  # A search that fails drops its index.

@@ -19,12 +19,14 @@ from hsgate.web.exchange import credentials_of, headers_to_ask_with
 from hsgate.web.relay import Relay
 from hsgate.web.server import GateRequest
 
-Answer = Callable[["Call"], Awaitable[Reply | None]]
+Answer = Callable[["ApiCall"], Awaitable[Reply | None]]
 """Answers a call. Here and below, a reply of None leaves the request to the relay."""
 
 
 @dataclass
-class Call(ABC):
+class ApiCall(ABC):
+    """A client's request for Hindsight. `Router` makes one of its subclasses, and `Pipeline` answers it."""
+
     request: GateRequest
     target: Target
     relay: Relay
