@@ -4,7 +4,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from bench.common import Stopwatch, hsgate, scratch, table
+from bench.common import Stopwatch, hsgate, scratch, table, wait_until_embedded
 from bench.scale import LARGE, TEXT, fill, retain
 from testkit.bank import Bank
 from testkit.processes import client, resident_mb
@@ -25,16 +25,29 @@ def beside(gate, name, request):
     return name, f"{time.perf_counter() - began:.2f}", f"{max(taken) * 1e3:.0f}"
 
 
-def peak_mb(folder, upstream, at_once):
+def peak_mb(folder, upstream, at_once, *, is_in_use=False):
+    """The peak until the retains have been indexed. A gate that is in use has its embedding model loaded."""
     body = json.dumps(retain(None, 50_000_000)).encode()
 
     def send(_):
         headers = {"Content-Type": "application/json"}
         client(gate.url).post(OTHER, content=body, headers=headers).raise_for_status()
 
-    with hsgate(folder / str(at_once), upstream) as gate, ThreadPoolExecutor(at_once) as threads:
+    with hsgate(folder / f"{at_once}-{is_in_use}", upstream) as gate, ThreadPoolExecutor(20) as threads:
+        if is_in_use:
+            Stopwatch(gate)(OTHER, retain("d", 2000))
+        wait_until_embedded(gate)
         list(threads.map(send, range(at_once)))
-        return resident_mb(gate.process.pid, "VmHWM")
+        wait_until_embedded(gate)
+        return round(resident_mb(gate.process.pid, "VmHWM"))
+
+
+def memory(folder, upstream):
+    rows = [
+        (name, *(peak_mb(folder, upstream, count, is_in_use=is_in_use) for count in (0, 1, 20)))
+        for name, is_in_use in {"Nothing": False, "One write": True}.items()
+    ]
+    table("Peak memory, MB", ["Queued before", "Idle", "One retain of 50 MB", "Twenty at once"], rows)
 
 
 def main():
@@ -54,9 +67,4 @@ def main():
                 beside(gate, "Delete it", lambda: bank.call("DELETE")),
             ]
         table(f"A bank with {LARGE:,} queued documents", ["Request", "Takes, s", "Slowest other retain, ms"], rows)
-        one, twenty = (peak_mb(folder, rig.url, count) for count in (1, 20))
-        table(
-            "Retains of 50 MB",
-            ["One, MB", "Twenty at once, MB", "Ratio"],
-            [(round(one), round(twenty), f"{twenty / one:.2f}")],
-        )
+        memory(folder, rig.url)

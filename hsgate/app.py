@@ -20,7 +20,7 @@ from hsgate.locks import Offload
 from hsgate.model_proxy.wiring import build as build_model_proxy
 from hsgate.queue.database import Database, Pool, Reserve
 from hsgate.queue.delete_log import DeleteLog
-from hsgate.recall.indexer import LoadEmbedder
+from hsgate.recall.meaning import ModelSource
 from hsgate.recall.wiring import build as build_recall
 from hsgate.schedule.wiring import build as build_schedule
 from hsgate.status.wiring import build as build_status
@@ -48,7 +48,7 @@ class World:
     """Gives an agent for the model server at a URL."""
     model_endpoint: Callable[[str], IStreamClientEndpoint]
     count_within_limit: CountWithinLimit
-    load_embedder: LoadEmbedder
+    embedding_models: ModelSource
     offload: Offload
     tracer: Tracer
     read_settings: Callable[[], Settings]
@@ -70,7 +70,7 @@ class Gate(MultiService):
         schedule = build_schedule(core, hindsight, gpu)
         drain = build_drain(core, hindsight, gpu, schedule, world.count_within_limit, world.delete_log)
         bank = build_bank(core, hindsight, schedule, drain)
-        recall = build_recall(core, hindsight, drain, world.load_embedder)
+        recall = build_recall(core, hindsight, drain, bank, world.embedding_models)
         status = build_status(core, hindsight, gpu, schedule, drain, recall)
         packages = (hindsight, gpu, schedule, drain, bank, recall, status)
         most = world.most_connections

@@ -23,7 +23,7 @@ from hsgate.queue import file
 from hsgate.queue.database import open_pool
 from hsgate.queue.delete_log import DeleteLog
 from hsgate.queue.folder import Folder
-from hsgate.recall import model_loader
+from hsgate.recall.model_loader import ModelLoader
 from hsgate.service import GateService, Notifier
 from hsgate.telemetry.tracing import tracer_for
 
@@ -77,7 +77,7 @@ def make_service(config: str | None) -> GateService:
         model_agent=partial(connections.verbatim_agent, persistent=False),
         model_endpoint=connections.endpoint,
         count_within_limit=tokens.count_within_limit,
-        load_embedder=partial(model_loader.load, downloads=folder.models, reactor=reactor),
+        embedding_models=ModelLoader(folder.models, reactor),
         offload=deferToThread,
         tracer=tracer_for(os.environ),
         read_settings=partial(loading.load, path, os.environ),

@@ -95,11 +95,11 @@ class Retains(Component):
     failed_reads: FailedReads
     order: Order
     drain: Drain
-    _large: DeferredLock = field(default_factory=DeferredLock)
+    large: DeferredLock = field(default_factory=DeferredLock)
+    """Held for each large retain, which takes several times its size in memory until it is on disk."""
 
     async def accept(self, caller: Caller, name: str, body: Body, traceparent: str | None) -> Acknowledgement:
-        # A body takes several times its size in memory from when it is read until it is on disk.
-        async with self._large if body.size > LARGE_BODY else nullcontext():
+        async with self.large if body.size > LARGE_BODY else nullcontext():
             done = await self._check_and_enqueue(caller, name, body, traceparent)
         if done.outcome is Disposition.FORWARD:
             await self.order.deliver(caller, done.bank, sorted(done.due))
@@ -193,10 +193,12 @@ class Retains(Component):
             shared_ids=may_share_ids and capabilities.shared_ids,
             content_blocks=capabilities.content_blocks,
         )
-        content = body.read()
-        if body.size <= LARGE_BODY:
-            return parse_retain(content, body.media_type, rules, now, self.new_id)
-        return await self.offload(lambda: parse_retain(content, body.media_type, rules, now, self.new_id))
+        content = [body.read()]  # `parse_retain` gets the only reference to the bytes, so that it can free them early.
+
+        def parse() -> Retain:
+            return parse_retain(content.pop(), body.media_type, rules, now, self.new_id)
+
+        return parse() if body.size <= LARGE_BODY else await self.offload(parse)
 
     async def _sent_directly(self, retain: Retain, caller: Caller, bank: str) -> bool:
         """Whether Hindsight already has the retain's id, because its original went around the gate."""

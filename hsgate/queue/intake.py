@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from hsgate.queue import receipts, rows, versions
 from hsgate.queue.lifecycle import Change, WriteState
 from hsgate.queue.model import CHOSE_THE_ID, Caller, Fingerprint, Json, Kind, NewWrite, Scope, tags_of
-from hsgate.queue.parse import Retain
+from hsgate.queue.parse import LARGE_BODY, Retain
 from hsgate.queue.tenants import same_bank
 
 _ROWS_PER_STATEMENT = 32
@@ -130,7 +130,7 @@ def _insert_writes(db: Connection, arrivals: dict[int, Arrival]) -> dict[int, Ac
     new = [(index, arrival, write) for index, arrival in arrivals.items() for write in arrival.retain.writes]
     numbered = [(seq, arrival, write) for seq, (_, arrival, write) in enumerate(new, first)]
     _insert(db, "writes", [_write_row(*each) for each in numbered])
-    _insert(db, "bodies", [{"seq": seq, "body": write.body} for seq, _, write in numbered])
+    _insert_bodies(db, {seq: write.body for seq, _, write in numbered})
     _insert(db, "receipts", [_receipt_row(*each) for each in numbered])
 
     superseded = dict.fromkeys(arrivals, 0)
@@ -141,6 +141,16 @@ def _insert_writes(db: Connection, arrivals: dict[int, Arrival]) -> dict[int, Ac
         index: Accepted(Result.STORED, arrival.retain.items_count, superseded[index], newest_write=first + len(new) - 1)
         for index, arrival in arrivals.items()
     }
+
+
+def _insert_bodies(db: Connection, bodies: dict[int, bytes]) -> None:
+    """Insert bodies. A large one is written in place, since SQLite makes two copies of a parameter."""
+    _insert(db, "bodies", [{"seq": seq, "body": body} for seq, body in bodies.items() if len(body) <= LARGE_BODY])
+    for seq, body in bodies.items():
+        if len(body) > LARGE_BODY:
+            db.execute("INSERT INTO bodies VALUES (?, zeroblob(?))", (seq, len(body)))
+            with db.blobopen("bodies", "body", seq) as blob:
+                blob.write(body)
 
 
 def _write_row(seq: int, arrival: Arrival, write: NewWrite) -> Json:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from io import BytesIO
 from itertools import islice
 from typing import Any
 
@@ -29,6 +30,7 @@ LARGE_BODY = 256 << 10
 """A body of more bytes than this is parsed in a thread."""
 LONGEST_ID = 4096  # It has to fit in a URL. PostgreSQL stops indexing ids sooner than this.
 _METADATA_DEPTH = 4
+_UNREADABLE = "There was an error parsing the body"
 
 # Hindsight's defaults. Its operator may have raised them, so it is the judge of anything beyond.
 _MOST_FILES, _MOST_BYTES = 10, 100 << 20
@@ -70,7 +72,10 @@ class Retain:
 
 
 def parse_retain(body: bytes, content_type: str, rules: ParseRules, now: float, new_id: Callable[[], str]) -> Retain:
-    raw = _decode(body, content_type, rules)
+    digest, text = hashlib.sha256(body).hexdigest(), _decode(body, content_type)
+    del body  # A large body's forms are freed one by one, so that at most two are in memory at once.
+    raw = _load(text, rules)
+    del text
     request = _validate(raw, rules)
     envelope = _cleaned({key: value for key, value in raw.items() if key not in ("async", "operation_id")}, 1, rules)
 
@@ -101,15 +106,17 @@ def parse_retain(body: bytes, content_type: str, rules: ParseRules, now: float, 
             if kind is Kind.MULTI_ITEM and not named:
                 part[CHOSE_THE_ID] = True
             writes.append(
-                NewWrite(receipt, document, kind, mode, tags_of(part), to_json(part), has_own_id=document in named)
+                NewWrite(receipt, document, kind, mode, tags_of(part), _as_json(part), has_own_id=document in named)
             )
             if (room := room - len(writes[-1].body)) < 0:
                 raise GateError(413, "The fields beside `items` are too large to be kept with each document. Split it.")
         if request.asynchronous and len(by_strategy) > 1:
             receipt = new_id()
 
-    digest = hashlib.sha256(body).hexdigest() if request.operation_id and not request.asynchronous else None
-    return Retain(writes, len(request.items), request.asynchronous, request.operation_id, digest)
+    needs_digest = request.operation_id and not request.asynchronous
+    return Retain(
+        writes, len(request.items), request.asynchronous, request.operation_id, digest if needs_digest else None
+    )
 
 
 def _by_document(items: list[Json], rules: ParseRules, new_id: Callable[[], str]) -> list[tuple[str, Kind, list[Json]]]:
@@ -128,21 +135,43 @@ def _content_first(item: Json) -> Json:
     return {"content": item["content"], "document_id": item["document_id"]} | item
 
 
-def _decode(body: bytes, content_type: str, rules: ParseRules) -> Json:
+def _as_json(part: Json) -> bytes:
+    """A write's body. A large text is encoded in pieces, since `to_json` holds two copies of what it returns."""
+    first, *others = part["items"]
+    if not isinstance(text := first["content"], str) or len(text) <= LARGE_BODY:
+        return to_json(part)
+    before, after = to_json(part | {"items": [first | {"content": ""}, *others]}).split(b'""', 1)
+    body = BytesIO()
+    body.write(before + b'"')
+    body.writelines(to_json(text[at : at + LARGE_BODY])[1:-1] for at in range(0, len(text), LARGE_BODY))
+    body.write(b'"' + after)
+    return body.getvalue()
+
+
+def _decode(body: bytes, content_type: str) -> str:
     if not body:
         raise _invalid("missing", "Field required")
     if _has_too_many_values(body):
         raise GateError(413, f"A retain may hold {_MOST_JSON_TOKENS} JSON strings, commas and brackets. Split it.")
+    if not _JSON_TYPE.match(content_type):
+        raise _not_an_object()
     try:
-        raw = json.loads(body) if _JSON_TYPE.match(content_type) else None
+        return body.decode(json.detect_encoding(body), "surrogatepass")  # As `json.loads` does, and so Hindsight.
+    except ValueError:
+        raise GateError(400, _UNREADABLE) from None
+
+
+def _load(text: str, rules: ParseRules) -> Json:
+    try:
+        raw = json.loads(text)
     except json.JSONDecodeError as error:
         raise _invalid("json_invalid", f"JSON decode error: {error.msg}", error.pos) from None
     except RecursionError:
         raise _too_deep(rules) from None
     except ValueError:
-        raise GateError(400, "There was an error parsing the body") from None
+        raise GateError(400, _UNREADABLE) from None
     if not isinstance(raw, dict):
-        raise _invalid("model_attributes_type", "Input should be a JSON object, sent as application/json")
+        raise _not_an_object()
     if isinstance(raw.get("items"), list) and len(raw["items"]) > rules.max_items:
         raise GateError(413, f"A retain may hold {rules.max_items} items (limits.retain_items). Split it.")
     return raw
@@ -199,6 +228,10 @@ def _cleaned(value: Any, depth: int, rules: ParseRules) -> Any:
         for key, element in value.items()
         if depth == _METADATA_DEPTH or clean(key) == key
     }
+
+
+def _not_an_object() -> GateError:
+    return _invalid("model_attributes_type", "Input should be a JSON object, sent as application/json")
 
 
 def _too_deep(rules: ParseRules) -> GateError:

@@ -1,6 +1,6 @@
 """The banks' indexes: their shares of memory, their updates, and the embedding of their statements."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from math import inf
@@ -15,15 +15,17 @@ from hsgate.hindsight import tokens
 from hsgate.locks import Locks
 from hsgate.recall import bank_index
 from hsgate.recall.bank_index import BankIndex
-from hsgate.recall.meaning import Embedder, NoModel
+from hsgate.recall.meaning import Embedder, ModelSource, NoModel
 from hsgate.recall.query import Query
 from hsgate.telemetry import logs
 
 T = TypeVar("T")
 Key = tuple[str, str]
 """A bank and a caller."""
-LoadEmbedder = Callable[[str], Awaitable[Embedder]]
 
+MODEL_KEPT_SECONDS = 300
+"""For how long the embedding model stays in memory after the queue has emptied."""
+_TRY_MODEL_AGAIN_SECONDS = 3600
 _BYTES_FOR_ALL = 12 * bank_index.SEARCHABLE_BYTES
 _BYTES_BEFORE_A_RECALL = 1_000_000
 _VECTORS_FOR_ALL, _VECTORS_FOR_ONE = 32_768, 4096
@@ -41,11 +43,16 @@ class Indexer(Component):
     room, which would have it built again at its next recall. The largest shrink instead.
     """
 
-    load_embedder: LoadEmbedder
+    models: ModelSource
+    large_retains: DeferredLock
+    """Held while a large retain is in memory. Background work waits for it, so that their peaks do not add up."""
     embedder: Embedder | None = None
-    problem: str | None = None
-    """Why there is no model. None while it is being fetched, too."""
     wake: Callable[[], None] = lambda: None
+    wake_model: Callable[[], None] = lambda: None
+    _is_fetched: bool = False
+    _problem: str | None = None
+    """Why the model could not be fetched or loaded."""
+    _try_model_at: float = -inf
     _indexes: dict[Key, BankIndex] = field(default_factory=dict)
     _recalled: set[Key] = field(default_factory=set)
     _stale: dict[Key, None] = field(default_factory=dict)
@@ -58,12 +65,18 @@ class Indexer(Component):
         self._loading_word_lists = DeferredLock()
 
     @property
+    def finds_by_meaning(self) -> bool:
+        """Whether the embedding model is loaded, or is ready to be loaded for the first write."""
+        is_ready = self._is_fetched and not (self._problem or self.database.banks_with_writes)
+        return is_ready or self.embedder is not None
+
+    @property
     def why_not_by_meaning(self) -> str | None:
-        if self.embedder or not self.settings().recall_queued:
+        if self.finds_by_meaning or not self.settings().recall_queued:
             return None
         if not self.settings().embedding_model:
             return "`embedding_model` is none"
-        return f"the embedding model is missing: {self.problem}" if self.problem else "the embedding model is loading"
+        return f"the embedding model is missing: {self._problem}" if self._problem else "the embedding model is loading"
 
     @property
     def exceeded_bytes(self) -> int | None:
@@ -105,16 +118,27 @@ class Indexer(Component):
 
     # In the background.
 
-    async def load_model(self) -> None:
-        if self.settings().recall_queued and self.database.banks_with_writes:
-            await self.load_word_lists()  # A recall waits for these, and not for the model, so they come first.
-        if (name := self.settings().embedding_model) and self.settings().recall_queued and not self.embedder:
+    async def keep_model(self) -> None:
+        """Fetch the embedding model if it is missing, and hold it in memory only while writes are queued."""
+        settings, now = self.settings(), self.clock.seconds()
+        if settings.recall_queued and self.database.banks_with_writes:
+            async with self.large_retains:
+                await self.load_word_lists()  # A recall waits for these, and not for the model, so they come first.
+        if not self.database.banks_with_writes and now >= self._changed_at + MODEL_KEPT_SECONDS:
+            self.embedder = None
+        if settings.embedding_model and settings.recall_queued and not self.embedder and now >= self._try_model_at:
             try:
-                self.embedder, self.problem = await self.load_embedder(name), None
+                await self._load_model(settings.embedding_model)
             except NoModel as problem:
-                self.problem = str(problem)
-                logs.warn("no_embedding_model", cause=self.problem)
-                return
+                self._problem, self._try_model_at = str(problem), now + _TRY_MODEL_AGAIN_SECONDS
+                logs.warn("no_embedding_model", cause=self._problem)
+
+    async def _load_model(self, name: str) -> None:
+        await self.models.fetch(name)
+        self._is_fetched, self._problem = True, None
+        if self.database.banks_with_writes:
+            async with self.large_retains:
+                self.embedder = await self.models.load(name)
             logs.info("embedding_model_ready")
             banks = self.database.banks_with_writes
             self._note_stale([(bank, caller) for caller in banks for bank in banks[caller]])
@@ -124,6 +148,8 @@ class Indexer(Component):
         self._changed_at = self.clock.seconds()
         if self.embedder:
             self._note_stale([(bank, caller)])
+        elif self._is_fetched and not self._problem:
+            self.wake_model()
 
     async def run(self) -> None:
         """Give each stale bank one step in turn, until none is stale."""
@@ -138,7 +164,7 @@ class Indexer(Component):
     async def _catch_up(self, key: Key) -> bool:
         """Take one step of a bank's update or embedding. Returns whether there was nothing left to do."""
         embedder, most = self.embedder, _STATEMENTS_AT_ONCE if self.embedder else 0
-        async with self._using(key):
+        async with self.large_retains, self._using(key):
             found = await self._step(key, lambda _, index: index.statements_to_embed(most))
         if embedder and found and (texts := found[0]):
             vectors = await self.offload(lambda: {text: embedder.embed(text) for text in texts})

@@ -26,6 +26,15 @@ class Embedder(Protocol):
         """A vector of length 1."""
 
 
+class ModelSource(Protocol):
+    """Where embedding models come from. Both methods may raise `NoModel`."""
+
+    async def fetch(self, name: str) -> None:
+        """Put a model's files on disk, unless they are there."""
+
+    async def load(self, name: str) -> Embedder: ...
+
+
 class NoModel(Exception):
     """Why there is no embedding model, as a clause."""
 

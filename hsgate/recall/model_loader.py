@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,32 @@ from hsgate.recall.meaning import Embedder, NoModel
 _POLL_SECONDS = 0.2
 
 
-async def load(name: str, *, downloads: Path, reactor: Any) -> Embedder:
-    if not (model_files.find(name, downloads) or model_files.is_folder(name)):
-        await _fetch(name, downloads, reactor)
-    if (folder := model_files.find(name, downloads)) is None:
-        raise NoModel("its folder has no tokenizer.json and model.onnx")
-    try:
-        embedder: Embedder = await deferToThread(open_model, folder)
-    except CancelledError:
-        raise
-    except Exception as error:  # The runtime's own errors share no base class.
-        raise NoModel(f"it cannot be loaded: {type(error).__name__}") from None
-    return embedder
+@dataclass(frozen=True)
+class ModelLoader:
+    """The real `ModelSource`. It fetches a model in a child process, and loads it in a thread."""
+
+    downloads: Path
+    reactor: Any
+
+    async def fetch(self, name: str) -> None:
+        if not (model_files.find(name, self.downloads) or model_files.is_folder(name)):
+            await _download(name, self.downloads, self.reactor)
+        self._folder_of(name)
+
+    async def load(self, name: str) -> Embedder:
+        folder = self._folder_of(name)
+        try:
+            embedder: Embedder = await deferToThread(open_model, folder)
+        except CancelledError:
+            raise
+        except Exception as error:  # The runtime's own errors share no base class.
+            raise NoModel(f"it cannot be loaded: {type(error).__name__}") from None
+        return embedder
+
+    def _folder_of(self, name: str) -> Path:
+        if (folder := model_files.find(name, self.downloads)) is None:
+            raise NoModel("its folder has no tokenizer.json and model.onnx")
+        return folder
 
 
 def open_model(folder: Path) -> Embedder:
@@ -37,7 +52,7 @@ def open_model(folder: Path) -> Embedder:
     return OnnxEmbedder(folder)
 
 
-async def _fetch(name: str, downloads: Path, reactor: Any) -> None:
+async def _download(name: str, downloads: Path, reactor: Any) -> None:
     command = model_files.fetch_command(name, downloads)
     quiet = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "critical"}
     with subprocess.Popen(command, env=quiet, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as child:

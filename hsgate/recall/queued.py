@@ -41,8 +41,9 @@ def texts(db: Connection, seqs: Sequence[int]) -> list[tuple[Source, str]]:
     found = []
     for write in rows.numbered(db, seqs):
         protections = Protections.of_write(write["protections"])
-        # Python parses the body, since SQLite's JSON functions take ten times its size in memory.
-        for number, item in enumerate(json.loads(bodies.read(db, write)).get("items", ())):
+        # Python parses the body, since SQLite's JSON functions take ten times its size in memory. It is decoded first,
+        # so that its bytes are freed before it is parsed.
+        for number, item in enumerate(json.loads(bodies.read(db, write).decode()).get("items", ())):
             if protections.for_strategy(item.get("strategy")).shows_text:
                 found.append((_source_of(write["seq"], number, item), _text_in(item["content"])))
     return found

@@ -99,8 +99,9 @@ class Part:
 def parts_of(text: str, most: int) -> Iterator[Part]:
     """The last `most` characters that are not encoded data. A text that has only grown is cut at the same places."""
     is_json = bool(_STARTS_AS_JSON.match(text))
-    cells = (text[at : at + _CELL_CHARS] for at in range(0, len(text), _CELL_CHARS))
-    text = "".join(cell for cell in cells if len(cell) < _CELL_CHARS or not _ENCODED_CELL.fullmatch(cell))
+    whole_cells = range(0, len(text) - _CELL_CHARS + 1, _CELL_CHARS)
+    if encoded := {at for at in whole_cells if _ENCODED_CELL.fullmatch(text, at, at + _CELL_CHARS)}:
+        text = "".join(text[at : at + _CELL_CHARS] for at in range(0, len(text), _CELL_CHARS) if at not in encoded)
     most = most * MOST_RECORDS // max(text.count("{", -most), MOST_RECORDS)
     start = max(len(text) - most, 0) // PART_CHARS * PART_CHARS
     speaker = ""

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
+from hsgate.bank.wiring import BankPackage
 from hsgate.core import Core, Package
 from hsgate.drain.wiring import DrainPackage
 from hsgate.hindsight.wiring import HindsightPackage
 from hsgate.recall.answers import Recall
-from hsgate.recall.indexer import Indexer, LoadEmbedder
+from hsgate.recall.indexer import MODEL_KEPT_SECONDS, Indexer
+from hsgate.recall.meaning import ModelSource
 from hsgate.tasks import Task
 
-_FETCH_AGAIN_SECONDS = 3600
 _GATHERING_SECONDS = 0.1
 
 
@@ -19,8 +20,10 @@ class RecallPackage(Package):
     indexer: Indexer
 
 
-def build(core: Core, hindsight: HindsightPackage, drain: DrainPackage, load_embedder: LoadEmbedder) -> RecallPackage:
-    indexer = Indexer(core, load_embedder=load_embedder)
+def build(
+    core: Core, hindsight: HindsightPackage, drain: DrainPackage, bank: BankPackage, models: ModelSource
+) -> RecallPackage:
+    indexer = Indexer(core, models=models, large_retains=bank.retains.large)
     indexing = Task(indexer.run, core.clock, gathering=_GATHERING_SECONDS)
     indexer.wake, core.database.on_writes_changed = indexing.wake, indexer.note_change
     core.database.before_vacuum(indexer.free_memory)
@@ -33,5 +36,6 @@ def build(core: Core, hindsight: HindsightPackage, drain: DrainPackage, load_emb
         restores=drain.restores,
         indexer=indexer,
     )
-    services = [indexing, Task(indexer.load_model, core.clock, every=_FETCH_AGAIN_SECONDS)]
-    return RecallPackage(answers, indexer, services=services)
+    keeping = Task(indexer.keep_model, core.clock, every=MODEL_KEPT_SECONDS, gathering=_GATHERING_SECONDS)
+    indexer.wake_model = keeping.wake
+    return RecallPackage(answers, indexer, services=[indexing, keeping])

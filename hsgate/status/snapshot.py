@@ -78,7 +78,7 @@ class Snapshots(Component):
             unpaced=self.unpaced.report(),
             searchable_bytes=self.indexer.exceeded_bytes or SEARCHABLE_BYTES,
             partly_searched=settings.recall_queued and self.indexer.exceeded_bytes is not None,
-            by_meaning=self.indexer.embedder is not None,
+            by_meaning=self.indexer.finds_by_meaning,
             why_not_by_meaning=self.indexer.why_not_by_meaning,
             reload_seconds=max(self.scheduler.arbiter.reload_seconds.values(), default=None),
         )

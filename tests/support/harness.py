@@ -208,6 +208,19 @@ def _empty_queue():
     return db
 
 
+class FakeModelSource:
+    """With no embedder, the model is still being fetched."""
+
+    def __init__(self, embedder=None):
+        self._embedder = embedder
+
+    async def fetch(self, name):
+        return self._embedder or await Deferred()
+
+    async def load(self, name):
+        return self._embedder
+
+
 class Harness:
     count_within_limit = staticmethod(count_by_length)
 
@@ -251,7 +264,7 @@ class Harness:
             model_agent=lambda url: Verbatim(life, url.encode()),
             model_endpoint=lambda url: None,
             count_within_limit=lambda *args: self.count_within_limit(*args),
-            load_embedder=self._load_embedder,
+            embedding_models=FakeModelSource(self.embedder),
             offload=execute,
             tracer=Tracer(),
             read_settings=lambda: self.settings,
@@ -261,10 +274,6 @@ class Harness:
         )
         self.gate = gate = Gate(self.settings, world)
         Deferred.fromCoroutine(gate.load()).addCallback(lambda _: gate.startService())
-
-    async def _load_embedder(self, name):
-        """With no `embedder`, the model is still being fetched."""
-        return self.embedder or await Deferred()
 
     def back_up(self):
         self.disk.db.backup(copy := sqlite3.connect(":memory:", isolation_level=None))

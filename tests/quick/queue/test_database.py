@@ -25,7 +25,7 @@ from hsgate.status import queries
 from hsgate.telemetry.tracing import Tracer
 from testkit.processes import QUICK
 from tests.support.fake_hindsight import FakeHindsight
-from tests.support.harness import Wire, count_by_length, memory_database
+from tests.support.harness import FakeModelSource, Wire, count_by_length, memory_database
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def new_gate(tmp_path, wire):
             agent=wire,
             proxy_agent=wire,
             count_within_limit=count_by_length,
-            load_embedder=lambda name: Deferred(),
+            embedding_models=FakeModelSource(),
             offload=execute,
             tracer=Tracer(),
             read_settings=lambda: settings,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hsgate.bank import overlay
 from hsgate.errors import GateError
 from hsgate.hindsight.capabilities import Capabilities
-from hsgate.queue import merge, parse
+from hsgate.queue import intake, merge, parse
 from hsgate.queue.model import Caller, Write
 from tests.support.bodies import ACCEPTED, REFUSED
 from tests.support.harness import Harness
@@ -22,6 +22,17 @@ def test_it_answers_as_hindsight_does(h, body, status):
     if status != 200:
         assert isinstance(answer.json()["detail"], list if status == 422 else str)
         assert h.metric("queue_writes") == 0
+
+
+def test_a_large_text_is_stored_as_a_small_one_is(h, monkeypatch):
+    def stored(document):
+        h.replace(document, 'A "quoted"\nline of é and 🐝. ' * 50, timestamp="2026-01-01T00:00:00", context="")
+        return h.disk.db.execute("SELECT body FROM bodies ORDER BY seq DESC").fetchone()[0]
+
+    whole = stored("one")
+    for module in (parse, intake):
+        monkeypatch.setattr(module, "LARGE_BODY", 7)
+    assert stored("two") == whole.replace(b'"one"', b'"two"')
 
 
 def test_a_body_must_say_that_it_is_json(h):

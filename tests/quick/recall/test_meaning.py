@@ -118,3 +118,30 @@ def test_it_is_found_again_after_a_restart(h):
     h.restart()
     h.run(2)
     assert found(h, ASKED) == [ALLERGY]
+
+
+def test_the_model_is_in_memory_only_while_writes_are_queued(h):
+    def is_loaded():
+        assert h.admin("status")["searchable"]["by_meaning"]
+        return h.gate.indexer.embedder is not None
+
+    h.run(60)
+    assert not is_loaded()
+    for _ in range(2):
+        tell(h, ALLERGY)
+        h.run(3 * indexer.MODEL_KEPT_SECONDS)
+        assert (is_loaded(), found(h, ASKED)) == (True, [ALLERGY])
+        h.document("DELETE", "d")
+        h.run(indexer.MODEL_KEPT_SECONDS - 10)
+        assert is_loaded()
+        h.run(indexer.MODEL_KEPT_SECONDS + 20)
+        assert not is_loaded()
+
+
+def test_background_work_waits_for_a_large_retain(h):
+    h.gate.indexer.large_retains.acquire()
+    tell(h, ALLERGY)
+    assert h.embedder.texts == []
+    h.gate.indexer.large_retains.release()
+    h.run(2)
+    assert h.embedder.texts == [ALLERGY]
