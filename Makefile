@@ -16,7 +16,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 quick: .venv/.dev
-	$(BIN)/pytest -q -n auto tests/quick tests/process
+	$(BIN)/pytest -q -n auto --dist worksteal -m 'not slow' tests/quick tests/process
 
 test-all: .venv/.dev
 	$(BIN)/tox

@@ -108,9 +108,8 @@ class Listener(Component):
 
     def _route(self, request: GateRequest, path: ModelPath, fields: Json) -> None:
         if path.is_hindsights or not path.job:
-            self.usage.clients.seen[ClientKind.HINDSIGHT if path.is_hindsights else ClientKind.CHAT] = (
-                self.clock.seconds()
-            )
+            client = ClientKind.HINDSIGHT if path.is_hindsights else ClientKind.CHAT
+            self.usage.clients.seen[client] = self.clock.seconds()
         marked = job_of(fields) if path.is_hindsights else None
         somebody_reflects = bool(self.arbiter.awaited[None])
         if marked is ModelJob.REFRESH and somebody_reflects:  # A reflect's own context stands where that mark does.

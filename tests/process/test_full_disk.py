@@ -18,6 +18,7 @@ from tests.support.harness import Harness
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_it_starts_and_drains_while_another_process_takes_all_the_room(small_disk, new_gate, rig, stop):
     gate = new_gate(env={"HINDSIGHT_GATE_DATA": str(small_disk)})
     gate.data = small_disk

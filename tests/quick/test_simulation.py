@@ -208,6 +208,7 @@ IN_THE_PROXY = [
         *IN_THE_PROXY,
     ],
 )
+@pytest.mark.slow
 def test_it_catches_a_planted_bug(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=r"^seed \d+: "):

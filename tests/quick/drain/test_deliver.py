@@ -169,6 +169,7 @@ def test_a_bad_write_is_narrowed_out_of_its_run(h, status):
 
 @pytest.mark.parametrize("documents", [1, 5])
 @pytest.mark.parametrize("outage", ["unreachable", "model", "model, and no dry run"])
+@pytest.mark.slow
 def test_a_nights_outage_sets_nothing_aside(outage, documents):
     h = Harness(drain=SLOW)
     for number in range(documents):

@@ -62,6 +62,7 @@ def test_a_call_that_fits_no_gap_runs_to_its_end_beside_the_agent(why):
 
 @pytest.mark.parametrize("settings", [IN_LULLS, IN_A_WINDOW], ids=["lulls", "a window"])
 @pytest.mark.parametrize("timeout", [120, 1800])
+@pytest.mark.slow
 def test_with_no_gaps_a_backlog_gets_its_tenth_and_no_more(settings, timeout):
     h, model, calls = proxied(calls={"timeout": timeout}, **settings)
     model.chat(5)
@@ -107,6 +108,7 @@ def test_waiting_does_not_override_the_users_own_choice(choice):
     assert not agent_works(h, model, 2 * HOUR, call=1, every=46, until=lambda: h.sent)
 
 
+@pytest.mark.slow
 def test_an_old_backlog_that_has_had_its_lulls_still_gives_way_to_a_chat():
     h, model, _ = proxied(calls={"seconds": 60}, **IN_LULLS)
     for number in range(300):

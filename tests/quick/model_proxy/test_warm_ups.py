@@ -61,6 +61,7 @@ def test_a_person_finds_their_model_loaded_and_a_costly_reload_needs_a_longer_lu
 
 
 @pytest.mark.parametrize("pause", [5, 100])
+@pytest.mark.slow
 def test_beside_a_person_who_is_always_back_before_the_warm_up_work_goes_on_and_costs_them_a_tenth_at_most(pause):
     h, ollama = on_ollama(load_seconds=30)
     chat(h, ollama)

@@ -42,6 +42,7 @@ def assert_nothing_failed(h, calls):
 @each_setup
 @each_limit
 @pytest.mark.parametrize("job", ["retain", "consolidation"])
+@pytest.mark.slow
 def test_a_chat_of_twenty_minutes_meets_no_call(version, provider, permits, job):
     h, model, calls = chat_in_mid_work(job, 1200, version, provider=provider, permits=permits)
     assert not h.run(1199, until=lambda: model.running() != ["person"])
@@ -54,6 +55,7 @@ def test_a_chat_of_twenty_minutes_meets_no_call(version, provider, permits, job)
 @pytest.mark.parametrize("permits", [1, 32])
 @pytest.mark.parametrize("job", ["retain", "consolidation"])
 @pytest.mark.parametrize(("timeout", "tries"), [(1800, 4), (120, 4), (8, 2)])
+@pytest.mark.slow
 def test_a_chat_of_any_length_fails_nothing(provider, permits, job, timeout, tries):
     """With `ollama`, the gate has been told of a timeout of 1,800 s, which may be wrong."""
     calls = {"provider": provider, "permits": permits, "timeout": timeout, "tries": tries}
@@ -63,6 +65,7 @@ def test_a_chat_of_any_length_fails_nothing(provider, permits, job, timeout, tri
 
 
 @each_limit
+@pytest.mark.slow
 def test_a_long_document_beside_a_long_chat_ends_within_hindsights_hour(permits):
     h, model, calls = proxied(calls={"permits": permits, "seconds": 20}, **AT_ONCE)
     h.replace("d", prose(165_000))
@@ -108,6 +111,7 @@ def test_a_model_that_is_slower_than_hindsights_timeouts_does_each_call_once():
 @each_setup
 @each_limit
 @pytest.mark.parametrize("chats", [False, True])
+@pytest.mark.slow
 def test_a_reflect_waits_for_one_call_each_time_that_it_needs_a_permit(version, provider, permits, chats):
     """Directly it waits as long. It has two calls of a second, and the document's others have had their permits."""
     h, model, calls = proxied(version, calls={"provider": provider, "permits": permits}, **AT_ONCE)
@@ -182,6 +186,7 @@ def test_an_export_gets_a_worker_slot():
 
 
 @pytest.mark.parametrize("job", ["retain", "consolidation"])
+@pytest.mark.slow
 def test_a_model_that_is_off_costs_no_attempt_and_no_fact(job):
     h, model, _ = proxied("0.8.6", **AT_ONCE)
     h.append("d", "once")

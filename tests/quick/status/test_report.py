@@ -143,6 +143,7 @@ def test_what_next_says(settings, pause, said):
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.slow
 def test_next_is_when_something_really_goes(seed):
     chance = random.Random(seed)
     start, busy = chance.randrange(24), chance.choice([[], [BUSY]])
@@ -172,6 +173,7 @@ def test_next_is_when_something_really_goes(seed):
     ids=["appends that cannot merge", "appends that merge", "notes", "more notes than are planned"],
 )
 @pytest.mark.parametrize("consolidate", [False, True])
+@pytest.mark.slow
 def test_the_estimate_counts_the_operations_that_are_really_made(traffic, consolidate):
     h = taught(10, drain={"consolidate": consolidate})
     h.hindsight.configs["b"] = {"enable_auto_consolidation": not consolidate}
