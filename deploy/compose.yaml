@@ -55,5 +55,6 @@ services:
 
 volumes:
   hindsight-data:
+    name: ${HINDSIGHT_VOLUME:-hindsight-data}  # The name in Hindsight's own README, so that its memories are kept.
   hsgate-data:
   open-webui-data:

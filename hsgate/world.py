@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from twisted.internet.error import ReactorNotRunning
+from twisted.internet.selectreactor import SelectReactor
 from twisted.internet.threads import deferToThread
 
 from hsgate.app import Gate, World
@@ -32,6 +33,7 @@ _READERS = 3
 _MOST_CONNECTIONS = 1000
 _FILES_PER_CONNECTION = 3  # The client's socket, one to Hindsight, and a temporary file for a large body.
 _OTHER_FILES = 400
+_MOST_FILES_FOR_SELECT = 1024  # On macOS, Twisted's reactor uses select().
 
 
 def make_service(config: str | None) -> GateService:
@@ -60,12 +62,12 @@ def make_service(config: str | None) -> GateService:
     _limit_heap_growth()
     connections = Connector(reactor)
     # The reactor's own timers follow the wall clock, so a step back of an hour would stop them for an hour.
-    reactor.seconds = partial(time.clock_gettime, time.CLOCK_BOOTTIME)
+    reactor.seconds = _seconds_with_sleep
     sys.setswitchinterval(0.001)  # A long read in a thread would add the default, 5 ms, to each step of a retain.
     world = World(
         monotonic=reactor,
         wall=time.time,
-        asleep=lambda: time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic(),
+        asleep=lambda: _seconds_with_sleep() - time.monotonic(),
         new_id=lambda: str(uuid.uuid4()),
         pool=open_pool(folder.queue),
         readers=open_pool(folder.queue, _READERS),
@@ -82,7 +84,7 @@ def make_service(config: str | None) -> GateService:
         tracer=tracer_for(os.environ),
         read_settings=partial(loading.load, path, os.environ),
         token=token,
-        most_connections=_most_connections(listeners=1 + len(settings.model)),
+        most_connections=_most_connections(reactor, listeners=1 + len(settings.model)),
         on_damage=lambda: service.give_up_queue(file.damaged(folder.queue)),
     )
     service: GateService = GateService(
@@ -95,6 +97,11 @@ def make_service(config: str | None) -> GateService:
         queue_problem=queue_problem,
     )
     return service
+
+
+def _seconds_with_sleep() -> float:
+    """A clock that never steps, and goes on while the machine sleeps. On macOS, CLOCK_MONOTONIC is such a clock."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 def _open_queue(folder: Folder) -> tuple[str, str | None]:
@@ -112,11 +119,12 @@ def _cannot_use(folder: Folder, error: Exception) -> str:
     return f"cannot use {folder.path} ({error}); see that this user owns it, and that its disk has room"
 
 
-def _most_connections(*, listeners: int) -> int:
+def _most_connections(reactor: object, *, listeners: int) -> int:
     """How many connections each listener may have, within the limit on open files."""
     wanted = listeners * _MOST_CONNECTIONS * _FILES_PER_CONNECTION + _OTHER_FILES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (files := max(soft, min(wanted, hard)), hard))
+    files = min(files, _MOST_FILES_FOR_SELECT) if isinstance(reactor, SelectReactor) else files
     return max(min((files - _OTHER_FILES) // _FILES_PER_CONNECTION // listeners, _MOST_CONNECTIONS), 16)
 
 

@@ -25,3 +25,12 @@ jobs:
             3.12
             3.13
       - run: .ci/run
+  macos:
+    runs-on: macos-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: pip install ".[test]"
+      - run: pytest -q -n auto -m "not slow" tests/quick tests/process/test_portability.py tests/process/test_init.py

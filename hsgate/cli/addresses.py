@@ -3,19 +3,18 @@
 import re
 import socket
 from contextlib import suppress
-from ipaddress import IPv4Address, ip_address
+from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from hsgate.cli import hindsight_process
 from hsgate.config.settings import PROXY_PORT
 from hsgate.hindsight.jobs import ADVISED_TIMEOUT
 
 LOOPBACK = "127.0.0.1"
-_HINDSIGHTS_COMMAND = re.compile(rb"(^|[/\0])hindsight[-_]api(\.\w+)?\0")
-_DEFAULT_ROUTE = re.compile(r"^\S+\t00000000\t([0-9A-F]{8})\t", re.MULTILINE)
 
 
-def host_for(hindsight_url: str, proc: Path = Path("/proc")) -> str:
+def host_for(hindsight_url: str, proc: Path = hindsight_process.PROC) -> str:
     """This machine's address as Hindsight reaches it: from another machine, from a container, or on loopback."""
     parts = urlsplit(hindsight_url)
     with suppress(OSError):
@@ -24,21 +23,8 @@ def host_for(hindsight_url: str, proc: Path = Path("/proc")) -> str:
             with socket.socket(family, socket.SOCK_DGRAM) as route:
                 route.connect(address)  # It sends nothing.
                 return str(route.getsockname()[0])
-    gateway = _gateway_of_its_container(proc)
+    gateway = hindsight_process.gateway_of_container(proc)
     return gateway if gateway and can_listen(gateway, 0) else LOOPBACK
-
-
-def _gateway_of_its_container(proc: Path) -> str | None:
-    """The default route of Hindsight's process, if every such process has another network than this one."""
-    routes = []
-    for process in proc.glob("[0-9]*"):
-        with suppress(OSError):
-            if _HINDSIGHTS_COMMAND.search((process / "cmdline").read_bytes()):
-                routes.append((process / "net/route").read_text())
-    if not routes or (proc / "self/net/route").read_text() in routes:
-        return None
-    found = _DEFAULT_ROUTE.search(routes[0])
-    return str(IPv4Address(socket.ntohl(int(found[1], 16)))) if found else None
 
 
 def can_listen(host: str, port: int) -> bool:

@@ -4,18 +4,17 @@ import json
 import re
 import shlex
 import signal
-import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 from twisted.internet.defer import Deferred, gatherResults
 from twisted.internet.task import react
 
-from hsgate.cli import addresses, findings, links, model_check
+from hsgate.cli import addresses, findings, hindsight_process, links, model_check
 from hsgate.cli.addresses import LOOPBACK
 from hsgate.cli.install import Install
 from hsgate.config import loading
@@ -41,6 +40,8 @@ class Plan:
     listen: str
     model: str | None = None
     model_listen: str | None = None
+    own_host: str = LOOPBACK
+    """This machine's address as Hindsight reaches it."""
     is_multilingual: bool = False
 
     def as_yaml(self) -> str:
@@ -62,7 +63,16 @@ class Plan:
         return "\n".join([*lines, ""])
 
 
-def run(hindsight: str | None, model: str | None, path: Path, install: Install, *, overwrite: bool) -> None:
+class Addresses(NamedTuple):
+    """The addresses that the user has given as options. Each field is named as its option is."""
+
+    hindsight: str | None
+    model: str | None
+    listen: str | None
+    model_listen: str | None
+
+
+def run(given: Addresses, path: Path, install: Install, *, overwrite: bool) -> None:
     """Writes the config, says what is left to do, and exits."""
     if path.exists() and not overwrite:
         if not sys.stdin.isatty():
@@ -72,30 +82,34 @@ def run(hindsight: str | None, model: str | None, path: Path, install: Install, 
 
     async def set_up(reactor: Any) -> None:
         try:
-            plan = await _plan(HttpClient(Connector(reactor).agent(), reactor), hindsight, model, install)
+            plan = await _plan(HttpClient(Connector(reactor).agent(), reactor), given, install)
             plan = replace(plan, is_multilingual=not _is_english(install.environ))
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("w" if overwrite else "x") as file:
                 file.write(plan.as_yaml())
             _say(f"Wrote {path}, to drain {'in the lulls' if plan.model else 'from 01:00 to 07:00'}.")
             settings = loading.load(path, install.environ)
-            _get_embedding_model(settings, install)
         except (click.ClickException, click.Abort, OSError, loading.ConfigError) as error:
             click.echo(printable(f"Error: {str(error) or 'aborted'}"), err=True)
             sys.exit(getattr(error, "exit_code", 1))
-        click.echo("\n".join(next_steps(settings, path, is_service=install.is_service)))
+        click.echo("\n".join(next_steps(settings, path, plan.own_host, is_service=install.is_service)))
 
     react(lambda reactor: Deferred.fromCoroutine(set_up(reactor)))
 
 
-async def _plan(http: HttpClient, hindsight: str | None, model: str | None, install: Install) -> Plan:
-    looks_for_a_model = hindsight is None and model is None
+async def _plan(http: HttpClient, given: Addresses, install: Install) -> Plan:
     variables = loading.overrides_in(install.environ)
-    hindsight, model = hindsight or variables.get("hindsight_base_url"), model or variables.get("model.base_url")
+    listen, model_listen = given.listen or variables.get("listen"), given.model_listen or variables.get("model.listen")
+    model = given.model or variables.get("model.base_url")
     model = _checked("--model", {"model": {"base_url": model}}) if model else None
-    hindsight = await _find_hindsight(http, hindsight)
-    if looks_for_a_model and not model:
+    for option, address in (("--listen", listen), ("--model-listen", model_listen)):
+        if address:
+            _checked(option, {"listen": address})
+    hindsight = await _find_hindsight(http, given.hindsight or variables.get("hindsight_base_url"))
+    if not (given.hindsight or model):
         model = await _find_model_server(http)
+    if given.model_listen and not model:
+        raise click.UsageError("--model-listen is for the model proxy, which needs a server. Give it with --model.")
     if model:
         _tell_of(await model_check.examine(http, MemoryModel(server=model)))
 
@@ -106,13 +120,14 @@ async def _plan(http: HttpClient, hindsight: str | None, model: str | None, inst
         return addresses.host_and_port(host, next(free, usual))
 
     if model is None:
-        return Plan(hindsight, free_address(LOOPBACK, GATE_PORT))
+        return Plan(hindsight, listen or free_address(LOOPBACK, GATE_PORT))
     own_host = addresses.host_for(hindsight)
-    if own_host != LOOPBACK:
+    if own_host != LOOPBACK and not model_listen:
         _say(f"Hindsight cannot reach this machine's loopback, so the model proxy listens on {own_host}.")
         _say("It checks no key, so whoever can reach that address can use your model.")
-    model_listen = free_address(own_host, PROXY_PORT)
-    return Plan(hindsight, free_address(LOOPBACK, GATE_PORT, model_listen.rsplit(":", 1)), model, model_listen)
+    model_listen = model_listen or free_address(own_host, PROXY_PORT, (listen or "").split(":"))
+    listen = listen or free_address(LOOPBACK, GATE_PORT, model_listen.split(":"))
+    return Plan(hindsight, listen, model, model_listen, own_host)
 
 
 def _is_english(environ: Mapping[str, str]) -> bool:
@@ -167,26 +182,18 @@ def _checked(option: str, document: dict[str, Any]) -> str:
     return settings.model[0].base_url if settings.model else settings.hindsight_base_url
 
 
-def _get_embedding_model(settings: Settings, install: Install) -> None:
-    name, folder = settings.embedding_model, install.folder
-    if name is None or model_files.find(name, folder.models):
-        return
-    _say(f"Fetching the embedding model {name}.")
-    folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    command, owner = model_files.fetch_command(name, folder.models), folder.path.stat().st_uid
-    # The folder's owner fetches it, so that sudo leaves no files there that the gate cannot change.
-    if subprocess.run(command, user=owner, cwd=folder.path, capture_output=True, check=False).returncode:
-        _say("It could not be fetched. The gate will try again, and recalls queued text by its words until then.")
-
-
-def next_steps(settings: Settings, path: Path, *, is_service: bool) -> Iterator[str]:
-    start = "systemctl restart hsgate" if is_service else f"twistd -n hsgate --config {shlex.quote(str(path))}"
-    yield f"\nStart the gate. `hsgate check` then shows what is left to do.\n  {printable(start)}"
+def next_steps(settings: Settings, path: Path, own_host: str, *, is_service: bool) -> Iterator[str]:
+    config = printable(shlex.quote(str(path)))
+    yield "\nStart the gate. `hsgate check` then shows what is left to do."
+    if is_service:
+        yield "  systemctl restart hsgate"
+    else:
+        yield f"  In this terminal       hsgate run --config {config}"
+        yield f"  Or now, and at login   hsgate service install --config {config}"
     if model := next(iter(settings.model), None):
-        lines = addresses.lines_for_hindsight(model.listen, addresses.host_for(settings.hindsight_base_url))
+        lines = addresses.lines_for_hindsight(model.listen, own_host)
         yield "\n  ".join(["\nGive Hindsight these two lines, and restart it:", *lines])
-        if LOOPBACK in lines[0]:
-            yield f"  Under Docker Desktop, write host.docker.internal for {LOOPBACK}."
+        yield from map(printable, hindsight_process.where_settings_go())
     yield f"\nPoint your clients here:\n  Memory  {addresses.url_of(settings.listen, LOOPBACK, GATE_PORT)}"
     if model:
         yield f"  Chat    {addresses.url_of(model.listen, LOOPBACK, PROXY_PORT)}/v1"

@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -70,6 +71,7 @@ def _all_of(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 configured = click.option(
     "--config", metavar="FILE", expose_value=False, callback=_remember_config, help="The gate's config."
 )
+config_of_init = click.option("--config", metavar="FILE", help="The gate's config.  [default: config.yaml]")
 reporting = _all_of(configured, click.option("--json", "as_json", is_flag=True, help="Print JSON."))
 scoped = _all_of(click.argument("bank", required=False), click.argument("document", required=False))
 one_write = click.option("--write", type=int, help="One write, by its number.")
@@ -266,14 +268,62 @@ def release(
 @main.command()
 @click.option("--hindsight", metavar="URL", help="Hindsight's API.")
 @click.option("--model", metavar="URL", help="The model server that Hindsight and your chat share.")
+@click.option("--listen", metavar="HOST:PORT", help="The gate's address for memory clients.")
+@click.option("--model-listen", metavar="HOST:PORT", help="The gate's address for chat, and for Hindsight's calls.")
 @click.option("--config", metavar="FILE", help="Where to write it.  [default: config.yaml]")
 @click.option("--overwrite", is_flag=True, help="Replace that file without asking.")
-def init(hindsight: str | None, model: str | None, config: str | None, overwrite: bool) -> None:
+def init(config: str | None, overwrite: bool, **given: str | None) -> None:
     """Write a config for this machine. With no addresses, look for the servers on their usual ports."""
     from hsgate.cli import init as initial  # Twisted is slow to import, and most commands do not need it.
 
-    path = places.config_path(config, os.environ) or Path("config.yaml").absolute()
-    initial.run(hindsight, model, path, Install(str(path), os.environ), overwrite=overwrite)
+    path = _config_to_use(config)
+    initial.run(initial.Addresses(**given), path, Install(str(path), os.environ), overwrite=overwrite)
+
+
+@main.command()
+@config_of_init
+def run(config: str | None) -> None:
+    """Run the gate in this terminal, as `twistd -n hsgate` does."""
+    from twisted.scripts import twistd
+
+    sys.argv = ["twistd", "--nodaemon", "hsgate", "--config", str(_existing_config(config))]
+    twistd.run()
+
+
+@main.group()
+def service() -> None:
+    """Start the gate at each login, as a systemd user unit or a launchd agent."""
+
+
+@service.command("install")
+@config_of_init
+def install_service(config: str | None) -> None:
+    """Write the service, and start it. Run this again to restart it with another config, or after an upgrade."""
+    from hsgate.cli import user_service
+
+    path, manager = _existing_config(config), user_service.for_this_system(os.environ)
+    install = Install(str(path), os.environ)
+    if install.is_service:
+        raise click.ClickException("This machine has hsgate as a system service. Start that one with systemctl.")
+    _settings(install)
+    if install.folder.is_claimed() and not manager.file.exists():
+        raise click.ClickException("A gate is already running. Stop it, and run this again.")
+    for line in user_service.install(manager, path, os.environ):
+        click.echo(printable(line))
+
+
+@service.command("uninstall")
+def uninstall_service() -> None:
+    """Stop and remove the service. The config and the queue stay."""
+    from hsgate.cli import user_service
+
+    install, settings = _install(), None
+    click.echo(printable(user_service.uninstall(user_service.for_this_system(os.environ))))
+    with suppress(BadConfig):
+        settings = _settings(install)
+    writes = backups.count_undelivered(install.folder.queue) if install.folder.queue.exists() else 0
+    for line in user_service.what_is_left(writes, install.folder.path, settings):
+        click.echo(printable(line))
 
 
 @main.command()
@@ -354,6 +404,16 @@ def _choose_caller(callers: list[Json]) -> str | None:
         raise click.UsageError("Say whose key is new, with --caller ID.")
     number = click.prompt("Whose key is new", type=click.IntRange(1, len(callers)), err=True)
     return str(callers[number - 1]["caller"])
+
+
+def _config_to_use(option: str | None) -> Path:
+    return places.config_path(option, os.environ) or Path("config.yaml").absolute()
+
+
+def _existing_config(option: str | None) -> Path:
+    if not (path := _config_to_use(option)).exists():
+        raise BadConfig(f"There is no {path}. Write one with `hsgate init`, or name yours with --config.")
+    return path
 
 
 def _install() -> Install:

@@ -28,6 +28,12 @@ def backup(queue: Path, target: Path, now: float) -> int:
         raise
 
 
+def count_undelivered(queue: Path) -> int:
+    """The writes that are queued or set aside."""
+    with file.read_only(queue) as db:
+        return int(db.execute(f"SELECT count(*) FROM writes WHERE {rows.SHOWN}").fetchone()[0])
+
+
 def mark_as_backup(copy: sqlite3.Connection, now: float) -> None:
     """Mark every write in a copy as restored, so that the drain checks it against its document before sending it.
 

@@ -4,6 +4,7 @@ An entry names what was deleted only by a hash. The first line is the log's id, 
 has another id, or none, cannot rely on the log. So a log that is full, or cannot be written, is simply removed.
 """
 
+import fcntl
 import hashlib
 import json
 import os
@@ -42,6 +43,14 @@ def _hash(*names: object) -> str:
     return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:32]
 
 
+def _sync(descriptor: int) -> None:
+    """Have a file's data reach the disk itself. On macOS, a plain fsync leaves it in the drive's cache."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    else:
+        os.fsync(descriptor)
+
+
 class DeleteLog:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -72,7 +81,7 @@ class DeleteLog:
                 # The line end goes first, so that a torn entry does not spoil the next.
                 file.write("\n" * (flags == os.O_APPEND) + "\n".join(lines))
                 file.flush()
-                os.fsync(file.fileno())
+                _sync(file.fileno())
                 if file.tell() <= _LARGEST_BYTES:
                     return True
             with suppress(OSError):

@@ -8,6 +8,7 @@ from pathlib import Path
 _APPLICATION_ID = int.from_bytes(b"hsgt")
 _CHECKED_WHOLE_UP_TO = 8 << 20  # A larger file is checked once the gate runs, or start-up would grow with the backlog.
 _DISK_FAULTS = {getattr(sqlite3, f"SQLITE_{name}") for name in ("FULL", "IOERR", "CANTOPEN", "READONLY", "BUSY")}
+_FULL_SYNC = "PRAGMA fullfsync = ON"  # On macOS, a plain fsync leaves the data in the drive's cache.
 _KEPT = "It has not been changed."
 
 
@@ -37,6 +38,7 @@ def prepare(path: Path, scripts: Sequence[str]) -> None:
         if path.stat().st_size <= _CHECKED_WHOLE_UP_TO:
             verify(db)
     with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        db.execute(_FULL_SYNC)
         if version == 0:
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         db.execute("PRAGMA journal_mode = WAL")
@@ -65,6 +67,7 @@ def format_of(db: sqlite3.Connection) -> int:
 def configure(db: sqlite3.Connection) -> None:
     db.row_factory = sqlite3.Row
     db.execute("PRAGMA synchronous = FULL")  # With NORMAL, a power cut can take back an acknowledged write.
+    db.execute(_FULL_SYNC)
     db.execute("PRAGMA secure_delete = ON")
     db.execute("PRAGMA temp_store = MEMORY")
     db.execute("PRAGMA cache_size = -512")  # KiB, for each of four connections. The system caches the file too.

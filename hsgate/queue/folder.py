@@ -5,12 +5,14 @@ import os
 import secrets
 import shutil
 import stat
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from hsgate.queue.file import StoreError
 
 _RESERVE_BYTES = 8 << 20
+_LOCK_WAIT_SECONDS = 1  # `is_claimed` holds the lock for a moment, which must not stop a gate that is starting.
 
 
 class Folder:
@@ -35,19 +37,20 @@ class Folder:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not self._is_shared():  # Either way, each file is private.
             self.path.chmod(0o700)
-        try:
-            fcntl.flock(os.open(self._lock, os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StoreError(
-                f"Another gate is using {self.queue}. Stop it, or give this one a HINDSIGHT_GATE_DATA of its own."
-            ) from None
+        lock, deadline = os.open(self._lock, os.O_CREAT | os.O_RDWR, 0o600), time.monotonic() + _LOCK_WAIT_SECONDS
+        while not _try_lock(lock, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                raise StoreError(
+                    f"Another gate is using {self.queue}. Stop it, or give this one a HINDSIGHT_GATE_DATA of its own."
+                )
+            time.sleep(0.02)
         if shutil.disk_usage(self.path).free < _RESERVE_BYTES // 8:  # Even opening the queue takes room.
             self.spend_reserve(1 / 8)
 
     def is_claimed(self) -> bool:
-        """Whether a gate is running. Trying the lock could fail one that is just starting, so this reads the list."""
-        with suppress(FileNotFoundError):
-            return f":{self._lock.stat().st_ino} " in Path("/proc/locks").read_text()
+        """Whether a gate is running."""
+        with suppress(FileNotFoundError), self._lock.open() as lock:
+            return not _try_lock(lock.fileno(), fcntl.LOCK_SH)
         return False
 
     def note_start(self, address: str, config: Path | None) -> None:
@@ -91,3 +94,11 @@ class Folder:
         status, own = self.path.stat(), (self.models, self.path / "lost+found")
         has_folders = any(entry.is_dir() and entry not in own for entry in self.path.iterdir())
         return has_folders or bool(status.st_mode & stat.S_ISVTX) or status.st_uid != os.geteuid()
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

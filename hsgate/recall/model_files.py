@@ -47,19 +47,25 @@ def fetch(name: str, downloads: Path) -> None:
     os.environ.setdefault("HF_HOME", str(downloads / ".hub"))  # A service may have no home of its own.
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError, RepositoryNotFoundError
 
     download = partial(hf_hub_download, name, revision=_REVISIONS.get(name), local_dir=downloads / name)
-    download(TOKENIZER)
-    for weights in _WEIGHTS:
-        with suppress(RemoteEntryNotFoundError):
-            download(weights)
-            return
+    try:
+        download(TOKENIZER)
+        for weights in _WEIGHTS:
+            with suppress(RemoteEntryNotFoundError):
+                download(weights)
+                return
+    except LocalEntryNotFoundError:
+        sys.exit("Hugging Face cannot be reached")
+    except RepositoryNotFoundError:
+        sys.exit("Hugging Face has no public model of that name")
+    except RemoteEntryNotFoundError:
+        sys.exit(f"it has no {TOKENIZER}")
+    except Exception as error:  # Its message may hold an address with a token.
+        sys.exit(getattr(error, "strerror", None) or f"the download has failed ({type(error).__name__})")
     sys.exit("it has no ONNX weights")
 
 
 if __name__ == "__main__":
-    try:
-        fetch(sys.argv[1], Path(sys.argv[2]) if sys.argv[2:] else _INSTALLED)
-    except Exception as error:
-        sys.exit(type(error).__name__)
+    fetch(sys.argv[1], Path(sys.argv[2]) if sys.argv[2:] else _INSTALLED)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ class ModelLoader:
     reactor: Any
 
     async def fetch(self, name: str) -> None:
+        if find_spec("onnxruntime") is None:
+            raise NoModel("it needs onnxruntime, which is not installed")
         if not (model_files.find(name, self.downloads) or model_files.is_folder(name)):
             await _download(name, self.downloads, self.reactor)
         self._folder_of(name)
@@ -35,7 +38,7 @@ class ModelLoader:
         except CancelledError:
             raise
         except Exception as error:  # The runtime's own errors share no base class.
-            raise NoModel(f"it cannot be loaded: {type(error).__name__}") from None
+            raise NoModel(f"onnxruntime or the tokenizer refuses its files ({type(error).__name__})") from None
         return embedder
 
     def _folder_of(self, name: str) -> Path:

@@ -10,9 +10,8 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from hsgate.recall import model_files
 from testkit.bank import Bank, prose
-from testkit.processes import ROOT, GateProcess, client, free_port, wait_for
+from testkit.processes import BIN, ROOT, GateProcess, client, free_port, wait_for
 from testkit.rig import NEWEST, OLDEST, Rig, install_packages
 from tests.support.servers import serving
 
@@ -29,9 +28,12 @@ def states(gate, *options):
 def initialised(folder, rig):
     """A gate on the config that `init` has written, at ports of the test's own, and the lines for Hindsight."""
     gate, proxy = GateProcess(folder, rig.url), f"127.0.0.1:{free_port()}"
-    gate.env |= {"HINDSIGHT_GATE_LISTEN": f"127.0.0.1:{gate.port}", "HINDSIGHT_GATE_MODEL_LISTEN": proxy}
+    gate.command = [BIN / "hsgate", "run"]
     gate.config.unlink()
-    said = gate.cli("init", "--hindsight", rig.url, "--model", rig.model_url, stdin=subprocess.DEVNULL, check=True)
+    own = ["--listen", f"127.0.0.1:{gate.port}", "--model-listen", proxy]
+    said = gate.cli(
+        "init", "--hindsight", rig.url, "--model", rig.model_url, *own, stdin=subprocess.DEVNULL, check=True
+    )
     gate.settings, gate.chat_url = yaml.safe_load(gate.config.read_text()), f"http://{proxy}"
     return gate, dict(re.findall(r"(HINDSIGHT_API_\w+)=(\S+)", said.stdout))
 
@@ -41,7 +43,6 @@ def test_check_follows_the_set_up_from_half_done_to_done(tmp_path, version):
     """Each letter is a link that works, is broken, or has not been seen. The stand-in does not tell its context."""
     with Rig(version) as rig:
         gate, line = initialised(tmp_path, rig)
-        assert model_files.find("Xenova/all-MiniLM-L6-v2", gate.data / "models")
         assert states(gate, "--config", "config.yaml")[0] == "nwnwnn"
         with gate:
             assert states(gate)[0] == "nwnwnn"

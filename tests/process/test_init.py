@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -38,11 +37,6 @@ def servers():
 
 @pytest.fixture
 def init(tmp_path):
-    model = tmp_path / "data/models/Xenova/all-MiniLM-L6-v2"  # So that none is fetched.
-    model.mkdir(parents=True)
-    for name in ("tokenizer.json", "model.onnx"):
-        (model / name).touch()
-
     def init(usual, *arguments, typed=None, **variables):
         keyboard, terminal = pty.openpty()
         os.write(keyboard, (typed or "").encode())
@@ -109,6 +103,24 @@ def test_it_takes_the_addresses_that_the_gates_variables_give(servers, init):
     assert (settings.hindsight_base_url, settings.model[0].base_url) == (hindsight, other)
 
 
+def test_it_writes_the_gates_own_addresses_from_its_options_or_their_variables(servers, init):
+    variables = {"HINDSIGHT_GATE_LISTEN": "127.0.0.1:7001", "HINDSIGHT_GATE_MODEL_LISTEN": "127.0.0.1:7002"}
+    options = ["--listen", "127.0.0.1:7001", "--model-listen", "7002"]
+    for done, settings in (init(servers[:2], **variables), init(servers[:2], "--overwrite", *options)):
+        assert [each.split(":")[1] for each in (settings.listen, settings.model[0].listen)] == ["7001", "7002"]
+        assert done.stdout.endswith("Memory  http://127.0.0.1:7001\n  Chat    http://127.0.0.1:7002/v1\n")
+
+
+def test_an_address_to_listen_on_that_cannot_work_writes_nothing(servers, init):
+    hindsight, model, _, nothing = servers
+    for usual, options, said in (
+        ([hindsight, model], ["--listen", "here"], "HOST:PORT"),
+        ([hindsight, nothing], ["--model-listen", "7002"], "--model."),
+    ):
+        done, settings = init(usual, *options)
+        assert (done.returncode, said in done.stderr, settings) == (2, True, None)
+
+
 def test_it_makes_the_folder_of_the_config(servers, init, tmp_path):
     init(servers[:2], "--config", "new/hsgate.yaml")
     assert loading.load(tmp_path / "new/hsgate.yaml", {}).hindsight_base_url == servers[0]
@@ -140,7 +152,6 @@ def test_it_overwrites_nothing_unasked(servers, init, tmp_path):
         ({"LANG": "de_DE", "LC_ALL": "en_GB"}, False),
     ],
 )
-def test_a_locale_that_is_not_english_gets_the_multilingual_model(servers, init, tmp_path, variables, is_multilingual):
-    shutil.copytree(tmp_path / "data/models/Xenova/all-MiniLM-L6-v2", tmp_path / "data/models" / MULTILINGUAL)
+def test_a_locale_that_is_not_english_gets_the_multilingual_model(servers, init, variables, is_multilingual):
     done, settings = init([servers[0]], **variables)
     assert (done.returncode, settings.embedding_model == MULTILINGUAL) == (0, is_multilingual)

@@ -7,7 +7,7 @@ import pytest
 from testkit.processes import ROOT
 
 PACKAGES = """errors times prose clock locks twisted_private telemetry tasks config queue core maintenance hindsight gpu
-schedule drain bank recall status web model_proxy app service world tap cli""".split()  # noqa: SIM905
+schedule drain bank recall status web model_proxy app service world tap cli __main__""".split()  # noqa: SIM905
 PURE = {
     *("errors", "times", "prose", "config.conditions", "config.settings", "config.window", "config.zones"),
     *("queue.fingerprints", "queue.lifecycle", "queue.merge", "queue.model", "queue.parse", "queue.schema"),

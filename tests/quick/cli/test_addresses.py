@@ -5,7 +5,7 @@ from ipaddress import IPv4Address
 
 import pytest
 
-from hsgate.cli import addresses
+from hsgate.cli import addresses, hindsight_process
 
 URL = "http://localhost:8888"
 
@@ -44,3 +44,21 @@ def test_a_hindsight_on_loopback_may_be_in_a_container(tmp_path, gateways, expec
 )
 def test_the_line_for_each_kind_of_endpoint(endpoint, url):
     assert addresses.lines_for_hindsight(endpoint, "172.17.0.1")[0] == f"HINDSIGHT_API_LLM_BASE_URL={url}/hindsight/v1"
+
+
+@pytest.mark.parametrize(
+    ("gateway", "group", "said"),
+    [
+        ("172.17.0.1", "/docker/1", "runs in a container"),
+        ("192.0.2.1", "/system.slice/hindsight.service", "`systemctl edit hindsight.service`"),
+        ("192.0.2.1", "/user.slice/user@1000.service/hindsight.service", "`systemctl --user edit hindsight.service`"),
+        ("192.0.2.1", "/user.slice/user@1000.service/app.slice/terminal.service", "depends on how"),
+    ],
+)
+def test_hindsights_process_may_show_where_its_settings_go(tmp_path, gateway, group, said):
+    for name, command, its_gateway in (("self", b"hsgate\0", "192.0.2.1"), ("7", b"hindsight-api\0", gateway)):
+        (tmp_path / name / "net").mkdir(parents=True)
+        (tmp_path / name / "cmdline").write_bytes(command)
+        (tmp_path / name / "net/route").write_text(routes(its_gateway))
+        (tmp_path / name / "cgroup").write_text(f"0::{group}\n")
+    assert said in hindsight_process.where_settings_go(tmp_path)[0]
