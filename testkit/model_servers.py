@@ -11,6 +11,7 @@ import os
 import re
 import shlex
 import subprocess
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -50,6 +51,9 @@ class ModelServer:
 
     def _stop(self):
         self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(20)
+        self._process.kill()  # llama.cpp may hang in its stop if calls are open.
         self._process.wait()
 
     def _numbers_in_log(self, pattern):
