@@ -32,7 +32,7 @@ _VECTORS_FOR_ALL, _VECTORS_FOR_ONE = 32_768, 4096
 _STATEMENTS_AT_ONCE = 32
 _BURST_SECONDS = 0.2
 """Changes that follow so closely are a burst, during which the CPU is left to them."""
-_REST_IN_A_BURST = 10  # Times the length of the last step.
+_REST_IN_A_BURST = 30  # Times the length of the last step.
 
 
 @dataclass(kw_only=True, eq=False)

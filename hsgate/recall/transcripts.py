@@ -104,7 +104,11 @@ def parts_of(text: str, most: int) -> Iterator[Part]:
         text = "".join(text[at : at + _CELL_CHARS] for at in range(0, len(text), _CELL_CHARS) if at not in encoded)
     most = most * MOST_RECORDS // max(text.count("{", -most), MOST_RECORDS)
     start = max(len(text) - most, 0) // PART_CHARS * PART_CHARS
-    speaker = ""
+    return _parts(text[start:], is_json)
+
+
+def _parts(text: str, is_json: bool) -> Iterator[Part]:
+    start, speaker = 0, ""
     for end, _ in _records(text, start, is_json):
         if end // PART_CHARS > start // PART_CHARS or end == len(text):
             yield Part(text[start:end], is_json, speaker)

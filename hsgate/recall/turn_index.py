@@ -81,7 +81,9 @@ class TurnIndex:
         self, document: str, texts: Sequence[tuple[Source, str]], reusable: dict[bytes, list[Segment]], most: int
     ) -> Iterator[Segment]:
         """Index the last `most` characters of each text. A segment that is `reusable` is taken from there."""
-        parts = ((source, part) for source, text in texts for part in transcripts.parts_of(text, most))
+        tails = [(source, transcripts.parts_of(text, most)) for source, text in texts]
+        del texts  # Indexing takes many steps, and needs only the end of a large text.
+        parts = ((source, part) for source, tail in tails for part in tail)
         for group in _in_segments(parts):
             title, own = _title(document, group[0][0]), [part for _, part in group]
             content = [document, title, *(f"{part.speaker}\0{part.text}" for part in own)]
