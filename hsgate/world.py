@@ -28,6 +28,8 @@ from hsgate.recall.model_loader import ModelLoader
 from hsgate.service import GateService, Notifier
 from hsgate.telemetry.tracing import tracer_for
 
+_CLOCK_WITH_SLEEP = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+"""A clock that never steps, and goes on while the machine sleeps. On macOS, CLOCK_MONOTONIC is such a clock."""
 _M_MMAP_THRESHOLD = -3
 _READERS = 3
 _MOST_CONNECTIONS = 1000
@@ -62,12 +64,12 @@ def make_service(config: str | None) -> GateService:
     _limit_heap_growth()
     connections = Connector(reactor)
     # The reactor's own timers follow the wall clock, so a step back of an hour would stop them for an hour.
-    reactor.seconds = _seconds_with_sleep
+    reactor.seconds = partial(time.clock_gettime, _CLOCK_WITH_SLEEP)
     sys.setswitchinterval(0.001)  # A long read in a thread would add the default, 5 ms, to each step of a retain.
     world = World(
         monotonic=reactor,
         wall=time.time,
-        asleep=lambda: _seconds_with_sleep() - time.monotonic(),
+        asleep=lambda: time.clock_gettime(_CLOCK_WITH_SLEEP) - time.monotonic(),
         new_id=lambda: str(uuid.uuid4()),
         pool=open_pool(folder.queue),
         readers=open_pool(folder.queue, _READERS),
@@ -97,11 +99,6 @@ def make_service(config: str | None) -> GateService:
         queue_problem=queue_problem,
     )
     return service
-
-
-def _seconds_with_sleep() -> float:
-    """A clock that never steps, and goes on while the machine sleeps. On macOS, CLOCK_MONOTONIC is such a clock."""
-    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 def _open_queue(folder: Folder) -> tuple[str, str | None]:

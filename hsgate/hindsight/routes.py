@@ -6,7 +6,7 @@ Nothing that comes through the gate overtakes a queued write. What the table lac
 import re
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from urllib.parse import unquote
 
 from hsgate.hindsight.jobs import ModelJob
@@ -265,7 +265,7 @@ TOOLS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Target:
     route: Route
     template: str
@@ -280,7 +280,7 @@ class Target:
     def action(self) -> Action:
         return self.route.action
 
-    @property
+    @cached_property
     def rules(self) -> Rules:
         return RULES[self.route.action]
 
@@ -288,7 +288,7 @@ class Target:
     def over_mcp(self) -> bool:
         return self.template == _MCP
 
-    @property
+    @cached_property
     def reply_is_read(self) -> bool:
         """Whether the gate reads the reply even with nothing queued. Over MCP, only the body shows a failure."""
         outcome_matters = self.rules.failure_is_noted or self.action is Action.CHANGE_SETTINGS

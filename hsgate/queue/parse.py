@@ -72,9 +72,10 @@ class Retain:
 
 
 def parse_retain(body: bytes, content_type: str, rules: ParseRules, now: float, new_id: Callable[[], str]) -> Retain:
-    digest, text = hashlib.sha256(body).hexdigest(), _decode(body, content_type)
+    text = _decode(body, content_type)
     del body  # A large body's forms are freed one by one, so that at most two are in memory at once.
     raw = _load(text, rules)
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest() if raw.get("operation_id") else None
     del text
     request = _validate(raw, rules)
     envelope = _cleaned({key: value for key, value in raw.items() if key not in ("async", "operation_id")}, 1, rules)
@@ -113,10 +114,8 @@ def parse_retain(body: bytes, content_type: str, rules: ParseRules, now: float, 
         if request.asynchronous and len(by_strategy) > 1:
             receipt = new_id()
 
-    needs_digest = request.operation_id and not request.asynchronous
-    return Retain(
-        writes, len(request.items), request.asynchronous, request.operation_id, digest if needs_digest else None
-    )
+    digest = None if request.asynchronous else digest
+    return Retain(writes, len(request.items), request.asynchronous, request.operation_id, digest)
 
 
 def _by_document(items: list[Json], rules: ParseRules, new_id: Callable[[], str]) -> list[tuple[str, Kind, list[Json]]]:
