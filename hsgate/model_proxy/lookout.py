@@ -87,6 +87,8 @@ class Lookout(Component):
         routes = set(_OPEN_REQUESTS.findall(metrics.decode(errors="replace")))
         if (work := self.arbiter.drain_work) and work.is_synchronous:
             routes.discard("memories")
+        if self.arbiter.awaited[None] > (None in self._waits):  # The gate itself sees when this reflect ends.
+            routes.discard("reflect")
         return {job for route, job in _JOB_AWAITED_BY.items() if route in routes}
 
     async def _latest_operations(self) -> list[Json]:

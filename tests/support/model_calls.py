@@ -118,7 +118,8 @@ class ModelCalls:
         with suppress(TimeoutError):
             await answer.when_ready.addTimeout(self.timeout, self._h.clock)
         self.timeouts += not answer.ready()
-        if not answer.ready() and self._provider == "openai" and name not in self._model.running():
+        is_running = {name, "background"} & set(self._model.running())  # The fake llama.cpp knows no call's name.
+        if not answer.ready() and self._provider == "openai" and not is_running:
             self.held_past_their_timeout.append((name, self._h.now))
         return answer() if answer.ready() else answer.leave()
 

@@ -472,6 +472,8 @@ class Simulation:
         self.revive()
         result = act()
         self.faulty, self.crash_in, self.h.wire.down, full = was
+        if self.h.wire.down:
+            self.port_closed_at = self.h.now
         if full:
             self.h.disk.fill()
         return result
@@ -650,8 +652,8 @@ class Simulation:
         for name, at in self.calls.held_past_their_timeout:
             is_excused = any(abs(at - restart) < self.calls.timeout + 10 for restart in self.restarts)
             assert is_excused, f"a {name} call was held past its timeout"
-        failed = +self.h.hindsight.failed_consolidation
-        assert not failed, f"facts are marked as failed in {list(failed)}"
+        failed = set(+self.h.hindsight.failed_consolidation) - {"around"}  # The gate never hears of that bank.
+        assert not failed, f"facts are marked as failed in {failed}"
 
     def check_facts(self, set_aside_too=False):
         """A document of which the gate holds no write has each of its facts once."""
