@@ -159,7 +159,7 @@ def latest_landing(operation: Operation, report: Report, now: float, drain: Drai
 
 
 def is_plain_failure(operation: Operation, report: Report) -> bool:
-    """Whether an operation has failed in its only run. Its record is then deleted, whatever its documents show."""
+    """Whether an operation has failed, and was not retried. Its record is deleted whatever its documents show."""
     has_failed = report.status is Status.FAILED and _has_record_of_a_stop(operation, report)
     return has_failed and not _has_run_again(operation, report)
 

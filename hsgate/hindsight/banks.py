@@ -59,8 +59,6 @@ class Banks(Component):
 
         `accepted_updates` are changes to the bank's settings that Hindsight has just accepted. They are applied to the
         cached settings, which a retain uses if Hindsight cannot be asked.
-
-        If Hindsight does not answer then, a write gets the protections that the `accepted_updates` have made.
         """
         self._created.clear()
         ids = {name} | {bank.id for (_, alias), bank in self._known.items() if alias == name}

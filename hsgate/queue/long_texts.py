@@ -57,7 +57,7 @@ def for_slicing(
 
 
 def _may_be_skipped(text: str, stored: RemoteDocument | None, short: int) -> bool:
-    """Whether Hindsight may skip the new part of `text`, because `text` extends a stored text that has no full chunk.
+    """Whether Hindsight may skip the first slice of `text`, which extends the stored text but may share no chunk.
 
     A JSON conversation is cut by its turns, and a text that goes on after its closing bracket by its lines.
     """

@@ -75,7 +75,8 @@ def parse_retain(body: bytes, content_type: str, rules: ParseRules, now: float, 
     text = _decode(body, content_type)
     del body  # A large body's forms are freed one by one, so that at most two are in memory at once.
     raw = _load(text, rules)
-    digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest() if raw.get("operation_id") else None
+    may_need_digest = raw.get("operation_id") and raw.get("async") is not True
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest() if may_need_digest else None
     del text
     request = _validate(raw, rules)
     envelope = _cleaned({key: value for key, value in raw.items() if key not in ("async", "operation_id")}, 1, rules)
