@@ -3,7 +3,6 @@
 import json
 import os
 import plistlib
-import re
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ import click
 from hsgate.cli import addresses
 from hsgate.config import places
 from hsgate.config.settings import GATE_PORT, PROXY_PORT, Settings
+from hsgate.gpu.signals import VARIABLE
 from hsgate.prose import count, verb
 
 _STOP_SECONDS = 75  # The gate gives requests 60 s to finish.
@@ -152,7 +152,7 @@ def what_is_left(writes: int, data: Path, settings: Settings | None) -> Iterator
 
 def _variables_for(config: Path, environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that the gate reads. A service does not inherit them from the user's shell."""
-    in_config = {name.decode() for name in re.findall(rb"\$\{(\w+)\}", config.read_bytes())}
+    in_config = VARIABLE.findall(config.read_text(errors="replace"))
     own = (name for name in sorted(environ) if name in in_config or name.startswith(("HINDSIGHT_GATE_", "OTEL_")))
     return {name: environ[name] for name in own} | {places.DATA: str(places.data_folder(environ))}
 

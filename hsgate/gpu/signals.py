@@ -12,6 +12,8 @@ from hsgate.config.settings import Signal
 from hsgate.gpu.readings import Reading, reading_from
 from hsgate.hindsight.http import HttpClient, Reply, Unavailable
 
+VARIABLE = re.compile(r"\$\{(\w+)\}")
+"""How a signal's header names a variable of the environment."""
 LARGEST_PAGE = 4 << 20
 _MOST_REDIRECTS = 3
 _NOT_LOADED = b"model is not loaded"
@@ -68,7 +70,7 @@ def _headers(signal: Signal, environ: Mapping[str, str]) -> list[tuple[str, str]
 
     headers = {"accept": "text/plain;version=0.0.4, */*;q=0.1" if signal.metric else "application/json"}
     for name, secret in signal.headers.items():
-        headers[name] = re.sub(r"\$\{(\w+)\}", from_environment, secret.get_secret_value().strip())
+        headers[name] = VARIABLE.sub(from_environment, secret.get_secret_value().strip())
         if re.search(r"[^ -~]", headers[name]):
             raise Unavailable(f"the {name} header holds a character that cannot be sent")
     return list(headers.items())
