@@ -305,10 +305,10 @@ def install_service(config: str | None) -> None:
     install = Install(str(path), os.environ)
     if install.is_service:
         raise click.ClickException("This machine has hsgate as a system service. Start that one with systemctl.")
-    _settings(install)
+    settings = _settings(install)
     if install.folder.is_claimed() and not manager.file.exists():
         raise click.ClickException("A gate is already running. Stop it, and run this again.")
-    for line in user_service.install(manager, path, os.environ):
+    for line in user_service.install(manager, path, settings, os.environ):
         click.echo(printable(line))
 
 
@@ -317,12 +317,15 @@ def uninstall_service() -> None:
     """Stop and remove the service. The config and the queue stay."""
     from hsgate.cli import user_service
 
-    install, settings = _install(), None
-    click.echo(printable(user_service.uninstall(user_service.for_this_system(os.environ))))
+    manager = user_service.for_this_system(os.environ)
+    if not manager.file.exists():
+        raise click.ClickException(f"No service is installed: there is no {manager.file}.")
+    install, settings = Install(None, manager.variables()), None
+    click.echo(printable(user_service.uninstall(manager)))
     with suppress(BadConfig):
         settings = _settings(install)
     writes = backups.count_undelivered(install.folder.queue) if install.folder.queue.exists() else 0
-    for line in user_service.what_is_left(writes, install.folder.path, settings):
+    for line in user_service.what_is_left(writes, install, settings, os.environ):
         click.echo(printable(line))
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import plistlib
+import shlex
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,12 +12,15 @@ from pathlib import Path
 import click
 
 from hsgate.cli import addresses
+from hsgate.cli.install import Install
 from hsgate.config import places
 from hsgate.config.settings import GATE_PORT, PROXY_PORT, Settings
 from hsgate.gpu.signals import VARIABLE
 from hsgate.prose import count, verb
 
 _STOP_SECONDS = 75  # The gate gives requests 60 s to finish.
+_PASSED_ON = ("HINDSIGHT_GATE_", "OTEL_", "HF_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_", "TZ")
+"""How the names begin of the variables that the gate reads, or that the download of the embedding model does."""
 _UNIT = """\
 # Written by `hsgate service install`.
 [Unit]
@@ -61,6 +65,11 @@ class Systemd:
             stop_seconds=_STOP_SECONDS,
         ).encode()
 
+    def variables(self) -> dict[str, str]:
+        lines = self.file.read_text().replace("%%", "%").splitlines()
+        given = " ".join(line.removeprefix("Environment=") for line in lines if line.startswith("Environment="))
+        return dict(each.split("=", 1) for each in shlex.split(given))
+
     def start(self) -> None:
         for arguments in (["daemon-reload"], ["enable", "hsgate"], ["restart", "hsgate"]):
             _run("systemctl", "--user", *arguments)
@@ -92,6 +101,9 @@ class Launchd:
         }
         return plistlib.dumps(agent)
 
+    def variables(self) -> dict[str, str]:
+        return dict(plistlib.loads(self.file.read_bytes())["EnvironmentVariables"])
+
     def start(self) -> None:
         self.stop()
         _run("launchctl", "bootstrap", self._domain, str(self.file))
@@ -106,33 +118,38 @@ def for_this_system(environ: Mapping[str, str]) -> Systemd | Launchd:
     return Launchd() if sys.platform == "darwin" else Systemd(environ)
 
 
-def install(service: Systemd | Launchd, config: Path, environ: Mapping[str, str]) -> Iterator[str]:
+def install(service: Systemd | Launchd, config: Path, settings: Settings, environ: Mapping[str, str]) -> Iterator[str]:
     """Write the service's file and start it. Yields what to tell the user."""
-    variables = _variables_for(config, environ)
-    command = [sys.executable, "-P", "-m", "hsgate", "run", "--config", str(config)]
+    copied = _variables_in_use(settings, environ)
+    variables = copied | {places.CONFIG: str(config), places.DATA: str(places.data_folder(environ))}
     service.file.parent.mkdir(parents=True, exist_ok=True)
     service.file.touch()
     service.file.chmod(0o600)  # A variable may hold a signal's token.
-    service.file.write_bytes(service.content(command, variables))
-    yield f"Wrote {service.file}, with the present value of {', '.join(variables)}."
+    service.file.write_bytes(service.content([sys.executable, "-P", "-m", "hsgate", "run"], variables))
+    yield (
+        f"Wrote {service.file}, with the present value of {', '.join(copied)}." if copied else f"Wrote {service.file}."
+    )
     service.start()
     yield "The gate has been started, and will start at each login. Run `hsgate check` to test it."
     yield from service.notes
 
 
 def uninstall(service: Systemd | Launchd) -> str:
-    if not service.file.exists():
-        raise click.ClickException(f"No service is installed: there is no {service.file}.")
     service.stop()
     service.file.unlink()
     return f"Stopped the gate, and removed {service.file}."
 
 
-def what_is_left(writes: int, data: Path, settings: Settings | None) -> Iterator[str]:
-    """What a user must still do once the gate has gone."""
+def what_is_left(writes: int, gone: Install, settings: Settings | None, environ: Mapping[str, str]) -> Iterator[str]:
+    """What a user whose shell has `environ` must still do once the gate has gone."""
+    data = gone.folder.path
     if writes:
         yield f"{count(writes, 'write')} in {data} {verb(writes, 'has', 'have')} not reached Hindsight."
-        yield "To deliver them, start the gate with `hsgate run`, and run `hsgate flush --wait`."
+        yield "To deliver what is queued, run these, and then uninstall again:"
+        if data != places.data_folder(environ):
+            yield f"  export {places.DATA}={shlex.quote(str(data))}"
+        yield f"  hsgate service install --config {shlex.quote(str(gone.config))}"
+        yield "  hsgate flush --wait"
     else:
         yield f"Nothing is queued, so you may delete {data}."
     if settings is None:
@@ -140,21 +157,21 @@ def what_is_left(writes: int, data: Path, settings: Settings | None) -> Iterator
         return
     yield "Put these addresses back:"
     gate = addresses.url_of(settings.listen, addresses.LOOPBACK, GATE_PORT)
-    yield f"  In memory clients   {settings.hindsight_base_url} for {gate}"
+    yield f"  In memory clients   {settings.hindsight_base_url} in place of {gate}"
     for model in settings.model:
         proxy = addresses.url_of(model.listen, addresses.LOOPBACK, PROXY_PORT)
-        yield f"  In chat clients     {model.base_url} for {proxy}"
+        yield f"  In chat clients     {model.base_url} in place of {proxy}"
     if settings.model:
         yield f"  In Hindsight        HINDSIGHT_API_LLM_BASE_URL={settings.model[0].base_url}/v1"
     if settings.drain.consolidate:
         yield "Also remove HINDSIGHT_API_ENABLE_AUTO_CONSOLIDATION=false from Hindsight's settings."
 
 
-def _variables_for(config: Path, environ: Mapping[str, str]) -> dict[str, str]:
+def _variables_in_use(settings: Settings, environ: Mapping[str, str]) -> dict[str, str]:
     """The variables that the gate reads. A service does not inherit them from the user's shell."""
-    in_config = VARIABLE.findall(config.read_text(errors="replace"))
-    own = (name for name in sorted(environ) if name in in_config or name.startswith(("HINDSIGHT_GATE_", "OTEL_")))
-    return {name: environ[name] for name in own} | {places.DATA: str(places.data_folder(environ))}
+    headers = (value for signal in (*settings.busy, *settings.window_signals) for value in signal.headers.values())
+    named = {name for value in headers for name in VARIABLE.findall(value.get_secret_value())}
+    return {name: environ[name] for name in sorted(environ) if name in named or name.upper().startswith(_PASSED_ON)}
 
 
 def _run(*command: str) -> None:

@@ -28,24 +28,32 @@ def gate(new_gate, tmp_path):
     signal = {"url": "http://127.0.0.1:9/", "metric": "load", "headers": {"Authorization": "${TOKEN}"}}
     model = {"base_url": "http://127.0.0.1:9", "listen": f"127.0.0.1:{free_port()}"}
     env = {"HOME": str(tmp_path), "XDG_CONFIG_HOME": "", "PATH": str(programs), "TOKEN": ODD, "OTHER": "private"}
-    return new_gate(env=env, busy=[signal], model=model)
+    gate = new_gate(env=env, busy=[signal], model=model)
+    gate.env = env | {"HINDSIGHT_GATE_DATA": str(gate.data), "https_proxy": "http://127.0.0.1:9"}
+    return gate
 
 
 def test_a_user_unit_starts_the_gate_and_its_removal_says_what_is_left(gate, rig, tmp_path):
+    gate.config.write_text(gate.config.read_text(), "utf-16")  # As Notepad may save it.
     gate.cli("service", "install", check=True)
     unit = tmp_path / ".config/systemd/user/hsgate.service"
     settings = dict(line.split("=", 1) for line in unit.read_text().splitlines() if "=" in line)
     variables = dict(each.replace("%%", "%").split("=", 1) for each in shlex.split(settings["Environment"]))
-    assert (variables, unit.stat().st_mode & 0o777) == ({"HINDSIGHT_GATE_DATA": str(gate.data), "TOKEN": ODD}, 0o600)
+    copied = {name: gate.env[name] for name in ("HINDSIGHT_GATE_DATA", "TOKEN", "https_proxy")}
+    assert (variables, unit.stat().st_mode & 0o777) == (copied | {"HINDSIGHT_GATE_CONFIG": str(gate.config)}, 0o600)
     if analyze := shutil.which("systemd-analyze"):
         assert "hsgate.service" not in subprocess.run([analyze, "verify", unit], capture_output=True, text=True).stderr
 
-    gate.command = shlex.split(settings["ExecStart"])
+    shell = {name: value for name, value in gate.env.items() if name not in variables}
+    gate.command, gate.env = shlex.split(settings["ExecStart"]), shell | variables
     Bank(gate.start().http).submit("d", "Alice keeps bees.")
     gate.stop()
+    gate.env = shell
     said = gate.cli("service", "uninstall", check=True).stdout
-    for part in (f"1 write in {gate.data} has not", f"{rig.url} for {gate.url}", "BASE_URL=http://127.0.0.1:9/v1"):
+    for part in (f"1 write in {gate.data} has not", f"_DATA={gate.data}\n", f"--config {gate.config}\n"):
         assert part in said
+    for address in (f"{rig.url} in place of {gate.url}", "BASE_URL=http://127.0.0.1:9/v1"):
+        assert address in said
     calls = (tmp_path / "calls").read_text().replace("--user ", "").splitlines()
     assert (calls, unit.exists()) == (
         ["daemon-reload", "enable hsgate", "restart hsgate", "disable --now hsgate"],
