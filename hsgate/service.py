@@ -66,6 +66,8 @@ class GateService(Service):
 
     def stopService(self) -> Deferred[None]:
         super().stopService()
+        for repeated in (signal.SIGINT, signal.SIGTERM):  # Twisted would log a traceback for a second one.
+            signal.signal(repeated, signal.SIG_IGN)
         return Deferred.fromCoroutine(self._stop())
 
     def give_up_queue(self, problem: str) -> None:

@@ -89,7 +89,9 @@ def test_sigterm_finishes_the_requests_in_progress(new_gate):
         gate = new_gate(url).start()
         reply = threads.submit(gate.http.get, "/slow")
         arrived.wait(5)
-        gate.stop()
+        gate.process.terminate()
+        wait_for(lambda: "Received SIGTERM" in gate.log)
+        gate.stop()  # A second signal changes nothing.
         assert (len(reply.result().content), gate.process.returncode) == (5_000_000, -signal.SIGTERM)
         assert "Traceback" not in gate.log
 
