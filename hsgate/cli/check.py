@@ -192,7 +192,7 @@ class _Check:
         def moment(at: float) -> str | None:
             return iso(at, self.settings.zone) if isfinite(at) else None
 
-        spans = Schedule.of(self.settings).upcoming(time.time())[:_WINDOWS_SHOWN]
+        spans = list(Schedule.of(self.settings).spans_from(time.time()))[:_WINDOWS_SHOWN]
         return [{"start": moment(span.start), "end": moment(span.end)} for span in spans]
 
 

@@ -219,7 +219,7 @@ class WindowSetting(Section):
             raise ValueError("start and end are the same; for the whole day write 00:00 and 24:00")
         return self
 
-    @property
+    @cached_property
     def times(self) -> Window:
         return Window(self.start, self.end, self.days)
 

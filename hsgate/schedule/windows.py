@@ -40,10 +40,6 @@ class Schedule:
         windows = tuple(window.times for window in settings.windows if not window.when or window.when in passing)
         return Schedule(windows, settings.zone, skew)
 
-    def upcoming(self, now: float) -> list[Span]:
-        """The open span, if any, and those of the next two weeks."""
-        return list(self.spans_from(now))
-
     def current(self, now: float) -> Span | None:
         first = next(self.spans_from(now), None)
         return first if first and first.start <= now else None
@@ -52,12 +48,15 @@ class Schedule:
         return next((span.start for span in self.spans_from(now) if span.start > now), None)
 
     def longest(self, now: float) -> float:
-        return max((span.end - span.start for span in self.spans_from(now)), default=0)
+        return max((span.end - span.start for span in self._on_the_wall_clock(now)), default=0)
 
     def spans_from(self, now: float) -> Iterator[Span]:
+        """The open span, if any, and those of the next two weeks."""
+        return (Span(span.start - self.skew, span.end - self.skew) for span in self._on_the_wall_clock(now))
+
+    def _on_the_wall_clock(self, now: float) -> tuple[Span, ...]:
         spans = _spans_around(self.windows, self.zone, int((now + self.skew) // DAY))
-        ended = bisect_right(spans, now, key=lambda span: span.end - self.skew)
-        return (Span(span.start - self.skew, span.end - self.skew) for span in spans[ended:])
+        return spans[bisect_right(spans, now, key=lambda span: span.end - self.skew) :]
 
 
 @lru_cache(maxsize=8)

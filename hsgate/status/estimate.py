@@ -134,7 +134,7 @@ def seconds_for(operations: Sequence[Work], situation: Situation) -> float | Non
 
 def windows_needed(seconds: float, operations: int, situation: Situation) -> int:
     """How many windows the work needs, from the next. An operation that fits no window overruns one."""
-    lengths = [span.end - max(span.start, situation.now) for span in situation.schedule.upcoming(situation.now)]
+    lengths = [span.end - max(span.start, situation.now) for span in situation.schedule.spans_from(situation.now)]
     for number, length in enumerate(lengths, 1):
         if (seconds := seconds - length) <= 0:
             return min(number, operations)
@@ -149,7 +149,7 @@ def done_by(start: Start, seconds: float, situation: Situation) -> float | None:
     if max_age:
         ends.append(max(start.at, situation.now + max_age) + seconds)
     free_from = max(start.at, situation.paused_until)
-    for span in situation.schedule.upcoming(free_from) if free_from < float("inf") else ():
+    for span in situation.schedule.spans_from(free_from) if free_from < float("inf") else ():
         begins = max(span.start, free_from)
         if begins + left <= span.end:
             ends.append(begins + left)

@@ -1,6 +1,7 @@
 """Status, as the admin API gives it to the page and the command line."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 from math import isfinite
 
 from hsgate import prose
@@ -81,8 +82,7 @@ def _times(now: Snapshot) -> Json:
         "next_window": wall_time(schedule.next_opening(at)),
         "windows": [
             {"start": wall_time(max(span.start, at - DAY)), "end": wall_time(min(span.end, at + DAY))}
-            for span in schedule.upcoming(at - DAY / 4)
-            if span.start < at + DAY
+            for span in takewhile(lambda span: span.start < at + DAY, schedule.spans_from(at - DAY / 4))
         ],
         "next_at": wall_time(now.start.at if now.start else None),
         "done_at": wall_time(now.done_at),

@@ -33,13 +33,13 @@ def at(text):
     ],
 )
 def test_the_next_span(windows, now, start, end):
-    assert Schedule(tuple(windows), BERLIN).upcoming(at(now))[0] == Span(at(start), at(end))
+    assert next(Schedule(tuple(windows), BERLIN).spans_from(at(now))) == Span(at(start), at(end))
 
 
 def test_no_windows_never_open_and_a_whole_day_never_closes():
     now = at("2026-03-25T12:00Z")
-    assert Schedule((), BERLIN).upcoming(now) == []
-    assert Schedule((Window(0, 1440),), BERLIN).upcoming(now) == [Span(-inf, inf)]
+    assert list(Schedule((), BERLIN).spans_from(now)) == []
+    assert list(Schedule((Window(0, 1440),), BERLIN).spans_from(now)) == [Span(-inf, inf)]
 
 
 @given(
