@@ -7,6 +7,7 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 
 from twisted.internet.defer import CancelledError, Deferred, succeed
 from twisted.internet.error import ConnectionLost
@@ -44,7 +45,8 @@ class FakeLlamaCpp(FakeModel):
         self._curve, self._seconds_a_token, self._overhead = curve, seconds_a_token, overhead
         self.slots = [Slot() for _ in range(slots)]
         self.prefills = self.keeps_its_grammar = self.keeps_prompts = self.takes_drafts = True
-        self.room_for = slots
+        self.room_for = inf
+        """How many calls its shared cache has room for. Those that find no idle slot wait for one."""
         self.evaluated = self.generated = self.most_at_once = 0
         self.batches, self.saved = [], []
         """The seconds of each batch, and the prompts that were saved for being cut by half or more."""
@@ -108,13 +110,15 @@ class FakeLlamaCpp(FakeModel):
         def shared(slot):
             return cached_part(slot.held, prompt)
 
-        idle = [each for each in self.slots if not self._is_busy(each)]
+        life = self.h.life
+        while not (idle := [each for each in self.slots if not self._is_busy(each)]):
+            await self.h.sleep(0.1)
         slot = max(idle, key=lambda each: (shared(each) * (shared(each) > len(prompt) / 10), -len(each.held)))
         if (cached := shared(slot)) < len(slot.held) / 2:
             self.saved.append(slot.held)
         if self.is_hybrid:
             cached = self._go_back_to_a_checkpoint(slot, cached, [last_message_at, len(prompt) - 4])
-        slot.held, slot.is_busy, slot.life = prompt, True, (life := self.h.life)
+        slot.held, slot.is_busy, slot.life = prompt, True, life
         self.evaluated += len(prompt) - cached
         self.batches.append(self._overhead + (len(prompt) - cached) * self._seconds_a_token)
         try:

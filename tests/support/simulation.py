@@ -728,6 +728,7 @@ def simulate(seed):
         if event["log_level"] >= LogLevel.error and "queue_error" not in event.get("line", ""):
             errors.append(event.get("line") or event)
 
+    gc.collect()  # An earlier gate's coroutines may log errors as they are collected.
     simulation = Simulation(seed)
     globalLogPublisher.addObserver(observe)
     try:

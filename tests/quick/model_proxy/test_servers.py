@@ -186,6 +186,11 @@ def test_an_answer_that_is_aborted_again_and_again_is_whole(stage):
     assert (total["aborts"] >= 2, total["calls"]) == (True, 1)
 
 
+def test_more_calls_at_once_than_it_has_slots_all_get_their_answers(stage):
+    answers = [stage.begin(CHAT, chat("Be brief.", stage.text(20), max_tokens=20, answer="a" * 20)) for _ in range(6)]
+    assert ["choices" in answer() for answer in answers] == [True] * 6
+
+
 def test_a_prompt_that_is_too_long_is_refused_or_is_seen_to_be_cut(stage):
     answer = ask(stage, "/hindsight", EXTRACTION, stage.text(stage.server.context + 100))
     if not stage.name.startswith("ollama"):
