@@ -179,15 +179,17 @@ class FakeHindsight:
         at = self.now() if at is None else at
         op = Op(op_id or str(uuid.UUID(int=len(self.ops))), bank, kind, at, at + seconds, body)
         if body and self.skips_next:
-            stored = self.banks.get(bank, {}).items()
-            half_stored = {
-                name for name, each in stored if 0 < each["memory_unit_count"] < facts_in(each["original_text"] or "")
-            }
-            op.skips, self.skips_next = {item.get("document_id") for item in body["items"]} - half_stored, False
+            op.skips = {item.get("document_id") for item in body["items"]} - self._half_stored(bank)
+            self.skips_next = False
         self.ops[op.id] = op
         self._running.append(op)
         self.before_work(op)
         return op
+
+    def _half_stored(self, bank):
+        """These are never skipped. The simulation's long texts are all one letter, so nothing would show the gap."""
+        stored = self.banks.get(bank, {}).items()
+        return {name for name, each in stored if 0 < each["memory_unit_count"] < facts_in(each["original_text"] or "")}
 
     def postdate(self, bank, document, seconds):
         self.banks[bank][document]["updated_at"] = stamp(self.now() + seconds)
@@ -427,6 +429,7 @@ class FakeHindsight:
         for item in body["items"]:
             groups.setdefault(item.get("document_id") or shared_name or str(uuid.uuid4()), []).append(item)
         config, errors = self.configs.get(bank, {}), []
+        skips = skips and skips - self._half_stored(bank)
         defense = {rule["action"] for rule in (config.get("memory_defense") or {}).get("rules", ())}
         for name, items in groups.items():
             made.append(name)
