@@ -1,4 +1,4 @@
-"""A minimal Debian in a folder, from which pip installs with no network. Making it needs root."""
+"""A minimal Debian in a folder, from which pip and uv install with no network. Making it needs root."""
 
 import os
 import platform
@@ -7,6 +7,7 @@ import sys
 import tomllib
 
 import platformdirs
+import uv
 
 from testkit.processes import ROOT
 
@@ -30,6 +31,8 @@ def make(root):
     options = ["--quiet", "--only-binary=:all:", f"--python-version={PYTHON}", f"--dest={root}/srv/wheels"]
     run(sys.executable, "-m", "pip", "download", *options, *needed)
     write(root / "etc/pip.conf", "[global]\nno-index = true\nfind-links = /srv/wheels\n")
+    write(root / "etc/uv/uv.toml", 'no-index = true\nfind-links = ["/srv/wheels"]\n')
+    run("cp", uv.find_uv_bin(), root / "usr/local/bin")
     return root
 
 
@@ -41,14 +44,16 @@ def copy_clone(to):
 
 
 def _bootstrapped():
-    root = platformdirs.user_cache_path("hsgate-tests", ensure_exists=True) / "debian-bookworm"
+    root = platformdirs.user_cache_path("hsgate-tests", ensure_exists=True) / "debian-12"
     if not root.exists():
         assert os.geteuid() == 0, "debootstrap needs root"
         run("rm", "-rf", "--one-file-system", partial := root.with_suffix(".partial"))
         run("debootstrap", "--variant=minbase", "--include=systemd-sysv,udev,kmod,python3-venv", "bookworm", partial)
         # The kernel is only unpacked: installing it would bring an initrd, and procps, which a minimal system lacks.
         inside = ["chroot", partial, "sh", "-ec"]
-        run(*inside, "apt-get update -qq")
+        run(
+            *inside, "apt-get update -qq; apt-get install -qq --no-install-recommends dbus libpam-systemd"
+        )  # For logins.
         depends = run(*inside, f"apt-cache depends linux-image-cloud-{ARCHITECTURE}").split()
         kernel = depends[depends.index("Depends:") + 1]
         unpack = f"cd /tmp; apt-get download -qq {kernel}; dpkg -x *.deb k; mv k/boot/* /boot; mv k/lib/modules /lib"

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shlex
 import shutil
 import threading
 import time
@@ -32,12 +33,16 @@ while not os.path.exists("/run/restarted"):
     answered += 1
 print(answered)
 """
+RETAIN = """
+from urllib.request import Request, urlopen
+body = b'{"items": [{"content": "Alice keeps bees."}]}'
+urlopen(Request("http://127.0.0.1:8889/v1/default/banks/b/memories", body, {"Content-Type": "application/json"}))
+"""
 
 
-def documented(heading):
-    """The first block of commands under that heading, to be run in the clone."""
-    page = (ROOT / "docs/install.md").read_text()
-    return "cd /root/hsgate\n" + re.search(rf"# {heading}\n.*?```sh\n(.*?)```", page, re.DOTALL)[1]
+def documented(heading, page="docs/install.md"):
+    """The first block of commands under that heading, to be run in the user's clone."""
+    return "cd ~/hsgate\n" + re.search(rf"# {heading}\n.*?```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
 
 
 def leave_a_format_1_queue(folder, hindsight):
@@ -78,6 +83,33 @@ def service(vm, name):
 
 def set_windows(vm, windows):
     vm.run(f"echo 'windows: {windows}' > /etc/hsgate/config.yaml; sync; systemctl reload hsgate")
+
+
+def logged_in(vm, script):
+    """Run it in a new login of a user who is not root."""
+    script = f"set -e; PATH=~/.local/bin:$PATH\n{script}"
+    return vm.run(f"runuser --login me --command {shlex.quote(script)}")
+
+
+def test_a_user_installs_it_without_root_finds_it_running_at_the_next_login_and_removes_it(vm):
+    vm.run("useradd --create-home me; cp -r /root/hsgate ~me; chown -R me ~me")
+    said = logged_in(vm, f"export HINDSIGHT_GATE_UPSTREAM={HINDSIGHT}\n{documented('Set it up', 'README.md')}")
+    assert "The gate has been started" in said
+
+    vm.run("loginctl terminate-user me; while systemctl -q is-active user-$(id -u me).slice; do sleep 1; done")
+    assert vm.run("journalctl -g event=stopped -o cat").count("\n") == 0
+    said = logged_in(
+        vm,
+        f"""until systemctl --user -q is-active hsgate; do sleep 1; done
+        hsgate pause; python3 -c {shlex.quote(RETAIN)}
+        hsgate service uninstall; systemctl --user is-active hsgate || true""",
+    )
+    for expected in (
+        "1 write in /home/me/.local/state/hsgate has not",
+        f"{HINDSIGHT} in place of http://127.0.0.1:8889",
+    ):
+        assert expected in said
+    assert said.endswith("inactive")
 
 
 def test_the_gate_answers_as_soon_as_systemd_calls_it_started(vm):
