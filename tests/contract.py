@@ -5,12 +5,13 @@ The quick and end-to-end suites import these tests, and give them `server` and `
 
 import time
 import uuid
+from email.utils import parsedate_to_datetime
 
 import pytest
 
 from hsgate.drain.failures import came_before_storing
 from hsgate.hindsight.capabilities import Capabilities
-from hsgate.hindsight.probe import NO_SUCH_OPERATION
+from hsgate.hindsight.probe import NO_SUCH_OPERATION, start_time_in
 from hsgate.hindsight.reports import Status, read_status
 from hsgate.queue.long_texts import has_gap
 from hsgate.queue.schema import date_of
@@ -45,6 +46,11 @@ def test_how_appends_join(bank, texts, stored):
     document = bank.document("GET", "d").json()
     assert document["original_text"] == stored == appended(None, texts)
     assert document["content_hash"] == digest(stored)
+
+
+def test_its_metrics_say_when_it_started_and_what_its_clock_shows(server):
+    reply = server.http.get("/metrics")
+    assert start_time_in(reply.content) < parsedate_to_datetime(reply.headers["date"]).timestamp() + 2
 
 
 def test_a_recalled_fact_names_its_document_and_is_filtered_by_its_tags(bank):

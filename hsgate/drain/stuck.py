@@ -117,8 +117,8 @@ class Stuck(Component):
         return ReleaseResult.RELEASED
 
     def _last_sign_of(self, operation: Operation, report: Report) -> float:
-        """The latest time at which a worker is known to have had the operation, by Hindsight's clock if possible."""
-        began = epoch(report.created_at) if report.created_at else self.clock.to_wall(operation.opened_at)
+        """The latest time at which a worker is known to have had the operation, by Hindsight's clock."""
+        began = epoch(report.created_at) if report.created_at else self.monitor.on_its_clock(operation.opened_at)
         return max(began, report.running_since or report.changed_at or operation.record_changed_at or 0)
 
     def _describe(self, operation: Operation) -> Json:

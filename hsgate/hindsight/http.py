@@ -109,6 +109,15 @@ class Reply:
         """The body if it is a JSON object. A proxy's error page gives an empty one."""
         return object_in(self.body)
 
+    @property
+    def date(self) -> float | None:
+        """The time by the server's clock. It is in whole seconds, and a server may repeat one for a second more."""
+        (value, *_) = self.headers.getRawHeaders(b"date", [b""])
+        try:
+            return float(stringToDatetime(value))
+        except (ValueError, IndexError, OverflowError):
+            return None
+
     def retry_after(self, now: float) -> float | None:
         (value, *_) = self.headers.getRawHeaders(b"retry-after", [b""])
         try:

@@ -18,7 +18,7 @@ from hsgate.hindsight.backoff import Backoff
 from hsgate.hindsight.capabilities import Capabilities, Condition, Observation
 from hsgate.hindsight.http import Reply, Unavailable
 from hsgate.hindsight.keys import Keys
-from hsgate.hindsight.probe import Probe, is_version
+from hsgate.hindsight.probe import Probe, is_version, start_time_in
 from hsgate.queue import meta, rows
 from hsgate.queue.model import ANYONE, Caller
 from hsgate.telemetry import logs
@@ -28,6 +28,7 @@ _IDENTIFY_WITH_KEYS_SECONDS = 600  # Each try is then a 401, which a firewall ma
 _FRESH_FOR_STATUS_SECONDS, _STATUS_WAITS_SECONDS = 3, 1
 _START_REMEMBERED_SECONDS = 10
 _BRIEF_TIMEOUT_SECONDS = 2  # Somebody is waiting.
+_DATE_LAGS_SECONDS = 2
 _MOST_BASE_PATHS = 8
 _BANKS_WATCHED = 4
 
@@ -56,6 +57,8 @@ class Monitor(Component):
     _identified_at: float = -inf
     _started_at: float = -inf
     _start_asked_at: float = -inf
+    _clock_lead: float = 0
+    """The most by which Hindsight's clock was ahead of the gate's, when its start was last asked for."""
 
     @property
     def reachable(self) -> bool | None:
@@ -139,9 +142,17 @@ class Monitor(Component):
     async def worker_started_at(self) -> float | None:
         """When the API's own worker started, by its clock. None if it has none, or its metrics do not say."""
         self._start_asked_at = self.clock.seconds()
-        started_at = await self.probe.started_at(_BRIEF_TIMEOUT_SECONDS) if self.capabilities.has_worker else None
+        started_at = None
+        if self.capabilities.has_worker:
+            metrics = await self.probe.get("/metrics", timeout=_BRIEF_TIMEOUT_SECONDS)
+            started_at = start_time_in(metrics.body)
+            self._clock_lead = metrics.date + _DATE_LAGS_SECONDS - self.clock.wall() if metrics.date else 0
         self._started_at = started_at or -inf
         return started_at
+
+    def on_its_clock(self, moment: float) -> float:
+        """The latest time that Hindsight's clock can have shown at a moment of the gate's monotonic clock."""
+        return self.clock.to_wall(moment) + self._clock_lead
 
     async def uses_batch_api(self, caller: Caller, bank: str, *, within: float = 0) -> bool | None:
         """Whether Hindsight extracts through its provider's batch API. An answer is reused for `within` seconds.

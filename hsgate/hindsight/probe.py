@@ -55,10 +55,6 @@ class Probe:
                 return Observation(Condition.UP, needs_key=True if reply.refuses_key else None)
         return Observation(Condition.UP, needs_key=False)
 
-    async def started_at(self, timeout: float = _TIMEOUT_SECONDS) -> float | None:
-        """When the server started, by its own clock. None where its metrics do not say."""
-        return start_time_in((await self.get("/metrics", timeout=timeout)).body)
-
     async def has_stopped_listening(self) -> bool:
         try:
             return (await self.get("/version")).unavailable

@@ -17,6 +17,7 @@ from twisted.internet.task import Clock, deferLater
 from twisted.internet.testing import StringTransport
 from twisted.python.failure import Failure
 from twisted.web.client import ResponseDone
+from twisted.web.http import datetimeToString
 from twisted.web.http_headers import Headers
 
 from hsgate.app import Gate, World
@@ -92,7 +93,9 @@ class Wire:
 
         def deliver():
             hindsight = self.other_tenants.get(named.get("authorization"), self.hindsight)
-            return Response(*hindsight.handle(method, target, named, sent.value()))
+            response = Response(*hindsight.handle(method, target, named, sent.value()))
+            response.headers.addRawHeader(b"date", datetimeToString(hindsight.now()))
+            return response
 
         is_meddled_with = self.meddle and (self.last_body != EMPTY_RETAIN or self.meddles_with_empty_retains)
         return (is_meddled_with and self.meddle(method, target, deliver)) or succeed(deliver())

@@ -100,4 +100,4 @@ class FakeRig:
         with self._lock:
             status, value = self.hindsight.handle(request.command, request.path, headers, body)
             data = value if isinstance(value, bytes) else json.dumps(value).encode()
-        request.reply(status, data, ("Content-Type", "application/json"))
+        request.reply(status, data, ("Content-Type", "application/json"), ("Date", request.date_time_string()))

@@ -46,6 +46,22 @@ def test_a_restart_of_the_workers_never_covers_work_that_began_after_it(names_it
     assert (h.text("a"), h.text("b")) == ("once", "once\nmore")
 
 
+@pytest.mark.parametrize("skew", [-5 * HOUR, 5 * HOUR])
+def test_a_restart_is_placed_rightly_though_the_clocks_differ_and_the_record_is_gone(skew):
+    h = Harness(windows=ALWAYS, drain={"op_deadline_seconds": 600, "settle_seconds": 0})
+    h.skew, h.hindsight.delay = skew, 1e9
+    h.run(60)
+    h.append("d", "once")
+    h.run(20)
+    for operation in h.hindsight.ops.values():
+        operation.forgotten = True
+    h.run(700)
+    outcomes = [h.admin("release", workers_restarted=True)["items"][0]["outcome"]]
+    h.hindsight.restart_as_another_worker()
+    outcomes += [h.admin("release", workers_restarted=True)["items"][0]["outcome"]]
+    assert outcomes == ["not_restarted", "released"]
+
+
 def test_one_piece_of_stuck_work_can_be_released_alone():
     h = Harness(windows=ALWAYS, drain={"op_deadline_seconds": 600, "batch_seconds": 0})
     h.hindsight.delay = 1e9
