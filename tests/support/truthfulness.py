@@ -55,7 +55,7 @@ class Truthfulness:
         end_fault()
         self.ended = h.now
         self.pass_time(200)
-        h.run(NOON + HOUR + 590 - h.now, until=lambda: not (self.calls and self.calls.unfinished))
+        h.run(NOON + HOUR + 590 - h.now, until=lambda: not (h.gate.drain.job or (self.calls and self.calls.unfinished)))
         h.skip_to(NOON + HOUR + 590)
         self.pass_time(900, writes=False)
         assert not self.queued(), "the queue never emptied"
