@@ -1,4 +1,4 @@
-"""What the model proxy itself costs, and what it leaves outside the window. Neither needs a real model."""
+"""What the model proxy itself costs. That needs no real model."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,9 +7,7 @@ from http.client import HTTPConnection
 from statistics import median
 
 from bench.common import hsgate, scratch, table
-from testkit.bank import Bank
 from testkit.processes import cpu_seconds, free_port, wait_for
-from testkit.rig import OWN_DEFAULTS, Rig
 from tests.support.servers import serving
 
 EVENT = b'data: {"choices":[{"index":0,"delta":{"content":" token"}}],"padding":"%b"}\n\n' % (b"x" * 150)
@@ -53,34 +51,6 @@ def overhead(folder):
     yield f"The gate's CPU for {STREAMS} streams of {TOKENS_A_SECOND} tokens a second", f"{share:.0%} of a core"
 
 
-def calls_outside_the_window(folder, *, proxy):
-    """After a flush, a document is deleted, another is retagged, and a refresh is due every minute."""
-    rig = Rig(env=OWN_DEFAULTS | {"HINDSIGHT_API_MENTAL_MODEL_REFRESH_TICK_SECONDS": "5"})
-    model = {"base_url": rig.model_url, "listen": f"127.0.0.1:{free_port()}"}
-    if proxy:
-        rig.env["HINDSIGHT_API_LLM_BASE_URL"] = f"http://{model['listen']}/hindsight/v1"
-    with hsgate(folder, rig.url, model=model if proxy else None) as gate, rig:
-        bank, page = Bank(gate.http), {"name": "bees", "source_query": "Who keeps bees?"}
-        bank.call("PUT", json={}).raise_for_status()
-        gate.http.get("/version")
-        bank.call("POST", "/mental-models", json=page | {"trigger": {"refresh_cron": "* * * * *"}}).raise_for_status()
-        for name in ("Alice", "Bob", "Carol"):
-            bank.submit(name, f"{name} keeps bees.")
-        gate.drain()
-        gate.admin("pause", seconds=0.001)  # It ends the flush for Hindsight's own work too.
-        rig.control(reset=True)
-        bank.document("DELETE", "Bob").raise_for_status()
-        bank.document("PATCH", "Carol", json={"tags": ["new"]}).raise_for_status()
-        time.sleep(75)
-        return len(rig.calls())
-
-
 def main():
     with scratch() as folder:
         table("The model proxy's own cost", ["Measure", "Result"], overhead(folder / "overhead"))
-        ways = {"The queue alone": False, "With the proxy": True}
-        table(
-            "Model calls outside the window",
-            ["Gate", "Calls"],
-            ((name, calls_outside_the_window(folder / name, proxy=proxy)) for name, proxy in ways.items()),
-        )
