@@ -35,6 +35,7 @@ from twisted.internet.error import ConnectionLost
 from twisted.internet.task import deferLater
 from twisted.logger import LogLevel, globalLogPublisher
 
+from hsgate.queue.lifecycle import DELETED
 from hsgate.queue.rows import AWAITING_KEY
 from testkit.bank import SECRET, defense
 from tests.support.fake_hindsight import chunks_of, join
@@ -526,12 +527,21 @@ class Simulation:
             assert listed in allowed, f"{bank}/{document} was listed {listed} times"
         else:
             steps = [step for (its, _), steps in self.history.items() if its == bank for step in steps]
-            deleted = set(WORD.findall(answer.body.decode())) - set(WORD.findall(str(steps)))
+            deleted = set(WORD.findall(answer.body.decode())) - set(WORD.findall(f"{steps}{self.undeletable(bank)}"))
             assert not deleted, f"{deleted} were recalled after their deletion"
             kept = set.intersection(*(set(WORD.findall(text or "")) for text in texts)) - self.uploaded
             is_all_its_own = bank == "b" and key == "first"
             missed = kept - set(WORD.findall(answer.body.decode())) if is_all_its_own and faults == self.faults else ()
             assert not missed or answer.status == 404, f"{missed} were in neither the queue nor Hindsight"
+
+    def undeletable(self, bank):
+        """The texts that have landed after their deletion, where the key that could delete them again is refused."""
+        writes = self.h.disk.db.execute("SELECT document, state, headers FROM writes WHERE bank = ?", (bank,))
+        return [
+            self.h.text(document, bank)
+            for document, state, headers in writes
+            if state in DELETED and json.loads(headers)[0][1].removeprefix("Bearer ") not in self.h.hindsight.keys
+        ]
 
     def interrupt_work(self):
         """Another client retains around the gate, just before a chat and a reflect."""
