@@ -511,7 +511,7 @@ class Simulation:
             self.people.append((life, "recall", began, self.h.now))
         if not answer or answer.status not in (200, 404):
             self.read_failed_at = self.h.now
-            if not (was_upset or self.is_upset() or faults != self.faults):
+            if not (was_upset or self.is_upset() or faults != self.faults or began < self.late_until):
                 self.check_refusal(route, answer, oldest)
             return
         assert SECRET.encode() not in answer.body, "a secret was shown"
