@@ -1,9 +1,11 @@
 """The wiring: each package is built from the core, the packages before it, and the outside world."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from twisted.application.service import MultiService
+from twisted.internet.defer import Deferred, TimeoutError
 from twisted.internet.interfaces import IReactorTime, IStreamClientEndpoint
 from twisted.web.iweb import IAgent
 
@@ -27,6 +29,8 @@ from hsgate.status.wiring import build as build_status
 from hsgate.telemetry.metrics import Metrics
 from hsgate.telemetry.tracing import Tracer
 from hsgate.web.wiring import build as build_web
+
+_VACUUM_SECONDS_AT_A_STOP = 5  # A gigabyte takes minutes, and chat is down until the gate has restarted.
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,7 @@ class Gate(MultiService):
 
         self.drain, self.scheduler, self.database = drain.loop, schedule.scheduler, core.database
         self.listing, self.indexer, self._history = bank.listing, recall.indexer, drain.history
+        self._clock = core.clock
         self._packages: list[Package] = [upkeep, *packages, *filter(None, [self.model_proxy])]
         for package in self._packages:
             for service in package.services:
@@ -107,11 +112,12 @@ class Gate(MultiService):
         self.drain.wake()
 
     async def close(self) -> None:
-        """Save what is only in memory, and erase what has been deleted."""
+        """Save what is only in memory, and erase what has been deleted. The next start erases whatever is left."""
         if self.model_proxy:
             await self.model_proxy.saved_usage.save()
         await self._history.save()
-        await self.database.vacuum()
+        with suppress(TimeoutError):
+            await Deferred.fromCoroutine(self.database.vacuum()).addTimeout(_VACUUM_SECONDS_AT_A_STOP, self._clock)
 
 
 def _core(world: World, settings: Callable[[], Settings]) -> Core:

@@ -64,6 +64,22 @@ def test_delivered_content_and_keys_leave_the_files_and_the_file_shrinks(path):
     assert path.stat().st_size == empty
 
 
+def test_a_stop_does_not_wait_for_a_long_vacuum_and_the_next_start_finishes_it(path):
+    h = on_disk(path)
+    empty = path.stat().st_size
+    h.replace("big", "SECRET-TEXT " * 2_000_000)
+    h.document("DELETE", "big")
+    h.gate.stopService()
+    run = h.disk.runWithConnection
+    h.disk.runWithConnection = lambda work: h.sleep(2).addCallback(lambda _: run(work))
+    closed = []
+    Deferred.fromCoroutine(h.gate.close()).addCallback(closed.append)
+    assert (h.run(10, until=lambda: closed), path.stat().st_size > empty) == (True, True)
+    h.restart()
+    h.run(600)
+    assert path.stat().st_size == empty
+
+
 def test_migrations_run_in_order_keep_the_data_and_are_all_or_nothing(path):
     h = on_disk(path)
     h.replace("d", "kept")
