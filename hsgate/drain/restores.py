@@ -62,7 +62,8 @@ class Restores(Component):
     async def retry(self, group: Sequence[int], key: str | None, *, unprotected: bool) -> Done:
         """Retry set-aside writes.
 
-        A restored write is deleted instead, if its new key shows that a logged delete was of its document.
+        A restored write is deleted instead, if its new key shows that a logged delete was of its document. If that
+        is unknown, it is set aside again, unless the operator has already been told so.
         """
         retried = await self.database.read(dead_letters.retried_with, group) if key else {}
         restored = [seq for seq, row in retried.items() if row["restored"]]
@@ -71,12 +72,14 @@ class Restores(Component):
         def retry(db: Connection) -> Done:
             now = self.clock.wall()
             done = dead_letters.retry(db, group, key, now, unprotected=unprotected)
-            deleted, _ = delete_log.covered_by(db, entries, restored)
+            deleted, perhaps = delete_log.covered_by(db, entries, restored)
             writes = rows.numbered(db, deleted, f"{rows.allowing(Change.DELETE)} AND NOT {rows.SET_ASIDE}")
             versions.move(db, writes, Change.DELETE, now)
             superseded = sum(write["state"] == WriteState.SUPERSEDED for write in writes)
-            changed = done.changed - (len(writes) - superseded)
-            return replace(done, changed=changed, superseded=done.superseded - superseded)
+            untold = [seq for seq in perhaps if retried[seq]["error"] != _PERHAPS_DELETED]
+            again = sum(operations.set_aside_unsent(db, seq, _PERHAPS_DELETED, now) for seq in untold)
+            changed = done.changed - (len(writes) - superseded) - again
+            return replace(done, changed=changed, left=done.left + again, superseded=done.superseded - superseded)
 
         return await self.database.write(retry)
 

@@ -336,7 +336,8 @@ class Admin(Component):
             done += await self.restores.retry(batch, retry.key, unprotected=retry.unprotected)
         logs.info("retried", writes=done.changed, left=done.left)
         self.drain.wake()
-        return await self._done(done, "Queued again", "newer content would be overwritten. Export or drop that")
+        why_left = "newer content would be overwritten, or a delete might be undone. Each write's error says which"
+        return await self._done(done, "Queued again", why_left)
 
     @app.route("/admin/mend", methods=["POST"])
     @endpoint

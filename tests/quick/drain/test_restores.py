@@ -123,3 +123,18 @@ def test_a_restored_write_that_has_been_superseded_since_is_not_recalled(h):
     h.restore(copy)
     h.append("d", "Priya will bring the figures.")
     assert sorted(found(h, "Priya")) == ["Priya keeps bees.", "Priya will bring the figures."]
+
+
+def test_a_new_key_undoes_no_delete_that_may_have_been_of_a_write_in_flight():
+    h = Harness(keys={"old", "new"}, windows=ALWAYS)
+    h.hindsight.delay = 100
+    h.append("d", "private", key="old")
+    h.run(HOUR, until=lambda: h.sent)
+    h.hindsight.keys = {"new"}
+    h.run(200)
+    copy = h.back_up()
+    h.delete_log.add([Deleted(delete_log.subject_of("b", "d"), "an unknown key", h.now, 1)])
+    h.restore(copy)
+    done = h.admin("retry", key="new")
+    assert (done["changed"], done["left"], "may be this one" in h.set_aside()[0]["error"]) == (0, 1, True)
+    assert h.admin("retry", key="new")["changed"] == 1
