@@ -51,9 +51,8 @@ def _bootstrapped():
         run("debootstrap", "--variant=minbase", "--include=systemd-sysv,udev,kmod,python3-venv", "bookworm", partial)
         # The kernel is only unpacked: installing it would bring an initrd, and procps, which a minimal system lacks.
         inside = ["chroot", partial, "sh", "-ec"]
-        run(
-            *inside, "apt-get update -qq; apt-get install -qq --no-install-recommends dbus libpam-systemd"
-        )  # For logins.
+        run(*inside, "apt-get update -qq")
+        run(*inside, "apt-get install -qq --no-install-recommends dbus libpam-systemd")  # For logins.
         depends = run(*inside, f"apt-cache depends linux-image-cloud-{ARCHITECTURE}").split()
         kernel = depends[depends.index("Depends:") + 1]
         unpack = f"cd /tmp; apt-get download -qq {kernel}; dpkg -x *.deb k; mv k/boot/* /boot; mv k/lib/modules /lib"
