@@ -28,8 +28,8 @@ def shipped_config(queue_format):
     return {key: value for key, value in settings.items() if key not in ("listen", "hindsight_base_url", "timezone")}
 
 
-def queue_and_upgrade(gate, hindsight, queue_format):
-    """The released gate delivers a write, has one in flight and others queued, and is killed. This gate adds one."""
+def queue_and_upgrade(gate, hindsight, queue_format, stop_signal):
+    """The released gate delivers a write, has one in flight and others queued, and is stopped. This gate adds one."""
     bank = Bank(gate.http)
     hindsight.control(by_marks=True)
     bank.append("chat", TURNS[0])
@@ -41,7 +41,8 @@ def queue_and_upgrade(gate, hindsight, queue_format):
     gate.admin("flush")
     wait_for(lambda: hindsight.calls("extraction"))
     queued += [bank.append("chat", TURNS[2]), bank.submit("note", "Mark-9 is old."), bank.submit("note", TEXTS["note"])]
-    gate.stop(signal.SIGKILL)
+    assert gate.metric("queue_depth") == 3, "the second note did not replace the first"
+    gate.stop(stop_signal)
     with closing(sqlite3.connect(f"file:{gate.data}/queue.db?mode=ro", uri=True)) as db:
         assert db.execute("PRAGMA user_version").fetchone() == (queue_format,)
     del gate.env["PYTHONPATH"]
@@ -62,11 +63,12 @@ def assert_delivered(gate, hindsight, bank, queued):
     assert gate.admin("status")["problems"] == []
 
 
+@pytest.mark.parametrize("stop_signal", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
 @pytest.mark.parametrize("queue_format", COMMITS)
-def test_a_queue_with_work_in_flight_and_the_shipped_config(tmp_path, queue_format):
+def test_a_queue_with_work_in_flight_and_the_shipped_config(tmp_path, queue_format, stop_signal):
     settings = shipped_config(queue_format)
     with Rig() as hindsight, released_gate(queue_format, tmp_path, hindsight.url, **settings) as gate:
-        assert_delivered(gate, hindsight, *queue_and_upgrade(gate, hindsight, queue_format))
+        assert_delivered(gate, hindsight, *queue_and_upgrade(gate, hindsight, queue_format, stop_signal))
 
 
 @pytest.mark.parametrize(
@@ -88,7 +90,7 @@ def test_the_model_proxy_as_a_releases_docs_set_it_up(tmp_path, queue_format, pa
     with ExitStack() as stack:
         gate = stack.enter_context(released_gate(queue_format, tmp_path, hindsight.url, **settings))
         stack.enter_context(hindsight)
-        bank, queued = queue_and_upgrade(gate, hindsight, queue_format)
+        bank, queued = queue_and_upgrade(gate, hindsight, queue_format, signal.SIGKILL)
         assert_delivered(gate, hindsight, bank, queued)
         page = {"name": "notes", "source_query": "What is new?"}
         bank.call("POST", "/mental-models", json=page).raise_for_status()
