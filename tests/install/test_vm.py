@@ -97,7 +97,8 @@ def test_a_user_installs_it_without_root_finds_it_running_at_the_next_login_and_
     assert "The gate has been started" in said
 
     vm.run("loginctl terminate-user me; while systemctl -q is-active user-$(id -u me).slice; do sleep 1; done")
-    assert vm.run("journalctl -g event=stopped -o cat").count("\n") == 0
+    clean_stops = vm.run("journalctl -g event=stopped -o cat").splitlines()
+    assert len(clean_stops) == 1
     said = logged_in(
         vm,
         f"""until systemctl --user -q is-active hsgate; do sleep 1; done
