@@ -27,7 +27,7 @@ WAYS = {
 }
 """For each, the number of turns, whether the proxy is on, and the server's flags."""
 HEADS = ["Idle first token, s", "Tokens a second", "First token: median; worst"]
-HEADS += ["Turns that aborted a call", "Calls finished", "Model time wasted"]
+HEADS += ["Calls aborted", "Calls finished", "Model time wasted"]
 
 
 def turn(url, chance):
@@ -93,7 +93,7 @@ def measure(rig, url, turns, *, proxy, **settings):
     taken, (calls, aborts, wasted, seconds) = chat_while_draining(rig, url, turns, proxy=proxy, **settings)
     waits = [each[0] / first for each in taken]
     ratios = f"{mean(each[1] for each in taken) / speed:.2f}", f"{median(waits):.1f}; {max(waits):.1f}"
-    totals = (f"{aborts:.0f} of {turns}", calls, f"{wasted / seconds:.1%} of {seconds:.0f} s") if proxy else [""] * 3
+    totals = (f"{aborts:.0f}", calls, f"{wasted / seconds:.1%} of {seconds:.0f} s") if proxy else [""] * 3
     return f"{first:.2f}", *ratios, *totals
 
 
