@@ -43,10 +43,11 @@ def hsgate(folder, upstream, env=None, **settings):
 
 
 def wait_until_embedded(gate):
+    """The gate must be idle for longer than the indexer rests after a burst, which is up to a second."""
     before = -1
     while (now := cpu_seconds(gate.process.pid)) > before + 0.1:
         before = now
-        time.sleep(1)
+        time.sleep(3)
 
 
 def baseline(folder, upstream, env=None, **settings):
