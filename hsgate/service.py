@@ -6,7 +6,10 @@ import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from twisted.application.internet import TimerService
@@ -62,12 +65,11 @@ class GateService(Service):
     def startService(self) -> None:
         super().startService()
         signal.signal(signal.SIGHUP, lambda *_: self.reactor.callFromThread(self._reload))
+        self.reactor.callWhenRunning(self._handle_stop_signals)
         self.reactor.callWhenRunning(lambda: Deferred.fromCoroutine(self._start()))
 
     def stopService(self) -> Deferred[None]:
         super().stopService()
-        for repeated in (signal.SIGINT, signal.SIGTERM):  # Twisted would log a traceback for a second one.
-            signal.signal(repeated, signal.SIG_IGN)
         return Deferred.fromCoroutine(self._stop())
 
     def give_up_queue(self, problem: str) -> None:
@@ -79,6 +81,18 @@ class GateService(Service):
         logs.warn("only_model_proxy", problem=problem)
         self.notifier.send(f"STATUS=Only the model proxy is running: {problem}")
         Deferred.fromCoroutine(self._stop_queue())
+
+    def _handle_stop_signals(self) -> None:
+        """Pass only the first stop signal to Twisted's handler, which logs a traceback for each further one."""
+        received = count(1)
+
+        def pass_on(handler: Callable[..., None], number: int, frame: FrameType | None) -> None:
+            if next(received) == 1:
+                self.reactor.callFromThread(handler, number, frame)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if callable(handler := signal.getsignal(number)):  # A shell's background job ignores SIGINT.
+                signal.signal(number, partial(pass_on, handler))
 
     async def _start(self) -> None:
         settings, proxy = self.gate.settings, self.gate.model_proxy

@@ -89,11 +89,11 @@ def test_sigterm_finishes_the_requests_in_progress(new_gate):
         gate = new_gate(url).start()
         reply = threads.submit(gate.http.get, "/slow")
         arrived.wait(5)
-        gate.process.terminate()
-        wait_for(lambda: "Received SIGTERM" in gate.log)
-        gate.stop()  # A second signal changes nothing.
+        for _ in range(5000):  # Further signals change nothing, however soon they follow the first.
+            gate.process.terminate()
+        gate.stop()
         assert (len(reply.result().content), gate.process.returncode) == (5_000_000, -signal.SIGTERM)
-        assert "Traceback" not in gate.log
+        assert ("Traceback" in gate.log, gate.log.count("Received SIGTERM")) == (False, 1)
 
 
 def test_systemd_hears_of_readiness_health_and_stopping(new_gate, tmp_path_factory):
