@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime, tzinfo
+from math import ceil
 from typing import Literal, NamedTuple
 
 from hsgate.drain.periods import Period, PeriodKind
@@ -102,7 +103,7 @@ def chart(samples: Sequence[Sample], span: ChartSpan, now: float, zone: tzinfo) 
             "text": " ".join(said),
         }
 
-    quarters = ((at, datetime.fromtimestamp(at, zone)) for at in range(start // 900 * 900 + 900, end, 900))
+    quarters = ((at, datetime.fromtimestamp(at, zone)) for at in range(ceil(start / 900) * 900, end, 900))
     return {
         "start": start,
         "end": end,

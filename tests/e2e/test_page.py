@@ -394,7 +394,7 @@ def test_a_new_tab_needs_no_token_and_a_hidden_one_comes_back_fresh(gate, bank, 
 @pytest.mark.parametrize(("name", "options"), [("desktop", {}), ("phone", PHONE)])
 def test_a_week_is_drawn_in_a_zone_that_has_no_name(server, tmp_path, browse, name, options):
     """With a made-up week. The README's picture is of this."""
-    zones = map(ZoneInfo, ["Europe/Berlin", "America/Los_Angeles"])
+    zones = map(ZoneInfo, ["Africa/Johannesburg", "Pacific/Honolulu"])  # Their weeks always have 168 hours.
     daytime = next(each for each in zones if datetime.now(each).hour >= 8)  # So that the window is shut.
     abbreviation = datetime.now(daytime).tzname()
     shutil.copy(files("tzdata") / "zoneinfo" / daytime.key, zone := tmp_path / "my zone")
